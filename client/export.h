@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/job.h"
+
+namespace paramd::client {
+
+struct ExportOptions {
+  // F32, BF16 or F16 for the floating-point weights, rounded once from their masters. By default
+  // each keeps its own dtype. Buffers always do.
+  std::optional<v1::DType> dtype;
+  std::uint64_t max_file_bytes = 5'000'000'000;
+  std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress;
+};
+
+struct ExportResult {
+  std::uint64_t step = 0;
+  std::uint64_t bytes = 0;
+  std::vector<std::string> files;
+};
+
+// Writes one version of the job's weights and buffers into `directory`, as Hugging Face
+// safetensors, with the job's export files beside them. Steps wait meanwhile.
+absl::StatusOr<ExportResult> Export(Job& job, const std::filesystem::path& directory,
+                                    const ExportOptions& options = {});
+
+}  // namespace paramd::client

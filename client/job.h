@@ -1,0 +1,149 @@
+// A trainer's handle on one job: the entry point of the C++ client library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/admin.h"
+#include "client/patience.h"
+#include "core/limits.h"
+#include "core/spec.h"
+#include "core/view.h"
+#include "paramd/v1/admin.pb.h"
+
+namespace paramd {
+class Device;
+class Stream;
+}  // namespace paramd
+
+namespace paramd::client {
+
+struct JobOptions {
+  std::string address;  // Shard 0's HOST:PORT.
+  std::string name;
+  // This trainer holds slot `rank` of the `world_size` that make a step. It claims the rank when
+  // it first fetches, scatters or steps, and takes it from any earlier holder.
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  // Without it, joining a job that has finished steps is an error.
+  bool resume = false;
+  std::string transport = "auto";  // Or "grpc" or "shm".
+  // The most that is kept of fetched weights. Weights read straight from shared memory cost none.
+  std::size_t cache_bytes = kGiB;
+  // Allocates fetched weights, always on the thread that calls Fetch. The default is the host.
+  std::shared_ptr<Device> device;
+  Patience patience;
+};
+
+// All the elements of one part of a tensor, row-major.
+struct TensorData {
+  TensorId tensor = 0;
+  v1::Part part = v1::WEIGHT;
+  v1::DType dtype = v1::F32;
+  Buffer memory;
+};
+
+// What a job is created with, or a write replaces. Whatever is not listed stays as it is.
+struct Contents {
+  // F32, BF16 and F16 convert to one another. A WEIGHT or a MASTER sets both.
+  std::vector<TensorData> tensors;
+  std::vector<v1::ModelBuffer> buffers;
+  std::vector<std::uint64_t> tensor_steps;  // Empty, or one for each tensor.
+};
+
+// What a trainer says as it finishes its slot. All slots must agree on the settings.
+struct SlotReport {
+  std::vector<v1::Group> groups;
+  double max_grad_norm = 0;  // 0 means no clipping.
+  double loss_scale = 1;     // The gradients are this many times too large.
+  // The step uses (sum of all gradients) / (sum of all slots' items).
+  std::uint64_t items = 1;
+  std::string trainer_state;
+  std::vector<v1::ModelBuffer> changed_buffers;  // Only slot 0's count.
+};
+
+struct Traffic {
+  std::uint64_t gathered_bytes = 0;  // Copied from shards; reads on a mapping are free.
+  std::uint64_t gather_calls = 0;    // A call brings a batch of tensors.
+  std::uint64_t scattered_bytes = 0;
+  std::uint64_t cache_hits = 0;  // Prefetched ones too.
+  std::uint64_t cache_misses = 0;
+  std::uint64_t mapped_reads = 0;
+};
+
+// Fetch, Scatter and the accessors may be called from any threads at once; the other calls must
+// not overlap them or each other. A `stream` is the one whose work produces or consumes the
+// memory; null means that the memory is ready. In a forked child every call fails.
+class Job {
+ public:
+  // Joins the job, or creates it from `initial`, which then needs every tensor's weight. If others
+  // attach at the same time, one creates it and the rest wait. A spec without an optimizer may
+  // read, but not train, any job with the same tensors.
+  static absl::StatusOr<std::unique_ptr<Job>> Attach(JobOptions options, const v1::JobSpec& spec,
+                                                     const Contents& initial);
+
+  // Joins an existing job as a reader, whatever its tensors and however many steps it has.
+  static absl::StatusOr<std::unique_ptr<Job>> Open(JobOptions options);
+
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  // The current weight, read-only. It may be the shards' own memory, so it is good only until
+  // this trainer's next Step, or until revision() changes.
+  absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
+
+  // Adds to this slot's gradient, in the background: leave the memory unchanged until its owner
+  // is dropped. Blocks only while too many bytes are on their way.
+  absl::Status Scatter(TensorId tensor, v1::DType dtype, Buffer gradient, Stream* stream = nullptr);
+
+  // Drops the gradients scattered since the last Step. The shards hold only sums, so every rank
+  // must do the same, or its Step fails.
+  absl::Status Discard();
+
+  // Finishes this slot and waits for the step. ABORTED means that nothing was applied and that the
+  // gradients are gone: compute step() again. After an interrupt or a timeout the slot stays
+  // finished, and another call goes on waiting.
+  absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
+
+  // Runs `body` while no step, write or restore can change the job. Calls may nest.
+  absl::Status WhileHeld(const std::function<absl::Status()>& body);
+
+  // Copies parts of tensors, all of one version, each in the dtype that PartDType gives.
+  absl::Status Read(const std::vector<TensorData>& into);
+
+  // The committed state. Of the trainer states it has only this rank's, or failing that rank 0's.
+  absl::StatusOr<v1::JobState> ReadState();
+
+  // Replaces values between two steps; bad contents change nothing. Every trainer sees them once
+  // this returns, and gradients already scattered are void. Repeating the latest write does
+  // nothing, so all ranks may make the same call.
+  absl::Status Write(const Contents& contents);
+
+  // Detaches, and deletes nothing. Later calls fail.
+  void Close();
+
+  const std::string& name() const;
+  const v1::JobSpec& spec() const;  // The job's own.
+  const Admin& admin() const;       // For snapshots.
+  bool created() const;             // This trainer's `initial` was used.
+  std::uint64_t step() const;       // Finished steps, skipped ones too.
+  std::optional<v1::StepOutcome> last() const;
+  std::uint64_t revision() const;  // Changes with every write and restore, by anyone.
+  std::vector<v1::Route> routes() const;
+  Traffic traffic() const;
+
+ private:
+  class Impl;
+  explicit Job(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace paramd::client

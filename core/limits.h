@@ -1,0 +1,27 @@
+// The limits past which a request is refused. docs/reference.md lists them for users.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace paramd {
+
+inline constexpr std::size_t kKiB = 1024;
+inline constexpr std::size_t kMiB = 1024 * kKiB;
+inline constexpr std::size_t kGiB = 1024 * kMiB;
+
+inline constexpr std::size_t kMaxNameBytes = 80;  // Of a job or a snapshot.
+inline constexpr std::size_t kMaxTensorNameBytes = 1024;
+inline constexpr int kMaxTensors = 200'000;
+inline constexpr int kMaxDimensions = 16;
+inline constexpr std::uint64_t kMaxJobElements = std::uint64_t{1} << 44;
+inline constexpr std::size_t kMaxSpecBytes = 32 * kMiB;
+inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // All of a job's model buffers.
+inline constexpr std::size_t kMaxTrainerStateBytes = kMiB;
+inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
+inline constexpr std::uint32_t kMaxSlots = 4096;
+inline constexpr std::uint32_t kMaxShards = 1024;
+inline constexpr std::size_t kMaxJobs = 1024;
+inline constexpr int kMaxMessageBytes = 256 * kMiB;
+
+}  // namespace paramd

@@ -1,0 +1,225 @@
+#include "core/spec.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/container/flat_hash_set.h"
+#include "core/dtype.h"
+#include "core/limits.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd {
+namespace {
+
+using NameSet = absl::flat_hash_set<std::string>;
+
+absl::Status ValidateText(const std::string& kind, const std::string& name, std::size_t longest) {
+  if (name.empty()) return InvalidArgument("the ", kind, " name is empty");
+  if (name.size() > longest) {
+    return InvalidArgument("the ", kind, " name ", Quoted(name), " is longer than ", longest,
+                           " bytes");
+  }
+  if (!IsUtf8(name)) return InvalidArgument("the ", kind, " name ", Quoted(name), " is not UTF-8");
+  return absl::OkStatus();
+}
+
+absl::Status AddTensorName(const std::string& name, NameSet& names) {
+  RETURN_IF_ERROR(ValidateText("tensor", name, kMaxTensorNameBytes));
+  if (!names.insert(name).second) return InvalidArgument(Quoted(name), " names two tensors");
+  return absl::OkStatus();
+}
+
+absl::Status ValidateTensor(const v1::JobSpec& spec, const v1::TensorSpec& tensor) {
+  if (SizeOf(tensor.dtype()) == 0) return InvalidArgument("it has no known dtype");
+  RETURN_IF_ERROR(CountElements(tensor.shape()).status());
+  if (!tensor.trainable()) return absl::OkStatus();
+  if (!FloatTypeOf(tensor.dtype())) {
+    return InvalidArgument("only float32, bfloat16 and float16 can be trained, not ",
+                           DTypeName(tensor.dtype()));
+  }
+  if (spec.optimizer() == v1::NO_OPTIMIZER) {
+    return InvalidArgument("it is trainable, but the job has no optimizer");
+  }
+  if (tensor.group() >= spec.group_count()) {
+    return InvalidArgument("it is in group ", tensor.group(), " of ", spec.group_count());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateExportFile(const std::string& name) {
+  RETURN_IF_ERROR(ValidateName("export file", name));
+  if (name.starts_with('.') || name.find_first_of(std::string("/\0", 2)) != std::string::npos) {
+    return InvalidArgument("the export file name ", Quoted(name), " is not a plain file name");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateGroup(v1::Optimizer optimizer, const v1::Group& group) {
+  for (const auto& [name, value] :
+       {std::pair{"lr", group.lr()}, std::pair{"weight_decay", group.weight_decay()},
+        std::pair{"eps", group.eps()}, std::pair{"momentum", group.momentum()}}) {
+    if (!std::isfinite(value) || value < 0) {
+      return InvalidArgument(name, " is ", value, ", but must be finite and not negative");
+    }
+  }
+  for (const double beta : {group.beta1(), group.beta2()}) {
+    if (std::isnan(beta) || beta < 0 || beta >= 1) {
+      return InvalidArgument("a beta is ", beta, ", but must be in [0, 1)");
+    }
+  }
+  if (optimizer != v1::SGD_MOMENTUM && group.momentum() != 0) {
+    return InvalidArgument("momentum is ", group.momentum(),
+                           ", but the job was created without momentum and keeps no buffer for it");
+  }
+  return absl::OkStatus();
+}
+
+std::string Role(const v1::TensorSpec& tensor) {
+  return tensor.trainable() ? absl::StrCat("trained in group ", tensor.group()) : "frozen";
+}
+
+}  // namespace
+
+absl::Status ValidateName(const std::string& kind, const std::string& name) {
+  return ValidateText(kind, name, kMaxNameBytes);
+}
+
+absl::StatusOr<std::uint64_t> CountElements(std::span<const std::int64_t> shape) {
+  if (shape.size() > kMaxDimensions) {
+    return InvalidArgument("it has more than ", kMaxDimensions, " dimensions");
+  }
+  std::uint64_t count = 1;
+  for (const std::int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(count, size, &count) || count > kMaxJobElements) {
+      return InvalidArgument("the shape ", FormatShape(shape), " is negative or too large");
+    }
+  }
+  return count;
+}
+
+absl::Status ValidateSpec(const v1::JobSpec& spec) {
+  if (spec.tensors().empty() || spec.tensors_size() > kMaxTensors) {
+    return InvalidArgument("a job has 1 to ", kMaxTensors, " tensors, not ", spec.tensors_size());
+  }
+  if (spec.ByteSizeLong() > kMaxSpecBytes) {
+    return InvalidArgument("the job's description exceeds ", FormatBytes(kMaxSpecBytes));
+  }
+  if (!v1::Optimizer_IsValid(spec.optimizer())) {
+    return InvalidArgument("optimizer number ", spec.optimizer(), " is unknown");
+  }
+  NameSet names;
+  std::uint64_t elements = 0;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    RETURN_IF_ERROR(AddTensorName(tensor.name(), names));
+    for (const std::string& alias : tensor.aliases()) RETURN_IF_ERROR(AddTensorName(alias, names));
+    if (const absl::Status status = ValidateTensor(spec, tensor); !status.ok()) {
+      return Annotate(status, "tensor " + Quoted(tensor.name()));
+    }
+    elements += ElementCount(tensor);
+  }
+  if (elements > kMaxJobElements) {
+    return InvalidArgument("a job has at most ", kMaxJobElements, " elements, not ", elements);
+  }
+  for (const auto& file : spec.export_files()) RETURN_IF_ERROR(ValidateExportFile(file.first));
+  return absl::OkStatus();
+}
+
+absl::Status ValidateGroups(const v1::JobSpec& spec,
+                            const google::protobuf::RepeatedPtrField<v1::Group>& groups) {
+  if (static_cast<std::uint32_t>(groups.size()) != spec.group_count()) {
+    return InvalidArgument("the job has ", spec.group_count(), " parameter groups, not ",
+                           groups.size());
+  }
+  for (int i = 0; i < groups.size(); ++i) {
+    RETURN_IF_ERROR(
+        Annotate(ValidateGroup(spec.optimizer(), groups[i]), absl::StrCat("parameter group ", i)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateBuffers(const google::protobuf::RepeatedPtrField<v1::ModelBuffer>& buffers) {
+  NameSet names;
+  std::size_t total = 0;
+  for (const v1::ModelBuffer& buffer : buffers) {
+    RETURN_IF_ERROR(AddTensorName(buffer.name(), names));
+    const absl::StatusOr<std::uint64_t> count = CountElements(buffer.shape());
+    if (!count.ok()) return Annotate(count.status(), "buffer " + Quoted(buffer.name()));
+    if (SizeOf(buffer.dtype()) == 0 || *count * SizeOf(buffer.dtype()) != buffer.data().size()) {
+      return InvalidArgument("buffer ", Quoted(buffer.name()), " has ", buffer.data().size(),
+                             " bytes, which is not ", FormatShape(buffer.shape()), " of ",
+                             DTypeName(buffer.dtype()));
+    }
+    total += buffer.data().size();
+    if (total > kMaxBufferBytes) {
+      return InvalidArgument("with ", Quoted(buffer.name()), " the persistent buffers exceed ",
+                             FormatBytes(kMaxBufferBytes), "; make large ones frozen parameters");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
+                          const std::string& other_name, Match match) {
+  const auto differs = [&](const std::string& what, const auto& in_job, const auto& in_other) {
+    return FailedPrecondition(what, " is ", in_job, " in the job, but ", in_other, " in ",
+                              other_name);
+  };
+  for (int i = 0; i < std::min(job.tensors_size(), other.tensors_size()); ++i) {
+    const v1::TensorSpec& a = job.tensors(i);
+    const v1::TensorSpec& b = other.tensors(i);
+    if (a.name() != b.name()) {
+      return differs(absl::StrCat("tensor ", i), Quoted(a.name()), Quoted(b.name()));
+    }
+    if (!std::ranges::equal(a.shape(), b.shape())) {
+      return differs(Quoted(a.name()), FormatShape(a.shape()), FormatShape(b.shape()));
+    }
+    if (!std::ranges::equal(a.aliases(), b.aliases())) {
+      return FailedPrecondition(Quoted(a.name()), " is tied differently in the job and in ",
+                                other_name);
+    }
+    if (match >= Match::kWeights && a.dtype() != b.dtype()) {
+      return differs(Quoted(a.name()), DTypeName(a.dtype()), DTypeName(b.dtype()));
+    }
+    if (match == Match::kAll && Role(a) != Role(b)) {
+      return differs(Quoted(a.name()), Role(a), Role(b));
+    }
+  }
+  if (job.tensors_size() != other.tensors_size()) {
+    return differs("the number of tensors", job.tensors_size(), other.tensors_size());
+  }
+  if (match == Match::kAll && job.optimizer() != other.optimizer()) {
+    return differs("the optimizer", v1::Optimizer_Name(job.optimizer()),
+                   v1::Optimizer_Name(other.optimizer()));
+  }
+  if (match == Match::kAll && job.group_count() != other.group_count()) {
+    return differs("the number of parameter groups", job.group_count(), other.group_count());
+  }
+  return absl::OkStatus();
+}
+
+std::uint64_t ElementCount(const v1::TensorSpec& tensor) {
+  return CountElements(tensor.shape()).value();
+}
+
+int MomentCount(v1::Optimizer optimizer) {
+  if (optimizer == v1::ADAM) return 2;
+  return optimizer == v1::SGD_MOMENTUM ? 1 : 0;
+}
+
+absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part) {
+  if (id >= static_cast<TensorId>(spec.tensors_size())) {
+    return InvalidArgument("there is no tensor ", id, ": the job has ", spec.tensors_size());
+  }
+  const v1::TensorSpec& tensor = TensorOf(spec, id);
+  const int moments = tensor.trainable() ? MomentCount(spec.optimizer()) : 0;
+  if (part == v1::WEIGHT) return tensor.dtype();
+  if (part == v1::MASTER) return tensor.trainable() ? v1::F32 : tensor.dtype();
+  if ((part == v1::FIRST_MOMENT && moments >= 1) || (part == v1::SECOND_MOMENT && moments >= 2)) {
+    return v1::F32;
+  }
+  return InvalidArgument(Quoted(tensor.name()), " has no ",
+                         v1::Part_IsValid(part) ? v1::Part_Name(part) : "such part");
+}
+
+}  // namespace paramd

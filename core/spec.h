@@ -1,0 +1,50 @@
+// Checks on, and facts about, a job's description.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "paramd/v1/job.pb.h"
+
+namespace paramd {
+
+// An index into JobSpec.tensors.
+using TensorId = std::uint32_t;
+
+// For job and snapshot names: any UTF-8 text within the length limit. `kind` is "job" or the like.
+absl::Status ValidateName(const std::string& kind, const std::string& name);
+
+// The number of elements, or an error for a negative or absurd shape.
+absl::StatusOr<std::uint64_t> CountElements(std::span<const std::int64_t> shape);
+
+absl::Status ValidateSpec(const v1::JobSpec& spec);
+absl::Status ValidateGroups(const v1::JobSpec& spec,
+                            const google::protobuf::RepeatedPtrField<v1::Group>& groups);
+absl::Status ValidateBuffers(const google::protobuf::RepeatedPtrField<v1::ModelBuffer>& buffers);
+
+// The rest takes validated specs.
+
+enum class Match : std::uint8_t {
+  kShapes,   // Names and shapes.
+  kWeights,  // Also dtypes: all that a reader depends on.
+  kAll,      // Also what is trained, and how.
+};
+
+// Names the first difference between `job` and `other`, which the message calls `other_name`.
+absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
+                          const std::string& other_name, Match match);
+
+inline const v1::TensorSpec& TensorOf(const v1::JobSpec& spec, TensorId id) {
+  return spec.tensors(static_cast<int>(id));
+}
+
+std::uint64_t ElementCount(const v1::TensorSpec& tensor);
+int MomentCount(v1::Optimizer optimizer);
+
+// The dtype in which shards keep `part` of the tensor, or an error if they do not keep it.
+absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part);
+
+}  // namespace paramd

@@ -1,0 +1,68 @@
+// Early returns for absl::Status, and its form on the wire.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+
+#define RETURN_IF_ERROR(expression)                                         \
+  do {                                                                      \
+    if (absl::Status paramd_status = (expression); !paramd_status.ok()) {   \
+      return paramd_status;                                                 \
+    }                                                                       \
+  } while (false)
+
+#define PARAMD_PASTE_TOKENS(a, b) a##b
+#define PARAMD_PASTE(a, b) PARAMD_PASTE_TOKENS(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define PARAMD_ASSIGN_OR_RETURN(result, target, expression) \
+  auto result = (expression);                               \
+  if (!result.ok()) return result.status();                 \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+#define ASSIGN_OR_RETURN(target, expression) \
+  PARAMD_ASSIGN_OR_RETURN(PARAMD_PASTE(paramd_result_, __LINE__), target, expression)
+
+// For bugs, never for bad input: ends the process in every build type.
+#define PARAMD_CHECK(condition) \
+  ((condition) ? void() : ::paramd::CheckFailed(#condition, __FILE__, __LINE__))
+
+namespace paramd {
+
+namespace v1 {
+class Error;
+}
+
+[[noreturn]] void CheckFailed(const char* condition, const char* file, int line);
+
+// A status whose message is the concatenation of `parts`.
+template <absl::StatusCode kCode>
+inline constexpr auto kMakeError =
+    [](const auto&... parts) { return absl::Status(kCode, absl::StrCat(parts...)); };
+
+// NOLINTBEGIN(readability-identifier-naming): these are used as functions.
+inline constexpr auto Aborted = kMakeError<absl::StatusCode::kAborted>;
+inline constexpr auto AlreadyExists = kMakeError<absl::StatusCode::kAlreadyExists>;
+inline constexpr auto DataLoss = kMakeError<absl::StatusCode::kDataLoss>;
+inline constexpr auto DeadlineExceeded = kMakeError<absl::StatusCode::kDeadlineExceeded>;
+inline constexpr auto FailedPrecondition = kMakeError<absl::StatusCode::kFailedPrecondition>;
+inline constexpr auto InvalidArgument = kMakeError<absl::StatusCode::kInvalidArgument>;
+inline constexpr auto NotFound = kMakeError<absl::StatusCode::kNotFound>;
+inline constexpr auto ResourceExhausted = kMakeError<absl::StatusCode::kResourceExhausted>;
+inline constexpr auto Unavailable = kMakeError<absl::StatusCode::kUnavailable>;
+// NOLINTEND(readability-identifier-naming)
+
+// "<context>: <message>", with the same code. OK stays OK.
+absl::Status Annotate(const absl::Status& status, const std::string& context);
+
+// "<action>: <text of errno>". Call it straight after the failed system call.
+absl::Status ErrnoError(const std::string& action);
+
+v1::Error ToProto(const absl::Status& status);
+absl::Status FromProto(const v1::Error& error);
+
+}  // namespace paramd

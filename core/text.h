@@ -1,0 +1,28 @@
+// Values as messages, logs and tables show them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace paramd {
+
+// Control characters and invalid UTF-8 escaped, so that a name cannot forge a log line or drive
+// a terminal.
+std::string Printable(const std::string& text);
+
+// Printable, in single quotes, and cut short if it is very long.
+std::string Quoted(const std::string& text);
+
+bool IsUtf8(const std::string& text);
+
+// "512 B", "1.5 GiB".
+std::string FormatBytes(std::uint64_t bytes);
+
+// "[3, 5]".
+std::string FormatShape(std::span<const std::int64_t> shape);
+
+// A random 64-bit number as 16 hexadecimal digits.
+std::string RandomHex();
+
+}  // namespace paramd

@@ -1,0 +1,1 @@
+paramd_library(kernels DIRECTORIES . reference cpu LINK PkgConfig::HWY Threads::Threads)

@@ -1,0 +1,88 @@
+// The arguments of the optimizer kernels, shared by every implementation.
+//
+// A kernel takes a list of segments, so that many tensors cost one launch. Pointers need only the
+// alignment of their element type. No two segments of a launch may write the same memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace paramd::kernels {
+
+enum class FloatType : std::uint8_t { kF32, kBF16, kF16 };
+
+constexpr std::size_t SizeOf(FloatType type) { return type == FloatType::kF32 ? 4 : 2; }
+
+// to[i] = from[i], rounded to nearest even. NaN stays NaN, and overflow gives infinity.
+struct ConvertSegment {
+  const void* from;
+  FloatType from_type;
+  void* to;
+  FloatType to_type;
+  std::size_t count;
+};
+
+// sum[i] += gradient[i], or sum[i] = gradient[i] if `first`, so that sums are never zeroed.
+struct AccumulateSegment {
+  const void* gradient;
+  FloatType type;
+  float* sum;
+  std::size_t count;
+  bool first;
+};
+
+struct NormSegment {
+  const float* values;
+  std::size_t count;
+};
+
+// One update's constants, computed once in double precision by AdamRule or SgdRule.
+struct UpdateRule {
+  enum class Kind : std::uint8_t { kSgd, kSgdMomentum, kSgdNesterov, kAdam };
+
+  Kind kind;
+  float gradient_scale;  // Averaging, unscaling and clipping in one factor.
+  float l2_decay;        // g += l2_decay * w, before the moments.
+  float weight_keep;     // w *= weight_keep: AdamW's 1 - lr * decay, else 1.
+  float step_size;       // lr; for Adam, lr / (1 - beta1^t).
+  float beta1;           // Or SGD's momentum.
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float inverse_sqrt_bias2;  // 1 / sqrt(1 - beta2^t).
+  float eps;
+};
+
+struct AdamOptions {
+  double lr;
+  double beta1;
+  double beta2;
+  double eps;
+  double weight_decay;
+  bool decoupled_decay;  // AdamW.
+};
+
+struct SgdOptions {
+  double lr;
+  double momentum;
+  double weight_decay;
+  bool nesterov;
+};
+
+// `step` counts this tensor's updates from 1.
+UpdateRule AdamRule(const AdamOptions& options, std::uint64_t step, double gradient_scale);
+UpdateRule SgdRule(const SgdOptions& options, double gradient_scale);
+
+// Scale, update and cast in one pass. Moments start at zero.
+struct UpdateSegment {
+  UpdateRule rule;
+  const float* gradient;
+  float* master;
+  float* first_moment;   // Unused by kSgd.
+  float* second_moment;  // Used by kAdam alone.
+  void* weight;          // The 16-bit copy of the master. Unused if `weight_type` is kF32.
+  FloatType weight_type;
+  std::size_t count;
+};
+
+}  // namespace paramd::kernels

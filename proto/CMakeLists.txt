@@ -1,0 +1,13 @@
+file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} paramd/v1/*.proto)
+list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE messages)
+list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE inputs)
+
+add_custom_command(
+  OUTPUT ${messages}
+  COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. ${inputs}
+  DEPENDS ${inputs})
+
+add_library(paramd_proto STATIC ${messages})
+add_library(paramd::proto ALIAS paramd_proto)
+target_include_directories(paramd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(paramd_proto PUBLIC protobuf::libprotobuf)

@@ -1,0 +1,137 @@
+"""The C++ client library; client/job.h has the contracts.
+
+Tensors cross by DLPack: they must be contiguous, on the CPU and not require a gradient. Dtypes are
+torch's names without the prefix. Calls that wait release the GIL and obey Ctrl-C.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias, TypedDict
+
+import torch
+
+_Part: TypeAlias = Literal["weight", "master", "first_moment", "second_moment"]
+_Optimizer: TypeAlias = Literal["sgd", "sgd_momentum", "adam"]
+# A tensor's index in the job, which of its arrays is meant, and the values.
+_TensorData: TypeAlias = tuple[int, _Part, torch.Tensor]
+
+class _SnapshotInfo(TypedDict):
+    name: str
+    step: int
+    bytes: int
+
+__version__: str
+
+class Error(RuntimeError): ...
+class StepAborted(Error): ...
+
+class TensorSpec:
+    def __init__(
+        self,
+        *,
+        name: str,
+        aliases: Sequence[str],
+        unexported_names: Sequence[str],
+        shape: Sequence[int],
+        dtype: str,
+        group: int | None,  # None means frozen.
+    ) -> None: ...
+
+class Group:
+    lr: float
+    weight_decay: float
+    beta1: float
+    beta2: float
+    eps: float
+    decoupled_decay: bool
+    momentum: float
+    nesterov: bool
+    def __init__(self) -> None: ...  # All zero.
+
+class StepOutcome:
+    @property
+    def step(self) -> int: ...
+    @property
+    def grad_norm(self) -> float: ...
+    @property
+    def skipped(self) -> bool: ...
+    @property
+    def items(self) -> int: ...
+
+class JobState:
+    @property
+    def step(self) -> int: ...
+    @property
+    def tensor_steps(self) -> list[int]: ...
+    @property
+    def groups(self) -> list[Group]: ...
+    @property
+    def trainer_state(self) -> bytes: ...
+    @property
+    def buffers(self) -> dict[str, torch.Tensor]: ...
+
+class Contents:
+    def __init__(
+        self,
+        tensors: Sequence[_TensorData],
+        buffers: dict[str, torch.Tensor],
+        tensor_steps: Sequence[int],
+    ) -> None: ...
+
+class Job:
+    def __init__(
+        self,
+        *,
+        address: str,
+        name: str,
+        tensors: Sequence[TensorSpec],
+        optimizer: _Optimizer | None,
+        group_count: int,
+        export_files: dict[str, str],
+        initial: Contents,
+        rank: int,
+        world_size: int,
+        resume: bool,
+        transport: str,
+        cache_bytes: int | None,
+        timeout: float | None,  # Seconds.
+        notice: Callable[[str], None],
+    ) -> None: ...
+    # Has the tensor's shape and dtype. Writing to it may crash: it can be a read-only mapping.
+    def fetch(self, tensor: int) -> torch.Tensor: ...
+    def scatter(self, tensor: int, gradient: torch.Tensor) -> None: ...
+    def discard(self) -> None: ...
+    def finish_step(
+        self,
+        *,
+        groups: Sequence[Group],
+        max_grad_norm: float,
+        loss_scale: float,
+        items: int,
+        trainer_state: bytes,
+        changed_buffers: dict[str, torch.Tensor],
+    ) -> StepOutcome: ...
+    def while_held(self, body: Callable[[], None]) -> None: ...
+    def read(self, into: Sequence[_TensorData]) -> None: ...
+    def read_state(self) -> JobState: ...
+    def write(self, contents: Contents) -> None: ...
+    def snapshot(self, name: str, wait: bool) -> _SnapshotInfo: ...
+    def restore(self, name: str, weights_only: bool) -> _SnapshotInfo: ...
+    def export(self, directory: str, dtype: str | None) -> None: ...
+    def close(self) -> None: ...
+    @property
+    def created(self) -> bool: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def last(self) -> StepOutcome | None: ...
+    @property
+    def revision(self) -> int: ...
+    # By shard: the transport, and why "auto" could not have a faster one.
+    @property
+    def routes(self) -> list[tuple[str, str]]: ...
+    # The fields of Traffic in client/job.h.
+    @property
+    def traffic(self) -> dict[str, int]: ...
+
+# Whether the coordinator at `address` answers, and all its shards are up.
+def cluster_ready(address: str) -> bool: ...

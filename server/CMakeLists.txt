@@ -1,0 +1,1 @@
+paramd_library(snapshot DIRECTORIES snapshot LINK paramd::core)

@@ -1,0 +1,41 @@
+// A shard's side of snapshots: its pieces to a file, and from the files of any shard count.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/view.h"
+#include "paramd/v1/snapshot.pb.h"
+
+namespace paramd::snapshot {
+
+// The elements of one part of one tensor, from `offset` on, that `memory` holds.
+struct PieceMemory {
+  std::string tensor;
+  v1::Part part;  // MASTER or a moment.
+  v1::DType dtype;
+  std::uint64_t offset;
+  View memory;
+};
+
+// Writes a new file into `job`'s pool under the snapshot directory `root`. Durable on return; on
+// failure nothing is left.
+absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
+                                            const std::string& job,
+                                            v1::SnapshotFile::Content content,
+                                            std::span<const PieceMemory> pieces);
+
+// Reads the whole file, and checks its size and checksum. Errors name the file.
+absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
+                        const v1::SnapshotFile& file);
+
+// Fills `pieces` from verified files. Touches no memory unless the files hold every element of
+// every piece, in its dtype. Only DATA_LOSS means that some pieces may have been overwritten.
+absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
+                        const google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files,
+                        std::span<const PieceMemory> pieces);
+
+}  // namespace paramd::snapshot
