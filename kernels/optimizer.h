@@ -51,6 +51,10 @@ struct UpdateRule {
   float one_minus_beta2;
   float inverse_sqrt_bias2;  // 1 / sqrt(1 - beta2^t).
   float eps;
+  // A moment of smaller magnitude is stored as zero. Without gradients moments decay into the
+  // denormals and stick there, where some CPUs are many times slower. This is the one departure
+  // from torch.optim: the least normal float, or 0 if eps is too small to hide the difference.
+  float least_moment;
 };
 
 struct AdamOptions {

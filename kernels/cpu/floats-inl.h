@@ -1,0 +1,125 @@
+// Loads and stores of fp32 vectors from and to arrays of any FloatType. Highway 1.0.3's own casts
+// will not do: to bf16 they truncate, and on some targets they lose NaN or infinity.
+//
+// Included once per SIMD target, hence the toggled guard.
+#if defined(PARAMD_KERNELS_CPU_FLOATS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PARAMD_KERNELS_CPU_FLOATS_INL_H
+#undef PARAMD_KERNELS_CPU_FLOATS_INL_H
+#else
+#define PARAMD_KERNELS_CPU_FLOATS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/optimizer.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace paramd::kernels::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// In the four casts, `d` describes float lanes, and a 16-bit value is the low half of an int32.
+
+template <class D, class Bits>
+HWY_INLINE hn::Vec<D> FromBF16(D d, Bits bits) {
+  const hn::RebindToUnsigned<D> du;
+  return hn::BitCast(d, hn::ShiftLeft<16>(hn::BitCast(du, bits)));
+}
+
+template <class D>
+HWY_INLINE auto ToBF16(D /*d*/, hn::Vec<D> value) {
+  const hn::RebindToUnsigned<D> du;
+  const auto bits = hn::BitCast(du, value);
+  const auto truncated = hn::ShiftRight<16>(bits);
+  // Just under half a unit, plus one if the kept part is odd, rounds ties to even.
+  const auto half = hn::Add(hn::Set(du, 0x7fff), hn::And(truncated, hn::Set(du, 1)));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(bits, half));
+  const auto quiet_nan = hn::Or(truncated, hn::Set(du, 0x40));
+  return hn::BitCast(hn::RebindToSigned<D>(),
+                     hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(value)), quiet_nan, rounded));
+}
+
+inline constexpr std::int32_t kF16Rebias = (127 - 15) << 23;
+
+template <class D, class Bits>
+HWY_INLINE hn::Vec<D> FromF16(D d, Bits bits) {
+  const hn::RebindToSigned<D> di;
+  const auto magnitude = hn::And(bits, hn::Set(di, 0x7fff));
+  const auto normal = hn::Add(hn::ShiftLeft<13>(magnitude), hn::Set(di, kF16Rebias));
+  const auto denormal = hn::BitCast(di, hn::Mul(hn::ConvertTo(d, magnitude), hn::Set(d, 0x1p-24F)));
+  const auto non_finite = hn::Or(normal, hn::Set(di, 0x7f800000));
+  auto result = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 0x0400)), denormal, normal);
+  result = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7bff)), non_finite, result);
+  return hn::CopySignToAbs(hn::BitCast(d, result), FromBF16(d, bits));  // The same sign bit.
+}
+
+template <class D>
+HWY_INLINE auto ToF16(D d, hn::Vec<D> value) {
+  const hn::RebindToSigned<D> di;
+  const auto bits = hn::BitCast(di, value);
+  const auto magnitude = hn::And(bits, hn::Set(di, 0x7fffffff));
+  const auto odd = hn::And(hn::ShiftRight<13>(magnitude), hn::Set(di, 1));
+  const auto rounded = hn::Add(hn::Add(magnitude, hn::Set(di, 0xfff - kF16Rebias)), odd);
+  const auto normal = hn::Min(hn::ShiftRight<13>(rounded), hn::Set(di, 0x7c00));
+  // Floats next to 0.5 are 2^-24 apart, like fp16's denormals, so this sum does their rounding.
+  const auto half = hn::Set(d, 0.5F);
+  const auto denormal =
+      hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, magnitude), half)), hn::BitCast(di, half));
+  auto result = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 0x38800000)), denormal, normal);
+  result = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7f800000)), hn::Set(di, 0x7e00), result);
+  return hn::Or(result, hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 0x8000)));
+}
+
+template <FloatType kType, class D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const void* array, std::size_t index) {
+  if constexpr (kType == FloatType::kF32) {
+    return hn::LoadU(d, static_cast<const float*>(array) + index);
+  } else {
+    const hn::Rebind<std::uint16_t, D> d16;
+    const auto bits = hn::PromoteTo(
+        hn::RebindToSigned<D>(), hn::LoadU(d16, static_cast<const std::uint16_t*>(array) + index));
+    return kType == FloatType::kBF16 ? FromBF16(d, bits) : FromF16(d, bits);
+  }
+}
+
+template <FloatType kType, class D>
+HWY_INLINE void StoreFloats(hn::Vec<D> value, D d, void* array, std::size_t index) {
+  if constexpr (kType == FloatType::kF32) {
+    hn::StoreU(value, d, static_cast<float*>(array) + index);
+  } else {
+    const hn::Rebind<std::uint16_t, D> d16;
+    const auto bits = kType == FloatType::kBF16 ? ToBF16(d, value) : ToF16(d, value);
+    hn::StoreU(hn::DemoteTo(d16, bits), d16, static_cast<std::uint16_t*>(array) + index);
+  }
+}
+
+// Calls `body` with `type` as a compile-time constant.
+template <class Body>
+HWY_INLINE void WithType(FloatType type, const Body& body) {
+  switch (type) {
+    case FloatType::kF32:
+      return body(std::integral_constant<FloatType, FloatType::kF32>());
+    case FloatType::kBF16:
+      return body(std::integral_constant<FloatType, FloatType::kBF16>());
+    case FloatType::kF16:
+      return body(std::integral_constant<FloatType, FloatType::kF16>());
+  }
+}
+
+// Calls `body(d, index)` for whole vectors of [begin, end), then with one lane for the rest.
+template <class Body>
+HWY_INLINE void ForEachVector(std::size_t begin, std::size_t end, const Body& body) {
+  const hn::ScalableTag<float> d;
+  std::size_t i = begin;
+  for (; i + hn::Lanes(d) <= end; i += hn::Lanes(d)) body(d, i);
+  for (; i < end; ++i) body(hn::CappedTag<float, 1>(), i);
+}
+
+}  // namespace paramd::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,170 @@
+#include "kernels/cpu/optimizer.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/cpu/blocks.h"
+
+// Highway compiles the rest of this file once per SIMD target.
+#define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "kernels/cpu/floats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace paramd::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// Segments are taken by value: stores cannot alias a copy, so its fields stay in registers.
+
+void ConvertRange(const ConvertSegment segment, std::size_t begin, std::size_t end) {
+  if (segment.from_type == segment.to_type) {
+    const std::size_t size = SizeOf(segment.to_type);
+    std::memmove(static_cast<std::byte*>(segment.to) + begin * size,
+                 static_cast<const std::byte*>(segment.from) + begin * size, (end - begin) * size);
+    return;
+  }
+  WithType(segment.from_type, [&](auto from) HWY_ATTR {
+    WithType(segment.to_type, [&](auto to) HWY_ATTR {
+      ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
+        const auto value = LoadFloats<decltype(from)::value>(d, segment.from, i);
+        StoreFloats<decltype(to)::value>(value, d, segment.to, i);
+      });
+    });
+  });
+}
+
+void AccumulateRange(const AccumulateSegment segment, std::size_t begin, std::size_t end) {
+  WithType(segment.type, [&](auto type) HWY_ATTR {
+    ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
+      auto sum = LoadFloats<decltype(type)::value>(d, segment.gradient, i);
+      if (!segment.first) sum = hn::Add(hn::LoadU(d, segment.sum + i), sum);
+      hn::StoreU(sum, d, segment.sum + i);
+    });
+  });
+}
+
+template <class D>
+HWY_INLINE void StoreMoment(hn::Vec<D> moment, D d, const UpdateRule& rule, float* to) {
+  const auto negligible = hn::Lt(hn::Abs(moment), hn::Set(d, rule.least_moment));
+  hn::StoreU(hn::IfThenZeroElse(negligible, moment), d, to);
+}
+
+// Advances the moments. kernels/reference/optimizer.cc has the formulas.
+template <class D>
+HWY_INLINE hn::Vec<D> Direction(D d, const UpdateSegment& segment, hn::Vec<D> g, std::size_t i) {
+  const UpdateRule& rule = segment.rule;
+  if (rule.kind == UpdateRule::Kind::kSgd) return g;
+
+  const auto beta1 = hn::Set(d, rule.beta1);
+  const auto kept_m = hn::Mul(beta1, hn::LoadU(d, segment.first_moment + i));
+  if (rule.kind != UpdateRule::Kind::kAdam) {
+    const auto b = hn::Add(kept_m, g);
+    StoreMoment(b, d, rule, segment.first_moment + i);
+    return rule.kind == UpdateRule::Kind::kSgdNesterov ? hn::Add(g, hn::Mul(beta1, b)) : b;
+  }
+
+  const auto kept_v = hn::Mul(hn::Set(d, rule.beta2), hn::LoadU(d, segment.second_moment + i));
+  const auto m = hn::Add(kept_m, hn::Mul(hn::Set(d, rule.one_minus_beta1), g));
+  const auto v = hn::Add(kept_v, hn::Mul(hn::Mul(hn::Set(d, rule.one_minus_beta2), g), g));
+  StoreMoment(m, d, rule, segment.first_moment + i);
+  StoreMoment(v, d, rule, segment.second_moment + i);
+  const auto root = hn::Mul(hn::Sqrt(v), hn::Set(d, rule.inverse_sqrt_bias2));
+  return hn::Div(m, hn::Add(root, hn::Set(d, rule.eps)));
+}
+
+void UpdateRange(const UpdateSegment segment, std::size_t begin, std::size_t end) {
+  WithType(segment.weight_type, [&](auto type) HWY_ATTR {
+    ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
+      const UpdateRule& rule = segment.rule;
+      auto w = hn::LoadU(d, segment.master + i);
+      auto g = hn::Mul(hn::LoadU(d, segment.gradient + i), hn::Set(d, rule.gradient_scale));
+      if (rule.l2_decay != 0) g = hn::Add(g, hn::Mul(hn::Set(d, rule.l2_decay), w));
+      w = hn::Sub(hn::Mul(w, hn::Set(d, rule.weight_keep)),
+                  hn::Mul(hn::Set(d, rule.step_size), Direction(d, segment, g, i)));
+      hn::StoreU(w, d, segment.master + i);
+      if constexpr (decltype(type)::value != FloatType::kF32) {
+        StoreFloats<decltype(type)::value>(w, d, segment.weight, i);
+      }
+    });
+  });
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> AddSquares(D d, const float* values, hn::Vec<D> sum) {
+  const auto wide = hn::PromoteTo(d, hn::LoadU(hn::Rebind<float, D>(), values));
+  return hn::MulAdd(wide, wide, sum);
+}
+
+// In double precision the square of a float is exact, and neither overflows nor underflows.
+double SumSquaresRange(const float* values, std::size_t count) {
+  const hn::ScalableTag<double> d;
+  const std::size_t lanes = hn::Lanes(d);
+  auto sum0 = hn::Zero(d);
+  auto sum1 = hn::Zero(d);
+  auto sum2 = hn::Zero(d);
+  auto sum3 = hn::Zero(d);
+  std::size_t i = 0;
+  for (; i + 4 * lanes <= count; i += 4 * lanes) {
+    sum0 = AddSquares(d, values + i, sum0);
+    sum1 = AddSquares(d, values + i + lanes, sum1);
+    sum2 = AddSquares(d, values + i + 2 * lanes, sum2);
+    sum3 = AddSquares(d, values + i + 3 * lanes, sum3);
+  }
+  double sum = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
+  for (; i < count; ++i) sum += static_cast<double>(values[i]) * values[i];
+  return sum;
+}
+
+}  // namespace
+}  // namespace paramd::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace paramd::kernels::cpu {
+
+HWY_EXPORT(ConvertRange);
+HWY_EXPORT(AccumulateRange);
+HWY_EXPORT(UpdateRange);
+HWY_EXPORT(SumSquaresRange);
+
+void Convert(std::span<const ConvertSegment> segments, ThreadPool& pool) {
+  ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
+    HWY_DYNAMIC_DISPATCH(ConvertRange)(range...);
+  });
+}
+
+void Accumulate(std::span<const AccumulateSegment> segments, ThreadPool& pool) {
+  ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
+    HWY_DYNAMIC_DISPATCH(AccumulateRange)(range...);
+  });
+}
+
+void Update(std::span<const UpdateSegment> segments, ThreadPool& pool) {
+  ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
+    HWY_DYNAMIC_DISPATCH(UpdateRange)(range...);
+  });
+}
+
+std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments) {
+  return CountBlocks(segments);
+}
+
+double SumSquares(std::span<const NormSegment> segments, std::span<double> workspace,
+                  ThreadPool& pool) {
+  // One sum per block, added in order, whichever threads computed them.
+  const std::span<double> sums = workspace.first(CountBlocks(segments));
+  std::ranges::fill(sums, 0);
+  ForEachRange(
+      segments, pool, [&](std::size_t block, const NormSegment& segment, auto begin, auto end) {
+        sums[block] += HWY_DYNAMIC_DISPATCH(SumSquaresRange)(segment.values + begin, end - begin);
+      });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace paramd::kernels::cpu
+#endif

@@ -1,0 +1,76 @@
+#include "kernels/reference/optimizer.h"
+
+#include <cmath>
+#include <cstddef>
+
+#include "kernels/reference/floats.h"
+
+namespace paramd::kernels::reference {
+namespace {
+
+float Flushed(float moment, const UpdateRule& rule) {
+  return std::abs(moment) < rule.least_moment ? 0 : moment;
+}
+
+// torch.optim.SGD without dampening: b = momentum b + g, and the direction is b, or with Nesterov
+// g + momentum b.
+float MomentumDirection(const UpdateRule& rule, float g, float& buffer) {
+  const float b = rule.beta1 * buffer + g;
+  buffer = Flushed(b, rule);
+  return rule.kind == UpdateRule::Kind::kSgdNesterov ? g + rule.beta1 * b : b;
+}
+
+// torch.optim.Adam: m = beta1 m + (1 - beta1) g, v = beta2 v + (1 - beta2) g^2, and the direction
+// is m / (sqrt(v / (1 - beta2^t)) + eps). The bias correction of m is part of the step size.
+float AdamDirection(const UpdateRule& rule, float g, float& first_moment, float& second_moment) {
+  const float m = rule.beta1 * first_moment + rule.one_minus_beta1 * g;
+  const float v = rule.beta2 * second_moment + rule.one_minus_beta2 * g * g;
+  first_moment = Flushed(m, rule);
+  second_moment = Flushed(v, rule);
+  return m / (std::sqrt(v) * rule.inverse_sqrt_bias2 + rule.eps);
+}
+
+}  // namespace
+
+void Convert(const ConvertSegment& segment) {
+  for (std::size_t i = 0; i < segment.count; ++i) {
+    Store(Load(segment.from, segment.from_type, i), segment.to, segment.to_type, i);
+  }
+}
+
+void Accumulate(const AccumulateSegment& segment) {
+  for (std::size_t i = 0; i < segment.count; ++i) {
+    const float gradient = Load(segment.gradient, segment.type, i);
+    segment.sum[i] = segment.first ? gradient : segment.sum[i] + gradient;
+  }
+}
+
+void Update(const UpdateSegment& segment) {
+  const UpdateRule& rule = segment.rule;
+  for (std::size_t i = 0; i < segment.count; ++i) {
+    float& w = segment.master[i];
+    float g = segment.gradient[i] * rule.gradient_scale;
+    if (rule.l2_decay != 0) g += rule.l2_decay * w;  // 0 * inf would spoil an infinite weight.
+
+    float direction = g;
+    if (rule.kind == UpdateRule::Kind::kAdam) {
+      direction = AdamDirection(rule, g, segment.first_moment[i], segment.second_moment[i]);
+    } else if (rule.kind != UpdateRule::Kind::kSgd) {
+      direction = MomentumDirection(rule, g, segment.first_moment[i]);
+    }
+
+    w = w * rule.weight_keep - rule.step_size * direction;
+    if (segment.weight_type != FloatType::kF32) Store(w, segment.weight, segment.weight_type, i);
+  }
+}
+
+double SumSquares(const NormSegment& segment) {
+  double sum = 0;
+  for (std::size_t i = 0; i < segment.count; ++i) {
+    const double value = segment.values[i];
+    sum += value * value;
+  }
+  return sum;
+}
+
+}  // namespace paramd::kernels::reference

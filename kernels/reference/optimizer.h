@@ -1,0 +1,14 @@
+// The optimizer kernels as plain scalar loops. They define the results: the other implementations
+// are tested against these, and only tests call them.
+#pragma once
+
+#include "kernels/optimizer.h"
+
+namespace paramd::kernels::reference {
+
+void Convert(const ConvertSegment& segment);
+void Accumulate(const AccumulateSegment& segment);
+void Update(const UpdateSegment& segment);
+double SumSquares(const NormSegment& segment);
+
+}  // namespace paramd::kernels::reference
