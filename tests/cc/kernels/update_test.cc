@@ -1,0 +1,165 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "kernels/cpu/optimizer.h"
+#include "kernels/reference/optimizer.h"
+#include "tests/cc/kernels/fixture.h"
+
+namespace paramd::kernels {
+namespace {
+
+constexpr AdamOptions kAdam{.lr = 0.1, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8};
+
+AdamOptions WithDecay(bool decoupled) {
+  AdamOptions options = kAdam;
+  options.weight_decay = 0.25;
+  options.decoupled_decay = decoupled;
+  return options;
+}
+
+std::vector<UpdateRule> EveryKindOfRule(std::uint64_t step, double scale) {
+  return {AdamRule(kAdam, step, scale),
+          AdamRule(WithDecay(false), step, scale),
+          AdamRule(WithDecay(true), step, scale),
+          SgdRule({.lr = 0.1, .weight_decay = 0.25}, scale),
+          SgdRule({.lr = 0.1, .momentum = 0.9}, scale),
+          SgdRule({.lr = 0.1, .momentum = 0.9, .weight_decay = 0.25, .nesterov = true}, scale)};
+}
+
+struct State {
+  State(Array initial, FloatType type)
+      : master(std::move(initial)),
+        first_moment(FloatType::kF32, master.count(), 2),
+        second_moment(FloatType::kF32, master.count(), 3),
+        weight(type, master.count()) {}
+
+  // The arrays that the rule does not use are null.
+  UpdateSegment Segment(const UpdateRule& rule, const Array& gradient) {
+    return {rule,
+            gradient.floats(),
+            master.floats(),
+            rule.kind == UpdateRule::Kind::kSgd ? nullptr : first_moment.floats(),
+            rule.kind == UpdateRule::Kind::kAdam ? second_moment.floats() : nullptr,
+            weight.type() == FloatType::kF32 ? nullptr : weight.data(),
+            weight.type(),
+            master.count()};
+  }
+
+  Array master;
+  Array first_moment;
+  Array second_moment;
+  Array weight;
+};
+
+void ExpectIdentical(const State& actual, const State& expected) {
+  EXPECT_TRUE(Identical(actual.master, expected.master));
+  EXPECT_TRUE(Identical(actual.first_moment, expected.first_moment));
+  EXPECT_TRUE(Identical(actual.second_moment, expected.second_moment));
+  EXPECT_TRUE(Identical(actual.weight, expected.weight));
+}
+
+class UpdateTest : public OnEveryTarget {
+ protected:
+  // Also checks the result against the reference.
+  void Step(State& state, const UpdateRule& rule, const Array& gradient) {
+    State expected = state;
+    const UpdateSegment segment = state.Segment(rule, gradient);
+    cpu::Update({&segment, 1}, pool());
+    reference::Update(expected.Segment(rule, gradient));
+    ExpectIdentical(state, expected);
+  }
+};
+INSTANTIATE_ON_EVERY_TARGET(UpdateTest);
+
+TEST_P(UpdateTest, MatchesTheReferenceForEveryRuleTypeLengthAndAlignment) {
+  for (std::size_t kind = 0; kind < EveryKindOfRule(1, 1).size(); ++kind) {
+    for (const FloatType type : kFloatTypes) {
+      for (const std::size_t count : kEdgeCounts) {
+        State state(Array::Random(FloatType::kF32, count, 0, count % 4), type);
+        for (unsigned step = 1; step <= 3; ++step) {
+          Step(state, EveryKindOfRule(step, 0.3)[kind],
+               Array::Random(FloatType::kF32, count, step, step));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(UpdateTest, GivesWhatTorchOptimGives) {
+  // From torch.optim in float64: a weight of 1 after gradients of 0.5, -1 and 2.
+  const std::vector<double> expected = {0.894730243, 0.851902682, 0.825613099,
+                                        0.776828125, 0.854500000, 0.530043484};
+  for (std::size_t kind = 0; kind < expected.size(); ++kind) {
+    State state(Array::Of({1}), FloatType::kF32);
+    std::uint64_t step = 0;
+    for (const float gradient : {0.5F, -1.0F, 2.0F}) {
+      Step(state, EveryKindOfRule(++step, 0.125)[kind], Array::Of({8 * gradient}));
+    }
+    EXPECT_NEAR(state.master[0], expected[kind], 3e-7) << "rule " << kind;  // A few ulps.
+  }
+}
+
+TEST_P(UpdateTest, ALaunchOfManySegmentsDoesNotDependOnTheThreadCount) {
+  const std::vector<UpdateRule> rules = EveryKindOfRule(1, 0.3);
+  const Array gradient = Array::Random(FloatType::kF32, kThreadedCount, 1);
+  std::vector<State> initial;
+  for (const std::size_t count :
+       {std::size_t{5}, std::size_t{0}, kThreadedCount, std::size_t{999}}) {
+    initial.emplace_back(Array::Random(FloatType::kF32, count, 2), FloatType::kBF16);
+  }
+  std::vector<State> expected = initial;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    reference::Update(expected[i].Segment(rules[i], gradient));
+  }
+  for (const int threads : {1, 4}) {
+    std::vector<State> actual = initial;
+    std::vector<UpdateSegment> segments(actual.size());
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      segments[i] = actual[i].Segment(rules[i], gradient);
+    }
+    cpu::ThreadPool pool(threads);
+    cpu::Update(segments, pool);
+    for (std::size_t i = 0; i < actual.size(); ++i) ExpectIdentical(actual[i], expected[i]);
+  }
+}
+
+TEST_P(UpdateTest, ANanGradientReachesTheWeight) {
+  Array gradient(FloatType::kF32, 17);
+  gradient.Set(2, std::numeric_limits<float>::quiet_NaN());
+  for (const UpdateRule& rule : EveryKindOfRule(1, 1)) {
+    State state(Array::Random(FloatType::kF32, 17, 1), FloatType::kF16);
+    Step(state, rule, gradient);
+    EXPECT_TRUE(std::isnan(state.weight[2]));
+    EXPECT_TRUE(std::isfinite(state.weight[3]));
+  }
+}
+
+TEST_P(UpdateTest, AnInfiniteWeightWithoutDecayStaysInfinite) {
+  const Array mask = Array::Of(std::vector(17, -std::numeric_limits<float>::infinity()));
+  State state(mask, FloatType::kBF16);
+  Step(state, AdamRule(kAdam, 1, 1), Array(FloatType::kF32, 17));
+  EXPECT_TRUE(Identical(state.weight, mask));
+}
+
+TEST_P(UpdateTest, IdleMomentsReachZeroInsteadOfStickingAsDenormals) {
+  const Array zeros(FloatType::kF32, 17);
+  State state(zeros, FloatType::kF32);
+  state.first_moment = state.second_moment = Array::Of(std::vector(17, 2e-38F));
+  for (std::uint64_t step = 1; step <= 60; ++step) Step(state, AdamRule(kAdam, step, 1), zeros);
+  EXPECT_TRUE(Identical(state.first_moment, zeros));
+  EXPECT_TRUE(Identical(state.second_moment, zeros));
+}
+
+TEST_P(UpdateTest, DenormalMomentsAreKeptWhereEpsWouldNotHideTheirLoss) {
+  AdamOptions options = kAdam;
+  options.eps = 1e-30;
+  State state(Array(FloatType::kF32, 17), FloatType::kF32);
+  Step(state, AdamRule(options, 1, 1), Array::Of(std::vector(17, 1e-20F)));
+  EXPECT_EQ(std::fpclassify(state.second_moment[0]), FP_SUBNORMAL);
+}
+
+}  // namespace
+}  // namespace paramd::kernels
