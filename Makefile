@@ -1,0 +1,68 @@
+# Set-up and short names; CMake does the building. docs/contributing.md describes the targets.
+
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+
+# These reach the demo through the environment, so that neither make nor the shell interprets them.
+override MODEL := $(value MODEL)
+override TEXT := $(value TEXT)
+export MODEL TEXT
+
+.PHONY: build demo test bench sanitize lint format clean configure packages lint-packages
+
+build: configure
+	cmake --build build --target paramd paramctl _native
+	@ln -sf ../../build/bin/paramd ../../build/bin/paramctl $(BIN)/
+
+demo: build
+	$(BIN)/python examples/demo.py $${MODEL:+"--model=$$MODEL"} $${TEXT:+"--text=$$TEXT"}
+
+test: build
+	cmake --build build
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest tests/python
+
+bench: build .venv/bench.installed
+	cmake --build build --target optimizer_bench gather_bench
+	$(BIN)/python -m bench $(BENCH_FLAGS)
+
+sanitize: packages
+	cmake -S . -B build/sanitize -G Ninja -DPARAMD_SANITIZE=address,undefined -DPARAMD_PYTHON=OFF \
+	  $(CMAKE_FLAGS)
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h'
+
+# clang-tidy needs the generated headers, which `build` makes.
+lint: build lint-packages
+	$(CXX_FILES) | xargs -0 clang-format-19 --dry-run --Werror
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py
+
+format: .venv/dev.installed lint-packages
+	$(CXX_FILES) | xargs -0 clang-format-19 -i
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build python/paramd/*.so
+
+configure: .venv/dev.installed
+	cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$$PWD/$(BIN)/python" $(CMAKE_FLAGS)
+
+packages:
+	@scripts/install-packages.sh build
+
+lint-packages: packages
+	@scripts/install-packages.sh lint
+
+$(BIN)/uv: | packages
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/%.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/python scripts/uv_install.py --editable . --group $*
+	@touch $@

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Installs those Debian packages of a group that are missing.
+set -euo pipefail
+
+case "${1:-}" in
+  build)
+    packages=(
+      ca-certificates ccache cmake g++ mold ninja-build pkg-config python3-dev python3-venv
+      libabsl-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev
+      librocksdb-dev libspdlog-dev libxxhash-dev nlohmann-json3-dev
+      protobuf-compiler protobuf-compiler-grpc
+    )
+    ;;
+  lint) packages=(clang-format-19 clang-tidy-19 git) ;;
+  *)
+    echo "usage: $0 build|lint" >&2
+    exit 2
+    ;;
+esac
+
+if ! command -v dpkg-query >/dev/null; then
+  echo "This is not Debian, so install the equivalents of these yourself: ${packages[*]}" >&2
+  exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+  status=$(dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null || true)
+  grep -qx installed <<<"$status" || missing+=("$package")
+done
+((${#missing[@]} > 0)) || exit 0
+
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300)
+if ((EUID != 0)); then
+  if ! command -v sudo >/dev/null; then
+    echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  apt=(sudo "${apt[@]}")
+fi
+
+echo "Installing Debian packages: ${missing[*]}"
+# An unrelated source that is broken should not stop us; if ours is, the install says so.
+"${apt[@]}" update || true
+"${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
