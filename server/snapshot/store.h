@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,7 +15,8 @@ namespace paramd::snapshot {
 struct StoredJob {
   std::string name;
   std::string head;                         // Empty if it has none.
-  std::vector<v1::SnapshotInfo> snapshots;  // A damaged one has its name alone.
+  std::vector<v1::SnapshotInfo> snapshots;  // Oldest first. A damaged one has its name alone.
+  absl::Status head_status;  // If not OK, the job has a head, but which cannot be read.
 };
 
 // The random id of the snapshot directory `root`, by which shards know that they share it.
@@ -33,7 +35,8 @@ class Store {
   absl::StatusOr<std::vector<StoredJob>> Scan() const;
 
   // Writes the buffers' file, then the manifest, and makes the snapshot the job's head. `manifest`
-  // lists the shards' files. Returns its info, with `bytes` filled in.
+  // lists the shards' files. Returns its info, with `bytes` filled in. A name in use is
+  // ALREADY_EXISTS. After a failure, the shards' files are left for Sweep.
   absl::StatusOr<v1::SnapshotInfo> Commit(v1::Manifest manifest) const;
 
   // The checked manifest, with a valid spec and state and the buffers read back into it. A damaged
@@ -42,12 +45,13 @@ class Store {
 
   absl::Status SetHead(const std::string& job, const std::string& name) const;
 
-  // Removes the manifest, then sweeps.
+  // Removes the manifest, then sweeps. The head is refused.
   absl::Status Delete(const std::string& job, const std::string& name) const;
 
   // Removes the job's files that no manifest names. Removes none while a manifest is unreadable.
   absl::Status Sweep(const std::string& job) const;
 
+  // With all its snapshots. A job that has no directory is no error.
   absl::Status DeleteJob(const std::string& job) const;
 
  private:

@@ -1,0 +1,85 @@
+// The thin layer through which snapshots and exports reach the disk. Errors name the file.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/unique_fd.h"
+
+namespace paramd {
+
+// An open regular file.
+class File {
+ public:
+  // Transfers bypass the page cache only if address, offset and size are multiples of this.
+  static constexpr std::size_t kDirectAlignment = 4096;
+
+  // For reading. NOT_FOUND if it is missing.
+  static absl::StatusOr<File> Open(const std::filesystem::path& path);
+  // For writing. ALREADY_EXISTS rather than overwrite anything.
+  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  absl::StatusOr<std::uint64_t> Size() const;
+
+  // A hint: it lapses at the first transfer that the file system cannot make directly.
+  void BypassCache();
+
+  // Claims the space ahead of time where the file system can, so that a full disk shows at once.
+  absl::Status Reserve(std::uint64_t bytes);
+
+  // These move all the bytes, or fail. Reading past the end is DATA_LOSS.
+  absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> into);
+  absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
+
+  absl::Status Sync();
+
+ private:
+  File(std::filesystem::path path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
+
+  // Whether the system call that just failed is worth another try.
+  bool PrepareRetry();
+
+  std::filesystem::path path_;
+  UniqueFd fd_;
+  bool direct_ = false;
+};
+
+// NOT_FOUND if the file is missing, OUT_OF_RANGE if it exceeds `max_bytes`.
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, std::size_t max_bytes);
+
+// Creates a file whose content is durable; its name is not until the directory is synced. On
+// failure nothing is left.
+absl::Status WriteNewFile(const std::filesystem::path& path, const std::string& content);
+
+// Durable on return. A crash leaves the old content or the new, and perhaps a sibling whose name
+// starts with kTemporaryPrefix.
+absl::Status WriteFileAtomically(const std::filesystem::path& path, const std::string& content);
+inline constexpr const char* kTemporaryPrefix = ".tmp-";
+
+// Creates the missing parents too. Durable on return.
+absl::Status CreateDirectories(const std::filesystem::path& path);
+
+// The names in a directory, sorted. A missing directory has none.
+absl::StatusOr<std::vector<std::string>> ListDirectory(const std::filesystem::path& path);
+
+// False only if the path is known to be absent.
+absl::StatusOr<bool> Exists(const std::filesystem::path& path);
+
+// These two are durable only once the directory is synced. Remove takes a file or a whole tree,
+// follows no link, and accepts a missing path.
+absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to);
+absl::Status Remove(const std::filesystem::path& path);
+
+absl::Status SyncDirectory(const std::filesystem::path& path);
+
+// The directory that holds `path`: "." for a bare name.
+std::filesystem::path ParentOf(const std::filesystem::path& path);
+
+}  // namespace paramd

@@ -1,0 +1,59 @@
+// The safetensors format: the header's length, a JSON header, then the tensors' bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/file.h"
+#include "core/file_stream.h"
+#include "paramd/v1/job.pb.h"
+
+namespace paramd::safetensors {
+
+inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+inline constexpr const char* kMetadataKey = "__metadata__";
+
+using Metadata = std::map<std::string, std::string>;
+
+struct Tensor {
+  std::string name;
+  v1::DType dtype = v1::DTYPE_UNSPECIFIED;
+  std::vector<std::int64_t> shape;
+
+  bool operator==(const Tensor&) const = default;
+};
+
+struct StoredTensor {
+  Tensor tensor;
+  std::uint64_t offset = 0;  // From the start of the file.
+  std::uint64_t bytes = 0;
+};
+
+struct Header {
+  std::vector<StoredTensor> tensors;  // By offset.
+  Metadata metadata;
+};
+
+// Starts a new file with its header. The caller appends the tensors' bytes in the same order, and
+// finishes it. List wider dtypes first: the format has no padding, and readers that map the file
+// want each tensor aligned.
+absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& path,
+                                                   std::span<const Tensor> tensors,
+                                                   const Metadata& metadata);
+
+// Checks that the tensors have distinct names and known dtypes, and fill the rest of the file
+// exactly. Anything else is DATA_LOSS, by file name.
+absl::StatusOr<Header> ReadHeader(File& file);
+
+// The same for the JSON text alone, which `data_bytes` bytes follow.
+absl::StatusOr<Header> ParseHeader(std::string_view json, std::uint64_t data_bytes);
+
+}  // namespace paramd::safetensors

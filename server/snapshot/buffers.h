@@ -1,0 +1,17 @@
+// A model's persistent buffers, as a file of the pool.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "paramd/v1/snapshot.pb.h"
+#include "server/snapshot/layout.h"
+
+namespace paramd::snapshot {
+
+using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
+
+absl::StatusOr<v1::SnapshotFile> SaveBuffers(const JobPaths& paths, const ModelBuffers& buffers);
+
+// Verifies the file, and returns valid buffers in the order in which they were saved.
+absl::StatusOr<ModelBuffers> LoadBuffers(const JobPaths& paths, const v1::SnapshotFile& stored);
+
+}  // namespace paramd::snapshot

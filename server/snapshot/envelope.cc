@@ -1,0 +1,56 @@
+#include "server/snapshot/envelope.h"
+
+#include <charconv>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "core/checksum.h"
+#include "core/status.h"
+
+namespace paramd::snapshot {
+namespace {
+
+constexpr absl::string_view kClosing = "}\n";
+
+std::string Opening(const std::string& checksum) {
+  return absl::StrCat(R"({"format": )", kFormat, R"(, "checksum": ")", checksum,
+                      R"(", "content": )");
+}
+
+// All that later formats promise is that "format" stays the first key.
+std::optional<std::uint64_t> FormatOf(absl::string_view text) {
+  for (const char* token : {"{", R"("format")", ":"}) {
+    if (!absl::ConsumePrefix(&text, token)) return std::nullopt;
+    text = absl::StripLeadingAsciiWhitespace(text);
+  }
+  std::uint64_t format = 0;
+  if (std::from_chars(text.begin(), text.end(), format).ec != std::errc()) return std::nullopt;
+  return format;
+}
+
+}  // namespace
+
+std::string Seal(const std::string& content) {
+  Checksum checksum;
+  checksum.Add(std::as_bytes(std::span(content)));
+  return absl::StrCat(Opening(checksum.Hex()), content, kClosing);
+}
+
+absl::StatusOr<std::string> Unseal(const std::string& text) {
+  const std::optional<std::uint64_t> format = FormatOf(text);
+  if (!format) return DataLoss("is damaged: it does not start with a format number");
+  if (*format > kFormat) {
+    return FailedPrecondition("has format ", *format, ", which needs a newer paramd: version ",
+                              PARAMD_VERSION, " reads format ", kFormat);
+  }
+  const std::size_t opening = Opening(std::string(Checksum::kHexDigits, '0')).size();
+  if (text.size() < opening + kClosing.size()) return DataLoss("is truncated");
+  std::string content = text.substr(opening, text.size() - opening - kClosing.size());
+  if (Seal(content) != text) return DataLoss("is damaged: its checksum does not match its content");
+  return content;
+}
+
+}  // namespace paramd::snapshot

@@ -1,0 +1,107 @@
+#include "server/snapshot/manifest.h"
+
+#include <optional>
+
+#include "absl/container/flat_hash_set.h"
+#include "core/spec.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "google/protobuf/util/json_util.h"
+#include "server/snapshot/envelope.h"
+#include "server/snapshot/layout.h"
+
+namespace paramd::snapshot {
+namespace {
+
+absl::Status ValidateState(const v1::JobSpec& spec, const v1::JobState& state) {
+  if (!state.tensor_steps().empty() && state.tensor_steps_size() != spec.tensors_size()) {
+    return InvalidArgument("it has step counts for ", state.tensor_steps_size(), " of ",
+                           spec.tensors_size(), " tensors");
+  }
+  if (!state.groups().empty()) RETURN_IF_ERROR(ValidateGroups(spec, state.groups()));
+  if (static_cast<std::uint32_t>(state.trainer_states_size()) > kMaxSlots) {
+    return InvalidArgument("it has more than ", kMaxSlots, " trainer states");
+  }
+  for (const std::string& trainer_state : state.trainer_states()) {
+    if (trainer_state.size() > kMaxTrainerStateBytes) {
+      return InvalidArgument("a trainer state exceeds ", FormatBytes(kMaxTrainerStateBytes));
+    }
+  }
+  if (!state.buffers().empty()) return InvalidArgument("it holds buffers outside their file");
+  return absl::OkStatus();
+}
+
+absl::Status ValidateFiles(const v1::Manifest& manifest) {
+  absl::flat_hash_set<std::string> names;
+  int buffer_files = 0;
+  for (const v1::SnapshotFile& file : manifest.files()) {
+    if (!IsPoolFileName(file.name())) {
+      return InvalidArgument(Quoted(file.name()), " is no snapshot file's name");
+    }
+    if (!names.insert(file.name()).second) return InvalidArgument("it repeats ", file.name());
+    if (file.content() == v1::SnapshotFile::CONTENT_UNSPECIFIED ||
+        !v1::SnapshotFile::Content_IsValid(file.content())) {
+      return InvalidArgument("it does not say what ", file.name(), " holds");
+    }
+    if (file.content() == v1::SnapshotFile::BUFFERS && ++buffer_files > 1) {
+      return InvalidArgument("it has two files of buffers");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Validate(const v1::Manifest& manifest) {
+  RETURN_IF_ERROR(ValidateName("job", manifest.job()));
+  RETURN_IF_ERROR(ValidateName("snapshot", manifest.info().name()));
+  RETURN_IF_ERROR(ValidateSpec(manifest.spec()));
+  RETURN_IF_ERROR(ValidateState(manifest.spec(), manifest.state()));
+  return ValidateFiles(manifest);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest) {
+  RETURN_IF_ERROR(Annotate(Validate(manifest), "the manifest is not valid"));
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const auto printed = google::protobuf::util::MessageToJsonString(manifest, &json, options);
+  if (!printed.ok()) return InvalidArgument("the manifest has no JSON form: ", printed.ToString());
+  std::string text = Seal(json);
+  if (text.size() > kMaxManifestBytes) {
+    return ResourceExhausted("the manifest, with its trainer states, exceeds ",
+                             FormatBytes(kMaxManifestBytes));
+  }
+  return text;
+}
+
+absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text) {
+  ASSIGN_OR_RETURN(const std::string json, Unseal(text));
+  v1::Manifest manifest;
+  // Unknown fields are refused: to ignore one could be to restore something else than was saved.
+  const auto parsed = google::protobuf::util::JsonStringToMessage(json, &manifest);
+  if (!parsed.ok()) {
+    return DataLoss("is no manifest that this version can read: ",
+                    Quoted(std::string(parsed.message())));
+  }
+  if (const absl::Status status = Validate(manifest); !status.ok()) {
+    return DataLoss("is damaged: ", status.message());
+  }
+  manifest.mutable_state()->mutable_tensor_steps()->Resize(manifest.spec().tensors_size(), 0);
+  return manifest;
+}
+
+std::string EncodeHead(const std::string& snapshot) {
+  return Seal(absl::StrCat("\"", EscapeName(snapshot), "\""));
+}
+
+absl::StatusOr<std::string> DecodeHead(const std::string& text) {
+  ASSIGN_OR_RETURN(const std::string json, Unseal(text));
+  if (json.size() > 2 && json.starts_with('"') && json.ends_with('"')) {
+    const std::optional<std::string> name = UnescapeName(json.substr(1, json.size() - 2));
+    if (name) return *name;
+  }
+  return DataLoss("is damaged: it names no snapshot");
+}
+
+}  // namespace paramd::snapshot

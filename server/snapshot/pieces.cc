@@ -1,0 +1,195 @@
+#include "server/snapshot/pieces.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/dtype.h"
+#include "core/limits.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/snapshot/layout.h"
+#include "server/snapshot/pool.h"
+
+namespace paramd::snapshot {
+namespace {
+
+using Files = google::protobuf::RepeatedPtrField<v1::SnapshotFile>;
+
+// What entry keys call a part; null for one that is never stored.
+const char* KindOf(v1::Part part) {
+  if (part == v1::MASTER) return "master";
+  if (part == v1::FIRST_MOMENT) return "first_moment";
+  return part == v1::SECOND_MOMENT ? "second_moment" : nullptr;
+}
+
+std::string Describe(const PieceMemory& piece) {
+  return absl::StrCat("the ", KindOf(piece.part), " of ", Quoted(piece.tensor));
+}
+
+std::uint64_t CountOf(const PieceMemory& piece) {
+  return piece.memory.size() / SizeOf(piece.dtype);
+}
+
+absl::Status ValidatePiece(const PieceMemory& piece) {
+  if (KindOf(piece.part) == nullptr) {
+    return InvalidArgument("snapshots hold only the master and moments of ", Quoted(piece.tensor));
+  }
+  if (!piece.memory.on_host()) return InvalidArgument(Describe(piece), " is not in host memory");
+  if (SizeOf(piece.dtype) == 0 || piece.memory.size() % SizeOf(piece.dtype) != 0) {
+    return InvalidArgument(Describe(piece), " is not whole elements of ", DTypeName(piece.dtype));
+  }
+  if (piece.offset > kMaxJobElements) {
+    return InvalidArgument(Describe(piece), " has no element ", piece.offset);
+  }
+  return absl::OkStatus();
+}
+
+// Elements [begin, end) of one part of one tensor, and where they are stored.
+struct Extent {
+  std::uint64_t begin;
+  std::uint64_t end;
+  v1::DType dtype;
+  int file;
+  std::uint64_t file_offset;
+};
+
+// By kind and tensor name. Each list is sorted, and free of overlaps.
+using Extents = absl::flat_hash_map<std::pair<std::string, std::string>, std::vector<Extent>>;
+
+struct Copy {
+  std::uint64_t file_offset;
+  std::span<std::byte> into;
+};
+
+// For each file, what to read from it.
+using Plan = std::vector<std::vector<Copy>>;
+
+// Adds the file's entries to those lists that `extents` already has.
+absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Extents& extents) {
+  ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, files[index]));
+  ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(file));
+  for (const safetensors::StoredTensor& stored : header.tensors) {
+    const std::optional<EntryKey> key = EntryKey::Parse(stored.tensor.name);
+    if (!key || key->number > kMaxJobElements) {
+      return DataLoss(Printable(file.path()), " holds ", Quoted(stored.tensor.name),
+                      ", which is no piece of a tensor");
+    }
+    const auto wanted = extents.find(std::pair(key->kind, key->name));
+    if (wanted == extents.end() || stored.bytes == 0) continue;
+    wanted->second.push_back({.begin = key->number,
+                              .end = key->number + (stored.bytes / SizeOf(stored.tensor.dtype)),
+                              .dtype = stored.tensor.dtype,
+                              .file = index,
+                              .file_offset = stored.offset});
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files,
+                                    std::span<const PieceMemory> pieces) {
+  Extents extents;
+  for (const PieceMemory& piece : pieces) extents.try_emplace({KindOf(piece.part), piece.tensor});
+  for (int i = 0; i < files.size(); ++i) {
+    if (files[i].content() == v1::SnapshotFile::BUFFERS) continue;
+    RETURN_IF_ERROR(IndexFile(paths, files, i, extents));
+  }
+  for (auto& [key, list] : extents) {
+    std::ranges::sort(list, {}, &Extent::begin);
+    for (std::size_t i = 1; i < list.size(); ++i) {
+      if (list[i].begin >= list[i - 1].end) continue;
+      return DataLoss(files[list[i - 1].file].name(), " and ", files[list[i].file].name(),
+                      " both hold element ", list[i].begin, " of the ", key.first, " of ",
+                      Quoted(key.second));
+    }
+  }
+  return extents;
+}
+
+absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& extents, Plan& plan) {
+  const std::size_t width = SizeOf(piece.dtype);
+  const std::uint64_t end = piece.offset + CountOf(piece);
+  auto extent = std::ranges::upper_bound(extents, piece.offset, {}, &Extent::end);
+  for (std::uint64_t next = piece.offset; next < end; ++extent) {
+    if (extent == extents.end() || extent->begin > next) {
+      return FailedPrecondition("the snapshot lacks element ", next, " of ", Describe(piece));
+    }
+    if (extent->dtype != piece.dtype) {
+      return FailedPrecondition(Describe(piece), " is ", DTypeName(extent->dtype),
+                                " in the snapshot, not ", DTypeName(piece.dtype));
+    }
+    const std::uint64_t count = std::min(end, extent->end) - next;
+    plan[static_cast<std::size_t>(extent->file)].push_back(
+        {.file_offset = extent->file_offset + ((next - extent->begin) * width),
+         .into = piece.memory.Slice((next - piece.offset) * width, count * width).HostBytes()});
+    next += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Plan> PlanLoad(const JobPaths& paths, const Files& files,
+                              std::span<const PieceMemory> pieces) {
+  ASSIGN_OR_RETURN(const Extents extents, FindExtents(paths, files, pieces));
+  Plan plan(static_cast<std::size_t>(files.size()));
+  for (const PieceMemory& piece : pieces) {
+    RETURN_IF_ERROR(PlanPiece(piece, extents.at({KindOf(piece.part), piece.tensor}), plan));
+  }
+  return plan;
+}
+
+absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
+                        std::vector<Copy> copies) {
+  if (copies.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, stored));
+  std::ranges::sort(copies, {}, &Copy::file_offset);
+  for (const Copy& copy : copies) RETURN_IF_ERROR(file.ReadAt(copy.file_offset, copy.into));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
+                                            const std::string& job,
+                                            v1::SnapshotFile::Content content,
+                                            std::span<const PieceMemory> pieces) {
+  if (content != v1::SnapshotFile::TRAINABLE && content != v1::SnapshotFile::FROZEN) {
+    return InvalidArgument("a shard's file holds trainable or frozen pieces");
+  }
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
+  std::vector<PoolEntry> entries;
+  for (const PieceMemory& piece : pieces) {
+    RETURN_IF_ERROR(ValidatePiece(piece));
+    if (CountOf(piece) == 0) continue;
+    const EntryKey key{.kind = KindOf(piece.part), .number = piece.offset, .name = piece.tensor};
+    entries.push_back({.tensor = {.name = key.ToString(),
+                                  .dtype = piece.dtype,
+                                  .shape = {static_cast<std::int64_t>(CountOf(piece))}},
+                       .bytes = piece.memory.HostBytes()});
+  }
+  return WritePoolFile(paths, content, std::move(entries));
+}
+
+absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
+                        const v1::SnapshotFile& file) {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
+  return VerifyPoolFile(paths, file);
+}
+
+absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
+                        const Files& files, std::span<const PieceMemory> pieces) {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
+  for (const PieceMemory& piece : pieces) RETURN_IF_ERROR(ValidatePiece(piece));
+  absl::StatusOr<Plan> plan = PlanLoad(paths, files, pieces);
+  // The code tells the caller whether its memory is intact, whatever is wrong with the files.
+  if (!plan.ok()) return FailedPrecondition(plan.status().message());
+  for (int i = 0; i < files.size(); ++i) {
+    const absl::Status status =
+        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]));
+    if (!status.ok()) return DataLoss(status.message());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::snapshot

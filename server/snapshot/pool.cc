@@ -1,0 +1,72 @@
+#include "server/snapshot/pool.h"
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "core/dtype.h"
+#include "core/file_stream.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::snapshot {
+
+std::optional<EntryKey> EntryKey::Parse(const std::string& text) {
+  const std::vector<std::string> fields = absl::StrSplit(text, absl::MaxSplits('/', 2));
+  std::uint64_t number = 0;
+  if (fields.size() != 3 || !absl::SimpleAtoi(fields[1], &number)) return std::nullopt;
+  return EntryKey{.kind = fields[0], .number = number, .name = fields[2]};
+}
+
+std::string EntryKey::ToString() const { return absl::StrCat(kind, "/", number, "/", name); }
+
+absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
+                                               v1::SnapshotFile::Content content,
+                                               std::vector<PoolEntry> entries) {
+  std::ranges::stable_sort(entries, std::greater(),
+                           [](const PoolEntry& entry) { return SizeOf(entry.tensor.dtype); });
+  std::vector<safetensors::Tensor> tensors;
+  tensors.reserve(entries.size());
+  for (PoolEntry& entry : entries) tensors.push_back(std::move(entry.tensor));
+
+  v1::SnapshotFile file;
+  file.set_name(NewPoolFileName(content));
+  file.set_content(content);
+  ASSIGN_OR_RETURN(const std::filesystem::path path, paths.PoolFile(file.name()));
+  RETURN_IF_ERROR(CreateDirectories(paths.pool()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
+                   safetensors::Create(path, tensors, {{"format", "pt"}}));
+  for (const PoolEntry& entry : entries) RETURN_IF_ERROR(writer->Append(entry.bytes));
+  ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
+  file.set_bytes(digest.bytes);
+  file.set_checksum(digest.checksum);
+  return file;
+}
+
+absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file) {
+  ASSIGN_OR_RETURN(const std::filesystem::path path, paths.PoolFile(file.name()));
+  absl::StatusOr<File> opened = File::Open(path);
+  if (absl::IsNotFound(opened.status())) return DataLoss(Printable(path), " is missing");
+  RETURN_IF_ERROR(opened.status());
+  ASSIGN_OR_RETURN(const std::uint64_t size, opened->Size());
+  if (size != file.bytes()) {
+    return DataLoss(Printable(path), size < file.bytes() ? " is truncated" : " is damaged",
+                    ": it has ", size, " bytes, not ", file.bytes());
+  }
+  return opened;
+}
+
+absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file) {
+  ASSIGN_OR_RETURN(File opened, OpenPoolFile(paths, file));
+  const std::string shown = Printable(opened.path());
+  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(opened)));
+  if (checksum != file.checksum()) {
+    return DataLoss(shown, " is damaged: its checksum does not match the manifest's");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::snapshot

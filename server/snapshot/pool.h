@@ -1,0 +1,45 @@
+// A job's pool: the immutable safetensors files that its snapshots are made of.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/file.h"
+#include "core/safetensors.h"
+#include "paramd/v1/snapshot.pb.h"
+#include "server/snapshot/layout.h"
+
+namespace paramd::snapshot {
+
+// The name of an entry of a pool file: "<kind>/<number>/<name>".
+struct EntryKey {
+  std::string kind;
+  std::uint64_t number = 0;
+  std::string name;
+
+  static std::optional<EntryKey> Parse(const std::string& text);
+  std::string ToString() const;
+};
+
+struct PoolEntry {
+  safetensors::Tensor tensor;
+  std::span<const std::byte> bytes;
+};
+
+// Durable on return; on failure no file is left.
+absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
+                                               v1::SnapshotFile::Content content,
+                                               std::vector<PoolEntry> entries);
+
+// A file that is missing, or has another size than `file` says, is DATA_LOSS.
+absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
+
+// So is one with another checksum.
+absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
+
+}  // namespace paramd::snapshot
