@@ -14,20 +14,24 @@ namespace paramd::client {
 
 struct ExportOptions {
   // F32, BF16 or F16 for the floating-point weights, rounded once from their masters. By default
-  // each keeps its own dtype. Buffers always do.
+  // each keeps its own dtype. Buffers and float64 weights always do.
   std::optional<v1::DType> dtype;
+  // Of tensor data. A larger tensor gets a file of its own.
   std::uint64_t max_file_bytes = 5'000'000'000;
   std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress;
+  // Polled while files are written, as the job's Patience is while it waits. An error is returned.
+  std::function<absl::Status()> interrupt;
 };
 
 struct ExportResult {
   std::uint64_t step = 0;
-  std::uint64_t bytes = 0;
-  std::vector<std::string> files;
+  std::uint64_t bytes = 0;         // Of tensor data.
+  std::vector<std::string> files;  // Names within the directory.
 };
 
 // Writes one version of the job's weights and buffers into `directory`, as Hugging Face
-// safetensors, with the job's export files beside them. Steps wait meanwhile.
+// safetensors, with the job's export files beside them. Steps wait meanwhile. An earlier export
+// there is replaced only once the new one is complete, and several processes may export at once.
 absl::StatusOr<ExportResult> Export(Job& job, const std::filesystem::path& directory,
                                     const ExportOptions& options = {});
 

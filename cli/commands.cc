@@ -1,0 +1,130 @@
+#include "cli/commands.h"
+
+#include <memory>
+
+#include "cli/json.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "client/admin.h"
+#include "client/job.h"
+#include "core/spec.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::cli {
+namespace {
+
+using client::Admin;
+
+absl::StatusOr<Admin> Connect(const Arguments& arguments) {
+  return Admin::Connect(arguments.address, arguments.patience);
+}
+
+// Checks the names first: Protobuf would log about text that is not UTF-8, and the coordinator
+// could not say what was wrong.
+absl::StatusOr<Admin> ConnectForJob(const Arguments& arguments) {
+  RETURN_IF_ERROR(ValidateName("job", arguments.job));
+  if (!arguments.snapshot.empty()) RETURN_IF_ERROR(ValidateName("snapshot", arguments.snapshot));
+  return Connect(arguments);
+}
+
+std::string Answer(const Arguments& arguments, const Json& json, const std::string& text) {
+  if (!arguments.json) return text;
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+std::string SnapshotAnswer(const Arguments& arguments, const char* verb,
+                           const v1::SnapshotInfo& info) {
+  return Answer(arguments, ToJson(info),
+                absl::StrCat(verb, " snapshot ", Quoted(info.name()), " of job ",
+                             Quoted(arguments.job), ": step ", info.step(),
+                             info.bytes() == 0 ? "" : ", " + FormatBytes(info.bytes()), ".\n"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ShowStatus(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
+  return Answer(arguments, ToJson(cluster), StatusReport(cluster));
+}
+
+absl::StatusOr<std::string> ListJobs(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
+  return Answer(arguments, {{"jobs", ToJson(cluster)["jobs"]}}, JobsReport(cluster));
+}
+
+absl::StatusOr<std::string> ShowHistory(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const v1::History history, admin.GetHistory(arguments.job));
+  return Answer(arguments, ToJson(history), HistoryReport(history));
+}
+
+absl::StatusOr<std::string> DeleteJob(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  RETURN_IF_ERROR(admin.DeleteJob(arguments.job));
+  return Answer(arguments, {{"deleted", arguments.job}},
+                absl::StrCat("Deleted job ", Quoted(arguments.job), " and its snapshots.\n"));
+}
+
+absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
+                   admin.CreateSnapshot(arguments.job, arguments.snapshot, !arguments.background));
+  return SnapshotAnswer(arguments, arguments.background ? "Started" : "Created", info);
+}
+
+absl::StatusOr<std::string> ListSnapshots(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const v1::SnapshotList list, admin.ListSnapshots(arguments.job));
+  return Answer(arguments, ToJson(list), SnapshotsReport(list));
+}
+
+absl::StatusOr<std::string> VerifySnapshot(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
+                   admin.VerifySnapshot(arguments.job, arguments.snapshot));
+  return SnapshotAnswer(arguments, "Verified", info);
+}
+
+absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(
+      const v1::SnapshotInfo info,
+      admin.RestoreSnapshot(arguments.job, arguments.snapshot, arguments.weights_only));
+  return SnapshotAnswer(arguments, arguments.weights_only ? "Restored the weights of" : "Restored",
+                        info);
+}
+
+absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  RETURN_IF_ERROR(admin.DeleteSnapshot(arguments.job, arguments.snapshot));
+  return Answer(arguments, {{"deleted", arguments.snapshot}},
+                absl::StrCat("Deleted snapshot ", Quoted(arguments.snapshot), " of job ",
+                             Quoted(arguments.job), ".\n"));
+}
+
+absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
+  RETURN_IF_ERROR(ValidateName("job", arguments.job));
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<client::Job> job,
+      client::Job::Open(
+          {.address = arguments.address, .name = arguments.job, .patience = arguments.patience}));
+  ProgressBar bar;
+  client::ExportOptions options = arguments.export_options;
+  options.progress = [&](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
+  options.interrupt = arguments.patience.interrupt;
+  ASSIGN_OR_RETURN(const client::ExportResult result,
+                   client::Export(*job, arguments.directory, options));
+  return Answer(
+      arguments,
+      {{"directory", arguments.directory},
+       {"step", result.step},
+       {"bytes", result.bytes},
+       {"files", result.files}},
+      absl::StrCat("Exported job ", Quoted(arguments.job), " to ", Printable(arguments.directory),
+                   ": step ", result.step, ", ", FormatBytes(result.bytes), ".\n"));
+}
+
+}  // namespace paramd::cli

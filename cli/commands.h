@@ -1,0 +1,42 @@
+// What each of paramctl's commands does.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/export.h"
+
+namespace paramd::cli {
+
+// The command line. A command reads only the fields that it declares.
+struct Arguments {
+  std::string address;
+  bool json = false;
+  client::Patience patience;
+
+  std::string job;
+  std::string snapshot;
+  bool background = false;
+  bool weights_only = false;
+  std::string directory;
+  client::ExportOptions export_options;
+};
+
+// Returns all that goes to standard output: text for people, or one JSON document.
+using Command = absl::StatusOr<std::string> (*)(const Arguments& arguments);
+
+absl::StatusOr<std::string> ShowStatus(const Arguments& arguments);
+
+absl::StatusOr<std::string> ListJobs(const Arguments& arguments);
+absl::StatusOr<std::string> ShowHistory(const Arguments& arguments);
+absl::StatusOr<std::string> DeleteJob(const Arguments& arguments);
+
+absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments);
+absl::StatusOr<std::string> ListSnapshots(const Arguments& arguments);
+absl::StatusOr<std::string> VerifySnapshot(const Arguments& arguments);
+absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments);
+absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments);
+
+absl::StatusOr<std::string> ExportJob(const Arguments& arguments);
+
+}  // namespace paramd::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "google/protobuf/message.h"
+#include "nlohmann/json.hpp"
+
+namespace paramd::cli {
+
+using Json = nlohmann::ordered_json;
+
+// Every field, under its name in the .proto file; null for one that is absent or not finite.
+// Protobuf's own JSON would quote 64-bit integers and leave out absent messages.
+Json ToJson(const google::protobuf::Message& message);
+
+}  // namespace paramd::cli

@@ -1,0 +1,206 @@
+// paramctl's command line.
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <map>
+#include <string>
+
+#include "CLI/CLI.hpp"
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "core/text.h"
+
+namespace paramd::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kUsageError = 2;
+
+// Declares the commands, and collects the one that is chosen with its arguments.
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", "paramctl " PARAMD_VERSION, "Print the version and exit");
+    app_.require_subcommand(0, 1);
+    app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
+    app_.get_formatter()->label("Positionals", "Arguments");
+    AddGlobalOptions(app_);
+    AddCommand(app_, "status", "Show the shards, the jobs and their trainers", ShowStatus);
+    AddJobCommands();
+    AddSnapshotCommands();
+    AddExportCommand();
+  }
+
+  // The exit status.
+  int Run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      return UsageError(error.what());
+    }
+    if (command_ == nullptr) return UsageError("a command is required");
+
+    CatchInterrupts();
+    const absl::StatusOr<std::string> output = command_(arguments_);
+    if (!output.ok()) {
+      Tell(std::string(output.status().message()));
+      RaiseCaughtSignal();
+      return kFailure;
+    }
+    if (std::cout << *output << std::flush) return 0;
+    Tell("cannot write to standard output");
+    return kFailure;
+  }
+
+ private:
+  static Arguments Defaults() {
+    const char* address = std::getenv("PARAMD_ADDRESS");
+    return {.address = address != nullptr && *address != '\0' ? address : "127.0.0.1:7070",
+            .patience = {.interrupt = CheckInterrupt, .notice = Tell}};
+  }
+
+  int UsageError(const std::string& message) const {
+    std::string path = "paramctl";
+    for (const CLI::App* app = &app_; !app->get_subcommands().empty();) {
+      app = app->get_subcommands().front();
+      path += " " + app->get_name();
+    }
+    Tell(message + "; see '" + path + " --help'");
+    return kUsageError;
+  }
+
+  // Every level has its own copies, so that they work anywhere and show in every --help.
+  void AddGlobalOptions(CLI::App& app) {
+    app.add_option("--address", arguments_.address,
+                   "Shard 0 (default: $PARAMD_ADDRESS, else 127.0.0.1:7070)")
+        ->type_name("HOST:PORT");
+    app.add_flag("--json", arguments_.json, "Print one JSON document");
+    app.add_option_function<double>(
+           "--timeout", [this](double seconds) { SetTimeout(seconds); },
+           "The longest wait (default: 10 to connect, then 1800)")
+        ->type_name("SECONDS");
+  }
+
+  void SetTimeout(double seconds) {
+    if (!(seconds >= 0.001 && seconds <= 1e7)) {
+      throw CLI::ValidationError("--timeout must be from 0.001 to 10000000 seconds");
+    }
+    client::Patience& patience = arguments_.patience;
+    patience.timeout =
+        std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+    patience.connect_timeout = std::min(patience.connect_timeout, patience.timeout);
+  }
+
+  CLI::App& AddGroup(CLI::App& parent, const std::string& name, const std::string& summary) {
+    CLI::App& app = *parent.add_subcommand(name, summary)->group("Commands");
+    AddGlobalOptions(app);
+    return app;
+  }
+
+  CLI::App& AddCommand(CLI::App& parent, const std::string& name, const std::string& summary,
+                       Command command) {
+    return *AddGroup(parent, name, summary).callback([this, command] { command_ = command; });
+  }
+
+  CLI::App& AddJobCommand(CLI::App& parent, const std::string& name, const std::string& summary,
+                          Command command) {
+    CLI::App& app = AddCommand(parent, name, summary, command);
+    app.add_option("JOB", arguments_.job, "The job's name")->required()->type_name("");
+    return app;
+  }
+
+  // An empty name, as from an unset shell variable, must not fall back to the default.
+  CLI::Option& AddSnapshotName(CLI::App& app, const std::string& description) {
+    return *app.add_option("NAME", arguments_.snapshot, description)
+                ->type_name("")
+                ->check([](const std::string& name) { return name.empty() ? "it is empty" : ""; });
+  }
+
+  void AddJobCommands() {
+    CLI::App& job = AddGroup(app_, "job", "List, inspect and delete jobs");
+    AddCommand(job, "list", "List the jobs", ListJobs);
+    AddJobCommand(job, "history", "Show a job's latest steps", ShowHistory);
+    AddJobCommand(job, "delete", "Delete a job and all its snapshots", DeleteJob)
+        .footer("This cannot be undone. It is refused while trainers are attached.");
+  }
+
+  void AddSnapshotCommands() {
+    CLI::App& snapshot = AddGroup(app_, "snapshot", "Save, check and restore a job's state");
+
+    CLI::App& create =
+        AddJobCommand(snapshot, "create", "Save weights and optimizer state", CreateSnapshot);
+    AddSnapshotName(create, "The snapshot's name (default: step-<finished steps>)");
+    create.add_flag("--background", arguments_.background,
+                    "Return before it is durable; a failure shows in status");
+    create.footer(
+        "The snapshot is cut between two steps, and steps wait while it is written. It becomes\n"
+        "the job's head: the state that the job returns to when a shard is lost.");
+
+    AddJobCommand(snapshot, "list", "List a job's snapshots, oldest first", ListSnapshots);
+
+    CLI::App& verify =
+        AddJobCommand(snapshot, "verify", "Check every byte of a snapshot", VerifySnapshot);
+    AddSnapshotName(verify, "The snapshot (default: the job's head)");
+
+    CLI::App& restore =
+        AddJobCommand(snapshot, "restore", "Return a job to a snapshot", RestoreSnapshot);
+    AddSnapshotName(restore, "The snapshot (default: the job's head)");
+    restore.add_flag("--weights-only", arguments_.weights_only,
+                     "Keep the optimizer state and the step count");
+    restore.footer(
+        "Steps that are in no snapshot are lost. All files are verified first, so a damaged\n"
+        "snapshot changes nothing.");
+
+    CLI::App& remove = AddJobCommand(snapshot, "delete", "Delete a snapshot", DeleteSnapshot);
+    AddSnapshotName(remove, "The snapshot; it cannot be the job's head").required();
+  }
+
+  void AddExportCommand() {
+    CLI::App& app =
+        AddJobCommand(app_, "export", "Write the weights as Hugging Face safetensors", ExportJob);
+    app.add_option("DIR", arguments_.directory, "The folder to write, on this machine")
+        ->required()
+        ->type_name("");
+    app.add_option_function<std::string>(
+           "--dtype", [this](const std::string& name) { SetDType(name); },
+           "float32, bfloat16 or float16 (default: each weight's own)")
+        ->type_name("DTYPE");
+    app.add_option("--max-file-size", arguments_.export_options.max_file_bytes,
+                   "Split above this, such as 500MB or 2GiB (default: 5GB)")
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->type_name("SIZE");
+    app.footer(
+        "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
+        "other files stay.");
+  }
+
+  void SetDType(const std::string& name) {
+    const std::map<std::string, v1::DType> dtypes = {{"float32", v1::F32},   {"fp32", v1::F32},
+                                                     {"bfloat16", v1::BF16}, {"bf16", v1::BF16},
+                                                     {"float16", v1::F16},   {"fp16", v1::F16}};
+    if (!dtypes.contains(name)) {
+      throw CLI::ValidationError("--dtype is float32, bfloat16 or float16, not " + Quoted(name));
+    }
+    arguments_.export_options.dtype = dtypes.at(name);
+  }
+
+  CLI::App app_{"Inspects and manages a paramd cluster.", "paramctl"};
+  Arguments arguments_ = Defaults();
+  Command command_ = nullptr;
+};
+
+}  // namespace
+}  // namespace paramd::cli
+
+int main(int argc, char** argv) {
+  try {
+    return paramd::cli::Parser().Run(argc, argv);
+  } catch (const std::exception& error) {
+    paramd::cli::Tell(error.what());
+    return paramd::cli::kFailure;
+  }
+}

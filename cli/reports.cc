@@ -1,0 +1,153 @@
+#include "cli/reports.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <ctime>
+#include <map>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/table.h"
+#include "core/text.h"
+
+namespace paramd::cli {
+namespace {
+
+constexpr Table::Align kRight = Table::Align::kRight;
+
+// "950", "81.9M".
+std::string FormatCount(std::uint64_t count) {
+  constexpr std::array kUnits = {"K", "M", "B", "T"};
+  if (count < 1000) return absl::StrCat(count);
+  double value = static_cast<double>(count) / 1000;
+  std::size_t unit = 0;
+  for (; value >= 999.95 && unit + 1 < kUnits.size(); ++unit) value /= 1000;
+  return absl::StrFormat("%.1f%s", value, kUnits.at(unit));
+}
+
+std::string FormatTime(std::int64_t unix_ms) {
+  const std::time_t seconds = unix_ms / 1000;
+  std::tm local = {};
+  std::array<char, 64> text = {};
+  if (localtime_r(&seconds, &local) == nullptr) return "";
+  return {text.data(), std::strftime(text.data(), text.size(), "%F %T %Z", &local)};
+}
+
+std::string FormatNorm(const v1::StepOutcome& outcome) {
+  return absl::StrFormat("%.4g%s", outcome.grad_norm(), outcome.skipped() ? " (skipped)" : "");
+}
+
+std::string ShardsTable(const v1::ClusterStatus& cluster) {
+  Table table({{"SHARD"}, {"STATE"}, {"ADDRESS"}, {"RESERVED", kRight}, {"LIMIT", kRight}});
+  for (const v1::ShardStatus& shard : cluster.shards()) {
+    table.Add({absl::StrCat(shard.index()), shard.up() ? "up" : "down", shard.address(),
+               shard.up() ? FormatBytes(shard.reserved_bytes()) : "",
+               shard.up() ? FormatBytes(shard.limit_bytes()) : ""});
+  }
+  return table.ToString();
+}
+
+// "shm" if all shards are reached alike, else by shard: "shm, grpc".
+std::string Transports(const v1::TrainerStatus& trainer) {
+  std::vector<std::string> names;
+  for (const v1::Route& route : trainer.routes()) names.push_back(route.transport());
+  if (std::ranges::adjacent_find(names, std::not_equal_to()) == names.end()) names.resize(1);
+  return absl::StrJoin(names, ", ");
+}
+
+// Each reason once: "shards 1, 2: it is on another host".
+std::string Fallbacks(const v1::TrainerStatus& trainer) {
+  std::map<std::string, std::vector<int>> shards_by_reason;
+  for (int shard = 0; shard < trainer.routes_size(); ++shard) {
+    const std::string& reason = trainer.routes(shard).fallback_reason();
+    if (!reason.empty()) shards_by_reason[reason].push_back(shard);
+  }
+  return absl::StrJoin(shards_by_reason, "; ", [](std::string* text, const auto& entry) {
+    const auto& [reason, shards] = entry;
+    absl::StrAppend(text, shards.size() == 1 ? "shard " : "shards ", absl::StrJoin(shards, ", "),
+                    ": ", reason);
+  });
+}
+
+// Empty if there are none.
+std::string TrainersTable(const v1::ClusterStatus& cluster) {
+  Table table({{"TRAINER"}, {"JOB"}, {"RANK"}, {"TRANSPORT"}, {"FALLBACK"}});
+  bool any = false;
+  for (const v1::JobStatus& job : cluster.jobs()) {
+    for (const v1::TrainerStatus& trainer : job.trainers()) {
+      table.Add({trainer.label(), job.name(),
+                 trainer.has_rank() ? absl::StrCat(trainer.rank(), " of ", job.world_size()) : "",
+                 Transports(trainer), Fallbacks(trainer)});
+      any = true;
+    }
+  }
+  return any ? table.ToString() : "";
+}
+
+}  // namespace
+
+std::string StatusReport(const v1::ClusterStatus& cluster) {
+  const std::string trainers = TrainersTable(cluster);
+  return absl::StrCat("paramd ", Printable(cluster.version()), ", epoch ", cluster.epoch(), ", ",
+                      cluster.ready() ? "ready" : "not ready", "\nSnapshots are in ",
+                      Printable(cluster.snapshot_dir()), "\n\n", ShardsTable(cluster), "\n",
+                      JobsReport(cluster), trainers.empty() ? "" : "\n", trainers);
+}
+
+std::string JobsReport(const v1::ClusterStatus& cluster) {
+  if (cluster.jobs().empty()) return "No jobs.\n";
+  Table table({{"JOB"},
+               {"PHASE"},
+               {"STEP", kRight},
+               {"GRAD NORM", kRight},
+               {"PARAMS", kRight},
+               {"TRAINABLE", kRight},
+               {"MEMORY", kRight},
+               {"TRAINERS", kRight},
+               {"HEAD"}});
+  std::string notes;
+  for (const v1::JobStatus& job : cluster.jobs()) {
+    table.Add({job.name(), job.phase(), absl::StrCat(job.step()),
+               job.has_last() ? FormatNorm(job.last()) : "", FormatCount(job.elements()),
+               FormatCount(job.trainable_elements()), FormatBytes(job.reserved_bytes()),
+               absl::StrCat(job.trainers_size()), job.head()});
+    if (!job.detail().empty()) {
+      absl::StrAppend(&notes, Printable(job.name()), ": ", Printable(job.detail()), "\n");
+    }
+    if (!job.snapshot_error().empty()) {
+      absl::StrAppend(&notes, Printable(job.name()),
+                      ": the latest snapshot failed: ", Printable(job.snapshot_error()), "\n");
+    }
+  }
+  return absl::StrCat(table.ToString(), notes.empty() ? "" : "\n", notes);
+}
+
+std::string HistoryReport(const v1::History& history) {
+  if (history.steps().empty()) return "No steps.\n";
+  Table table({{"STEP", kRight}, {"GRAD NORM", kRight}, {"ITEMS", kRight}});
+  for (const v1::StepOutcome& outcome : history.steps()) {
+    table.Add({absl::StrCat(outcome.step()), FormatNorm(outcome), absl::StrCat(outcome.items())});
+  }
+  return table.ToString();
+}
+
+std::string SnapshotsReport(const v1::SnapshotList& list) {
+  if (list.snapshots().empty()) return "No snapshots.\n";
+  Table table({{"SNAPSHOT"}, {"STEP", kRight}, {"SIZE", kRight}, {"CREATED"}, {"NOTES"}});
+  for (const v1::SnapshotInfo& info : list.snapshots()) {
+    const bool readable = info.bytes() != 0;  // A damaged one has its name alone.
+    std::vector<std::string> notes;
+    if (info.name() == list.head()) notes.emplace_back("head");
+    if (info.automatic()) notes.emplace_back("automatic");
+    if (!readable) notes.emplace_back("unreadable");
+    table.Add({info.name(), readable ? absl::StrCat(info.step()) : "",
+               readable ? FormatBytes(info.bytes()) : "",
+               readable ? FormatTime(info.created_unix_ms()) : "", absl::StrJoin(notes, ", ")});
+  }
+  return table.ToString();
+}
+
+}  // namespace paramd::cli

@@ -1,0 +1,15 @@
+// The coordinator's answers as text for people. Each ends with a newline.
+#pragma once
+
+#include <string>
+
+#include "paramd/v1/admin.pb.h"
+
+namespace paramd::cli {
+
+std::string StatusReport(const v1::ClusterStatus& cluster);
+std::string JobsReport(const v1::ClusterStatus& cluster);
+std::string HistoryReport(const v1::History& history);
+std::string SnapshotsReport(const v1::SnapshotList& list);
+
+}  // namespace paramd::cli

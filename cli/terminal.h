@@ -1,0 +1,37 @@
+// Standard error and Ctrl-C.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace paramd::cli {
+
+// Writes "paramctl: <message>" to standard error, as one line.
+void Tell(const std::string& message);
+
+// From now on SIGINT, SIGTERM and SIGHUP only make CheckInterrupt fail, so that work in progress
+// can clean up. The same signal again ends the process.
+void CatchInterrupts();
+absl::Status CheckInterrupt();
+
+// Ends the process by the caught signal, if any, so that a calling script stops too.
+void RaiseCaughtSignal();
+
+// A bar on standard error if that is a terminal. It is erased with the object.
+class ProgressBar {
+ public:
+  ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void Show(std::uint64_t done_bytes, std::uint64_t total_bytes);
+
+ private:
+  bool enabled_;
+  int shown_percent_ = -1;
+};
+
+}  // namespace paramd::cli

@@ -1,0 +1,174 @@
+#include "client/export_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "core/file.h"
+#include "core/file_stream.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "core/unique_fd.h"
+
+namespace paramd::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSingleFileName = "model.safetensors";
+constexpr const char* kStagingPrefix = ".paramd-export-";
+constexpr const char* kLockName = ".paramd-lock";
+
+bool IsNumber(absl::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, absl::ascii_isdigit);
+}
+
+bool IsNumberedFileName(absl::string_view name) {
+  if (!absl::ConsumePrefix(&name, "model-") || !absl::ConsumeSuffix(&name, ".safetensors")) {
+    return false;
+  }
+  const std::vector<absl::string_view> numbers = absl::StrSplit(name, "-of-");
+  return numbers.size() == 2 && std::ranges::all_of(numbers, IsNumber);
+}
+
+absl::StatusOr<bool> SameContent(const fs::path& first, const fs::path& second) {
+  ASSIGN_OR_RETURN(File a, File::Open(first));
+  ASSIGN_OR_RETURN(File b, File::Open(second));
+  if (a.Size() != b.Size()) return false;
+  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(a)));
+  ASSIGN_OR_RETURN(const std::string other, ChecksumOf(std::move(b)));
+  return checksum == other;
+}
+
+}  // namespace
+
+std::string WeightFileName(std::size_t index, std::size_t count) {
+  if (count == 1) return kSingleFileName;
+  return absl::StrFormat("model-%05d-of-%05d.safetensors", index + 1, count);
+}
+
+bool IsWeightFileName(const std::string& name) {
+  return name == kSingleFileName || name == kWeightIndexName || IsNumberedFileName(name);
+}
+
+// Excludes other processes from a directory. It locks a file inside, because NFS shares those
+// locks between hosts but not locks on directories.
+class ExportFolder::Lock {
+ public:
+  // Waits for the holder. On a file system without locks, it excludes nobody.
+  static absl::StatusOr<std::unique_ptr<Lock>> Acquire(const fs::path& directory) {
+    const fs::path path = directory / kLockName;
+    while (true) {
+      UniqueFd fd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
+      if (!fd.valid()) return ErrnoError("cannot write in " + Printable(directory));
+      if (flock(fd.get(), LOCK_EX) != 0 && errno == EINTR) continue;
+      // The previous holder removed its file, and a lock on that excludes nobody.
+      struct stat held = {};
+      struct stat named = {};
+      if (fstat(fd.get(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
+          held.st_ino == named.st_ino) {
+        return std::make_unique<Lock>(path, std::move(fd));
+      }
+    }
+  }
+
+  // False if that cannot be known.
+  static bool IsFree(const fs::path& directory) {
+    const UniqueFd fd(open((directory / kLockName).c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW));
+    return fd.valid() ? flock(fd.get(), LOCK_EX | LOCK_NB) == 0 : errno == ENOENT;
+  }
+
+  Lock(fs::path path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() {
+    Remove(path_).IgnoreError();
+    flock(fd_.get(), LOCK_UN);  // Closing is not enough if the process has forked.
+  }
+
+ private:
+  fs::path path_;
+  UniqueFd fd_;
+};
+
+ExportFolder::ExportFolder(fs::path directory)
+    : directory_(std::move(directory)), staging_(directory_ / (kStagingPrefix + RandomHex())) {}
+
+ExportFolder::~ExportFolder() {
+  staging_lock_.reset();
+  Remove(staging_).IgnoreError();
+}
+
+absl::StatusOr<std::unique_ptr<ExportFolder>> ExportFolder::Open(const fs::path& directory) {
+  RETURN_IF_ERROR(CreateDirectories(directory));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Lock> lock, Lock::Acquire(directory));
+  std::unique_ptr<ExportFolder> folder(new ExportFolder(directory));
+  RETURN_IF_ERROR(folder->RemoveAbandonedStaging());
+  RETURN_IF_ERROR(CreateDirectories(folder->staging_));
+  ASSIGN_OR_RETURN(folder->staging_lock_, Lock::Acquire(folder->staging_));
+  return folder;
+}
+
+absl::Status ExportFolder::RemoveAbandonedStaging() const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory_));
+  for (const std::string& entry : entries) {
+    if (entry.starts_with(kStagingPrefix) && Lock::IsFree(directory_ / entry)) {
+      Remove(directory_ / entry).IgnoreError();  // Its owner may be doing the same.
+    }
+  }
+  return absl::OkStatus();
+}
+
+fs::path ExportFolder::Stage(const std::string& name) {
+  names_.push_back(name);
+  return staging_ / name;
+}
+
+// Equal files do not count: one rank may be loading the export that another now repeats.
+absl::StatusOr<bool> ExportFolder::ReplacesIndexedWeights() const {
+  for (const std::string& name : names_) {
+    if (!IsNumberedFileName(name)) continue;
+    ASSIGN_OR_RETURN(const bool exists, Exists(directory_ / name));
+    if (exists && !SameContent(staging_ / name, directory_ / name).value_or(false)) return true;
+  }
+  return false;
+}
+
+absl::StatusOr<std::vector<std::string>> ExportFolder::Publish() {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Lock> lock, Lock::Acquire(directory_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory_));
+  std::vector<std::string> stale;
+  for (const std::string& entry : entries) {
+    const bool replaced = std::ranges::find(names_, entry) != names_.end();
+    if (!replaced && !IsWeightFileName(entry)) continue;
+    std::error_code error;
+    if (fs::is_directory(directory_ / entry, error)) {
+      return FailedPrecondition("the directory ", Printable(directory_ / entry), " is in the way");
+    }
+    if (!replaced) stale.push_back(entry);
+  }
+
+  // A crash among the renames must not leave an index over a mix of old and new weights.
+  ASSIGN_OR_RETURN(const bool mixes, ReplacesIndexedWeights());
+  if (mixes) {
+    RETURN_IF_ERROR(Remove(directory_ / kWeightIndexName));
+    RETURN_IF_ERROR(SyncDirectory(directory_));
+  }
+  for (const std::string& name : names_) {
+    if (name == names_.back()) RETURN_IF_ERROR(SyncDirectory(directory_));
+    RETURN_IF_ERROR(Rename(staging_ / name, directory_ / name));
+  }
+  for (const std::string& name : stale) RETURN_IF_ERROR(Remove(directory_ / name));
+  RETURN_IF_ERROR(SyncDirectory(directory_));
+  return names_;
+}
+
+}  // namespace paramd::client
