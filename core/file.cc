@@ -47,6 +47,11 @@ absl::StatusOr<std::uint64_t> File::Size() const {
 
 void File::BypassCache() { direct_ = fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0; }
 
+void File::ExpectFreshScan() {
+  posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_DONTNEED);
+  posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
+}
+
 bool File::PrepareRetry() {
   if (errno == EINVAL && std::exchange(direct_, false)) return fcntl(fd_.get(), F_SETFL, 0) == 0;
   return errno == EINTR;

@@ -31,6 +31,9 @@ class File {
   // A hint: it lapses at the first transfer that the file system cannot make directly.
   void BypassCache();
 
+  // A hint to read the whole file from the disk, not from what is cached of it.
+  void ExpectFreshScan();
+
   // Claims the space ahead of time where the file system can, so that a full disk shows at once.
   absl::Status Reserve(std::uint64_t bytes);
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <new>
 #include <utility>
+#include <vector>
 
 #include "core/limits.h"
 #include "core/status.h"
@@ -13,6 +14,7 @@ namespace paramd {
 namespace {
 
 constexpr std::uint64_t kLargestTransfer = 8 * kMiB;
+constexpr std::uint64_t kScanBytes = 256 * kKiB;  // Still in the CPU's cache when it is hashed.
 constexpr std::align_val_t kAlignment{File::kDirectAlignment};
 
 }  // namespace
@@ -78,15 +80,13 @@ absl::StatusOr<FileDigest> FileWriter::Finish() {
 
 absl::StatusOr<std::string> ChecksumOf(File file) {
   ASSIGN_OR_RETURN(const std::uint64_t size, file.Size());
-  file.BypassCache();
-  const DirectBuffer buffer(size);
+  file.ExpectFreshScan();
+  std::vector<std::byte> buffer(std::min(size, kScanBytes));
   Checksum checksum;
-  for (std::uint64_t offset = 0; offset < size;) {
-    std::size_t count = std::min<std::uint64_t>(buffer.bytes().size(), size - offset);
-    if (count > File::kDirectAlignment) count -= count % File::kDirectAlignment;
-    RETURN_IF_ERROR(file.ReadAt(offset, buffer.bytes().first(count)));
-    checksum.Add(buffer.bytes().first(count));
-    offset += count;
+  for (std::uint64_t offset = 0; offset < size; offset += buffer.size()) {
+    buffer.resize(std::min(size - offset, kScanBytes));
+    RETURN_IF_ERROR(file.ReadAt(offset, buffer));
+    checksum.Add(buffer);
   }
   return checksum.Hex();
 }

@@ -1,5 +1,4 @@
-// Large files, written and checked from end to end past the page cache. That is faster, and it
-// neither evicts a trainer's data nor lets a cached copy hide damage on the disk.
+// Large files, written and checked from end to end.
 #pragma once
 
 #include <cstddef>
@@ -37,7 +36,8 @@ struct FileDigest {
   std::string checksum;
 };
 
-// Writes a new file of a known size. Unless Finish succeeds, the destructor removes the file.
+// Writes a new file of a known size. It bypasses the page cache, which is faster for data that must
+// be synced. Unless Finish succeeds, the destructor removes the file.
 class FileWriter {
  public:
   static absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& path,
@@ -67,7 +67,8 @@ class FileWriter {
   bool finished_ = false;
 };
 
-// Reads all of the file.
+// Reads all of the file from the disk, so that no cached copy hides damage. What it reads stays
+// cached, so a load that follows need not read the disk again.
 absl::StatusOr<std::string> ChecksumOf(File file);
 
 }  // namespace paramd
