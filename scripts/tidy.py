@@ -101,7 +101,7 @@ def main() -> int:
         parser.error(f"{build} has no compile_commands.json: run `make build`")
 
     known = project_units(build)
-    units = {}
+    units: dict[Path, Unit] = {}
     for path in arguments.paths or [ROOT]:
         found = {unit.source: unit for unit in known if unit.source.is_relative_to(path.resolve())}
         if not found:

@@ -43,7 +43,7 @@ def main() -> None:
         if option in VARIABLES and values:
             variable, separator = VARIABLES[option]
             os.environ.setdefault(variable, separator.join(values))
-    uv = Path(sys.executable).with_name("uv")
+    uv = str(Path(sys.executable).with_name("uv"))
     # Otherwise every trainer compiles torch and Transformers as it starts, all at the same time.
     options = ["--python", sys.executable, "--compile-bytecode"]
     os.execv(uv, [uv, "pip", "install", *options, *sys.argv[1:]])

@@ -1,0 +1,97 @@
+"""Runs paramd beside its peers in interleaved rounds, and prints medians with their range."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from bench import gather, optimizer, step
+from bench.options import ROOT, BenchError, Options
+from bench.settings import CONTENDERS
+
+SECTIONS = {"step": step.run, "optimizer": optimizer.run, "gather": gather.run}
+ALLOCATOR_VARIABLES = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_ALLOC_ENABLE")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def setting(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    return key, json.loads(value)
+
+
+def parse_arguments() -> argparse.Namespace:
+    contenders = [*CONTENDERS, *optimizer.CONTENDERS]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=contenders,
+        default=[],
+        metavar="NAME",
+        help=f"run just these contenders: {', '.join(contenders)}",
+    )
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--steps", type=positive, default=3, help="timed training steps a round")
+    parser.add_argument(
+        "--set",
+        type=setting,
+        action="append",
+        default=[],
+        metavar="KEY=JSON",
+        help="override a setting of bench/settings.py in the chosen contenders",
+    )
+    parser.add_argument("--json", type=Path, default=ROOT / "out" / "bench.json")
+    arguments = parser.parse_args()
+    if arguments.set and not arguments.only:
+        parser.error("--set needs --only, since each contender has its own settings")
+    return arguments
+
+
+def describe_machine(cores: int) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(": ")[2] for line in cpuinfo if line.startswith("model name"))
+    versions = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": cores,
+        "load": round(os.getloadavg()[0], 2),
+        **{name: versions.get(name) for name in ("paramd", "torch", "transformers", "deepspeed")},
+        # Every contender inherits these.
+        "allocator": {k: v for k, v in os.environ.items() if k.startswith(ALLOCATOR_VARIABLES)},
+    }
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    options = Options(
+        only=arguments.only,
+        rounds=arguments.rounds,
+        steps=arguments.steps,
+        overrides=dict(arguments.set),
+        cores=len(os.sched_getaffinity(0)),
+    )
+    results = {"machine": describe_machine(options.cores)}
+    print(", ".join(f"{key}: {value or 'none'}" for key, value in results["machine"].items()))
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in arguments.sections:
+        if section := SECTIONS[name](options):
+            results[name] = section
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\nAll samples are in {arguments.json}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BenchError as error:
+        sys.exit(f"bench: {error}")

@@ -1,0 +1,39 @@
+"""The contenders of the training step, and their settings.
+
+The peers' are the fastest that were found on a CPU with gloo. `--only NAME --set KEY=JSON` tries
+others.
+"""
+
+from typing import Any, NamedTuple
+
+TRAINERS = 2
+TOKENS_PER_TRAINER = 128
+SHARDS = 2
+
+
+class Contender(NamedTuple):
+    engine: str  # A function of engines.py.
+    settings: dict[str, Any]  # Its keyword arguments.
+    processes: int = TRAINERS
+
+
+_ZERO3: dict[str, Any] = {}
+
+CONTENDERS = {
+    "paramd-shm": Contender("paramd", {"transport": "shm", "cache_bytes": 128 << 20}),
+    "paramd-grpc": Contender("paramd", {"transport": "grpc", "cache_bytes": 128 << 20}),
+    "zero3": Contender("zero3", _ZERO3),
+    "zero3-offload": Contender(
+        "zero3", _ZERO3 | {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+    ),
+    # Frees each layer after forward, as a bounded cache does.
+    "fsdp2": Contender(
+        "fsdp2", {"reshard_after_forward": True, "layers_per_unit": 1, "prefetch": 0}
+    ),
+    # Holds the whole model from forward to backward.
+    "fsdp2-keep": Contender(
+        "fsdp2", {"reshard_after_forward": False, "layers_per_unit": 1, "prefetch": 0}
+    ),
+    "ddp": Contender("ddp", {"gradient_as_bucket_view": True, "bucket_cap_mb": 25}),
+    "plain": Contender("plain", {}, processes=1),
+}
