@@ -1,0 +1,181 @@
+"""paramd.attach: the one line that a training script adds."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paramd import _huggingface, _native
+from paramd._initial import initial_values
+from paramd._job import Job
+from paramd._layout import TRAINABLE_DTYPES, Layout
+from paramd._native import Error
+from paramd._optimizer import OptimizerAdapter
+from paramd._stateful import Stateful, TrainerState
+from paramd._weights import weight_of
+
+_logger = logging.getLogger("paramd")
+
+
+def attach(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    name: str,
+    address: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    resume: bool = False,
+    stateful: Mapping[str, Stateful] | None = None,
+    max_grad_norm: float | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    transport: Literal["auto", "grpc", "shm"] = "auto",
+    cache_bytes: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    max_consecutive_skips: int | None = 50,
+) -> Job:
+    """Moves a model's parameters and its optimizer's state to the shards, or joins them there.
+
+    The first trainer to attach creates the job from its own values. Afterwards the model and the
+    optimizer are used as before, and `optimizer.step()` waits for all ranks. If this raises,
+    neither has changed.
+
+    Args:
+        model: Any module on the CPU or the meta device.
+        optimizer: torch.optim's AdamW, Adam or SGD. Without one the model is read-only.
+        name: The job. Each model needs its own; all ranks give the same.
+        address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
+        rank: This trainer's. The default is $RANK, or 0.
+        world_size: How many trainers make a step. The default is $WORLD_SIZE, or 1.
+        resume: Allows joining a job that has finished steps.
+        stateful: Objects with state_dict() and load_state_dict(), such as a scheduler. They are
+            committed with each step, and reloaded on resume and restore.
+        max_grad_norm: Clips the averaged gradient's global 2-norm.
+        dtype: What the floating-point parameters compute in. Trained ones keep float32 masters.
+        device: What the model computes on. Only the CPU is supported.
+        transport: How tensors move. "auto" takes shared memory where it can.
+        cache_bytes: The most that this process keeps of fetched weights. The default is 1 GiB.
+        weights: A safetensors file or folder to create the job from, instead of the model.
+        timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
+        max_consecutive_skips: This many skipped steps in a row are an error. None allows any.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    address = address or os.environ.get("PARAMD_ADDRESS")
+    if not address:
+        raise ValueError(
+            "no cluster: pass address='HOST:PORT' or set PARAMD_ADDRESS; "
+            "paramd.LocalCluster() starts one on this machine"
+        )
+    rank = _integer_from_environment("RANK", 0) if rank is None else rank
+    world_size = _integer_from_environment("WORLD_SIZE", 1) if world_size is None else world_size
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
+    if dtype is not None and dtype not in TRAINABLE_DTYPES:
+        raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+    if device is not None and torch.device(device).type != "cpu":
+        raise Error(f"device '{device}' is not supported: paramd computes only on the CPU")
+    for option, value in (("max_grad_norm", max_grad_norm), ("cache_bytes", cache_bytes)):
+        if value is not None and not value >= 0:
+            raise ValueError(f"{option} must be zero or more, not {value}")
+    for option, value in (("timeout", timeout), ("max_consecutive_skips", max_consecutive_skips)):
+        if value is not None and not value > 0:
+            raise ValueError(f"{option} must be more than zero, not {value}")
+    _check_not_attached(model)
+
+    layout = Layout(model, optimizer, dtype)
+    adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
+    trainer_state = TrainerState(stateful or {}, optimizer)
+    unexported = layout.unsaved_names | _huggingface.unexported_names(model, layout.entries)
+    native = _native.Job(
+        address=address,
+        name=name,
+        tensors=[entry.spec(unexported) for entry in layout.entries],
+        optimizer=adapter.kind if adapter else None,
+        group_count=len(optimizer.param_groups) if optimizer else 0,
+        export_files=_export_files(layout, dtype),
+        initial=_initial_contents(layout, adapter, None if weights is None else Path(weights)),
+        rank=rank,
+        world_size=world_size,
+        resume=resume,
+        transport=transport,
+        cache_bytes=None if cache_bytes is None else int(cache_bytes),
+        timeout=timeout,
+        notice=_log_notice,
+    )
+    rates = trainer_state.rates()
+    try:
+        with torch.inference_mode(False):
+            job = Job(
+                native,
+                name=name,
+                rank=rank,
+                layout=layout,
+                optimizer=adapter,
+                trainer_state=trainer_state,
+                max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm < math.inf else 0,
+                max_consecutive_skips=max_consecutive_skips,
+            )
+    except BaseException:
+        trainer_state.set_rates(rates)
+        native.close()
+        raise
+    _return_freed_memory()
+    return job
+
+
+def _integer_from_environment(variable: str, default: int) -> int:
+    try:
+        return int(os.environ.get(variable, default))
+    except ValueError:
+        raise ValueError(f"${variable} must be an integer, not {os.environ[variable]!r}") from None
+
+
+def _check_not_attached(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        weight = weight_of(parameter)
+        if weight is not None and not weight.weights.closed:
+            raise Error(
+                f"parameter '{name}' is already attached to job '{weight.weights.job_name}'. "
+                "Close that job first, or attach a copy.deepcopy of the model"
+            )
+
+
+def _initial_contents(
+    layout: Layout, optimizer: OptimizerAdapter | None, weights: Path | None
+) -> _native.Contents:
+    tensors, buffers = initial_values(layout, weights)
+    moments, steps = optimizer.uploads(optimizer.optimizer.state) if optimizer else ([], [])
+    return _native.Contents(tensors + moments, buffers, steps)
+
+
+def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:
+    if not layout.local_keys:
+        return _huggingface.export_files(layout.model, dtype)
+    # paramctl can export the job without a trainer. Such a folder must not pass for a whole model.
+    notice = "This export lacks the following, which stay with the trainers:"
+    return {"INCOMPLETE.txt": "\n".join([notice, *layout.local_keys, ""])}
+
+
+def _log_notice(message: str) -> None:
+    _logger.warning("%s", message)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and most weights are smaller."""
+    with contextlib.suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,294 @@
+"""A cluster of real daemons on this machine, as children of this process."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import select
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from paramd import _native
+from paramd._native import Error
+
+_logger = logging.getLogger("paramd")
+
+_ANNOUNCEMENT = "paramd listening on "
+_POLL_SECONDS = 0.02
+# A shard is given up when it dies this often without the cluster being ready in between.
+_MAX_DEATHS = 5
+
+
+class LocalCluster:
+    """Starts `shards` daemons on loopback, and restarts any that dies.
+
+    Args:
+        shards: How many daemons.
+        data_dir: Where the jobs are kept. Closing snapshots them there, and a later cluster of any
+            size brings them back. The default is a temporary folder, deleted on closing.
+        daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
+        timeout: Seconds that starting may take, and stopping.
+    """
+
+    def __init__(
+        self,
+        shards: int = 2,
+        data_dir: str | os.PathLike[str] | None = None,
+        *,
+        daemon_args: Sequence[str] = (),
+        timeout: float = 600,
+    ) -> None:
+        if shards < 1:
+            raise ValueError(f"a cluster needs at least one shard, not {shards}")
+        if isinstance(daemon_args, str):
+            raise TypeError("daemon_args must be a list of arguments, not one string")
+        self._program = _find_daemon()
+        self._shard_count = shards
+        self._daemon_args = list(daemon_args)
+        self._timeout = timeout
+        self._is_temporary = data_dir is None
+        self._data_dir = Path(
+            tempfile.mkdtemp(prefix="paramd-") if data_dir is None else data_dir
+        ).absolute()
+        self._data_dir.mkdir(parents=True, exist_ok=True)
+        self._address = "127.0.0.1:0"
+        self._daemons: list[_Daemon] = []
+        self._deaths = [0] * shards  # Since the cluster was last ready.
+        self._failure: str | None = None
+        self._closing = threading.Event()
+        self._supervisor: threading.Thread | None = None
+        _open_clusters.add(self)
+        try:
+            for index in range(shards):
+                self._daemons.append(self._spawn(index))
+                if index == 0:
+                    self._address = self._daemons[0].read_address(timeout)
+            self.wait_until_ready()
+        except BaseException:
+            _open_clusters.discard(self)
+            self._kill_and_clean_up()
+            raise
+        self._supervisor = threading.Thread(target=self._supervise, name="paramd", daemon=True)
+        self._supervisor.start()
+
+    @property
+    def address(self) -> str:
+        """HOST:PORT, for `paramd.attach` and `paramctl`. Restarts keep it."""
+        self._check_not_failed()
+        return self._address
+
+    @property
+    def pids(self) -> list[int]:
+        """The daemons' current process ids, by shard."""
+        self._check_not_failed()
+        return [daemon.process.pid for daemon in self._daemons]
+
+    @property
+    def data_dir(self) -> Path:
+        """Also holds each daemon's log, as shard-N.log."""
+        return self._data_dir
+
+    def wait_until_ready(self) -> None:
+        """Returns once every shard is up, after a restart for instance."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            self._check_not_failed()
+            if self._closing.is_set():
+                raise Error("the cluster is closed")
+            if self._supervisor is None and (dead := self._dead()):
+                raise Error(dead[0].describe_exit())
+            if self._is_ready():
+                return
+            if time.monotonic() > deadline:
+                raise Error(
+                    f"the cluster was not ready after {self._timeout} s: "
+                    f"{self._daemons[0].last_log_line()}"
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        """Stops the daemons. With a `data_dir`, raises unless every job was saved."""
+        if self not in _open_clusters:
+            return
+        _open_clusters.remove(self)
+        self._closing.set()
+        try:
+            if self._supervisor is not None:
+                self._supervisor.join()
+            self._check_not_failed()
+            if not self._is_temporary:
+                self._stop_gracefully()
+        finally:
+            self._kill_and_clean_up()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_not_failed(self) -> None:
+        if self._failure is not None:
+            raise Error(self._failure)
+
+    def _dead(self) -> list[_Daemon]:
+        return [daemon for daemon in self._daemons if daemon.process.poll() is not None]
+
+    def _is_ready(self) -> bool:
+        return not self._dead() and _native.cluster_ready(self._address) and not self._dead()
+
+    def _spawn(self, index: int) -> _Daemon:
+        options = {
+            "--listen": self._address if index == 0 else "127.0.0.1:0",
+            "--data-dir": self._data_dir / f"shard-{index}",
+            "--snapshot-dir": self._data_dir / "snapshots",
+            "--shard-index": index,
+            "--shards": self._shard_count,
+        }
+        if index > 0:
+            options["--coordinator"] = self._address
+        command = [self._program, *(str(word) for option in options.items() for word in option)]
+        command += ["--exit-with-stdin", *self._daemon_args]
+        return _Daemon(index, command, self._data_dir / f"shard-{index}.log")
+
+    def _supervise(self) -> None:
+        while not self._closing.wait(_POLL_SECONDS):
+            if any(self._deaths) and self._is_ready():
+                self._deaths = [0] * self._shard_count
+            for index, daemon in enumerate(self._daemons):
+                if daemon.process.poll() is None:
+                    continue
+                self._deaths[index] += 1
+                if self._deaths[index] >= _MAX_DEATHS:
+                    self._give_up(f"it keeps crashing: {daemon.describe_exit()}")
+                    return
+                _logger.warning("%s; restarting it", daemon.describe_exit())
+                self._closing.wait(0.2 * (self._deaths[index] - 1))
+                daemon.close_pipes()
+                try:
+                    self._daemons[index] = self._spawn(index)
+                except OSError as error:
+                    self._give_up(f"shard {index} cannot be started: {error}")
+                    return
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = f"the cluster has stopped restarting a daemon, because {reason}"
+        _logger.error("%s", self._failure)
+
+    def _stop_gracefully(self) -> None:
+        # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
+        has_live_state = not self._dead() and (not any(self._deaths) or self._is_ready())
+        for daemon in self._daemons:
+            daemon.process.terminate()
+        deadline = time.monotonic() + self._timeout
+        risk = "steps since a job's last snapshot may be lost"
+        for daemon in self._daemons:
+            try:
+                daemon.process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                raise Error(
+                    f"shard {daemon.index} did not stop within {self._timeout} s; {risk}"
+                ) from None
+        for daemon in self._daemons:
+            if has_live_state and daemon.process.returncode != 0:
+                raise Error(f"{daemon.describe_exit()}; {risk}")
+
+    def _kill_and_clean_up(self) -> None:
+        for daemon in self._daemons:
+            daemon.process.kill()
+        for daemon in self._daemons:
+            daemon.process.wait()
+            daemon.close_pipes()
+        if self._is_temporary:
+            shutil.rmtree(self._data_dir, ignore_errors=True)
+
+
+class _Daemon:
+    """One process. It stops by itself when our end of its stdin closes, however we die."""
+
+    def __init__(self, index: int, command: list[str], log: Path) -> None:
+        self.index = index
+        self._log = log
+        with log.open("ab") as file:
+            self._log_start = file.tell()
+            self.process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                start_new_session=True,  # The terminal's Ctrl-C is for the parent to handle.
+            )
+
+    def read_address(self, timeout: float) -> str:
+        assert self.process.stdout is not None
+        output = select.poll()
+        output.register(self.process.stdout, select.POLLIN)
+        if not output.poll(timeout * 1000):
+            raise Error(f"shard {self.index} did not start in {timeout} s: {self.last_log_line()}")
+        line = self.process.stdout.readline().decode(errors="replace").strip()
+        if line.startswith(_ANNOUNCEMENT):
+            return line.removeprefix(_ANNOUNCEMENT)
+        if line:
+            raise Error(f"shard {self.index} printed {line!r} instead of its address")
+        self.process.wait(timeout)
+        raise Error(self.describe_exit())
+
+    def describe_exit(self) -> str:
+        status = self.process.returncode
+        if status < 0:
+            return f"shard {self.index} was ended by signal {-status}"
+        return f"shard {self.index} exited with status {status}: {self.last_log_line()}"
+
+    def last_log_line(self) -> str:
+        try:
+            with self._log.open("rb") as file:
+                file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - 4096))
+                lines = file.read().decode(errors="replace").splitlines()
+        except OSError:
+            lines = []
+        return lines[-1] if lines else "it logged nothing"
+
+    def close_pipes(self) -> None:
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe is not None:
+                pipe.close()
+
+
+def _find_daemon() -> str:
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    program = shutil.which("paramd", path=os.pathsep.join(folders))
+    if program is None:
+        raise Error(f"the paramd program is neither in {folders[0]} nor on PATH")
+    return program
+
+
+_open_clusters: set[LocalCluster] = set()
+
+
+def _close_all() -> None:
+    for cluster in list(_open_clusters):
+        try:
+            cluster.close()
+        except Error as error:
+            _logger.error("%s", error)
+
+
+def _disown_all() -> None:
+    """A forked child must neither stop the daemons nor keep them alive."""
+    for cluster in _open_clusters:
+        for daemon in cluster._daemons:
+            daemon.close_pipes()
+    _open_clusters.clear()
+
+
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_disown_all)

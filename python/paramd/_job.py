@@ -1,0 +1,357 @@
+"""A trainer's handle on its job."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from paramd import _native
+from paramd._buffers import Buffers, same_bits
+from paramd._gradients import Gradients
+from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload
+from paramd._modules import link_modules, load_plainly
+from paramd._native import Error, StepAborted, StepOutcome
+from paramd._optimizer import OptimizerAdapter
+from paramd._stateful import TrainerState
+from paramd._weights import Weights, weight_of
+
+if TYPE_CHECKING:
+    from paramd._native import _TensorData
+
+_logger = logging.getLogger("paramd")
+
+
+class Snapshot(NamedTuple):
+    name: str
+    step: int
+    bytes: int
+
+
+class Route(NamedTuple):
+    """How tensors move to and from one shard."""
+
+    transport: str
+    fallback_reason: str  # Why "auto" could not have a faster transport; otherwise empty.
+
+
+class Job:
+    """What `paramd.attach` returns. The model keeps it alive."""
+
+    def __init__(
+        self,
+        native: _native.Job,
+        *,
+        name: str,
+        rank: int,
+        layout: Layout,
+        optimizer: OptimizerAdapter | None,
+        trainer_state: TrainerState,
+        max_grad_norm: float,
+        max_consecutive_skips: int | None,
+    ) -> None:
+        self._native = native
+        self._name = name
+        self._rank = rank
+        self._layout = layout
+        self._optimizer = optimizer
+        self._trainer_state = trainer_state
+        self._max_grad_norm = max_grad_norm
+        self._max_consecutive_skips = max_consecutive_skips
+        self._consecutive_skips = 0
+        self._buffers = Buffers(layout)
+        self._catch_up_lock = threading.RLock()
+
+        revision, state = native.revision, native.read_state()
+        # The step and the encoded state that the trainer's objects stand at.
+        self._committed = (state.step, state.trainer_state)
+        if state.step > 0:
+            self._load_trainer_state(state)
+
+        # Nothing below can fail, so a failed attach leaves the model as it was.
+        self._buffers.load(state.buffers)
+        self._weights = Weights(
+            native, name, layout.entries, follows_steps=optimizer is None, on_change=self._catch_up
+        )
+        self._weights.accept(revision if optimizer else (revision, state.step))
+        trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
+        self._gradients = Gradients(self._weights, trained)
+        # Reading a weight polls too, but a forward pass may use a buffer first.
+        poll = self._weights.poll if state.buffers else None
+        link_modules(layout.model, self._load_into, poll)
+        if optimizer is not None:
+            optimizer.take_over(native, self._finish_step, self._write)
+        self._detach = weakref.finalize(self, _close_in, os.getpid(), native)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def step(self) -> int:
+        """How many steps have finished, skipped ones too."""
+        return self._native.step
+
+    @property
+    def last(self) -> StepOutcome | None:
+        """The latest step's `grad_norm` (before clipping), `skipped` and `items`."""
+        return self._native.last
+
+    @property
+    def routes(self) -> list[Route]:
+        """By shard."""
+        return [Route(*route) for route in self._native.routes]
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """Counts of the bytes moved and the reads made since attaching."""
+        return self._native.traffic
+
+    def add_items(self, count: int | Tensor) -> None:
+        """Says that this rank's losses for the coming step are sums over `count` more items.
+
+        The step divides all ranks' gradients by all their items. A rank that says nothing counts 1.
+        """
+        items = operator.index(count)
+        if items < 0:
+            raise ValueError(f"the item count must not be negative, but is {items}")
+        self._gradients.items = (self._gradients.items or 0) + items
+
+    def state_dict(self, *, masters: bool = False) -> dict[str, Any]:
+        """Plain copies of everything in `model.state_dict()`, all of one step.
+
+        With `masters`, trained 16-bit parameters come as their exact float32 values.
+        """
+        self._layout.check_unchanged()
+        result = self._layout.model.state_dict()
+        copies: list[_TensorData] = []
+        for index, entry in enumerate(self._layout.entries):
+            is_master = masters and entry.group is not None
+            dtype = torch.float32 if is_master else entry.dtype
+            values = torch.empty(entry.parameter.shape, dtype=dtype)
+            copies.append((index, "master" if is_master else "weight", values))
+        buffers: dict[str, Tensor] = {}
+
+        def read() -> None:
+            self._native.read(copies)
+            buffers.update(self._native.read_state().buffers)
+
+        self._native.while_held(read)
+        for key, value in result.items():
+            if (weight := weight_of(value)) is not None:
+                result[key] = value.view_into(copies[weight.index][2])
+            elif key in buffers:
+                result[key] = buffers[key]
+            elif isinstance(value, Tensor):
+                result[key] = value.clone()
+        return result
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """`model.load_state_dict` for every trainer at once. Call it between steps.
+
+        The optimizer's state stays. Returns the missing and the unexpected keys.
+        """
+        return self._load_into(self._layout.model, state_dict, strict)
+
+    def snapshot(self, name: str, wait: bool = True) -> Snapshot:
+        """Saves the job as of its last step. With `wait`, it is durable when this returns."""
+        self._warn_of_uncommitted_buffers()
+        return Snapshot(**self._native.snapshot(name, wait))
+
+    def restore(self, name: str, weights_only: bool = False) -> Snapshot:
+        """Returns the job, for every trainer, to a snapshot.
+
+        With `weights_only`, the step count, the optimizer's state and `stateful` stay as they are.
+        """
+        snapshot = Snapshot(**self._native.restore(name, weights_only))
+        self._after_own_change()
+        state = self._native.read_state()
+        self._buffers.load(state.buffers)
+        if not weights_only:
+            self._load_trainer_state(state)
+        return snapshot
+
+    def export(self, directory: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+        """Writes the model as safetensors, with its config if it is from Transformers."""
+        if dtype is not None and dtype not in TRAINABLE_DTYPES:
+            raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+        self._layout.check_unchanged()
+        if self._layout.local_keys:
+            raise Error(
+                f"an export would lack '{self._layout.local_keys[0]}', which stays in this process "
+                "and not on the shards; save job.state_dict(), or use model.save_pretrained()"
+            )
+        self._warn_of_uncommitted_buffers()
+        self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
+
+    def close(self) -> None:
+        """Detaches, and deletes nothing. The model has no weights until it is attached again."""
+        self._weights.closed = True
+        self._detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        status = "closed" if self._weights.closed else f"at step {self.step}"
+        return f"<paramd.Job '{self._name}', rank {self._rank}, {status}>"
+
+    def _finish_step(self) -> None:
+        assert self._optimizer is not None
+        try:
+            outcome = self._commit(self._optimizer)
+        except BaseException as error:
+            # GradScaler removes these only after a step that returns, and would compound them.
+            for name in ("grad_scale", "found_inf"):
+                vars(self._optimizer.optimizer).pop(name, None)
+            if isinstance(error, StepAborted):
+                self._gradients.mark_aborted()
+                self._weights.invalidate()
+                self._catch_up()
+            raise
+        self._count_skips(outcome)
+
+    def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
+        gradients = self._gradients
+        self._layout.check_unchanged()
+        optimizer.check_unchanged()
+        self._weights.poll()
+        groups = optimizer.settings()
+        trainer_state = self._trainer_state.save()
+        buffers = self._buffers.changed() if self._rank == 0 else {}
+        loss_scale = getattr(optimizer.optimizer, "grad_scale", None)
+        gradients.flush()
+        outcome = self._native.finish_step(
+            groups=groups,
+            max_grad_norm=self._max_grad_norm,
+            loss_scale=(gradients.unscale_by or 1) if loss_scale is None else float(loss_scale),
+            items=1 if gradients.items is None else gradients.items,
+            trainer_state=trainer_state,
+            changed_buffers=buffers,
+        )
+        self._committed = (outcome.step, trainer_state)
+        self._buffers.mark_committed(buffers)
+        self._trainer_state.mark_committed(outcome.skipped)
+        gradients.mark_applied(outcome.skipped)
+        self._weights.invalidate()
+        return outcome
+
+    def _count_skips(self, outcome: StepOutcome) -> None:
+        if not outcome.skipped:
+            self._consecutive_skips = 0
+            return
+        self._consecutive_skips += 1
+        _logger.warning(
+            "job '%s' skipped step %d: the gradient norm is %s",
+            self._name,
+            outcome.step,
+            outcome.grad_norm,
+        )
+        limit = self._max_consecutive_skips
+        if limit is not None and self._consecutive_skips >= limit:
+            raise Error(
+                f"job '{self._name}' skipped {self._consecutive_skips} steps in a row because "
+                "their gradients overflowed or were NaN. Check the data and the learning rate, "
+                "prefer bfloat16 to float16, or raise max_consecutive_skips="
+            )
+
+    def _catch_up(self) -> None:
+        """Follows a write or restore by someone else. It may run inside any forward or backward."""
+        with self._catch_up_lock:
+            position, state = self._weights.position(), self._native.read_state()
+            if not self._weights.has_accepted(position):
+                self._weights.accept(position)
+                self._buffers.load(state.buffers)
+                if self._optimizer and (self._weights.forward_began or self._gradients.any_sent()):
+                    # Backward may run to its end; optimizer.step() then tells the loop.
+                    self._gradients.abort_reason = (
+                        f"job '{self._name}' was written to or restored after this step's forward "
+                        "pass began; compute job.step again"
+                    )
+                    return
+                self._weights.invalidate()
+            is_rolled_back = (state.step, state.trainer_state) != self._committed
+            if self._optimizer and is_rolled_back and self._gradients.abort_reason is None:
+                self._load_trainer_state(state)
+
+    def _load_trainer_state(self, state: _native.JobState) -> None:
+        last = self._native.last
+        self._trainer_state.load(state, skipped=last is not None and last.skipped)
+        self._committed = (state.step, state.trainer_state)
+
+    def _load_into(
+        self,
+        module: nn.Module,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        assign: bool = False,
+    ) -> Any:
+        """Lets the module load as usual, hooks and checks included, then writes what it copied."""
+        if assign:
+            raise Error(
+                "load_state_dict(assign=True) would replace parameters that live on the paramd "
+                "shards; leave out assign"
+            )
+        self._layout.check_unchanged()
+        self._weights.poll()
+        before = {key: (buffer.clone(), _version(buffer)) for key, buffer in self._buffers.items()}
+        try:
+            with self._weights.staging() as staged:
+                result = load_plainly(module, state_dict, strict)
+            entries = self._layout.entries
+            tensors: list[_TensorData] = [
+                (index, "weight", for_upload(values, entries[index].dtype))
+                for index, values in staged.items()
+            ]
+            buffers = {
+                key: buffer.detach().clone(memory_format=torch.contiguous_format)
+                for key, buffer in self._buffers.items()
+                if key not in before
+                or _version(buffer) != before[key][1]
+                or not same_bits(buffer, before[key][0])
+            }
+            if tensors or buffers:
+                self._write(_native.Contents(tensors, buffers, []))
+        except BaseException:
+            self._buffers.assign({key: values for key, (values, _) in before.items()})
+            raise
+        self._buffers.mark_committed(buffers)
+        return result
+
+    def _write(self, contents: _native.Contents) -> None:
+        self._weights.poll()
+        self._native.write(contents)
+        self._after_own_change()
+
+    def _after_own_change(self) -> None:
+        self._weights.accept(self._weights.position())
+        self._weights.invalidate()
+        self._gradients.mark_overwritten()
+
+    def _warn_of_uncommitted_buffers(self) -> None:
+        self._weights.poll()
+        if self._rank == 0 and (changed := self._buffers.changed()):
+            _logger.warning(
+                "buffer '%s' has changed since the last step, and is saved as it was then; "
+                "job.load_state_dict() commits new values",
+                min(changed),
+            )
+
+
+def _version(buffer: Tensor) -> int:
+    return 0 if buffer.is_inference() else buffer._version
+
+
+def _close_in(pid: int, native: _native.Job) -> None:
+    if os.getpid() == pid:  # A forked child has no connection of its own to close.
+        native.close()

@@ -1,0 +1,226 @@
+"""Decides where each of a model's tensors will live, and refuses a model that cannot be held."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paramd import _native
+from paramd._lazy import LazyTensor
+from paramd._native import Error
+
+TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_STORED_DTYPES = (
+    *TRAINABLE_DTYPES,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """A parameter that goes to the shards."""
+
+    parameter: Tensor
+    names: list[str]
+    dtype: torch.dtype
+    group: int | None  # None means frozen.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def spec(self, unexported: Collection[str]) -> _native.TensorSpec:
+        return _native.TensorSpec(
+            name=self.name,
+            aliases=self.names[1:],
+            unexported_names=[name for name in self.names if name in unexported],
+            shape=self.parameter.shape,
+            dtype=dtype_name(self.dtype),
+            group=self.group,
+        )
+
+
+class Layout:
+    """A model as it was when attached. Creating it changes nothing."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | None, dtype: torch.dtype | None
+    ) -> None:
+        _check_wrappers(model)
+        self.model = model
+        self._parameters = list(model.named_parameters(remove_duplicate=False))
+        state = model.state_dict(keep_vars=True)
+        keys: dict[int, list[str]] = defaultdict(list)
+        for key, value in state.items():
+            keys[id(value)].append(key)
+
+        groups = _groups_by_parameter(model, optimizer)
+        uncast = _parameters_beside_statistics(model)
+        self.entries: list[Entry] = []
+        for name, parameter in model.named_parameters():
+            group = groups.get(id(parameter)) if parameter.requires_grad else None
+            is_cast = parameter.is_floating_point() and id(parameter) not in uncast
+            target = dtype if dtype is not None and is_cast else parameter.dtype
+            if _goes_to_shards(name, parameter, target, is_trained=group is not None):
+                self.entries.append(Entry(parameter, keys[id(parameter)] or [name], target, group))
+        if not self.entries:
+            raise Error("the model has no parameter that the shards can hold")
+        _check_overlaps(model, self.entries)
+
+        # A buffer is known by its key in the state dict, which a hook may have renamed.
+        self._buffer_keys: dict[str, str] = {}
+        for path, module, attribute in _persistent_buffers(model):
+            candidates = keys[id(module._buffers[attribute])]
+            if candidates and path not in candidates:
+                self._buffer_keys[path] = candidates[0]
+
+        names = {name for entry in self.entries for name in entry.names}
+        self.unsaved_names = names - state.keys()
+        stored = names | self.buffers().keys()
+        self.local_keys = [key for key in state if key not in stored]
+
+    def buffers(self) -> dict[str, tuple[nn.Module, str]]:
+        """Where the buffers that the job keeps are now, by key. Some may hold None."""
+        return {
+            self._buffer_keys.get(path, path): (module, attribute)
+            for path, module, attribute in _persistent_buffers(self.model)
+            if (buffer := module._buffers[attribute]) is None or _is_storable(buffer, buffer.dtype)
+        }
+
+    def check_unchanged(self) -> None:
+        """Raises if parameters were added, removed or replaced. Wrapping a module is harmless."""
+        current = self.model.named_parameters(remove_duplicate=False)
+        for before, now in itertools.zip_longest(self._parameters, current):
+            if before is None or now is None or before[1] is not now[1]:
+                is_new = now is not None and all(now[1] is not old for _, old in self._parameters)
+                raise Error(
+                    f"parameter '{(now if is_new else before or now)[0]}' was added, removed or "
+                    "replaced after paramd.attach, so the job no longer matches the model. Resize "
+                    "embeddings, tie weights and add heads or adapters before attaching"
+                )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values` as the client takes them for a tensor of `dtype`. Masters keep full precision."""
+    if isinstance(values, LazyTensor):
+        values = values.clone()
+    if dtype not in TRAINABLE_DTYPES:
+        values = values.to(dtype)
+    elif values.dtype not in TRAINABLE_DTYPES:
+        values = values.float()
+    return values.detach().cpu().to_dense().contiguous()
+
+
+def _check_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        kind = type(module).__name__
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise Error(
+                f"the model is wrapped in {kind}, but paramd averages gradients itself; "
+                "attach the bare model"
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Error(f"the model contains TorchScript ({kind}); attach the eager model")
+
+
+def _groups_by_parameter(model: nn.Module, optimizer: Optimizer | None) -> dict[int, int]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups: dict[int, int] = {}
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise Error(
+                    f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)} "
+                    "that is not a parameter of the model. Build the optimizer after changing the "
+                    "model, and put all that it trains in one module, such as an nn.ModuleDict"
+                )
+            if id(parameter) in groups:
+                raise Error(
+                    f"parameter '{names[id(parameter)]}' is in the optimizer twice; list it once"
+                )
+            groups[id(parameter)] = index
+    return groups
+
+
+def _parameters_beside_statistics(model: nn.Module) -> set[int]:
+    """Batch norm needs its scale and shift in the dtype of its statistics, which are never cast."""
+    return {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
+        for parameter in module.parameters(recurse=False)
+    }
+
+
+def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter, LazyTensor)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and dtype in _STORED_DTYPES
+    )
+
+
+def _goes_to_shards(name: str, parameter: Tensor, dtype: torch.dtype, is_trained: bool) -> bool:
+    if nn.parameter.is_lazy(parameter):
+        raise Error(f"parameter '{name}' has no shape yet; run a forward pass before attaching")
+    if parameter.device.type not in ("cpu", "meta"):
+        raise Error(f"parameter '{name}' is on {parameter.device}; only the CPU is supported")
+    if parameter.is_inference():
+        raise Error(f"parameter '{name}' was made in inference mode; build the model outside it")
+    if not is_trained:
+        return _is_storable(parameter, dtype)
+    if dtype not in TRAINABLE_DTYPES:
+        raise Error(
+            f"parameter '{name}' is {dtype_name(dtype)}, but only float32, bfloat16 and float16 "
+            "can be trained; convert it or freeze it"
+        )
+    if not _is_storable(parameter, dtype):
+        raise Error(
+            f"parameter '{name}' is a {type(parameter).__name__} with layout {parameter.layout}, "
+            "but only a dense nn.Parameter can be trained; freeze it, and it stays in this process"
+        )
+    return True
+
+
+def _check_overlaps(model: nn.Module, entries: list[Entry]) -> None:
+    """Separate tensors that share memory would drift apart on the shards."""
+    tensors = [(entry.name, entry.parameter, True) for entry in entries]
+    tensors += [(name, buffer, False) for name, buffer in model.named_buffers()]
+    spans = []
+    for name, tensor, is_parameter in tensors:
+        has_memory = not isinstance(tensor, LazyTensor) and not tensor.is_meta
+        if has_memory and _is_storable(tensor, tensor.dtype) and tensor.numel() > 0:
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + extent, name, is_parameter))
+    spans.sort(key=lambda span: span[0])
+    for first, second in itertools.pairwise(spans):
+        if second[0] < first[1] and (first[3] or second[3]):
+            raise Error(
+                f"'{first[2]}' and '{second[2]}' are separate tensors that share memory. To tie "
+                "them, use one nn.Parameter in both places; otherwise .clone() one"
+            )
+
+
+def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute in module._buffers:
+            if attribute not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{attribute}" if prefix else attribute, module, attribute

@@ -1,0 +1,149 @@
+"""Makes state_dict() and load_state_dict() work on the modules of an attached model.
+
+The overrides are instance attributes, which copies and pickles of a module leave out.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from paramd._lazy import LazyTensor, Source
+from paramd._weights import weight_of
+
+
+class _PrivateCopy:
+    """A weight's values in this process, made when first needed."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._values: Tensor | None = None
+        self._generation = -1
+
+    def values(self) -> Tensor:
+        if self._values is None or self._generation != self._source.generation:
+            self._values = self._source.read(detached=True).clone()
+            self._generation = self._source.generation
+        return self._values
+
+
+# By the source's id, while a state dict holds them: tied entries must have one address.
+_private_copies: weakref.WeakValueDictionary[int, _PrivateCopy] = weakref.WeakValueDictionary()
+
+
+class StateDictEntry(LazyTensor):
+    """A lazy tensor that also has an address, which serialisers need: that of a private copy.
+
+    Entries that nobody saves, such as an adapter's frozen base, are never fetched.
+    """
+
+    _private_copy: _PrivateCopy
+
+    @classmethod
+    def of(cls, handle: LazyTensor) -> StateDictEntry:
+        with torch._C._DisableTorchDispatch():
+            entry = Tensor._make_subclass(cls, handle)
+        vars(entry).update(vars(handle))
+        source = handle._source
+        entry._private_copy = _private_copies.setdefault(id(source), _PrivateCopy(source))
+        return entry
+
+    def _adopt(self, view: Tensor) -> Self:
+        entry = super()._adopt(view)
+        entry._private_copy = self._private_copy
+        return entry
+
+    def _in_memory(self) -> Tensor:
+        return self.view_into(self._private_copy.values())
+
+    def data_ptr(self) -> int:
+        return self._in_memory().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._in_memory().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._in_memory().__reduce_ex__(protocol)
+
+
+class Loader(Protocol):
+    def __call__(
+        self, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+
+class _Link:
+    """What an attached module knows of its job. It is also the model's forward pre-hook."""
+
+    def __init__(self, load: Loader, poll: Callable[[], None]) -> None:
+        self.load = load
+        self._poll = poll
+
+    @_disable_dynamo
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        self._poll()
+
+    def __reduce__(self) -> Any:
+        # For a class that copies its attributes without asking __getstate__.
+        return _unlinked, ()
+
+
+def _unlinked() -> _Link:
+    return _Link(load_plainly, lambda: None)
+
+
+def load_plainly(
+    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    return type(module).load_state_dict(module, state_dict, *args, **kwargs)
+
+
+def link_modules(model: nn.Module, load: Loader, poll: Callable[[], None] | None) -> None:
+    """Routes load_state_dict() to `load`, and calls any `poll` before each forward pass."""
+    link = _Link(load, poll or (lambda: None))
+    for module in model.modules():
+        if any(weight_of(parameter) for parameter in module.parameters()):
+            vars(module)["_paramd_link"] = link
+            for method in _OVERRIDES:
+                vars(module)[method.__name__] = MethodType(method, module)
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if isinstance(hook, _Link):  # Left by a job that has been closed.
+            del model._forward_pre_hooks[key]
+    if poll is not None:
+        model.register_forward_pre_hook(link, prepend=True)
+
+
+def load_state_dict(
+    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    return vars(module)["_paramd_link"].load(module, state_dict, *args, **kwargs)
+
+
+def _save_to_state_dict(
+    module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    type(module)._save_to_state_dict(module, destination, prefix, keep_vars)
+    if not keep_vars:
+        for name in module._parameters:
+            if isinstance(handle := destination.get(prefix + name), LazyTensor):
+                destination[prefix + name] = StateDictEntry.of(handle)
+
+
+def __getstate__(module: nn.Module) -> dict[str, Any]:
+    state = dict(type(module).__getstate__(module))
+    for name in ("_paramd_link", *(method.__name__ for method in _OVERRIDES)):
+        state.pop(name, None)
+    hooks = state["_forward_pre_hooks"]
+    state["_forward_pre_hooks"] = type(hooks)(
+        (key, hook) for key, hook in hooks.items() if not isinstance(hook, _Link)
+    )
+    return state
+
+
+_OVERRIDES: tuple[Callable[..., Any], ...] = (load_state_dict, _save_to_state_dict, __getstate__)

@@ -1,0 +1,161 @@
+"""This trainer's view of a job's weights: reading them, and noticing when they change."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from paramd import _native
+from paramd._layout import Entry
+from paramd._lazy import LOCAL_GRAD, LazyTensor, user_attributes
+from paramd._native import Error
+
+
+class Weights:
+    """All of a job's parameters. Creating it makes them lazy."""
+
+    def __init__(
+        self,
+        native: _native.Job,
+        job_name: str,
+        entries: list[Entry],
+        *,
+        follows_steps: bool,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when others have changed the job, and must call `accept`.
+
+        With `follows_steps`, for a trainer that takes no part in them, a step counts as a change.
+        """
+        self.native = native
+        self.job_name = job_name
+        self.closed = False
+        self.generation = 0
+        # Whether gradients may yet come from values read since the last change.
+        self.forward_began = False
+        self.staged: dict[int, Tensor] | None = None
+        self._follows_steps = follows_steps
+        self._on_change = on_change
+        self._accepted: object = None
+        self.parameters = [
+            _make_lazy(entry, Weight(self, index, entry.name))
+            for index, entry in enumerate(entries)
+        ]
+        # swap_tensors refuses a tensor with a weak reference. A swap would unhook it silently.
+        self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
+
+    def position(self) -> object:
+        native = self.native
+        return (native.revision, native.step) if self._follows_steps else native.revision
+
+    def accept(self, position: object) -> None:
+        self._accepted = position
+
+    def has_accepted(self, position: object) -> bool:
+        return position == self._accepted
+
+    def poll(self) -> None:
+        if self.position() != self._accepted:
+            self._on_change()
+
+    def invalidate(self) -> None:
+        """Makes graphs built so far fail in backward, as an in-place update does."""
+        self.generation += 1
+        self.forward_began = False
+        torch.autograd.graph.increment_version(self.parameters)
+        torch.clear_autocast_cache()
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[dict[int, Tensor]]:
+        """Collects what is copied into whole parameters, by index, instead of refusing it."""
+        self.staged = {}
+        try:
+            yield self.staged
+        finally:
+            self.staged = None
+
+
+class Weight:
+    """The source of one parameter's values."""
+
+    def __init__(self, weights: Weights, index: int, name: str) -> None:
+        self.weights = weights
+        self.index = index
+        self.name = name
+
+    @property
+    def generation(self) -> int:
+        return self.weights.generation
+
+    def read(self, detached: bool) -> Tensor:
+        weights = self.weights
+        try:
+            weights.poll()
+            if not weights.forward_began and not detached:
+                weights.forward_began = _may_lead_to_gradients()
+            return weights.native.fetch(self.index)
+        except Error as error:
+            if weights.closed:
+                raise Error(
+                    f"cannot read parameter '{self.name}': job '{weights.job_name}' is closed. "
+                    "Take job.state_dict() before closing, or attach again with resume=True"
+                ) from None
+            raise type(error)(f"cannot read parameter '{self.name}': {error}") from None
+
+    def stage(self, values: Tensor) -> bool:
+        if self.weights.staged is None:
+            return False
+        self.weights.staged[self.index] = (
+            values.clone() if isinstance(values, LazyTensor) else values
+        )
+        return True
+
+
+def weight_of(tensor: object) -> Weight | None:
+    source = tensor._source if isinstance(tensor, LazyTensor) else None
+    return source if isinstance(source, Weight) else None
+
+
+def _may_lead_to_gradients() -> bool:
+    if torch.is_grad_enabled():
+        return True
+    # An autograd.Function's forward runs with both modes off; no_grad() leaves forward mode on.
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _make_lazy(entry: Entry, weight: Weight) -> LazyTensor:
+    """Turns the parameter into a handle in place, so that every reference to it stays good.
+
+    torch.utils.swap_tensors does the same, but refuses nn.LSTM's weights and any in a live graph.
+    """
+    parameter: Any = entry.parameter
+    gradient = LOCAL_GRAD.__get__(parameter)
+    other: Any = LazyTensor.create(weight, parameter.shape, entry.dtype)
+    other.requires_grad_(parameter.requires_grad)
+
+    torch._C._swap_tensor_impl(parameter, other)
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__, other.__dict__ = other.__dict__, parameter.__dict__
+    vars(parameter).update(user_attributes(other), _is_param=True)
+
+    # Hooks belong to the Python object; assigning them again connects the new tensor.
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if isinstance(getattr(parameter, hooks), OrderedDict):
+            setattr(parameter, hooks, getattr(parameter, hooks))
+    if gradient is not None and not gradient.is_meta:
+        LOCAL_GRAD.__set__(parameter, gradient.to(entry.dtype))
+
+    def refuse_old_graph(_: Tensor) -> NoReturn:
+        raise Error(
+            f"the forward pass used parameter '{weight.name}' before paramd.attach; run it again"
+        )
+
+    if other.requires_grad:
+        torch.autograd.graph.get_gradient_edge(other).node.register_prehook(refuse_old_graph)
+    return parameter  # type: ignore[no-any-return]

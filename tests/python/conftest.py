@@ -1,0 +1,55 @@
+import contextlib
+import functools
+import itertools
+import os
+
+import pytest
+import torch
+
+import paramd
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# The models are tiny, and trainers share the cores with the daemons.
+torch.set_num_threads(1)
+
+_job_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def cluster_of():
+    """Gives the session's cluster of that many shards."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda shards: stack.enter_context(paramd.LocalCluster(shards)))
+
+
+@pytest.fixture(scope="session")
+def cluster(cluster_of):
+    return cluster_of(2)
+
+
+@pytest.fixture
+def job_name():
+    return f"job-{next(_job_numbers)}"
+
+
+@pytest.fixture
+def attach(cluster, job_name):
+    """paramd.attach, by default to this test's own job. What it returns is closed afterwards."""
+    jobs = []
+
+    def attach(model, optimizer=None, **options):
+        defaults = {"name": job_name, "address": cluster.address, "timeout": 60}
+        jobs.append(paramd.attach(model, optimizer, **defaults | options))
+        return jobs[-1]
+
+    yield attach
+    for job in jobs:
+        job.close()
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    torch.manual_seed(0)
+    for variable in ("RANK", "WORLD_SIZE", "PARAMD_ADDRESS"):
+        monkeypatch.delenv(variable, raising=False)

@@ -1,0 +1,128 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import paramd
+from support import (
+    DEADLINE,
+    adamw,
+    assert_matches,
+    mlp,
+    process_context,
+    train,
+    trainer,
+    wait_until,
+)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_closing_leaves_no_daemon_and_no_temporary_folder():
+    with paramd.LocalCluster(3) as cluster:
+        pids = cluster.pids
+        assert len(pids) == 3
+        assert all(map(is_running, pids))
+        # A terminal signals its foreground process group.
+        assert os.getpgid(0) not in map(os.getpgid, pids)
+    cluster.close()
+    assert not any(map(is_running, pids))
+    assert not cluster.data_dir.exists()
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+def test_killed_shard_is_restarted_and_the_job_returns_to_its_snapshot(attach, shard):
+    reference = mlp()
+    with paramd.LocalCluster(2) as cluster:
+        address, victim = cluster.address, cluster.pids[shard]
+        model, optimizer, job, _ = trainer(attach, reference, adamw, address=address)
+        train(model, optimizer, 2)
+        job.snapshot("safe")
+        train(model, optimizer, range(7, 8))
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: cluster.pids[shard] != victim)
+        with pytest.raises(paramd.Error):
+            train(model, optimizer, 1)
+        job.close()
+
+        cluster.wait_until_ready()
+        assert cluster.address == address
+        model, optimizer, job, _ = trainer(attach, mlp(), adamw, address=address, resume=True)
+        assert job.step == 2
+        train(model, optimizer, range(2, 4))
+        train(reference, adamw(reference), 4)
+        assert_matches(job, reference)
+
+
+def test_daemon_arguments_are_passed_on(attach):
+    with paramd.LocalCluster(1, daemon_args=["--transports", "grpc"]) as cluster:
+        (route,) = attach(mlp(), address=cluster.address).routes
+    assert route.transport == "grpc"
+    assert route.fallback_reason
+
+
+def test_bad_start_gives_the_daemons_reason():
+    children = psutil.Process().children()
+    with pytest.raises(paramd.Error, match="no-such-option"):
+        paramd.LocalCluster(daemon_args=["--no-such-option"])
+    assert psutil.Process().children() == children
+    with pytest.raises(ValueError, match="at least one shard"):
+        paramd.LocalCluster(0)
+
+
+def test_crash_loop_ends_in_an_error(tmp_path):
+    cluster = paramd.LocalCluster(1, tmp_path)
+    shutil.rmtree(tmp_path / "shard-0")
+    (tmp_path / "shard-0").write_text("a file where the folder should be")
+    victim = cluster.pids[0]
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: not is_running(victim))
+    with pytest.raises(paramd.Error, match=r"keeps crashing.*shard-0"):
+        cluster.wait_until_ready()
+    with pytest.raises(paramd.Error, match="keeps crashing"):
+        cluster.close()
+
+
+def own_a_cluster_and_fork(data_dir, connection):
+    cluster = paramd.LocalCluster(2, data_dir)
+    if (worker := os.fork()) == 0:
+        time.sleep(DEADLINE)
+        os._exit(0)
+    connection.send((cluster.pids, worker))
+    signal.pause()
+
+
+def test_daemons_stop_when_their_parent_is_killed_even_if_its_fork_lives(tmp_path):
+    context = process_context()
+    ours, theirs = context.Pipe()
+    parent = context.Process(target=own_a_cluster_and_fork, args=(tmp_path, theirs), daemon=True)
+    parent.start()
+    assert ours.poll(DEADLINE)
+    daemons, worker = ours.recv()
+    parent.kill()
+    try:
+        wait_until(lambda: not any(map(is_running, daemons)))
+    finally:
+        os.kill(worker, signal.SIGKILL)
+        parent.join()
+
+
+def test_minimal_example_learns_and_exits_cleanly():
+    example = Path(__file__).parents[2] / "examples" / "minimal.py"
+    result = subprocess.run(
+        [sys.executable, example], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[-1] < losses[0] / 10

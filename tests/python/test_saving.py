@@ -1,0 +1,319 @@
+"""State dicts, writes, snapshots and resuming."""
+
+import copy
+import logging
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch.optim import lr_scheduler
+
+import paramd
+from support import (
+    adamw,
+    assert_close,
+    assert_equal,
+    assert_matches,
+    batch,
+    batch_norm_net,
+    in_threads,
+    loss_of,
+    mlp,
+    sgd,
+    train,
+    train_together,
+    trainer,
+    trainers,
+    wide_mlp,
+)
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def test_state_dict_is_a_plain_copy(attach):
+    reference = batch_norm_net()
+    model, optimizer, job, _ = trainer(attach, reference)
+    state = job.state_dict()
+    train(model, optimizer, 1)
+    assert list(state) == list(reference.state_dict())
+    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert_equal(state, reference.state_dict())
+
+
+def test_state_dict_is_of_one_step_while_others_train(attach):
+    def counters():
+        return torch.nn.ParameterList(torch.zeros(300_000) for _ in range(4))
+
+    model, optimizer, _, _ = trainer(attach, counters(), lambda model: sgd(model, lr=1))
+    reader = attach(counters())
+
+    def count():
+        for _ in range(30):
+            sum(-parameter.sum() for parameter in model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def watch():
+        for _ in range(15):
+            values = torch.cat(list(reader.state_dict().values()))
+            assert values.min() == values.max()
+
+    in_threads(lambda task: task(), [count, watch])
+
+
+def test_read_only_model_follows_the_job(attach):
+    model, optimizer, _, _ = trainer(attach, batch_norm_net())
+    reader = batch_norm_net().eval()
+    reader_job = attach(reader)
+    loss_of(reader, batch(0))
+    train(model, optimizer, 2)
+    reader_job.state_dict()  # Waits for the job, so the reader has heard of the steps.
+    assert_equal(loss_of(reader, batch(0)), loss_of(model.eval(), batch(0)))
+
+
+@pytest.mark.parametrize("transport", ["grpc", "shm"])
+@pytest.mark.parametrize("writers", [1, 2])
+def test_write_reaches_every_trainer_with_its_buffers(attach, writers, transport):
+    reference = batch_norm_net()
+    train(reference, sgd(reference), 2)
+    team = trainers(attach, batch_norm_net(), transport=transport)
+    train_together(team, 1)
+    for each in team[:writers]:
+        each.model.load_state_dict(reference.state_dict())
+    for each in team:
+        assert_equal(loss_of(each.model.eval(), batch(0)), loss_of(reference.eval(), batch(0)))
+    train_together(team, 1)
+    train(reference, sgd(reference), 1)
+    assert_matches(team[1].job, reference)
+
+
+def test_partial_writes_leave_the_rest(attach):
+    reference, other = mlp(), mlp()
+    model, _, job, _ = trainer(attach, reference)
+    result = job.load_state_dict({"0.bias": other[0].bias, "stray": torch.ones(1)}, strict=False)
+    assert result.unexpected_keys == ["stray"]
+    assert "0.weight" in result.missing_keys
+    model[2].load_state_dict(other[2].state_dict())
+    assert_equal(job.state_dict(), other.state_dict() | {"0.weight": reference[0].weight})
+
+
+def test_write_of_float32_values_keeps_them_as_masters(attach):
+    other = mlp()
+    job = trainer(attach, mlp(), dtype=torch.bfloat16).job
+    job.load_state_dict(other.state_dict())
+    assert_equal(job.state_dict(masters=True), other.state_dict())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda state: state.pop("2.bias"), lambda state: state.update({"2.bias": torch.ones(5)})],
+)
+def test_bad_write_names_the_key_and_changes_nothing(attach, damage):
+    reference, other = batch_norm_net(), batch_norm_net()
+    train(other, sgd(other), 1)
+    model, _, job, _ = trainer(attach, reference)
+    state = other.state_dict()
+    damage(state)
+    with pytest.raises(RuntimeError, match=r"2\.bias"):
+        job.load_state_dict(state)
+    with pytest.raises(paramd.Error, match="assign"):
+        model.load_state_dict(other.state_dict(), assign=True)
+    assert_equal(job.state_dict(), reference.state_dict())
+    assert_equal(copy.deepcopy(model.state_dict()), reference.state_dict())
+
+
+def test_moving_average_and_a_write_in_mid_run(attach):
+    def run(model, optimizer):
+        average = copy.deepcopy(model)
+        for step in range(4):
+            if step == 2:
+                model.load_state_dict({"0.bias": torch.ones(16)}, strict=False)
+                optimizer.param_groups[0]["lr"] = 0
+            train(model, optimizer, range(step, step + 1))
+            for mean, live in zip(average.parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(live.data, 0.1)
+        return average.state_dict()
+
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+    assert_close(run(model, optimizer), run(reference, sgd(reference)))
+    assert_equal(job.state_dict()["0.bias"], torch.ones(16))
+
+
+@pytest.mark.parametrize("transport", ["grpc", "shm"])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_best_model_comes_back_with_no_stale_copy(attach, tmp_path, transport, weights_only):
+    reference = batch_norm_net()
+    model, optimizer, job, _ = trainer(attach, reference, adamw, transport=transport)
+    for step in range(3):
+        train(model, optimizer, range(step, step + 1))
+        assert job.snapshot(f"after-{step + 1}")[:2] == (f"after-{step + 1}", step + 1)
+    loss_of(model, batch(0))
+
+    assert job.restore("after-1", weights_only=weights_only).step == 1
+    job.export(tmp_path)
+    train(reference, adamw(reference), 1)
+    assert_close(loss_of(model.eval(), batch(0)), loss_of(reference.eval(), batch(0)))
+    assert_close(
+        safetensors.torch.load_file(tmp_path / "model.safetensors"), reference.state_dict()
+    )
+    assert job.step == optimizer.state_dict()["state"][0]["step"] == (3 if weights_only else 1)
+
+
+def test_missing_snapshot_is_named_and_training_goes_on(attach):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    loss_of(model, batch(0)).backward()
+    with pytest.raises(paramd.Error, match="nowhere"):
+        job.restore("nowhere")
+    optimizer.step()
+    assert job.step == 1
+
+
+def test_export_converts_the_dtype(attach, tmp_path):
+    reference = mlp()
+    job = trainer(attach, reference, dtype=torch.bfloat16).job
+    for dtype in (torch.float32, torch.float16):
+        job.export(tmp_path / str(dtype), dtype=dtype)
+        exported = safetensors.torch.load_file(tmp_path / str(dtype) / "model.safetensors")
+        assert_equal(exported, copy.deepcopy(reference).to(dtype).state_dict())
+
+
+def test_saving_warns_of_buffers_changed_outside_a_step(attach, caplog):
+    model, _, job, _ = trainer(attach, batch_norm_net())
+    model[1].running_mean.data.add_(1)
+    with caplog.at_level(logging.WARNING, "paramd"):
+        job.snapshot("early")
+    assert "1.running_mean" in caplog.text
+
+
+def test_resume_on_other_numbers_of_trainers_and_shards(attach, tmp_path):
+    reference = wide_mlp()
+    plain = adamw(reference, lr=1e-3)
+    for step, world_size, shards in [(0, 2, 2), (3, 3, 1), (6, 1, 3)]:
+        with paramd.LocalCluster(shards, tmp_path) as cluster:
+            model = reference if step == 0 else wide_mlp()
+            team = trainers(
+                attach,
+                model,
+                lambda model: adamw(model, lr=1e-3),
+                world_size,
+                address=cluster.address,
+                resume=True,
+            )
+            assert team[-1].job.step == step
+            train_together(team, range(step, step + 3))
+            train(reference, plain, range(step, step + 3))
+            actual = team[0].job.state_dict(), team[0].optimizer.state_dict()["state"]
+            expected = reference.state_dict(), plain.state_dict()["state"]
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+            for each in team:
+                each.job.close()
+
+
+SCHEDULES = {
+    "warm-up": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda i: min(1, (i + 1) / 6)),
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10),
+    "milestones": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [2, 4, 7], 0.5),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.2, total_steps=11),
+    "sequential": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.ExponentialLR(optimizer, 0.8)],
+        [4],
+    ),
+}
+
+
+def scheduled(model, schedule="cosine"):
+    model = copy.deepcopy(model)
+    optimizer = sgd(model, momentum=0.9)
+    return model, optimizer, SCHEDULES[schedule](optimizer)
+
+
+@pytest.mark.parametrize("was_stateful", [True, False])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_schedule_goes_on_after_a_resume(attach, schedule, was_stateful):
+    reference, plain, plain_scheduler = scheduled(mlp(), schedule)
+    model, optimizer, scheduler = scheduled(reference, schedule)
+    with attach(model, optimizer, stateful={"scheduler": scheduler} if was_stateful else None):
+        train(model, optimizer, 4, scheduler=scheduler)
+
+    model, optimizer, scheduler = scheduled(mlp(), schedule)
+    job = attach(model, optimizer, stateful={"scheduler": scheduler}, resume=True)
+    assert scheduler.last_epoch == job.step == 4
+    train(model, optimizer, range(4, 10), scheduler=scheduler)
+    train(reference, plain, 10, scheduler=plain_scheduler)
+    assert_matches(job, reference)
+
+
+def test_scheduler_that_steps_by_the_epoch_is_not_advanced_on_resume(attach):
+    model, optimizer, scheduler = scheduled(mlp())
+    with attach(model, optimizer, stateful={"scheduler": scheduler}):
+        train(model, optimizer, 3)
+        scheduler.step()
+        train(model, optimizer, 1)
+    model, resumed_optimizer, resumed = scheduled(mlp())
+    attach(model, resumed_optimizer, stateful={"scheduler": resumed}, resume=True)
+    assert resumed.last_epoch == 1
+    assert resumed_optimizer.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("snapshot_step", [0, 2])
+@pytest.mark.parametrize("restorers", [1, 2])
+def test_restore_takes_every_ranks_scheduler_back(attach, restorers, snapshot_step):
+    reference, plain, plain_scheduler = scheduled(mlp())
+    team = [scheduled(reference) for _ in range(2)]
+    jobs = [
+        attach(model, optimizer, rank=rank, world_size=2, stateful={"scheduler": scheduler})
+        for rank, (model, optimizer, scheduler) in enumerate(team)
+    ]
+
+    def run(steps):
+        in_threads(
+            lambda rank: train(*team[rank][:2], steps, rank, 2, scheduler=team[rank][2]), [0, 1]
+        )
+
+    run(snapshot_step)
+    jobs[0].snapshot("early")
+    run(range(20, 23))
+    for job in jobs[:restorers]:
+        job.restore("early")
+    run(range(snapshot_step, 6))
+    train(reference, plain, 6, scheduler=plain_scheduler)
+    assert_matches(jobs[1], reference)
+
+
+def test_each_rank_gets_its_own_state_back_and_new_ranks_get_rank_zeros(attach):
+    def start(values):
+        holders = [Holder(value) for value in values]
+        team = []
+        for rank, holder in enumerate(holders):
+            model = mlp()
+            optimizer = sgd(model)
+            options = {"rank": rank, "world_size": len(values), "stateful": {"loader": holder}}
+            team.append((optimizer, attach(model, optimizer, resume=True, **options)))
+        in_threads(lambda each: (each[0].step(), each[1].close()), team)
+        return [holder.value for holder in holders]
+
+    start(["first", "second"])
+    assert start([None] * 3) == ["first", "second", "first"]
+
+
+def test_state_that_needs_code_to_load_is_refused(attach):
+    holder = Holder(np.zeros(3))
+    with pytest.raises(paramd.Error, match=r"stateful\['loader'\].*without running code"):
+        trainer(attach, mlp(), stateful={"loader": holder})
+    holder.value = 0
+    optimizer = trainer(attach, mlp(), stateful={"loader": holder}).optimizer
+    holder.value = lambda: 0
+    with pytest.raises(paramd.Error, match=r"stateful\['loader'\]"):
+        optimizer.step()
