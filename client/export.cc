@@ -175,6 +175,7 @@ std::string IndexOf(const std::vector<std::span<Entry>>& files) {
 // The job is held.
 absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& folder,
                           ExportResult& result) {
+  const std::uint64_t revision = job.revision();
   ASSIGN_OR_RETURN(const v1::JobState state, job.ReadState());
   ASSIGN_OR_RETURN(std::vector<Entry> entries, ListEntries(job.spec(), state, options.dtype));
   const std::vector<std::span<Entry>> files =
@@ -182,6 +183,10 @@ absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& 
   WeightWriter writer(job, options, entries);
   for (std::size_t i = 0; i < files.size(); ++i) {
     RETURN_IF_ERROR(writer.WriteFile(folder.Stage(WeightFileName(i, files.size())), files[i]));
+  }
+  // A hold cannot keep a job from going back to its head when a shard is lost.
+  if (job.revision() != revision || job.step() != state.step()) {
+    return Aborted("job ", Quoted(job.name()), " changed during the export; export it again");
   }
   result.step = state.step();
   result.bytes = writer.total_bytes();
