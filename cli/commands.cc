@@ -7,7 +7,6 @@
 #include "cli/terminal.h"
 #include "client/admin.h"
 #include "client/job.h"
-#include "core/spec.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -18,14 +17,6 @@ using client::Admin;
 
 absl::StatusOr<Admin> Connect(const Arguments& arguments) {
   return Admin::Connect(arguments.address, arguments.patience);
-}
-
-// Checks the names first: Protobuf would log about text that is not UTF-8, and the coordinator
-// could not say what was wrong.
-absl::StatusOr<Admin> ConnectForJob(const Arguments& arguments) {
-  RETURN_IF_ERROR(ValidateName("job", arguments.job));
-  if (!arguments.snapshot.empty()) RETURN_IF_ERROR(ValidateName("snapshot", arguments.snapshot));
-  return Connect(arguments);
 }
 
 std::string Answer(const Arguments& arguments, const Json& json, const std::string& text) {
@@ -56,40 +47,40 @@ absl::StatusOr<std::string> ListJobs(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> ShowHistory(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::History history, admin.GetHistory(arguments.job));
   return Answer(arguments, ToJson(history), HistoryReport(history));
 }
 
 absl::StatusOr<std::string> DeleteJob(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   RETURN_IF_ERROR(admin.DeleteJob(arguments.job));
   return Answer(arguments, {{"deleted", arguments.job}},
                 absl::StrCat("Deleted job ", Quoted(arguments.job), " and its snapshots.\n"));
 }
 
 absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
                    admin.CreateSnapshot(arguments.job, arguments.snapshot, !arguments.background));
   return SnapshotAnswer(arguments, arguments.background ? "Started" : "Created", info);
 }
 
 absl::StatusOr<std::string> ListSnapshots(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::SnapshotList list, admin.ListSnapshots(arguments.job));
   return Answer(arguments, ToJson(list), SnapshotsReport(list));
 }
 
 absl::StatusOr<std::string> VerifySnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
                    admin.VerifySnapshot(arguments.job, arguments.snapshot));
   return SnapshotAnswer(arguments, "Verified", info);
 }
 
 absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(
       const v1::SnapshotInfo info,
       admin.RestoreSnapshot(arguments.job, arguments.snapshot, arguments.weights_only));
@@ -98,7 +89,7 @@ absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectForJob(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   RETURN_IF_ERROR(admin.DeleteSnapshot(arguments.job, arguments.snapshot));
   return Answer(arguments, {{"deleted", arguments.snapshot}},
                 absl::StrCat("Deleted snapshot ", Quoted(arguments.snapshot), " of job ",
@@ -106,7 +97,6 @@ absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
-  RETURN_IF_ERROR(ValidateName("job", arguments.job));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<client::Job> job,
       client::Job::Open(

@@ -172,6 +172,7 @@ class Parser {
     app.add_option("--max-file-size", arguments_.export_options.max_file_bytes,
                    "Split above this, such as 500MB or 2GiB (default: 5GB)")
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check([](const std::string& bytes) { return bytes == "0" ? "it must not be 0" : ""; })
         ->type_name("SIZE");
     app.footer(
         "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
