@@ -32,14 +32,25 @@ class Admin {
                                                    bool weights_only = false) const;
   absl::Status DeleteSnapshot(const std::string& job, const std::string& name) const;
 
+  // What the job is waiting for, in words. Answers within seconds, whatever state the cluster is
+  // in.
+  std::string DescribeWait(const std::string& job) const;
+
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
  private:
   Admin(std::shared_ptr<grpc::Channel> channel, Patience patience)
       : channel_(std::move(channel)), patience_(std::move(patience)) {}
 
+  template <typename Response, typename Method, typename Request>
+  absl::StatusOr<Response> Call(Method method, const Request& request,
+                                const std::string& job) const;
+
   std::shared_ptr<grpc::Channel> channel_;
   Patience patience_;
 };
+
+// Words gRPC's UNIMPLEMENTED for a user who gave the wrong address. Other statuses pass.
+absl::Status ExplainIfNoCoordinator(const absl::Status& status);
 
 }  // namespace paramd::client

@@ -77,9 +77,9 @@ struct Traffic {
   std::uint64_t mapped_reads = 0;
 };
 
-// Fetch, Scatter and the accessors may be called from any threads at once; the other calls must
-// not overlap them or each other. A `stream` is the one whose work produces or consumes the
-// memory; null means that the memory is ready. In a forked child every call fails.
+// Fetch, Scatter, ReadState and the accessors may be called from any threads at once; the other
+// calls must not overlap them or each other. A `stream` is the one whose work produces or consumes
+// the memory; null means that the memory is ready. In a forked child every call fails.
 class Job {
  public:
   // Joins the job, or creates it from `initial`, which then needs every tensor's weight. If others
@@ -107,6 +107,10 @@ class Job {
   // must do the same, or its Step fails.
   absl::Status Discard();
 
+  // Drops them on this rank's own account, as an ABORTED Step does. If the shards still hold any,
+  // the attempt is void for all.
+  absl::Status Abandon();
+
   // Finishes this slot and waits for the step. ABORTED means that nothing was applied and that the
   // gradients are gone: compute step() again. After an interrupt or a timeout the slot stays
   // finished, and another call goes on waiting.
@@ -126,12 +130,15 @@ class Job {
   // nothing, so all ranks may make the same call.
   absl::Status Write(const Contents& contents);
 
+  // As Admin's CreateSnapshot and RestoreSnapshot, for this job.
+  absl::StatusOr<v1::SnapshotInfo> Snapshot(const std::string& snapshot, bool wait = true);
+  absl::StatusOr<v1::SnapshotInfo> Restore(const std::string& snapshot, bool weights_only = false);
+
   // Detaches, and deletes nothing. Later calls fail.
   void Close();
 
   const std::string& name() const;
   const v1::JobSpec& spec() const;  // The job's own.
-  const Admin& admin() const;       // For snapshots.
   bool created() const;             // This trainer's `initial` was used.
   std::uint64_t step() const;       // Finished steps, skipped ones too.
   std::optional<v1::StepOutcome> last() const;

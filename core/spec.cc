@@ -85,7 +85,7 @@ absl::Status ValidateName(const std::string& kind, const std::string& name) {
   return ValidateText(kind, name, kMaxNameBytes);
 }
 
-absl::StatusOr<std::uint64_t> CountElements(std::span<const std::int64_t> shape) {
+absl::StatusOr<std::uint64_t> CountElements(absl::Span<const std::int64_t> shape) {
   if (shape.size() > kMaxDimensions) {
     return InvalidArgument("it has more than ", kMaxDimensions, " dimensions");
   }
@@ -96,6 +96,16 @@ absl::StatusOr<std::uint64_t> CountElements(std::span<const std::int64_t> shape)
     }
   }
   return count;
+}
+
+absl::Status ValidateRank(std::uint32_t rank, std::uint32_t world_size) {
+  if (world_size == 0 || world_size > kMaxSlots) {
+    return InvalidArgument("world_size is ", world_size, ", but must be 1 to ", kMaxSlots);
+  }
+  if (rank >= world_size) {
+    return InvalidArgument("rank is ", rank, ", but must be below world_size, ", world_size);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ValidateSpec(const v1::JobSpec& spec) {
@@ -220,6 +230,14 @@ absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Pa
   }
   return InvalidArgument(Quoted(tensor.name()), " has no ",
                          v1::Part_IsValid(part) ? v1::Part_Name(part) : "such part");
+}
+
+absl::Status CheckConvertible(const v1::TensorSpec& tensor, v1::DType dtype) {
+  if (dtype == tensor.dtype() || (FloatTypeOf(dtype) && FloatTypeOf(tensor.dtype()))) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(Quoted(tensor.name()), " is ", DTypeName(tensor.dtype()),
+                         ", and cannot take values of ", DTypeName(dtype));
 }
 
 }  // namespace paramd

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "paramd/v1/job.pb.h"
 
 namespace paramd {
@@ -18,8 +18,9 @@ using TensorId = std::uint32_t;
 absl::Status ValidateName(const std::string& kind, const std::string& name);
 
 // The number of elements, or an error for a negative or absurd shape.
-absl::StatusOr<std::uint64_t> CountElements(std::span<const std::int64_t> shape);
+absl::StatusOr<std::uint64_t> CountElements(absl::Span<const std::int64_t> shape);
 
+absl::Status ValidateRank(std::uint32_t rank, std::uint32_t world_size);
 absl::Status ValidateSpec(const v1::JobSpec& spec);
 absl::Status ValidateGroups(const v1::JobSpec& spec,
                             const google::protobuf::RepeatedPtrField<v1::Group>& groups);
@@ -46,5 +47,8 @@ int MomentCount(v1::Optimizer optimizer);
 
 // The dtype in which shards keep `part` of the tensor, or an error if they do not keep it.
 absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part);
+
+// Whether values of `dtype` can be written to the tensor.
+absl::Status CheckConvertible(const v1::TensorSpec& tensor, v1::DType dtype);
 
 }  // namespace paramd

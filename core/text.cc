@@ -45,7 +45,7 @@ std::string FormatBytes(std::uint64_t bytes) {
   return absl::StrFormat("%.1f %s", value, kUnits.at(unit));
 }
 
-std::string FormatShape(std::span<const std::int64_t> shape) {
+std::string FormatShape(absl::Span<const std::int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
+
+#include "absl/types/span.h"
 
 namespace paramd {
 
@@ -20,7 +21,7 @@ bool IsUtf8(const std::string& text);
 std::string FormatBytes(std::uint64_t bytes);
 
 // "[3, 5]".
-std::string FormatShape(std::span<const std::int64_t> shape);
+std::string FormatShape(absl::Span<const std::int64_t> shape);
 
 // A random 64-bit number as 16 hexadecimal digits.
 std::string RandomHex();

@@ -1,0 +1,2 @@
+add_executable(linear_regression linear_regression.cc)
+target_link_libraries(linear_regression PRIVATE paramd::client)

@@ -11,3 +11,15 @@ add_library(paramd_proto STATIC ${messages})
 add_library(paramd::proto ALIAS paramd_proto)
 target_include_directories(paramd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(paramd_proto PUBLIC protobuf::libprotobuf)
+
+# The data plane has no generated service: transport/grpc/frame.h encodes its frames.
+set(service ${CMAKE_CURRENT_SOURCE_DIR}/paramd/v1/coordinator.proto)
+add_custom_command(
+  OUTPUT paramd/v1/coordinator.grpc.pb.cc
+  COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=.
+          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${service}
+  DEPENDS ${service})
+
+add_library(paramd_service STATIC paramd/v1/coordinator.grpc.pb.cc)
+add_library(paramd::service ALIAS paramd_service)
+target_link_libraries(paramd_service PUBLIC paramd::proto PkgConfig::GRPC)

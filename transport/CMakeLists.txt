@@ -1,0 +1,1 @@
+paramd_library(transport DIRECTORIES . grpc shm LINK paramd::core PkgConfig::GRPC)

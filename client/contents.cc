@@ -1,0 +1,85 @@
+#include "client/contents.h"
+
+#include <xxhash.h>
+
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::client {
+namespace {
+
+std::string Hash(const void* data, std::size_t size) {
+  const XXH128_hash_t hash = XXH3_128bits(data, size);
+  return absl::StrCat(absl::Hex(hash.high64, absl::kZeroPad16),
+                      absl::Hex(hash.low64, absl::kZeroPad16));
+}
+
+bool IsValue(v1::Part part) { return part == v1::WEIGHT || part == v1::MASTER; }
+
+}  // namespace
+
+absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data) {
+  RETURN_IF_ERROR(PartDType(spec, data.tensor, data.part).status());
+  const v1::TensorSpec& tensor = TensorOf(spec, data.tensor);
+  RETURN_IF_ERROR(CheckConvertible(tensor, data.dtype));
+  const std::uint64_t bytes = ElementCount(tensor) * SizeOf(data.dtype);
+  if (data.memory.view.size() != bytes) {
+    return InvalidArgument(Quoted(tensor.name()), " is ", FormatShape(tensor.shape()), ", or ",
+                           bytes, " bytes of ", DTypeName(data.dtype),
+                           ", but the memory given has ", data.memory.view.size());
+  }
+  if (!data.memory.view.on_host()) {
+    return InvalidArgument("the memory for ", Quoted(tensor.name()), " is not the host's");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents) {
+  std::set<std::pair<TensorId, v1::Part>> seen;
+  for (const TensorData& data : contents.tensors) {
+    RETURN_IF_ERROR(ValidateData(spec, data));
+    if (!seen.emplace(data.tensor, IsValue(data.part) ? v1::MASTER : data.part).second) {
+      return InvalidArgument(Quoted(TensorOf(spec, data.tensor).name()), " is given twice");
+    }
+  }
+  if (!contents.tensor_steps.empty() &&
+      std::cmp_not_equal(contents.tensor_steps.size(), spec.tensors_size())) {
+    return InvalidArgument("there are ", contents.tensor_steps.size(), " step counts for ",
+                           spec.tensors_size(), " tensors");
+  }
+  return ValidateBuffers({contents.buffers.begin(), contents.buffers.end()});
+}
+
+absl::Status CheckComplete(const v1::JobSpec& spec, const Contents& contents) {
+  std::vector<bool> given(spec.tensors().size());
+  for (const TensorData& data : contents.tensors) {
+    if (IsValue(data.part)) given[data.tensor] = true;
+  }
+  for (TensorId tensor = 0; tensor < given.size(); ++tensor) {
+    if (!given[tensor]) {
+      return InvalidArgument("the job does not exist yet, and there is no value for ",
+                             Quoted(TensorOf(spec, tensor).name()), " to create it with");
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string Fingerprint(const Contents& contents) {
+  std::string digest = absl::StrJoin(contents.tensor_steps, ",");
+  for (const TensorData& data : contents.tensors) {
+    const std::span<const std::byte> bytes = data.memory.view.HostBytes();
+    absl::StrAppend(&digest, ";", data.tensor, ",", data.part, ",", data.dtype, ",",
+                    Hash(bytes.data(), bytes.size()));
+  }
+  for (const v1::ModelBuffer& buffer : contents.buffers) {
+    const std::string bytes = buffer.SerializeAsString();
+    absl::StrAppend(&digest, ";", Hash(bytes.data(), bytes.size()));
+  }
+  return Hash(digest.data(), digest.size());
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,21 @@
+// Checks on the memory that a caller hands over, made before anything is sent.
+#pragma once
+
+#include <string>
+
+#include "client/job.h"
+
+namespace paramd::client {
+
+// The tensor has that part, and the memory has its size in `data.dtype`.
+absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data);
+
+absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents);
+
+// Names a tensor that `contents` has no weight for.
+absl::Status CheckComplete(const v1::JobSpec& spec, const Contents& contents);
+
+// Equal for equal contents.
+std::string Fingerprint(const Contents& contents);
+
+}  // namespace paramd::client

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "client/job.h"
+#include "client/waiter.h"
+#include "core/mutex.h"
+#include "core/placement.h"
+#include "transport/link.h"
+
+namespace paramd::client {
+
+// Turns requests for whole tensors into requests for pieces, one for each shard involved. Takes
+// valid tensors, and memory of the right size. Thread-safe.
+class Router {
+ public:
+  static absl::StatusOr<std::unique_ptr<Router>> Connect(const v1::JobSpec& spec,
+                                                         const std::vector<std::string>& addresses,
+                                                         const v1::Stamp& stamp,
+                                                         const std::string& transport,
+                                                         const Waiter& waiter);
+
+  Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
+  Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);
+
+  // Adds how many chunks go to each shard to `chunk_counts`.
+  Pending Scatter(const v1::Stamp& stamp, std::uint32_t slot, std::span<const TensorData> gradients,
+                  const Event& ready, std::span<std::uint64_t> chunk_counts);
+
+  // Succeeds if the tensor is at the stamp's version on every shard, and has not moved past it.
+  Pending Confirm(const v1::Stamp& stamp, TensorId tensor);
+  // Only waits for it to get there, which mostly needs no message.
+  Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor);
+
+  // The shards' own copy of the weight as one range of addresses, if all of it can be mapped.
+  std::optional<Buffer> Mapped(TensorId tensor);
+
+  std::size_t shard_count() const { return links_.size(); }
+  std::vector<v1::Route> routes() const;
+
+ private:
+  Router(const v1::JobSpec& spec, std::uint32_t shard_count);
+
+  // Calls `send` for each shard, and each part, that `tensors` have pieces for.
+  template <typename Send>
+  Pending ForEachShard(std::span<const TensorData> tensors, const Send& send);
+
+  std::optional<Buffer> Map(TensorId tensor) const;
+
+  const v1::JobSpec& spec_;
+  const Placement placement_;
+  std::vector<std::unique_ptr<transport::Link>> links_;
+
+  Mutex mutex_;
+  std::map<TensorId, std::optional<Buffer>> mappings_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace paramd::client

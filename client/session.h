@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "client/admin.h"
+#include "client/waiter.h"
+#include "core/mutex.h"
+#include "paramd/v1/session.pb.h"
+
+namespace paramd::client {
+
+using JobView = std::shared_ptr<const v1::JobView>;
+
+// The trainer's stream to the coordinator, and the latest view of the job that came down it.
+// Thread-safe.
+class Session {
+ public:
+  Session(const Admin& coordinator, Waiter waiter);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  // Waits for the reply. An error reply is returned as a status.
+  absl::StatusOr<v1::CoordinatorMessage> Call(v1::TrainerMessage request);
+  void Send(const v1::TrainerMessage& message);
+
+  // Says goodbye, briefly, and fails every call from now on with `reason`.
+  void Detach(bool in_mid_step, const absl::Status& reason);
+
+  // The latest view, even of a session that is over.
+  JobView view() const;
+
+  // The first view under which weights can be used, and whose serial is above `newer_than`.
+  absl::StatusOr<JobView> AwaitUsable(std::uint64_t newer_than = 0);
+
+  // The coordinator knows better than a link why a shard went away. Other statuses pass.
+  absl::Status Explain(const absl::Status& status);
+
+  const Waiter& waiter() const { return waiter_; }
+
+ private:
+  class Wire;
+
+  struct OpenCall {
+    transport::Completion done{1};
+    std::shared_ptr<v1::CoordinatorMessage> reply = std::make_shared<v1::CoordinatorMessage>();
+  };
+
+  OpenCall Start(v1::TrainerMessage request);
+  void Receive(v1::CoordinatorMessage message);
+  void End(const absl::Status& reason);
+
+  const Waiter waiter_;
+
+  mutable Mutex mutex_;
+  CondVar changed_;
+  JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  std::uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::uint64_t, OpenCall> calls_ ABSL_GUARDED_BY(mutex_);
+
+  std::unique_ptr<Wire> wire_;
+  std::thread reader_;
+};
+
+}  // namespace paramd::client

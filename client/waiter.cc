@@ -1,0 +1,39 @@
+#include "client/waiter.h"
+
+#include "core/status.h"
+
+namespace paramd::client {
+
+using namespace std::chrono_literals;
+
+absl::Status Waiter::Wait(const Poll& poll) const {
+  const auto start = std::chrono::steady_clock::now();
+  for (std::chrono::seconds next_notice = 30s;;) {
+    if (std::optional<absl::Status> outcome = poll(50ms)) return *std::move(outcome);
+    if (patience_.interrupt) RETURN_IF_ERROR(patience_.interrupt());
+    const auto waited = std::chrono::steady_clock::now() - start;
+    const auto seconds = std::chrono::round<std::chrono::seconds>(waited).count();
+    if (waited >= patience_.timeout) {
+      return DeadlineExceeded("gave up after ", seconds, " s: ", blocker_());
+    }
+    if (waited >= next_notice) {
+      Notice(absl::StrCat("still waiting after ", seconds, " s: ", blocker_()));
+      next_notice *= 2;
+    }
+  }
+}
+
+absl::Status Waiter::Wait(const transport::Completion& completion) const {
+  return Wait([&](std::chrono::milliseconds longest) { return completion.Poll(longest); });
+}
+
+absl::Status Waiter::Wait(const Pending& pending) const {
+  for (const transport::Completion& completion : pending) RETURN_IF_ERROR(Wait(completion));
+  return absl::OkStatus();
+}
+
+void Waiter::Notice(const std::string& message) const {
+  if (patience_.notice) patience_.notice(message);
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/patience.h"
+#include "transport/completion.h"
+
+namespace paramd::client {
+
+// Work that is done when all of these are.
+using Pending = std::vector<transport::Completion>;
+
+// Waits as a Patience says: interruptibly, for a bounded time, and not in silence. Thread-safe.
+class Waiter {
+ public:
+  // Waits for at most the given time, and returns the outcome if there is one by then.
+  using Poll = std::function<std::optional<absl::Status>(std::chrono::milliseconds)>;
+
+  // `blocker` is asked whom a long wait is for.
+  Waiter(Patience patience, std::function<std::string()> blocker)
+      : patience_(std::move(patience)), blocker_(std::move(blocker)) {}
+
+  absl::Status Wait(const Poll& poll) const;
+  absl::Status Wait(const transport::Completion& completion) const;
+  absl::Status Wait(const Pending& pending) const;
+
+  void Notice(const std::string& message) const;
+
+ private:
+  Patience patience_;
+  std::function<std::string()> blocker_;
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,89 @@
+// Where tensors live and kernels run. Streams are asynchronous on every device, the host too, so
+// code that forgets to wait fails without a GPU.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/view.h"
+#include "kernels/optimizer.h"
+
+namespace paramd {
+
+// A point in a stream. Copyable and thread-safe; the default one has been reached.
+class Event {
+ public:
+  class State {
+   public:
+    virtual ~State() = default;
+    virtual bool Reached() = 0;
+    virtual void Wait() = 0;
+  };
+
+  Event() = default;
+  explicit Event(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  bool Reached() const { return !state_ || state_->Reached(); }
+  void Wait() const {
+    if (state_) state_->Wait();
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+// Runs work in the order given. Calls return at once, and the work is only sure to have run when
+// a later event has been waited for; its memory must live until then. Thread-safe.
+class Stream {
+ public:
+  // Finishes the queued work.
+  virtual ~Stream() = default;
+
+  // The views have equal sizes, and either may be the host's.
+  virtual void Copy(View to, View from) = 0;
+
+  virtual void Convert(std::vector<kernels::ConvertSegment> segments) = 0;
+  virtual void Accumulate(std::vector<kernels::AccumulateSegment> segments) = 0;
+  virtual void Update(std::vector<kernels::UpdateSegment> segments) = 0;
+  // Writes one double to `result`, which is host memory.
+  virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace,
+                          View result) = 0;
+
+  // Later work starts only once `event`, of any stream, is reached.
+  virtual void WaitFor(Event event) = 0;
+  // Keeps `owner` until the work queued so far has run.
+  virtual void Retain(Owner owner) = 0;
+  virtual Event Record() = 0;
+};
+
+// A long-lived allocation that a shard lays a job's pieces out in.
+struct Arena {
+  Buffer memory;
+  // A descriptor from which other processes can map the arena read-only, open as long as the
+  // memory lives; or why there is none.
+  absl::StatusOr<int> export_fd;
+};
+
+// Thread-safe. Buffers and streams may outlive their device.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceId id() const = 0;
+
+  // Uninitialised, and aligned for any kernel.
+  virtual absl::StatusOr<Buffer> Allocate(std::size_t bytes) = 0;
+
+  // Zeroed, and backed by real memory before this returns.
+  virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, bool exportable) = 0;
+
+  virtual std::unique_ptr<Stream> NewStream() = 0;
+
+  virtual std::size_t SumSquaresWorkspaceBytes(
+      std::span<const kernels::NormSegment> segments) const = 0;
+};
+
+}  // namespace paramd

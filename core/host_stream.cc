@@ -1,0 +1,127 @@
+#include "core/host_stream.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <deque>
+#include <functional>
+
+#include "core/mutex.h"
+#include "kernels/cpu/optimizer.h"
+
+namespace paramd {
+namespace {
+
+// Tasks that run in order, one at a time, on the threads that wait for them.
+class LazyQueue {
+ public:
+  void Push(std::function<void()> task) {
+    const MutexLock lock(mutex_);
+    tasks_.push_back(std::move(task));
+    ++pushed_;
+  }
+
+  std::uint64_t pushed() {
+    const MutexLock lock(mutex_);
+    return pushed_;
+  }
+
+  bool HasRun(std::uint64_t count) {
+    const MutexLock lock(mutex_);
+    return finished_ >= count;
+  }
+
+  void RunUntil(std::uint64_t count) {
+    while (std::function<void()> task = Take(count)) {
+      std::exchange(task, nullptr)();
+      const MutexLock lock(mutex_);
+      running_ = false;
+      ++finished_;
+      changed_.NotifyAll();
+    }
+  }
+
+ private:
+  // The next task, once no other thread runs one; null once `count` have run.
+  std::function<void()> Take(std::uint64_t count) {
+    const MutexLock lock(mutex_);
+    while (running_ && finished_ < count) changed_.Wait(mutex_);
+    if (finished_ >= count) return nullptr;
+    running_ = true;
+    std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    return task;
+  }
+
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::uint64_t pushed_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t finished_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool running_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+class HostEvent final : public Event::State {
+ public:
+  explicit HostEvent(std::shared_ptr<LazyQueue> queue)
+      : queue_(std::move(queue)), position_(queue_->pushed()) {}
+
+  bool Reached() override { return queue_->HasRun(position_); }
+  void Wait() override { queue_->RunUntil(position_); }
+
+ private:
+  std::shared_ptr<LazyQueue> queue_;
+  std::uint64_t position_;
+};
+
+class HostStream final : public Stream {
+ public:
+  explicit HostStream(std::shared_ptr<kernels::cpu::ThreadPool> pool) : pool_(std::move(pool)) {}
+  ~HostStream() override { queue_->RunUntil(queue_->pushed()); }
+
+  void Copy(View to, View from) override {
+    PARAMD_CHECK(to.size() == from.size());
+    queue_->Push([to, from] { std::ranges::copy(from.HostBytes(), to.HostBytes().begin()); });
+  }
+
+  void Convert(std::vector<kernels::ConvertSegment> segments) override {
+    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Convert(work, *pool_); });
+  }
+
+  void Accumulate(std::vector<kernels::AccumulateSegment> segments) override {
+    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Accumulate(work, *pool_); });
+  }
+
+  void Update(std::vector<kernels::UpdateSegment> segments) override {
+    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Update(work, *pool_); });
+  }
+
+  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace,
+                  View result) override {
+    queue_->Push([this, work = std::move(segments), workspace, result] {
+      *result.KernelArgument<double>() = kernels::cpu::SumSquares(
+          work, {workspace.KernelArgument<double>(), workspace.size() / sizeof(double)}, *pool_);
+    });
+  }
+
+  void WaitFor(Event event) override {
+    queue_->Push([event = std::move(event)] { event.Wait(); });
+  }
+
+  void Retain(Owner owner) override {
+    queue_->Push([owner = std::move(owner)] {});
+  }
+
+  Event Record() override { return Event(std::make_shared<HostEvent>(queue_)); }
+
+ private:
+  std::shared_ptr<kernels::cpu::ThreadPool> pool_;
+  std::shared_ptr<LazyQueue> queue_ = std::make_shared<LazyQueue>();
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> NewHostStream(std::shared_ptr<kernels::cpu::ThreadPool> pool) {
+  return std::make_unique<HostStream>(std::move(pool));
+}
+
+}  // namespace paramd

@@ -1,0 +1,42 @@
+// Host memory straight from the kernel. Each buffer unmaps itself when its last owner goes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "core/unique_fd.h"
+#include "core/view.h"
+
+namespace paramd {
+
+enum class Access : std::uint8_t { kReadOnly, kReadWrite };
+
+// Zeroed private memory, in huge pages where the system has them.
+absl::StatusOr<Buffer> MapPrivate(std::size_t bytes);
+
+// Memory that other processes can map from `fd`. It has no name in any file system, so the kernel
+// frees it when the last process that has it ends, however that happens.
+struct SharedMemory {
+  Buffer memory;  // Writable.
+  UniqueFd fd;
+};
+
+// The size is sealed, so no process can make another's access fault. `peers` is what a holder of
+// the descriptor can do.
+absl::StatusOr<SharedMemory> CreateSharedMemory(const char* label, std::size_t bytes, Access peers);
+
+struct FileRange {
+  int fd;
+  std::uint64_t offset;
+  std::size_t bytes;
+};
+
+// Maps the ranges side by side. All offsets, and all sizes but the last, must be whole pages.
+absl::StatusOr<Buffer> MapShared(std::span<const FileRange> ranges, Access access);
+
+// Backs every page now, so that a shortage of memory shows here rather than in mid-run.
+absl::Status Populate(const View& memory);
+
+}  // namespace paramd

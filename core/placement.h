@@ -1,0 +1,63 @@
+// Which shard holds which elements, and where in its memory. A pure function of the spec and the
+// shard count, so trainers and shards each compute it and never exchange it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/spec.h"
+
+namespace paramd {
+
+// A piece moves in chunks of this many elements, counted from its start: 1 MiB of fp32.
+inline constexpr std::uint64_t kChunkElements = std::uint64_t{256} * 1024;
+
+// The pieces of a split tensor start on a boundary of this many bytes, both in the tensor and in
+// their arenas, so that a trainer can map them side by side.
+inline constexpr std::uint64_t kPageBytes = 4096;
+
+// The contiguous elements of one tensor that one shard holds.
+struct Piece {
+  TensorId tensor = 0;
+  std::uint32_t shard = 0;
+  std::uint64_t offset = 0;  // In elements.
+  std::uint64_t count = 0;
+  // Byte offsets. The weight is in the shard's weight arena, and the rest in its state arena.
+  std::uint64_t weight_at = 0;
+  std::uint64_t master_at = 0;  // For a trainable 16-bit tensor; an fp32 weight is its own master.
+  std::uint64_t gradient_at = 0;
+  std::uint64_t first_moment_at = 0;
+  std::uint64_t second_moment_at = 0;
+};
+
+struct Footprint {
+  std::uint64_t weight_bytes = 0;
+  std::uint64_t state_bytes = 0;
+
+  std::uint64_t total() const { return weight_bytes + state_bytes; }
+};
+
+class Placement {
+ public:
+  // `spec` is valid, and there is at least one shard.
+  Placement(const v1::JobSpec& spec, std::uint32_t shard_count);
+
+  // In order of offset, at most one for each shard. An empty tensor has none.
+  std::span<const Piece> PiecesOf(TensorId tensor) const;
+
+  // Null if the shard holds nothing of the tensor.
+  const Piece* Find(TensorId tensor, std::uint32_t shard) const;
+
+  std::span<const Piece> pieces() const { return pieces_; }
+  const Footprint& footprint(std::uint32_t shard) const { return footprints_[shard]; }
+
+ private:
+  void Place(const v1::JobSpec& spec, Piece piece, bool split);
+
+  std::vector<Piece> pieces_;
+  std::vector<std::size_t> first_piece_;  // By tensor, and one past the last.
+  std::vector<Footprint> footprints_;
+};
+
+}  // namespace paramd

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <thread>
+
+#include "core/mutex.h"
+
+namespace paramd {
+
+// A thread that runs tasks in the order posted. Thread-safe.
+class Worker {
+ public:
+  Worker() : thread_([this] { Run(); }) {}
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  // Runs the tasks that are left.
+  ~Worker();
+
+  void Post(std::function<void()> task);
+
+ private:
+  void Run();
+  std::function<void()> Next();
+
+  Mutex mutex_;
+  CondVar posted_;
+  std::deque<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
+}  // namespace paramd

@@ -1,0 +1,226 @@
+#include "python/native/job_binding.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "client/export.h"
+#include "core/text.h"
+#include "python/native/tensors.h"
+#include "python/native/waiting.h"
+
+namespace paramd::python {
+namespace {
+
+using client::Job;
+using namespace nb::literals;
+
+// Held as Python gave them, since shapes can be checked only against a job.
+struct Contents {
+  std::vector<PartArray> tensors;
+  NamedArrays buffers;
+  std::vector<std::uint64_t> tensor_steps;
+
+  client::Contents For(const v1::JobSpec& spec) const {
+    return {Borrow(spec, tensors), CopyBuffers(buffers), tensor_steps};
+  }
+};
+
+v1::JobSpec MakeSpec(const std::vector<v1::TensorSpec>& tensors,
+                     const std::optional<std::string>& optimizer, std::uint32_t group_count,
+                     const std::map<std::string, std::string>& export_files) {
+  v1::JobSpec spec;
+  spec.mutable_tensors()->Add(tensors.begin(), tensors.end());
+  v1::Optimizer kind = v1::NO_OPTIMIZER;
+  if (optimizer && !v1::Optimizer_Parse(absl::AsciiStrToUpper(*optimizer), &kind)) {
+    throw Error("there is no optimizer " + Quoted(*optimizer));
+  }
+  spec.set_optimizer(kind);
+  spec.set_group_count(group_count);
+  spec.mutable_export_files()->insert(export_files.begin(), export_files.end());
+  return spec;
+}
+
+client::Patience MakePatience(std::optional<double> timeout_s, const nb::callable& notice) {
+  client::Patience patience;
+  if (timeout_s) {
+    constexpr double kForeverSeconds = 1e9;
+    patience.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+        std::chrono::duration<double>(std::min(kForeverSeconds, *timeout_s)));
+    patience.connect_timeout = std::min(patience.connect_timeout, patience.timeout);
+  }
+  patience.interrupt = CheckSignals;
+  // Copied and dropped without the GIL, so the reference count is left to one shared holder.
+  const std::shared_ptr<nb::callable> held(new nb::callable(notice), [](nb::callable* callable) {
+    ReleaseLater(std::shared_ptr<nb::callable>(callable));
+  });
+  patience.notice = [held](const std::string& message) {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_Occurred() != nullptr) return;
+    try {
+      (*held)(message);
+    } catch (nb::python_error& error) {
+      error.restore();  // The next CheckSignals ends the wait with it.
+    }
+  };
+  return patience;
+}
+
+nb::dict ToDict(const v1::SnapshotInfo& info) {
+  nb::dict fields;
+  fields["name"] = info.name();
+  fields["step"] = info.step();
+  fields["bytes"] = info.bytes();
+  return fields;
+}
+
+std::map<std::string, std::uint64_t> TrafficOf(const Job& job) {
+  const client::Traffic traffic = job.traffic();
+  return {{"gathered_bytes", traffic.gathered_bytes},   {"gather_calls", traffic.gather_calls},
+          {"scattered_bytes", traffic.scattered_bytes}, {"cache_hits", traffic.cache_hits},
+          {"cache_misses", traffic.cache_misses},       {"mapped_reads", traffic.mapped_reads}};
+}
+
+std::vector<std::pair<std::string, std::string>> RoutesOf(const Job& job) {
+  std::vector<std::pair<std::string, std::string>> routes;
+  for (const v1::Route& route : job.routes()) {
+    routes.emplace_back(route.transport(), route.fallback_reason());
+  }
+  return routes;
+}
+
+std::unique_ptr<Job> Attach(std::string address, std::string name,
+                            const std::vector<v1::TensorSpec>& tensors,
+                            const std::optional<std::string>& optimizer, std::uint32_t group_count,
+                            const std::map<std::string, std::string>& export_files,
+                            const Contents& initial, std::uint32_t rank, std::uint32_t world_size,
+                            bool resume, std::string transport,
+                            std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
+                            const nb::callable& notice) {
+  const v1::JobSpec spec = MakeSpec(tensors, optimizer, group_count, export_files);
+  client::JobOptions options{.address = std::move(address),
+                             .name = std::move(name),
+                             .rank = rank,
+                             .world_size = world_size,
+                             .resume = resume,
+                             .transport = std::move(transport),
+                             .patience = MakePatience(timeout_s, notice)};
+  options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
+  // Moved into the call, so that the caller's tensors are let go before it returns.
+  client::Contents contents = initial.For(spec);
+  return Blocking([&] { return Job::Attach(options, spec, std::exchange(contents, {})); });
+}
+
+TorchTensor Fetch(Job& job, TensorId tensor) {
+  Buffer weight = Blocking([&] { return job.Fetch(tensor); });
+  const v1::TensorSpec& spec = TensorOf(job.spec(), tensor);
+  return ToTorch(std::move(weight), spec.dtype(), spec.shape());
+}
+
+void Scatter(Job& job, TensorId tensor, const Array& gradient) {
+  client::TensorData data = Borrow(job.spec(), tensor, v1::WEIGHT, gradient);
+  Blocking([&] { return job.Scatter(tensor, data.dtype, std::move(data.memory)); });
+}
+
+v1::StepOutcome FinishStep(Job& job, std::vector<v1::Group> groups, double max_grad_norm,
+                           double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
+                           const NamedArrays& changed_buffers) {
+  const client::SlotReport report{.groups = std::move(groups),
+                                  .max_grad_norm = max_grad_norm,
+                                  .loss_scale = loss_scale,
+                                  .items = items,
+                                  .trainer_state = {trainer_state.c_str(), trainer_state.size()},
+                                  .changed_buffers = CopyBuffers(changed_buffers)};
+  return Blocking([&] { return job.Step(report); });
+}
+
+void WhileHeld(Job& job, const nb::callable& body) {
+  Blocking([&] {
+    return job.WhileHeld([&] {
+      const nb::gil_scoped_acquire locked;
+      try {
+        body();
+        return absl::OkStatus();
+      } catch (nb::python_error& error) {
+        error.restore();
+        return PythonRaised();
+      }
+    });
+  });
+}
+
+void Read(Job& job, const std::vector<PartArray>& parts) {
+  std::vector<client::TensorData> into = Borrow(job.spec(), parts);
+  Blocking([&] { return job.Read(std::exchange(into, {})); });
+}
+
+void Write(Job& job, const Contents& given) {
+  client::Contents contents = given.For(job.spec());
+  Blocking([&] { return job.Write(std::exchange(contents, {})); });
+}
+
+void Export(Job& job, const std::string& directory, const std::optional<std::string>& dtype) {
+  client::ExportOptions options;
+  if (dtype) options.dtype = ParseDType(*dtype);
+  Blocking([&] { return client::Export(job, directory, options).status(); });
+}
+
+void Close(Job& job) {
+  Blocking([&] {
+    job.Close();
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+void BindJob(nb::module_& module) {
+  nb::class_<Contents>(module, "Contents")
+      .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
+           "buffers"_a, "tensor_steps"_a);
+
+  nb::class_<Job>(module, "Job")
+      .def(nb::new_(&Attach), "address"_a, "name"_a, "tensors"_a, "optimizer"_a.none(),
+           "group_count"_a, "export_files"_a, "initial"_a, "rank"_a, "world_size"_a, "resume"_a,
+           "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(), "notice"_a)
+      .def("fetch", &Fetch, "tensor"_a)
+      .def("scatter", &Scatter, "tensor"_a, "gradient"_a)
+      .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
+      .def("abandon", [](Job& job) { Blocking([&] { return job.Abandon(); }); })
+      .def("finish_step", &FinishStep, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
+           "trainer_state"_a, "changed_buffers"_a)
+      .def("while_held", &WhileHeld, "body"_a)
+      // Never converted, or the values would land in a temporary.
+      .def("read", &Read, "into"_a.noconvert())
+      .def("read_state", [](Job& job) { return Blocking([&] { return job.ReadState(); }); })
+      .def("write", &Write, "contents"_a)
+      .def(
+          "snapshot",
+          [](Job& job, const std::string& name, bool wait) {
+            return ToDict(Blocking([&] { return job.Snapshot(name, wait); }));
+          },
+          "name"_a, "wait"_a)
+      .def(
+          "restore",
+          [](Job& job, const std::string& name, bool weights_only) {
+            return ToDict(Blocking([&] { return job.Restore(name, weights_only); }));
+          },
+          "name"_a, "weights_only"_a)
+      .def("export", &Export, "directory"_a, "dtype"_a.none())
+      .def("close", &Close)
+      .def_prop_ro("created", &Job::created)
+      .def_prop_ro("step", &Job::step)
+      .def_prop_ro("last", &Job::last)
+      .def_prop_ro("revision", &Job::revision)
+      .def_prop_ro("routes", &RoutesOf)
+      .def_prop_ro("traffic", &TrafficOf);
+}
+
+}  // namespace paramd::python

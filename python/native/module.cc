@@ -1,0 +1,121 @@
+// paramd._native. python/paramd/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "absl/strings/str_format.h"
+#include "client/admin.h"
+#include "python/native/job_binding.h"
+#include "python/native/tensors.h"
+#include "python/native/waiting.h"
+
+namespace paramd::python {
+namespace {
+
+using namespace nb::literals;
+
+void InitTensorSpec(v1::TensorSpec* self, const std::string& name,
+                    const std::vector<std::string>& aliases,
+                    const std::vector<std::string>& unexported_names,
+                    const std::vector<std::int64_t>& shape, const std::string& dtype,
+                    std::optional<std::uint32_t> group) {
+  v1::TensorSpec spec;
+  spec.set_name(name);
+  spec.mutable_aliases()->Add(aliases.begin(), aliases.end());
+  spec.mutable_unexported_names()->Add(unexported_names.begin(), unexported_names.end());
+  spec.mutable_shape()->Add(shape.begin(), shape.end());
+  spec.set_dtype(ParseDType(dtype));
+  spec.set_trainable(group.has_value());
+  spec.set_group(group.value_or(0));
+  new (self) v1::TensorSpec(std::move(spec));
+}
+
+std::string Represent(const v1::StepOutcome& outcome) {
+  return absl::StrFormat("StepOutcome(step=%d, grad_norm=%g, skipped=%s, items=%d)", outcome.step(),
+                         outcome.grad_norm(), outcome.skipped() ? "True" : "False",
+                         outcome.items());
+}
+
+std::map<std::string, TorchTensor> BuffersOf(const v1::JobState& state) {
+  std::map<std::string, TorchTensor> tensors;
+  for (const v1::ModelBuffer& buffer : state.buffers()) {
+    const auto bytes =
+        std::make_shared<std::vector<char>>(buffer.data().begin(), buffer.data().end());
+    tensors[buffer.name()] =
+        ToTorch({View::OfHost(std::span(*bytes)), bytes}, buffer.dtype(), buffer.shape());
+  }
+  return tensors;
+}
+
+nb::bytes TrainerStateOf(const v1::JobState& state) {
+  if (state.trainer_states().empty()) return nb::bytes("");
+  return nb::bytes(state.trainer_states(0).data(), state.trainer_states(0).size());
+}
+
+bool ClusterReady(const std::string& address) {
+  return Blocking([&]() -> absl::StatusOr<bool> {
+    const client::Patience brief{.connect_timeout = std::chrono::milliseconds(200),
+                                 .timeout = std::chrono::seconds(2),
+                                 .interrupt = CheckSignals};
+    const absl::StatusOr<client::Admin> admin = client::Admin::Connect(address, brief);
+    if (!admin.ok()) return false;
+    const absl::StatusOr<v1::ClusterStatus> status = admin->GetStatus();
+    return status.ok() && status->ready();
+  });
+}
+
+void BindMessages(nb::module_& module) {
+  nb::class_<v1::TensorSpec>(module, "TensorSpec")
+      .def("__init__", &InitTensorSpec, "name"_a, "aliases"_a, "unexported_names"_a, "shape"_a,
+           "dtype"_a, "group"_a.none());
+
+  using v1::Group;
+  nb::class_<Group>(module, "Group")
+      .def(nb::init<>())
+      .def_prop_rw("lr", &Group::lr, &Group::set_lr)
+      .def_prop_rw("weight_decay", &Group::weight_decay, &Group::set_weight_decay)
+      .def_prop_rw("beta1", &Group::beta1, &Group::set_beta1)
+      .def_prop_rw("beta2", &Group::beta2, &Group::set_beta2)
+      .def_prop_rw("eps", &Group::eps, &Group::set_eps)
+      .def_prop_rw("decoupled_decay", &Group::decoupled_decay, &Group::set_decoupled_decay)
+      .def_prop_rw("momentum", &Group::momentum, &Group::set_momentum)
+      .def_prop_rw("nesterov", &Group::nesterov, &Group::set_nesterov);
+
+  nb::class_<v1::StepOutcome>(module, "StepOutcome")
+      .def_prop_ro("step", &v1::StepOutcome::step)
+      .def_prop_ro("grad_norm", &v1::StepOutcome::grad_norm)
+      .def_prop_ro("skipped", &v1::StepOutcome::skipped)
+      .def_prop_ro("items", &v1::StepOutcome::items)
+      .def("__repr__", &Represent);
+
+  nb::class_<v1::JobState>(module, "JobState")
+      .def_prop_ro("step", &v1::JobState::step)
+      .def_prop_ro("tensor_steps",
+                   [](const v1::JobState& state) {
+                     return std::vector(state.tensor_steps().begin(), state.tensor_steps().end());
+                   })
+      .def_prop_ro("groups",
+                   [](const v1::JobState& state) {
+                     return std::vector(state.groups().begin(), state.groups().end());
+                   })
+      .def_prop_ro("trainer_state", &TrainerStateOf)
+      .def_prop_ro("buffers", &BuffersOf, nb::rv_policy::automatic);
+}
+
+}  // namespace
+}  // namespace paramd::python
+
+// NOLINTNEXTLINE: the macro's expansion is nanobind's.
+NB_MODULE(_native, module) {
+  namespace nb = nanobind;
+  using namespace paramd::python;
+  nb::set_leak_warnings(false);  // A job that is still attached at exit is no fault.
+  module.attr("__version__") = PARAMD_VERSION;
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  const nb::exception<StepAborted> aborted(module, "StepAborted", error);
+  BindMessages(module);
+  BindJob(module);
+  module.def("cluster_ready", &ClusterReady, nb::arg("address"));
+}

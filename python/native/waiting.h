@@ -1,0 +1,53 @@
+// Calling the client library from Python: the GIL, Ctrl-C and errors.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <stdexcept>
+#include <type_traits>
+
+#include "absl/status/statusor.h"
+#include "client/patience.h"
+
+namespace paramd::python {
+
+namespace nb = nanobind;
+
+// paramd.Error and paramd.StepAborted.
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+struct StepAborted : Error {
+  using Error::Error;
+};
+
+// Makes waits run Python's signal handlers, and end with whatever those raise.
+absl::Status CheckSignals();
+
+// Stands for the Python exception that is now set on this thread.
+absl::Status PythonRaised();
+
+// Raises the exception that `status` stands for, if any.
+void Check(const absl::Status& status);
+
+// Drops the Python objects that other threads have finished with. Needs the GIL.
+void ReleaseFinished();
+// From any thread, without waiting for the GIL.
+void ReleaseLater(std::shared_ptr<void> object);
+
+// Runs `call` without the GIL, and returns its value or raises its error.
+template <typename Call>
+auto Blocking(const Call& call) {
+  auto result = [&] {
+    const nb::gil_scoped_release unlocked;
+    return call();
+  }();
+  if constexpr (std::is_same_v<decltype(result), absl::Status>) {
+    Check(result);
+  } else {
+    Check(result.status());
+    return *std::move(result);
+  }
+}
+
+}  // namespace paramd::python

@@ -1,0 +1,14 @@
+// Changes to a job's model buffers, which replace those of the same name or join them.
+#pragma once
+
+#include "absl/status/status.h"
+#include "paramd/v1/job.pb.h"
+
+namespace paramd::server {
+
+using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
+
+absl::Status ValidateBufferChanges(const ModelBuffers& present, const ModelBuffers& changed);
+void ApplyBufferChanges(ModelBuffers& present, const ModelBuffers& changed);
+
+}  // namespace paramd::server

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/coordinator/job.h"
+
+namespace paramd::server {
+
+// What the catalog knew when the daemon started.
+struct Recollection {
+  std::uint64_t epoch = 0;
+  std::vector<v1::CatalogEntry> jobs;
+};
+
+// The cluster's state machine. It does no I/O, reads no clock and starts no thread: events and the
+// time come in, and Effects go out, so the same seed and events always give the same run.
+//
+// Not thread-safe. After each event, or several, the caller calls Run.
+class Coordinator {
+ public:
+  // Called exactly once, like an effect.
+  template <typename Result>
+  using Callback = std::function<void(absl::StatusOr<Result>)>;
+
+  Coordinator(Effects& effects, std::uint32_t shard_count, const Recollection& recollection,
+              std::uint64_t seed);
+
+  void SetTime(Time now) { cluster_.now = now; }
+  // Takes every operation as far as the events so far allow.
+  void Run();
+
+  // A refused shard sends nothing more. For an accepted one, OnShardGone is the last event.
+  absl::Status OnShardHello(const v1::ShardMessage::Hello& hello);
+  void OnShardMessage(std::uint32_t shard, const v1::ShardMessage& message);
+  void OnShardGone(std::uint32_t shard);
+
+  void OnTrainerMessage(PeerId peer, const v1::TrainerMessage& message);
+  void OnTrainerGone(PeerId peer);
+
+  void OnDiskDone(std::uint64_t id) { cluster_.OnDiskDone(id); }
+
+  // The one-shot calls of coordinator.proto.
+  v1::ClusterStatus GetStatus() const;
+  absl::StatusOr<v1::SnapshotList> ListSnapshots(const std::string& job) const;
+  void DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done);
+  void CreateSnapshot(const v1::CreateSnapshotRequest& request,
+                      const Callback<v1::SnapshotInfo>& done);
+  void VerifySnapshot(const v1::SnapshotRequest& request, const Callback<v1::SnapshotInfo>& done);
+  void RestoreSnapshot(const v1::SnapshotRequest& request, const Callback<v1::SnapshotInfo>& done);
+  void DeleteSnapshot(const v1::SnapshotRequest& request, const Callback<v1::Done>& done);
+
+ private:
+  enum class Phase : std::uint8_t {
+    kWaiting,   // For shards.
+    kStarting,  // An epoch.
+    kServing,
+    kStopping,  // Saving the jobs, since a shard wants to leave.
+  };
+
+  Task StartEpoch();
+  void EndEpoch(const std::string& reason);
+  void RunMembership();
+  void DismissLeavers(const absl::Status& saved);
+
+  absl::Status OpenSession(PeerId peer, const v1::TrainerMessage& message);
+  Job* JobOf(PeerId peer);
+  Job& JobNamed(const std::string& name);
+  absl::StatusOr<Job*> JobForCall(const std::string& name);
+
+  // Queues `start(job, result)`, and answers `done` with `result` when that has ended.
+  template <typename Result, typename Start>
+  void Call(const std::string& job, const char* phase, Callback<Result> done, Start start);
+
+  Cluster cluster_;
+  Phase phase_ = Phase::kWaiting;
+  std::map<PeerId, std::string> sessions_;  // The job that each has named.
+  std::map<std::string, Job> jobs_;
+  std::optional<Task> starting_;
+};
+
+}  // namespace paramd::server

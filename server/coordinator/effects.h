@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "paramd/v1/catalog.pb.h"
+#include "paramd/v1/control.pb.h"
+#include "paramd/v1/session.pb.h"
+#include "server/log.h"
+#include "server/snapshot/store.h"
+
+namespace paramd::server {
+
+// Names one trainer's session.
+using PeerId = std::uint64_t;
+
+// Everything that the coordinator does to the world. No call may feed it an event before
+// returning. Messages to one receiver keep their order, and those to a departed one are dropped.
+class Effects {
+ public:
+  virtual ~Effects() = default;
+
+  virtual void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) = 0;
+  virtual void SendToShard(std::uint32_t shard, const v1::Command& command) = 0;
+
+  // Runs `work` later, in order and off the coordinator's thread, then calls OnDiskDone(id).
+  virtual void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) = 0;
+
+  // The catalog.
+  virtual void RecordEpoch(std::uint64_t number) = 0;
+  // Also forgets the history past the entry's step.
+  virtual void RecordJob(const v1::CatalogEntry& entry) = 0;
+  virtual void RecordStep(const std::string& job, const v1::StepOutcome& outcome) = 0;
+  virtual void ForgetJob(const std::string& job) = 0;
+
+  virtual void Log(Severity severity, const std::string& message) = 0;
+};
+
+}  // namespace paramd::server

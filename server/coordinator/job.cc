@@ -1,0 +1,214 @@
+#include "server/coordinator/job.h"
+
+#include <algorithm>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::server {
+
+void Job::Enqueue(const char* phase, Task task, Done done, PeerId peer) {
+  operations_.push_back({phase, std::move(task), std::move(done), peer});
+}
+
+void Job::EnqueueFirst(const char* phase, Task task, Done done) {
+  operations_.push_front({phase, std::move(task), std::move(done)});
+}
+
+void Job::RunOperations() {
+  while (!operations_.empty()) {
+    Operation& first = operations_.front();
+    if (!first.started) first.started = cluster.now;
+    if (!first.task.Poll()) return;
+    first.done(first.task.result());
+    operations_.pop_front();
+  }
+}
+
+void Job::Reply(const Request& request, v1::CoordinatorMessage message) {
+  message.set_id(request.id);
+  cluster.effects().SendToTrainer(request.peer, message);
+}
+
+void Job::Reply(const Request& request, const absl::Status& status) {
+  v1::CoordinatorMessage message;
+  if (status.ok()) {
+    message.mutable_done();
+  } else {
+    *message.mutable_error() = ToProto(status);
+  }
+  Reply(request, std::move(message));
+}
+
+Job::Done Job::ReplyIfFailed(const Request& request) {
+  return [this, request](const absl::Status& status) {
+    if (!status.ok()) Reply(request, status);
+  };
+}
+
+void Job::Remove(PeerId peer) {
+  const auto trainer = trainers.extract(peer);
+  if (trainer && trainer.mapped().lease) trainer.mapped().lease->ended = true;
+}
+
+void Job::Dismiss(PeerId peer, const absl::Status& reason) {
+  if (trainers.contains(peer)) Reply({peer, 0}, reason);
+  Remove(peer);
+}
+
+void Job::Unload() {
+  footprints.clear();
+  claims.clear();
+  world_size = 0;
+  attempt = {};
+  current_snapshots.clear();
+  frozen_files.reset();
+  last_change.clear();
+}
+
+void Job::GoOffline(const absl::Status& reason) {
+  while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
+  for (const Operation& operation : std::exchange(operations_, {})) operation.done(reason);
+  Unload();
+  parked.reset();
+  if (presence == Presence::kLoaded) presence = Presence::kOffline;
+}
+
+void Job::Forget() {
+  Unload();
+  presence = Presence::kAbsent;
+  snapshots.Clear();
+  snapshot_error.clear();
+  cluster.effects().ForgetJob(name);
+}
+
+void Job::MarkDamaged(const std::string& cause) {
+  view.set_damage(absl::StrCat("job ", Quoted(name), " is damaged: ", cause,
+                               "; restore a snapshot, or delete the job"));
+  cluster.effects().Log(Severity::kError, view.damage());
+}
+
+v1::Command Job::NewCommand() const {
+  v1::Command command;
+  *command.mutable_stamp() = view.stamp();
+  return command;
+}
+
+Task Job::Allocate(v1::JobSpec new_spec) {
+  view.Clear();
+  view.mutable_stamp()->set_job_id(cluster.Random());
+  *view.mutable_stamp()->mutable_epoch() = cluster.epoch;
+  committed_attempt = 0;
+  v1::Command command = NewCommand();
+  *command.mutable_allocate()->mutable_spec() = new_spec;
+  command.mutable_allocate()->set_shard_count(cluster.size());
+  const absl::Status status = co_await cluster.Ask(command);
+  if (!status.ok()) {
+    CO_RETURN_IF_ERROR(co_await Deallocate());
+    co_return Annotate(status, "job " + Quoted(name) + " does not fit");
+  }
+  spec = std::move(new_spec);
+  const Placement placement(spec, cluster.size());
+  for (std::uint32_t shard = 0; shard < cluster.size(); ++shard) {
+    footprints.push_back(placement.footprint(shard));
+  }
+  co_return absl::OkStatus();
+}
+
+Task Job::Deallocate() {
+  footprints.clear();
+  v1::Command command = NewCommand();
+  command.mutable_drop();
+  return cluster.Ask(command);
+}
+
+void Job::SendView(PeerId peer) {
+  v1::CoordinatorMessage message;
+  *message.mutable_view() = view;
+  cluster.effects().SendToTrainer(peer, message);
+}
+
+void Job::Publish(bool wants_seen) {
+  view.set_serial(view.serial() + 1);
+  view.set_wants_seen(wants_seen);
+  view.mutable_stamp()->set_step(state.step());
+  view.clear_last();
+  if (state.has_last()) *view.mutable_last() = state.last();
+  for (const auto& [peer, trainer] : trainers) {
+    if (trainer.attached) SendView(peer);
+  }
+}
+
+void Job::Advance(bool wants_seen) {
+  Publish(wants_seen);
+  v1::Command command = NewCommand();
+  command.mutable_advance()->set_writable(view.writing());
+  cluster.Tell(command);
+}
+
+void Job::Void(const absl::Status& cause) {
+  if (attempt.sealed) return;
+  const absl::Status reason =
+      Annotate(cause, absl::StrCat("step ", state.step(), " was not applied"));
+  view.mutable_stamp()->set_attempt(view.stamp().attempt() + 1);
+  view.set_void_reason(std::string(reason.message()));
+  Advance(/*wants_seen=*/view.writing());
+  for (const auto& [rank, slot] : std::exchange(attempt, {}).finished) Reply(slot.request, reason);
+}
+
+Task Job::AwaitSeen() {
+  const std::uint64_t serial = view.serial();
+  co_await Until([&] {
+    return std::ranges::all_of(trainers, [&](const auto& entry) {
+      return !entry.second.attached || entry.second.seen_serial >= serial;
+    });
+  });
+  co_return absl::OkStatus();
+}
+
+Task Job::BeginChange(std::string reason) {
+  current_snapshots.clear();
+  frozen_files.reset();
+  last_change.clear();
+  view.set_writing(true);
+  view.mutable_stamp()->set_version(view.stamp().version() + 1);
+  view.set_revision(view.stamp().version());
+  Void(Aborted(reason));
+  co_return co_await AwaitSeen();
+}
+
+Task Job::EndChange() {
+  view.set_writing(false);
+  Advance(/*wants_seen=*/true);
+  co_return co_await AwaitSeen();
+}
+
+absl::Status Job::CheckExists() const {
+  if (presence == Presence::kAbsent) return NotFound("there is no job ", Quoted(name));
+  return absl::OkStatus();
+}
+
+absl::Status Job::CheckLoaded() const {
+  RETURN_IF_ERROR(CheckExists());
+  if (presence == Presence::kLoaded) return absl::OkStatus();
+  return FailedPrecondition("job ", Quoted(name), " is offline: ", offline_reason);
+}
+
+absl::Status Job::CheckUsable() const {
+  RETURN_IF_ERROR(CheckLoaded());
+  return view.damage().empty() ? absl::OkStatus() : FailedPrecondition(view.damage());
+}
+
+void Job::Record() {
+  v1::CatalogEntry entry;
+  entry.set_job(name);
+  *entry.mutable_snapshots() = snapshots;
+  entry.set_step(state.step());
+  cluster.effects().RecordJob(entry);
+}
+
+void Job::Log(Severity severity, const std::string& message) {
+  cluster.effects().Log(severity, absl::StrCat("job ", Quoted(name), ": ", message));
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace paramd::server {
+
+struct DaemonOptions {
+  std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
+  std::string advertise;                  // Default: where it listens.
+  std::filesystem::path data_dir;
+  std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
+  std::uint32_t shard_index = 0;
+  std::uint32_t shard_count = 1;  // Only shard 0 uses it.
+  std::string coordinator;        // Only the other shards do.
+  std::string device = "cpu";
+  std::optional<std::uint64_t> memory_limit_bytes;  // Default: most of the machine's.
+  std::optional<int> threads;                       // Default: one for each usable core.
+  bool allow_shm = true;
+};
+
+// One shard server, and the coordinator too if it is shard 0.
+class Daemon {
+ public:
+  // Listens once this returns.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
+  virtual ~Daemon() = default;
+
+  virtual const std::string& address() const = 0;
+
+  // Serves until Stop has taken effect. An error means that it could not join the cluster, or that
+  // some job could not be saved.
+  virtual absl::Status Run() = 0;
+
+  // Has the cluster save its jobs, then ends Run. From any thread.
+  virtual void Stop() = 0;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "core/unique_fd.h"
+
+namespace paramd::server {
+
+// One daemon's own directory, locked against other daemons for as long as this lives.
+class DataDir {
+ public:
+  static absl::StatusOr<DataDir> Open(const std::filesystem::path& path);
+
+  std::filesystem::path catalog() const { return path_ / "catalog"; }
+  std::filesystem::path snapshots() const { return path_ / "snapshots"; }
+
+  // The highest epoch that the daemon has been in; 0 at first.
+  std::uint64_t epoch() const { return epoch_; }
+  absl::Status PersistEpoch(std::uint64_t epoch);
+
+ private:
+  DataDir() = default;
+
+  std::filesystem::path path_;
+  UniqueFd lock_;
+  std::uint64_t epoch_ = 0;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,126 @@
+// paramd: one shard server.
+#include <grpc/support/log.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "core/text.h"
+#include "server/daemon.h"
+
+namespace {
+
+using paramd::server::Daemon;
+using paramd::server::DaemonOptions;
+
+struct Flags {
+  DaemonOptions daemon;
+  bool exit_with_stdin = false;
+};
+
+void DescribeFlags(CLI::App& app, Flags& flags) {
+  DaemonOptions& options = flags.daemon;
+  app.set_version_flag("--version", "paramd " PARAMD_VERSION);
+  app.add_option("--listen", options.listen, "Where to serve; port 0 picks a free one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  app.add_option_function<std::string>(
+         "--data-dir", [&](const std::string& path) { options.data_dir = path; },
+         "This daemon's own directory")
+      ->type_name("DIR")
+      ->required();
+  app.add_option("--shards", options.shard_count, "How many shards the cluster has")
+      ->capture_default_str();
+  app.add_option("--shard-index", options.shard_index, "Which one this is; 0 also coordinates")
+      ->capture_default_str();
+  app.add_option("--coordinator", options.coordinator, "Shard 0's address, for the other shards")
+      ->type_name("HOST:PORT");
+  app.add_option("--advertise", options.advertise,
+                 "Where trainers reach this shard, if not where it listens")
+      ->type_name("HOST:PORT");
+  app.add_option_function<std::string>(
+         "--snapshot-dir", [&](const std::string& path) { options.snapshot_dir = path; },
+         "Shared by all shards (default: snapshots/ in shard 0's data directory)")
+      ->type_name("DIR");
+  app.add_option("--device", options.device, "Where the state lives")->capture_default_str();
+  app.add_option_function<std::uint64_t>(
+         "--memory-limit", [&](std::uint64_t bytes) { options.memory_limit_bytes = bytes; },
+         "The most that jobs may reserve, such as 16GiB (default: 90% of the memory)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+  app.add_option_function<int>(
+         "--threads", [&](int threads) { options.threads = threads; },
+         "For the kernels (default: one for each core)")
+      ->check(CLI::Range(1, 4096).description(""));
+  app.add_option_function<std::vector<std::string>>(
+         "--transports",
+         [&](const std::vector<std::string>& names) {
+           options.allow_shm = std::ranges::count(names, "shm") > 0;
+         },
+         "Those offered to trainers; grpc always is (default: grpc,shm)")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"grpc", "shm"}));
+  app.add_flag("--exit-with-stdin", flags.exit_with_stdin,
+               "Stop as on SIGTERM when standard input ends, so as not to outlive a parent");
+}
+
+int Fail(const std::string& message) {
+  std::cerr << "paramd: " << paramd::Printable(message) << '\n';
+  return 1;
+}
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+void SignalWhenStdinEnds() {
+  for (char byte = 0; read(STDIN_FILENO, &byte, 1) > 0;) {
+  }
+  kill(getpid(), SIGTERM);
+}
+
+int Serve(const Flags& flags) {
+  // Before any thread starts, so that all inherit it.
+  const sigset_t stop_signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) static_cast<void>(std::signal(signal, SIG_IGN));
+  // gRPC's errors reach us as statuses; its own lines only repeat them, at great length.
+  if (secure_getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+
+  const absl::StatusOr<std::unique_ptr<Daemon>> daemon = Daemon::Start(flags.daemon);
+  if (!daemon.ok()) return Fail(std::string(daemon.status().message()));
+  std::cout << "paramd listening on " << (*daemon)->address() << '\n' << std::flush;
+
+  if (flags.exit_with_stdin) std::thread(SignalWhenStdinEnds).detach();
+  std::thread stopper([&] {
+    int signal = 0;
+    sigwait(&stop_signals, &signal);
+    (*daemon)->Stop();
+  });
+  const absl::Status status = (*daemon)->Run();
+  kill(getpid(), SIGTERM);  // Releases the stopper, if nothing else has.
+  stopper.join();
+  return status.ok() ? 0 : Fail(std::string(status.message()));
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws elsewhere only for a misdescribed flag.
+int main(int argc, char** argv) {
+  CLI::App app("One shard of a paramd cluster. Alone, it is a whole cluster.", "paramd");
+  Flags flags;
+  DescribeFlags(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return error.get_exit_code() == 0 ? app.exit(error) : Fail(error.what());
+  }
+  return Serve(flags);
+}

@@ -1,0 +1,197 @@
+#include "server/rpc/coordinator_service.h"
+
+#include <future>
+#include <map>
+#include <random>
+
+#include "core/mutex.h"
+#include "core/status.h"
+#include "paramd/v1/coordinator.grpc.pb.h"
+#include "server/rpc/outbox.h"
+#include "transport/grpc/channel.h"
+
+namespace paramd::server {
+namespace {
+
+using grpc::ServerContext;
+using transport::ToGrpc;
+
+template <typename Result>
+grpc::Status Respond(absl::StatusOr<Result> result, Result* response) {
+  if (!result.ok()) return ToGrpc(result.status());
+  *response = *std::move(result);
+  return grpc::Status::OK;
+}
+
+// The catalog only informs, so training goes on without it.
+void LogIfFailed(const absl::Status& status) {
+  if (!status.ok()) Log(Severity::kError, std::string(status.message()));
+}
+
+class CoordinatorService final : public v1::Coordinator::Service, private Effects {
+ public:
+  CoordinatorService(std::uint32_t shard_count, std::unique_ptr<Catalog> catalog,
+                     const Recollection& recollection, snapshot::Store store, std::uint64_t seed)
+      : catalog_(std::move(catalog)),
+        store_(std::move(store)),
+        coordinator_(*this, shard_count, recollection, seed) {}
+
+  grpc::Status Session(
+      ServerContext* context,
+      grpc::ServerReaderWriter<v1::CoordinatorMessage, v1::TrainerMessage>* stream) override {
+    Outbox<v1::CoordinatorMessage> outbox(*context, *stream);
+    PeerId peer = 0;
+    Feed([&] { trainers_[peer = ++last_peer_] = &outbox; });
+    for (v1::TrainerMessage message; stream->Read(&message);) {
+      Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
+    }
+    Feed([&] {
+      trainers_.erase(peer);
+      coordinator_.OnTrainerGone(peer);
+    });
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Join(ServerContext* context,
+                    grpc::ServerReaderWriter<v1::Command, v1::ShardMessage>* stream) override {
+    v1::ShardMessage message;
+    if (!stream->Read(&message) || message.hello().snapshot_dir_id() != store_.id()) {
+      return ToGrpc(
+          InvalidArgument("this shard does not share the coordinator's snapshot "
+                          "directory, which is ",
+                          store_.root().string(), " there; check --snapshot-dir"));
+    }
+    const std::uint32_t shard = message.hello().index();
+    Outbox<v1::Command> outbox(*context, *stream);
+    absl::Status joined;
+    Feed([&] {
+      joined = coordinator_.OnShardHello(message.hello());
+      if (joined.ok()) shards_[shard] = &outbox;
+    });
+    if (!joined.ok()) return ToGrpc(joined);
+    while (stream->Read(&message)) Feed([&] { coordinator_.OnShardMessage(shard, message); });
+    Feed([&] {
+      shards_.erase(shard);
+      coordinator_.OnShardGone(shard);
+    });
+    return grpc::Status::OK;
+  }
+
+  grpc::Status GetStatus(ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
+                         v1::ClusterStatus* response) override {
+    Feed([&] { *response = coordinator_.GetStatus(); });
+    response->set_snapshot_dir(store_.root());
+    response->set_snapshot_dir_id(store_.id());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status GetHistory(ServerContext* context, const v1::JobRequest* request,
+                          v1::History* response) override {
+    v1::SnapshotList unused;
+    const grpc::Status exists = ListSnapshots(context, request, &unused);
+    return exists.ok() ? Respond(catalog_->History(request->job()), response) : exists;
+  }
+
+  grpc::Status ListSnapshots(ServerContext* /*context*/, const v1::JobRequest* request,
+                             v1::SnapshotList* response) override {
+    absl::StatusOr<v1::SnapshotList> list;
+    Feed([&] { list = coordinator_.ListSnapshots(request->job()); });
+    return Respond(std::move(list), response);
+  }
+
+  grpc::Status DeleteJob(ServerContext* /*context*/, const v1::JobRequest* request,
+                         v1::Done* response) override {
+    return Call(&Coordinator::DeleteJob, *request, response);
+  }
+
+  grpc::Status CreateSnapshot(ServerContext* /*context*/, const v1::CreateSnapshotRequest* request,
+                              v1::SnapshotInfo* response) override {
+    return Call(&Coordinator::CreateSnapshot, *request, response);
+  }
+
+  grpc::Status VerifySnapshot(ServerContext* /*context*/, const v1::SnapshotRequest* request,
+                              v1::SnapshotInfo* response) override {
+    return Call(&Coordinator::VerifySnapshot, *request, response);
+  }
+
+  grpc::Status RestoreSnapshot(ServerContext* /*context*/, const v1::SnapshotRequest* request,
+                               v1::SnapshotInfo* response) override {
+    return Call(&Coordinator::RestoreSnapshot, *request, response);
+  }
+
+  grpc::Status DeleteSnapshot(ServerContext* /*context*/, const v1::SnapshotRequest* request,
+                              v1::Done* response) override {
+    return Call(&Coordinator::DeleteSnapshot, *request, response);
+  }
+
+ private:
+  // The only way into the state machine, and so the only way that the effects below are called.
+  void Feed(const std::function<void()>& event) {
+    const MutexLock lock(mutex_);
+    coordinator_.SetTime(std::chrono::system_clock::now());
+    event();
+    coordinator_.Run();
+  }
+
+  template <typename Method, typename Request, typename Result>
+  grpc::Status Call(Method method, const Request& request, Result* response) {
+    const auto promise = std::make_shared<std::promise<absl::StatusOr<Result>>>();
+    std::future<absl::StatusOr<Result>> result = promise->get_future();
+    Feed([&] {
+      (coordinator_.*method)(request, [promise](absl::StatusOr<Result> value) {
+        promise->set_value(std::move(value));
+      });
+    });
+    return Respond(result.get(), response);
+  }
+
+  void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) override {
+    if (trainers_.contains(trainer)) trainers_[trainer]->Send(message);
+  }
+
+  void SendToShard(std::uint32_t shard, const v1::Command& command) override {
+    if (shards_.contains(shard)) shards_[shard]->Send(command);
+  }
+
+  void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override {
+    disk_.Post([this, id, work = std::move(work)] {
+      work(store_);
+      Feed([&] { coordinator_.OnDiskDone(id); });
+    });
+  }
+
+  void RecordEpoch(std::uint64_t number) override { LogIfFailed(catalog_->PutEpoch(number)); }
+  void RecordJob(const v1::CatalogEntry& entry) override { LogIfFailed(catalog_->PutJob(entry)); }
+  void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override {
+    LogIfFailed(catalog_->PutStep(job, outcome));
+  }
+  void ForgetJob(const std::string& job) override { LogIfFailed(catalog_->DeleteJob(job)); }
+
+  void Log(Severity severity, const std::string& message) override {
+    server::Log(severity, message);
+  }
+
+  const std::unique_ptr<Catalog> catalog_;
+  const snapshot::Store store_;
+
+  Mutex mutex_;  // Guards the next four; held by Feed.
+  PeerId last_peer_ = 0;
+  std::map<PeerId, Outbox<v1::CoordinatorMessage>*> trainers_;
+  std::map<std::uint32_t, Outbox<v1::Command>*> shards_;
+  Coordinator coordinator_;
+
+  Worker disk_;  // Last, since its tasks use the rest.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<grpc::Service>> NewCoordinatorService(
+    std::uint32_t shard_count, std::unique_ptr<Catalog> catalog, snapshot::Store store) {
+  ASSIGN_OR_RETURN(const Recollection recollection, catalog->Recall());
+  std::random_device entropy;
+  const std::uint64_t seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
+  return std::make_unique<CoordinatorService>(shard_count, std::move(catalog), recollection,
+                                              std::move(store), seed);
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,157 @@
+#include "server/rpc/member.h"
+
+#include <chrono>
+#include <map>
+
+#include "core/status.h"
+#include "core/worker.h"
+#include "grpcpp/channel.h"
+#include "paramd/v1/coordinator.grpc.pb.h"
+#include "server/log.h"
+#include "server/snapshot/store.h"
+#include "transport/grpc/channel.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr std::chrono::milliseconds kRetryInterval(100);
+
+absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator) {
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
+  v1::ClusterStatus status;
+  if (const grpc::Status result = coordinator.GetStatus(&context, {}, &status); !result.ok()) {
+    return Unavailable(result.error_message());
+  }
+  return status;
+}
+
+v1::ShardMessage LeavingMessage() {
+  v1::ShardMessage message;
+  message.mutable_leaving();
+  return message;
+}
+
+}  // namespace
+
+// One Join stream. Send is thread-safe.
+class Member::Connection {
+ public:
+  explicit Connection(v1::Coordinator::Stub& coordinator) : stream_(coordinator.Join(&context_)) {}
+
+  void Send(const v1::ShardMessage& message) {
+    const MutexLock lock(write_mutex_);
+    stream_->Write(message);
+  }
+
+  // Reports the failure of a command that wants no answer here, since nobody else would.
+  void Answer(const v1::ShardMessage::Answer& answer) {
+    if (answer.command_id() == 0) {
+      if (answer.has_error()) Log(Severity::kError, answer.error().message());
+      return;
+    }
+    v1::ShardMessage message;
+    *message.mutable_answer() = answer;
+    Send(message);
+  }
+
+  bool Read(v1::Command& command) { return stream_->Read(&command); }
+
+  // Once Read has failed, and nothing sends.
+  absl::Status Finish() {
+    const absl::Status status = transport::FromGrpc(stream_->Finish());
+    const bool refused = absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status);
+    return refused ? status : Unavailable("the connection was lost");
+  }
+
+  void Cancel() { context_.TryCancel(); }
+
+ private:
+  grpc::ClientContext context_;
+  Mutex write_mutex_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::ShardMessage, v1::Command>> stream_;
+};
+
+absl::Status Member::Run() {
+  for (absl::Status reported;;) {
+    const absl::Status status = Serve();
+    shard_.DropAll();
+    if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
+    const MutexLock lock(mutex_);
+    if (!leaving_ && std::exchange(reported, status) != status) {
+      Log(Severity::kWarning, absl::StrCat("waiting for the coordinator at ", options_.coordinator,
+                                           ": ", status.message()));
+    }
+    if (!leaving_) left_.WaitFor(mutex_, kRetryInterval);
+    if (leaving_) return absl::OkStatus();
+  }
+}
+
+void Member::Leave() {
+  const MutexLock lock(mutex_);
+  leaving_ = true;
+  if (connection_ != nullptr) connection_->Send(LeavingMessage());
+  left_.NotifyAll();
+}
+
+absl::Status Member::Serve() {
+  ASSIGN_OR_RETURN(const auto channel, transport::NewChannel(options_.coordinator));
+  const auto coordinator = v1::Coordinator::NewStub(channel);
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator));
+  const std::filesystem::path snapshot_dir =
+      options_.snapshot_dir.empty() ? cluster.snapshot_dir() : options_.snapshot_dir.string();
+
+  v1::ShardMessage first;
+  v1::ShardMessage::Hello& hello = *first.mutable_hello();
+  hello.set_index(shard_.index());
+  hello.set_address(options_.address);
+  hello.set_epoch(data_dir_.epoch());
+  hello.set_limit_bytes(shard_.limit_bytes());
+  hello.set_snapshot_dir_id(snapshot::ReadDirectoryId(snapshot_dir).value_or(""));
+  Connection connection(*coordinator);
+  connection.Send(first);
+  {
+    const MutexLock lock(mutex_);
+    connection_ = &connection;
+    if (leaving_) connection.Send(LeavingMessage());
+  }
+  const absl::Status dismissal = RunCommands(connection, snapshot_dir);
+  {
+    const MutexLock lock(mutex_);
+    connection_ = nullptr;
+  }
+  if (absl::IsUnavailable(dismissal)) return connection.Finish();
+  connection.Cancel();
+  connection.Finish().IgnoreError();
+  return dismissal;
+}
+
+absl::Status Member::RunCommands(Connection& connection,
+                                 const std::filesystem::path& snapshot_dir) {
+  // One for each job, so that one job's snapshot does not hold up another's steps.
+  std::map<std::uint64_t, Worker> workers;
+  for (v1::Command command; connection.Read(command);) {
+    if (command.has_dismiss()) {
+      const v1::Command::Dismiss& dismiss = command.dismiss();
+      return dismiss.has_error() ? DataLoss(dismiss.error().message()) : absl::OkStatus();
+    }
+    if (command.has_begin_epoch()) {
+      workers.clear();
+      shard_.DropAll();
+      v1::ShardMessage::Answer answer;
+      answer.set_command_id(command.id());
+      const absl::Status persisted = data_dir_.PersistEpoch(command.stamp().epoch().number());
+      if (!persisted.ok()) *answer.mutable_error() = ToProto(persisted);
+      connection.Answer(answer);
+      continue;
+    }
+    const std::uint64_t job_id = command.stamp().job_id();
+    workers[job_id].Post([this, &connection, &snapshot_dir, command] {
+      connection.Answer(shard_.Execute(command, snapshot_dir));
+    });
+    if (command.has_drop()) workers.erase(job_id);
+  }
+  return Unavailable("the stream ended");
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "core/mutex.h"
+#include "server/data_dir.h"
+#include "server/shard/shard.h"
+
+namespace paramd::server {
+
+// A shard's membership of the cluster: joins the coordinator, runs its commands, and joins again
+// whenever the connection is lost.
+class Member {
+ public:
+  struct Options {
+    std::string coordinator;
+    std::string address;                 // This shard's, for trainers.
+    std::filesystem::path snapshot_dir;  // Empty means the coordinator's path.
+  };
+
+  Member(Options options, Shard& shard, DataDir& data_dir)
+      : options_(std::move(options)), shard_(shard), data_dir_(data_dir) {}
+
+  // Returns when the shard may exit, or with the reason why it can never join.
+  absl::Status Run();
+
+  // Asks the coordinator to save the jobs and let this shard go. From any thread.
+  void Leave();
+
+ private:
+  class Connection;
+
+  // UNAVAILABLE and ALREADY_EXISTS are worth another try.
+  absl::Status Serve();
+  absl::Status RunCommands(Connection& connection, const std::filesystem::path& snapshot_dir);
+
+  const Options options_;
+  Shard& shard_;
+  DataDir& data_dir_;
+
+  Mutex mutex_;
+  CondVar left_;
+  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+  Connection* connection_ ABSL_GUARDED_BY(mutex_) = nullptr;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,241 @@
+#include "server/shard/job_shard.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "core/dtype.h"
+#include "core/limits.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/shard/update.h"
+
+namespace paramd::server {
+namespace {
+
+// The update is launched in batches of about this size, each of which lets its gathers go.
+constexpr std::uint64_t kUpdateBatchElements = 16 * kChunkElements;
+
+absl::Status Early() { return {transport::kEarly, "the shard has not reached this stamp yet"}; }
+
+v1::Part StoredPart(v1::Part part) { return part == v1::WEIGHT ? v1::MASTER : part; }
+
+}  // namespace
+
+JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp stamp)
+    : device_(std::move(device)),
+      memory_(std::move(memory)),
+      stream_(device_->NewStream()),
+      stamp_(std::move(stamp)),
+      versions_(memory_.pieces().size()) {}
+
+absl::Status JobShard::CheckJob(const v1::Stamp& stamp) const {
+  if (closed_) return Unavailable("the job is no longer on this shard");
+  if (stamp.job_id() != stamp_.job_id() || stamp.epoch().number() != stamp_.epoch().number() ||
+      stamp.epoch().id() != stamp_.epoch().id()) {
+    return Aborted("the request is for another job or epoch");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& request) {
+  const std::uint64_t version = request.stamp().version();
+  const v1::Part part = request.gather().part();
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckJob(request.stamp()));
+  if (version > stamp_.version() || (version == stamp_.version() && writable_)) return Early();
+  transport::Readable readable{.owner = memory_.owner(), .settled = settled_};
+  for (const v1::Range& range : request.ranges()) {
+    ASSIGN_OR_RETURN(const Extent extent, memory_.Locate(range, part));
+    const PieceVersion& piece = versions_[extent.piece];
+    if (version < std::max(piece.changed_at, written_at_)) {
+      return Aborted(Quoted(memory_.TensorAt(extent.piece).name()), " has changed since version ",
+                     version);
+    }
+    readable.ranges.push_back(memory_.Array(extent, part));
+    readable.ready.push_back(piece.updated);
+  }
+  return readable;
+}
+
+absl::StatusOr<std::vector<Extent>> JobShard::LocateChunks(const v1::FrameHeader& request) const {
+  std::vector<Extent> chunks;
+  for (const v1::Range& range : request.ranges()) {
+    ASSIGN_OR_RETURN(const Extent chunk, memory_.Locate(range, v1::WEIGHT));
+    const v1::TensorSpec& tensor = memory_.TensorAt(chunk.piece);
+    if (!tensor.trainable()) {
+      return InvalidArgument(Quoted(tensor.name()), " is frozen, and takes no gradient");
+    }
+    const std::uint64_t rest = memory_.Whole(chunk.piece).count - chunk.begin;
+    if (chunk.begin % kChunkElements != 0 || rest == 0 ||
+        chunk.count != std::min(kChunkElements, rest)) {
+      return InvalidArgument(range.count(), " elements from offset ", range.offset(), " of ",
+                             Quoted(tensor.name()), " are not one whole chunk");
+    }
+    chunks.push_back(chunk);
+  }
+  return chunks;
+}
+
+absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View payload) {
+  const std::optional<kernels::FloatType> type = FloatTypeOf(request.dtype());
+  if (!type) return InvalidArgument("a gradient cannot be ", DTypeName(request.dtype()));
+  const v1::FrameHeader::Scatter& scatter = request.scatter();
+  if (scatter.slot() >= kMaxSlots) return InvalidArgument("there is no slot ", scatter.slot());
+  ASSIGN_OR_RETURN(const std::vector<Extent> chunks, LocateChunks(request));
+
+  const std::uint64_t attempt = request.stamp().attempt();
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckJob(request.stamp()));
+  if (attempt > stamp_.attempt()) return Early();
+  if (attempt < stamp_.attempt() || sealed_) return Aborted("attempt ", attempt, " is over");
+  if (chunks.empty() || !ledger_.Admit(scatter.slot(), scatter.sequence(), chunks.size())) {
+    return stream_->Record();
+  }
+  std::vector<kernels::AccumulateSegment> launch;
+  absl::flat_hash_set<const float*> in_launch;
+  std::size_t at = 0;
+  for (const Extent& chunk : chunks) {
+    auto* const sum = memory_.Gradient(chunk).KernelArgument<float>();
+    if (!in_launch.insert(sum).second) {  // Segments of one launch must not overlap.
+      stream_->Accumulate(std::exchange(launch, {}));
+      in_launch = {sum};
+    }
+    const View gradient = payload.Slice(at, chunk.count * SizeOf(*type));
+    at += gradient.size();
+    launch.push_back({gradient.KernelArgument(), *type, sum, chunk.count, ledger_.Touch(chunk)});
+  }
+  stream_->Accumulate(std::move(launch));
+  return stream_->Record();
+}
+
+absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View payload) {
+  const v1::Part part = StoredPart(request.write().part());
+  std::vector<Extent> extents;
+  for (const v1::Range& range : request.ranges()) {
+    ASSIGN_OR_RETURN(extents.emplace_back(), memory_.Locate(range, part));
+    RETURN_IF_ERROR(CheckConvertible(memory_.TensorAt(extents.back().piece), request.dtype()));
+  }
+
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckJob(request.stamp()));
+  if (request.stamp().version() > stamp_.version()) return Early();
+  if (request.stamp().version() < stamp_.version() || !writable_) {
+    return Aborted("no write was granted for version ", request.stamp().version());
+  }
+  std::size_t at = 0;
+  for (const Extent& extent : extents) {
+    const View from = payload.Slice(at, extent.count * SizeOf(request.dtype()));
+    at += from.size();
+    const View to = memory_.Array(extent, part);
+    const v1::DType stored = memory_.DTypeOf(extent.piece, part);
+    if (stored == request.dtype()) {
+      stream_->Copy(to, from);
+    } else {
+      stream_->Convert({{from.KernelArgument(), KernelType(request.dtype()), to.KernelArgument(),
+                         KernelType(stored), extent.count}});
+    }
+    if (part == v1::MASTER && memory_.HasSeparateMaster(extent.piece)) {
+      stream_->Convert({memory_.CastMasterToWeight(extent)});
+    }
+  }
+  return stream_->Record();
+}
+
+void JobShard::AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) {
+  const MutexLock lock(mutex_);
+  const bool ahead = stamp.attempt() > stamp_.attempt() || stamp.version() > stamp_.version();
+  const bool held = writable_ && stamp.version() == stamp_.version();
+  if (!closed_ && (ahead || held)) fence_moved_.WaitFor(mutex_, longest);
+}
+
+void JobShard::MoveFence(const v1::Stamp& stamp, bool writable) {
+  if (stamp.attempt() != stamp_.attempt()) {
+    ledger_ = {};
+    sealed_.reset();
+  }
+  stamp_ = stamp;
+  writable_ = writable;
+  if (writable) written_at_ = stamp.version();
+  fence_moved_.NotifyAll();
+}
+
+void JobShard::Advance(const v1::Stamp& stamp, bool writable) {
+  const MutexLock lock(mutex_);
+  MoveFence(stamp, writable);
+}
+
+absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
+  std::vector<SealedPiece> sealed;
+  std::vector<std::size_t> pieces;
+  std::vector<kernels::NormSegment> segments;
+  for (int position = 0; position < seal.tensors_size(); ++position) {
+    if (const std::optional<std::size_t> piece = memory_.FindPiece(seal.tensors(position))) {
+      sealed.push_back({*piece, position});
+      pieces.push_back(*piece);
+    }
+  }
+  {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(ledger_.Audit(seal.chunk_counts(), memory_, pieces));
+    sealed_ = std::move(sealed);
+  }
+  for (const std::size_t piece : pieces) {
+    const Extent whole = memory_.Whole(piece);
+    segments.push_back({memory_.Gradient(whole).KernelArgument<float>(), whole.count});
+  }
+  ASSIGN_OR_RETURN(const Buffer workspace,
+                   device_->Allocate(device_->SumSquaresWorkspaceBytes(segments)));
+  double sum_squares = 0;
+  stream_->SumSquares(std::move(segments), workspace.view,
+                      View::OfHost(std::span(&sum_squares, 1)));
+  stream_->Record().Wait();
+  return sum_squares;
+}
+
+absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& apply) {
+  Event done;
+  {
+    const MutexLock lock(mutex_);
+    if (!sealed_) return FailedPrecondition("the step is not sealed");
+    const std::vector<SealedPiece>& sealed = *sealed_;
+    for (std::size_t begin = 0, end = 0; begin < sealed.size(); begin = end) {
+      std::vector<kernels::UpdateSegment> batch;
+      for (std::uint64_t size = 0; end < sealed.size() && size < kUpdateBatchElements; ++end) {
+        const auto [piece, position] = sealed[end];
+        batch.push_back(PlanUpdate(memory_, piece, apply, apply.tensor_steps(position)));
+        size += batch.back().count;
+      }
+      stream_->Update(std::move(batch));
+      done = stream_->Record();
+      for (std::size_t i = begin; i < end; ++i) versions_[sealed[i].piece] = {next.version(), done};
+    }
+    settled_ = done;
+    MoveFence(next, /*writable=*/false);
+  }
+  done.Wait();
+  return absl::OkStatus();
+}
+
+void JobShard::Close() {
+  const MutexLock lock(mutex_);
+  closed_ = true;
+  fence_moved_.NotifyAll();
+}
+
+const JobMemory& JobShard::Quiesce() {
+  stream_->Record().Wait();
+  return memory_;
+}
+
+void JobShard::RefreshWeights() {
+  std::vector<kernels::ConvertSegment> segments;
+  for (std::size_t piece = 0; piece < memory_.pieces().size(); ++piece) {
+    if (memory_.HasSeparateMaster(piece)) {
+      segments.push_back(memory_.CastMasterToWeight(memory_.Whole(piece)));
+    }
+  }
+  stream_->Convert(std::move(segments));
+  stream_->Record().Wait();
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/mutex.h"
+#include "paramd/v1/control.pb.h"
+#include "server/shard/job_memory.h"
+#include "server/shard/ledger.h"
+#include "transport/host.h"
+
+namespace paramd::server {
+
+// One job on one shard: its fence, its gradient sums and its update.
+//
+// All work on the job's memory goes through one stream, and is queued under the lock that guards
+// the fence. So a request that passed the fence runs before whatever moves the fence next.
+// Trainers' requests come from any thread, and the coordinator's commands from one at a time.
+class JobShard final : public transport::HostedJob {
+ public:
+  JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp stamp);
+
+  absl::StatusOr<transport::Readable> Gather(const v1::FrameHeader& request) override;
+  absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) override;
+  absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) override;
+  void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) override;
+  const Arena& weights() const override { return memory_.weights(); }
+
+  // The commands of control.proto. Seal returns the sum of squares, and Apply returns once the
+  // update has run, though gathers of each piece pass as soon as its own part has.
+  void Advance(const v1::Stamp& stamp, bool writable);
+  absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
+  absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
+
+  // Refuses all requests from now on, waiting ones too.
+  void Close();
+
+  // For snapshots: the memory, once no queued work touches it.
+  const JobMemory& Quiesce();
+  // Brings the 16-bit weights in line with masters that were changed through Quiesce.
+  void RefreshWeights();
+
+ private:
+  struct PieceVersion {
+    std::uint64_t changed_at = 0;  // By an update.
+    Event updated;
+  };
+
+  struct SealedPiece {
+    std::size_t piece;
+    int position;  // In the command's list of tensors.
+  };
+
+  absl::Status CheckJob(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MoveFence(const v1::Stamp& stamp, bool writable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::vector<Extent>> LocateChunks(const v1::FrameHeader& request) const;
+
+  const std::shared_ptr<Device> device_;
+  const JobMemory memory_;
+  const std::unique_ptr<Stream> stream_;  // After the memory that its work touches.
+
+  Mutex mutex_;
+  CondVar fence_moved_;
+  v1::Stamp stamp_ ABSL_GUARDED_BY(mutex_);
+  bool writable_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::uint64_t written_at_ ABSL_GUARDED_BY(mutex_) = 0;  // The version of the latest write.
+  Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::vector<SealedPiece>> sealed_ ABSL_GUARDED_BY(mutex_);
+  std::vector<PieceVersion> versions_ ABSL_GUARDED_BY(mutex_);
+  Event settled_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace paramd::server

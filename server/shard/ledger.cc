@@ -1,0 +1,42 @@
+#include "server/shard/ledger.h"
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::server {
+
+bool Ledger::Admit(std::uint32_t slot, std::uint64_t sequence, std::size_t chunks) {
+  if (!frames_.emplace(slot, sequence).second) return false;
+  chunks_by_slot_[slot] += chunks;
+  return true;
+}
+
+absl::Status Ledger::Audit(absl::Span<const std::uint64_t> chunk_counts, const JobMemory& memory,
+                           std::span<const std::size_t> pieces) const {
+  if (!chunks_by_slot_.empty() && chunks_by_slot_.rbegin()->first >= chunk_counts.size()) {
+    return DataLoss("gradients came for slot ", chunks_by_slot_.rbegin()->first,
+                    ", but the step has ", chunk_counts.size(), " slots");
+  }
+  for (std::uint32_t slot = 0; slot < chunk_counts.size(); ++slot) {
+    const auto found = chunks_by_slot_.find(slot);
+    const std::uint64_t arrived = found == chunks_by_slot_.end() ? 0 : found->second;
+    if (arrived != chunk_counts[slot]) {
+      return DataLoss("slot ", slot, " sent ", chunk_counts[slot], " chunks, but ", arrived,
+                      " arrived");
+    }
+  }
+  std::size_t expected = 0;
+  for (const std::size_t piece : pieces) {
+    for (std::uint64_t begin = 0; begin < memory.Whole(piece).count; begin += kChunkElements) {
+      if (!touched_.contains(std::pair(piece, begin))) {
+        return DataLoss("the gradient of ", Quoted(memory.TensorAt(piece).name()),
+                        " is incomplete");
+      }
+      ++expected;
+    }
+  }
+  if (expected != touched_.size()) return DataLoss("gradients came that no slot reported");
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "core/mutex.h"
+
+namespace paramd::transport {
+
+// The outcome of work that goes on in the background. Copies share it. Thread-safe.
+class Completion {
+ public:
+  // Done once Finish has been called `parts` times.
+  explicit Completion(std::size_t parts = 0) : state_(std::make_shared<State>(parts)) {}
+
+  // The first error of any part is the outcome.
+  void Finish(const absl::Status& status) const {
+    const MutexLock lock(state_->mutex);
+    state_->status.Update(status);
+    if (--state_->parts == 0) state_->done.NotifyAll();
+  }
+
+  // The outcome, or nothing if there is none after waiting for at most `longest`.
+  std::optional<absl::Status> Poll(std::chrono::milliseconds longest = {}) const {
+    const MutexLock lock(state_->mutex);
+    if (state_->parts > 0 && longest.count() > 0) state_->done.WaitFor(state_->mutex, longest);
+    if (state_->parts > 0) return std::nullopt;
+    return state_->status;
+  }
+
+  // For work that is bound to end. Links fail their work when the peer goes silent.
+  absl::Status Wait() const {
+    const MutexLock lock(state_->mutex);
+    while (state_->parts > 0) state_->done.Wait(state_->mutex);
+    return state_->status;
+  }
+
+ private:
+  struct State {
+    explicit State(std::size_t count) : parts(count) {}
+
+    Mutex mutex;
+    CondVar done;
+    std::size_t parts ABSL_GUARDED_BY(mutex);
+    absl::Status status ABSL_GUARDED_BY(mutex);
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace paramd::transport

@@ -1,0 +1,84 @@
+#include "transport/grpc/channel.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "core/limits.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/server_builder.h"
+
+namespace paramd::transport {
+namespace {
+
+constexpr int kPingIntervalMs = 10'000;
+
+// Pings are the heartbeat: gRPC's own threads answer them, whatever the caller's are doing.
+constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
+    {GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs},
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 50'000},
+    {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 * kMiB},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 * kMiB},
+    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+    {GRPC_ARG_ENABLE_CHANNELZ, 0},
+});
+
+bool IsHost(const std::string& host) {
+  const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
+  const std::string name = bracketed ? host.substr(1, host.size() - 2) : host;
+  return !name.empty() && std::ranges::all_of(name, [&](char c) {
+    return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_' || (bracketed && c == ':');
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
+  const std::size_t colon = address.rfind(':');
+  HostPort parsed{address.substr(0, colon)};
+  if (colon == std::string::npos || !IsHost(parsed.host) ||
+      !absl::SimpleAtoi(address.substr(colon + 1), &parsed.port) || parsed.port < 0 ||
+      parsed.port > 65535) {
+    return InvalidArgument("the address ", Quoted(address), " is not of the form HOST:PORT");
+  }
+  return parsed;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address) {
+  ASSIGN_OR_RETURN(const HostPort peer, ParseAddress(address));
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : kSharedSettings) arguments.SetInt(name, value);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy for model downloads is not for us.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to borrowed payloads.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  return grpc::CreateCustomChannel(absl::StrCat("dns:///", peer.host, ":", peer.port),
+                                   grpc::InsecureChannelCredentials(), arguments);
+}
+
+void ConfigureServer(grpc::ServerBuilder& builder) {
+  for (const auto& [name, value] : kSharedSettings) builder.AddChannelArgument(name, value);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kPingIntervalMs / 2);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two daemons could share a port.
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace paramd::transport

@@ -1,0 +1,48 @@
+// What the shard's half of a transport serves. shard.proto has the contracts of the requests.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/device.h"
+#include "paramd/v1/shard.pb.h"
+
+namespace paramd::transport {
+
+// The status of a request whose stamp the shard has not reached yet.
+inline constexpr absl::StatusCode kEarly = absl::StatusCode::kOutOfRange;
+
+struct Readable {
+  std::vector<View> ranges;
+  Owner owner;
+  std::vector<Event> ready;  // The ranges are at the version once these are reached.
+  Event settled;             // The whole shard is.
+};
+
+// One job on one shard. No call but AwaitChange blocks; a refused one changes nothing.
+class HostedJob {
+ public:
+  virtual ~HostedJob() = default;
+
+  virtual absl::StatusOr<Readable> Gather(const v1::FrameHeader& request) = 0;
+
+  // `payload` has the size that the ranges need, and is in use until the event is reached.
+  virtual absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) = 0;
+  virtual absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) = 0;
+
+  // Returns once a request under `stamp` may no longer be early, or after `longest`.
+  virtual void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) = 0;
+
+  virtual const Arena& weights() const = 0;
+};
+
+class Host {
+ public:
+  virtual ~Host() = default;
+  virtual absl::StatusOr<std::shared_ptr<HostedJob>> Find(std::uint64_t job_id) = 0;
+};
+
+}  // namespace paramd::transport

@@ -1,0 +1,73 @@
+// The trainer's half of a transport.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/device.h"
+#include "core/placement.h"
+#include "paramd/v1/admin.pb.h"
+#include "transport/completion.h"
+
+namespace paramd::transport {
+
+// The trainer's memory for the whole of one piece.
+struct Transfer {
+  const Piece* piece = nullptr;  // Of a placement that outlives the link.
+  v1::DType dtype = v1::F32;
+  Buffer memory;
+};
+
+// A shard's weight arena as this process sees it, read-only.
+struct MappedWeights {
+  Buffer memory;
+  int fd = -1;  // Open as long as the link.
+};
+
+// One trainer's connection to one shard, for one job. Calls return at once and may come from any
+// thread. They touch the memory only after `ready`, and drop its owners when they have done with
+// it. A stale stamp completes with ABORTED, and a lost shard with UNAVAILABLE.
+class Link {
+ public:
+  // Fails whatever is still on its way.
+  virtual ~Link() = default;
+
+  // The bytes are of the stamp's version if the caller holds the step open, or if a Confirm that
+  // starts after the completion succeeds.
+  virtual Completion Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
+                            const Event& ready) = 0;
+
+  // Succeeds once the pieces are at the stamp's version, unless they have moved past it.
+  virtual Completion Confirm(const v1::Stamp& stamp, const std::vector<const Piece*>& pieces) = 0;
+
+  // Completes once the shard's sums hold the gradients.
+  virtual Completion Scatter(const v1::Stamp& stamp, std::uint32_t slot,
+                             std::vector<Transfer> gradients, const Event& ready) = 0;
+
+  virtual Completion Write(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> values,
+                           const Event& ready) = 0;
+
+  // The latest version that the whole shard is known to have reached.
+  virtual std::uint64_t settled_version() const = 0;
+
+  // Null unless the transport maps the shard's weights.
+  virtual const MappedWeights* mapped_weights() const = 0;
+
+  virtual v1::Route route() const = 0;
+};
+
+// Waits for a completion in whatever way the caller does, so that it can be interrupted.
+using Await = std::function<absl::Status(const Completion&)>;
+
+absl::Status ValidateTransport(const std::string& transport);
+
+// Reaches the job that `stamp` names on the shard at `address`. `transport` is "grpc", "shm", or
+// "auto" for the fastest that can be had.
+absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address, const v1::Stamp& stamp,
+                                              const std::string& transport, const Await& await);
+
+}  // namespace paramd::transport

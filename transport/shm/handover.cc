@@ -1,0 +1,118 @@
+#include "transport/shm/handover.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cstring>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::transport {
+namespace {
+
+constexpr int kBacklog = 16;
+constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr const char* kNamePrefix = "paramd-";
+
+class AbstractAddress {
+ public:
+  explicit AbstractAddress(const std::string& name)
+      : length_(offsetof(sockaddr_un, sun_path) + 1 +
+                name.copy(&address_.sun_path[1], sizeof(address_.sun_path) - 1)) {}
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
+  socklen_t length() const { return length_; }
+
+ private:
+  sockaddr_un address_{.sun_family = AF_UNIX};
+  socklen_t length_;
+};
+
+// A one-byte message with room for two descriptors.
+struct DescriptorMessage {
+  using Fds = std::array<int, 2>;
+
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(Fds))> control{};
+  msghdr header{.msg_iov = &data,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = control.size()};
+};
+
+absl::StatusOr<UniqueFd> NewSocket() {
+  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
+  if (!fd.valid()) return ErrnoError("cannot create a Unix socket");
+  return fd;
+}
+
+}  // namespace
+
+absl::StatusOr<Offer> Offer::Make() {
+  Offer offer;
+  offer.socket_name_ = kNamePrefix + RandomHex();
+  offer.token_ = RandomHex() + RandomHex();
+  ASSIGN_OR_RETURN(offer.listener_, NewSocket());
+  const AbstractAddress address(offer.socket_name_);
+  if (bind(offer.listener_.get(), address.get(), address.length()) != 0 ||
+      listen(offer.listener_.get(), kBacklog) != 0) {
+    return ErrnoError("cannot listen on a Unix socket");
+  }
+  return offer;
+}
+
+absl::Status Offer::Send(std::array<int, 2> fds) const {
+  for (int tried = 0; tried <= kBacklog; ++tried) {
+    const UniqueFd connection(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
+    if (!connection.valid()) break;
+    std::string token(token_.size(), '\0');
+    if (recv(connection.get(), token.data(), token.size(), 0) < 0 || token != token_) continue;
+
+    DescriptorMessage message;
+    cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+    *rights = {
+        .cmsg_len = CMSG_LEN(sizeof(fds)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    std::memcpy(CMSG_DATA(rights), fds.data(), sizeof(fds));
+    if (sendmsg(connection.get(), &message.header, MSG_NOSIGNAL) < 0) {
+      return ErrnoError("cannot pass shared memory to the trainer");
+    }
+    return absl::OkStatus();
+  }
+  return FailedPrecondition("no connection to the shard's Unix socket brought the token");
+}
+
+absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token) {
+  if (!socket_name.starts_with(kNamePrefix)) {
+    return FailedPrecondition("the shard offered no socket of its own");
+  }
+  ASSIGN_OR_RETURN(UniqueFd connection, NewSocket());
+  const AbstractAddress address(socket_name);
+  if (connect(connection.get(), address.get(), address.length()) != 0) {
+    return FailedPrecondition("the shard is on another host, or in another network namespace");
+  }
+  if (send(connection.get(), token.data(), token.size(), MSG_NOSIGNAL) < 0) {
+    return ErrnoError("cannot write to the shard's Unix socket");
+  }
+  return connection;
+}
+
+absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection) {
+  DescriptorMessage message;
+  if (recvmsg(connection.get(), &message.header, MSG_CMSG_CLOEXEC) < 0) {
+    return ErrnoError("cannot receive the shard's shared memory");
+  }
+  DescriptorMessage::Fds fds = {-1, -1};
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+  }
+  std::array<UniqueFd, 2> received = {UniqueFd(fds[0]), UniqueFd(fds[1])};
+  if (!received[1].valid()) {
+    return ResourceExhausted("the shard's descriptors did not arrive; too many files may be open");
+  }
+  return received;
+}
+
+}  // namespace paramd::transport

@@ -1,0 +1,41 @@
+// Passes file descriptors from a shard to a trainer on the same host.
+//
+// The shard names a one-time abstract Unix socket, and a token, on the trainer's gRPC stream. The
+// trainer connects and sends the token; the shard sends the descriptors to the connection that
+// has it. The stream orders these steps, so none of them blocks, and nothing touches a disk.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/unique_fd.h"
+
+namespace paramd::transport {
+
+// The shard's side.
+class Offer {
+ public:
+  static absl::StatusOr<Offer> Make();
+
+  const std::string& socket_name() const { return socket_name_; }
+  const std::string& token() const { return token_; }
+
+  // Call once the trainer says that it has connected.
+  absl::Status Send(std::array<int, 2> fds) const;
+
+ private:
+  Offer() = default;
+
+  UniqueFd listener_;
+  std::string socket_name_;
+  std::string token_;
+};
+
+// The trainer's side. Fails unless the shard is on this host and in this network namespace.
+absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token);
+
+// Call once the shard says that it has sent them.
+absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection);
+
+}  // namespace paramd::transport
