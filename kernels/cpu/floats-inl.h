@@ -1,4 +1,4 @@
-// Loads and stores of fp32 vectors from and to arrays of any FloatType. Highway 1.0.3's own casts
+// Loops, loads and stores of fp32 vectors over arrays of any FloatType. Highway 1.0.3's own casts
 // will not do: to bf16 they truncate, and on some targets they lose NaN or infinity.
 //
 // Included once per SIMD target, hence the toggled guard.
@@ -9,6 +9,7 @@
 #define PARAMD_KERNELS_CPU_FLOATS_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <cstddef>
@@ -74,6 +75,9 @@ HWY_INLINE auto ToF16(D d, hn::Vec<D> value) {
   return hn::Or(result, hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 0x8000)));
 }
 
+template <FloatType kType>
+using Element = std::conditional_t<kType == FloatType::kF32, float, std::uint16_t>;
+
 template <FloatType kType, class D>
 HWY_INLINE hn::Vec<D> LoadFloats(D d, const void* array, std::size_t index) {
   if constexpr (kType == FloatType::kF32) {
@@ -86,15 +90,21 @@ HWY_INLINE hn::Vec<D> LoadFloats(D d, const void* array, std::size_t index) {
   }
 }
 
+// `value` as a vector of the array's element type.
+template <FloatType kType, class D>
+HWY_INLINE auto Narrow(D d, hn::Vec<D> value) {
+  if constexpr (kType == FloatType::kF32) {
+    return value;
+  } else {
+    const auto bits = kType == FloatType::kBF16 ? ToBF16(d, value) : ToF16(d, value);
+    return hn::DemoteTo(hn::Rebind<std::uint16_t, D>(), bits);
+  }
+}
+
 template <FloatType kType, class D>
 HWY_INLINE void StoreFloats(hn::Vec<D> value, D d, void* array, std::size_t index) {
-  if constexpr (kType == FloatType::kF32) {
-    hn::StoreU(value, d, static_cast<float*>(array) + index);
-  } else {
-    const hn::Rebind<std::uint16_t, D> d16;
-    const auto bits = kType == FloatType::kBF16 ? ToBF16(d, value) : ToF16(d, value);
-    hn::StoreU(hn::DemoteTo(d16, bits), d16, static_cast<std::uint16_t*>(array) + index);
-  }
+  hn::StoreU(Narrow<kType>(d, value), hn::Rebind<Element<kType>, D>(),
+             static_cast<Element<kType>*>(array) + index);
 }
 
 // Calls `body` with `type` as a compile-time constant.
@@ -117,6 +127,33 @@ HWY_INLINE void ForEachVector(std::size_t begin, std::size_t end, const Body& bo
   std::size_t i = begin;
   for (; i + hn::Lanes(d) <= end; i += hn::Lanes(d)) body(d, i);
   for (; i < end; ++i) body(hn::CappedTag<float, 1>(), i);
+}
+
+// array[i] = compute(d, i) over [begin, end), for an array that nobody reads soon. A long range
+// bypasses the caches, which saves reading each line before it is overwritten.
+template <FloatType kType, class Compute>
+HWY_INLINE void StreamFloats(void* array, std::size_t begin, std::size_t end,
+                             const Compute& compute) {
+  constexpr std::size_t kLeastStreamed = 8192;
+  constexpr std::size_t kLineBytes = 64;
+  const auto store = [&](auto d, std::size_t i)
+                         HWY_ATTR { StoreFloats<kType>(compute(d, i), d, array, i); };
+  const hn::ScalableTag<float> d;
+  const hn::Rebind<Element<kType>, decltype(d)> narrow;
+  // Highway would stream a vector of under 16 bytes as a whole one.
+  if constexpr (hn::MaxLanes(narrow) * SizeOf(kType) >= 16) {
+    if (end - begin >= kLeastStreamed) {
+      auto* elements = static_cast<Element<kType>*>(array);
+      for (; reinterpret_cast<std::uintptr_t>(elements + begin) % kLineBytes != 0; ++begin) {
+        store(hn::CappedTag<float, 1>(), begin);
+      }
+      for (; begin + hn::Lanes(d) <= end; begin += hn::Lanes(d)) {
+        hn::Stream(Narrow<kType>(d, compute(d, begin)), narrow, elements + begin);
+      }
+      hwy::FlushStream();
+    }
+  }
+  ForEachVector(begin, end, store);
 }
 
 }  // namespace paramd::kernels::cpu::HWY_NAMESPACE

@@ -19,6 +19,13 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
+// Also prefetches, since the hardware's prefetcher stops at each page boundary.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadAhead(D d, const float* values) {
+  hwy::Prefetch(values + 512);
+  return hn::LoadU(d, values);
+}
+
 // Segments are taken by value: stores cannot alias a copy, so its fields stay in registers.
 
 void ConvertRange(const ConvertSegment segment, std::size_t begin, std::size_t end) {
@@ -40,10 +47,12 @@ void ConvertRange(const ConvertSegment segment, std::size_t begin, std::size_t e
 
 void AccumulateRange(const AccumulateSegment segment, std::size_t begin, std::size_t end) {
   WithType(segment.type, [&](auto type) HWY_ATTR {
-    ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
-      auto sum = LoadFloats<decltype(type)::value>(d, segment.gradient, i);
-      if (!segment.first) sum = hn::Add(hn::LoadU(d, segment.sum + i), sum);
-      hn::StoreU(sum, d, segment.sum + i);
+    const auto gradient = [segment](auto d, std::size_t i) HWY_ATTR {
+      return LoadFloats<decltype(type)::value>(d, segment.gradient, i);
+    };
+    if (segment.first) return StreamFloats<FloatType::kF32>(segment.sum, begin, end, gradient);
+    ForEachVector(begin, end, [&, sum = segment.sum](auto d, std::size_t i) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, sum + i), gradient(d, i)), d, sum + i);
     });
   });
 }
@@ -61,14 +70,14 @@ HWY_INLINE hn::Vec<D> Direction(D d, const UpdateSegment& segment, hn::Vec<D> g,
   if (rule.kind == UpdateRule::Kind::kSgd) return g;
 
   const auto beta1 = hn::Set(d, rule.beta1);
-  const auto kept_m = hn::Mul(beta1, hn::LoadU(d, segment.first_moment + i));
+  const auto kept_m = hn::Mul(beta1, LoadAhead(d, segment.first_moment + i));
   if (rule.kind != UpdateRule::Kind::kAdam) {
     const auto b = hn::Add(kept_m, g);
     StoreMoment(b, d, rule, segment.first_moment + i);
     return rule.kind == UpdateRule::Kind::kSgdNesterov ? hn::Add(g, hn::Mul(beta1, b)) : b;
   }
 
-  const auto kept_v = hn::Mul(hn::Set(d, rule.beta2), hn::LoadU(d, segment.second_moment + i));
+  const auto kept_v = hn::Mul(hn::Set(d, rule.beta2), LoadAhead(d, segment.second_moment + i));
   const auto m = hn::Add(kept_m, hn::Mul(hn::Set(d, rule.one_minus_beta1), g));
   const auto v = hn::Add(kept_v, hn::Mul(hn::Mul(hn::Set(d, rule.one_minus_beta2), g), g));
   StoreMoment(m, d, rule, segment.first_moment + i);
@@ -77,26 +86,34 @@ HWY_INLINE hn::Vec<D> Direction(D d, const UpdateSegment& segment, hn::Vec<D> g,
   return hn::Div(m, hn::Add(root, hn::Set(d, rule.eps)));
 }
 
+// Returns the new weights.
+template <class D>
+HWY_INLINE hn::Vec<D> UpdateMaster(D d, const UpdateSegment& segment, std::size_t i) {
+  const UpdateRule& rule = segment.rule;
+  auto w = LoadAhead(d, segment.master + i);
+  auto g = hn::Mul(LoadAhead(d, segment.gradient + i), hn::Set(d, rule.gradient_scale));
+  if (rule.l2_decay != 0) g = hn::Add(g, hn::Mul(hn::Set(d, rule.l2_decay), w));
+  w = hn::Sub(hn::Mul(w, hn::Set(d, rule.weight_keep)),
+              hn::Mul(hn::Set(d, rule.step_size), Direction(d, segment, g, i)));
+  hn::StoreU(w, d, segment.master + i);
+  return w;
+}
+
 void UpdateRange(const UpdateSegment segment, std::size_t begin, std::size_t end) {
   WithType(segment.weight_type, [&](auto type) HWY_ATTR {
-    ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
-      const UpdateRule& rule = segment.rule;
-      auto w = hn::LoadU(d, segment.master + i);
-      auto g = hn::Mul(hn::LoadU(d, segment.gradient + i), hn::Set(d, rule.gradient_scale));
-      if (rule.l2_decay != 0) g = hn::Add(g, hn::Mul(hn::Set(d, rule.l2_decay), w));
-      w = hn::Sub(hn::Mul(w, hn::Set(d, rule.weight_keep)),
-                  hn::Mul(hn::Set(d, rule.step_size), Direction(d, segment, g, i)));
-      hn::StoreU(w, d, segment.master + i);
-      if constexpr (decltype(type)::value != FloatType::kF32) {
-        StoreFloats<decltype(type)::value>(w, d, segment.weight, i);
-      }
-    });
+    const auto update = [segment](auto d, std::size_t i)
+                            HWY_ATTR { return UpdateMaster(d, segment, i); };
+    if constexpr (decltype(type)::value == FloatType::kF32) {
+      ForEachVector(begin, end, update);
+    } else {
+      StreamFloats<decltype(type)::value>(segment.weight, begin, end, update);
+    }
   });
 }
 
 template <class D>
 HWY_INLINE hn::Vec<D> AddSquares(D d, const float* values, hn::Vec<D> sum) {
-  const auto wide = hn::PromoteTo(d, hn::LoadU(hn::Rebind<float, D>(), values));
+  const auto wide = hn::PromoteTo(d, LoadAhead(hn::Rebind<float, D>(), values));
   return hn::MulAdd(wide, wide, sum);
 }
 
