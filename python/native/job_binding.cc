@@ -167,7 +167,7 @@ void Write(Job& job, const Contents& given) {
 }
 
 void Export(Job& job, const std::string& directory, const std::optional<std::string>& dtype) {
-  client::ExportOptions options;
+  client::ExportOptions options{.interrupt = CheckSignals};
   if (dtype) options.dtype = ParseDType(*dtype);
   Blocking([&] { return client::Export(job, directory, options).status(); });
 }

@@ -1,0 +1,122 @@
+// Whole daemons inside the test's process, where the sanitizers see them, and trainers for them.
+#pragma once
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <future>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/job.h"
+#include "core/text.h"
+#include "server/daemon.h"
+#include "tests/cc/expect.h"
+#include "tests/cc/tensors.h"
+
+namespace paramd::test {
+
+class ClusterTest : public testing::Test {
+ protected:
+  using Trainer = std::unique_ptr<client::Job>;
+
+  void TearDown() override {
+    Stop();
+    std::filesystem::remove_all(directory_);
+  }
+
+  void Start(std::uint32_t shards, std::uint64_t memory_limit = kGiB) {
+    for (std::uint32_t index = 0; index < shards; ++index) {
+      auto daemon = server::Daemon::Start({.listen = "127.0.0.1:0",
+                                           .data_dir = directory_ / std::to_string(index),
+                                           .shard_index = index,
+                                           .shard_count = shards,
+                                           .coordinator = index == 0 ? "" : address(),
+                                           .memory_limit_bytes = memory_limit});
+      ASSERT_OK(daemon);
+      daemons_.push_back(*std::move(daemon));
+      runs_.push_back(std::async(std::launch::async, &server::Daemon::Run, daemons_.back().get()));
+    }
+  }
+
+  void Stop() {
+    for (const auto& daemon : daemons_) daemon->Stop();
+    for (auto& run : runs_) EXPECT_OK(run.get());
+    runs_.clear();
+    daemons_.clear();
+  }
+
+  std::string address() const { return daemons_.front()->address(); }
+  client::Admin Admin() const { return client::Admin::Connect(address()).value(); }
+
+  client::JobOptions Options(std::uint32_t rank = 0, std::uint32_t world_size = 1) const {
+    return {.address = address(),
+            .name = "job",
+            .rank = rank,
+            .world_size = world_size,
+            .resume = true,
+            .transport = transport_,
+            .patience = {.timeout = std::chrono::seconds(60)}};
+  }
+
+  // Every tensor as a Ramp.
+  client::Contents Ramps(float factor = 1) const {
+    client::Contents contents;
+    for (TensorId id = 0; std::cmp_less(id, spec_.tensors_size()); ++id) {
+      contents.tensors.push_back({.tensor = id, .memory = Share(Ramp(Size(id), factor))});
+    }
+    return contents;
+  }
+
+  Trainer Attach(const client::JobOptions& options) const {
+    return client::Job::Attach(options, spec_, Ramps()).value();
+  }
+  Trainer Attach(std::uint32_t rank = 0, std::uint32_t world_size = 1) const {
+    return Attach(Options(rank, world_size));
+  }
+
+  std::size_t Size(TensorId tensor) const { return ElementCount(TensorOf(spec_, tensor)); }
+
+  absl::Status Scatter(const Trainer& trainer, TensorId tensor, float factor) const {
+    return trainer->Scatter(tensor, v1::F32, Share(Ramp(Size(tensor), factor)));
+  }
+
+  // Whether the trainer sees the tensor as `factor` times a Ramp.
+  testing::AssertionResult Sees(const Trainer& trainer, TensorId tensor, float factor) const {
+    const absl::StatusOr<Buffer> weight = trainer->Fetch(tensor);
+    if (!weight.ok()) return testing::AssertionFailure() << weight.status();
+    if (Floats(*weight) == Ramp(Size(tensor), factor)) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "the first element is " << Floats(*weight).at(0);
+  }
+
+  // SGD at rate 1.
+  static client::SlotReport Report() { return {.groups = {Rate(1)}}; }
+
+  static auto StepLater(const Trainer& trainer, const client::SlotReport& report = Report()) {
+    return std::async(std::launch::async, [&trainer, report] { return trainer->Step(report); });
+  }
+
+  // Returns once the job's status says `text`.
+  void AwaitDetail(const std::string& text) const {
+    const client::Admin admin = Admin();
+    for (int tries = 0; admin.DescribeWait("job").find(text) == std::string::npos; ++tries) {
+      ASSERT_LT(tries, 3000) << admin.DescribeWait("job");
+      usleep(10'000);
+    }
+  }
+
+  static constexpr TensorId kLarge = 0;
+  static constexpr TensorId kSmall = 1;
+  static constexpr TensorId kFrozen = 2;
+  v1::JobSpec spec_ = MakeSpec({{700'001}, {5}, {300'000, false}, {0}});
+  std::string transport_ = "auto";
+  const std::filesystem::path directory_ =
+      std::filesystem::path(testing::TempDir()) / ("paramd-" + RandomHex());
+
+ private:
+  std::vector<std::unique_ptr<server::Daemon>> daemons_;
+  std::vector<std::future<absl::Status>> runs_;
+};
+
+}  // namespace paramd::test

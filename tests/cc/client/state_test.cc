@@ -1,0 +1,210 @@
+// Creating, reading, writing and saving a job.
+#include <atomic>
+
+#include "tests/cc/client/cluster.h"
+
+namespace paramd::test {
+namespace {
+
+using absl::StatusCode;
+using client::Job;
+
+class State : public ClusterTest {
+ protected:
+  void SetUp() override { Start(2); }
+
+  // Takes `factor` Ramps off the large tensor.
+  void Train(const Trainer& trainer, float factor) {
+    ASSERT_OK(Scatter(trainer, kLarge, factor));
+    ASSERT_OK(trainer->Step(Report()));
+  }
+};
+
+TEST_F(State, AJobWithStepsOrAnotherSpecIsNotJoinedByAccident) {
+  Train(Attach(), 1);
+  client::JobOptions options = Options();
+  options.resume = false;
+  EXPECT_TRUE(Fails(Job::Attach(options, spec_, Ramps()), StatusCode::kAlreadyExists, "resume"));
+  spec_.mutable_tensors(kSmall)->set_shape(0, 6);
+  EXPECT_TRUE(Fails(Job::Attach(Options(), spec_, Ramps()), StatusCode::kFailedPrecondition,
+                    "'t1' is [5] in the job, but [6] in this trainer"));
+}
+
+TEST_F(State, AHalfMadeJobIsDiscarded) {
+  EXPECT_TRUE(Fails(Job::Attach(Options(), spec_, {}), StatusCode::kInvalidArgument, "'t0'"));
+  EXPECT_TRUE(Fails(Job::Open(Options()), StatusCode::kNotFound, "no job 'job'"));
+  EXPECT_TRUE(Attach()->created());
+}
+
+TEST_F(State, AJobThatDoesNotFitIsRefusedWithTheFiguresAndDeletingOneMakesRoom) {
+  Stop();
+  Start(2, /*memory_limit=*/5 * kMiB);
+  Trainer first = Attach();
+  client::JobOptions second = Options();
+  second.name = "second";
+  EXPECT_TRUE(Fails(Job::Attach(second, spec_, Ramps()), StatusCode::kResourceExhausted,
+                    "of the 5.0 MiB limit is free"));
+  EXPECT_TRUE(Fails(Admin().DeleteJob("job"), StatusCode::kFailedPrecondition, "in use"));
+  first.reset();
+  ASSERT_OK(Admin().DeleteJob("job"));
+  EXPECT_TRUE(Sees(Attach(second), kLarge, 1));
+}
+
+TEST_F(State, AWriteReachesEveryTrainersCacheAndMayBeMadeByAll) {
+  transport_ = "grpc";
+  const Trainer first = Attach(0, 2);
+  const Trainer second = Attach(1, 2);
+  EXPECT_TRUE(Sees(second, kFrozen, 1));
+  ASSERT_OK(first->Write(Ramps(5)));
+  EXPECT_TRUE(Sees(second, kFrozen, 5));
+  ASSERT_OK(Scatter(first, kLarge, 4));
+  ASSERT_OK(second->Write(Ramps(5)));
+  auto other = StepLater(first);
+  ASSERT_OK(second->Step(Report()));
+  ASSERT_OK(other.get());
+  EXPECT_TRUE(Sees(second, kLarge, 3));
+  ASSERT_OK(second->Write(Ramps(5)));  // After a step it is a new write.
+  EXPECT_TRUE(Sees(first, kLarge, 5));
+}
+
+TEST_F(State, AWriteVoidsGradientsOfTheOldWeightsAndABadOneChangesNothing) {
+  const Trainer trainer = Attach();
+  client::Contents bad = Ramps(9);
+  bad.tensors[kFrozen].memory = Share({1});
+  EXPECT_TRUE(Fails(trainer->Write(bad), StatusCode::kInvalidArgument, "'t2'"));
+  EXPECT_TRUE(Sees(trainer, kLarge, 1));
+  ASSERT_OK(Scatter(trainer, kLarge, 1));
+  ASSERT_OK(Job::Open(Options()).value()->Write(Ramps(5)));
+  EXPECT_TRUE(Fails(trainer->Step(Report()), StatusCode::kAborted, "wrote the weights"));
+  EXPECT_TRUE(Sees(trainer, kLarge, 5));
+}
+
+TEST_F(State, AReaderWithoutASlotNeverSeesATornWeight) {
+  for (const char* transport : {"grpc", "shm"}) {
+    transport_ = transport;
+    const Trainer trainer = Attach();
+    const Trainer reader = Job::Open(Options()).value();
+    std::atomic<bool> done = false;
+    const auto training = std::async(std::launch::async, [&] {
+      for (int step = 0; step < 40; ++step) Train(trainer, 1);
+      done = true;
+    });
+    while (!done) {
+      const std::vector<float> weight = Floats(reader->Fetch(kLarge).value());
+      ASSERT_TRUE(weight == Ramp(weight.size(), weight[0])) << transport;
+    }
+  }
+}
+
+TEST_F(State, TheCacheKeepsWeightsUntilTheyChange) {
+  transport_ = "grpc";
+  const Trainer trainer = Attach();
+  const auto read_all = [&] {
+    const std::uint64_t before = trainer->traffic().gathered_bytes;
+    for (const TensorId tensor : {kLarge, kFrozen, kLarge}) EXPECT_OK(trainer->Fetch(tensor));
+    return (trainer->traffic().gathered_bytes - before) / sizeof(float);
+  };
+  EXPECT_EQ(read_all(), Size(kLarge) + Size(kFrozen));
+  EXPECT_EQ(read_all(), 0);
+  const Buffer held = trainer->Fetch(kLarge).value();
+  Train(trainer, 3);
+  EXPECT_EQ(read_all(), Size(kLarge));
+  EXPECT_TRUE(Floats(held) == Ramp(Size(kLarge)));
+}
+
+TEST_F(State, TheOrderLastSeenIsPrefetchedInBatchesWithinASmallCache) {
+  constexpr TensorId kCount = 300;
+  spec_ = MakeSpec(std::vector<TensorPlan>(kCount, {1000}));
+  transport_ = "grpc";
+  client::JobOptions options = Options();
+  options.cache_bytes = 100 * 4000UL;
+  const Trainer trainer = Attach(options);
+  client::Traffic before;
+  for (int step = 0; step < 2; ++step) {
+    before = trainer->traffic();
+    for (TensorId i = 0; i < 2 * kCount; ++i) {
+      ASSERT_TRUE(Sees(trainer, i < kCount ? i : (2 * kCount) - 1 - i, 1));
+    }
+    ASSERT_OK(trainer->Step(Report()));
+  }
+  const client::Traffic after = trainer->traffic();
+  EXPECT_EQ(after.cache_misses - before.cache_misses, 1);
+  EXPECT_LT(after.gather_calls - before.gather_calls, 30);
+  EXPECT_EQ(after.gathered_bytes - before.gathered_bytes, (kCount + 200) * 4000);
+}
+
+TEST_F(State, SharedMemoryReadsCopyNothing) {
+  transport_ = "shm";
+  const Trainer trainer = Attach();
+  Train(trainer, 3);
+  EXPECT_TRUE(Sees(trainer, kLarge, -2));
+  EXPECT_EQ(trainer->traffic().gathered_bytes, 0);
+}
+
+TEST_F(State, ARestoreBringsBackWeightsStepAndTrainerState) {
+  const Trainer trainer = Attach();
+  client::SlotReport report = Report();
+  report.trainer_state = "first";
+  ASSERT_OK(Scatter(trainer, kLarge, 3));
+  ASSERT_OK(trainer->Step(report));
+  ASSERT_OK(trainer->Snapshot("a"));
+  ASSERT_OK(trainer->Snapshot("a"));
+  Train(trainer, 5);
+  EXPECT_TRUE(Fails(trainer->Snapshot("a"), StatusCode::kAlreadyExists, "of step 1"));
+
+  ASSERT_OK(trainer->Restore("a", /*weights_only=*/true));
+  EXPECT_TRUE(Sees(trainer, kLarge, -2));
+  EXPECT_EQ(trainer->step(), 2);
+  ASSERT_OK(trainer->Restore("a"));
+  EXPECT_EQ(trainer->step(), 1);
+  EXPECT_THAT(trainer->ReadState()->trainer_states(), testing::ElementsAre("first"));
+  EXPECT_EQ(Admin().GetHistory("job")->steps_size(), 1);
+  EXPECT_TRUE(Fails(trainer->Restore("b"), StatusCode::kNotFound, "no snapshot 'b'"));
+  Train(trainer, 1);
+  EXPECT_TRUE(Sees(trainer, kLarge, -3));
+}
+
+TEST_F(State, ABackgroundSnapshotIsCutBeforeTheNextStep) {
+  const Trainer trainer = Attach();
+  ASSERT_OK(trainer->Snapshot("start", /*wait=*/false));
+  Train(trainer, 5);
+  ASSERT_OK(trainer->Restore("start"));
+  EXPECT_TRUE(Sees(trainer, kLarge, 1));
+}
+
+TEST_F(State, FrozenTensorsAreSavedAgainOnlyAfterAWrite) {
+  const Trainer trainer = Attach();
+  const auto files = [&] {
+    const std::filesystem::directory_iterator pool(directory_ / "0/snapshots/jobs/job/files");
+    return std::distance(pool, {});
+  };
+  ASSERT_OK(trainer->Snapshot("a"));
+  const auto first = files();
+  Train(trainer, 1);
+  ASSERT_OK(trainer->Snapshot("b"));
+  EXPECT_EQ(files(), (2 * first) - 2);
+  ASSERT_OK(trainer->Write(Ramps(7)));
+  ASSERT_OK(trainer->Snapshot("c"));
+  ASSERT_OK(Admin().DeleteSnapshot("job", "a"));
+  ASSERT_OK(trainer->Restore("b"));
+  EXPECT_TRUE(Sees(trainer, kFrozen, 1));
+  ASSERT_OK(trainer->Restore("c"));
+  EXPECT_TRUE(Sees(trainer, kFrozen, 7));
+}
+
+TEST_F(State, AStoppedClusterComesBackOnAnyShardCountEvenWithoutItsCatalog) {
+  float expected = 1;
+  for (const std::uint32_t shards : {3, 1, 2}) {
+    Train(Attach(), 2);
+    expected -= 2;
+    Stop();
+    if (shards == 1) std::filesystem::remove_all(directory_ / "0/catalog");
+    Start(shards);
+    EXPECT_TRUE(Sees(Attach(), kLarge, expected));
+    EXPECT_EQ(Admin().ListSnapshots("job")->snapshots_size(), 1);
+  }
+  EXPECT_EQ(Attach()->step(), 3);
+}
+
+}  // namespace
+}  // namespace paramd::test

@@ -1,0 +1,230 @@
+// The coordinator alone, with scripted messages: orders of events that real processes seldom give.
+#include "server/coordinator/coordinator.h"
+
+#include <deque>
+#include <filesystem>
+
+#include "core/text.h"
+#include "google/protobuf/text_format.h"
+#include "tests/cc/expect.h"
+
+namespace paramd::server {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr const char* kAttach =
+    R"(attach { job: "job" spec { optimizer: SGD group_count: 1
+                                  tensors { name: "w" shape: 4 dtype: F32 trainable: true } } })";
+constexpr const char* kFinish =
+    "finish { attempt: 1 settings { groups { lr: 1 } loss_scale: 1 } items: 1 "
+    "chunk_counts: [0, 0] }";
+
+// Two shards that answer only when told to.
+class Script : public testing::Test, private Effects {
+ protected:
+  ~Script() override { std::filesystem::remove_all(store_.root()); }
+
+  void Join(std::uint32_t shard, std::uint64_t epoch = 0) {
+    v1::ShardMessage::Hello hello;
+    hello.set_index(shard);
+    hello.set_epoch(epoch);
+    ASSERT_OK(coordinator_.OnShardHello(hello));
+    coordinator_.Run();
+  }
+
+  // Answers every command and does all disk work, until there is none.
+  void Settle() {
+    for (; !pending_.empty(); pending_.pop_front()) {
+      pending_.front()();
+      coordinator_.Run();
+    }
+  }
+
+  // Returns the request's id.
+  std::uint64_t Say(PeerId peer, const std::string& text) {
+    v1::TrainerMessage message;
+    EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message));
+    message.set_id(++last_id_);
+    coordinator_.OnTrainerMessage(peer, message);
+    coordinator_.Run();
+    return last_id_;
+  }
+
+  void See(PeerId peer) { Say(peer, absl::StrCat("seen { serial: ", views_[peer].serial(), " }")); }
+
+  void Lose(PeerId peer) {
+    coordinator_.OnTrainerGone(peer);
+    coordinator_.Run();
+  }
+
+  // Trainers 1 and 2 hold ranks 0 and 1 of a new job.
+  void StartJob() {
+    Join(0);
+    Join(1);
+    Say(1, kAttach);
+    Settle();
+    Say(1, "end_write {}");
+    See(1);
+    Say(2, kAttach);
+    Say(1, "claim { rank: 0 world_size: 2 }");
+    Say(2, "claim { rank: 1 world_size: 2 }");
+    Settle();
+  }
+
+  std::string ErrorOf(std::uint64_t id) { return replies_[id].error().message(); }
+  v1::JobStatus Status() const { return coordinator_.GetStatus().jobs(0); }
+
+  const snapshot::Store store_ =
+      snapshot::Store::Open(testing::TempDir() + "paramd-" + RandomHex()).value();
+  Coordinator coordinator_{*this, 2, {.epoch = 3}, /*seed=*/1};
+  std::map<std::uint64_t, v1::CoordinatorMessage> replies_;
+  std::map<PeerId, v1::JobView> views_;
+  std::map<v1::Command::KindCase, int> commands_;
+
+ private:
+  void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) override {
+    if (message.has_view()) {
+      views_[trainer] = message.view();
+    } else {
+      replies_[message.id()] = message;
+    }
+  }
+
+  void SendToShard(std::uint32_t shard, const v1::Command& command) override {
+    ++commands_[command.kind_case()];
+    pending_.emplace_back([this, shard, id = command.id()] {
+      v1::ShardMessage message;
+      message.mutable_answer()->set_command_id(id);
+      message.mutable_answer()->set_sum_squares(8);
+      coordinator_.OnShardMessage(shard, message);
+    });
+  }
+
+  void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override {
+    pending_.emplace_back([this, id, work] {
+      work(store_);
+      coordinator_.OnDiskDone(id);
+    });
+  }
+
+  void RecordEpoch(std::uint64_t /*number*/) override {}
+  void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
+  void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
+  void ForgetJob(const std::string& /*job*/) override {}
+  void Log(Severity /*severity*/, const std::string& /*message*/) override {}
+
+  std::deque<std::function<void()>> pending_;
+  std::uint64_t last_id_ = 0;
+};
+
+TEST_F(Script, AnEpochExceedsEveryShardsAndAttachesWaitForIt) {
+  const std::uint64_t attach = Say(1, kAttach);
+  Join(0);
+  EXPECT_EQ(Status().detail(), "waiting for shard 1");
+  Join(1, /*epoch=*/9);
+  Settle();
+  EXPECT_TRUE(replies_[attach].attached().creator());
+  EXPECT_EQ(views_[1].stamp().epoch().number(), 10);
+}
+
+TEST_F(Script, WhenTheCreatorDiesTheNextTrainerCreates) {
+  Join(0);
+  Join(1);
+  Say(1, kAttach);
+  const std::uint64_t second = Say(2, kAttach);
+  Settle();
+  EXPECT_FALSE(replies_.contains(second));
+  Lose(1);
+  Settle();
+  EXPECT_TRUE(replies_[second].attached().creator());
+  EXPECT_EQ(commands_[v1::Command::kDrop], 2);
+  EXPECT_NE(views_[1].stamp().job_id(), views_[2].stamp().job_id());
+}
+
+TEST_F(Script, ARepeatedFinishGetsTheRecordedOutcomeAndAppliesNothing) {
+  StartJob();
+  Say(1, kFinish);
+  const std::uint64_t before_commit = Say(1, kFinish);
+  Say(2, kFinish);
+  Settle();
+  const std::uint64_t after_commit = Say(1, kFinish);
+  Settle();
+  for (const std::uint64_t id : {before_commit, after_commit}) {
+    EXPECT_EQ(replies_[id].outcome().step(), 1);
+    EXPECT_EQ(replies_[id].outcome().grad_norm(), 2);  // sqrt(8 + 8) over two items.
+  }
+  EXPECT_EQ(commands_[v1::Command::kApply], 2);
+}
+
+TEST_F(Script, ASealedStepCommitsThoughATrainerDies) {
+  StartJob();
+  const std::uint64_t finish = Say(1, kFinish);
+  Say(2, kFinish);
+  Lose(2);
+  Settle();
+  EXPECT_EQ(replies_[finish].outcome().step(), 1);
+}
+
+TEST_F(Script, AStepThatWaitsBehindAHoldIsVoidedByADeath) {
+  StartJob();
+  Say(3, R"(attach { job: "job" })");
+  Say(3, "hold {}");
+  const std::uint64_t finish = Say(1, kFinish);
+  Say(2, kFinish);
+  Lose(2);
+  Lose(3);
+  Settle();
+  EXPECT_THAT(ErrorOf(finish), HasSubstr("rank 1 ('') was lost"));
+  EXPECT_EQ(commands_[v1::Command::kSeal], 0);
+  EXPECT_EQ(Status().phase(), "ready");
+}
+
+TEST_F(Script, ATrainerThatMissedAStepIsToldBeforeItCanClaim) {
+  StartJob();
+  Say(3, kAttach);
+  Say(1, kFinish);
+  Say(2, kFinish);
+  Settle();
+  EXPECT_THAT(ErrorOf(Say(3, "claim { rank: 1 world_size: 2 }")), HasSubstr("took a step after"));
+  EXPECT_TRUE(replies_[Say(3, "claim { rank: 1 world_size: 2 }")].has_done());
+}
+
+TEST_F(Script, AWaitingStepSaysForWhomAndHowLong) {
+  StartJob();
+  Say(1, kFinish);
+  coordinator_.SetTime(Time(std::chrono::seconds(42)));
+  EXPECT_EQ(Status().detail(), "step 0 has waited 42 s for rank 1 ('')");
+}
+
+TEST_F(Script, AWriteWaitsUntilAllHaveSeenItAndBreakingOffDamagesTheJob) {
+  StartJob();
+  const std::uint64_t write = Say(1, "begin_write {}");
+  See(1);
+  EXPECT_FALSE(replies_.contains(write));
+  See(2);
+  EXPECT_TRUE(replies_[write].has_write_grant());
+  Lose(1);
+  See(2);
+  EXPECT_EQ(Status().phase(), "damaged");
+  EXPECT_THAT(ErrorOf(Say(2, kFinish)), HasSubstr("restore a snapshot"));
+}
+
+TEST_F(Script, ALostShardEndsEverySessionAndCall) {
+  StartJob();
+  absl::Status snapshot;
+  v1::CreateSnapshotRequest request;
+  request.set_job("job");
+  coordinator_.CreateSnapshot(request, [&](const auto& result) { snapshot = result.status(); });
+  coordinator_.Run();
+  coordinator_.OnShardGone(1);
+  Settle();
+  EXPECT_TRUE(test::Fails(snapshot, absl::StatusCode::kUnavailable, "shard 1 was lost"));
+  EXPECT_THAT(ErrorOf(0), HasSubstr("has no snapshot to return to"));
+  Join(1);
+  Settle();
+  EXPECT_EQ(coordinator_.GetStatus().jobs_size(), 0);
+}
+
+}  // namespace
+}  // namespace paramd::server

@@ -1,0 +1,315 @@
+"""The paramd program as a process, and its services as any gRPC client sees them."""
+
+import contextlib
+import os
+import queue
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+import torch
+from google.protobuf import descriptor, descriptor_pool, message_factory
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import paramd
+
+PARAMD = Path(sys.executable).with_name("paramd")
+
+
+def run_paramd(*args):
+    return subprocess.run([PARAMD, *args], capture_output=True, text=True, timeout=60, check=False)
+
+
+def connect(address):
+    return grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+
+
+def linear():
+    model = torch.nn.Linear(600, 600)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def take_step(model, optimizer):
+    model(torch.ones(600)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--listen", "nowhere"], "HOST:PORT"),
+        (["--shards", "0"], "--shards is 0"),
+        (["--shard-index", "1"], "needs --coordinator"),
+        (["--memory-limit", "lots"], "--memory-limit"),
+        (["--device", "cuda:0"], "only cpu"),
+        (["--transports", "rdma"], "rdma"),
+        (["--colour"], "--colour"),
+    ],
+)
+def test_a_bad_flag_ends_start_up_with_one_line(tmp_path, args, cause):
+    result = run_paramd("--data-dir", tmp_path, *args)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert result.stderr.count("\n") == 1
+
+
+def test_a_port_or_data_directory_in_use_is_refused(cluster, tmp_path):
+    busy_port = run_paramd("--data-dir", tmp_path, "--listen", cluster.address)
+    assert busy_port.returncode == 1
+    assert "the port is in use" in busy_port.stderr
+    busy_dir = run_paramd("--data-dir", cluster.data_dir / "shard-0", "--listen", "127.0.0.1:0")
+    assert busy_dir.returncode == 1
+    assert "another paramd is using" in busy_dir.stderr
+
+
+def test_a_shard_that_does_not_belong_is_refused(cluster, tmp_path):
+    joining = ["--data-dir", tmp_path, "--listen", "127.0.0.1:0", "--coordinator", cluster.address]
+    assert "--shards 2" in run_paramd(*joining, "--shard-index", "2").stderr
+    elsewhere = run_paramd(*joining, "--shard-index", "1", "--snapshot-dir", tmp_path / "other")
+    assert elsewhere.returncode == 1
+    assert "does not share the coordinator's snapshot directory" in elsewhere.stderr
+
+
+def test_the_default_address_is_loopback():
+    assert "127.0.0.1:7070" in run_paramd("--help").stdout
+
+
+def test_health_and_reflection_answer(cluster):
+    with connect(cluster.address) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        services = ProtoReflectionDescriptorDatabase(channel).get_services()
+    assert health.status == health_pb2.HealthCheckResponse.SERVING
+    assert {"paramd.v1.Coordinator", "paramd.v1.Shard"} <= set(services)
+
+
+def test_another_shards_address_is_explained(cluster, attach):
+    (port,) = {
+        connection.laddr.port
+        for connection in psutil.Process(cluster.pids[1]).net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    with pytest.raises(paramd.Error, match="use shard 0's address"):
+        attach(*linear(), address=f"127.0.0.1:{port}")
+
+
+def shared_kib():
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
+
+
+def test_shared_memory_is_gone_after_every_process_is_killed():
+    script = """
+import time, torch, paramd
+cluster = paramd.LocalCluster(2)
+model = torch.nn.Linear(8192, 8192)
+job = paramd.attach(model, name="large", address=cluster.address, transport="shm")
+model(torch.ones(8192))
+print(cluster.data_dir, *cluster.pids, flush=True)
+time.sleep(600)
+"""
+    before, names_before = shared_kib(), set(os.listdir("/dev/shm"))
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
+        try:
+            data_dir, *pids = trainer.stdout.readline().split()
+            assert shared_kib() - before > 200 * 1024
+            trainer.send_signal(signal.SIGSTOP)  # Or it would restart them.
+            for pid in pids:
+                os.kill(int(pid), signal.SIGKILL)
+        finally:
+            trainer.kill()
+    shutil.rmtree(data_dir)
+    deadline = time.monotonic() + 30
+    while shared_kib() - before > 50 * 1024:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert set(os.listdir("/dev/shm")) <= names_before
+
+
+def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog):
+    with paramd.LocalCluster(1) as cluster:
+        # Shared memory counts as a file.
+        psutil.Process(cluster.pids[0]).rlimit(psutil.RLIMIT_FSIZE, (2**20, 2**20))
+        model, optimizer = linear()
+        expected = model.bias.detach() - 0.1
+        with attach(model, optimizer, address=cluster.address):
+            take_step(model, optimizer)
+            torch.testing.assert_close(model.bias.clone(), expected)
+    assert "using grpc, not shm" in caplog.text
+    assert "File too large" in caplog.text
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+@pytest.mark.parametrize(
+    ("signal_number", "steps_kept"), [(signal.SIGTERM, 2), (signal.SIGKILL, 1)]
+)
+def test_a_stopped_shard_loses_no_step_and_a_killed_one_returns_to_the_head(
+    attach, shard, signal_number, steps_kept
+):
+    with paramd.LocalCluster(2) as cluster:
+        model, optimizer = linear()
+        start = model.bias.detach().clone()
+        job = attach(model, optimizer, address=cluster.address)
+        take_step(model, optimizer)
+        job.snapshot("one")
+        take_step(model, optimizer)
+        victim = cluster.pids[shard]
+        os.kill(victim, signal_number)
+        while cluster.pids[shard] == victim:
+            time.sleep(0.01)
+        cluster.wait_until_ready()
+        with pytest.raises(paramd.Error, match="resume=True"):
+            take_step(model, optimizer)
+
+        model, optimizer = linear()
+        with attach(model, optimizer, address=cluster.address, resume=True) as job:
+            assert job.step == steps_kept
+            torch.testing.assert_close(model.bias.clone(), start - 0.1 * steps_kept)
+
+
+class Garbler:
+    """Fills messages with values that are often plausible and often absurd."""
+
+    NUMBERS = (0, 0, 0, 1, 1, 1, 2, 3, 600, 2**18, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1, -1)
+    TEXTS = ("", "garbled", "garbled", "garbled", "grpc", "shm", "../x", "\0", "x" * 2000)
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def fill(self, message):
+        oneofs = {self.random.choice(oneof.fields) for oneof in message.DESCRIPTOR.oneofs}
+        for field in message.DESCRIPTOR.fields:
+            if field in oneofs or (not field.containing_oneof and self.random.random() < 0.8):
+                with contextlib.suppress(ValueError, TypeError):  # Out of the field's range.
+                    self.fill_field(message, field)
+        return message
+
+    def fill_field(self, message, field):
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            value[self.random.choice(self.TEXTS)] = ""
+        elif field.is_repeated:
+            for _ in range(self.random.randrange(3)):
+                self.fill(value.add()) if field.message_type else value.append(self.scalar(field))
+        elif field.message_type:
+            self.fill(value).SetInParent()
+        else:
+            setattr(message, field.name, self.scalar(field))
+
+    def scalar(self, field):
+        types = descriptor.FieldDescriptor
+        return self.random.choice(
+            {
+                types.TYPE_STRING: self.TEXTS,
+                types.TYPE_BYTES: [b"", b"abcd", bytes(2400)],
+                types.TYPE_BOOL: [False, True],
+                types.TYPE_DOUBLE: [0, 0.5, 1, -1, float("nan"), float("inf")],
+            }.get(field.type, self.NUMBERS)
+        )
+
+
+class Conversation:
+    """One bidirectional stream of raw bytes."""
+
+    def __init__(self, channel, method):
+        self.outgoing = queue.SimpleQueue()
+        self.incoming = channel.stream_stream(method)(iter(self.outgoing.get, None), timeout=60)
+
+    def send(self, message):
+        self.outgoing.put(message if isinstance(message, bytes) else message.SerializeToString())
+
+    def finish(self):
+        self.outgoing.put(None)
+        return list(self.incoming)
+
+
+def test_no_request_crashes_a_daemon_or_touches_another_job(attach):
+    with (
+        paramd.LocalCluster(1, daemon_args=["--memory-limit", "64MiB"]) as cluster,
+        connect(cluster.address) as channel,
+    ):
+        pids = cluster.pids
+        pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
+
+        def message_type(name):
+            return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"paramd.v1.{name}"))
+
+        request, reply = message_type("TrainerMessage"), message_type("CoordinatorMessage")
+        frame = message_type("Frame")
+        bystander, optimizer = linear()
+        expected = bystander.bias.detach() - 0.1
+        attach(bystander, optimizer, address=cluster.address)
+        tensor = {"name": "w", "shape": [600], "dtype": "F32", "trainable": True}
+        spec = {"tensors": [tensor], "optimizer": "ADAM", "group_count": 1}
+        codes = set()
+
+        for seed in range(40):
+            garbler = Garbler(seed)
+            session = Conversation(channel, "/paramd.v1.Coordinator/Session")
+            session.send(request(id=1, attach={"job": f"job {seed}", "spec": spec}))
+            stamp = reply.FromString(next(session.incoming)).view.stamp
+            if seed % 2:
+                session.send(request(id=2, end_write={}))
+                session.send(request(seen={"serial": 2**60}))
+                session.send(request(id=3, claim={"world_size": 1}))
+                while reply.FromString(next(session.incoming)).id != 3:
+                    pass
+
+            exchange = Conversation(channel, "/paramd.v1.Shard/Exchange")
+            exchange.send(frame(header={"open": {"transport": "grpc"}, "stamp": stamp}))
+            for _ in range(100):
+                garbled = garbler.fill(frame())
+                garbled.header.stamp.CopyFrom(stamp)  # An early one would rightly wait.
+                if seed % 2 == 0 and garbled.header.HasField("gather"):
+                    garbled.header.stamp.version = 0
+                exchange.send(garbled)
+                exchange.send(garbler.random.randbytes(garbler.random.randrange(20)))
+            results = [frame.FromString(raw).header.result for raw in exchange.finish()]
+            assert len(results) == 201
+            codes |= {result.error.code for result in results}
+
+            for _ in range(100):
+                garbled = garbler.fill(request())
+                if not garbled.HasField("detach"):
+                    session.send(garbled)
+            session.finish()
+
+            stranger = Conversation(channel, "/paramd.v1.Coordinator/Session")
+            for _ in range(20):
+                stranger.send(request(attach=garbler.fill(request().attach)))
+            stranger.finish()
+            for method in pool.FindServiceByName("paramd.v1.Coordinator").methods:
+                garbled = garbler.fill(message_factory.GetMessageClass(method.input_type)())
+                call = channel.unary_unary(f"/paramd.v1.Coordinator/{method.name}")
+                with contextlib.suppress(grpc.RpcError):
+                    call(garbled.SerializeToString(), timeout=10)
+
+        assert {0, grpc.StatusCode.INVALID_ARGUMENT.value[0]} <= codes
+        take_step(bystander, optimizer)
+        torch.testing.assert_close(bystander.bias.clone(), expected)
+        assert cluster.pids == pids
+
+
+def test_the_cpp_example_learns_on_two_trainers(cluster, job_name):
+    program = PARAMD.resolve().with_name("linear_regression")
+    trainers = [
+        subprocess.Popen([program, cluster.address, job_name, rank, "2"], stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    for trainer in trainers:
+        losses = [
+            float(line.split()[-1]) for line in trainer.communicate(timeout=60)[0].splitlines()
+        ]
+        assert trainer.returncode == 0
+        assert losses[0] > 5
+        assert losses[-1] < 1e-6
