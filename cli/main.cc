@@ -1,6 +1,7 @@
 // paramctl's command line.
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <cstdlib>
 #include <exception>
 #include <iostream>
@@ -8,6 +9,7 @@
 #include <string>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "core/text.h"
@@ -17,6 +19,12 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kUsageError = 2;
+
+// CLI11 wraps a negative size round to a huge one.
+std::string CheckSize(const std::string& bytes) {
+  std::int64_t value = 0;
+  return absl::SimpleAtoi(bytes, &value) && value > 0 ? "" : "it must be a positive size";
+}
 
 // Declares the commands, and collects the one that is chosen with its arguments.
 class Parser {
@@ -172,7 +180,7 @@ class Parser {
     app.add_option("--max-file-size", arguments_.export_options.max_file_bytes,
                    "Split above this, such as 500MB or 2GiB (default: 5GB)")
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-        ->check([](const std::string& bytes) { return bytes == "0" ? "it must not be 0" : ""; })
+        ->check(CheckSize)
         ->type_name("SIZE");
     app.footer(
         "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
