@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import json
 import logging
 import os
 import select
@@ -16,7 +17,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from paramd import _native
 from paramd._native import Error
 
 _logger = logging.getLogger("paramd")
@@ -50,7 +50,8 @@ class LocalCluster:
             raise ValueError(f"a cluster needs at least one shard, not {shards}")
         if isinstance(daemon_args, str):
             raise TypeError("daemon_args must be a list of arguments, not one string")
-        self._program = _find_daemon()
+        self._paramd = _find_program("paramd")
+        self._paramctl = _find_program("paramctl")
         self._shard_count = shards
         self._daemon_args = list(daemon_args)
         self._timeout = timeout
@@ -143,7 +144,12 @@ class LocalCluster:
         return [daemon for daemon in self._daemons if daemon.process.poll() is not None]
 
     def _is_ready(self) -> bool:
-        return not self._dead() and _native.cluster_ready(self._address) and not self._dead()
+        if self._dead():
+            return False
+        # Asked by another process, because one that has used gRPC cannot fork trainers.
+        command = [self._paramctl, "--address", self._address, "--timeout", "1", "--json", "status"]
+        status = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        return status.returncode == 0 and json.loads(status.stdout)["ready"] and not self._dead()
 
     def _spawn(self, index: int) -> _Daemon:
         options = {
@@ -155,7 +161,7 @@ class LocalCluster:
         }
         if index > 0:
             options["--coordinator"] = self._address
-        command = [self._program, *(str(word) for option in options.items() for word in option)]
+        command = [self._paramd, *(str(word) for option in options.items() for word in option)]
         command += ["--exit-with-stdin", *self._daemon_args]
         return _Daemon(index, command, self._data_dir / f"shard-{index}.log")
 
@@ -263,11 +269,11 @@ class _Daemon:
                 pipe.close()
 
 
-def _find_daemon() -> str:
+def _find_program(name: str) -> str:
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
-    program = shutil.which("paramd", path=os.pathsep.join(folders))
+    program = shutil.which(name, path=os.pathsep.join(folders))
     if program is None:
-        raise Error(f"the paramd program is neither in {folders[0]} nor on PATH")
+        raise Error(f"the {name} program is neither in {folders[0]} nor on PATH")
     return program
 
 

@@ -146,7 +146,7 @@ def _first(gradients: set[Gradient]) -> Gradient:
 
 
 class Gradient:
-    """The gradient of one trained parameter. It is also that parameter's hook."""
+    """The gradient of one trained parameter."""
 
     def __init__(self, gradients: Gradients, index: int) -> None:
         self.gradients = gradients
@@ -159,19 +159,18 @@ class Gradient:
         parameter._gradient = self
 
         # This hook goes first, so that no other mistakes one pass's gradient for the whole.
-        own = parameter.register_post_accumulate_grad_hook(self).id  # type: ignore[no-untyped-call]
+        own = parameter.register_post_accumulate_grad_hook(_after_accumulation).id  # type: ignore[no-untyped-call]
         hooks: Any = parameter._post_accumulate_grad_hooks
         for key in [key for key in hooks if key != own]:
             hook = hooks.pop(key)
-            if not isinstance(hook, Gradient):  # Left by a job that has been closed.
+            if hook is not _after_accumulation:  # Left by a job that has been closed.
                 hooks[key] = hook
 
-    @_disable_dynamo
-    def __call__(self, parameter: LazyTensor) -> None:
-        values = LOCAL_GRAD.__get__(parameter)
+    def send_accumulated(self) -> None:
+        values = LOCAL_GRAD.__get__(self._parameter)
         if values is None:
             return
-        LOCAL_GRAD.__set__(parameter, None)
+        LOCAL_GRAD.__set__(self._parameter, None)
         if self.state in (_State.APPLIED, _State.LOST):
             return  # The sum will be cleared or refused.
         if values.layout is not torch.strided:
@@ -218,7 +217,7 @@ class Gradient:
             parameter = self._parameter
             self.gradients.send(self, torch.zeros(parameter.shape, dtype=parameter.dtype))
         elif self._is_assigned:
-            self(self._parameter)
+            self.send_accumulated()
 
     def access_error(self) -> Error:
         return Error(
@@ -231,6 +230,14 @@ class Gradient:
         previous, self.state = self.state, state
         if previous is _State.SENT:
             self.gradients.withdraw(self)
+
+
+@_disable_dynamo
+def _after_accumulation(parameter: LazyTensor) -> None:
+    # Not a method: the garbage collector cannot see through torch's hold on a hook, so one that
+    # referred to the job would keep it attached for ever.
+    assert parameter._gradient is not None
+    parameter._gradient.send_accumulated()
 
 
 class RemoteGradient(Tensor):
@@ -267,6 +274,9 @@ class RemoteGradient(Tensor):
     def data(self, value: Tensor) -> None:
         if value is not self:
             raise self._owner.access_error()
+
+    def is_shared(self) -> bool:
+        return False  # Asking the storage would abort the process.
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise self._owner.access_error()

@@ -164,6 +164,9 @@ class LazyTensor(Tensor):
     def tolist(self) -> Any:
         return self._copy().tolist()
 
+    def is_shared(self) -> bool:
+        return False  # Asking the storage would abort the process.
+
     def share_memory_(self) -> Self:
         raise Error(
             f"parameter '{self._source.name}' lives on the paramd shards and cannot be moved to "
@@ -257,6 +260,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _detach
     if op is _aten._to_copy.default:
         return _convert
+    if op is _aten.is_set_to.default:
+        return _without_values
     if op.is_view and op.namespace == "aten":
         # Inference mode delivers reshape(), to() and the like whole, and they may have to copy.
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
@@ -294,6 +299,11 @@ def _detach(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Lazy
     view._is_whole = args[0]._is_whole
     view._is_detached = True
     return view
+
+
+def _without_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with torch._C._DisableTorchDispatch():
+        return op(*args, **kwargs)
 
 
 def _decompose(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -106,8 +106,8 @@ def process_context():
     return context
 
 
-def in_processes(function, argument_lists):
-    context = process_context()
+def in_processes(function, argument_lists, context=None):
+    context = context or process_context()
     processes = [context.Process(target=function, args=arguments) for arguments in argument_lists]
     try:
         for process in processes:

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import signal
@@ -14,6 +15,7 @@ from support import (
     DEADLINE,
     adamw,
     assert_matches,
+    in_processes,
     mlp,
     process_context,
     train,
@@ -126,3 +128,20 @@ def test_minimal_example_learns_and_exits_cleanly():
     assert (result.returncode, result.stderr) == (0, "")
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
     assert losses[-1] < losses[0] / 10
+
+
+def fork_trainers():
+    def run_rank(rank):
+        model = mlp()
+        optimizer = adamw(model)
+        with paramd.attach(
+            model, optimizer, name="forked", address=cluster.address, rank=rank, world_size=2
+        ):
+            train(model, optimizer, 2, rank, 2)
+
+    with paramd.LocalCluster() as cluster:
+        in_processes(run_rank, [(0,), (1,)], multiprocessing.get_context("fork"))
+
+
+def test_process_that_only_owns_a_cluster_can_fork_trainers():
+    in_processes(fork_trainers, [()])

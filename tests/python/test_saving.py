@@ -317,3 +317,25 @@ def test_state_that_needs_code_to_load_is_refused(attach):
     holder.value = lambda: 0
     with pytest.raises(paramd.Error, match=r"stateful\['loader'\]"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("transport", ["grpc", "shm"])
+def test_all_ranks_may_make_the_same_calls_at_their_own_pace(attach, transport):
+    reference = batch_norm_net().eval()
+    others = [batch_norm_net().state_dict() for _ in range(8)]
+    team = trainers(attach, reference, world_size=3, transport=transport)
+
+    def run(each):
+        for number, state in enumerate(others):
+            each.job.load_state_dict(state)
+            train(each.model, each.optimizer, 1, each.rank, 3)
+            each.job.snapshot(f"round-{number}")
+            train(each.model, each.optimizer, range(7, 8), each.rank, 3)
+            each.job.restore(f"round-{number}")
+            train(each.model, each.optimizer, range(1, 2), each.rank, 3)
+
+    in_threads(run, team)
+    reference.load_state_dict(others[-1])
+    train(reference, sgd(reference), 2)
+    assert team[0].job.step == 16
+    assert_matches(team[0].job, reference)
