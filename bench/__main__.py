@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME",
         help=f"run just these contenders: {', '.join(contenders)}",
     )
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=2)
     parser.add_argument("--steps", type=positive, default=3, help="timed training steps a round")
     parser.add_argument(
         "--set",

@@ -3,7 +3,6 @@
 import argparse
 import json
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,49 +10,36 @@ import torch
 ADAMW: dict[str, Any] = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_NORM = 1.0
 PERIOD = 1024
-TENSORS = 32
 
 
 def ramps(first: float, last: float, count: int) -> torch.Tensor:
     return torch.linspace(first, last, PERIOD).repeat(count // PERIOD)
 
 
-def make_optimizer(name: str, masters: list[torch.Tensor]) -> Any:
+def make_optimizer(name: str, master: torch.Tensor) -> Any:
     if name == "torch-fused":
-        return torch.optim.AdamW(masters, fused=True, **ADAMW)
+        return torch.optim.AdamW([master], fused=True, **ADAMW)
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    return DeepSpeedCPUAdam(masters, adamw_mode=True, **ADAMW)
+    return DeepSpeedCPUAdam([master], adamw_mode=True, **ADAMW)
 
 
-def make_step(
-    name: str, optimizer: Any, weights: dict[torch.Tensor, torch.Tensor]
-) -> Callable[[], None]:
-    gradients = [master.grad for master in weights if master.grad is not None]
+def separate_passes(optimizer: Any, master: torch.Tensor, weight: torch.Tensor) -> None:
+    torch.nn.utils.clip_grad_norm_([master], MAX_NORM, foreach=True)
+    optimizer.step()
+    weight.copy_(master)
 
-    def norm() -> torch.Tensor:
-        # Several times faster than clip_grad_norm_'s own norm, which uses one thread.
-        return torch.stack([torch.dot(gradient, gradient) for gradient in gradients]).sum().sqrt()
 
-    def separate_passes() -> None:
-        torch.nn.utils.clip_grads_with_norm_(list(weights), MAX_NORM, norm())
-        optimizer.step()
-        for master, weight in weights.items():
-            weight.copy_(master)
-
-    def one_pass() -> None:
-        def piece(master: torch.Tensor, start: int, count: int) -> torch.Tensor:
-            return weights[master][start : start + count]
-
-        scale = min(1.0, MAX_NORM / (norm().item() + 1e-6))
-        if optimizer.copy_supported():
-            optimizer.step(grad_scale=scale, bf16_copy=(1 << 30, piece, lambda *_: None))
-        else:  # Its AVX2 kernel cannot cast.
-            optimizer.step(grad_scale=scale)
-            for master, weight in weights.items():
-                weight.copy_(master)
-
-    return one_pass if name == "cpuadam-fused" else separate_passes
+def scale_and_cast_in_cpuadam(optimizer: Any, master: torch.Tensor, weight: torch.Tensor) -> None:
+    assert master.grad is not None
+    norm = torch.nn.utils.get_total_norm([master.grad], foreach=True)
+    scale = min(1.0, MAX_NORM / (norm.item() + 1e-6))
+    if optimizer.copy_supported():
+        copy = (len(weight), lambda _, start, count: weight[start : start + count], lambda *_: None)
+        optimizer.step(grad_scale=scale, bf16_copy=copy)
+    else:  # Its AVX2 kernel cannot cast.
+        optimizer.step(grad_scale=scale)
+        weight.copy_(master)
 
 
 def main() -> None:
@@ -64,28 +50,24 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
 
-    count = (arguments.mebi_elements << 20) // TENSORS
-    masters = [ramps(-1, 1, count) for _ in range(TENSORS)]
-    weights = {master: torch.zeros(count, dtype=torch.bfloat16) for master in masters}
-    gradient = ramps(0.01, -0.02, count)
-    for master in masters:
-        master.grad = torch.empty(count)
-    optimizer = make_optimizer(arguments.name, masters)
-    step = make_step(arguments.name, optimizer, weights)
+    count = arguments.mebi_elements << 20  # One flat tensor, as in a ZeRO partition.
+    master = ramps(-1, 1, count)
+    master.grad = torch.empty(count)
+    weight = torch.zeros(count, dtype=torch.bfloat16)
+    optimizer = make_optimizer(arguments.name, master)
+    step = scale_and_cast_in_cpuadam if arguments.name == "cpuadam-fused" else separate_passes
 
     seconds = []
     for _ in range(arguments.steps):
-        for master in masters:  # Clipping scaled them in place.
-            assert master.grad is not None
-            master.grad.copy_(gradient)
+        master.grad.view(-1, PERIOD).copy_(ramps(0.01, -0.02, PERIOD))  # Clipping scales in place.
         start = time.perf_counter()
-        step()
+        step(optimizer, master, weight)
         seconds.append(time.perf_counter() - start)
 
     report = {
         "seconds": seconds,
-        "last_weights": weights[masters[-1]][-PERIOD:].tolist(),
-        "last_first_moment": optimizer.state[masters[-1]]["exp_avg"][-1].item(),
+        "last_weights": weight[-PERIOD:].tolist(),
+        "last_first_moment": optimizer.state[master]["exp_avg"][-1].item(),
     }
     print(json.dumps(report))
 

@@ -1,7 +1,7 @@
 """The contenders of the training step, and their settings.
 
-The peers' are the fastest that were found on a CPU with gloo. `--only NAME --set KEY=JSON` tries
-others.
+The peers have their own defaults, except where a short trial on a CPU with gloo found better ones.
+`--only NAME --set KEY=JSON` tries others.
 """
 
 from typing import Any, NamedTuple
@@ -17,14 +17,13 @@ class Contender(NamedTuple):
     processes: int = TRAINERS
 
 
-_ZERO3: dict[str, Any] = {}
-
 CONTENDERS = {
     "paramd-shm": Contender("paramd", {"transport": "shm", "cache_bytes": 128 << 20}),
     "paramd-grpc": Contender("paramd", {"transport": "grpc", "cache_bytes": 128 << 20}),
-    "zero3": Contender("zero3", _ZERO3),
+    # With DeepSpeed's default reuse distance, both hold the whole model from forward to backward.
+    "zero3": Contender("zero3", {"reduce_scatter": False}),
     "zero3-offload": Contender(
-        "zero3", _ZERO3 | {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
+        "zero3", {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
     ),
     # Frees each layer after forward, as a bounded cache does.
     "fsdp2": Contender(
@@ -34,6 +33,6 @@ CONTENDERS = {
     "fsdp2-keep": Contender(
         "fsdp2", {"reshard_after_forward": False, "layers_per_unit": 1, "prefetch": 0}
     ),
-    "ddp": Contender("ddp", {"gradient_as_bucket_view": True, "bucket_cap_mb": 25}),
+    "ddp": Contender("ddp", {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}),
     "plain": Contender("plain", {}, processes=1),
 }
