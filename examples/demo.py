@@ -168,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="hub name or folder")
     parser.add_argument("--text", type=Path, help="UTF-8 file (default: Python's help topics)")
-    parser.add_argument("--steps", type=int, default=50, help="fewer are run on a short text")
+    parser.add_argument("--steps", type=int, default=40, help="fewer are run on a short text")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
     arguments = parser.parse_args()
     if arguments.steps < 1:
