@@ -209,7 +209,7 @@ class Job:
     def _finish_step(self) -> None:
         assert self._optimizer is not None
         try:
-            outcome = self._commit(self._optimizer)
+            self._count_skips(self._commit(self._optimizer))
         except BaseException as error:
             # GradScaler removes these only after a step that returns, and would compound them.
             for name in ("grad_scale", "found_inf"):
@@ -219,7 +219,6 @@ class Job:
                 self._weights.invalidate()
                 self._catch_up()
             raise
-        self._count_skips(outcome)
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
         gradients = self._gradients

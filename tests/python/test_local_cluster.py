@@ -67,11 +67,13 @@ def test_killed_shard_is_restarted_and_the_job_returns_to_its_snapshot(attach, s
         assert_matches(job, reference)
 
 
-def test_daemon_arguments_are_passed_on(attach):
+def test_daemon_arguments_are_passed_on_and_a_fallback_is_logged(attach, caplog):
     with paramd.LocalCluster(1, daemon_args=["--transports", "grpc"]) as cluster:
         (route,) = attach(mlp(), address=cluster.address).routes
     assert route.transport == "grpc"
     assert route.fallback_reason
+    assert [record.name for record in caplog.records] == ["paramd"]
+    assert route.fallback_reason in caplog.text
 
 
 def test_bad_start_gives_the_daemons_reason():

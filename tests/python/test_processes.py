@@ -39,9 +39,16 @@ def test_waiting_step_lets_other_threads_run_and_obeys_ctrl_c(attach):
     first, second = trainers(attach, reference)
     loss_of(first.model, batch(0, 0, 2)).backward()
     # The timer's thread can only send the signal if the step has released the GIL.
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        first.optimizer.step()
+    timer = threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT))
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            first.optimizer.step()
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
     with pytest.raises(paramd.Error, match="interrupted"):
         first.optimizer.zero_grad()
 

@@ -250,7 +250,7 @@ def test_checkpointed_adapters_equal_a_run_without_checkpointing(attach, use_ree
     }
     team = trainers(attach, reference, transport="grpc", cache_bytes=0)
     for each in team:
-        each.model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        each.model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
         each.model.enable_input_require_grads()
     train_all(team, reference)
     state = team[0].job.state_dict()
@@ -263,7 +263,7 @@ def test_adapters_that_reentrant_checkpointing_cuts_off_are_not_waited_for(attac
     reference = with_lora(llama(tied=False), modules_to_save=["lm_head"])
     team = trainers(attach, reference)
     for model in (reference, *(each.model for each in team)):
-        model.gradient_checkpointing_enable({"use_reentrant": True})
+        model.activation_checkpointing_enable({"use_reentrant": True})
         model.disable_input_require_grads()
     train_all(team, reference)
     assert_matches(team[0].job, reference)
