@@ -10,6 +10,7 @@
 #include <array>
 #include <chrono>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <iostream>
 #include <numeric>
@@ -89,7 +90,7 @@ absl::StatusOr<double> Gigabytes(const Buffer& from, const Buffer& to, const Tra
   const auto start = std::chrono::steady_clock::now();
   RETURN_IF_ERROR(transfer());
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (!std::ranges::equal(from.view.HostBytes(), to.view.HostBytes())) {
+  if (std::memcmp(from.view.HostBytes().data(), to.view.HostBytes().data(), kBytes) != 0) {
     return DataLoss("the bytes differ");
   }
   return kBytes / seconds.count() / 1e9;

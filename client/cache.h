@@ -3,10 +3,13 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <list>
 #include <memory>
+#include <optional>
+#include <set>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "client/forecast.h"
 #include "client/waiter.h"
 #include "core/spec.h"
 #include "core/view.h"
@@ -22,36 +25,40 @@ struct Copy {
   std::atomic<bool> whole = false;
 };
 
-// The most recently used copies, up to a number of bytes. A copy that is in use outlives its
-// eviction. Not thread-safe.
+// Copies up to a number of bytes. The one that is due last is evicted first, unless one is long
+// overdue. A copy that is in use outlives its eviction. Not thread-safe.
 class Cache {
  public:
   explicit Cache(std::size_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
 
   std::size_t capacity_bytes() const { return capacity_bytes_; }
 
-  // Null unless there is a copy of `oldest_version` or later. Counts as a use.
-  std::shared_ptr<Copy> Find(TensorId tensor, std::uint64_t oldest_version);
+  // Null if there is none.
+  std::shared_ptr<Copy> Find(TensorId tensor) const;
 
   // Removes the tensor's copy, and returns it if there was one.
   std::shared_ptr<Copy> Take(TensorId tensor);
 
-  // Evicts until `bytes` more would fit, unless they never could.
-  void MakeRoom(std::size_t bytes);
+  // Does nothing if the tensor has no copy.
+  void Reschedule(TensorId tensor, Due due);
 
-  // Follows Take and MakeRoom. A copy that does not fit is not kept.
-  void Insert(TensorId tensor, std::shared_ptr<Copy> copy);
+  // Evicts until `bytes` more fit, and says whether they do. Room for a guess, which is due at
+  // `guess_due`, is not taken from what is wanted sooner, nor from what is dear to fetch again.
+  bool MakeRoom(std::size_t bytes, Due now, std::optional<Due> guess_due);
+
+  // Follows Take. A copy that does not fit is not kept.
+  void Insert(TensorId tensor, std::shared_ptr<Copy> copy, Due due);
 
  private:
   struct Entry {
-    TensorId tensor;
     std::shared_ptr<Copy> copy;
+    Due due;
   };
 
   const std::size_t capacity_bytes_;
   std::size_t bytes_ = 0;
-  std::list<Entry> newest_first_;
-  absl::flat_hash_map<TensorId, std::list<Entry>::iterator> index_;
+  absl::flat_hash_map<TensorId, Entry> entries_;
+  std::set<std::pair<Due, TensorId>> schedule_;
 };
 
 }  // namespace paramd::client

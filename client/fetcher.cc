@@ -22,7 +22,7 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
       router_(router),
       device_(std::move(device)),
       cache_(cache_bytes),
-      forecast_(spec.tensors().size()) {
+      forecast_(spec) {
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));
   }
@@ -71,91 +71,94 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
 absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Request(const v1::JobView& view, TensorId tensor,
                                                        Stream* stream) {
   const MutexLock lock(mutex_);
-  forecast_.Observe(tensor);
-  // First, since it marks as used what the allocation below should not evict.
-  const std::vector<TensorId> prefetch = PlanPrefetch(view, tensor);
+  const Due due = forecast_.Observe(tensor);
   std::shared_ptr<Copy> copy = FindCurrent(view, tensor);
-  ++(copy ? traffic_.cache_hits : traffic_.cache_misses);
-  if (!copy) {
-    ASSIGN_OR_RETURN(copy, Gather(view, {&tensor, 1}, stream));
+  if (copy) {
+    ++traffic_.cache_hits;
+    cache_.Reschedule(tensor, due);
+  } else {
+    ++traffic_.cache_misses;
+    Batch alone;
+    RETURN_IF_ERROR(Reserve(view, {tensor, due}, /*is_guess=*/false, alone));
+    Gather(view, alone, stream);
+    copy = alone.copies.front();
   }
-  for (std::span<const TensorId> rest = prefetch; !rest.empty();) {
-    std::size_t count = 0;
-    for (std::size_t bytes = 0; count < rest.size() && bytes < kBatchBytes; ++count) {
-      bytes += bytes_[rest[count]];
-    }
-    RETURN_IF_ERROR(Gather(view, rest.first(count), stream).status());
-    rest = rest.subspan(count);
-  }
+  Prefetch(view, PlanPrefetch(view, tensor), stream);
   return copy;
 }
 
-std::vector<TensorId> Fetcher::PlanPrefetch(const v1::JobView& view, TensorId tensor) {
-  const std::size_t capacity = cache_.capacity_bytes();
-  const std::size_t window =
-      std::min({kLookaheadBytes, capacity / 2, capacity - std::min(capacity, bytes_[tensor])});
-  std::vector<TensorId> missing;
+std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, TensorId tensor) {
+  const std::size_t window = std::min(kLookaheadBytes, cache_.capacity_bytes() / 2);
+  std::vector<TensorId> considered;
+  std::vector<Wanted> missing;
   std::size_t ahead_bytes = 0;
   std::size_t missing_bytes = 0;
   std::size_t present_first = 0;  // How many come before the first missing one.
-  std::size_t considered = 0;
-  for (const TensorId next : forecast_.Upcoming(kLookaheadTensors)) {
-    if (next == tensor || std::ranges::count(missing, next) > 0) continue;
+  for (Due due = forecast_.now(); const TensorId next : forecast_.Upcoming(kLookaheadTensors)) {
+    ++due;
+    if (next == tensor || std::ranges::count(considered, next) > 0) continue;
     ahead_bytes += bytes_[next];
     if (ahead_bytes > window) break;
-    ++considered;
-    if (!FindCurrent(view, next)) {
-      missing.push_back(next);
+    considered.push_back(next);
+    if (FindCurrent(view, next)) {
+      cache_.Reschedule(next, due);
+      if (missing.empty()) ++present_first;
+    } else {
+      missing.push_back({next, due});
       missing_bytes += bytes_[next];
-    } else if (missing.empty()) {
-      ++present_first;
     }
   }
   // Let a batch build up, unless that would leave too little requested.
-  if (missing_bytes < kBatchBytes && 2 * present_first > considered) missing.clear();
+  if (missing_bytes < kBatchBytes && 2 * present_first > considered.size()) missing.clear();
   return missing;
 }
 
-std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId tensor) {
-  const std::uint64_t version = view.stamp().version();
-  std::shared_ptr<Copy> copy =
-      cache_.Find(tensor, TensorOf(spec_, tensor).trainable() ? version : view.revision());
-  if (!copy || copy->version >= version) return copy;
+void Fetcher::Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream) {
+  Batch batch;
+  for (const Wanted& next : wanted) {
+    if (!Reserve(view, next, /*is_guess=*/true, batch).ok()) break;
+    if (batch.bytes >= kBatchBytes) Gather(view, std::exchange(batch, {}), stream);
+  }
+  Gather(view, batch, stream);
+}
+
+std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId tensor) const {
+  std::shared_ptr<Copy> copy = cache_.Find(tensor);
+  if (!copy || copy->version >= view.stamp().version()) return copy;
+  if (TensorOf(spec_, tensor).trainable() || copy->version < view.revision()) return nullptr;
   // A frozen weight from before the last step. Its batch may have been refused for another's sake.
   const bool arrived = std::ranges::all_of(
       copy->arrival, [](const auto& part) { return part.Poll() == absl::OkStatus(); });
   return arrived ? copy : nullptr;
 }
 
-absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Gather(const v1::JobView& view,
-                                                      std::span<const TensorId> tensors,
-                                                      Stream* stream) {
-  std::vector<TensorData> into;
-  std::vector<std::shared_ptr<Copy>> copies;
-  for (const TensorId tensor : tensors) {
-    absl::StatusOr<Buffer> memory = MemoryFor(tensor);
-    if (!memory.ok()) {
-      for (const TensorData& unfilled : into) cache_.Take(unfilled.tensor);
-      return memory.status();
-    }
-    into.push_back({tensor, v1::WEIGHT, TensorOf(spec_, tensor).dtype(), *memory});
-    copies.push_back(std::make_shared<Copy>(*std::move(memory), view.stamp().version()));
-    cache_.Insert(tensor, copies.back());
-    traffic_.gathered_bytes += bytes_[tensor];
+absl::Status Fetcher::Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch) {
+  const auto [tensor, due] = wanted;
+  Buffer memory;
+  // An outdated copy that nothing else refers to is refilled, which spares faulting pages in.
+  if (const std::shared_ptr<Copy> outdated = cache_.Take(tensor);
+      outdated.use_count() == 1 && outdated->memory.owner.use_count() == 1) {
+    memory = outdated->memory;
+  } else {
+    const bool fits = cache_.MakeRoom(bytes_[tensor], forecast_.now(),
+                                      is_guess ? std::optional(due) : std::nullopt);
+    if (is_guess && !fits) return ResourceExhausted("the cache is full");
+    ASSIGN_OR_RETURN(memory, device_->Allocate(bytes_[tensor]));
   }
-  ++traffic_.gather_calls;
-  const Pending arrival =
-      router_.Gather(view.stamp(), into, stream != nullptr ? stream->Record() : Event());
-  for (const std::shared_ptr<Copy>& copy : copies) copy->arrival = arrival;
-  return copies.back();
+  batch.into.push_back({tensor, v1::WEIGHT, TensorOf(spec_, tensor).dtype(), memory});
+  batch.copies.push_back(std::make_shared<Copy>(std::move(memory), view.stamp().version()));
+  batch.bytes += bytes_[tensor];
+  cache_.Insert(tensor, batch.copies.back(), due);
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Buffer> Fetcher::MemoryFor(TensorId tensor) {
-  // An outdated copy that nothing else refers to is refilled, which spares faulting pages in.
-  const std::shared_ptr<Copy> outdated = cache_.Take(tensor);
-  if (outdated.use_count() == 1 && outdated->memory.owner.use_count() == 1) return outdated->memory;
-  cache_.MakeRoom(bytes_[tensor]);
-  return device_->Allocate(bytes_[tensor]);
+void Fetcher::Gather(const v1::JobView& view, const Batch& batch, Stream* stream) {
+  if (batch.into.empty()) return;
+  ++traffic_.gather_calls;
+  traffic_.gathered_bytes += batch.bytes;
+  const Pending arrival =
+      router_.Gather(view.stamp(), batch.into, stream != nullptr ? stream->Record() : Event());
+  for (const std::shared_ptr<Copy>& copy : batch.copies) copy->arrival = arrival;
 }
 
 void Fetcher::EndStep() {

@@ -25,21 +25,35 @@ class Fetcher {
   Traffic traffic() const;
 
  private:
+  struct Wanted {
+    TensorId tensor;
+    Due due;
+  };
+
+  // Copies that one gather fills.
+  struct Batch {
+    std::vector<TensorData> into;
+    std::vector<std::shared_ptr<Copy>> copies;
+    std::size_t bytes = 0;
+  };
+
   absl::StatusOr<Buffer> FetchAt(const v1::JobView& view, TensorId tensor, bool holds_step,
                                  Stream* stream);
 
   // Finds or requests the tensor's copy, and requests those that should follow it.
   absl::StatusOr<std::shared_ptr<Copy>> Request(const v1::JobView& view, TensorId tensor,
                                                 Stream* stream);
-  std::vector<TensorId> PlanPrefetch(const v1::JobView& view, TensorId tensor)
+  std::vector<Wanted> PlanPrefetch(const v1::JobView& view, TensorId tensor)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor)
+  void Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // One gather for all of `tensors`. Returns the last one's copy.
-  absl::StatusOr<std::shared_ptr<Copy>> Gather(const v1::JobView& view,
-                                               std::span<const TensorId> tensors, Stream* stream)
+  std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Buffer> MemoryFor(TensorId tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Adds an unfilled copy to the cache and to `batch`. Only a guess fails for want of room.
+  absl::Status Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Gather(const v1::JobView& view, const Batch& batch, Stream* stream)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const v1::JobSpec& spec_;
   Session& session_;

@@ -2,25 +2,47 @@
 
 namespace paramd::client {
 
-void Forecast::Observe(TensorId tensor) {
-  if (tensor == context_.second) return;
-  if (successors_.size() >= max_entries_) successors_.clear();  // The order is too erratic.
-  successors_[context_] = tensor;
-  context_ = {context_.second, tensor};
+Forecast::Forecast(const v1::JobSpec& spec) : spec_(spec), last_uses_(spec.tensors().size()) {}
+
+Due Forecast::Observe(TensorId tensor) {
+  if (tensor != context_.second) {
+    if (memories_.size() > 1024 + (8 * last_uses_.size())) memories_.clear();  // Too erratic.
+    ++now_;
+    memories_[context_].successor = tensor;
+    context_ = {context_.second, tensor};
+    if (const auto last = std::exchange(last_uses_[tensor], Use{context_, now_})) {
+      Memory& memory = memories_[last->context];
+      memory = {.successor = memory.successor, .reuse_after = now_ - last->time, .reused_at = now_};
+    }
+  }
+  const Memory& memory = memories_[context_];
+  // Of spent tensors the newest goes first: its memory is warm, and the size that is wanted next.
+  if (memory.last_of_step) return (3 * kUnknown) + now_;
+  // Of those never seen again, the oldest does.
+  if (memory.reuse_after == 0) return (2 * kUnknown) - now_;
+  return now_ + memory.reuse_after;
 }
 
 void Forecast::EndStep() {
-  successors_.erase(context_);
+  memories_[context_].successor = kNone;
   context_ = {kNone, kNone};
+  for (TensorId tensor = 0; tensor < last_uses_.size(); ++tensor) {
+    if (!last_uses_[tensor] || !TensorOf(spec_, tensor).trainable()) continue;
+    // With several micro-batches, the same fetch was followed by another earlier in the step.
+    Memory& memory = memories_[last_uses_[tensor]->context];
+    memory.last_of_step = memory.reused_at <= step_began_;
+    last_uses_[tensor].reset();
+  }
+  step_began_ = now_;
 }
 
 std::vector<TensorId> Forecast::Upcoming(std::size_t count) const {
   std::vector<TensorId> upcoming;
   for (Context context = context_; upcoming.size() < count;) {
-    const auto next = successors_.find(context);
-    if (next == successors_.end()) break;
-    upcoming.push_back(next->second);
-    context = {context.second, next->second};
+    const auto memory = memories_.find(context);
+    if (memory == memories_.end() || memory->second.successor == kNone) break;
+    upcoming.push_back(memory->second.successor);
+    context = {context.second, upcoming.back()};
   }
   return upcoming;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,27 +12,52 @@
 
 namespace paramd::client {
 
-// Predicts which tensors will be fetched next: whatever followed the last two the last time. Two,
-// because one alone does not tell the forward pass from the backward pass. Not thread-safe.
+// When a tensor is expected to be fetched next, on a clock that counts fetches. Later is greater.
+using Due = std::uint64_t;
+
+// Predicts fetches from what followed the last two the last time. Two, because one alone does not
+// tell the forward pass from the backward pass. Not thread-safe.
 class Forecast {
  public:
-  explicit Forecast(std::size_t tensor_count) : max_entries_(1024 + (8 * tensor_count)) {}
+  // A Due from here on is no prediction, and only ranks one guess against another.
+  static constexpr Due kUnknown = Due{1} << 62;
 
-  void Observe(TensorId tensor);
+  explicit Forecast(const v1::JobSpec& spec);
 
-  // Nothing is predicted past the end of a step, where the weights change.
+  // Returns when `tensor` will be wanted again before it changes.
+  Due Observe(TensorId tensor);
+
+  // Nothing is predicted past the end of a step, where the trainable weights change.
   void EndStep();
 
-  // At most `count` tensors, in order. They may repeat.
+  Due now() const { return now_; }
+
+  // At most `count` tensors, for the times from now() + 1 on. They may repeat.
   std::vector<TensorId> Upcoming(std::size_t count) const;
 
  private:
   static constexpr TensorId kNone = std::numeric_limits<TensorId>::max();
-  using Context = std::pair<TensorId, TensorId>;
+  using Context = std::pair<TensorId, TensorId>;  // The last two tensors fetched.
 
-  const std::size_t max_entries_;
+  struct Memory {
+    TensorId successor = kNone;
+    // For the context's second tensor: how many fetches later it came again, and when that was.
+    Due reuse_after = 0;
+    Due reused_at = 0;
+    bool last_of_step = false;
+  };
+
+  struct Use {
+    Context context;
+    Due time;
+  };
+
+  const v1::JobSpec& spec_;
+  Due now_ = 0;
+  Due step_began_ = 0;
   Context context_ = {kNone, kNone};
-  absl::flat_hash_map<Context, TensorId> successors_;
+  absl::flat_hash_map<Context, Memory> memories_;
+  std::vector<std::optional<Use>> last_uses_;  // By tensor.
 };
 
 }  // namespace paramd::client

@@ -4,8 +4,8 @@
 
 namespace paramd::client {
 
-// Fails in a process that was forked while gRPC was running. Its threads are missing there, and
-// its sockets are the parent's, so nothing of it may be used or even destroyed.
+// Comes before any use of gRPC, and fails in a process forked after its first call. There gRPC's
+// threads are missing and its descriptors are the parent's, so none of it may even be destroyed.
 absl::Status CheckNotForked();
 
 }  // namespace paramd::client

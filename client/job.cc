@@ -1,110 +1,13 @@
 #include "client/job.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <climits>
-
-#include "absl/cleanup/cleanup.h"
+#include "client/connection.h"
 #include "client/contents.h"
-#include "client/fetcher.h"
 #include "client/fork_guard.h"
-#include "client/slot.h"
 #include "core/dtype.h"
-#include "core/host_device.h"
 #include "core/status.h"
 #include "core/text.h"
 
 namespace paramd::client {
-namespace {
-
-std::string ThisProcess() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), host.size() - 1);
-  return absl::StrCat(Printable(host.data()), " pid ", getpid());
-}
-
-// All that exists only while the trainer is attached.
-class Connection {
- public:
-  Connection(Admin coordinator, const JobOptions& options)
-      : admin(std::move(coordinator)),
-        session(admin, Waiter(options.patience,
-                              [this, name = options.name] { return admin.DescribeWait(name); })) {}
-
-  absl::Status Attach(const JobOptions& options, const v1::JobSpec* wanted, v1::JobSpec& spec) {
-    v1::TrainerMessage request;
-    v1::TrainerMessage::Attach& attach = *request.mutable_attach();
-    attach.set_job(options.name);
-    attach.set_resume(options.resume);
-    attach.set_label(ThisProcess());
-    if (wanted != nullptr) *attach.mutable_spec() = *wanted;
-    ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session.Call(std::move(request)));
-    const v1::CoordinatorMessage::Attached& attached = reply.attached();
-    spec = attached.spec();
-    creator = attached.creator();
-
-    std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
-    addresses.at(0) = options.address;  // Known to work, whatever lies between.
-    ASSIGN_OR_RETURN(router, Router::Connect(spec, addresses, session.view()->stamp(),
-                                             options.transport, session.waiter()));
-    fetcher = std::make_unique<Fetcher>(spec, session, *router,
-                                        options.device ? options.device : NewHostDevice(),
-                                        options.cache_bytes);
-    slot = std::make_unique<Slot>(session, *router, options.rank, options.world_size);
-    AnnounceRoutes();
-    return absl::OkStatus();
-  }
-
-  // Ends a granted write, once the shards have all of it.
-  absl::Status EndWrite(const Contents& contents) {
-    v1::TrainerMessage request;
-    v1::TrainerMessage::EndWrite& end = *request.mutable_end_write();
-    end.mutable_buffers()->Add(contents.buffers.begin(), contents.buffers.end());
-    end.mutable_tensor_steps()->Add(contents.tensor_steps.begin(), contents.tensor_steps.end());
-    return session.Call(std::move(request)).status();
-  }
-
-  void Release(bool nothing_written) {
-    v1::TrainerMessage message;
-    message.mutable_release()->set_nothing_written(nothing_written);
-    session.Send(message);
-  }
-
-  Traffic traffic() const {
-    Traffic traffic = fetcher->traffic();
-    traffic.scattered_bytes = slot->scattered_bytes();
-    traffic.gathered_bytes += read_bytes;
-    return traffic;
-  }
-
-  const Admin admin;
-  Session session;
-  std::unique_ptr<Router> router;
-  std::unique_ptr<Fetcher> fetcher;
-  std::unique_ptr<Slot> slot;
-  bool creator = false;
-  int holds = 0;
-  std::atomic<std::uint64_t> read_bytes = 0;
-
- private:
-  void AnnounceRoutes() {
-    v1::TrainerMessage message;
-    std::string reported;
-    for (int shard = 0; const v1::Route& route : router->routes()) {
-      *message.mutable_routes()->add_routes() = route;
-      const std::string& reason = route.fallback_reason();
-      if (!reason.empty() && std::exchange(reported, reason) != reason) {
-        session.waiter().Notice(
-            absl::StrCat("using grpc, not shm, for shard ", shard, ": ", reason));
-      }
-      ++shard;
-    }
-    session.Send(message);
-  }
-};
-
-}  // namespace
 
 class Job::Impl {
  public:
@@ -116,11 +19,11 @@ class Job::Impl {
     ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options.address, options.patience));
     auto impl = std::make_unique<Impl>();
     const auto connection = std::make_shared<Connection>(std::move(admin), options);
-    RETURN_IF_ERROR(connection->session.Explain(connection->Attach(options, wanted, impl->spec)));
+    RETURN_IF_ERROR(connection->session().Explain(connection->Attach(options, wanted, impl->spec)));
     impl->options = std::move(options);
     impl->trains = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;
-    impl->created = connection->creator;
-    impl->routes = connection->router->routes();
+    impl->created = connection->creator();
+    impl->routes = connection->router().routes();
     const MutexLock lock(impl->mutex_);
     impl->connection_ = connection;
     return impl;
@@ -135,9 +38,9 @@ class Job::Impl {
     auto result = body(*connection);
     if (result.ok()) return result;
     if constexpr (requires { result.status(); }) {
-      return connection->session.Explain(result.status());
+      return connection->session().Explain(result.status());
     } else {
-      return connection->session.Explain(result);
+      return connection->session().Explain(result);
     }
   }
 
@@ -153,17 +56,17 @@ class Job::Impl {
       const MutexLock lock(mutex_);
       connection = std::exchange(connection_, nullptr);
       if (!connection) return;
-      last_view_ = connection->session.view();
+      last_view_ = connection->session().view();
       last_traffic_ = connection->traffic();
     }
-    connection->session.Detach(connection->slot->in_mid_step(), Closed());
+    connection->session().Detach(connection->slot().in_mid_step(), Closed());
   }
 
   // In a forked child a lock may be held for ever, so there these give nothing.
   JobView view() const {
     if (!CheckNotForked().ok()) return std::make_shared<v1::JobView>();
     const MutexLock lock(mutex_);
-    return connection_ ? connection_->session.view() : last_view_;
+    return connection_ ? connection_->session().view() : last_view_;
   }
 
   Traffic traffic() const {
@@ -198,7 +101,8 @@ Job::Job(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 Job::~Job() {
   Close();
-  if (!CheckNotForked().ok()) static_cast<void>(impl_.release());  // It is the parent's.
+  // NOLINTNEXTLINE(bugprone-unused-return-value): it is the parent's, so it is leaked.
+  if (!CheckNotForked().ok()) impl_.release();
 }
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Attach(JobOptions options, const v1::JobSpec& spec,
@@ -209,12 +113,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Attach(JobOptions options, const v1::J
   std::unique_ptr<Job> job(new Job(std::move(impl)));
   if (!job->created()) return job;
   RETURN_IF_ERROR(CheckComplete(spec, initial));
-  RETURN_IF_ERROR(job->impl_->With([&](Connection& connection) {
-    Session& session = connection.session;
-    RETURN_IF_ERROR(
-        session.waiter().Wait(connection.router->Write(session.view()->stamp(), initial.tensors)));
-    return connection.EndWrite(initial);
-  }));
+  RETURN_IF_ERROR(
+      job->impl_->With([&](Connection& connection) { return connection.Create(initial); }));
   return job;
 }
 
@@ -227,8 +127,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Open(JobOptions options) {
 absl::StatusOr<Buffer> Job::Fetch(TensorId tensor, Stream* stream) {
   RETURN_IF_ERROR(PartDType(spec(), tensor, v1::WEIGHT).status());
   return impl_->With([&](Connection& connection) -> absl::StatusOr<Buffer> {
-    if (impl_->trains) RETURN_IF_ERROR(connection.slot->Claim());
-    return connection.fetcher->Fetch(tensor, connection.slot->holds_step(), stream);
+    if (impl_->trains) RETURN_IF_ERROR(connection.slot().Claim());
+    return connection.fetcher().Fetch(tensor, connection.slot().holds_step(), stream);
   });
 }
 
@@ -241,42 +141,27 @@ absl::Status Job::Scatter(TensorId tensor, v1::DType dtype, Buffer gradient, Str
                            " is frozen, and takes no gradient");
   }
   return impl_->With(
-      [&](Connection& connection) { return connection.slot->Scatter(std::move(data), stream); });
+      [&](Connection& connection) { return connection.slot().Scatter(std::move(data), stream); });
 }
 
 absl::Status Job::Discard() {
-  return impl_->With([](Connection& connection) { return connection.slot->Discard(); });
+  return impl_->With([](Connection& connection) { return connection.slot().Discard(); });
 }
 
 absl::Status Job::Abandon() {
-  return impl_->With([](Connection& connection) { return connection.slot->Abandon(); });
+  return impl_->With([](Connection& connection) { return connection.slot().Abandon(); });
 }
 
 absl::StatusOr<v1::StepOutcome> Job::Step(const SlotReport& report) {
   RETURN_IF_ERROR(impl_->CheckTrains());
-  return impl_->With([&](Connection& connection) -> absl::StatusOr<v1::StepOutcome> {
-    if (connection.holds > 0) return FailedPrecondition("a step cannot finish while it is held");
-    connection.fetcher->EndStep();
-    return connection.slot->Finish(report);
-  });
+  return impl_->With([&](Connection& connection) { return connection.Step(report); });
 }
 
 absl::Status Job::WhileHeld(const std::function<absl::Status()>& body) {
-  return impl_->With([&](Connection& connection) {
-    const absl::Cleanup release = [&] {
-      if (--connection.holds == 0) connection.Release(/*nothing_written=*/true);
-    };
-    if (connection.holds++ == 0) {
-      v1::TrainerMessage request;
-      request.mutable_hold();
-      RETURN_IF_ERROR(connection.session.Call(std::move(request)).status());
-    }
-    return body();
-  });
+  return impl_->With([&](Connection& connection) { return connection.WhileHeld(body); });
 }
 
 absl::Status Job::Read(const std::vector<TensorData>& into) {
-  std::uint64_t bytes = 0;
   for (const TensorData& data : into) {
     RETURN_IF_ERROR(ValidateData(spec(), data));
     const v1::DType kept = PartDType(spec(), data.tensor, data.part).value();
@@ -284,58 +169,29 @@ absl::Status Job::Read(const std::vector<TensorData>& into) {
       return InvalidArgument("that part of ", Quoted(TensorOf(spec(), data.tensor).name()), " is ",
                              DTypeName(kept), ", not ", DTypeName(data.dtype));
     }
-    bytes += data.memory.view.size();
   }
-  return WhileHeld([&] {
-    return impl_->With([&](Connection& connection) {
-      Session& session = connection.session;
-      connection.read_bytes += bytes;
-      return session.waiter().Wait(
-          connection.router->Gather(session.view()->stamp(), into, Event()));
-    });
-  });
+  return impl_->With([&](Connection& connection) { return connection.Read(into); });
 }
 
 absl::StatusOr<v1::JobState> Job::ReadState() {
-  return impl_->With([&](Connection& connection) -> absl::StatusOr<v1::JobState> {
-    RETURN_IF_ERROR(connection.session.AwaitUsable().status());
-    v1::TrainerMessage request;
-    request.mutable_read_state()->set_rank(impl_->options.rank);
-    ASSIGN_OR_RETURN(v1::CoordinatorMessage reply, connection.session.Call(std::move(request)));
-    return std::move(*reply.mutable_state());
-  });
+  return impl_->With(
+      [&](Connection& connection) { return connection.ReadState(impl_->options.rank); });
 }
 
 absl::Status Job::Write(const Contents& contents) {
   RETURN_IF_ERROR(ValidateContents(spec(), contents));
-  return impl_->With([&](Connection& connection) {
-    if (connection.holds > 0) return FailedPrecondition("a job cannot be written while it is held");
-    bool started = false;
-    const absl::Cleanup release = [&] { connection.Release(/*nothing_written=*/!started); };
-    v1::TrainerMessage request;
-    request.mutable_begin_write()->set_fingerprint(Fingerprint(contents));
-    const absl::StatusOr<v1::CoordinatorMessage> reply =
-        connection.session.Call(std::move(request));
-    if (!reply.ok() || reply->write_grant().already_done()) return reply.status();
-    started = true;
-    // Not interruptible: half a write would damage the job.
-    for (const transport::Completion& part :
-         connection.router->Write(connection.session.view()->stamp(), contents.tensors)) {
-      RETURN_IF_ERROR(part.Wait());
-    }
-    return connection.EndWrite(contents);
-  });
+  return impl_->With([&](Connection& connection) { return connection.Write(contents); });
 }
 
 absl::StatusOr<v1::SnapshotInfo> Job::Snapshot(const std::string& snapshot, bool wait) {
   return impl_->With([&](Connection& connection) {
-    return connection.admin.CreateSnapshot(name(), snapshot, wait);
+    return connection.admin().CreateSnapshot(name(), snapshot, wait);
   });
 }
 
 absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool weights_only) {
   return impl_->With([&](Connection& connection) {
-    return connection.admin.RestoreSnapshot(name(), snapshot, weights_only);
+    return connection.admin().RestoreSnapshot(name(), snapshot, weights_only);
   });
 }
 

@@ -1,4 +1,4 @@
-// The limits past which a request is refused. docs/reference.md lists them for users.
+// The limits past which a request is refused. docs/daemon.md lists them for users.
 #pragma once
 
 #include <cstddef>

@@ -9,11 +9,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define RETURN_IF_ERROR(expression)                                         \
-  do {                                                                      \
-    if (absl::Status paramd_status = (expression); !paramd_status.ok()) {   \
-      return paramd_status;                                                 \
-    }                                                                       \
+#define RETURN_IF_ERROR(expression)                                       \
+  do {                                                                    \
+    if (absl::Status paramd_status = (expression); !paramd_status.ok()) { \
+      return paramd_status;                                               \
+    }                                                                     \
   } while (false)
 
 #define PARAMD_PASTE_TOKENS(a, b) a##b
@@ -29,7 +29,7 @@
 
 // For bugs, never for bad input: ends the process in every build type.
 #define PARAMD_CHECK(condition) \
-  ((condition) ? void() : ::paramd::CheckFailed(#condition, __FILE__, __LINE__))
+  ((condition) ? static_cast<void>(0) : ::paramd::CheckFailed(#condition, __FILE__, __LINE__))
 
 namespace paramd {
 
@@ -39,22 +39,43 @@ class Error;
 
 [[noreturn]] void CheckFailed(const char* condition, const char* file, int line);
 
-// A status whose message is the concatenation of `parts`.
-template <absl::StatusCode kCode>
-inline constexpr auto kMakeError =
-    [](const auto&... parts) { return absl::Status(kCode, absl::StrCat(parts...)); };
-
-// NOLINTBEGIN(readability-identifier-naming): these are used as functions.
-inline constexpr auto Aborted = kMakeError<absl::StatusCode::kAborted>;
-inline constexpr auto AlreadyExists = kMakeError<absl::StatusCode::kAlreadyExists>;
-inline constexpr auto DataLoss = kMakeError<absl::StatusCode::kDataLoss>;
-inline constexpr auto DeadlineExceeded = kMakeError<absl::StatusCode::kDeadlineExceeded>;
-inline constexpr auto FailedPrecondition = kMakeError<absl::StatusCode::kFailedPrecondition>;
-inline constexpr auto InvalidArgument = kMakeError<absl::StatusCode::kInvalidArgument>;
-inline constexpr auto NotFound = kMakeError<absl::StatusCode::kNotFound>;
-inline constexpr auto ResourceExhausted = kMakeError<absl::StatusCode::kResourceExhausted>;
-inline constexpr auto Unavailable = kMakeError<absl::StatusCode::kUnavailable>;
-// NOLINTEND(readability-identifier-naming)
+// Errors whose message is the concatenation of `parts`.
+template <typename... Parts>
+absl::Status Aborted(const Parts&... parts) {
+  return absl::AbortedError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status AlreadyExists(const Parts&... parts) {
+  return absl::AlreadyExistsError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status DataLoss(const Parts&... parts) {
+  return absl::DataLossError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status DeadlineExceeded(const Parts&... parts) {
+  return absl::DeadlineExceededError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status FailedPrecondition(const Parts&... parts) {
+  return absl::FailedPreconditionError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status InvalidArgument(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status NotFound(const Parts&... parts) {
+  return absl::NotFoundError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status ResourceExhausted(const Parts&... parts) {
+  return absl::ResourceExhaustedError(absl::StrCat(parts...));
+}
+template <typename... Parts>
+absl::Status Unavailable(const Parts&... parts) {
+  return absl::UnavailableError(absl::StrCat(parts...));
+}
 
 // "<context>: <message>", with the same code. OK stays OK.
 absl::Status Annotate(const absl::Status& status, const std::string& context);

@@ -55,7 +55,7 @@ class View {
   // Only to be handed to a kernel, or a library, that runs on device().
   template <typename T = void>
   T* KernelArgument() const {
-    return static_cast<T*>(static_cast<void*>(address_));
+    return reinterpret_cast<T*>(address_);
   }
 
  private:

@@ -1,19 +1,14 @@
 #include "server/daemon.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <climits>
-
 #include "core/host_device.h"
 #include "core/limits.h"
+#include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "server/machine.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/member.h"
 #include "transport/grpc/channel.h"
@@ -41,12 +36,6 @@ absl::Status Validate(const DaemonOptions& options) {
 }
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "[::]"; }
-
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 class DaemonImpl final : public Daemon {
  public:

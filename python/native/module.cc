@@ -6,7 +6,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "absl/strings/str_format.h"
-#include "client/admin.h"
 #include "python/native/job_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
@@ -52,18 +51,6 @@ std::map<std::string, TorchTensor> BuffersOf(const v1::JobState& state) {
 nb::bytes TrainerStateOf(const v1::JobState& state) {
   if (state.trainer_states().empty()) return nb::bytes("");
   return nb::bytes(state.trainer_states(0).data(), state.trainer_states(0).size());
-}
-
-bool ClusterReady(const std::string& address) {
-  return Blocking([&]() -> absl::StatusOr<bool> {
-    const client::Patience brief{.connect_timeout = std::chrono::milliseconds(200),
-                                 .timeout = std::chrono::seconds(2),
-                                 .interrupt = CheckSignals};
-    const absl::StatusOr<client::Admin> admin = client::Admin::Connect(address, brief);
-    if (!admin.ok()) return false;
-    const absl::StatusOr<v1::ClusterStatus> status = admin->GetStatus();
-    return status.ok() && status->ready();
-  });
 }
 
 void BindMessages(nb::module_& module) {
@@ -117,5 +104,4 @@ NB_MODULE(_native, module) {
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
   BindMessages(module);
   BindJob(module);
-  module.def("cluster_ready", &ClusterReady, nb::arg("address"));
 }

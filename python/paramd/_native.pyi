@@ -133,6 +133,3 @@ class Job:
     # The fields of Traffic in client/job.h.
     @property
     def traffic(self) -> dict[str, int]: ...
-
-# Whether the coordinator at `address` answers, and all its shards are up.
-def cluster_ready(address: str) -> bool: ...

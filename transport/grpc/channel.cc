@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -28,6 +29,15 @@ constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
 });
 
+// gRPC receives into fresh 64 KiB blocks from malloc. At first glibc hands such blocks back to the
+// kernel as they are freed, and faulting them in again costs more than the network does. It keeps
+// twice the size of the largest block that was ever freed, unless the user has set its limits, so
+// freeing one large block is enough.
+void KeepReceiveBuffersResident() {
+  void* volatile block = std::malloc(16 * kMiB);
+  std::free(block);
+}
+
 bool IsHost(const std::string& host) {
   const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
   const std::string name = bracketed ? host.substr(1, host.size() - 2) : host;
@@ -51,6 +61,7 @@ absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address) {
   ASSIGN_OR_RETURN(const HostPort peer, ParseAddress(address));
+  KeepReceiveBuffersResident();
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : kSharedSettings) arguments.SetInt(name, value);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -65,6 +76,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& add
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
+  KeepReceiveBuffersResident();
   for (const auto& [name, value] : kSharedSettings) builder.AddChannelArgument(name, value);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,

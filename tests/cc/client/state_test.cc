@@ -133,6 +133,27 @@ TEST_F(State, TheOrderLastSeenIsPrefetchedInBatchesWithinASmallCache) {
   EXPECT_EQ(after.gathered_bytes - before.gathered_bytes, (kCount + 200) * 4000);
 }
 
+TEST_F(State, ATiedEmbeddingStaysCachedWhileTheLayersStreamPast) {
+  constexpr TensorId kLayers = 40;
+  std::vector<TensorPlan> plans(1 + kLayers, {1000});
+  plans[0] = {16'000};
+  spec_ = MakeSpec(plans);
+  transport_ = "grpc";
+  client::JobOptions options = Options();
+  options.cache_bytes = 20 * 4000UL;
+  const Trainer trainer = Attach(options);
+  std::uint64_t before = 0;
+  for (int step = 0; step < 3; ++step) {
+    before = trainer->traffic().gathered_bytes;
+    for (TensorId i = 0; i <= kLayers; ++i) ASSERT_TRUE(Sees(trainer, i, 1));
+    ASSERT_TRUE(Sees(trainer, 0, 1));
+    for (TensorId i = kLayers; i > 0; --i) ASSERT_TRUE(Sees(trainer, i, 1));
+    ASSERT_OK(trainer->Write(Ramps()));
+    ASSERT_OK(trainer->Step(Report()));
+  }
+  EXPECT_LE(trainer->traffic().gathered_bytes - before, (16 + (2 * kLayers)) * 4000);
+}
+
 TEST_F(State, SharedMemoryReadsCopyNothing) {
   transport_ = "shm";
   const Trainer trainer = Attach();

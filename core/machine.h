@@ -1,13 +1,16 @@
-// What this process may use of the machine.
+// The machine that this process runs on, and what it may use of it.
 #pragma once
 
 #include <cstdint>
+#include <string>
 
-namespace paramd::server {
+namespace paramd {
 
 // The physical memory, or the cgroup's limit if that is lower.
 std::uint64_t UsableMemoryBytes();
 
 int UsableCores();
 
-}  // namespace paramd::server
+std::string HostName();
+
+}  // namespace paramd

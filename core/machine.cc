@@ -1,15 +1,17 @@
-#include "server/machine.h"
+#include "core/machine.h"
 
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 
 #include "absl/strings/numbers.h"
 #include "core/file.h"
 #include "core/limits.h"
 
-namespace paramd::server {
+namespace paramd {
 
 std::uint64_t UsableMemoryBytes() {
   auto bytes = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
@@ -29,4 +31,10 @@ int UsableCores() {
   return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
 }
 
-}  // namespace paramd::server
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace paramd
