@@ -62,21 +62,37 @@ absl::Status Connection::Create(const Contents& initial) {
   return EndWrite(initial);
 }
 
+absl::StatusOr<Connection::Turn> Connection::AwaitTurn() {
+  Turn turn(turn_, std::defer_lock);
+  RETURN_IF_ERROR(session_.waiter().Wait([&](std::chrono::milliseconds longest) {
+    return turn.try_lock_for(longest) ? std::optional(absl::OkStatus()) : std::nullopt;
+  }));
+  return turn;
+}
+
+absl::Status Connection::CheckNotHolding(const char* action) const {
+  if (holder_ != std::this_thread::get_id()) return absl::OkStatus();
+  return FailedPrecondition("cannot ", action, " while the job is held");
+}
+
 absl::StatusOr<v1::StepOutcome> Connection::Step(const SlotReport& report) {
-  if (holds_ > 0) return FailedPrecondition("a step cannot finish while the job is held");
+  RETURN_IF_ERROR(CheckNotHolding("finish a step"));
+  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
   fetcher_->EndStep();
   return slot_->Finish(report);
 }
 
 absl::Status Connection::WhileHeld(const std::function<absl::Status()>& body) {
+  if (holder_ == std::this_thread::get_id()) return body();
+  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
+  holder_ = std::this_thread::get_id();
   const absl::Cleanup release = [&] {
-    if (--holds_ == 0) Release(/*nothing_written=*/true);
+    holder_ = std::thread::id();
+    Release(/*nothing_written=*/true);
   };
-  if (holds_++ == 0) {
-    v1::TrainerMessage request;
-    request.mutable_hold();
-    RETURN_IF_ERROR(session_.Call(std::move(request)).status());
-  }
+  v1::TrainerMessage request;
+  request.mutable_hold();
+  RETURN_IF_ERROR(session_.Call(std::move(request)).status());
   return body();
 }
 
@@ -96,11 +112,12 @@ absl::StatusOr<v1::JobState> Connection::ReadState(std::uint32_t rank) {
 }
 
 absl::Status Connection::Write(const Contents& contents) {
-  if (holds_ > 0) return FailedPrecondition("a job cannot be written while it is held");
+  RETURN_IF_ERROR(CheckNotHolding("write"));
+  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
   bool started = false;
   const absl::Cleanup release = [&] { Release(/*nothing_written=*/!started); };
   v1::TrainerMessage request;
-  request.mutable_begin_write()->set_fingerprint(Fingerprint(contents));
+  *request.mutable_begin_write() = Fingerprint(contents);
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
   if (reply.write_grant().already_done()) return absl::OkStatus();
   started = true;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <thread>
 #include <vector>
 
 #include "client/fetcher.h"
@@ -28,6 +30,9 @@ class Connection {
   absl::StatusOr<v1::JobState> ReadState(std::uint32_t rank);
   absl::Status Write(const Contents& contents);
 
+  // Refuses what would queue behind the calling thread's own hold.
+  absl::Status CheckNotHolding(const char* action) const;
+
   bool creator() const { return creator_; }
   Traffic traffic() const;
   const Admin& admin() const { return admin_; }
@@ -37,6 +42,10 @@ class Connection {
   Slot& slot() { return *slot_; }
 
  private:
+  using Turn = std::unique_lock<std::timed_mutex>;
+
+  // Threads take turns to step, hold and write.
+  absl::StatusOr<Turn> AwaitTurn();
   void AnnounceRoutes();
   absl::Status EndWrite(const Contents& contents);
   void Release(bool nothing_written);
@@ -47,7 +56,8 @@ class Connection {
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Slot> slot_;
   bool creator_ = false;
-  int holds_ = 0;
+  std::timed_mutex turn_;
+  std::atomic<std::thread::id> holder_;
   std::atomic<std::uint64_t> read_bytes_ = 0;
 };
 

@@ -68,18 +68,24 @@ absl::Status CheckComplete(const v1::JobSpec& spec, const Contents& contents) {
   return absl::OkStatus();
 }
 
-std::string Fingerprint(const Contents& contents) {
-  std::string digest = absl::StrJoin(contents.tensor_steps, ",");
+v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents) {
+  std::string model;
+  std::string optimizer = absl::StrJoin(contents.tensor_steps, ",");
   for (const TensorData& data : contents.tensors) {
     const std::span<const std::byte> bytes = data.memory.view.HostBytes();
-    absl::StrAppend(&digest, ";", data.tensor, ",", data.part, ",", data.dtype, ",",
-                    Hash(bytes.data(), bytes.size()));
+    absl::StrAppend(IsValue(data.part) ? &model : &optimizer, ";", data.tensor, ",", data.part, ",",
+                    data.dtype, ",", Hash(bytes.data(), bytes.size()));
   }
   for (const v1::ModelBuffer& buffer : contents.buffers) {
     const std::string bytes = buffer.SerializeAsString();
-    absl::StrAppend(&digest, ";", Hash(bytes.data(), bytes.size()));
+    absl::StrAppend(&model, ";", Hash(bytes.data(), bytes.size()));
   }
-  return Hash(digest.data(), digest.size());
+  v1::TrainerMessage::BeginWrite request;
+  if (!model.empty()) request.set_model_fingerprint(Hash(model.data(), model.size()));
+  if (!optimizer.empty()) {
+    request.set_optimizer_fingerprint(Hash(optimizer.data(), optimizer.size()));
+  }
+  return request;
 }
 
 }  // namespace paramd::client

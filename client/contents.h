@@ -4,6 +4,7 @@
 #include <string>
 
 #include "client/job.h"
+#include "paramd/v1/session.pb.h"
 
 namespace paramd::client {
 
@@ -15,7 +16,7 @@ absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents)
 // Names a tensor that `contents` has no weight for.
 absl::Status CheckComplete(const v1::JobSpec& spec, const Contents& contents);
 
-// Equal for equal contents.
-std::string Fingerprint(const Contents& contents);
+// The request to write `contents`, which is equal for equal contents.
+v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents);
 
 }  // namespace paramd::client

@@ -69,6 +69,11 @@ class Job::Impl {
     return connection_ ? connection_->session().view() : last_view_;
   }
 
+  bool in_mid_step() const {
+    const std::shared_ptr<Connection> connection = CheckNotForked().ok() ? Current() : nullptr;
+    return connection && connection->slot().in_mid_step();
+  }
+
   Traffic traffic() const {
     if (!CheckNotForked().ok()) return {};
     const MutexLock lock(mutex_);
@@ -184,13 +189,15 @@ absl::Status Job::Write(const Contents& contents) {
 }
 
 absl::StatusOr<v1::SnapshotInfo> Job::Snapshot(const std::string& snapshot, bool wait) {
-  return impl_->With([&](Connection& connection) {
+  return impl_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
+    RETURN_IF_ERROR(connection.CheckNotHolding("take a snapshot"));
     return connection.admin().CreateSnapshot(name(), snapshot, wait);
   });
 }
 
 absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool weights_only) {
-  return impl_->With([&](Connection& connection) {
+  return impl_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
+    RETURN_IF_ERROR(connection.CheckNotHolding("restore"));
     return connection.admin().RestoreSnapshot(name(), snapshot, weights_only);
   });
 }
@@ -201,6 +208,7 @@ const std::string& Job::name() const { return impl_->options.name; }
 const v1::JobSpec& Job::spec() const { return impl_->spec; }
 bool Job::created() const { return impl_->created; }
 std::uint64_t Job::step() const { return impl_->view()->stamp().step(); }
+bool Job::in_mid_step() const { return impl_->in_mid_step(); }
 std::uint64_t Job::revision() const { return impl_->view()->revision(); }
 std::vector<v1::Route> Job::routes() const { return impl_->routes; }
 Traffic Job::traffic() const { return impl_->traffic(); }

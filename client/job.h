@@ -77,8 +77,8 @@ struct Traffic {
   std::uint64_t mapped_reads = 0;
 };
 
-// Fetch, Scatter, ReadState and the accessors may be called from any threads at once; the other
-// calls must not overlap them or each other. A `stream` is the one whose work produces or consumes
+// Step, Discard, Abandon and Write must not overlap one another, Fetch or Scatter; otherwise calls
+// may come from any threads at once. A `stream` is the one whose work produces or consumes
 // the memory; null means that the memory is ready. In a forked child every call fails.
 class Job {
  public:
@@ -126,8 +126,8 @@ class Job {
   absl::StatusOr<v1::JobState> ReadState();
 
   // Replaces values between two steps; bad contents change nothing. Every trainer sees them once
-  // this returns, and gradients already scattered are void. Repeating the latest write does
-  // nothing, so all ranks may make the same call.
+  // this returns, and gradients already scattered are void. Repeating the latest write of the
+  // weights, or of the optimizer's state, does nothing, so all ranks may make the same call.
   absl::Status Write(const Contents& contents);
 
   // As Admin's CreateSnapshot and RestoreSnapshot, for this job.
@@ -142,6 +142,8 @@ class Job {
   bool created() const;             // This trainer's `initial` was used.
   std::uint64_t step() const;       // Finished steps, skipped ones too.
   std::optional<v1::StepOutcome> last() const;
+  // The slot is open. After a failed Step, this says whether calling it again can finish the slot.
+  bool in_mid_step() const;
   std::uint64_t revision() const;  // Changes with every write and restore, by anyone.
   std::vector<v1::Route> routes() const;
   Traffic traffic() const;

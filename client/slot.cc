@@ -10,6 +10,8 @@ constexpr std::size_t kBatchBytes = kMiB;
 constexpr std::size_t kBatchTensors = 1024;
 // Backward waits rather than pile up more gradients than this.
 constexpr std::size_t kMaxUnacknowledgedBytes = 32 * kMiB;
+// Ends a loop that retries in vain, as when ranks keep voiding one another's attempts.
+constexpr int kMaxAbortsInARow = 32;
 
 absl::Status StillFinishing() {
   return FailedPrecondition("the last step was interrupted while it waited; call it again first");
@@ -156,6 +158,15 @@ absl::StatusOr<v1::TrainerMessage> Slot::PrepareFinish(const SlotReport& report)
 }
 
 absl::StatusOr<v1::StepOutcome> Slot::Finish(const SlotReport& report) {
+  absl::StatusOr<v1::StepOutcome> outcome = FinishAttempt(report);
+  aborts_in_a_row_ = absl::IsAborted(outcome.status()) ? aborts_in_a_row_ + 1 : 0;
+  if (aborts_in_a_row_ < kMaxAbortsInARow) return outcome;
+  return FailedPrecondition("giving up after ", std::exchange(aborts_in_a_row_, 0),
+                            " aborted attempts in a row; in the last, ",
+                            outcome.status().message());
+}
+
+absl::StatusOr<v1::StepOutcome> Slot::FinishAttempt(const SlotReport& report) {
   RETURN_IF_ERROR(Claim());
   absl::StatusOr<v1::TrainerMessage> request = PrepareFinish(report);
   if (absl::IsAborted(request.status())) Reset(session_.view()->discards());

@@ -59,6 +59,7 @@ class Slot {
   void Flush(Contribution& open) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until no more than `bytes` are unacknowledged, or only the latest batch is.
   absl::Status Drain(std::size_t bytes);
+  absl::StatusOr<v1::StepOutcome> FinishAttempt(const SlotReport& report);
   absl::StatusOr<v1::TrainerMessage> PrepareFinish(const SlotReport& report);
   void Reset(std::uint64_t discards);
 
@@ -69,6 +70,7 @@ class Slot {
   std::atomic<bool> claimed_ = false;
   std::atomic<bool> finishing_ = false;
   std::atomic<std::uint64_t> scattered_bytes_ = 0;
+  int aborts_in_a_row_ = 0;
 
   mutable Mutex mutex_;
   std::optional<Contribution> open_ ABSL_GUARDED_BY(mutex_);

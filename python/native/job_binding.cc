@@ -218,6 +218,7 @@ void BindJob(nb::module_& module) {
       .def_prop_ro("created", &Job::created)
       .def_prop_ro("step", &Job::step)
       .def_prop_ro("last", &Job::last)
+      .def_prop_ro("in_mid_step", &Job::in_mid_step)
       .def_prop_ro("revision", &Job::revision)
       .def_prop_ro("routes", &RoutesOf)
       .def_prop_ro("traffic", &TrafficOf);

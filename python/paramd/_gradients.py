@@ -31,7 +31,7 @@ class _State(enum.Enum):
     ZEROS = enum.auto()
     SENT = enum.auto()  # A gradient for the coming step.
     APPLIED = enum.auto()  # At least in part, the gradient of an earlier step.
-    LOST = enum.auto()  # A gradient that this trainer's own write or restore voided.
+    LOST = enum.auto()  # One voided by a failed step, or this trainer's own write or restore.
 
 
 class Gradients:
@@ -78,6 +78,9 @@ class Gradients:
     def any_sent(self) -> bool:
         return bool(self._sent)
 
+    def any_applied(self) -> bool:
+        return any(gradient.state is _State.APPLIED for gradient in self._all)
+
     def flush(self) -> None:
         """Sends what backward has not. Raises unless the sums then equal the plain gradients."""
         if self.abort_reason is not None:
@@ -94,8 +97,8 @@ class Gradients:
             if gradient.state is _State.LOST:
                 self.weights.native.abandon()
                 raise StepAborted(
-                    f"the gradient of '{gradient.name}' was dropped when the job was written to "
-                    "or restored; compute the step again"
+                    f"the gradient of '{gradient.name}' was dropped by a write, a restore or a "
+                    "failed step; compute the step again"
                 )
             if gradient.state is _State.APPLIED:
                 raise Error(
@@ -127,11 +130,16 @@ class Gradients:
     def mark_overwritten(self) -> None:
         """This trainer wrote to the job or restored it."""
         if self._sent or self.abort_reason is not None:
+            self.mark_lost()
+            self.weights.native.abandon()
+
+    def mark_lost(self) -> None:
+        """The shards have dropped the gradients, and the caller may not know."""
+        if self._sent or self.abort_reason is not None:
             for gradient in self._sent:
                 gradient.state = _State.LOST
             self.abort_reason = None
             self._reset()
-            self.weights.native.abandon()
 
     def _reset(self) -> None:
         self._sent.clear()

@@ -67,6 +67,8 @@ class Job:
         self._max_consecutive_skips = max_consecutive_skips
         self._consecutive_skips = 0
         self._buffers = Buffers(layout)
+        self._step_told: tuple[int, int] | None = None  # The revision and step at the last `step`.
+        self._outcome_is_owed = False  # An interrupt hid from the caller that its step committed.
         self._catch_up_lock = threading.RLock()
 
         revision, state = native.revision, native.read_state()
@@ -97,7 +99,8 @@ class Job:
     @property
     def step(self) -> int:
         """How many steps have finished, skipped ones too."""
-        return self._native.step
+        _, step = self._step_told = (self._native.revision, self._native.step)
+        return step
 
     @property
     def last(self) -> StepOutcome | None:
@@ -203,11 +206,14 @@ class Job:
         self.close()
 
     def __repr__(self) -> str:
-        status = "closed" if self._weights.closed else f"at step {self.step}"
+        status = "closed" if self._weights.closed else f"at step {self._native.step}"
         return f"<paramd.Job '{self._name}', rank {self._rank}, {status}>"
 
     def _finish_step(self) -> None:
         assert self._optimizer is not None
+        is_owed, self._outcome_is_owed = self._outcome_is_owed, False
+        if is_owed and self._gradients.any_applied() and not self._weights.forward_began:
+            return
         try:
             self._count_skips(self._commit(self._optimizer))
         except BaseException as error:
@@ -217,7 +223,7 @@ class Job:
             if isinstance(error, StepAborted):
                 self._gradients.mark_aborted()
                 self._weights.invalidate()
-                self._catch_up()
+                self._catch_up(is_announced=True)
             raise
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
@@ -230,20 +236,37 @@ class Job:
         buffers = self._buffers.changed() if self._rank == 0 else {}
         loss_scale = getattr(optimizer.optimizer, "grad_scale", None)
         gradients.flush()
-        outcome = self._native.finish_step(
-            groups=groups,
-            max_grad_norm=self._max_grad_norm,
-            loss_scale=(gradients.unscale_by or 1) if loss_scale is None else float(loss_scale),
-            items=1 if gradients.items is None else gradients.items,
-            trainer_state=trainer_state,
-            changed_buffers=buffers,
-        )
+        step = self._committed[0]
+        try:
+            outcome = self._native.finish_step(
+                groups=groups,
+                max_grad_norm=self._max_grad_norm,
+                loss_scale=(gradients.unscale_by or 1) if loss_scale is None else float(loss_scale),
+                items=1 if gradients.items is None else gradients.items,
+                trainer_state=trainer_state,
+                changed_buffers=buffers,
+            )
+            self._mark_committed(outcome, trainer_state, buffers)
+        except BaseException as error:
+            # The caller may try again, which must not finish a slot that has lost its gradients.
+            if not isinstance(error, StepAborted) and not self._native.in_mid_step:
+                last = self._native.last
+                if last is not None and last.step == step + 1:
+                    self._mark_committed(last, trainer_state, buffers)
+                    self._outcome_is_owed = True
+                else:
+                    gradients.mark_lost()
+            raise
+        return outcome
+
+    def _mark_committed(
+        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
+    ) -> None:
         self._committed = (outcome.step, trainer_state)
         self._buffers.mark_committed(buffers)
         self._trainer_state.mark_committed(outcome.skipped)
-        gradients.mark_applied(outcome.skipped)
+        self._gradients.mark_applied(outcome.skipped)
         self._weights.invalidate()
-        return outcome
 
     def _count_skips(self, outcome: StepOutcome) -> None:
         if not outcome.skipped:
@@ -264,13 +287,18 @@ class Job:
                 "prefer bfloat16 to float16, or raise max_consecutive_skips="
             )
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, is_announced: bool = False) -> None:
         """Follows a write or restore by someone else. It may run inside any forward or backward."""
         with self._catch_up_lock:
             position, state = self._weights.position(), self._native.read_state()
+            is_rolled_back = (
+                self._optimizer is not None and (state.step, state.trainer_state) != self._committed
+            )
             if not self._weights.has_accepted(position):
                 self._weights.accept(position)
                 self._buffers.load(state.buffers)
+                if is_rolled_back:
+                    _logger.warning("job '%s' was restored to step %d", self._name, state.step)
                 if self._optimizer and (self._weights.forward_began or self._gradients.any_sent()):
                     # Backward may run to its end; optimizer.step() then tells the loop.
                     self._gradients.abort_reason = (
@@ -279,9 +307,18 @@ class Job:
                     )
                     return
                 self._weights.invalidate()
-            is_rolled_back = (state.step, state.trainer_state) != self._committed
-            if self._optimizer and is_rolled_back and self._gradients.abort_reason is None:
+                if is_rolled_back and not is_announced and self._may_have_wrong_batch(state.step):
+                    self._gradients.abort_reason = (
+                        f"job '{self._name}' was restored to step {state.step}, perhaps after this "
+                        "batch was chosen; compute job.step again"
+                    )
+            if is_rolled_back and self._gradients.abort_reason is None:
                 self._load_trainer_state(state)
+
+    def _may_have_wrong_batch(self, restored_step: int) -> bool:
+        """Whether the loop ties its data to steps, and has not yet followed a restore."""
+        present = (self._native.revision, restored_step)
+        return self._trainer_state.may_choose_data() or self._step_told not in (None, present)
 
     def _load_trainer_state(self, state: _native.JobState) -> None:
         last = self._native.last

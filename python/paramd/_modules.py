@@ -5,7 +5,6 @@ The overrides are instance attributes, which copies and pickles of a module leav
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, Protocol, Self
@@ -14,27 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from paramd._lazy import LazyTensor, Source
+from paramd._lazy import LazyTensor
+from paramd._private_copies import PrivateCopy, private_copy_of
 from paramd._weights import weight_of
-
-
-class _PrivateCopy:
-    """A weight's values in this process, made when first needed."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._values: Tensor | None = None
-        self._generation = -1
-
-    def values(self) -> Tensor:
-        if self._values is None or self._generation != self._source.generation:
-            self._values = self._source.read(detached=True).clone()
-            self._generation = self._source.generation
-        return self._values
-
-
-# By the source's id, while a state dict holds them: tied entries must have one address.
-_private_copies: weakref.WeakValueDictionary[int, _PrivateCopy] = weakref.WeakValueDictionary()
 
 
 class StateDictEntry(LazyTensor):
@@ -43,15 +24,14 @@ class StateDictEntry(LazyTensor):
     Entries that nobody saves, such as an adapter's frozen base, are never fetched.
     """
 
-    _private_copy: _PrivateCopy
+    _private_copy: PrivateCopy
 
     @classmethod
     def of(cls, handle: LazyTensor) -> StateDictEntry:
         with torch._C._DisableTorchDispatch():
             entry = Tensor._make_subclass(cls, handle)
         vars(entry).update(vars(handle))
-        source = handle._source
-        entry._private_copy = _private_copies.setdefault(id(source), _PrivateCopy(source))
+        entry._private_copy = private_copy_of(handle._source)
         return entry
 
     def _adopt(self, view: Tensor) -> Self:
@@ -60,7 +40,7 @@ class StateDictEntry(LazyTensor):
         return entry
 
     def _in_memory(self) -> Tensor:
-        return self.view_into(self._private_copy.values())
+        return self.view_into(self._private_copy())
 
     def data_ptr(self) -> int:
         return self._in_memory().data_ptr()

@@ -88,6 +88,9 @@ class TrainerState:
             warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
             self._advance_schedulers(saved["pauses"], state.step, skipped)
 
+    def may_choose_data(self) -> bool:
+        return not all(isinstance(x, LRScheduler | GradScaler) for x in self._objects.values())
+
     def rates(self) -> list[float]:
         groups = self._optimizer.param_groups if self._optimizer else []
         return [float(group["lr"]) for group in groups]

@@ -40,7 +40,7 @@ class Weights:
         # Whether gradients may yet come from values read since the last change.
         self.forward_began = False
         self.staged: dict[int, Tensor] | None = None
-        self._follows_steps = follows_steps
+        self.follows_steps = follows_steps
         self._on_change = on_change
         self._accepted: object = None
         self.parameters = [
@@ -52,7 +52,7 @@ class Weights:
 
     def position(self) -> object:
         native = self.native
-        return (native.revision, native.step) if self._follows_steps else native.revision
+        return (native.revision, native.step) if self.follows_steps else native.revision
 
     def accept(self, position: object) -> None:
         self._accepted = position

@@ -98,17 +98,17 @@ Task Hold(Job& job, Request request, std::shared_ptr<Lease> lease) {
   co_return absl::OkStatus();
 }
 
-Task Write(Job& job, Request request, std::string fingerprint, std::shared_ptr<Lease> lease) {
+Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> lease) {
   if (lease->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(job.CheckUsable());
-  const std::string change = "write " + fingerprint;
   v1::CoordinatorMessage grant;
-  grant.mutable_write_grant()->set_already_done(!fingerprint.empty() && change == job.last_change);
+  grant.mutable_write_grant()->set_already_done(change.Repeats(job.last_change));
   if (grant.write_grant().already_done()) {
     lease->ended = true;
     job.Reply(request, grant);
     co_return absl::OkStatus();
   }
+  const Change result = change.After(job.last_change);
   const std::string writer = Quoted(job.trainers.at(request.peer).status.label());
   Task begin = job.BeginChange(
       absl::StrCat(writer,
@@ -120,7 +120,7 @@ Task Write(Job& job, Request request, std::string fingerprint, std::shared_ptr<L
   if (granted) job.Reply(request, grant);
   co_await Until([&] { return lease->ended; });
   if (granted && lease->end_write) {
-    job.last_change = change;
+    job.last_change = result;
     Task complete = CompleteWrite(job, lease);
     co_return co_await complete;
   }
@@ -140,8 +140,9 @@ absl::Status RequestLease(Job& job, const Request& request, const Message& messa
   if (message.has_hold()) {
     job.Enqueue("held", Hold(job, request, lease), std::move(done), request.peer);
   } else {
-    job.Enqueue("writing", Write(job, request, message.begin_write().fingerprint(), lease),
-                std::move(done), request.peer);
+    const Change change{message.begin_write().model_fingerprint(),
+                        message.begin_write().optimizer_fingerprint()};
+    job.Enqueue("writing", Write(job, request, change, lease), std::move(done), request.peer);
   }
   return absl::OkStatus();
 }

@@ -63,7 +63,7 @@ void Job::Unload() {
   attempt = {};
   current_snapshots.clear();
   frozen_files.reset();
-  last_change.clear();
+  last_change = {};
 }
 
 void Job::GoOffline(const absl::Status& reason) {
@@ -169,7 +169,7 @@ Task Job::AwaitSeen() {
 Task Job::BeginChange(std::string reason) {
   current_snapshots.clear();
   frozen_files.reset();
-  last_change.clear();
+  last_change = {};
   view.set_writing(true);
   view.mutable_stamp()->set_version(view.stamp().version() + 1);
   view.set_revision(view.stamp().version());

@@ -52,6 +52,25 @@ struct Attempt {
   bool sealed = false;  // Too late to void.
 };
 
+// Identifies what a write or restore puts into each half of a job; empty for a half that it leaves
+// alone. It lets all ranks make the same calls, of which only the first has any effect.
+struct Change {
+  std::string model;
+  std::string optimizer;
+
+  bool Repeats(const Change& earlier) const {
+    return !(model.empty() && optimizer.empty()) && (model.empty() || model == earlier.model) &&
+           (optimizer.empty() || optimizer == earlier.optimizer);
+  }
+
+  // The two together. A change that does not identify itself may have touched anything.
+  Change After(const Change& earlier) const {
+    if (model.empty() && optimizer.empty()) return {};
+    return {model.empty() ? earlier.model : model,
+            optimizer.empty() ? earlier.optimizer : optimizer};
+  }
+};
+
 class Job {
  public:
   enum class Presence : std::uint8_t {
@@ -132,8 +151,7 @@ class Job {
   std::set<std::string> current_snapshots;  // Those that equal the present state.
   // Files that hold the frozen tensors as they are now.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
-  // Identifies the latest write or restore, unless a step has come since.
-  std::string last_change;
+  Change last_change;  // By writes and restores since the last step.
   std::string snapshot_error;
   std::optional<absl::Status> parked;  // How saving it for the cluster's stop went.
 

@@ -166,8 +166,10 @@ Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::Snapshot
   CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
   if (weights_only) CO_RETURN_IF_ERROR(job.CheckUsable());
   info = *FindSnapshot(job, name);
-  const std::string change = absl::StrCat(weights_only ? "weights of " : "all of ", name);
-  if (change == job.last_change && (weights_only || name == job.snapshots.head())) {
+  Change change;
+  change.model = "snapshot " + name;
+  if (!weights_only) change.optimizer = change.model;
+  if (change.Repeats(job.last_change) && (weights_only || name == job.snapshots.head())) {
     co_return absl::OkStatus();
   }
   absl::StatusOr<v1::Manifest> manifest;
@@ -180,11 +182,12 @@ Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::Snapshot
   }
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest->spec(), "the snapshot", Match::kAll));
 
+  const Change result = change.After(job.last_change);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
   CO_RETURN_IF_ERROR(co_await begin);
   const absl::Status status = co_await LoadSnapshot(job, *manifest, weights_only);
   if (status.ok()) {
-    job.last_change = change;
+    job.last_change = result;
     job.Log(Severity::kInfo, absl::StrCat("restored ", weights_only ? "the weights of " : "",
                                           "snapshot ", Quoted(name), ", of step ", info.step()));
   } else {

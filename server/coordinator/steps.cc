@@ -162,7 +162,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   stamp.set_attempt(stamp.attempt() + 1);
   job.view.set_discards(0);
   job.current_snapshots.clear();
-  job.last_change.clear();
+  job.last_change = {};
   for (auto& [peer, trainer] : job.trainers) {
     trainer.missed_step = trainer.attached && !trainer.status.has_rank();
   }
@@ -287,6 +287,11 @@ void ReleaseRank(Job& job, PeerId peer, bool may_have_scattered, const char* how
         Aborted("rank ", rank, " (", Quoted(status.label()), ") ", how_it_left);
     job.Log(Severity::kWarning, std::string(cause.message()));
     job.Void(cause);
+  }
+  // Those who come next count their discards from zero.
+  if (job.claims.empty() && job.view.discards() > 0) {
+    job.view.set_discards(0);
+    job.Publish(/*wants_seen=*/job.view.writing());
   }
 }
 

@@ -68,11 +68,46 @@ def test_step_that_times_out_says_whom_it_waited_for(attach):
 
 
 def test_ranks_that_disagree_on_the_rate_are_told(attach):
-    team = trainers(attach, mlp(), timeout=5)
+    reference = mlp()
+    team = trainers(attach, reference, timeout=5)
     team[1].optimizer.param_groups[0]["lr"] = 0.2
     with pytest.raises(paramd.Error, match="lr"):
         train_together(team, 1)
     assert team[0].job.step == 0
+
+    team[1].optimizer.param_groups[0]["lr"] = 0.1
+    for each in team:
+        with pytest.raises(paramd.StepAborted, match="compute the step again"):
+            each.optimizer.step()
+    train_together(team, 1)
+    train(reference, sgd(reference), 1)
+    assert_matches(team[0].job, reference)
+
+
+def test_ctrl_c_just_as_the_step_commits_does_not_make_the_retry_another_step(attach):
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+
+    class Interrupted:
+        def __getattr__(self, name):
+            return getattr(native, name)
+
+        def finish_step(self, **report):
+            native.finish_step(**report)
+            raise KeyboardInterrupt
+
+    native, job._native = job._native, Interrupted()
+    loss_of(model, batch(0)).backward()
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    job._native = native
+    optimizer.step()
+    assert job.step == 1
+
+    optimizer.zero_grad()
+    train(model, optimizer, range(1, 2))
+    train(reference, sgd(reference), 2)
+    assert_matches(job, reference)
 
 
 def scatter_and_hang(address, name, ready):

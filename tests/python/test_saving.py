@@ -339,3 +339,98 @@ def test_all_ranks_may_make_the_same_calls_at_their_own_pace(attach, transport):
     train(reference, sgd(reference), 2)
     assert team[0].job.step == 16
     assert_matches(team[0].job, reference)
+
+
+def test_all_ranks_may_load_the_model_and_then_the_optimizer(attach):
+    reference = mlp()
+    plain = adamw(reference)
+    train(reference, plain, 2)
+    team = trainers(attach, mlp(), adamw)
+    for each in team:
+        each.model.load_state_dict(reference.state_dict())
+        each.optimizer.load_state_dict(plain.state_dict())
+        loss_of(each.model, batch(0, each.rank, 2)).backward()
+    in_threads(lambda each: each.optimizer.step(), team)
+    train(reference, plain, 1)
+    assert_matches(team[0].job, reference)
+
+
+def test_earlier_weights_can_be_written_again(attach):
+    first, second = trainers(attach, mlp())
+    earlier, later = mlp(), mlp()
+    first.job.load_state_dict(earlier.state_dict())
+    first.job.load_state_dict(later.state_dict())
+    second.job.load_state_dict(earlier.state_dict())
+    assert_matches(first.job, earlier)
+
+
+def test_read_only_model_saves_one_step_and_the_latest(attach, tmp_path):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    reader = mlp()
+    reader_job = attach(reader)
+    for step in range(2):
+        expected = reader_job.state_dict()  # Also waits until the reader has heard of the step.
+        state = reader.state_dict()
+        state["0.weight"].data_ptr()  # Saving has begun when the next step commits.
+        train(model, optimizer, range(step, step + 1))
+        torch.save(state, tmp_path / "saved")
+        assert_equal(torch.load(tmp_path / "saved"), expected)
+    assert job.step == 2
+
+
+def test_state_dict_sees_another_trainers_write(attach, tmp_path):
+    first, second = trainers(attach, mlp())
+    earlier = second.model.state_dict()
+    torch.save(earlier, tmp_path / "saved")
+    written = mlp().state_dict()
+    first.job.load_state_dict(written)
+    torch.save(second.model.state_dict(), tmp_path / "saved")
+    assert_equal(torch.load(tmp_path / "saved"), written)
+
+
+def test_another_thread_may_read_the_job_while_it_trains(attach):
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+
+    def read():
+        for _ in range(20):
+            job.state_dict()
+
+    in_threads(lambda task: task(), [lambda: train(model, optimizer, 20), read, read])
+    train(reference, sgd(reference), 20)
+    assert_matches(job, reference)
+
+
+@pytest.mark.parametrize("chooses_by", ["job.step", "loader"])
+def test_batch_chosen_before_anothers_restore_is_not_trained_on(attach, caplog, chooses_by):
+    reference, loader = mlp(), Holder(0)
+    stateful = {"loader": loader} if chooses_by == "loader" else None
+    model, optimizer, job, _ = trainer(attach, reference, stateful=stateful)
+
+    def next_batch():
+        loader.value += 1
+        return range(loader.value - 1, loader.value) if stateful else range(job.step, job.step + 1)
+
+    train(model, optimizer, next_batch())
+    job.snapshot("early")
+    train(model, optimizer, next_batch())
+    chosen = next_batch()
+    attach(mlp(), resume=True).restore("early")
+    with pytest.raises(paramd.StepAborted, match="restored to step 1"):
+        train(model, optimizer, chosen)
+    assert "was restored to step 1" in caplog.text
+
+    train(model, optimizer, next_batch())
+    train(reference, sgd(reference), 2)
+    assert_matches(job, reference)
+
+
+def test_loop_that_reads_the_step_after_anothers_restore_goes_on(attach):
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+    job.snapshot("start")
+    train(model, optimizer, range(job.step, 3))
+    attach(mlp(), resume=True).restore("start")
+    train(model, optimizer, range(job.step, 2))
+    train(reference, sgd(reference), 2)
+    assert_matches(job, reference)

@@ -154,6 +154,38 @@ TEST_F(Steps, ADiscardByOneRankFailsTheOthers) {
   ExpectACleanStep();
 }
 
+TEST_F(Steps, DiscardsOfTrainersThatLeftDoNotFailTheirSuccessors) {
+  ASSERT_OK(Scatter(first_, kLarge, 100));
+  ASSERT_OK(first_->Discard());
+  first_->Close();
+  first_ = Attach(0, 2);
+  ExpectACleanStep();
+}
+
+TEST_F(Steps, EndlessAbortsEndInAnError) {
+  absl::Status status = absl::AbortedError("");
+  for (int tries = 0; tries < 100 && absl::IsAborted(status); ++tries) {
+    ASSERT_OK(Scatter(first_, kSmall, 100));
+    ASSERT_OK(Scatter(second_, kSmall, 100));
+    ASSERT_OK(second_->Abandon());
+    status = first_->Step(Report()).status();
+  }
+  EXPECT_TRUE(Fails(status, StatusCode::kFailedPrecondition, "32 aborted attempts in a row"));
+  ExpectACleanStep();
+}
+
+TEST_F(Steps, WhatWouldWaitForItsOwnHoldIsRefused) {
+  constexpr StatusCode kRefused = StatusCode::kFailedPrecondition;
+  ASSERT_OK(first_->WhileHeld([&] {
+    EXPECT_TRUE(Fails(first_->Step(Report()), kRefused, "while the job is held"));
+    EXPECT_TRUE(Fails(first_->Write(Ramps(2)), kRefused, "while the job is held"));
+    EXPECT_TRUE(Fails(first_->Snapshot("a"), kRefused, "while the job is held"));
+    EXPECT_TRUE(Fails(first_->Restore("a"), kRefused, "while the job is held"));
+    return absl::OkStatus();
+  }));
+  ExpectACleanStep();
+}
+
 TEST_F(Steps, AnInterruptedStepStaysFinishedAndCanBeAwaitedAgain) {
   std::atomic<bool> interrupt = false;
   client::JobOptions options = Options(0, 2);
