@@ -85,11 +85,14 @@ def read_text(path: Path | None) -> str:
         paragraphs = "\n\n".join(topics.values()).split("\n\n")
         return "\n\n".join(dict.fromkeys(paragraphs))
     try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
+        text = path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DemoError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise DemoError(f"{path} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise DemoError(f"{path} has NUL bytes, as UTF-16 does; save it as UTF-8")
+    return text
 
 
 def split(tokens: list[int], max_steps: int) -> tuple[torch.Tensor, torch.Tensor]:

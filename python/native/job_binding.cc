@@ -20,7 +20,7 @@ namespace paramd::python {
 namespace {
 
 using client::Job;
-using namespace nb::literals;
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): it misses literals.
 
 // Held as Python gave them, since shapes can be checked only against a job.
 struct Contents {

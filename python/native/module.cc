@@ -13,7 +13,7 @@
 namespace paramd::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): it misses literals.
 
 void InitTensorSpec(v1::TensorSpec* self, const std::string& name,
                     const std::vector<std::string>& aliases,
@@ -91,13 +91,7 @@ void BindMessages(nb::module_& module) {
       .def_prop_ro("buffers", &BuffersOf, nb::rv_policy::automatic);
 }
 
-}  // namespace
-}  // namespace paramd::python
-
-// NOLINTNEXTLINE: the macro's expansion is nanobind's.
-NB_MODULE(_native, module) {
-  namespace nb = nanobind;
-  using namespace paramd::python;
+void BindModule(nb::module_& module) {
   nb::set_leak_warnings(false);  // A job that is still attached at exit is no fault.
   module.attr("__version__") = PARAMD_VERSION;
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
@@ -105,3 +99,9 @@ NB_MODULE(_native, module) {
   BindMessages(module);
   BindJob(module);
 }
+
+}  // namespace
+}  // namespace paramd::python
+
+// NOLINTNEXTLINE: the macro's expansion is nanobind's.
+NB_MODULE(_native, module) { paramd::python::BindModule(module); }

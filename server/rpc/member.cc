@@ -74,7 +74,7 @@ class Member::Connection {
 
 absl::Status Member::Run() {
   for (absl::Status reported;;) {
-    const absl::Status status = Serve();
+    absl::Status status = Serve();
     shard_.DropAll();
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
@@ -115,7 +115,7 @@ absl::Status Member::Serve() {
     connection_ = &connection;
     if (leaving_) connection.Send(LeavingMessage());
   }
-  const absl::Status dismissal = RunCommands(connection, snapshot_dir);
+  absl::Status dismissal = RunCommands(connection, snapshot_dir);
   {
     const MutexLock lock(mutex_);
     connection_ = nullptr;

@@ -84,6 +84,9 @@ def test_unusable_text_gets_a_clear_error(tmp_path):
     path.write_text("café", encoding="utf-16")
     with pytest.raises(demo.DemoError, match="not UTF-8"):
         demo.read_text(path)
+    path.write_text("cafe", encoding="utf-16-le")
+    with pytest.raises(demo.DemoError, match="NUL bytes"):
+        demo.read_text(path)
     with pytest.raises(demo.DemoError, match="too short: it has 639 tokens, and needs 640"):
         demo.split([0] * 639, max_steps=10)
 
