@@ -93,6 +93,7 @@ TEST_F(State, AReaderWithoutASlotNeverSeesATornWeight) {
       const std::vector<float> weight = Floats(reader->Fetch(kLarge).value());
       ASSERT_TRUE(weight == Ramp(weight.size(), weight[0])) << transport;
     }
+    training.wait();
   }
 }
 
