@@ -42,6 +42,12 @@ bool Cache::MakeRoom(std::size_t bytes, Due now, std::optional<Due> guess_due) {
   return true;
 }
 
+void Cache::DropSpent(TensorId spared) {
+  for (auto next = schedule_.lower_bound({Forecast::kSpent, 0}); next != schedule_.end();) {
+    if (const TensorId tensor = (next++)->second; tensor != spared) Take(tensor);
+  }
+}
+
 void Cache::Insert(TensorId tensor, std::shared_ptr<Copy> copy, Due due) {
   if (copy->memory.view.size() > capacity_bytes_ - bytes_) return;
   bytes_ += copy->memory.view.size();

@@ -46,6 +46,9 @@ class Cache {
   // `guess_due`, is not taken from what is wanted sooner, nor from what is dear to fetch again.
   bool MakeRoom(std::size_t bytes, Due now, std::optional<Due> guess_due);
 
+  // Evicts every spent copy but `spared`.
+  void DropSpent(TensorId spared);
+
   // Follows Take. A copy that does not fit is not kept.
   void Insert(TensorId tensor, std::shared_ptr<Copy> copy, Due due);
 

@@ -1,6 +1,7 @@
 #include "client/fetcher.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/dtype.h"
 #include "core/status.h"
@@ -26,6 +27,7 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));
   }
+  model_fits_ = std::reduce(bytes_.begin(), bytes_.end()) <= cache_bytes;
 }
 
 absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, bool holds_step, Stream* stream) {
@@ -72,6 +74,9 @@ absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Request(const v1::JobView& view, 
                                                        Stream* stream) {
   const MutexLock lock(mutex_);
   const Due due = forecast_.Observe(tensor);
+  // If all fit, a spent copy stays to be refilled. If not, it would only fill the cache at the end
+  // of backward, which is when a trainer needs the most memory.
+  if (!model_fits_) cache_.DropSpent(tensor);
   std::shared_ptr<Copy> copy = FindCurrent(view, tensor);
   if (copy) {
     ++traffic_.cache_hits;

@@ -60,6 +60,7 @@ class Fetcher {
   Router& router_;
   const std::shared_ptr<Device> device_;
   std::vector<std::size_t> bytes_;  // By tensor.
+  bool model_fits_ = false;
 
   mutable Mutex mutex_;
   Cache cache_ ABSL_GUARDED_BY(mutex_);

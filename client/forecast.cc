@@ -17,7 +17,7 @@ Due Forecast::Observe(TensorId tensor) {
   }
   const Memory& memory = memories_[context_];
   // Of spent tensors the newest goes first: its memory is warm, and the size that is wanted next.
-  if (memory.last_of_step) return (3 * kUnknown) + now_;
+  if (memory.last_of_step) return kSpent + now_;
   // Of those never seen again, the oldest does.
   if (memory.reuse_after == 0) return (2 * kUnknown) - now_;
   return now_ + memory.reuse_after;

@@ -21,6 +21,8 @@ class Forecast {
  public:
   // A Due from here on is no prediction, and only ranks one guess against another.
   static constexpr Due kUnknown = Due{1} << 62;
+  // From here on, the tensor is spent: it will change before it is wanted again.
+  static constexpr Due kSpent = 3 * kUnknown;
 
   explicit Forecast(const v1::JobSpec& spec);
 
