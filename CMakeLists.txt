@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(paramd VERSION 0.1.0 LANGUAGES CXX)
 
+option(PARAMD_CUDA "Build for GPUs, if a CUDA toolkit is found" ON)
 option(PARAMD_PYTHON "Build the Python extension" ON)
 option(PARAMD_TESTS "Build the tests and the benchmarks" ON)
 option(PARAMD_WERROR "Treat warnings as errors" OFF)
@@ -8,6 +9,7 @@ set(PARAMD_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,un
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 # In the order of their dependencies: each uses only those before it.

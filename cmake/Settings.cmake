@@ -12,15 +12,17 @@ endif()
 # Line tables cost little, and make profiles and stack traces readable.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -g1 -DNDEBUG")
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+set(options -Wall -Wextra -Wno-missing-field-initializers)
 if(PARAMD_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND options -Werror)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
 endif()
 if(PARAMD_SANITIZE)
-  add_compile_options(-O1 -fsanitize=${PARAMD_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+  list(APPEND options -O1 -fsanitize=${PARAMD_SANITIZE} -fno-sanitize-recover=all
+       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PARAMD_SANITIZE})
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${options}>")
 add_link_options(LINKER:--as-needed)
 
 find_program(CCACHE ccache)
@@ -28,6 +30,7 @@ if(CCACHE)
   # Relative paths let checkouts in different folders share one cache.
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
                                   CCACHE_NOHASHDIR=1 ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 find_program(MOLD mold)
 if(MOLD)

@@ -1,0 +1,88 @@
+// Runs one kernel over many segments. The segments travel as the kernel's parameter, so a launch
+// needs no allocation and no copy; they are cut into tiles, which the blocks take in turn.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "kernels/cuda/floats.cuh"
+#include "kernels/cuda/queue.h"
+
+namespace paramd::kernels::cuda {
+
+inline constexpr unsigned kBlockThreads = 256;
+inline constexpr std::size_t kTileElements = std::size_t{4} * kBlockThreads * kVectorWidth;
+
+// As many blocks as a GPU can hold at once.
+constexpr unsigned MaxBlocks(int multiprocessors) {
+  return 8 * static_cast<unsigned>(multiprocessors);
+}
+
+template <typename Segment>
+struct Batch {
+  // Leaves room for other parameters in the 4 KiB that every driver allows.
+  static constexpr int kCapacity = 4000 / (sizeof(Segment) + sizeof(std::size_t));
+
+  Segment segments[kCapacity];
+  std::size_t first_tile[kCapacity + 1];  // And one past the last.
+  int size;
+};
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t Launch(void (*kernel)(Parameters...), unsigned blocks, Queue queue,
+                   const Arguments&... arguments) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(kBlockThreads);
+  config.stream = queue.stream;
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Launches `kernel` on as few batches as hold the segments.
+template <typename Segment, typename Kernel, typename... Arguments>
+cudaError_t LaunchBatches(Kernel kernel, const std::vector<Segment>& segments, Queue queue,
+                          const Arguments&... arguments) {
+  for (auto next = segments.begin(); next != segments.end();) {
+    Batch<Segment> batch{};
+    std::size_t tiles = 0;
+    for (; next != segments.end() && batch.size < Batch<Segment>::kCapacity; ++next) {
+      tiles += (next->count + kTileElements - 1) / kTileElements;
+      batch.segments[batch.size] = *next;
+      batch.first_tile[++batch.size] = tiles;
+    }
+    if (tiles == 0) continue;
+    const auto blocks = std::min<std::size_t>(tiles, MaxBlocks(queue.multiprocessors));
+    const cudaError_t error =
+        Launch(kernel, static_cast<unsigned>(blocks), queue, batch, arguments...);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
+
+// Calls `work.Run<Width>(segment, index)` on this thread's share of the elements: at the full
+// width where `work.IsVectorized(segment)`, and one at a time for the rest.
+template <typename Segment, typename Work>
+__device__ void ForEachElement(const Batch<Segment>& batch, Work& work) {
+  int index = 0;
+  for (std::size_t tile = blockIdx.x; tile < batch.first_tile[batch.size]; tile += gridDim.x) {
+    while (tile >= batch.first_tile[index + 1]) ++index;
+    const Segment segment = batch.segments[index];
+    const std::size_t begin = (tile - batch.first_tile[index]) * kTileElements;
+    const std::size_t end =
+        segment.count - begin < kTileElements ? segment.count : begin + kTileElements;
+    const std::size_t vectors_end = Work::IsVectorized(segment) ? end - end % kVectorWidth : begin;
+
+    for (std::size_t i = begin + threadIdx.x * kVectorWidth; i < vectors_end;
+         i += kBlockThreads * kVectorWidth) {
+      work.template Run<kVectorWidth>(segment, i);
+    }
+    for (std::size_t i = vectors_end + threadIdx.x; i < end; i += kBlockThreads) {
+      work.template Run<1>(segment, i);
+    }
+  }
+}
+
+}  // namespace paramd::kernels::cuda

@@ -1,0 +1,24 @@
+// The optimizer kernels on a GPU. They neither allocate nor synchronize, and take memory of that
+// GPU or pinned host memory. All but SumSquares give the reference's bits.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "kernels/cuda/queue.h"
+#include "kernels/optimizer.h"
+
+namespace paramd::kernels::cuda {
+
+cudaError_t Convert(const std::vector<ConvertSegment>& segments, Queue queue);
+cudaError_t Accumulate(const std::vector<AccumulateSegment>& segments, Queue queue);
+cudaError_t Update(const std::vector<UpdateSegment>& segments, Queue queue);
+
+// How many doubles of workspace SumSquares needs.
+std::size_t SumSquaresWorkspace(int multiprocessors);
+
+// Leaves the sum in workspace[0]. It is not finite if and only if some value is not, and is the
+// same in every run on one model of GPU.
+cudaError_t SumSquares(const std::vector<NormSegment>& segments, double* workspace, Queue queue);
+
+}  // namespace paramd::kernels::cuda
