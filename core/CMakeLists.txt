@@ -2,3 +2,19 @@ paramd_library(core DIRECTORIES .
   LINK paramd::kernels paramd::proto absl::statusor absl::strings absl::str_format
        absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
        PkgConfig::XXHASH)
+
+# paramd::gpu defines OpenGpu. Only programs link it, so that tests can put an emulation below it.
+if(PARAMD_HAS_CUDA)
+  add_library(paramd_cuda_objects OBJECT cuda/context.cc cuda/gpu.cc cuda/stream.cc)
+  target_link_libraries(paramd_cuda_objects PUBLIC paramd::core)
+  target_include_directories(paramd_cuda_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  add_library(paramd_gpu STATIC $<TARGET_OBJECTS:paramd_cuda_objects>)
+  target_link_libraries(paramd_gpu PRIVATE paramd::cuda_kernels)
+  # Compiled only so that it cannot rot.
+  add_library(paramd_gpu_absent OBJECT cuda/absent.cc)
+  target_link_libraries(paramd_gpu_absent PRIVATE paramd::core)
+else()
+  add_library(paramd_gpu STATIC cuda/absent.cc)
+endif()
+add_library(paramd::gpu ALIAS paramd_gpu)
+target_link_libraries(paramd_gpu PUBLIC paramd::core)

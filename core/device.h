@@ -3,11 +3,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "core/mapping.h"
 #include "core/view.h"
 #include "kernels/optimizer.h"
 
@@ -20,16 +23,18 @@ class Event {
    public:
     virtual ~State() = default;
     virtual bool Reached() = 0;
-    virtual void Wait() = 0;
+    virtual absl::Status Wait() = 0;
   };
 
   Event() = default;
   explicit Event(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
+  // Whether Wait would return at once.
   bool Reached() const { return !state_ || state_->Reached(); }
-  void Wait() const {
-    if (state_) state_->Wait();
-  }
+  // An error means that the device has failed, and that none of its work can be trusted.
+  absl::Status Wait() const { return state_ ? state_->Wait() : absl::OkStatus(); }
+
+  State* state() const { return state_.get(); }
 
  private:
   std::shared_ptr<State> state_;
@@ -42,15 +47,19 @@ class Stream {
   // Finishes the queued work.
   virtual ~Stream() = default;
 
-  // The views have equal sizes, and either may be the host's.
+  // The views have equal sizes. Either may be any host memory, which is fastest if pinned.
   virtual void Copy(View to, View from) = 0;
 
+  // Kernels take the device's own memory, or host memory that it has pinned.
   virtual void Convert(std::vector<kernels::ConvertSegment> segments) = 0;
   virtual void Accumulate(std::vector<kernels::AccumulateSegment> segments) = 0;
   virtual void Update(std::vector<kernels::UpdateSegment> segments) = 0;
-  // Writes one double to `result`, which is host memory.
-  virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace,
-                          View result) = 0;
+  // Leaves the sum, a double, at the start of `workspace`.
+  virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) = 0;
+
+  // For a library that queues work itself: calls `launch` at once with the cudaStream_t, while
+  // the stream's GPU is current. Fails on the host.
+  virtual absl::Status Launch(absl::FunctionRef<absl::Status(void* native)> launch) = 0;
 
   // Later work starts only once `event`, of any stream, is reached.
   virtual void WaitFor(Event event) = 0;
@@ -58,6 +67,9 @@ class Stream {
   virtual void Retain(Owner owner) = 0;
   virtual Event Record() = 0;
 };
+
+// Where an arena lives. On the host device both are plain host memory.
+enum class Tier : std::uint8_t { kDevice, kPinnedHost };
 
 // A long-lived allocation that a shard lays a job's pieces out in.
 struct Arena {
@@ -77,8 +89,15 @@ class Device {
   // Uninitialised, and aligned for any kernel.
   virtual absl::StatusOr<Buffer> Allocate(std::size_t bytes) = 0;
 
+  // The same in pinned host memory, for bytes on their way to or from the device.
+  virtual absl::StatusOr<Buffer> AllocateStaging(std::size_t bytes) = 0;
+
+  // The same host memory, pinned until the result's last owner goes. It must be whole mappings of
+  // its own, since no page can be pinned twice.
+  virtual absl::StatusOr<Buffer> Pin(Buffer memory, Access access) = 0;
+
   // Zeroed, and backed by real memory before this returns.
-  virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, bool exportable) = 0;
+  virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
 

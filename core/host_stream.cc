@@ -30,6 +30,17 @@ class LazyQueue {
     return finished_ >= count;
   }
 
+  // Host work cannot fail, but a GPU's that it waits for can.
+  void Note(const absl::Status& status) {
+    const MutexLock lock(mutex_);
+    failure_.Update(status);
+  }
+
+  absl::Status failure() {
+    const MutexLock lock(mutex_);
+    return failure_;
+  }
+
   void RunUntil(std::uint64_t count) {
     while (std::function<void()> task = Take(count)) {
       std::exchange(task, nullptr)();
@@ -58,6 +69,7 @@ class LazyQueue {
   std::uint64_t pushed_ ABSL_GUARDED_BY(mutex_) = 0;
   std::uint64_t finished_ ABSL_GUARDED_BY(mutex_) = 0;
   bool running_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 
 class HostEvent final : public Event::State {
@@ -66,7 +78,10 @@ class HostEvent final : public Event::State {
       : queue_(std::move(queue)), position_(queue_->pushed()) {}
 
   bool Reached() override { return queue_->HasRun(position_); }
-  void Wait() override { queue_->RunUntil(position_); }
+  absl::Status Wait() override {
+    queue_->RunUntil(position_);
+    return queue_->failure();
+  }
 
  private:
   std::shared_ptr<LazyQueue> queue_;
@@ -95,16 +110,20 @@ class HostStream final : public Stream {
     queue_->Push([this, work = std::move(segments)] { kernels::cpu::Update(work, *pool_); });
   }
 
-  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace,
-                  View result) override {
-    queue_->Push([this, work = std::move(segments), workspace, result] {
-      *result.KernelArgument<double>() = kernels::cpu::SumSquares(
-          work, {workspace.KernelArgument<double>(), workspace.size() / sizeof(double)}, *pool_);
+  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {
+    queue_->Push([this, work = std::move(segments), workspace] {
+      const std::span doubles(workspace.KernelArgument<double>(),
+                              workspace.size() / sizeof(double));
+      doubles.front() = kernels::cpu::SumSquares(work, doubles.subspan(1), *pool_);
     });
   }
 
+  absl::Status Launch(absl::FunctionRef<absl::Status(void*)> /*launch*/) override {
+    return FailedPrecondition("this needs a GPU");
+  }
+
   void WaitFor(Event event) override {
-    queue_->Push([event = std::move(event)] { event.Wait(); });
+    queue_->Push([this, event = std::move(event)] { queue_->Note(event.Wait()); });
   }
 
   void Retain(Owner owner) override {

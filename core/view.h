@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "core/status.h"
 
@@ -15,6 +16,11 @@ struct DeviceId {
   Kind kind = Kind::kHost;
   int index = 0;
 
+  // "cpu", "cuda" (the first GPU) or "cuda:N".
+  static absl::StatusOr<DeviceId> Parse(const std::string& name);
+  std::string ToString() const;
+
+  bool is_host() const { return kind == Kind::kHost; }
   bool operator==(const DeviceId&) const = default;
 };
 
@@ -38,7 +44,7 @@ class View {
   }
 
   DeviceId device() const { return device_; }
-  bool on_host() const { return device_.kind == DeviceId::Kind::kHost; }
+  bool on_host() const { return device_.is_host(); }
   std::size_t size() const { return size_; }
 
   View Slice(std::size_t offset, std::size_t size) const {

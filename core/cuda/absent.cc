@@ -1,0 +1,12 @@
+// All of paramd::gpu in a build without CUDA.
+#include "core/gpu.h"
+
+namespace paramd {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the real one's.
+absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure /*on_failure*/) {
+  return FailedPrecondition("cannot use cuda:", index,
+                            ": paramd was built without CUDA; put nvcc on PATH and build it again");
+}
+
+}  // namespace paramd

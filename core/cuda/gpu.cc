@@ -1,0 +1,177 @@
+#include "core/gpu.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "core/cuda/context.h"
+#include "core/cuda/stream.h"
+#include "core/host_device.h"
+#include "core/limits.h"
+#include "core/spares.h"
+#include "core/text.h"
+#include "kernels/cuda/optimizer.h"
+
+namespace paramd {
+namespace cuda {
+namespace {
+
+constexpr std::size_t kSpareStagingBytes = 64 * kMiB;
+
+// Calls `release` on `address` with the last owner, and only then drops `held`.
+Owner Releasing(std::shared_ptr<Context> context, void* address, cudaError_t (*release)(void*),
+                Owner held = nullptr) {
+  return {address,
+          [context = std::move(context), release, held = std::move(held)](void* start) mutable {
+            const CurrentGpu current = context->MakeCurrent();
+            release(start);  // Fails only once the GPU has, or the process is ending.
+            held.reset();
+          }};
+}
+
+absl::StatusOr<Buffer> Pin(const std::shared_ptr<Context>& context, Buffer memory, Access access) {
+  const std::span<std::byte> bytes = memory.view.HostBytes();
+  if (bytes.empty()) return memory;
+  const CurrentGpu current = context->MakeCurrent();
+  const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped |
+                         (access == Access::kReadOnly ? cudaHostRegisterReadOnly : 0);
+  RETURN_IF_ERROR(ToStatus(cudaHostRegister(bytes.data(), bytes.size(), flags),
+                           "cannot pin " + FormatBytes(bytes.size()) + " of host memory"));
+  return Buffer{memory.view,
+                Releasing(context, bytes.data(), cudaHostUnregister, std::move(memory.owner))};
+}
+
+absl::StatusOr<Buffer> AllocatePinned(const std::shared_ptr<Context>& context, std::size_t bytes) {
+  ASSIGN_OR_RETURN(Buffer memory, MapPrivate(bytes));
+  return Pin(context, std::move(memory), Access::kReadWrite);
+}
+
+class CudaGpu final : public Gpu {
+ public:
+  CudaGpu(std::shared_ptr<Context> context, std::uint64_t free_bytes)
+      : context_(std::move(context)),
+        free_bytes_(free_bytes),
+        staging_(std::make_shared<Spares>(std::bind_front(AllocatePinned, context_),
+                                          kSpareStagingBytes)) {}
+
+  DeviceId id() const override { return context_->id(); }
+  std::uint64_t free_bytes() const override { return free_bytes_; }
+
+  absl::StatusOr<Buffer> Allocate(std::size_t bytes) override {
+    const CurrentGpu current = context_->MakeCurrent();
+    void* address = nullptr;
+    if (const cudaError_t error = cudaMalloc(&address, std::max<std::size_t>(bytes, 1))) {
+      std::size_t free = 0;
+      std::size_t total = 0;
+      cudaMemGetInfo(&free, &total);
+      return ToStatus(error, absl::StrCat("cannot allocate ", FormatBytes(bytes), " on ",
+                                          id().ToString(), ", which has ", FormatBytes(free),
+                                          " of ", FormatBytes(total), " free"));
+    }
+    return Buffer{View(id(), address, bytes), Releasing(context_, address, cudaFree)};
+  }
+
+  absl::StatusOr<Buffer> AllocateStaging(std::size_t bytes) override {
+    return staging_->Allocate(bytes);
+  }
+
+  absl::StatusOr<Buffer> Pin(Buffer memory, Access access) override {
+    return cuda::Pin(context_, std::move(memory), access);
+  }
+
+  absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) override {
+    if (tier == Tier::kPinnedHost) {
+      ASSIGN_OR_RETURN(Arena arena, NewHostDevice()->AllocateArena(bytes, tier, exportable));
+      ASSIGN_OR_RETURN(arena.memory, Pin(std::move(arena.memory), Access::kReadWrite));
+      return arena;
+    }
+    ASSIGN_OR_RETURN(Buffer memory, Allocate(bytes));
+    const std::unique_ptr<Stream> stream = NewStream();
+    RETURN_IF_ERROR(stream->Launch([&](void* native) {
+      return ToStatus(cudaMemsetAsync(memory.view.KernelArgument(), 0, bytes,
+                                      static_cast<cudaStream_t>(native)),
+                      "cannot clear GPU memory");
+    }));
+    RETURN_IF_ERROR(stream->Record().Wait());
+    return Arena{std::move(memory), FailedPrecondition("they are in GPU memory")};
+  }
+
+  std::unique_ptr<Stream> NewStream() override { return cuda::NewStream(context_); }
+
+  std::unique_ptr<Stream> BorrowStream(void* native) override {
+    return cuda::BorrowStream(context_, static_cast<cudaStream_t>(native));
+  }
+
+  std::size_t SumSquaresWorkspaceBytes(
+      std::span<const kernels::NormSegment> /*segments*/) const override {
+    return kernels::cuda::SumSquaresWorkspace(context_->multiprocessors()) * sizeof(double);
+  }
+
+  absl::StatusOr<std::string> Export(const Buffer& memory) override {
+    const CurrentGpu current = context_->MakeCurrent();
+    cudaIpcMemHandle_t handle{};
+    RETURN_IF_ERROR(ToStatus(cudaIpcGetMemHandle(&handle, memory.view.KernelArgument()),
+                             "cannot share GPU memory"));
+    return std::string(handle.reserved, sizeof(handle.reserved));
+  }
+
+  absl::StatusOr<Buffer> Import(const std::string& handle, std::size_t bytes) override {
+    cudaIpcMemHandle_t native{};
+    if (handle.size() != sizeof(native.reserved)) {
+      return InvalidArgument("the CUDA IPC handle has ", handle.size(), " bytes");
+    }
+    std::ranges::copy(handle, native.reserved);
+    const CurrentGpu current = context_->MakeCurrent();
+    void* address = nullptr;
+    RETURN_IF_ERROR(ToStatus(cudaIpcOpenMemHandle(&address, native, cudaIpcMemLazyEnablePeerAccess),
+                             "cannot map the other process's GPU memory"));
+    return Buffer{View(id(), address, bytes), Releasing(context_, address, cudaIpcCloseMemHandle)};
+  }
+
+ private:
+  const std::shared_ptr<Context> context_;
+  const std::uint64_t free_bytes_;
+  const std::shared_ptr<Spares> staging_;
+};
+
+absl::Status CheckPresent(int index, const std::string& action) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return FailedPrecondition(action, ": this machine has no NVIDIA driver");
+  }
+  int count = 0;
+  RETURN_IF_ERROR(ToStatus(cudaGetDeviceCount(&count), action));
+  if (index >= 0 && index < count) return absl::OkStatus();
+  return FailedPrecondition(action, ": ", count, count == 1 ? " GPU is" : " GPUs are", " visible");
+}
+
+absl::StatusOr<std::shared_ptr<Gpu>> Open(int index, OnGpuFailure on_failure) {
+  const std::string action = absl::StrCat("cannot use cuda:", index);
+  RETURN_IF_ERROR(CheckPresent(index, action));
+  const auto attribute = [&](cudaDeviceAttr which) -> absl::StatusOr<int> {
+    int value = 0;
+    RETURN_IF_ERROR(ToStatus(cudaDeviceGetAttribute(&value, which, index), action));
+    return value;
+  };
+  ASSIGN_OR_RETURN(const int major, attribute(cudaDevAttrComputeCapabilityMajor));
+  ASSIGN_OR_RETURN(const int unified, attribute(cudaDevAttrCanUseHostPointerForRegisteredMem));
+  ASSIGN_OR_RETURN(const int multiprocessors, attribute(cudaDevAttrMultiProcessorCount));
+  if (major < 8) return FailedPrecondition(action, ": its compute capability is below 8.0");
+  if (unified == 0) return FailedPrecondition(action, ": it cannot address pinned host memory");
+
+  const CurrentGpu current(index);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  RETURN_IF_ERROR(ToStatus(cudaSetDevice(index), action));
+  RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), action));
+  return std::make_shared<CudaGpu>(
+      std::make_shared<Context>(index, multiprocessors, std::move(on_failure)), free);
+}
+
+}  // namespace
+}  // namespace cuda
+
+absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure on_failure) {
+  return cuda::Open(index, std::move(on_failure));
+}
+
+}  // namespace paramd

@@ -1,0 +1,150 @@
+#include "core/cuda/stream.h"
+
+#include <deque>
+
+#include "kernels/cuda/optimizer.h"
+
+namespace paramd::cuda {
+namespace {
+
+class CudaEvent final : public Event::State {
+ public:
+  // The stream's GPU is current.
+  CudaEvent(std::shared_ptr<Context> context, cudaStream_t stream) : context_(std::move(context)) {
+    // Waiters sleep. Spinning would take cores from the trainer's Python and its data loaders.
+    context_->Note(
+        cudaEventCreateWithFlags(&native_, cudaEventDisableTiming | cudaEventBlockingSync));
+    if (native_ != nullptr) context_->Note(cudaEventRecord(native_, stream));
+  }
+
+  ~CudaEvent() override {
+    const CurrentGpu current = context_->MakeCurrent();
+    if (native_ != nullptr) cudaEventDestroy(native_);
+  }
+
+  bool Reached() override {
+    const CurrentGpu current = context_->MakeCurrent();
+    const cudaError_t result = native_ == nullptr ? cudaSuccess : cudaEventQuery(native_);
+    if (result == cudaErrorNotReady) return false;
+    context_->Note(result);
+    return true;
+  }
+
+  absl::Status Wait() override {
+    const CurrentGpu current = context_->MakeCurrent();
+    if (native_ != nullptr) context_->Note(cudaEventSynchronize(native_));
+    return context_->failure();
+  }
+
+  // Null if the GPU has failed.
+  cudaEvent_t native() const { return context_->failure().ok() ? native_ : nullptr; }
+
+ private:
+  const std::shared_ptr<Context> context_;
+  cudaEvent_t native_ = nullptr;
+};
+
+class CudaStream final : public Stream {
+ public:
+  CudaStream(std::shared_ptr<Context> context, cudaStream_t native, bool owned)
+      : context_(std::move(context)), queue_{native, context_->multiprocessors()}, owned_(owned) {}
+
+  ~CudaStream() override {
+    const CurrentGpu current = context_->MakeCurrent();
+    const MutexLock lock(mutex_);
+    // Errors are ignored: at exit, the runtime may be gone already.
+    if (owned_ || !retained_.empty()) cudaStreamSynchronize(queue_.stream);
+    if (owned_) cudaStreamDestroy(queue_.stream);
+  }
+
+  void Copy(View to, View from) override {
+    PARAMD_CHECK(to.size() == from.size());
+    if (to.size() == 0) return;
+    Queue([&] {
+      return cudaMemcpyAsync(to.KernelArgument(), from.KernelArgument(), to.size(),
+                             cudaMemcpyDefault, queue_.stream);
+    });
+  }
+
+  void Convert(std::vector<kernels::ConvertSegment> segments) override {
+    Queue([&] { return kernels::cuda::Convert(segments, queue_); });
+  }
+
+  void Accumulate(std::vector<kernels::AccumulateSegment> segments) override {
+    Queue([&] { return kernels::cuda::Accumulate(segments, queue_); });
+  }
+
+  void Update(std::vector<kernels::UpdateSegment> segments) override {
+    Queue([&] { return kernels::cuda::Update(segments, queue_); });
+  }
+
+  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {
+    Queue([&] {
+      return kernels::cuda::SumSquares(segments, workspace.KernelArgument<double>(), queue_);
+    });
+  }
+
+  absl::Status Launch(absl::FunctionRef<absl::Status(void*)> launch) override {
+    RETURN_IF_ERROR(context_->failure());
+    const CurrentGpu current = context_->MakeCurrent();
+    return launch(queue_.stream);
+  }
+
+  void WaitFor(Event event) override {
+    const auto* on_gpu = dynamic_cast<const CudaEvent*>(event.state());
+    if (cudaEvent_t native = on_gpu == nullptr ? nullptr : on_gpu->native()) {
+      Queue([&] { return cudaStreamWaitEvent(queue_.stream, native, 0); });
+    } else {
+      context_->Note(event.Wait());
+    }
+  }
+
+  void Retain(Owner owner) override {
+    Event done = Record();
+    const MutexLock lock(mutex_);
+    retained_.emplace_back(std::move(done), std::move(owner));
+  }
+
+  Event Record() override {
+    const CurrentGpu current = context_->MakeCurrent();
+    ReleaseFinished();
+    return Event(std::make_shared<CudaEvent>(context_, queue_.stream));
+  }
+
+ private:
+  void Queue(absl::FunctionRef<cudaError_t()> call) {
+    if (!context_->failure().ok()) return;
+    const CurrentGpu current = context_->MakeCurrent();
+    context_->Note(call());
+  }
+
+  void ReleaseFinished() {
+    std::vector<Owner> finished;  // Dropped after the lock.
+    const MutexLock lock(mutex_);
+    for (; !retained_.empty() && retained_.front().first.Reached(); retained_.pop_front()) {
+      finished.push_back(std::move(retained_.front().second));
+    }
+  }
+
+  const std::shared_ptr<Context> context_;
+  const kernels::cuda::Queue queue_;
+  const bool owned_;
+
+  Mutex mutex_;
+  std::deque<std::pair<Event, Owner>> retained_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> NewStream(std::shared_ptr<Context> context) {
+  const CurrentGpu current = context->MakeCurrent();
+  cudaStream_t native = nullptr;
+  context->Note(cudaStreamCreateWithFlags(&native, cudaStreamNonBlocking));
+  return std::make_unique<CudaStream>(std::move(context), native, /*owned=*/native != nullptr);
+}
+
+std::unique_ptr<Stream> BorrowStream(std::shared_ptr<Context> context, cudaStream_t native) {
+  return std::make_unique<CudaStream>(std::move(context), native, /*owned=*/false);
+}
+
+}  // namespace paramd::cuda

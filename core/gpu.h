@@ -1,0 +1,36 @@
+// GPUs, without CUDA's headers. A program that calls OpenGpu links paramd::gpu.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/device.h"
+
+namespace paramd {
+
+// Its calls leave the thread's current GPU as they found it.
+class Gpu : public Device {
+ public:
+  // How much was free when the GPU was opened.
+  virtual std::uint64_t free_bytes() const = 0;
+
+  // A handle by which another process of this host can map `memory`, one whole allocation.
+  virtual absl::StatusOr<std::string> Export(const Buffer& memory) = 0;
+  virtual absl::StatusOr<Buffer> Import(const std::string& handle, std::size_t bytes) = 0;
+
+  // A cudaStream_t of this GPU that someone else owns, and keeps alive for as long.
+  virtual std::unique_ptr<Stream> BorrowStream(void* native) = 0;
+};
+
+// Called once, on any thread, when a GPU fails. Its memory is lost, and only a new process can use
+// it again.
+using OnGpuFailure = std::function<void(const absl::Status&)>;
+
+// Says what is missing: the GPU, the driver, or CUDA in this build.
+absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure on_failure = nullptr);
+
+}  // namespace paramd

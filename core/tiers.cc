@@ -1,0 +1,46 @@
+#include "core/tiers.h"
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd {
+namespace {
+
+std::string DescribeFree(std::uint64_t free, std::uint64_t limit) {
+  return absl::StrCat(FormatBytes(free), " of the ", FormatBytes(limit));
+}
+
+}  // namespace
+
+absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& footprint,
+                                  const TierBytes& limit, const TierBytes& reserved) {
+  const TierBytes free{limit.gpu - reserved.gpu, limit.host - reserved.host};
+  const bool has_gpu = limit.gpu > 0;
+  for (const Tier weights : {Tier::kDevice, Tier::kPinnedHost}) {
+    for (const Tier state : {Tier::kDevice, Tier::kPinnedHost}) {
+      if (weights == Tier::kDevice && (!has_gpu || spec.offload_weights())) continue;
+      if (state == Tier::kDevice && (!has_gpu || spec.offload_optimizer())) continue;
+      TierBytes bytes;
+      (weights == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.weight_bytes;
+      (state == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.state_bytes;
+      if (bytes.gpu <= free.gpu && bytes.host <= free.host) return Tiers{weights, state, bytes};
+    }
+  }
+  if (!has_gpu) {
+    return ResourceExhausted("the job needs ", FormatBytes(footprint.total()), " here, but only ",
+                             DescribeFree(free.host, limit.host),
+                             " limit is free; add shards, delete a job or raise --memory-limit");
+  }
+  const auto describe = [](std::uint64_t bytes, const char* what, bool offloaded) {
+    return absl::StrCat(FormatBytes(bytes), offloaded ? " of offloaded " : " of ", what);
+  };
+  return ResourceExhausted(
+      "the job needs ", describe(footprint.weight_bytes, "weights", spec.offload_weights()),
+      " and ", describe(footprint.state_bytes, "optimizer state", spec.offload_optimizer()),
+      " here, but only ", DescribeFree(free.gpu, limit.gpu), " GPU limit and ",
+      DescribeFree(free.host, limit.host),
+      " host limit are free; add shards, delete a job, or raise --gpu-memory-limit or "
+      "--memory-limit");
+}
+
+}  // namespace paramd
