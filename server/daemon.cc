@@ -18,8 +18,13 @@ namespace paramd::server {
 namespace {
 
 absl::Status Validate(const DaemonOptions& options) {
-  if (options.device != "cpu") {
-    return InvalidArgument("--device is ", Quoted(options.device), ", but this build has only cpu");
+  if (const auto limit = options.gpu_memory_limit_bytes) {
+    if (!options.gpu) return InvalidArgument("--gpu-memory-limit needs --device cuda:N");
+    if (*limit > options.gpu->free_bytes()) {
+      return InvalidArgument("--gpu-memory-limit is ", FormatBytes(*limit), ", but ",
+                             options.gpu->id().ToString(), " has only ",
+                             FormatBytes(options.gpu->free_bytes()), " free");
+    }
   }
   if (options.data_dir.empty()) return InvalidArgument("--data-dir is empty");
   if (options.shard_count == 0 || options.shard_count > kMaxShards) {
@@ -37,13 +42,24 @@ absl::Status Validate(const DaemonOptions& options) {
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "[::]"; }
 
+std::shared_ptr<Device> DeviceOf(const DaemonOptions& options) {
+  if (options.gpu) return options.gpu;
+  return NewHostDevice(options.threads.value_or(UsableCores()));
+}
+
+// The tenth that is left is for rings, staging and the process itself.
+TierBytes LimitsOf(const DaemonOptions& options) {
+  const std::uint64_t gpu_free = options.gpu ? options.gpu->free_bytes() : 0;
+  return {.gpu = options.gpu_memory_limit_bytes.value_or(gpu_free / 10 * 9),
+          .host = options.memory_limit_bytes.value_or(UsableMemoryBytes() / 10 * 9)};
+}
+
 class DaemonImpl final : public Daemon {
  public:
   DaemonImpl(const DaemonOptions& options, DataDir data_dir)
       : data_dir_(std::move(data_dir)),
-        shard_(options.shard_index, NewHostDevice(options.threads.value_or(UsableCores())),
-               options.memory_limit_bytes.value_or(UsableMemoryBytes() / 10 * 9)),
-        shard_service_(transport::NewShardService(shard_, options.allow_shm)) {}
+        shard_(options.shard_index, DeviceOf(options), LimitsOf(options)),
+        shard_service_(transport::NewShardService(shard_, options.transports)) {}
 
   ~DaemonImpl() override {
     // Streams never end by themselves, so this only lets last messages out.

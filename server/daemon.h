@@ -4,9 +4,12 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/gpu.h"
+#include "transport/kind.h"
 
 namespace paramd::server {
 
@@ -16,12 +19,14 @@ struct DaemonOptions {
   std::filesystem::path data_dir;
   std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
   std::uint32_t shard_index = 0;
-  std::uint32_t shard_count = 1;  // Only shard 0 uses it.
-  std::string coordinator;        // Only the other shards do.
-  std::string device = "cpu";
-  std::optional<std::uint64_t> memory_limit_bytes;  // Default: most of the machine's.
-  std::optional<int> threads;                       // Default: one for each usable core.
-  bool allow_shm = true;
+  std::uint32_t shard_count = 1;                        // Only shard 0 uses it.
+  std::string coordinator;                              // Only the other shards do.
+  std::shared_ptr<Gpu> gpu;                             // Without one, everything is the host's.
+  std::optional<std::uint64_t> memory_limit_bytes;      // Default: most of the machine's.
+  std::optional<std::uint64_t> gpu_memory_limit_bytes;  // Default: most of what is free.
+  std::optional<int> threads;                           // Default: one for each usable core.
+  // Not NCCL, which listens on the machine's network by itself.
+  std::set<transport::Kind> transports = {transport::Kind::kShm, transport::Kind::kCudaIpc};
 };
 
 // One shard server, and the coordinator too if it is shard 0.

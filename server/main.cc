@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <csignal>
 #include <iostream>
 #include <thread>
@@ -15,11 +14,21 @@ namespace {
 
 using paramd::server::Daemon;
 using paramd::server::DaemonOptions;
+using paramd::transport::kKindNames;
 
 struct Flags {
   DaemonOptions daemon;
+  std::string device = "cpu";
   bool exit_with_stdin = false;
 };
+
+void AddSize(CLI::App& app, const std::string& name, std::optional<std::uint64_t>& size,
+             const std::string& description) {
+  app.add_option_function<std::uint64_t>(
+         name, [&size](std::uint64_t bytes) { size = bytes; }, description)
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+}
 
 void DescribeFlags(CLI::App& app, Flags& flags) {
   DaemonOptions& options = flags.daemon;
@@ -45,24 +54,28 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
          "--snapshot-dir", [&](const std::string& path) { options.snapshot_dir = path; },
          "Shared by all shards (default: snapshots/ in shard 0's data directory)")
       ->type_name("DIR");
-  app.add_option("--device", options.device, "Where the state lives")->capture_default_str();
-  app.add_option_function<std::uint64_t>(
-         "--memory-limit", [&](std::uint64_t bytes) { options.memory_limit_bytes = bytes; },
-         "The most that jobs may reserve, such as 16GiB (default: 90% of the memory)")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->type_name("SIZE");
+  app.add_option("--device", flags.device, "Where the state lives and is updated")
+      ->type_name("cpu|cuda:N")
+      ->capture_default_str();
+  AddSize(app, "--memory-limit", options.memory_limit_bytes,
+          "The most host memory that jobs may reserve, such as 16GiB (default: 90% of it)");
+  AddSize(app, "--gpu-memory-limit", options.gpu_memory_limit_bytes,
+          "The same for the GPU; the rest is offloaded (default: 90% of what is free)");
   app.add_option_function<int>(
          "--threads", [&](int threads) { options.threads = threads; },
-         "For the kernels (default: one for each core)")
+         "For the CPU's kernels (default: one for each core)")
       ->check(CLI::Range(1, 4096).description(""));
   app.add_option_function<std::vector<std::string>>(
          "--transports",
          [&](const std::vector<std::string>& names) {
-           options.allow_shm = std::ranges::count(names, "shm") > 0;
+           options.transports.clear();
+           for (const std::string& name : names) {
+             options.transports.insert(paramd::transport::ParseKind(name).value());
+           }
          },
-         "Those offered to trainers; grpc always is (default: grpc,shm)")
+         "Those offered to trainers; grpc always is (default: all but nccl)")
       ->delimiter(',')
-      ->check(CLI::IsMember({"grpc", "shm"}));
+      ->check(CLI::IsMember(std::vector<std::string>(kKindNames.begin(), kKindNames.end())));
   app.add_flag("--exit-with-stdin", flags.exit_with_stdin,
                "Stop as on SIGTERM when standard input ends, so as not to outlive a parent");
 }
@@ -86,6 +99,17 @@ void SignalWhenStdinEnds() {
   kill(getpid(), SIGTERM);
 }
 
+absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
+  DaemonOptions options = flags.daemon;
+  ASSIGN_OR_RETURN(const paramd::DeviceId device, paramd::DeviceId::Parse(flags.device));
+  if (!device.is_host()) {
+    // The state is lost with the GPU. Ending here makes the cluster go back to its snapshots.
+    const auto exit = [](const absl::Status& why) { _exit(Fail(std::string(why.message()))); };
+    ASSIGN_OR_RETURN(options.gpu, paramd::OpenGpu(device.index, exit));
+  }
+  return Daemon::Start(options);
+}
+
 int Serve(const Flags& flags) {
   // Before any thread starts, so that all inherit it.
   const sigset_t stop_signals = StopSignals();
@@ -94,7 +118,7 @@ int Serve(const Flags& flags) {
   // gRPC's errors reach us as statuses; its own lines only repeat them, at great length.
   if (secure_getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
 
-  const absl::StatusOr<std::unique_ptr<Daemon>> daemon = Daemon::Start(flags.daemon);
+  const absl::StatusOr<std::unique_ptr<Daemon>> daemon = Start(flags);
   if (!daemon.ok()) return Fail(std::string(daemon.status().message()));
   std::cout << "paramd listening on " << (*daemon)->address() << '\n' << std::flush;
 

@@ -16,8 +16,7 @@ namespace paramd::transport {
 inline constexpr absl::StatusCode kEarly = absl::StatusCode::kOutOfRange;
 
 struct Readable {
-  std::vector<View> ranges;
-  Owner owner;
+  std::vector<Buffer> ranges;
   std::vector<Event> ready;  // The ranges are at the version once these are reached.
   Event settled;             // The whole shard is.
 };
@@ -43,6 +42,7 @@ class Host {
  public:
   virtual ~Host() = default;
   virtual absl::StatusOr<std::shared_ptr<HostedJob>> Find(std::uint64_t job_id) = 0;
+  virtual const std::shared_ptr<Device>& device() const = 0;
 };
 
 }  // namespace paramd::transport

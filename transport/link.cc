@@ -1,33 +1,66 @@
 #include "transport/link.h"
 
-#include "core/status.h"
-#include "core/text.h"
+#include "absl/strings/str_join.h"
+#include "transport/cuda_ipc/ipc_link.h"
+#include "transport/grpc/channel.h"
 #include "transport/grpc/grpc_link.h"
+#include "transport/kind.h"
+#include "transport/nccl/nccl_link.h"
 #include "transport/shm/shm_link.h"
 
 namespace paramd::transport {
+namespace {
 
-absl::Status ValidateTransport(const std::string& transport) {
-  if (transport == "auto" || transport == "grpc" || transport == "shm") return absl::OkStatus();
-  return InvalidArgument("the transport ", Quoted(transport), " is not one of auto, grpc and shm");
+absl::StatusOr<std::unique_ptr<Link>> ConnectBy(Kind kind, const Dialer& dialer) {
+  switch (kind) {
+    case Kind::kShm:
+      return ConnectShm(dialer);
+    case Kind::kCudaIpc:
+      return ConnectCudaIpc(dialer);
+    case Kind::kNccl:
+      return ConnectNccl(dialer);
+    case Kind::kGrpc:
+      break;
+  }
+  return ConnectGrpc(dialer, "");
 }
 
-absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address, const v1::Stamp& stamp,
-                                              const std::string& transport, const Await& await) {
-  RETURN_IF_ERROR(ValidateTransport(transport));
-  ASSIGN_OR_RETURN(Pipes pipes, OpenPipes(address, stamp, await));
-  v1::Route route;
-  route.set_transport("grpc");
-  if (transport != "grpc") {
-    absl::StatusOr<std::unique_ptr<Link>> link = ConnectShm(pipes, stamp, await);
-    if (link.ok() || absl::IsCancelled(link.status())) return link;
-    if (transport == "shm") {
-      return Annotate(link.status(), "cannot use shm with the shard at " + address);
+// A shard shares its weights only if they are in host memory. Then one DMA from the mapping beats
+// two copies through a ring.
+absl::StatusOr<std::unique_ptr<Link>> ConnectFastest(const Dialer& dialer) {
+  std::vector kinds = {Kind::kShm};
+  if (!dialer.device()->id().is_host()) kinds.push_back(Kind::kCudaIpc);
+  std::vector<std::string> reasons;
+  for (const Kind kind : kinds) {
+    absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(kind, dialer);
+    if (link.ok() || absl::IsCancelled(link.status()) || absl::IsDeadlineExceeded(link.status())) {
+      return link;
     }
-    route.set_fallback_reason(std::string(link.status().message()));
-    RETURN_IF_ERROR(Open(*pipes.up, stamp, "grpc", await).status());
+    reasons.push_back(absl::StrCat("no ", NameOf(kind), ": ", link.status().message()));
   }
-  return std::make_unique<GrpcLink>(std::move(pipes), std::move(route));
+  return ConnectGrpc(dialer, absl::StrJoin(reasons, "; "));
+}
+
+}  // namespace
+
+absl::Status ValidateTransport(const std::string& transport, DeviceId device) {
+  if (transport == "auto") return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Kind kind, ParseKind(transport));
+  if (device.is_host() && (kind == Kind::kCudaIpc || kind == Kind::kNccl)) {
+    return InvalidArgument("the transport ", transport, " needs a trainer on a GPU");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,
+                                              const std::string& transport, const Caller& caller) {
+  RETURN_IF_ERROR(ValidateTransport(transport, caller.device->id()));
+  ASSIGN_OR_RETURN(auto channel, NewChannel(address));
+  const Dialer dialer(std::move(channel), "the shard at " + address, caller);
+  if (transport == "auto") return ConnectFastest(dialer);
+  absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(ParseKind(transport).value(), dialer);
+  if (link.ok() || absl::IsCancelled(link.status())) return link;
+  return Annotate(link.status(), "cannot use " + transport + " with the shard at " + address);
 }
 
 }  // namespace paramd::transport

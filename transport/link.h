@@ -63,11 +63,17 @@ class Link {
 // Waits for a completion in whatever way the caller does, so that it can be interrupted.
 using Await = std::function<absl::Status(const Completion&)>;
 
-absl::Status ValidateTransport(const std::string& transport);
+// The trainer's side of a link that is being made.
+struct Caller {
+  v1::Stamp stamp;                 // Names the job.
+  std::shared_ptr<Device> device;  // A transfer's memory is this device's, or the host's.
+  Await await;
+};
 
-// Reaches the job that `stamp` names on the shard at `address`. `transport` is "grpc", "shm", or
-// "auto" for the fastest that can be had.
-absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address, const v1::Stamp& stamp,
-                                              const std::string& transport, const Await& await);
+// `transport` is a Kind's name, or "auto" for the fastest that can be had without NCCL.
+absl::Status ValidateTransport(const std::string& transport, DeviceId device);
+
+absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,
+                                              const std::string& transport, const Caller& caller);
 
 }  // namespace paramd::transport

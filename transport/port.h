@@ -2,30 +2,48 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
+#include "core/gpu.h"
 #include "transport/grpc/frame.h"
-#include "transport/host.h"
 
 namespace paramd::transport {
 
-// Finds the payloads of one stream's scatters and writes.
+// Moves the payloads of the streams that opened or joined it. Thread-safe.
 class Port {
  public:
+  // Whether the trainer that made the request has gone.
+  using Gone = std::function<bool()>;
+
   virtual ~Port() = default;
 
-  // The `bytes` that came with `frame`, contiguous and aligned. Good until the next call.
-  virtual absl::StatusOr<View> Receive(Frame& frame, std::size_t bytes) = 0;
+  // The largest payload.
+  virtual std::size_t frame_bytes() const = 0;
 
-  // The second step of opening, for transports that have one.
-  virtual absl::Status Accept() { return FailedPrecondition("no offer was made on this stream"); }
+  // The `bytes` that came with `request`: contiguous, aligned, and in reach of the shard's kernels.
+  virtual absl::StatusOr<Buffer> Receive(Frame& request, std::size_t bytes) = 0;
+
+  // Puts `parts` where the trainer will find them when it gets `reply`.
+  virtual absl::Status Deliver(const Frame& request, std::span<const Buffer> parts,
+                               Frame& reply) = 0;
+
+  // The requests of shard.proto that only some transports have.
+  virtual absl::Status Accept(const Gone& /*gone*/) {
+    return FailedPrecondition("no offer is open on this stream");
+  }
+  virtual absl::Status Move(const v1::FrameHeader& /*request*/, const Gone& /*gone*/) {
+    return FailedPrecondition("this stream has no communicator");
+  }
 };
 
-std::unique_ptr<Port> OpenGrpcPort();
-
-// Puts its offer into `result`.
-absl::StatusOr<std::unique_ptr<Port>> OpenShmPort(const Arena& weights,
-                                                  v1::FrameHeader::Result& result);
+// Those that make an offer put it into `result`.
+using OpenedPort = absl::StatusOr<std::shared_ptr<Port>>;
+OpenedPort OpenGrpcPort(std::shared_ptr<Device> device);
+OpenedPort OpenShmPort(Device& device, const Arena& weights, v1::FrameHeader::Result& result);
+OpenedPort OpenCudaIpcPort(Gpu& gpu, v1::FrameHeader::Result& result);
+OpenedPort OpenNcclPort(Gpu& gpu, v1::FrameHeader::Result& result);
 
 }  // namespace paramd::transport

@@ -6,23 +6,24 @@
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/sync_stream.h"
-#include "transport/port.h"
+#include "transport/packing.h"
+#include "transport/port_registry.h"
 
 namespace paramd::transport {
 namespace {
 
 using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-absl::Status PayloadTooLarge() {
-  return InvalidArgument("a frame carries at most ", FormatBytes(kMaxPayloadBytes));
+absl::Status PayloadTooLarge(const Port& port) {
+  return InvalidArgument("a frame carries at most ", FormatBytes(port.frame_bytes()));
 }
 
-absl::StatusOr<std::size_t> PayloadBytes(const v1::FrameHeader& header) {
+absl::StatusOr<std::size_t> PayloadBytes(const v1::FrameHeader& header, const Port& port) {
   const std::size_t element_bytes = SizeOf(header.dtype());
   if (element_bytes == 0) return InvalidArgument("the payload has no known dtype");
   std::size_t bytes = 0;
   for (const v1::Range& range : header.ranges()) {
-    if (range.count() > (kMaxPayloadBytes - bytes) / element_bytes) return PayloadTooLarge();
+    if (range.count() > (port.frame_bytes() - bytes) / element_bytes) return PayloadTooLarge(port);
     bytes += range.count() * element_bytes;
   }
   return bytes;
@@ -31,8 +32,8 @@ absl::StatusOr<std::size_t> PayloadBytes(const v1::FrameHeader& header) {
 // Answers the frames of one stream.
 class Responder {
  public:
-  Responder(Host& host, bool allow_shm, grpc::ServerContext& context)
-      : host_(host), allow_shm_(allow_shm), context_(context) {}
+  Responder(Host& host, PortRegistry& ports, grpc::ServerContext& context)
+      : host_(host), ports_(ports), gone_([&context] { return context.IsCancelled(); }) {}
 
   Frame Answer(absl::StatusOr<Frame> request) {
     Frame reply;
@@ -50,53 +51,47 @@ class Responder {
     const v1::FrameHeader& header = request.header;
     if (header.has_open()) return Open(header, *reply.header.mutable_result());
     if (!port_) return FailedPrecondition("the stream's first frame must be an Open");
-    if (header.has_accept_shm()) return port_->Accept();
+    if (header.has_accept()) return port_->Accept(gone_);
+    if (header.has_move()) return port_->Move(header, gone_);
     if (header.ranges_size() > kMaxRanges) {
       return InvalidArgument("a frame has at most ", kMaxRanges, " ranges");
     }
     // Looked up for each frame, so that an idle stream does not keep a dropped job's memory.
     ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(job_id_));
-    if (header.has_gather()) return Gather(*job, header, reply);
+    if (header.has_gather()) return Gather(*job, request, reply);
     if (header.has_scatter() || header.has_write()) return Upload(*job, request);
     return InvalidArgument("the frame makes no request");
   }
 
   absl::Status Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result) {
     ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(header.stamp().job_id()));
-    const std::string& transport = header.open().transport();
-    if (transport == "grpc") {
-      port_ = OpenGrpcPort();
-    } else if (transport != "shm") {
-      return InvalidArgument("the shard has no transport ", Quoted(transport));
-    } else if (allow_shm_) {
-      ASSIGN_OR_RETURN(port_, OpenShmPort(job->weights(), result));
-    } else {
-      return FailedPrecondition("the shard's --transports leaves out shm");
-    }
+    ASSIGN_OR_RETURN(port_, ports_.Open(header.open(), *job, result));
     job_id_ = header.stamp().job_id();
     return absl::OkStatus();
   }
 
-  absl::Status Gather(HostedJob& job, const v1::FrameHeader& header, Frame& reply) {
+  absl::Status Gather(HostedJob& job, const Frame& request, Frame& reply) {
+    const v1::FrameHeader& header = request.header;
     ASSIGN_OR_RETURN(const Readable readable,
                      WhenNotEarly(job, header, [&] { return job.Gather(header); }));
-    for (const Event& event : readable.ready) event.Wait();
-    reply.header.mutable_result()->set_settled(readable.settled.Reached());
+    for (const Event& event : readable.ready) RETURN_IF_ERROR(event.Wait());
+    v1::FrameHeader::Result& result = *reply.header.mutable_result();
+    result.set_settled(readable.settled.Reached());
     if (header.gather().in_place()) return absl::OkStatus();
-    for (const View& range : readable.ranges) reply.payload.Borrow({range, readable.owner});
-    return reply.payload.size() > kMaxPayloadBytes ? PayloadTooLarge() : absl::OkStatus();
+    result.set_payload_bytes(TotalBytes(readable.ranges));
+    if (result.payload_bytes() > port_->frame_bytes()) return PayloadTooLarge(*port_);
+    return port_->Deliver(request, readable.ranges, reply);
   }
 
   absl::Status Upload(HostedJob& job, Frame& request) {
     const v1::FrameHeader& header = request.header;
-    ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header));
-    ASSIGN_OR_RETURN(const View payload, port_->Receive(request, bytes));
+    ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header, *port_));
+    ASSIGN_OR_RETURN(const Buffer payload, port_->Receive(request, bytes));
     ASSIGN_OR_RETURN(const Event consumed, WhenNotEarly(job, header, [&] {
-                       return header.has_scatter() ? job.Scatter(header, payload)
-                                                   : job.Write(header, payload);
+                       return header.has_scatter() ? job.Scatter(header, payload.view)
+                                                   : job.Write(header, payload.view);
                      }));
-    consumed.Wait();
-    return absl::OkStatus();
+    return consumed.Wait();
   }
 
   template <typename Attempt>
@@ -104,22 +99,23 @@ class Responder {
       -> decltype(attempt()) {
     while (true) {
       auto result = attempt();
-      if (result.status().code() != kEarly || context_.IsCancelled()) return result;
+      if (result.status().code() != kEarly || gone_()) return result;
       job.AwaitChange(header.stamp(), std::chrono::milliseconds(200));
     }
   }
 
   Host& host_;
-  const bool allow_shm_;
-  grpc::ServerContext& context_;
+  PortRegistry& ports_;
+  const Port::Gone gone_;
   std::uint64_t job_id_ = 0;
-  std::unique_ptr<Port> port_;
+  std::shared_ptr<Port> port_;
 };
 
 // Registered as generated code would do it, but on raw bytes.
 class ShardService final : public grpc::Service {
  public:
-  ShardService(Host& host, bool allow_shm) : host_(host), allow_shm_(allow_shm) {
+  ShardService(Host& host, std::set<Kind> offered)
+      : host_(host), ports_(host.device(), std::move(offered)) {
     using grpc::internal::BidiStreamingHandler;
     AddMethod(new grpc::internal::RpcServiceMethod(
         kExchangeMethod, grpc::internal::RpcMethod::BIDI_STREAMING,
@@ -129,7 +125,7 @@ class ShardService final : public grpc::Service {
 
  private:
   grpc::Status Exchange(grpc::ServerContext* context, RawStream* stream) {
-    Responder responder(host_, allow_shm_, *context);
+    Responder responder(host_, ports_, *context);
     while (true) {
       grpc::ByteBuffer request;
       if (!stream->Read(&request) || !stream->Write(Encode(responder.Answer(Decode(request))))) {
@@ -139,13 +135,13 @@ class ShardService final : public grpc::Service {
   }
 
   Host& host_;
-  const bool allow_shm_;
+  PortRegistry ports_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewShardService(Host& host, bool allow_shm) {
-  return std::make_unique<ShardService>(host, allow_shm);
+std::unique_ptr<grpc::Service> NewShardService(Host& host, std::set<Kind> offered) {
+  return std::make_unique<ShardService>(host, std::move(offered));
 }
 
 }  // namespace paramd::transport

@@ -90,10 +90,13 @@ v1::ClusterStatus Coordinator::GetStatus() const {
       shard.set_up(true);
       shard.set_address(member->hello.address());
       shard.set_limit_bytes(member->hello.limit_bytes());
+      shard.set_device(member->hello.device());
+      shard.set_gpu_limit_bytes(member->hello.gpu_limit_bytes());
     }
     for (const auto& [name, job] : jobs_) {
       if (job.footprints.empty()) continue;
-      shard.set_reserved_bytes(shard.reserved_bytes() + job.footprints[index].total());
+      shard.set_reserved_bytes(shard.reserved_bytes() + job.footprints[index].host);
+      shard.set_gpu_reserved_bytes(shard.gpu_reserved_bytes() + job.footprints[index].gpu);
     }
   }
   for (const auto& [name, job] : jobs_) *status.add_jobs() = job.Describe();

@@ -102,15 +102,15 @@ Task Job::Allocate(v1::JobSpec new_spec) {
   v1::Command command = NewCommand();
   *command.mutable_allocate()->mutable_spec() = new_spec;
   command.mutable_allocate()->set_shard_count(cluster.size());
-  const absl::Status status = co_await cluster.Ask(command);
+  Answers answers;
+  const absl::Status status = co_await cluster.Ask(command, &answers);
   if (!status.ok()) {
     CO_RETURN_IF_ERROR(co_await Deallocate());
     co_return Annotate(status, "job " + Quoted(name) + " does not fit");
   }
   spec = std::move(new_spec);
-  const Placement placement(spec, cluster.size());
-  for (std::uint32_t shard = 0; shard < cluster.size(); ++shard) {
-    footprints.push_back(placement.footprint(shard));
+  for (const v1::ShardMessage::Answer& answer : answers) {
+    footprints.push_back({.gpu = answer.gpu_bytes(), .host = answer.host_bytes()});
   }
   co_return absl::OkStatus();
 }

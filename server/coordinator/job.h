@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "core/placement.h"
+#include "core/tiers.h"
 #include "server/coordinator/cluster.h"
 
 namespace paramd::server {
@@ -137,7 +137,7 @@ class Job {
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
   v1::JobSpec spec;
-  std::vector<Footprint> footprints;  // By shard, while loaded.
+  std::vector<TierBytes> footprints;  // By shard, while loaded.
   v1::JobState state;
   v1::JobView view;
 

@@ -71,8 +71,9 @@ v1::JobStatus Job::Describe() const {
     status.set_elements(status.elements() + elements);
     if (tensor.trainable()) status.set_trainable_elements(status.trainable_elements() + elements);
   }
-  for (const Footprint& footprint : footprints) {
+  for (const TierBytes& footprint : footprints) {
     status.set_reserved_bytes(status.reserved_bytes() + footprint.total());
+    status.set_gpu_reserved_bytes(status.gpu_reserved_bytes() + footprint.gpu);
   }
   status.set_world_size(world_size);
   for (const auto& [peer, trainer] : trainers) *status.add_trainers() = trainer.status;

@@ -106,7 +106,9 @@ absl::Status Member::Serve() {
   hello.set_index(shard_.index());
   hello.set_address(options_.address);
   hello.set_epoch(data_dir_.epoch());
-  hello.set_limit_bytes(shard_.limit_bytes());
+  hello.set_device(shard_.device()->id().ToString());
+  hello.set_limit_bytes(shard_.limit().host);
+  hello.set_gpu_limit_bytes(shard_.limit().gpu);
   hello.set_snapshot_dir_id(snapshot::ReadDirectoryId(snapshot_dir).value_or(""));
   Connection connection(*coordinator);
   connection.Send(first);

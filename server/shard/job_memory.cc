@@ -10,17 +10,22 @@
 namespace paramd::server {
 
 absl::StatusOr<JobMemory> JobMemory::Allocate(Device& device, v1::JobSpec spec,
-                                              const Placement& placement, std::uint32_t shard) {
+                                              const Placement& placement, std::uint32_t shard,
+                                              const Tiers& tiers) {
   JobMemory memory;
   memory.spec_ = std::move(spec);
   memory.shard_ = shard;
   std::ranges::copy_if(placement.pieces(), std::back_inserter(memory.pieces_),
                        [&](const Piece& piece) { return piece.shard == shard; });
   const Footprint& footprint = placement.footprint(shard);
-  ASSIGN_OR_RETURN(memory.weights_,
-                   device.AllocateArena(footprint.weight_bytes, /*exportable=*/true));
+  ASSIGN_OR_RETURN(memory.weights_, device.AllocateArena(footprint.weight_bytes, tiers.weights,
+                                                         /*exportable=*/true));
   ASSIGN_OR_RETURN(memory.state_,
-                   device.AllocateArena(footprint.state_bytes, /*exportable=*/false));
+                   device.AllocateArena(footprint.state_bytes, tiers.state, /*exportable=*/false));
+  std::vector<kernels::NormSegment> sizes;
+  sizes.reserve(memory.pieces_.size());
+  for (const Piece& piece : memory.pieces_) sizes.push_back({nullptr, piece.count});
+  ASSIGN_OR_RETURN(memory.workspace_, device.Allocate(device.SumSquaresWorkspaceBytes(sizes)));
   memory.owner_ = std::make_shared<std::pair<Owner, Owner>>(memory.weights_.memory.owner,
                                                             memory.state_.memory.owner);
   return memory;

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/device.h"
 #include "core/placement.h"
+#include "core/tiers.h"
 #include "paramd/v1/shard.pb.h"
 
 namespace paramd::server {
@@ -23,7 +24,8 @@ struct Extent {
 class JobMemory {
  public:
   static absl::StatusOr<JobMemory> Allocate(Device& device, v1::JobSpec spec,
-                                            const Placement& placement, std::uint32_t shard);
+                                            const Placement& placement, std::uint32_t shard,
+                                            const Tiers& tiers);
 
   const v1::JobSpec& spec() const { return spec_; }
   const Arena& weights() const { return weights_; }
@@ -46,6 +48,9 @@ class JobMemory {
   bool HasSeparateMaster(std::size_t piece) const;
   kernels::ConvertSegment CastMasterToWeight(const Extent& extent) const;
 
+  // Enough for the sum of squares of all the gradients.
+  View workspace() const { return workspace_.view; }
+
   // Keeps both arenas alive.
   Owner owner() const { return owner_; }
 
@@ -59,6 +64,7 @@ class JobMemory {
   std::vector<Piece> pieces_;
   Arena weights_;
   Arena state_;
+  Buffer workspace_;
   Owner owner_;
 };
 

@@ -43,7 +43,7 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckJob(request.stamp()));
   if (version > stamp_.version() || (version == stamp_.version() && writable_)) return Early();
-  transport::Readable readable{.owner = memory_.owner(), .settled = settled_};
+  transport::Readable readable{.settled = settled_};
   for (const v1::Range& range : request.ranges()) {
     ASSIGN_OR_RETURN(const Extent extent, memory_.Locate(range, part));
     const PieceVersion& piece = versions_[extent.piece];
@@ -51,7 +51,7 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
       return Aborted(Quoted(memory_.TensorAt(extent.piece).name()), " has changed since version ",
                      version);
     }
-    readable.ranges.push_back(memory_.Array(extent, part));
+    readable.ranges.push_back({memory_.Array(extent, part), memory_.owner()});
     readable.ready.push_back(piece.updated);
   }
   return readable;
@@ -183,12 +183,11 @@ absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
     const Extent whole = memory_.Whole(piece);
     segments.push_back({memory_.Gradient(whole).KernelArgument<float>(), whole.count});
   }
-  ASSIGN_OR_RETURN(const Buffer workspace,
-                   device_->Allocate(device_->SumSquaresWorkspaceBytes(segments)));
+  const View workspace = memory_.workspace().Slice(0, device_->SumSquaresWorkspaceBytes(segments));
   double sum_squares = 0;
-  stream_->SumSquares(std::move(segments), workspace.view,
-                      View::OfHost(std::span(&sum_squares, 1)));
-  stream_->Record().Wait();
+  stream_->SumSquares(std::move(segments), workspace);
+  stream_->Copy(View::OfHost(std::span(&sum_squares, 1)), workspace.Slice(0, sizeof(double)));
+  RETURN_IF_ERROR(stream_->Record().Wait());
   return sum_squares;
 }
 
@@ -212,8 +211,7 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
     settled_ = done;
     MoveFence(next, /*writable=*/false);
   }
-  done.Wait();
-  return absl::OkStatus();
+  return done.Wait();
 }
 
 void JobShard::Close() {
@@ -222,12 +220,9 @@ void JobShard::Close() {
   fence_moved_.NotifyAll();
 }
 
-const JobMemory& JobShard::Quiesce() {
-  stream_->Record().Wait();
-  return memory_;
-}
+absl::Status JobShard::Quiesce() { return stream_->Record().Wait(); }
 
-void JobShard::RefreshWeights() {
+absl::Status JobShard::RefreshWeights() {
   std::vector<kernels::ConvertSegment> segments;
   for (std::size_t piece = 0; piece < memory_.pieces().size(); ++piece) {
     if (memory_.HasSeparateMaster(piece)) {
@@ -235,7 +230,7 @@ void JobShard::RefreshWeights() {
     }
   }
   stream_->Convert(std::move(segments));
-  stream_->Record().Wait();
+  return Quiesce();
 }
 
 }  // namespace paramd::server

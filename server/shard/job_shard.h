@@ -37,10 +37,12 @@ class JobShard final : public transport::HostedJob {
   // Refuses all requests from now on, waiting ones too.
   void Close();
 
-  // For snapshots: the memory, once no queued work touches it.
-  const JobMemory& Quiesce();
-  // Brings the 16-bit weights in line with masters that were changed through Quiesce.
-  void RefreshWeights();
+  // For snapshots, which may use the memory once Quiesce has finished the queued work.
+  absl::Status Quiesce();
+  const JobMemory& memory() const { return memory_; }
+  Device& device() const { return *device_; }
+  // Brings the 16-bit weights in line with masters that were changed meanwhile.
+  absl::Status RefreshWeights();
 
  private:
   struct PieceVersion {

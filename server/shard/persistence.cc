@@ -29,13 +29,15 @@ void ListArrays(const JobMemory& memory, bool trainable, bool with_moments,
 
 absl::Status Save(JobShard& job, const std::filesystem::path& root, const v1::Command::Save& save,
                   google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files) {
-  const JobMemory& memory = job.Quiesce();
+  RETURN_IF_ERROR(job.Quiesce());
+  const JobMemory& memory = job.memory();
   for (const bool trainable : {true, false}) {
     std::vector<snapshot::PieceMemory> arrays;
     if (trainable || save.frozen()) ListArrays(memory, trainable, /*with_moments=*/true, arrays);
     if (arrays.empty()) continue;
     const auto content = trainable ? v1::SnapshotFile::TRAINABLE : v1::SnapshotFile::FROZEN;
-    ASSIGN_OR_RETURN(*files.Add(), snapshot::SavePieces(root, save.job(), content, arrays));
+    ASSIGN_OR_RETURN(*files.Add(), snapshot::SavePieces(root, save.job(), content, arrays,
+                                                        Stager(&job.device())));
   }
   return absl::OkStatus();
 }
@@ -49,14 +51,15 @@ absl::Status VerifyShare(const std::filesystem::path& root, const v1::Command::V
 }
 
 absl::Status Load(JobShard& job, const std::filesystem::path& root, const v1::Command::Load& load) {
-  const JobMemory& memory = job.Quiesce();
+  RETURN_IF_ERROR(job.Quiesce());
+  const JobMemory& memory = job.memory();
   std::vector<snapshot::PieceMemory> arrays;
   for (const bool trainable : {true, false}) {
     ListArrays(memory, trainable, !load.weights_only(), arrays);
   }
-  RETURN_IF_ERROR(snapshot::LoadPieces(root, load.job(), load.files(), arrays));
-  job.RefreshWeights();
-  return absl::OkStatus();
+  RETURN_IF_ERROR(
+      snapshot::LoadPieces(root, load.job(), load.files(), arrays, Stager(&job.device())));
+  return job.RefreshWeights();
 }
 
 }  // namespace paramd::server

@@ -1,7 +1,6 @@
 #include "server/shard/shard.h"
 
 #include "core/status.h"
-#include "core/text.h"
 #include "server/shard/persistence.h"
 
 namespace paramd::server {
@@ -32,7 +31,7 @@ v1::ShardMessage::Answer Shard::Execute(const v1::Command& command,
 absl::Status Shard::Run(const v1::Command& command, const std::filesystem::path& snapshot_dir,
                         v1::ShardMessage::Answer& answer) {
   const v1::Stamp& stamp = command.stamp();
-  if (command.has_allocate()) return Allocate(stamp, command.allocate());
+  if (command.has_allocate()) return Allocate(stamp, command.allocate(), answer);
   if (command.has_verify()) return VerifyShare(snapshot_dir, command.verify(), index_);
   if (command.has_drop()) {
     Drop(stamp.job_id());
@@ -59,32 +58,38 @@ absl::Status Shard::Run(const v1::Command& command, const std::filesystem::path&
   }
 }
 
-absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate) {
+absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate,
+                             v1::ShardMessage::Answer& answer) {
   const Placement placement(allocate.spec(), allocate.shard_count());
-  RETURN_IF_ERROR(Reserve(stamp.job_id(), placement.footprint(index_).total()));
+  ASSIGN_OR_RETURN(const Tiers tiers,
+                   Reserve(stamp.job_id(), allocate.spec(), placement.footprint(index_)));
   absl::StatusOr<JobMemory> memory =
-      JobMemory::Allocate(*device_, allocate.spec(), placement, index_);
+      JobMemory::Allocate(*device_, allocate.spec(), placement, index_, tiers);
   const MutexLock lock(mutex_);
   if (!memory.ok()) {
     jobs_.erase(stamp.job_id());
-    return memory.status();
+    if (tiers.bytes.gpu == 0 || !absl::IsResourceExhausted(memory.status())) return memory.status();
+    return ResourceExhausted(memory.status().message(),
+                             "; if others use this GPU too, lower --gpu-memory-limit, so that "
+                             "what does not fit is offloaded");
   }
   jobs_[stamp.job_id()].job = std::make_shared<JobShard>(device_, *std::move(memory), stamp);
+  answer.set_gpu_bytes(tiers.bytes.gpu);
+  answer.set_host_bytes(tiers.bytes.host);
   return absl::OkStatus();
 }
 
-absl::Status Shard::Reserve(std::uint64_t job_id, std::uint64_t bytes) {
+absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::JobSpec& spec,
+                                     const Footprint& footprint) {
   const MutexLock lock(mutex_);
-  std::uint64_t reserved = 0;
-  for (const auto& [id, entry] : jobs_) reserved += entry.reserved_bytes;
-  if (bytes > limit_bytes_ - reserved) {
-    return ResourceExhausted("the job needs ", FormatBytes(bytes), " here, but only ",
-                             FormatBytes(limit_bytes_ - reserved), " of the ",
-                             FormatBytes(limit_bytes_),
-                             " limit is free; add shards, delete a job or raise --memory-limit");
+  TierBytes reserved;
+  for (const auto& [id, entry] : jobs_) {
+    reserved.gpu += entry.reserved.gpu;
+    reserved.host += entry.reserved.host;
   }
-  jobs_[job_id].reserved_bytes = bytes;
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(spec, footprint, limit_, reserved));
+  jobs_[job_id].reserved = tiers.bytes;
+  return tiers;
 }
 
 void Shard::Drop(std::uint64_t job_id) {

@@ -25,7 +25,7 @@ absl::StatusOr<v1::SnapshotFile> SaveBuffers(const JobPaths& paths, const ModelB
     entries.push_back({.tensor = {.name = key.ToString(),
                                   .dtype = buffer.dtype(),
                                   .shape = {buffer.shape().begin(), buffer.shape().end()}},
-                       .bytes = std::as_bytes(std::span(buffer.data()))});
+                       .memory = View::OfHost(std::span(buffer.data()))});
   }
   return WritePoolFile(paths, v1::SnapshotFile::BUFFERS, std::move(entries));
 }

@@ -37,7 +37,6 @@ absl::Status ValidatePiece(const PieceMemory& piece) {
   if (KindOf(piece.part) == nullptr) {
     return InvalidArgument("snapshots hold only the master and moments of ", Quoted(piece.tensor));
   }
-  if (!piece.memory.on_host()) return InvalidArgument(Describe(piece), " is not in host memory");
   if (SizeOf(piece.dtype) == 0 || piece.memory.size() % SizeOf(piece.dtype) != 0) {
     return InvalidArgument(Describe(piece), " is not whole elements of ", DTypeName(piece.dtype));
   }
@@ -61,7 +60,7 @@ using Extents = absl::flat_hash_map<std::pair<std::string, std::string>, std::ve
 
 struct Copy {
   std::uint64_t file_offset;
-  std::span<std::byte> into;
+  View into;
 };
 
 // For each file, what to read from it.
@@ -123,7 +122,7 @@ absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& exte
     const std::uint64_t count = std::min(end, extent->end) - next;
     plan[static_cast<std::size_t>(extent->file)].push_back(
         {.file_offset = extent->file_offset + ((next - extent->begin) * width),
-         .into = piece.memory.Slice((next - piece.offset) * width, count * width).HostBytes()});
+         .into = piece.memory.Slice((next - piece.offset) * width, count * width)});
     next += count;
   }
   return absl::OkStatus();
@@ -140,11 +139,15 @@ absl::StatusOr<Plan> PlanLoad(const JobPaths& paths, const Files& files,
 }
 
 absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
-                        std::vector<Copy> copies) {
+                        std::vector<Copy> copies, Stager& stager) {
   if (copies.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, stored));
   std::ranges::sort(copies, {}, &Copy::file_offset);
-  for (const Copy& copy : copies) RETURN_IF_ERROR(file.ReadAt(copy.file_offset, copy.into));
+  for (const Copy& copy : copies) {
+    RETURN_IF_ERROR(stager.Write(copy.into, [&](std::uint64_t offset, std::span<std::byte> part) {
+      return file.ReadAt(copy.file_offset + offset, part);
+    }));
+  }
   return absl::OkStatus();
 }
 
@@ -153,7 +156,7 @@ absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
-                                            std::span<const PieceMemory> pieces) {
+                                            std::span<const PieceMemory> pieces, Stager stager) {
   if (content != v1::SnapshotFile::TRAINABLE && content != v1::SnapshotFile::FROZEN) {
     return InvalidArgument("a shard's file holds trainable or frozen pieces");
   }
@@ -166,9 +169,9 @@ absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
     entries.push_back({.tensor = {.name = key.ToString(),
                                   .dtype = piece.dtype,
                                   .shape = {static_cast<std::int64_t>(CountOf(piece))}},
-                       .bytes = piece.memory.HostBytes()});
+                       .memory = piece.memory});
   }
-  return WritePoolFile(paths, content, std::move(entries));
+  return WritePoolFile(paths, content, std::move(entries), std::move(stager));
 }
 
 absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
@@ -178,7 +181,7 @@ absl::Status VerifyFile(const std::filesystem::path& root, const std::string& jo
 }
 
 absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
-                        const Files& files, std::span<const PieceMemory> pieces) {
+                        const Files& files, std::span<const PieceMemory> pieces, Stager stager) {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   for (const PieceMemory& piece : pieces) RETURN_IF_ERROR(ValidatePiece(piece));
   absl::StatusOr<Plan> plan = PlanLoad(paths, files, pieces);
@@ -186,7 +189,7 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
   if (!plan.ok()) return FailedPrecondition(plan.status().message());
   for (int i = 0; i < files.size(); ++i) {
     const absl::Status status =
-        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]));
+        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]), stager);
     if (!status.ok()) return DataLoss(status.message());
   }
   return absl::OkStatus();

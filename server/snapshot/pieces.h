@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "core/view.h"
+#include "core/stager.h"
 #include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
@@ -26,7 +26,8 @@ struct PieceMemory {
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
-                                            std::span<const PieceMemory> pieces);
+                                            std::span<const PieceMemory> pieces,
+                                            Stager stager = Stager());
 
 // Reads the whole file, and checks its size and checksum. Errors name the file.
 absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
@@ -36,6 +37,6 @@ absl::Status VerifyFile(const std::filesystem::path& root, const std::string& jo
 // every piece, in its dtype. Only DATA_LOSS means that some pieces may have been overwritten.
 absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
                         const google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files,
-                        std::span<const PieceMemory> pieces);
+                        std::span<const PieceMemory> pieces, Stager stager = Stager());
 
 }  // namespace paramd::snapshot

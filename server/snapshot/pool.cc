@@ -25,7 +25,7 @@ std::string EntryKey::ToString() const { return absl::StrCat(kind, "/", number, 
 
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
-                                               std::vector<PoolEntry> entries) {
+                                               std::vector<PoolEntry> entries, Stager stager) {
   std::ranges::stable_sort(entries, std::greater(),
                            [](const PoolEntry& entry) { return SizeOf(entry.tensor.dtype); });
   std::vector<safetensors::Tensor> tensors;
@@ -39,7 +39,10 @@ absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
   RETURN_IF_ERROR(CreateDirectories(paths.pool()));
   ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
                    safetensors::Create(path, tensors, {{"format", "pt"}}));
-  for (const PoolEntry& entry : entries) RETURN_IF_ERROR(writer->Append(entry.bytes));
+  const auto append = [&](std::uint64_t, std::span<std::byte> part) {
+    return writer->Append(part);
+  };
+  for (const PoolEntry& entry : entries) RETURN_IF_ERROR(stager.Read(entry.memory, append));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
   file.set_bytes(digest.bytes);
   file.set_checksum(digest.checksum);

@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/file.h"
 #include "core/safetensors.h"
+#include "core/stager.h"
 #include "paramd/v1/snapshot.pb.h"
 #include "server/snapshot/layout.h"
 
@@ -28,13 +28,14 @@ struct EntryKey {
 
 struct PoolEntry {
   safetensors::Tensor tensor;
-  std::span<const std::byte> bytes;
+  View memory;
 };
 
 // Durable on return; on failure no file is left.
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
-                                               std::vector<PoolEntry> entries);
+                                               std::vector<PoolEntry> entries,
+                                               Stager stager = Stager());
 
 // A file that is missing, or has another size than `file` says, is DATA_LOSS.
 absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);

@@ -1,5 +1,4 @@
-#include "core/mapping.h"
-#include "core/status.h"
+#include "transport/grpc/payloads.h"
 #include "transport/port.h"
 
 namespace paramd::transport {
@@ -7,25 +6,31 @@ namespace {
 
 class GrpcPort final : public Port {
  public:
-  absl::StatusOr<View> Receive(Frame& frame, std::size_t bytes) override {
-    if (frame.payload.size() != bytes) {
-      return InvalidArgument("the payload has ", frame.payload.size(),
+  explicit GrpcPort(std::shared_ptr<Device> device) : payloads_(std::move(device)) {}
+
+  std::size_t frame_bytes() const override { return kMaxPayloadBytes; }
+
+  absl::StatusOr<Buffer> Receive(Frame& request, std::size_t bytes) override {
+    if (request.payload.size() != bytes) {
+      return InvalidArgument("the payload has ", request.payload.size(),
                              " bytes, but its ranges need ", bytes);
     }
-    if (!staging_.owner) {
-      ASSIGN_OR_RETURN(staging_, MapPrivate(kMaxPayloadBytes));
-    }
-    const View staged = staging_.view.Slice(0, bytes);
-    frame.payload.Take(staged.HostBytes());
-    return staged;
+    return payloads_.Stage(request.payload);
+  }
+
+  absl::Status Deliver(const Frame& /*request*/, std::span<const Buffer> parts,
+                       Frame& reply) override {
+    return payloads_.Fill(reply.payload, parts);
   }
 
  private:
-  Buffer staging_;  // Slices arrive in any sizes, and may split an element.
+  Payloads payloads_;
 };
 
 }  // namespace
 
-std::unique_ptr<Port> OpenGrpcPort() { return std::make_unique<GrpcPort>(); }
+OpenedPort OpenGrpcPort(std::shared_ptr<Device> device) {
+  return std::make_shared<GrpcPort>(std::move(device));
+}
 
 }  // namespace paramd::transport

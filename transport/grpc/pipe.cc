@@ -40,7 +40,18 @@ void Pipe::Submit(Exchange exchange) {
     }
     failure = failure_;
   }
-  exchange.done(failure);
+  exchange.done(failure, 0);
+}
+
+Completion Pipe::Ask(v1::FrameHeader header, std::shared_ptr<v1::FrameHeader::Result> result) {
+  Completion completion(1);
+  Submit(
+      {[header = std::move(header)](std::uint32_t) { return Frame{header}; },
+       [completion, result = std::move(result)](const absl::StatusOr<Frame>& reply, std::uint32_t) {
+         if (reply.ok() && result) *result = reply->header.result();
+         completion.Finish(reply.status());
+       }});
+  return completion;
 }
 
 void Pipe::WriteNext() {
@@ -48,8 +59,11 @@ void Pipe::WriteNext() {
   can_write_ = false;
   Exchange& next = in_flight_.emplace_back(std::move(queued_.front()));
   queued_.pop_front();
-  const auto slot = static_cast<std::uint32_t>(sent_++ % window_);
-  call_->Write(Encode(std::exchange(next.request, nullptr)(slot)), &written_tag);
+  const auto turn = static_cast<std::uint32_t>(sent_++ % window_);
+  const absl::StatusOr<Frame> frame = std::exchange(next.request, nullptr)(turn);
+  if (frame.ok()) return call_->Write(Encode(*frame), &written_tag);
+  failure_ = frame.status();
+  context_.TryCancel();
 }
 
 void Pipe::Run() {
@@ -77,33 +91,37 @@ void Pipe::Run() {
 }
 
 bool Pipe::Deliver() {
-  Exchange exchange;
+  decltype(Exchange::done) done;
+  std::uint32_t turn = 0;
   {
     const MutexLock lock(mutex_);
     if (in_flight_.empty()) return false;
-    exchange = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    WriteNext();
+    done = std::move(in_flight_.front().done);
+    turn = static_cast<std::uint32_t>((sent_ - in_flight_.size()) % window_);
   }
   absl::StatusOr<Frame> frame = Decode(incoming_);
   incoming_.Clear();
   if (frame.ok() && frame->header.result().has_error()) {
     frame = FromProto(frame->header.result().error());
   }
-  exchange.done(std::move(frame));
+  done(std::move(frame), turn);
+  const MutexLock lock(mutex_);
+  in_flight_.pop_front();
   return true;
 }
 
 void Pipe::Fail(const absl::Status& status) {
   std::deque<Exchange> failed;
+  absl::Status failure;
   {
     const MutexLock lock(mutex_);
-    failure_ = status;
+    failure_.Update(status);
+    failure = failure_;
     failed.swap(in_flight_);
     std::ranges::move(queued_, std::back_inserter(failed));
     queued_.clear();
   }
-  for (const Exchange& exchange : failed) exchange.done(status);
+  for (const Exchange& exchange : failed) exchange.done(failure, 0);
 }
 
 }  // namespace paramd::transport

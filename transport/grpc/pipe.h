@@ -9,17 +9,18 @@
 
 #include "core/mutex.h"
 #include "grpcpp/generic/generic_stub.h"
+#include "transport/completion.h"
 #include "transport/grpc/frame.h"
 
 namespace paramd::transport {
 
 // One request, and what to do with its result.
 struct Exchange {
-  // Builds the frame when its turn comes. No other exchange in flight has the same `slot`, which
-  // is below the pipe's window.
-  std::function<Frame(std::uint32_t slot)> request;
+  // Builds the frame when its turn comes. `turn` is below the pipe's window, and no other exchange
+  // has it until `done` returns. An error breaks the pipe.
+  std::function<absl::StatusOr<Frame>(std::uint32_t turn)> request;
   // Called once, on any thread, with the shard's frame or the error.
-  std::function<void(absl::StatusOr<Frame>)> done;
+  std::function<void(absl::StatusOr<Frame>, std::uint32_t turn)> done;
 };
 
 // The trainer's end of one Exchange stream, with at most `window` requests in flight. Thread-safe.
@@ -32,6 +33,9 @@ class Pipe {
   ~Pipe();
 
   void Submit(Exchange exchange);
+
+  // Sends a frame without a payload. `result`, if given, is filled in before the completion.
+  Completion Ask(v1::FrameHeader header, std::shared_ptr<v1::FrameHeader::Result> result = nullptr);
 
  private:
   void Run();

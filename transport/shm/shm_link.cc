@@ -2,60 +2,50 @@
 
 #include <sys/stat.h>
 
-#include <algorithm>
-
 #include "core/mapping.h"
 #include "core/status.h"
+#include "transport/grpc/grpc_link.h"
 #include "transport/shm/handover.h"
 
 namespace paramd::transport {
 namespace {
 
-absl::StatusOr<Buffer> MapWeights(const UniqueFd& fd) {
+absl::StatusOr<Buffer> MapWhole(const UniqueFd& fd, Access access, Device& device) {
   struct stat file{};
   if (fstat(fd.get(), &file) != 0) return ErrnoError("cannot inspect the shard's memory");
   const FileRange whole{fd.get(), 0, static_cast<std::size_t>(file.st_size)};
-  return MapShared({&whole, 1}, Access::kReadOnly);
+  ASSIGN_OR_RETURN(const Buffer memory, MapShared({&whole, 1}, access));
+  // Some GPUs cannot pin a read-only mapping. The driver then stages the copies itself.
+  return device.Pin(memory, access).value_or(memory);
 }
 
-GrpcLink::Packer CopyIntoRing(Buffer ring) {
-  return
-      [ring = std::move(ring)](const std::vector<Buffer>& parts, std::uint32_t slot, Frame& frame) {
-        auto next = ring.view.Slice(slot * kMaxPayloadBytes, kMaxPayloadBytes).HostBytes().begin();
-        for (const Buffer& part : parts) next = std::ranges::copy(part.view.HostBytes(), next).out;
-        frame.header.set_ring_slot(slot);
-      };
-}
-
-v1::Route ShmRoute() {
-  v1::Route route;
-  route.set_transport("shm");
-  return route;
-}
-
-class ShmLink final : public GrpcLink {
+class ShmLink final : public FramedLink {
  public:
-  ShmLink(Pipes pipes, UniqueFd weights_fd, Buffer weights, Buffer ring)
-      : GrpcLink(std::move(pipes), ShmRoute(), CopyIntoRing(std::move(ring))),
+  ShmLink(Device& device, Lane up, Lane down, UniqueFd weights_fd, Buffer weights)
+      : FramedLink(Kind::kShm, device, std::move(up), std::move(down)),
         weights_fd_(std::move(weights_fd)),
-        weights_{std::move(weights), weights_fd_.get()} {}
+        weights_{std::move(weights), weights_fd_.get()},
+        stream_(device.NewStream()) {}
 
   Completion Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
                     const Event& ready) override {
-    if (part != v1::WEIGHT) return GrpcLink::Gather(stamp, part, std::move(into), ready);
+    if (part != v1::WEIGHT) return FramedLink::Gather(stamp, part, std::move(into), ready);
     std::vector<const Piece*> pieces;
     pieces.reserve(into.size());
     for (const Transfer& transfer : into) pieces.push_back(transfer.piece);
-    return ConfirmThen(
-        stamp, pieces,
-        [arena = weights_.memory, ready,
-         transfers = std::make_shared<std::vector<Transfer>>(std::move(into))](std::size_t i) {
-          const Transfer& transfer = (*transfers)[i];
-          const View from =
-              arena.view.Slice(transfer.piece->weight_at, transfer.memory.view.size());
-          ready.Wait();
-          std::ranges::copy(from.HostBytes(), transfer.memory.view.HostBytes().begin());
-        });
+    // Nothing of `this`: the callback may still run while the base class is destroyed.
+    return ConfirmThen(stamp, pieces,
+                       [arena = weights_.memory, stream = stream_, ready,
+                        transfers = std::make_shared<std::vector<Transfer>>(std::move(into))](
+                           std::size_t begin, std::size_t end) {
+                         stream->WaitFor(ready);
+                         for (std::size_t i = begin; i < end; ++i) {
+                           const auto& [piece, dtype, memory] = (*transfers)[i];
+                           stream->Copy(memory.view,
+                                        arena.view.Slice(piece->weight_at, memory.view.size()));
+                         }
+                         return stream->Record().Wait();
+                       });
   }
 
   const MappedWeights* mapped_weights() const override { return &weights_; }
@@ -63,24 +53,29 @@ class ShmLink final : public GrpcLink {
  private:
   UniqueFd weights_fd_;
   MappedWeights weights_;
+  std::shared_ptr<Stream> stream_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectShm(Pipes& pipes, const v1::Stamp& stamp,
-                                                 const Await& await) {
-  ASSIGN_OR_RETURN(const v1::FrameHeader::Result offer, Open(*pipes.up, stamp, "shm", await));
+absl::StatusOr<std::unique_ptr<Link>> ConnectShm(const Dialer& dialer) {
+  Device& device = *dialer.device();
+  ASSIGN_OR_RETURN(Dialer::Opened opened, dialer.Open(Kind::kShm, kShmRing.up_slots));
   ASSIGN_OR_RETURN(const UniqueFd connection,
-                   ConnectToOffer(offer.shm_socket(), offer.shm_token()));
-  v1::FrameHeader accept;
-  accept.mutable_accept_shm();
-  RETURN_IF_ERROR(Call(*pipes.up, accept, await).status());
+                   ConnectToOffer(opened.offer.shm_socket(), opened.offer.shm_token()));
+  RETURN_IF_ERROR(dialer.Await(Accept(*opened.pipe)));
   ASSIGN_OR_RETURN(auto fds, ReceiveDescriptors(connection));
-  ASSIGN_OR_RETURN(Buffer weights, MapWeights(fds[0]));
-  const FileRange whole_ring{fds[1].get(), 0, kRingBytes};
-  ASSIGN_OR_RETURN(Buffer ring, MapShared({&whole_ring, 1}, Access::kReadWrite));
-  return std::make_unique<ShmLink>(std::move(pipes), std::move(fds[0]), std::move(weights),
-                                   std::move(ring));
+  ASSIGN_OR_RETURN(Buffer weights, MapWhole(fds[0], Access::kReadOnly, device));
+  ASSIGN_OR_RETURN(Buffer ring, MapWhole(fds[1], Access::kReadWrite, device));
+  if (ring.view.size() != kShmRing.bytes()) {
+    return FailedPrecondition("the shard's ring has another size; is it of another version?");
+  }
+  Lane up{std::make_unique<RingCarrier>(Ring{kShmRing, std::move(ring)}, Direction::kUp, device),
+          std::move(opened.pipe)};
+  // Masters and moments are not mapped.
+  ASSIGN_OR_RETURN(Lane down, OpenGrpcLane(dialer, Direction::kDown));
+  return std::make_unique<ShmLink>(device, std::move(up), std::move(down), std::move(fds[0]),
+                                   std::move(weights));
 }
 
 }  // namespace paramd::transport

@@ -1,17 +1,18 @@
 // The "shm" transport, for a trainer on the shard's host. Weights are mapped read-only; gradients
-// go through a ring of this trainer's own, from which the shard adds them.
+// go through a ring of this trainer's own, from which the shard adds them. A side that has a GPU
+// pins both.
 #pragma once
 
 #include <memory>
 
-#include "transport/grpc/grpc_link.h"
+#include "transport/grpc/dialer.h"
+#include "transport/ring.h"
 
 namespace paramd::transport {
 
-inline constexpr std::size_t kRingBytes = kUploadWindow * kMaxPayloadBytes;
+// Small enough to stay in the processor's cache.
+inline constexpr RingShape kShmRing{.slot_bytes = 2 * kMiB, .up_slots = 4, .down_slots = 0};
 
-// Takes `pipes` only if it succeeds. Otherwise they need opening for "grpc" again.
-absl::StatusOr<std::unique_ptr<Link>> ConnectShm(Pipes& pipes, const v1::Stamp& stamp,
-                                                 const Await& await);
+absl::StatusOr<std::unique_ptr<Link>> ConnectShm(const Dialer& dialer);
 
 }  // namespace paramd::transport

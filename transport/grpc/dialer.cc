@@ -1,0 +1,36 @@
+#include "transport/grpc/dialer.h"
+
+namespace paramd::transport {
+
+absl::StatusOr<Dialer::Opened> Dialer::Open(Kind kind, std::uint32_t window) const {
+  v1::FrameHeader::Open request;
+  request.set_transport(NameOf(kind));
+  return Open(request, window);
+}
+
+absl::StatusOr<std::unique_ptr<Pipe>> Dialer::Join(const v1::FrameHeader::Result& offer,
+                                                   std::uint32_t window) const {
+  v1::FrameHeader::Open request;
+  request.set_join(offer.join_token());
+  ASSIGN_OR_RETURN(Opened opened, Open(request, window));
+  return std::move(opened.pipe);
+}
+
+absl::StatusOr<Dialer::Opened> Dialer::Open(const v1::FrameHeader::Open& request,
+                                            std::uint32_t window) const {
+  auto pipe = std::make_unique<Pipe>(channel_, peer_, window);
+  v1::FrameHeader header;
+  *header.mutable_stamp() = caller_.stamp;
+  *header.mutable_open() = request;
+  const auto result = std::make_shared<v1::FrameHeader::Result>();
+  RETURN_IF_ERROR(Await(pipe->Ask(std::move(header), result)));
+  return Opened{std::move(pipe), *result};
+}
+
+Completion Accept(Pipe& pipe) {
+  v1::FrameHeader header;
+  header.mutable_accept();
+  return pipe.Ask(std::move(header));
+}
+
+}  // namespace paramd::transport

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "core/device.h"
+#include "transport/nccl/library.h"
+#include "transport/ring.h"
+
+namespace paramd::transport::nccl {
+
+enum class Side : std::uint8_t { kShard, kTrainer };  // Their ranks.
+
+// One side of an NCCL communicator between a shard and a trainer, which moves slots of `ring`.
+//
+// NCCL would wait for a dead peer for ever, so it is used without blocking and polled. Any failure
+// aborts the communicator, and is the answer to all later calls. Calls come one at a time.
+class Communicator {
+ public:
+  // Asked while a call waits. An error ends the call.
+  using Watch = std::function<absl::Status()>;
+
+  static absl::StatusOr<std::string> NewId();
+
+  // Returns once the other side has joined too.
+  static absl::StatusOr<std::unique_ptr<Communicator>> Join(const std::string& id, Side side,
+                                                            Ring ring, Device& gpu,
+                                                            const Watch& watch);
+
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  // Returns once this side's part of the move is done. Both sides make the same calls.
+  absl::Status Move(const v1::FrameHeader& request, const Watch& watch);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Communicator(const Library& library, Side side, Ring ring, Device& gpu,
+               std::chrono::duration<double> patience);
+
+  // Polls until NCCL has nothing in progress and `done` is reached.
+  absl::Status Await(const Event& done, Clock::time_point start, const Watch& watch) const;
+  absl::Status AbortIfFailed(absl::Status status);
+
+  const Library& library_;
+  const Side side_;
+  const Ring ring_;
+  const std::shared_ptr<Stream> stream_;
+  const std::chrono::duration<double> patience_;
+  Comm* comm_ = nullptr;
+  absl::Status failure_;
+};
+
+}  // namespace paramd::transport::nccl

@@ -1,0 +1,52 @@
+#include "transport/ring.h"
+
+#include "core/text.h"
+#include "transport/packing.h"
+
+namespace paramd::transport {
+
+absl::StatusOr<View> Ring::CheckedSlot(std::uint32_t slot, std::size_t bytes) const {
+  if (slot < shape.slots() && bytes <= shape.slot_bytes) return Slot(slot, bytes);
+  return InvalidArgument("the ring has ", shape.slots(), " slots of ",
+                         FormatBytes(shape.slot_bytes), ", and none for ", bytes, " bytes in slot ",
+                         slot);
+}
+
+absl::StatusOr<Ring> AllocateGpuRing(Device& gpu) {
+  ASSIGN_OR_RETURN(Arena arena,
+                   gpu.AllocateArena(kGpuRing.bytes(), Tier::kDevice, /*exportable=*/false));
+  return Ring{kGpuRing, std::move(arena.memory)};
+}
+
+std::uint32_t RingCarrier::window() const {
+  return direction_ == Direction::kUp ? ring_.shape.up_slots : ring_.shape.down_slots;
+}
+
+std::uint32_t RingCarrier::RingSlot(std::uint32_t turn) const {
+  return direction_ == Direction::kUp ? turn : ring_.shape.up_slots + turn;
+}
+
+absl::Status RingCarrier::Send(std::span<const Buffer> parts, std::uint32_t turn,
+                               Frame& /*request*/) {
+  return Pack(*stream_, parts, ring_.Slot(RingSlot(turn), TotalBytes(parts)));
+}
+
+absl::Status RingCarrier::Receive(Frame& /*reply*/, std::uint32_t turn,
+                                  std::span<const Buffer> parts) {
+  return Unpack(*stream_, ring_.Slot(RingSlot(turn), TotalBytes(parts)), parts);
+}
+
+absl::StatusOr<Buffer> RingPort::Receive(Frame& request, std::size_t bytes) {
+  if (request.payload.size() > 0) return InvalidArgument("this stream's payloads go in its ring");
+  ASSIGN_OR_RETURN(const View slot, ring_.CheckedSlot(request.header.ring_slot(), bytes));
+  return Buffer{slot, ring_.memory.owner};
+}
+
+absl::Status RingPort::Deliver(const Frame& request, std::span<const Buffer> parts,
+                               Frame& /*reply*/) {
+  ASSIGN_OR_RETURN(const View slot,
+                   ring_.CheckedSlot(request.header.ring_slot(), TotalBytes(parts)));
+  return Pack(*stream_, parts, slot);
+}
+
+}  // namespace paramd::transport
