@@ -117,4 +117,9 @@ absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
                    ": step ", result.step, ", ", FormatBytes(result.bytes), ".\n"));
 }
 
+absl::StatusOr<std::string> ShowPlan(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Plan plan, MakePlan(arguments.directory, arguments.plan_options));
+  return Answer(arguments, ToJson(plan), PlanReport(plan));
+}
+
 }  // namespace paramd::cli

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "cli/plan.h"
 #include "client/export.h"
 
 namespace paramd::cli {
@@ -20,6 +21,7 @@ struct Arguments {
   bool weights_only = false;
   std::string directory;
   client::ExportOptions export_options;
+  PlanOptions plan_options;
 };
 
 // Returns all that goes to standard output: text for people, or one JSON document.
@@ -38,5 +40,7 @@ absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments);
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments);
+
+absl::StatusOr<std::string> ShowPlan(const Arguments& arguments);
 
 }  // namespace paramd::cli

@@ -40,14 +40,30 @@ std::string FormatNorm(const v1::StepOutcome& outcome) {
   return absl::StrFormat("%.4g%s", outcome.grad_norm(), outcome.skipped() ? " (skipped)" : "");
 }
 
+// "1.0 GiB of 8.0 GiB".
+std::string FormatUse(std::uint64_t reserved, std::uint64_t limit) {
+  return limit == 0 ? "" : FormatBytes(reserved) + " of " + FormatBytes(limit);
+}
+
 std::string ShardsTable(const v1::ClusterStatus& cluster) {
-  Table table({{"SHARD"}, {"STATE"}, {"ADDRESS"}, {"RESERVED", kRight}, {"LIMIT", kRight}});
+  Table table({{"SHARD"},
+               {"STATE"},
+               {"ADDRESS"},
+               {"DEVICE"},
+               {"HOST MEMORY", kRight},
+               {"GPU MEMORY", kRight}});
   for (const v1::ShardStatus& shard : cluster.shards()) {
     table.Add({absl::StrCat(shard.index()), shard.up() ? "up" : "down", shard.address(),
-               shard.up() ? FormatBytes(shard.reserved_bytes()) : "",
-               shard.up() ? FormatBytes(shard.limit_bytes()) : ""});
+               shard.device(), FormatUse(shard.reserved_bytes(), shard.limit_bytes()),
+               FormatUse(shard.gpu_reserved_bytes(), shard.gpu_limit_bytes())});
   }
   return table.ToString();
+}
+
+std::string FormatJobMemory(const v1::JobStatus& job) {
+  if (job.gpu_reserved_bytes() == 0) return FormatBytes(job.reserved_bytes());
+  return absl::StrCat(FormatBytes(job.reserved_bytes()), " (",
+                      FormatBytes(job.gpu_reserved_bytes()), " on GPUs)");
 }
 
 // "shm" if all shards are reached alike, else by shard: "shm, grpc".
@@ -112,7 +128,7 @@ std::string JobsReport(const v1::ClusterStatus& cluster) {
   for (const v1::JobStatus& job : cluster.jobs()) {
     table.Add({job.name(), job.phase(), absl::StrCat(job.step()),
                job.has_last() ? FormatNorm(job.last()) : "", FormatCount(job.elements()),
-               FormatCount(job.trainable_elements()), FormatBytes(job.reserved_bytes()),
+               FormatCount(job.trainable_elements()), FormatJobMemory(job),
                absl::StrCat(job.trainers_size()), job.head()});
     if (!job.detail().empty()) {
       absl::StrAppend(&notes, Printable(job.name()), ": ", Printable(job.detail()), "\n");
@@ -148,6 +164,28 @@ std::string SnapshotsReport(const v1::SnapshotList& list) {
                readable ? FormatTime(info.created_unix_ms()) : "", absl::StrJoin(notes, ", ")});
   }
   return table.ToString();
+}
+
+std::string PlanReport(const Plan& plan) {
+  const auto placed = [](std::uint64_t bytes, Tier tier) {
+    return bytes == 0 ? "" : FormatBytes(bytes) + (tier == Tier::kDevice ? " on GPU" : " on host");
+  };
+  Table table({{"SHARD"},
+               {"WEIGHTS", kRight},
+               {"OPTIMIZER STATE", kRight},
+               {"GPU", kRight},
+               {"HOST", kRight}});
+  TierBytes total;
+  for (int index = 0; const auto& [footprint, tiers] : plan.shards) {
+    table.Add({absl::StrCat(index++), placed(footprint.weight_bytes, tiers.weights),
+               placed(footprint.state_bytes, tiers.state), FormatBytes(tiers.bytes.gpu),
+               FormatBytes(tiers.bytes.host)});
+    total.gpu += tiers.bytes.gpu;
+    total.host += tiers.bytes.host;
+  }
+  table.Add({"all", "", "", FormatBytes(total.gpu), FormatBytes(total.host)});
+  return absl::StrCat(FormatCount(plan.elements), " parameters in ", plan.tensors, " tensors, ",
+                      FormatCount(plan.trainable_elements), " trained\n\n", table.ToString());
 }
 
 }  // namespace paramd::cli

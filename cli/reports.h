@@ -1,8 +1,9 @@
-// The coordinator's answers as text for people. Each ends with a newline.
+// Answers as text for people. Each ends with a newline.
 #pragma once
 
 #include <string>
 
+#include "cli/plan.h"
 #include "paramd/v1/admin.pb.h"
 
 namespace paramd::cli {
@@ -11,5 +12,6 @@ std::string StatusReport(const v1::ClusterStatus& cluster);
 std::string JobsReport(const v1::ClusterStatus& cluster);
 std::string HistoryReport(const v1::History& history);
 std::string SnapshotsReport(const v1::SnapshotList& list);
+std::string PlanReport(const Plan& plan);
 
 }  // namespace paramd::cli

@@ -11,8 +11,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "client/forecast.h"
 #include "client/waiter.h"
+#include "core/device.h"
 #include "core/spec.h"
-#include "core/view.h"
 
 namespace paramd::client {
 
@@ -20,6 +20,8 @@ namespace paramd::client {
 struct Copy {
   Buffer memory;
   std::uint64_t version = 0;
+  // The only one that may use it: its allocator, and a refill, order themselves after no other.
+  const Stream* stream = nullptr;
   Pending arrival;
   // It is known that no update tore it.
   std::atomic<bool> whole = false;

@@ -4,7 +4,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/contents.h"
-#include "core/host_device.h"
 #include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -32,11 +31,9 @@ absl::Status Connection::Attach(const JobOptions& options, const v1::JobSpec* wa
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   addresses.at(0) = options.address;  // Known to work, whatever lies between.
   ASSIGN_OR_RETURN(router_, Router::Connect(spec, addresses, session_.view()->stamp(),
-                                            options.transport, session_.waiter()));
-  fetcher_ = std::make_unique<Fetcher>(spec, session_, *router_,
-                                       options.device ? options.device : NewHostDevice(),
-                                       options.cache_bytes);
-  slot_ = std::make_unique<Slot>(session_, *router_, options.rank, options.world_size);
+                                            options.transport, options.device, session_.waiter()));
+  fetcher_ = std::make_unique<Fetcher>(spec, session_, *router_, options);
+  slot_ = std::make_unique<Slot>(session_, *router_, options);
   AnnounceRoutes();
   return absl::OkStatus();
 }
@@ -48,8 +45,7 @@ void Connection::AnnounceRoutes() {
     *message.mutable_routes()->add_routes() = route;
     const std::string& reason = route.fallback_reason();
     if (!reason.empty() && std::exchange(reported, reason) != reason) {
-      session_.waiter().Notice(
-          absl::StrCat("using grpc, not shm, for shard ", shard, ": ", reason));
+      session_.waiter().Notice(absl::StrCat("using grpc for shard ", shard, ": ", reason));
     }
     ++shard;
   }

@@ -22,7 +22,7 @@ bool IsValue(v1::Part part) { return part == v1::WEIGHT || part == v1::MASTER; }
 
 }  // namespace
 
-absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data) {
+absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, DeviceId device) {
   RETURN_IF_ERROR(PartDType(spec, data.tensor, data.part).status());
   const v1::TensorSpec& tensor = TensorOf(spec, data.tensor);
   RETURN_IF_ERROR(CheckConvertible(tensor, data.dtype));
@@ -32,8 +32,9 @@ absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data) {
                            bytes, " bytes of ", DTypeName(data.dtype),
                            ", but the memory given has ", data.memory.view.size());
   }
-  if (!data.memory.view.on_host()) {
-    return InvalidArgument("the memory for ", Quoted(tensor.name()), " is not the host's");
+  if (const View& view = data.memory.view; !view.on_host() && view.device() != device) {
+    return InvalidArgument("the memory for ", Quoted(tensor.name()), " is on ",
+                           view.device().ToString(), ", not on ", device.ToString());
   }
   return absl::OkStatus();
 }

@@ -8,8 +8,9 @@
 
 namespace paramd::client {
 
-// The tensor has that part, and the memory has its size in `data.dtype`.
-absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data);
+// The tensor has that part, and the memory has its size in `data.dtype`, on the host or on
+// `device`.
+absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, DeviceId device = {});
 
 absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents);
 

@@ -1,6 +1,7 @@
 #include "client/fetcher.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "core/dtype.h"
@@ -10,24 +11,24 @@ namespace paramd::client {
 namespace {
 
 constexpr std::size_t kLookaheadTensors = 64;
-constexpr std::size_t kLookaheadBytes = 16 * kMiB;
-// Small tensors are gathered together until they come to this much.
-constexpr std::size_t kBatchBytes = 2 * kMiB;
 
 }  // namespace
 
 Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
-                 std::shared_ptr<Device> device, std::size_t cache_bytes)
+                 const JobOptions& options)
     : spec_(spec),
       session_(session),
       router_(router),
-      device_(std::move(device)),
-      cache_(cache_bytes),
+      device_(options.device->id()),
+      pace_(PaceOn(device_)),
+      allocate_(options.allocate ? options.allocate
+                                 : std::bind_front(&Device::Allocate, options.device)),
+      cache_(options.cache_bytes),
       forecast_(spec) {
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));
   }
-  model_fits_ = std::reduce(bytes_.begin(), bytes_.end()) <= cache_bytes;
+  model_fits_ = std::reduce(bytes_.begin(), bytes_.end()) <= options.cache_bytes;
 }
 
 absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, bool holds_step, Stream* stream) {
@@ -48,11 +49,10 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
   const bool trainable = TensorOf(spec_, tensor).trainable();
   const bool safe_from_updates = holds_step || !trainable;
   const Waiter& waiter = session_.waiter();
-  std::optional<Buffer> mapped = safe_from_updates ? router_.Mapped(tensor) : std::nullopt;
-  if (mapped && mapped->view.device() == device_->id()) {
+  const bool in_place = safe_from_updates && device_.is_host();
+  if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor) : std::nullopt) {
     if (trainable) RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor)));
-    const MutexLock lock(mutex_);
-    ++traffic_.mapped_reads;
+    Count(&Traffic::mapped_reads);
     return *std::move(mapped);
   }
 
@@ -77,23 +77,24 @@ absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Request(const v1::JobView& view, 
   // If all fit, a spent copy stays to be refilled. If not, it would only fill the cache at the end
   // of backward, which is when a trainer needs the most memory.
   if (!model_fits_) cache_.DropSpent(tensor);
-  std::shared_ptr<Copy> copy = FindCurrent(view, tensor);
+  std::shared_ptr<Copy> copy = FindCurrent(view, tensor, stream);
   if (copy) {
-    ++traffic_.cache_hits;
+    Count(&Traffic::cache_hits);
     cache_.Reschedule(tensor, due);
   } else {
-    ++traffic_.cache_misses;
-    Batch alone;
+    Count(&Traffic::cache_misses);
+    Batch alone{stream};
     RETURN_IF_ERROR(Reserve(view, {tensor, due}, /*is_guess=*/false, alone));
-    Gather(view, alone, stream);
+    Gather(view, alone);
     copy = alone.copies.front();
   }
-  Prefetch(view, PlanPrefetch(view, tensor), stream);
+  Prefetch(view, PlanPrefetch(view, tensor, stream), stream);
   return copy;
 }
 
-std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, TensorId tensor) {
-  const std::size_t window = std::min(kLookaheadBytes, cache_.capacity_bytes() / 2);
+std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, TensorId tensor,
+                                                   const Stream* stream) {
+  const std::size_t window = std::min(pace_.lookahead_bytes, cache_.capacity_bytes() / 2);
   std::vector<TensorId> considered;
   std::vector<Wanted> missing;
   std::size_t ahead_bytes = 0;
@@ -105,7 +106,7 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
     ahead_bytes += bytes_[next];
     if (ahead_bytes > window) break;
     considered.push_back(next);
-    if (FindCurrent(view, next)) {
+    if (FindCurrent(view, next, stream)) {
       cache_.Reschedule(next, due);
       if (missing.empty()) ++present_first;
     } else {
@@ -114,22 +115,24 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
     }
   }
   // Let a batch build up, unless that would leave too little requested.
-  if (missing_bytes < kBatchBytes && 2 * present_first > considered.size()) missing.clear();
+  if (missing_bytes < pace_.batch_bytes && 2 * present_first > considered.size()) missing.clear();
   return missing;
 }
 
 void Fetcher::Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream) {
-  Batch batch;
+  Batch batch{stream};
   for (const Wanted& next : wanted) {
     if (!Reserve(view, next, /*is_guess=*/true, batch).ok()) break;
-    if (batch.bytes >= kBatchBytes) Gather(view, std::exchange(batch, {}), stream);
+    if (batch.bytes >= pace_.batch_bytes) Gather(view, std::exchange(batch, {stream}));
   }
-  Gather(view, batch, stream);
+  Gather(view, batch);
 }
 
-std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId tensor) const {
+std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId tensor,
+                                           const Stream* stream) const {
   std::shared_ptr<Copy> copy = cache_.Find(tensor);
-  if (!copy || copy->version >= view.stamp().version()) return copy;
+  if (!copy || copy->stream != stream) return nullptr;
+  if (copy->version >= view.stamp().version()) return copy;
   if (TensorOf(spec_, tensor).trainable() || copy->version < view.revision()) return nullptr;
   // A frozen weight from before the last step. Its batch may have been refused for another's sake.
   const bool arrived = std::ranges::all_of(
@@ -142,27 +145,29 @@ absl::Status Fetcher::Reserve(const v1::JobView& view, Wanted wanted, bool is_gu
   Buffer memory;
   // An outdated copy that nothing else refers to is refilled, which spares faulting pages in.
   if (const std::shared_ptr<Copy> outdated = cache_.Take(tensor);
-      outdated.use_count() == 1 && outdated->memory.owner.use_count() == 1) {
+      outdated.use_count() == 1 && outdated->memory.owner.use_count() == 1 &&
+      outdated->stream == batch.stream) {
     memory = outdated->memory;
   } else {
     const bool fits = cache_.MakeRoom(bytes_[tensor], forecast_.now(),
                                       is_guess ? std::optional(due) : std::nullopt);
     if (is_guess && !fits) return ResourceExhausted("the cache is full");
-    ASSIGN_OR_RETURN(memory, device_->Allocate(bytes_[tensor]));
+    ASSIGN_OR_RETURN(memory, allocate_(bytes_[tensor]));
   }
   batch.into.push_back({tensor, v1::WEIGHT, TensorOf(spec_, tensor).dtype(), memory});
-  batch.copies.push_back(std::make_shared<Copy>(std::move(memory), view.stamp().version()));
+  batch.copies.push_back(
+      std::make_shared<Copy>(std::move(memory), view.stamp().version(), batch.stream));
   batch.bytes += bytes_[tensor];
   cache_.Insert(tensor, batch.copies.back(), due);
   return absl::OkStatus();
 }
 
-void Fetcher::Gather(const v1::JobView& view, const Batch& batch, Stream* stream) {
+void Fetcher::Gather(const v1::JobView& view, const Batch& batch) {
   if (batch.into.empty()) return;
-  ++traffic_.gather_calls;
-  traffic_.gathered_bytes += batch.bytes;
-  const Pending arrival =
-      router_.Gather(view.stamp(), batch.into, stream != nullptr ? stream->Record() : Event());
+  Count(&Traffic::gather_calls);
+  Count(&Traffic::gathered_bytes, batch.bytes);
+  const Pending arrival = router_.Gather(
+      view.stamp(), batch.into, batch.stream != nullptr ? batch.stream->Record() : Event());
   for (const std::shared_ptr<Copy>& copy : batch.copies) copy->arrival = arrival;
 }
 
@@ -171,8 +176,13 @@ void Fetcher::EndStep() {
   forecast_.EndStep();
 }
 
+void Fetcher::Count(std::uint64_t Traffic::* counter, std::uint64_t amount) {
+  const MutexLock lock(traffic_mutex_);
+  traffic_.*counter += amount;
+}
+
 Traffic Fetcher::traffic() const {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(traffic_mutex_);
   return traffic_;
 }
 

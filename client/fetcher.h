@@ -5,6 +5,7 @@
 
 #include "client/cache.h"
 #include "client/forecast.h"
+#include "client/pace.h"
 #include "client/router.h"
 #include "client/session.h"
 #include "core/mutex.h"
@@ -15,13 +16,13 @@ namespace paramd::client {
 // gather that also brings what is likely to be wanted next. Thread-safe.
 class Fetcher {
  public:
-  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, std::shared_ptr<Device> device,
-          std::size_t cache_bytes);
+  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options);
 
   // `holds_step` says that no step can commit before this trainer finishes its slot.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, bool holds_step, Stream* stream);
 
   void EndStep();
+  // Never waits for a fetch, whose allocator may be waiting for the caller.
   Traffic traffic() const;
 
  private:
@@ -32,6 +33,7 @@ class Fetcher {
 
   // Copies that one gather fills.
   struct Batch {
+    Stream* stream = nullptr;
     std::vector<TensorData> into;
     std::vector<std::shared_ptr<Copy>> copies;
     std::size_t bytes = 0;
@@ -43,29 +45,34 @@ class Fetcher {
   // Finds or requests the tensor's copy, and requests those that should follow it.
   absl::StatusOr<std::shared_ptr<Copy>> Request(const v1::JobView& view, TensorId tensor,
                                                 Stream* stream);
-  std::vector<Wanted> PlanPrefetch(const v1::JobView& view, TensorId tensor)
+  std::vector<Wanted> PlanPrefetch(const v1::JobView& view, TensorId tensor, const Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor) const
+  std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor,
+                                    const Stream* stream) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Adds an unfilled copy to the cache and to `batch`. Only a guess fails for want of room.
   absl::Status Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Gather(const v1::JobView& view, const Batch& batch, Stream* stream)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Gather(const v1::JobView& view, const Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Count(std::uint64_t Traffic::* counter, std::uint64_t amount = 1);
 
   const v1::JobSpec& spec_;
   Session& session_;
   Router& router_;
-  const std::shared_ptr<Device> device_;
+  const DeviceId device_;
+  const Pace pace_;
+  const decltype(JobOptions::allocate) allocate_;
   std::vector<std::size_t> bytes_;  // By tensor.
   bool model_fits_ = false;
 
-  mutable Mutex mutex_;
+  Mutex mutex_;
   Cache cache_ ABSL_GUARDED_BY(mutex_);
   Forecast forecast_ ABSL_GUARDED_BY(mutex_);
-  Traffic traffic_ ABSL_GUARDED_BY(mutex_);
+
+  mutable Mutex traffic_mutex_;
+  Traffic traffic_ ABSL_GUARDED_BY(traffic_mutex_);
 };
 
 }  // namespace paramd::client

@@ -4,6 +4,7 @@
 #include "client/contents.h"
 #include "client/fork_guard.h"
 #include "core/dtype.h"
+#include "core/host_device.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -15,7 +16,8 @@ class Job::Impl {
                                                        const v1::JobSpec* wanted) {
     RETURN_IF_ERROR(ValidateName("job", options.name));
     RETURN_IF_ERROR(ValidateRank(options.rank, options.world_size));
-    RETURN_IF_ERROR(transport::ValidateTransport(options.transport));
+    if (!options.device) options.device = NewHostDevice();
+    RETURN_IF_ERROR(transport::ValidateTransport(options.transport, options.device->id()));
     ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options.address, options.patience));
     auto impl = std::make_unique<Impl>();
     const auto connection = std::make_shared<Connection>(std::move(admin), options);
@@ -140,7 +142,7 @@ absl::StatusOr<Buffer> Job::Fetch(TensorId tensor, Stream* stream) {
 absl::Status Job::Scatter(TensorId tensor, v1::DType dtype, Buffer gradient, Stream* stream) {
   RETURN_IF_ERROR(impl_->CheckTrains());
   TensorData data{tensor, v1::WEIGHT, dtype, std::move(gradient)};
-  RETURN_IF_ERROR(ValidateData(spec(), data));
+  RETURN_IF_ERROR(ValidateData(spec(), data, impl_->options.device->id()));
   if (!TensorOf(spec(), tensor).trainable()) {
     return InvalidArgument(Quoted(TensorOf(spec(), tensor).name()),
                            " is frozen, and takes no gradient");
@@ -168,7 +170,7 @@ absl::Status Job::WhileHeld(const std::function<absl::Status()>& body) {
 
 absl::Status Job::Read(const std::vector<TensorData>& into) {
   for (const TensorData& data : into) {
-    RETURN_IF_ERROR(ValidateData(spec(), data));
+    RETURN_IF_ERROR(ValidateData(spec(), data, impl_->options.device->id()));
     const v1::DType kept = PartDType(spec(), data.tensor, data.part).value();
     if (data.dtype != kept) {
       return InvalidArgument("that part of ", Quoted(TensorOf(spec(), data.tensor).name()), " is ",

@@ -33,11 +33,14 @@ struct JobOptions {
   std::uint32_t world_size = 1;
   // Without it, joining a job that has finished steps is an error.
   bool resume = false;
-  std::string transport = "auto";  // Or "grpc" or "shm".
+  std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
   // The most that is kept of fetched weights. Weights read straight from shared memory cost none.
   std::size_t cache_bytes = kGiB;
-  // Allocates fetched weights, always on the thread that calls Fetch. The default is the host.
+  // Where fetched weights are put, and where gradients may be. The default is the host.
   std::shared_ptr<Device> device;
+  // Allocates them instead of the device, on the thread that calls Fetch. They are used on that
+  // call's stream alone, so a stream-ordered allocator such as torch's will do.
+  std::function<absl::StatusOr<Buffer>(std::size_t bytes)> allocate;
   Patience patience;
 };
 
@@ -49,7 +52,8 @@ struct TensorData {
   Buffer memory;
 };
 
-// What a job is created with, or a write replaces. Whatever is not listed stays as it is.
+// What a job is created with, or a write replaces, in host memory. Whatever is not listed stays as
+// it is.
 struct Contents {
   // F32, BF16 and F16 convert to one another. A WEIGHT or a MASTER sets both.
   std::vector<TensorData> tensors;
@@ -96,7 +100,8 @@ class Job {
   ~Job();
 
   // The current weight, read-only. It may be the shards' own memory, so it is good only until
-  // this trainer's next Step, or until revision() changes.
+  // this trainer's next Step, or until revision() changes. Keep it until `stream` has done with it,
+  // unless the allocator is stream-ordered.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
 
   // Adds to this slot's gradient, in the background: leave the memory unchanged until its owner

@@ -5,11 +5,7 @@
 namespace paramd::client {
 namespace {
 
-// Small gradients are sent together once they come to this much.
-constexpr std::size_t kBatchBytes = kMiB;
 constexpr std::size_t kBatchTensors = 1024;
-// Backward waits rather than pile up more gradients than this.
-constexpr std::size_t kMaxUnacknowledgedBytes = 32 * kMiB;
 // Ends a loop that retries in vain, as when ranks keep voiding one another's attempts.
 constexpr int kMaxAbortsInARow = 32;
 
@@ -18,6 +14,13 @@ absl::Status StillFinishing() {
 }
 
 }  // namespace
+
+Slot::Slot(Session& session, Router& router, const JobOptions& options)
+    : session_(session),
+      router_(router),
+      rank_(options.rank),
+      world_size_(options.world_size),
+      pace_(PaceOn(options.device->id())) {}
 
 absl::Status Slot::Claim() {
   if (claimed_) return absl::OkStatus();
@@ -57,11 +60,12 @@ absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
     batch_.ready = stream != nullptr ? stream->Record() : Event();
     batch_.bytes += gradient.memory.view.size();
     batch_.gradients.push_back(std::move(gradient));
-    if (batch_.bytes < kBatchBytes && batch_.gradients.size() < kBatchTensors)
+    if (batch_.bytes < pace_.batch_bytes && batch_.gradients.size() < kBatchTensors) {
       return absl::OkStatus();
+    }
     Flush(open);
   }
-  return Drain(kMaxUnacknowledgedBytes);
+  return Drain(pace_.unacknowledged_bytes);
 }
 
 void Slot::Flush(Contribution& open) {

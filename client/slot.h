@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "client/pace.h"
 #include "client/router.h"
 #include "client/session.h"
 #include "core/mutex.h"
@@ -17,8 +18,7 @@ namespace paramd::client {
 // contracts are those of Job's calls.
 class Slot {
  public:
-  Slot(Session& session, Router& router, std::uint32_t rank, std::uint32_t world_size)
-      : session_(session), router_(router), rank_(rank), world_size_(world_size) {}
+  Slot(Session& session, Router& router, const JobOptions& options);
 
   // Does nothing once it has succeeded.
   absl::Status Claim();
@@ -67,6 +67,7 @@ class Slot {
   Router& router_;
   const std::uint32_t rank_;
   const std::uint32_t world_size_;
+  const Pace pace_;
   std::atomic<bool> claimed_ = false;
   std::atomic<bool> finishing_ = false;
   std::atomic<std::uint64_t> scattered_bytes_ = 0;

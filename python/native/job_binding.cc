@@ -10,10 +10,9 @@
 
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "client/export.h"
-#include "core/text.h"
 #include "python/native/tensors.h"
+#include "python/native/torch_device.h"
 #include "python/native/waiting.h"
 
 namespace paramd::python {
@@ -33,21 +32,6 @@ struct Contents {
   }
 };
 
-v1::JobSpec MakeSpec(const std::vector<v1::TensorSpec>& tensors,
-                     const std::optional<std::string>& optimizer, std::uint32_t group_count,
-                     const std::map<std::string, std::string>& export_files) {
-  v1::JobSpec spec;
-  spec.mutable_tensors()->Add(tensors.begin(), tensors.end());
-  v1::Optimizer kind = v1::NO_OPTIMIZER;
-  if (optimizer && !v1::Optimizer_Parse(absl::AsciiStrToUpper(*optimizer), &kind)) {
-    throw Error("there is no optimizer " + Quoted(*optimizer));
-  }
-  spec.set_optimizer(kind);
-  spec.set_group_count(group_count);
-  spec.mutable_export_files()->insert(export_files.begin(), export_files.end());
-  return spec;
-}
-
 client::Patience MakePatience(std::optional<double> timeout_s, const nb::callable& notice) {
   client::Patience patience;
   if (timeout_s) {
@@ -57,11 +41,7 @@ client::Patience MakePatience(std::optional<double> timeout_s, const nb::callabl
     patience.connect_timeout = std::min(patience.connect_timeout, patience.timeout);
   }
   patience.interrupt = CheckSignals;
-  // Copied and dropped without the GIL, so the reference count is left to one shared holder.
-  const std::shared_ptr<nb::callable> held(new nb::callable(notice), [](nb::callable* callable) {
-    ReleaseLater(std::shared_ptr<nb::callable>(callable));
-  });
-  patience.notice = [held](const std::string& message) {
+  patience.notice = [held = Hold(notice)](const std::string& message) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_Occurred() != nullptr) return;
     try {
@@ -96,15 +76,11 @@ std::vector<std::pair<std::string, std::string>> RoutesOf(const Job& job) {
   return routes;
 }
 
-std::unique_ptr<Job> Attach(std::string address, std::string name,
-                            const std::vector<v1::TensorSpec>& tensors,
-                            const std::optional<std::string>& optimizer, std::uint32_t group_count,
-                            const std::map<std::string, std::string>& export_files,
-                            const Contents& initial, std::uint32_t rank, std::uint32_t world_size,
-                            bool resume, std::string transport,
+std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::JobSpec& spec,
+                            const TorchDevice& device, const Contents& initial, std::uint32_t rank,
+                            std::uint32_t world_size, bool resume, std::string transport,
                             std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
                             const nb::callable& notice) {
-  const v1::JobSpec spec = MakeSpec(tensors, optimizer, group_count, export_files);
   client::JobOptions options{.address = std::move(address),
                              .name = std::move(name),
                              .rank = rank,
@@ -112,21 +88,25 @@ std::unique_ptr<Job> Attach(std::string address, std::string name,
                              .resume = resume,
                              .transport = std::move(transport),
                              .patience = MakePatience(timeout_s, notice)};
+  device.Configure(options);
   options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
   // Moved into the call, so that the caller's tensors are let go before it returns.
   client::Contents contents = initial.For(spec);
   return Blocking([&] { return Job::Attach(options, spec, std::exchange(contents, {})); });
 }
 
-TorchTensor Fetch(Job& job, TensorId tensor) {
-  Buffer weight = Blocking([&] { return job.Fetch(tensor); });
+TorchTensor Fetch(Job& job, TensorId tensor, TorchDevice& device, StreamHandle stream) {
+  Buffer weight = Blocking([&] { return job.Fetch(tensor, device.StreamOf(stream)); });
   const v1::TensorSpec& spec = TensorOf(job.spec(), tensor);
   return ToTorch(std::move(weight), spec.dtype(), spec.shape());
 }
 
-void Scatter(Job& job, TensorId tensor, const Array& gradient) {
+void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& device,
+             StreamHandle stream) {
   client::TensorData data = Borrow(job.spec(), tensor, v1::WEIGHT, gradient);
-  Blocking([&] { return job.Scatter(tensor, data.dtype, std::move(data.memory)); });
+  Blocking([&] {
+    return job.Scatter(tensor, data.dtype, std::move(data.memory), device.StreamOf(stream));
+  });
 }
 
 v1::StepOutcome FinishStep(Job& job, std::vector<v1::Group> groups, double max_grad_norm,
@@ -186,12 +166,15 @@ void BindJob(nb::module_& module) {
       .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
            "buffers"_a, "tensor_steps"_a);
 
+  nb::class_<TorchDevice>(module, "Device")
+      .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
+
   nb::class_<Job>(module, "Job")
-      .def(nb::new_(&Attach), "address"_a, "name"_a, "tensors"_a, "optimizer"_a.none(),
-           "group_count"_a, "export_files"_a, "initial"_a, "rank"_a, "world_size"_a, "resume"_a,
-           "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(), "notice"_a)
-      .def("fetch", &Fetch, "tensor"_a)
-      .def("scatter", &Scatter, "tensor"_a, "gradient"_a)
+      .def(nb::new_(&Attach), "address"_a, "name"_a, "spec"_a, "device"_a, "initial"_a, "rank"_a,
+           "world_size"_a, "resume"_a, "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(),
+           "notice"_a)
+      .def("fetch", &Fetch, "tensor"_a, "device"_a, "stream"_a.none())
+      .def("scatter", &Scatter, "tensor"_a, "gradient"_a, "device"_a, "stream"_a.none())
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
       .def("abandon", [](Job& job) { Blocking([&] { return job.Abandon(); }); })
       .def("finish_step", &FinishStep, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,

@@ -5,7 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "core/text.h"
 #include "python/native/job_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
@@ -29,6 +31,24 @@ void InitTensorSpec(v1::TensorSpec* self, const std::string& name,
   spec.set_trainable(group.has_value());
   spec.set_group(group.value_or(0));
   new (self) v1::TensorSpec(std::move(spec));
+}
+
+void InitJobSpec(v1::JobSpec* self, const std::vector<v1::TensorSpec>& tensors,
+                 const std::optional<std::string>& optimizer, std::uint32_t group_count,
+                 const std::map<std::string, std::string>& export_files, bool offload_weights,
+                 bool offload_optimizer) {
+  v1::JobSpec spec;
+  spec.mutable_tensors()->Add(tensors.begin(), tensors.end());
+  v1::Optimizer kind = v1::NO_OPTIMIZER;
+  if (optimizer && !v1::Optimizer_Parse(absl::AsciiStrToUpper(*optimizer), &kind)) {
+    throw Error("there is no optimizer " + Quoted(*optimizer));
+  }
+  spec.set_optimizer(kind);
+  spec.set_group_count(group_count);
+  spec.mutable_export_files()->insert(export_files.begin(), export_files.end());
+  spec.set_offload_weights(offload_weights);
+  spec.set_offload_optimizer(offload_optimizer);
+  new (self) v1::JobSpec(std::move(spec));
 }
 
 std::string Represent(const v1::StepOutcome& outcome) {
@@ -57,6 +77,10 @@ void BindMessages(nb::module_& module) {
   nb::class_<v1::TensorSpec>(module, "TensorSpec")
       .def("__init__", &InitTensorSpec, "name"_a, "aliases"_a, "unexported_names"_a, "shape"_a,
            "dtype"_a, "group"_a.none());
+
+  nb::class_<v1::JobSpec>(module, "JobSpec")
+      .def("__init__", &InitJobSpec, "tensors"_a, "optimizer"_a.none(), "group_count"_a,
+           "export_files"_a, "offload_weights"_a, "offload_optimizer"_a);
 
   using v1::Group;
   nb::class_<Group>(module, "Group")

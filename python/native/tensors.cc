@@ -39,6 +39,13 @@ v1::DType DTypeOf(const Array& array, const std::string& name) {
   throw Error(Quoted(name) + " has a dtype that paramd cannot store");
 }
 
+DeviceId DeviceOf(const Array& array) {
+  const int type = array.device_type();
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return {};
+  if (type == nb::device::cuda::value) return {DeviceId::Kind::kCuda, array.device_id()};
+  throw Error("a tensor is neither on the CPU nor on a CUDA GPU");
+}
+
 absl::Span<const std::int64_t> ShapeOf(const Array& array) {
   return {array.shape_ptr(), array.ndim()};
 }
@@ -51,6 +58,10 @@ v1::DType ParseDType(const std::string& name) {
   return *dtype;
 }
 
+Buffer Share(const Array& array) {
+  return {View(DeviceOf(array), array.data(), array.nbytes()), Hold(array)};
+}
+
 client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part part,
                           const Array& array) {
   if (const auto kept = PartDType(spec, tensor, part); !kept.ok()) Check(kept.status());
@@ -59,12 +70,7 @@ client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part par
     throw Error(absl::StrCat(Quoted(wanted.name()), " has the shape ", FormatShape(wanted.shape()),
                              ", not ", FormatShape(ShapeOf(array))));
   }
-  // gRPC's threads drop the owner, and must never wait for the GIL to do so.
-  Owner owner(array.data(), [held = std::make_shared<Array>(array)](const void*) mutable {
-    ReleaseLater(std::move(held));
-  });
-  return {tensor, part, DTypeOf(array, wanted.name()),
-          Buffer{View(DeviceId{}, array.data(), array.nbytes()), std::move(owner)}};
+  return {tensor, part, DTypeOf(array, wanted.name()), Share(array)};
 }
 
 std::vector<client::TensorData> Borrow(const v1::JobSpec& spec,
@@ -84,6 +90,7 @@ std::vector<client::TensorData> Borrow(const v1::JobSpec& spec,
 std::vector<v1::ModelBuffer> CopyBuffers(const NamedArrays& arrays) {
   std::vector<v1::ModelBuffer> buffers;
   for (const auto& [name, array] : arrays) {
+    if (!DeviceOf(array).is_host()) throw Error("buffer " + Quoted(name) + " is not on the CPU");
     v1::ModelBuffer& buffer = buffers.emplace_back();
     buffer.set_name(name);
     buffer.set_dtype(DTypeOf(array, name));
@@ -97,8 +104,16 @@ TorchTensor ToTorch(Buffer memory, v1::DType dtype, absl::Span<const std::int64_
   const nb::capsule owner(new Owner(std::move(memory.owner)),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });
   const std::vector<std::size_t> sizes(shape.begin(), shape.end());
-  return {
-      memory.view.HostBytes().data(), sizes.size(), sizes.data(), owner, nullptr, ToDlpack(dtype)};
+  const DeviceId device = memory.view.device();
+  const int type = device.is_host() ? nb::device::cpu::value : nb::device::cuda::value;
+  return {memory.view.KernelArgument(),
+          sizes.size(),
+          sizes.data(),
+          owner,
+          nullptr,
+          ToDlpack(dtype),
+          type,
+          device.index};
 }
 
 }  // namespace paramd::python

@@ -15,14 +15,17 @@ namespace paramd::python {
 
 namespace nb = nanobind;
 
-using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using Array = nb::ndarray<nb::ro, nb::c_contig>;
 using TorchTensor = nb::ndarray<nb::pytorch>;
 using NamedArrays = std::map<std::string, Array>;
 using PartArray = std::tuple<TensorId, std::string, Array>;
 
 v1::DType ParseDType(const std::string& name);
 
-// Shares the array's memory, once its shape has been checked against the tensor's.
+// The array's memory, which it keeps alive.
+Buffer Share(const Array& array);
+
+// The same, once its shape has been checked against the tensor's.
 client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part part,
                           const Array& array);
 std::vector<client::TensorData> Borrow(const v1::JobSpec& spec,

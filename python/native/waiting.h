@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <stdexcept>
 #include <type_traits>
 
@@ -34,6 +35,12 @@ void Check(const absl::Status& status);
 void ReleaseFinished();
 // From any thread, without waiting for the GIL.
 void ReleaseLater(std::shared_ptr<void> object);
+
+// A reference to a Python object that any thread may copy and drop without the GIL.
+template <typename Object>
+std::shared_ptr<Object> Hold(const Object& object) {
+  return {new Object(object), [](Object* held) { ReleaseLater(std::shared_ptr<Object>(held)); }};
+}
 
 // Runs `call` without the GIL, and returns its value or raises its error.
 template <typename Call>

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import logging
 import math
 import os
@@ -16,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramd import _huggingface, _native
+from paramd._device import Device, choose_device
 from paramd._initial import initial_values
 from paramd._job import Job
 from paramd._layout import TRAINABLE_DTYPES, Layout
@@ -40,9 +39,11 @@ def attach(
     max_grad_norm: float | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
-    transport: Literal["auto", "grpc", "shm"] = "auto",
+    transport: Literal["auto", "grpc", "shm", "cuda-ipc", "nccl"] = "auto",
     cache_bytes: int | None = None,
     weights: str | os.PathLike[str] | None = None,
+    offload_weights: bool = False,
+    offload_optimizer: bool = False,
     timeout: float | None = None,
     max_consecutive_skips: int | None = 50,
 ) -> Job:
@@ -53,7 +54,7 @@ def attach(
     neither has changed.
 
     Args:
-        model: Any module on the CPU or the meta device.
+        model: Any module, on the CPU, a GPU or the meta device.
         optimizer: torch.optim's AdamW, Adam or SGD. Without one the model is read-only.
         name: The job. Each model needs its own; all ranks give the same.
         address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
@@ -64,10 +65,13 @@ def attach(
             committed with each step, and reloaded on resume and restore.
         max_grad_norm: Clips the averaged gradient's global 2-norm.
         dtype: What the floating-point parameters compute in. Trained ones keep float32 masters.
-        device: What the model computes on. Only the CPU is supported.
-        transport: How tensors move. "auto" takes shared memory where it can.
+        device: What the model computes on; its buffers move there. The default is where it is.
+        transport: How tensors move. "auto" takes shared memory or CUDA IPC where it can.
         cache_bytes: The most that this process keeps of fetched weights. The default is 1 GiB.
         weights: A safetensors file or folder to create the job from, instead of the model.
+        offload_weights: Shards with a GPU keep the weights in pinned host memory, even if they
+            would fit. The trainer that creates the job decides.
+        offload_optimizer: The same for the masters, the moments and the gradient sums.
         timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
         max_consecutive_skips: This many skipped steps in a row are an error. None allows any.
     """
@@ -87,8 +91,6 @@ def attach(
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     if dtype is not None and dtype not in TRAINABLE_DTYPES:
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
-    if device is not None and torch.device(device).type != "cpu":
-        raise Error(f"device '{device}' is not supported: paramd computes only on the CPU")
     for option, value in (("max_grad_norm", max_grad_norm), ("cache_bytes", cache_bytes)):
         if value is not None and not value >= 0:
             raise ValueError(f"{option} must be zero or more, not {value}")
@@ -97,17 +99,24 @@ def attach(
             raise ValueError(f"{option} must be more than zero, not {value}")
     _check_not_attached(model)
 
-    layout = Layout(model, optimizer, dtype)
+    layout = Layout(model, optimizer, dtype, choose_device(model, device))
+    compute_device = Device(layout.device)
     adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
     trainer_state = TrainerState(stateful or {}, optimizer)
     unexported = layout.unsaved_names | _huggingface.unexported_names(model, layout.entries)
-    native = _native.Job(
-        address=address,
-        name=name,
+    spec = _native.JobSpec(
         tensors=[entry.spec(unexported) for entry in layout.entries],
         optimizer=adapter.kind if adapter else None,
         group_count=len(optimizer.param_groups) if optimizer else 0,
         export_files=_export_files(layout, dtype),
+        offload_weights=bool(offload_weights),
+        offload_optimizer=bool(offload_optimizer),
+    )
+    native = _native.Job(
+        address=address,
+        name=name,
+        spec=spec,
+        device=compute_device.native,
         initial=_initial_contents(layout, adapter, None if weights is None else Path(weights)),
         rank=rank,
         world_size=world_size,
@@ -125,6 +134,7 @@ def attach(
                 name=name,
                 rank=rank,
                 layout=layout,
+                device=compute_device,
                 optimizer=adapter,
                 trainer_state=trainer_state,
                 max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm < math.inf else 0,
@@ -134,7 +144,7 @@ def attach(
         trainer_state.set_rates(rates)
         native.close()
         raise
-    _return_freed_memory()
+    compute_device.return_freed_memory()
     return job
 
 
@@ -173,9 +183,3 @@ def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:
 
 def _log_notice(message: str) -> None:
     _logger.warning("%s", message)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, and most weights are smaller."""
-    with contextlib.suppress(AttributeError):  # Another C library.
-        ctypes.CDLL(None).malloc_trim(0)

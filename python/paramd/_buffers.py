@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from paramd._layout import Layout
+from paramd._layout import Layout, host_copy
 
 
 class Buffers:
@@ -23,13 +23,23 @@ class Buffers:
     def changed(self) -> dict[str, Tensor]:
         """Copies of those that differ from the job's. Version counters would miss some writes."""
         return {
-            key: buffer.detach().clone(memory_format=torch.contiguous_format)
+            key: host_copy(buffer)
             for key, buffer in self.items()
             if not same_bits(buffer, self._committed.get(key))
         }
 
     def mark_committed(self, values: Mapping[str, Tensor]) -> None:
         self._committed.update(values)
+
+    def move_to_device(self) -> None:
+        """All of them, the non-persistent ones too. One that modules share stays shared."""
+        moved: dict[Tensor, Tensor] = {}
+        for module in self._layout.model.modules():
+            for attribute, buffer in module._buffers.items():
+                if buffer is not None and not buffer.is_meta:
+                    if buffer not in moved:
+                        moved[buffer] = buffer.to(self._layout.device)
+                    module._buffers[attribute] = moved[buffer]
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         """Gives the model the job's `values`."""
@@ -43,7 +53,7 @@ class Buffers:
                     continue
                 old, new = module._buffers[attribute], values[key]
                 if old is None or old.is_meta or old.is_inference() or not _same_type(old, new):
-                    module._buffers[attribute] = new.clone()
+                    module._buffers[attribute] = new.to(self._layout.device, copy=True)
                 elif not same_bits(old, new):
                     # Through .data, so that a backward pass under way can finish.
                     old.data.copy_(new)
@@ -60,4 +70,4 @@ def _same_type(first: Tensor, second: Tensor) -> bool:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

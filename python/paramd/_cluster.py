@@ -34,6 +34,7 @@ class LocalCluster:
         shards: How many daemons.
         data_dir: Where the jobs are kept. Closing snapshots them there, and a later cluster of any
             size brings them back. The default is a temporary folder, deleted on closing.
+        device: "cpu" or "cuda:N" for every daemon, or a list with one for each.
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
         timeout: Seconds that starting may take, and stopping.
     """
@@ -43,6 +44,7 @@ class LocalCluster:
         shards: int = 2,
         data_dir: str | os.PathLike[str] | None = None,
         *,
+        device: str | Sequence[str] = "cpu",
         daemon_args: Sequence[str] = (),
         timeout: float = 600,
     ) -> None:
@@ -50,6 +52,9 @@ class LocalCluster:
             raise ValueError(f"a cluster needs at least one shard, not {shards}")
         if isinstance(daemon_args, str):
             raise TypeError("daemon_args must be a list of arguments, not one string")
+        self._devices = list(device) if isinstance(device, list | tuple) else [device] * shards
+        if len(self._devices) != shards:
+            raise ValueError(f"there are {len(self._devices)} devices for {shards} shards")
         self._paramd = _find_program("paramd")
         self._paramctl = _find_program("paramctl")
         self._shard_count = shards
@@ -159,6 +164,8 @@ class LocalCluster:
             "--shard-index": index,
             "--shards": self._shard_count,
         }
+        if self._devices[index] != "cpu":
+            options["--device"] = self._devices[index]
         if index > 0:
             options["--coordinator"] = self._address
         command = [self._paramd, *(str(word) for option in options.items() for word in option)]

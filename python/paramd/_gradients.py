@@ -58,7 +58,7 @@ class Gradients:
         self._sent.add(gradient)
         gradient.state = _State.SENT
         if self.abort_reason is None:
-            self.weights.native.scatter(gradient.index, values)
+            self.weights.scatter(gradient.index, values)
 
     def withdraw(self, gradient: Gradient) -> None:
         self._sent.remove(gradient)
@@ -197,9 +197,10 @@ class Gradient:
         return self.new_placeholder()
 
     def new_placeholder(self) -> RemoteGradient:
+        parameter = self._parameter
         with torch.inference_mode(False):
             placeholder: RemoteGradient = Tensor._make_wrapper_subclass(
-                RemoteGradient, self._parameter.shape, dtype=self._parameter.dtype
+                RemoteGradient, parameter.shape, dtype=parameter.dtype, device=parameter.device
             )
         placeholder._owner = self
         torch._C._set_storage_data_ptr_access_error_msg(
@@ -223,7 +224,8 @@ class Gradient:
     def send_local(self) -> None:
         if self.state is _State.ZEROS:
             parameter = self._parameter
-            self.gradients.send(self, torch.zeros(parameter.shape, dtype=parameter.dtype))
+            zeros = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            self.gradients.send(self, zeros)
         elif self._is_assigned:
             self.send_accumulated()
 

@@ -45,7 +45,7 @@ def initial_values(
             if _has_values(values)
         ],
         {
-            key: values.detach().to(model_buffers[key].dtype).contiguous()
+            key: values.detach().to("cpu", model_buffers[key].dtype).contiguous()
             for key, values in buffers.items()
             if not values.is_meta
         },

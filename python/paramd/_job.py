@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from paramd import _native
 from paramd._buffers import Buffers, same_bits
+from paramd._device import Device
 from paramd._gradients import Gradients
-from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload
+from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
 from paramd._modules import link_modules, load_plainly
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._optimizer import OptimizerAdapter
@@ -52,6 +53,7 @@ class Job:
         name: str,
         rank: int,
         layout: Layout,
+        device: Device,
         optimizer: OptimizerAdapter | None,
         trainer_state: TrainerState,
         max_grad_norm: float,
@@ -78,9 +80,15 @@ class Job:
             self._load_trainer_state(state)
 
         # Nothing below can fail, so a failed attach leaves the model as it was.
+        self._buffers.move_to_device()
         self._buffers.load(state.buffers)
         self._weights = Weights(
-            native, name, layout.entries, follows_steps=optimizer is None, on_change=self._catch_up
+            native,
+            device,
+            name,
+            layout.entries,
+            follows_steps=optimizer is None,
+            on_change=self._catch_up,
         )
         self._weights.accept(revision if optimizer else (revision, state.step))
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
@@ -128,7 +136,7 @@ class Job:
         self._gradients.items = (self._gradients.items or 0) + items
 
     def state_dict(self, *, masters: bool = False) -> dict[str, Any]:
-        """Plain copies of everything in `model.state_dict()`, all of one step.
+        """Plain copies, on the CPU, of everything in `model.state_dict()`, all of one step.
 
         With `masters`, trained 16-bit parameters come as their exact float32 values.
         """
@@ -138,7 +146,7 @@ class Job:
         for index, entry in enumerate(self._layout.entries):
             is_master = masters and entry.group is not None
             dtype = torch.float32 if is_master else entry.dtype
-            values = torch.empty(entry.parameter.shape, dtype=dtype)
+            values = torch.empty(entry.parameter.shape, dtype=dtype, device="cpu")
             copies.append((index, "master" if is_master else "weight", values))
         buffers: dict[str, Tensor] = {}
 
@@ -153,7 +161,7 @@ class Job:
             elif key in buffers:
                 result[key] = buffers[key]
             elif isinstance(value, Tensor):
-                result[key] = value.clone()
+                result[key] = value.to("cpu", copy=True)
         return result
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
@@ -350,7 +358,7 @@ class Job:
                 for index, values in staged.items()
             ]
             buffers = {
-                key: buffer.detach().clone(memory_format=torch.contiguous_format)
+                key: host_copy(buffer)
                 for key, buffer in self._buffers.items()
                 if key not in before
                 or _version(buffer) != before[key][1]

@@ -56,10 +56,15 @@ class Layout:
     """A model as it was when attached. Creating it changes nothing."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, dtype: torch.dtype | None
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        dtype: torch.dtype | None,
+        device: torch.device,
     ) -> None:
         _check_wrappers(model)
         self.model = model
+        self.device = device
         self._parameters = list(model.named_parameters(remove_duplicate=False))
         state = model.state_dict(keep_vars=True)
         keys: dict[int, list[str]] = defaultdict(list)
@@ -75,6 +80,11 @@ class Layout:
             target = dtype if dtype is not None and is_cast else parameter.dtype
             if _goes_to_shards(name, parameter, target, is_trained=group is not None):
                 self.entries.append(Entry(parameter, keys[id(parameter)] or [name], target, group))
+            elif parameter.device not in (device, torch.device("meta")):
+                raise Error(
+                    f"parameter '{name}' stays in this process, and is on {parameter.device}; "
+                    f"move it to {device} before attaching"
+                )
         if not self.entries:
             raise Error("the model has no parameter that the shards can hold")
         _check_overlaps(model, self.entries)
@@ -125,6 +135,10 @@ def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
     elif values.dtype not in TRAINABLE_DTYPES:
         values = values.float()
     return values.detach().cpu().to_dense().contiguous()
+
+
+def host_copy(values: Tensor) -> Tensor:
+    return values.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
 
 
 def _check_wrappers(model: nn.Module) -> None:
@@ -180,8 +194,6 @@ def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
 def _goes_to_shards(name: str, parameter: Tensor, dtype: torch.dtype, is_trained: bool) -> bool:
     if nn.parameter.is_lazy(parameter):
         raise Error(f"parameter '{name}' has no shape yet; run a forward pass before attaching")
-    if parameter.device.type not in ("cpu", "meta"):
-        raise Error(f"parameter '{name}' is on {parameter.device}; only the CPU is supported")
     if parameter.is_inference():
         raise Error(f"parameter '{name}' was made in inference mode; build the model outside it")
     if not is_trained:

@@ -63,9 +63,12 @@ class LazyTensor(Tensor):
         source: Source,
         shape: Sequence[int],
         dtype: torch.dtype,
+        device: torch.device,
         strides: Sequence[int] | None = None,
     ) -> Self:
-        handle: Self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype)
+        handle: Self = Tensor._make_wrapper_subclass(
+            cls, shape, strides, dtype=dtype, device=device
+        )
         handle._source = source
         handle._is_whole = True
         # Views share this storage. Without the message, native code would get a null pointer.
@@ -323,7 +326,9 @@ def _convert(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         strides = torch.empty_like(
             torch.empty_strided(original.shape, original.stride(), device="meta")
         ).stride()
-        return LazyTensor.create(_Cast(original, kwargs), original.shape, dtype, strides)
+        return LazyTensor.create(
+            _Cast(original, kwargs), original.shape, dtype, original.device, strides
+        )
     return _compute(op, args, kwargs)
 
 

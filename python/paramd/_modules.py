@@ -42,6 +42,13 @@ class StateDictEntry(LazyTensor):
     def _in_memory(self) -> Tensor:
         return self.view_into(self._private_copy())
 
+    def _borrow(self) -> Tensor:
+        # Serialisers take a GPU's entries by .cpu(), and must get one step's values that way too.
+        weight = weight_of(self)
+        if self.is_cpu or weight is None or not weight.weights.follows_steps:
+            return super()._borrow()
+        return self.view_into(self._private_copy().to(self.device))
+
     def data_ptr(self) -> int:
         return self._in_memory().data_ptr()
 

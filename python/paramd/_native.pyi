@@ -1,7 +1,8 @@
 """The C++ client library; client/job.h has the contracts.
 
-Tensors cross by DLPack: they must be contiguous, on the CPU and not require a gradient. Dtypes are
-torch's names without the prefix. Calls that wait release the GIL and obey Ctrl-C.
+Tensors cross by DLPack: they must be contiguous and not require a gradient, and but for gradients
+be on the CPU. Dtypes are torch's names without the prefix. Calls that wait release the GIL and obey
+Ctrl-C.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,6 +36,22 @@ class TensorSpec:
         dtype: str,
         group: int | None,  # None means frozen.
     ) -> None: ...
+
+class JobSpec:
+    def __init__(
+        self,
+        *,
+        tensors: Sequence[TensorSpec],
+        optimizer: _Optimizer | None,
+        group_count: int,
+        export_files: dict[str, str],
+        offload_weights: bool,
+        offload_optimizer: bool,
+    ) -> None: ...
+
+class Device:
+    # `allocate` gives a tensor of so many bytes on the current stream. The CPU does not use it.
+    def __init__(self, name: str, allocate: Callable[[int], torch.Tensor]) -> None: ...
 
 class Group:
     lr: float
@@ -83,10 +100,8 @@ class Job:
         *,
         address: str,
         name: str,
-        tensors: Sequence[TensorSpec],
-        optimizer: _Optimizer | None,
-        group_count: int,
-        export_files: dict[str, str],
+        spec: JobSpec,
+        device: Device,
         initial: Contents,
         rank: int,
         world_size: int,
@@ -97,8 +112,11 @@ class Job:
         notice: Callable[[str], None],
     ) -> None: ...
     # Has the tensor's shape and dtype. Writing to it may crash: it can be a read-only mapping.
-    def fetch(self, tensor: int) -> torch.Tensor: ...
-    def scatter(self, tensor: int, gradient: torch.Tensor) -> None: ...
+    # `device` is the job's, and `stream` the cudaStream_t that uses or has produced the values.
+    def fetch(self, tensor: int, device: Device, stream: int | None) -> torch.Tensor: ...
+    def scatter(
+        self, tensor: int, gradient: torch.Tensor, device: Device, stream: int | None
+    ) -> None: ...
     def discard(self) -> None: ...
     def abandon(self) -> None: ...
     def finish_step(

@@ -164,7 +164,7 @@ class OptimizerAdapter:
                 elif self.optimizer.param_groups[entry.group]["momentum"] == 0:
                     continue
                 for key, part in _MOMENTS[self.kind].items():
-                    moment = torch.empty(entry.parameter.shape, dtype=torch.float32)
+                    moment = torch.empty(entry.parameter.shape, dtype=torch.float32, device="cpu")
                     state[entry.parameter][key] = moment
                     into.append((index, part, moment))
             native.read(into)
@@ -189,7 +189,7 @@ class OptimizerAdapter:
             moments, steps = self.uploads(state)
             loaded = {index for index, _, _ in moments}
             moments += [
-                (index, part, torch.zeros(entry.parameter.shape, dtype=torch.float32))
+                (index, part, torch.zeros(entry.parameter.shape, dtype=torch.float32, device="cpu"))
                 for index, entry in enumerate(self._entries)
                 if entry.group is not None and index not in loaded
                 for part in _MOMENTS[self.kind].values()

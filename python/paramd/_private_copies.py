@@ -1,7 +1,7 @@
 """The copies in this process that give a state dict's entries their addresses.
 
 Each is made when first needed, and shared while any state dict holds it, since tied entries must
-have one address.
+have one address. They are in host memory, since a GPU may not hold the whole model.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class _LiveCopy:
 
     def __call__(self) -> Tensor:
         if self._values is None or self._generation != self._source.generation:
-            self._values = self._source.read(detached=True).clone()
+            self._values = self._source.read(detached=True).to("cpu", copy=True)
             self._generation = self._source.generation
         return self._values
 
@@ -50,7 +50,8 @@ class _StepCopy:
         return self._values[index]
 
     def _read(self) -> None:
-        values = [torch.empty(each.shape, dtype=each.dtype) for each in self._weights.parameters]
+        parameters = self._weights.parameters
+        values = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in parameters]
         self._weights.native.read([(index, "weight", into) for index, into in enumerate(values)])
         self._values, self._position = values, self._weights.position()
 

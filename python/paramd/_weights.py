@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from paramd import _native
+from paramd._device import Device
 from paramd._layout import Entry
 from paramd._lazy import LOCAL_GRAD, LazyTensor, user_attributes
 from paramd._native import Error
@@ -23,6 +24,7 @@ class Weights:
     def __init__(
         self,
         native: _native.Job,
+        device: Device,
         job_name: str,
         entries: list[Entry],
         *,
@@ -34,6 +36,7 @@ class Weights:
         With `follows_steps`, for a trainer that takes no part in them, a step counts as a change.
         """
         self.native = native
+        self.device = device
         self.job_name = job_name
         self.closed = False
         self.generation = 0
@@ -49,6 +52,12 @@ class Weights:
         ]
         # swap_tensors refuses a tensor with a weak reference. A swap would unhook it silently.
         self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
+
+    def fetch(self, index: int) -> Tensor:
+        return self.native.fetch(index, self.device.native, self.device.stream())
+
+    def scatter(self, index: int, gradient: Tensor) -> None:
+        self.native.scatter(index, gradient, self.device.native, self.device.stream())
 
     def position(self) -> object:
         native = self.native
@@ -99,7 +108,7 @@ class Weight:
             weights.poll()
             if not weights.forward_began and not detached:
                 weights.forward_began = _may_lead_to_gradients()
-            return weights.native.fetch(self.index)
+            return weights.fetch(self.index)
         except Error as error:
             if weights.closed:
                 raise Error(
@@ -136,7 +145,8 @@ def _make_lazy(entry: Entry, weight: Weight) -> LazyTensor:
     """
     parameter: Any = entry.parameter
     gradient = LOCAL_GRAD.__get__(parameter)
-    other: Any = LazyTensor.create(weight, parameter.shape, entry.dtype)
+    device = weight.weights.device.torch
+    other: Any = LazyTensor.create(weight, parameter.shape, entry.dtype, device)
     other.requires_grad_(parameter.requires_grad)
 
     torch._C._swap_tensor_impl(parameter, other)
@@ -149,7 +159,7 @@ def _make_lazy(entry: Entry, weight: Weight) -> LazyTensor:
         if isinstance(getattr(parameter, hooks), OrderedDict):
             setattr(parameter, hooks, getattr(parameter, hooks))
     if gradient is not None and not gradient.is_meta:
-        LOCAL_GRAD.__set__(parameter, gradient.to(entry.dtype))
+        LOCAL_GRAD.__set__(parameter, gradient.to(device, entry.dtype))
 
     def refuse_old_graph(_: Tensor) -> NoReturn:
         raise Error(

@@ -1,0 +1,67 @@
+#include "cli/plan.h"
+
+#include "core/checkpoint.h"
+#include "core/dtype.h"
+#include "core/status.h"
+
+namespace paramd::cli {
+namespace {
+
+absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const PlanOptions& options) {
+  ASSIGN_OR_RETURN(const std::vector<safetensors::Tensor> tensors, ListCheckpoint(model));
+  const bool trains = options.optimizer != v1::NO_OPTIMIZER;
+  v1::JobSpec spec;
+  spec.set_optimizer(options.optimizer);
+  spec.set_group_count(trains ? 1 : 0);
+  spec.set_offload_weights(options.offload_weights);
+  spec.set_offload_optimizer(options.offload_optimizer);
+  for (const safetensors::Tensor& stored : tensors) {
+    const bool is_float = FloatTypeOf(stored.dtype).has_value();
+    v1::TensorSpec& tensor = *spec.add_tensors();
+    tensor.set_name(stored.name);
+    tensor.mutable_shape()->Add(stored.shape.begin(), stored.shape.end());
+    tensor.set_dtype(is_float ? options.dtype.value_or(stored.dtype) : stored.dtype);
+    tensor.set_trainable(is_float && trains);
+  }
+  RETURN_IF_ERROR(ValidateSpec(spec));
+  return spec;
+}
+
+const char* JsonName(Tier tier) { return tier == Tier::kDevice ? "gpu" : "host"; }
+
+}  // namespace
+
+absl::StatusOr<Plan> MakePlan(const std::filesystem::path& model, const PlanOptions& options) {
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, SpecOf(model, options));
+  Plan plan{.tensors = static_cast<std::uint64_t>(spec.tensors_size())};
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    plan.elements += ElementCount(tensor);
+    if (tensor.trainable()) plan.trainable_elements += ElementCount(tensor);
+  }
+  const Placement placement(spec, options.shards);
+  for (std::uint32_t shard = 0; shard < options.shards; ++shard) {
+    const absl::StatusOr<Tiers> tiers =
+        ChooseTiers(spec, placement.footprint(shard), options.limit);
+    RETURN_IF_ERROR(Annotate(tiers.status(), absl::StrCat("it does not fit shard ", shard)));
+    plan.shards.push_back({placement.footprint(shard), *tiers});
+  }
+  return plan;
+}
+
+Json ToJson(const Plan& plan) {
+  Json shards = Json::array();
+  for (const auto& [footprint, tiers] : plan.shards) {
+    shards.push_back({{"weight_bytes", footprint.weight_bytes},
+                      {"weights_in", JsonName(tiers.weights)},
+                      {"state_bytes", footprint.state_bytes},
+                      {"state_in", JsonName(tiers.state)},
+                      {"gpu_bytes", tiers.bytes.gpu},
+                      {"host_bytes", tiers.bytes.host}});
+  }
+  return {{"tensors", plan.tensors},
+          {"elements", plan.elements},
+          {"trainable_elements", plan.trainable_elements},
+          {"shards", shards}};
+}
+
+}  // namespace paramd::cli

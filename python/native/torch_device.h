@@ -1,0 +1,41 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "client/job.h"
+#include "core/gpu.h"
+#include "core/mutex.h"
+
+namespace paramd::python {
+
+namespace nb = nanobind;
+
+// A cudaStream_t as torch gives it; nothing on the CPU.
+using StreamHandle = std::optional<std::uintptr_t>;
+
+// The device that a model computes on, with torch's allocator and streams for it.
+class TorchDevice {
+ public:
+  // `allocate` gives a tensor of so many bytes there, on the current stream. The CPU needs none.
+  TorchDevice(const std::string& name, const nb::callable& allocate);
+
+  void Configure(client::JobOptions& options) const;
+
+  // Null on the CPU. The same handle gives the same stream, which lives as long as this does.
+  Stream* StreamOf(StreamHandle handle);
+
+ private:
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<nb::callable> allocate_;
+
+  Mutex mutex_;
+  std::map<std::uintptr_t, std::unique_ptr<Stream>> streams_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace paramd::python

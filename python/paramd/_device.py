@@ -1,0 +1,54 @@
+"""The device that a model computes on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from paramd import _native
+from paramd._native import Error
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+        self.native = _native.Device(str(device), functools.partial(_allocate, device))
+        self._is_gpu = device.type == "cuda"
+
+    def stream(self) -> int | None:
+        """The calling thread's current stream. Backward runs on threads of its own."""
+        return torch.cuda.current_stream(self.torch).cuda_stream if self._is_gpu else None
+
+    def return_freed_memory(self) -> None:
+        """The weights have left, but allocators keep what they held. A shard may share the GPU."""
+        if self._is_gpu:
+            torch.cuda.empty_cache()
+        with contextlib.suppress(AttributeError):  # Another C library.
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def choose_device(model: nn.Module, wanted: torch.device | str | None) -> torch.device:
+    """`wanted`, or else where the parameters are, with the index of a GPU made explicit."""
+    if wanted is None:
+        names = {each.device: name for name, each in model.named_parameters() if not each.is_meta}
+        if len(names) > 1:
+            places = " and ".join(f"'{name}' is on {device}" for device, name in names.items())
+            raise Error(f"{places}, but a trainer computes on one device; pass device=")
+        wanted = next(iter(names), "cpu")
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise Error(f"device '{device}' is not supported: paramd computes on cpu or cuda")
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise Error(f"cannot use device '{device}': torch sees {count} GPU(s)")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def _allocate(device: torch.device, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
