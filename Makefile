@@ -8,7 +8,7 @@ override MODEL := $(value MODEL)
 override TEXT := $(value TEXT)
 export MODEL TEXT
 
-.PHONY: build demo test bench sanitize lint format clean configure packages lint-packages
+.PHONY: build demo test bench gpu-bundle test-gpu-bundle sanitize lint format clean configure packages lint-packages
 
 build: configure
 	cmake --build build --target paramd paramctl _native
@@ -19,20 +19,31 @@ demo: build
 
 test: build
 	cmake --build build
-	ctest --test-dir build --output-on-failure --no-tests=error
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest tests/python
 
 bench: build .venv/bench.installed
 	cmake --build build --target optimizer_bench gather_bench
 	$(BIN)/python -m bench $(BENCH_FLAGS)
 
+gpu-bundle: build
+	$(BIN)/python scripts/gpu_bundle/build.py out/gpu-bundle
+
+test-gpu-bundle: gpu-bundle
+	$(BIN)/python out/gpu-bundle/run.py --cpu --report out/rehearsal.md || { cat out/rehearsal.md; false; }
+
+# ThreadSanitizer is for the emulated kernels. GCC 12's needs addresses that are not randomised.
 sanitize: packages
 	cmake -S . -B build/sanitize -G Ninja -DPARAMD_SANITIZE=address,undefined -DPARAMD_PYTHON=OFF \
 	  $(CMAKE_FLAGS)
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel 2
+	cmake -S . -B build/threads -G Ninja -DPARAMD_SANITIZE=thread -DPARAMD_PYTHON=OFF $(CMAKE_FLAGS)
+	cmake --build build/threads --target kernel_tests
+	setarch -R ctest --test-dir build/threads --output-on-failure --no-tests=error --parallel 2 \
+	  -R '^(kernels|kernels-emulated|emulation)$$'
 
-CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h'
+CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
 
 # clang-tidy needs the generated headers, which `build` makes.
 lint: build lint-packages

@@ -1,7 +1,10 @@
-add_executable(optimizer_bench optimizer.cc)
-target_link_libraries(optimizer_bench PRIVATE paramd::kernels CLI11::CLI11
-                                              nlohmann_json::nlohmann_json)
-
-add_executable(gather_bench gather.cc)
-target_link_libraries(gather_bench PRIVATE paramd::client)
+foreach(name optimizer gather)
+  add_library(${name}_bench_main OBJECT ${name}.cc)
+  target_link_libraries(${name}_bench_main PUBLIC paramd::client CLI11::CLI11)
+  add_executable(${name}_bench)
+  target_link_libraries(${name}_bench PRIVATE ${name}_bench_main paramd::gpu)
+  if(PARAMD_HAS_CUDA)
+    paramd_emulated_program(${name}_bench ${name}_bench_main emulated_gpu)
+  endif()
+endforeach()
 add_dependencies(gather_bench paramd)

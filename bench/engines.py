@@ -1,4 +1,7 @@
-"""One training step, as each contender does it: AdamW with global-norm clipping, in fp32."""
+"""One training step, as each contender does it: AdamW with global-norm clipping.
+
+Each is given a float32 model on its device, and the dtype to compute in.
+"""
 
 import os
 from collections.abc import Callable
@@ -15,16 +18,16 @@ MAX_GRAD_NORM = 1.0
 Step = Callable[[torch.Tensor], tuple[float, float]]
 
 
-def _join_group() -> None:
+def _join_group(model: Any) -> None:
     dist.init_process_group(
-        "gloo",
+        "gloo" if model.device.type == "cpu" else "cpu:gloo,cuda:nccl",
         init_method=os.environ["BENCH_RENDEZVOUS"],
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
 
 
-def plain(model: nn.Module) -> Step:
+def _torch_step(model: nn.Module) -> Step:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)
 
@@ -39,38 +42,58 @@ def plain(model: nn.Module) -> Step:
     return step
 
 
-def ddp(model: nn.Module, **settings: Any) -> Step:
-    _join_group()
-    return plain(nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, **settings))
+def plain(model: nn.Module, dtype: torch.dtype) -> Step:
+    """In 16 bits it keeps no masters, which makes it less exact than the others, and faster."""
+    return _torch_step(model.to(dtype))
 
 
-def fsdp2(model: Any, *, reshard_after_forward: bool, layers_per_unit: int, prefetch: int) -> Step:
+def ddp(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
+    _join_group(model)
+    return plain(
+        nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, **settings), dtype
+    )
+
+
+def fsdp2(
+    model: Any,
+    dtype: torch.dtype,
+    *,
+    reshard_after_forward: bool,
+    layers_per_unit: int,
+    prefetch: int,
+    offload: bool = False,
+) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-    _join_group()
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    _join_group(model)
+    shared: dict[str, Any] = {"mesh": init_device_mesh(model.device.type, (dist.get_world_size(),))}
+    if dtype is not torch.float32:
+        shared["mp_policy"] = MixedPrecisionPolicy(param_dtype=dtype)
+    if offload:
+        shared["offload_policy"] = CPUOffloadPolicy(pin_memory=model.device.type == "cuda")
     layers = list(model.model.layers)
     units = [layers[i : i + layers_per_unit] for i in range(0, len(layers), layers_per_unit)]
     for unit in units:
-        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard_after_forward)
+        fully_shard(unit, reshard_after_forward=reshard_after_forward, **shared)
     # The root holds the tied embedding, which backward needs first.
-    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    fully_shard(model, reshard_after_forward=False, **shared)
     if prefetch:
         heads = [unit[0] for unit in units]
         for i, head in enumerate(heads):
             head.set_modules_to_forward_prefetch(heads[i + 1 :][:prefetch])
             head.set_modules_to_backward_prefetch(heads[:i][::-1][:prefetch])
-    return plain(model)
+    return _torch_step(model)
 
 
-def zero3(model: nn.Module, **settings: Any) -> Step:
+def zero3(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
     import deepspeed
 
-    _join_group()
+    _join_group(model)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": MAX_GRAD_NORM,
+        "bf16": {"enabled": dtype is torch.bfloat16},
         "optimizer": {"type": "AdamW", "params": ADAMW},  # CPUAdam's kernel, offloaded or not.
         "zero_optimization": {"stage": 3, **settings},
     }
@@ -87,11 +110,13 @@ def zero3(model: nn.Module, **settings: Any) -> Step:
     return step
 
 
-def paramd(model: nn.Module, **settings: Any) -> Step:
+def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
     from paramd import attach
 
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    job = attach(model, optimizer, name="bench", max_grad_norm=MAX_GRAD_NORM, **settings)
+    job = attach(
+        model, optimizer, name="bench", dtype=dtype, max_grad_norm=MAX_GRAD_NORM, **settings
+    )
 
     def step(tokens: torch.Tensor) -> tuple[float, float]:
         loss = model(input_ids=tokens, labels=tokens).loss

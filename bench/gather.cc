@@ -1,32 +1,35 @@
-// One large gather over grpc from a real daemon, beside the same bytes over one plain TCP
-// connection. Both move a whole buffer into another on loopback, in alternating rounds.
+// One large gather from a real daemon, beside the plainest way to move the same bytes, in
+// alternating rounds: over grpc beside one TCP connection, or over shm beside one pinned copy.
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <iostream>
 #include <numeric>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_join.h"
+#include "bench/harness.h"
 #include "client/job.h"
-#include "core/mapping.h"
 #include "core/text.h"
 
-namespace paramd {
+namespace paramd::bench {
 namespace {
 
-constexpr std::size_t kBytes = 512 * kMiB;
 constexpr int kRounds = 9;
+
+struct Options {
+  std::string transport = "grpc";
+  std::string device = "cpu";
+  std::size_t mebibytes = 512;
+};
 
 struct Shard {
   pid_t pid = 0;
@@ -83,52 +86,59 @@ absl::Status MoveAll(Move move, const UniqueFd& fd, std::span<std::byte> bytes) 
   return absl::OkStatus();
 }
 
-// Times `transfer`, and checks that it really copied `from` to `to`.
-template <typename Transfer>
-absl::StatusOr<double> Gigabytes(const Buffer& from, const Buffer& to, const Transfer& transfer) {
-  std::ranges::fill(to.view.HostBytes(), std::byte{0});
-  const auto start = std::chrono::steady_clock::now();
-  RETURN_IF_ERROR(transfer());
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (std::memcmp(from.view.HostBytes().data(), to.view.HostBytes().data(), kBytes) != 0) {
-    return DataLoss("the bytes differ");
-  }
-  return kBytes / seconds.count() / 1e9;
-}
-
-absl::Status Measure(const std::string& address) {
-  ASSIGN_OR_RETURN(const Buffer from, MapPrivate(kBytes));
-  ASSIGN_OR_RETURN(const Buffer to, MapPrivate(kBytes));
-  std::iota(from.view.KernelArgument<int>(), from.view.KernelArgument<int>() + (kBytes / 4), 0);
+absl::StatusOr<nlohmann::json> Measure(const Options& options, const std::string& address) {
+  const std::size_t bytes = options.mebibytes * kMiB;
+  ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device));
+  ASSIGN_OR_RETURN(const Buffer from, device->AllocateStaging(bytes));
+  ASSIGN_OR_RETURN(const Buffer to, device->Allocate(bytes));
+  ASSIGN_OR_RETURN(const Buffer check, device->AllocateStaging(bytes));
+  std::iota(from.view.KernelArgument<int>(), from.view.KernelArgument<int>() + (bytes / 4), 0);
   v1::JobSpec spec;
   spec.add_tensors()->set_name("large");
-  spec.mutable_tensors(0)->add_shape(kBytes / sizeof(float));
+  spec.mutable_tensors(0)->add_shape(static_cast<std::int64_t>(bytes / sizeof(float)));
   spec.mutable_tensors(0)->set_dtype(v1::F32);
-  ASSIGN_OR_RETURN(const auto job,
-                   client::Job::Attach({.address = address, .name = "gather", .transport = "grpc"},
-                                       spec, {.tensors = {{.memory = from}}}));
+  ASSIGN_OR_RETURN(
+      const auto job,
+      client::Job::Attach(
+          {.address = address, .name = "gather", .transport = options.transport, .device = device},
+          spec, {.tensors = {{.memory = from}}}));
   ASSIGN_OR_RETURN(const auto sockets, ConnectedSockets());
-  const auto over_grpc = [&] { return job->Read({{.memory = to}}); };
-  const auto over_tcp = [&] {
+  const std::unique_ptr<Stream> stream = device->NewStream();
+
+  const auto gather = [&] { return job->Read({{.memory = to}}); };
+  const auto plain = [&] {
+    if (options.transport == "shm") return CopyNow(*stream, to.view, from.view);
     const std::jthread sender(
         [&] { MoveAll(write, sockets[0], from.view.HostBytes()).IgnoreError(); });
     return MoveAll(read, sockets[1], to.view.HostBytes());
   };
+  // Also checks that `transfer` really copied `from` to `to`.
+  const auto gbps = [&](absl::FunctionRef<absl::Status()> transfer) -> absl::StatusOr<double> {
+    std::ranges::fill(check.view.HostBytes(), std::byte{0});
+    RETURN_IF_ERROR(CopyNow(*stream, to.view, check.view));
+    ASSIGN_OR_RETURN(const double seconds, SecondsOf(transfer));
+    RETURN_IF_ERROR(CopyNow(*stream, check.view, to.view));
+    if (std::memcmp(from.view.HostBytes().data(), check.view.HostBytes().data(), bytes) != 0) {
+      return DataLoss("the bytes differ");
+    }
+    return bytes / seconds / 1e9;
+  };
 
-  std::vector<double> tcp;
-  std::vector<double> grpc;
+  nlohmann::json report;
   for (int round = 0; round <= kRounds; ++round) {
-    ASSIGN_OR_RETURN(tcp.emplace_back(), Gigabytes(from, to, over_tcp));
-    ASSIGN_OR_RETURN(grpc.emplace_back(), Gigabytes(from, to, over_grpc));
+    ASSIGN_OR_RETURN(const double plain_gbps, gbps(plain));
+    ASSIGN_OR_RETURN(const double gather_gbps, gbps(gather));
+    if (round == 0) continue;  // It only warms up.
+    report["plain_gbps"].push_back(plain_gbps);
+    report["gather_gbps"].push_back(gather_gbps);
   }
-  // The first round only warms up.
-  std::cout << R"({"tcp_gbps": [)" << absl::StrJoin(tcp.begin() + 1, tcp.end(), ", ")
-            << R"(], "grpc_gbps": [)" << absl::StrJoin(grpc.begin() + 1, grpc.end(), ", ")
-            << "]}\n";
-  return absl::OkStatus();
+  return report;
 }
 
-absl::Status Run() {
+absl::StatusOr<nlohmann::json> Run(const Options& options) {
+  if (options.transport == "grpc" && options.device != "cpu") {
+    return InvalidArgument("plain TCP cannot reach a GPU's memory");
+  }
   std::error_code unused;
   const std::filesystem::path data_dir =
       std::filesystem::temp_directory_path(unused) / ("paramd-gather-" + RandomHex());
@@ -138,14 +148,19 @@ absl::Status Run() {
     waitpid(shard.pid, nullptr, 0);
     std::filesystem::remove_all(data_dir, unused);
   };
-  return Measure(shard.address);
+  return Measure(options, shard.address);
 }
 
 }  // namespace
-}  // namespace paramd
+}  // namespace paramd::bench
 
-int main() {
-  const absl::Status status = paramd::Run();
-  if (!status.ok()) std::cerr << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+// NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws elsewhere only for a misdescribed flag.
+int main(int argc, char** argv) {
+  paramd::bench::Options options;
+  CLI::App app("Times a large gather beside a plain transfer, and prints JSON.");
+  app.add_option("--transport", options.transport)->check(CLI::IsMember({"grpc", "shm"}));
+  app.add_option("--device", options.device, "The trainer's");
+  app.add_option("--mebibytes", options.mebibytes)->check(CLI::Range(1, 4096));
+  CLI11_PARSE(app, argc, argv);
+  return paramd::bench::Print(Run(options));
 }

@@ -15,7 +15,7 @@ from typing import Any
 
 from bench import memory
 from bench.options import ROOT, BenchError, Options, child_environment
-from bench.settings import SHARDS, Contender
+from bench.settings import Contender, Workload
 
 # The first step allocates the optimizer's state; in the second, prefetchers first use their trace.
 WARM_UP_STEPS = 2
@@ -70,17 +70,18 @@ def _remove_deepspeed_buffers(port: str) -> None:
         path.unlink()
 
 
-def run_round(contender: Contender, options: Options) -> Round:
+def run_round(contender: Contender, workload: Workload, options: Options) -> Round:
     timed_until = WARM_UP_STEPS + options.steps
     steps = timed_until + MEMORY_STEPS
     command = [sys.executable, "-m", "bench.trainer", f"--engine={contender.engine}"]
     command += [f"--settings={json.dumps(contender.settings)}", f"--steps={steps}"]
+    command += [f"--workload={json.dumps(workload)}"]
 
     with ExitStack() as stack:
-        (ROOT / "out").mkdir(exist_ok=True)  # On disk: snapshots in a tmpfs would be memory.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=ROOT / "out")))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         environment = child_environment(max(1, options.cores // contender.processes)) | {
             "WORLD_SIZE": str(contender.processes),
+            "DS_ACCELERATOR": workload.device.partition(":")[0],
             "BENCH_RENDEZVOUS": f"file://{folder}/rendezvous",
             # Nothing listens there. DeepSpeed names shared memory after it, and leaves that behind.
             "MASTER_ADDR": "127.0.0.1",
@@ -92,7 +93,7 @@ def run_round(contender: Contender, options: Options) -> Round:
         if contender.engine == "paramd":
             from paramd import LocalCluster
 
-            cluster = stack.enter_context(LocalCluster(shards=SHARDS, data_dir=folder / "data"))
+            cluster = stack.enter_context(LocalCluster(workload.shards, device=workload.device))
             environment["PARAMD_ADDRESS"] = cluster.address
             shards = list(cluster.pids)
 

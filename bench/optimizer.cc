@@ -1,102 +1,119 @@
-// Times one optimizer step of a shard: norm, clip, AdamW and the cast to bf16.
-// bench/optimizer_peer.py does the same work on the same numbers, and prints the same report.
-#include "kernels/cpu/optimizer.h"
-
+// Times one optimizer step of a shard: norm, clip, AdamW and the cast to bf16, and beside it a
+// plain copy. bench/optimizer_peer.py does the same work on the same numbers.
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
-#include <cstdlib>
-#include <iostream>
-#include <memory>
-#include <nlohmann/json.hpp>
 #include <vector>
 
+#include "bench/harness.h"
+#include "core/stager.h"
 #include "kernels/reference/floats.h"
 
-namespace paramd::kernels {
+namespace paramd::bench {
 namespace {
 
-constexpr AdamOptions kAdamW{.lr = 1e-2,
-                             .beta1 = 0.9,
-                             .beta2 = 0.999,
-                             .eps = 1e-8,
-                             .weight_decay = 0.01,
-                             .decoupled_decay = true};
+using kernels::FloatType;
+
+constexpr kernels::AdamOptions kAdamW{.lr = 1e-2,
+                                      .beta1 = 0.9,
+                                      .beta2 = 0.999,
+                                      .eps = 1e-8,
+                                      .weight_decay = 0.01,
+                                      .decoupled_decay = true};
 constexpr double kMaxNorm = 1;
 constexpr std::size_t kPeriod = 1024;  // Of the weights and the gradients.
 
-// Zeroed and aligned as torch's tensors are, from the same allocator.
-template <typename T>
-auto Allocate(std::size_t count) {
-  std::unique_ptr<T, decltype(&std::free)> array(
-      static_cast<T*>(std::aligned_alloc(64, count * sizeof(T))), &std::free);
-  if (array == nullptr) throw std::bad_alloc();
-  std::fill_n(array.get(), count, T{});
-  return array;
+struct Options {
+  std::string device = "cpu";
+  std::size_t mebi_elements = 128;
+  int threads = 2;
+  int steps = 10;
+};
+
+absl::Status FillWithRamps(Device& device, View array, float first, float last) {
+  return Stager(&device).Write(array, [&](std::uint64_t /*offset*/, std::span<std::byte> part) {
+    auto* const values = reinterpret_cast<float*>(part.data());
+    for (std::size_t i = 0; i < part.size() / sizeof(float); ++i) {
+      values[i] = first + (last - first) * static_cast<float>(i % kPeriod) / (kPeriod - 1);
+    }
+    return absl::OkStatus();
+  });
 }
 
-void FillWithRamps(float* values, std::size_t count, float first, float last) {
-  for (std::size_t i = 0; i < count; ++i) {
-    values[i] = first + (last - first) * static_cast<float>(i % kPeriod) / (kPeriod - 1);
+absl::StatusOr<std::vector<float>> LastPeriod(Stream& stream, View array, FloatType type) {
+  std::vector<std::byte> bytes(kPeriod * SizeOf(type));
+  RETURN_IF_ERROR(CopyNow(stream, View::OfHost(std::span(bytes)),
+                          array.Slice(array.size() - bytes.size(), bytes.size())));
+  std::vector<float> values(kPeriod);
+  for (std::size_t i = 0; i < kPeriod; ++i) {
+    values[i] = kernels::reference::Load(bytes.data(), type, i);
   }
+  return values;
 }
 
-nlohmann::json Measure(std::size_t count, int threads, int steps) {
-  const auto gradient = Allocate<float>(count);
-  const auto master = Allocate<float>(count);
-  const auto first_moment = Allocate<float>(count);
-  const auto second_moment = Allocate<float>(count);
-  const auto weight = Allocate<std::uint16_t>(count);
-  FillWithRamps(master.get(), count, -1, 1);
-  FillWithRamps(gradient.get(), count, 0.01F, -0.02F);
+absl::StatusOr<nlohmann::json> Measure(const Options& options) {
+  ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device, options.threads));
+  const std::size_t count = options.mebi_elements << 20;
+  ASSIGN_OR_RETURN(const Arena arena, device->AllocateArena(22 * count, Tier::kDevice, false));
+  const auto floats = [&](int index) {
+    return arena.memory.view.Slice(4 * count * index, 4 * count);
+  };
+  const View gradient = floats(0);
+  const View master = floats(1);
+  const View first_moment = floats(2);
+  const View second_moment = floats(3);
+  const View copy = floats(4);
+  const View weight = arena.memory.view.Slice(20 * count, 2 * count);
+  RETURN_IF_ERROR(FillWithRamps(*device, master, -1, 1));
+  RETURN_IF_ERROR(FillWithRamps(*device, gradient, 0.01F, -0.02F));
+  const std::vector<kernels::NormSegment> gradients = {{gradient.KernelArgument<float>(), count}};
+  ASSIGN_OR_RETURN(const Buffer workspace,
+                   device->Allocate(device->SumSquaresWorkspaceBytes(gradients)));
+  const std::unique_ptr<Stream> stream = device->NewStream();
 
-  cpu::ThreadPool pool(threads);
-  const NormSegment gradients{gradient.get(), count};
-  std::vector<double> workspace(cpu::SumSquaresWorkspace({&gradients, 1}));
-  std::vector<double> seconds;
-  for (int step = 1; step <= steps; ++step) {
-    const auto start = std::chrono::steady_clock::now();
-    const double norm = std::sqrt(cpu::SumSquares({&gradients, 1}, workspace, pool));
-    const UpdateSegment update{AdamRule(kAdamW, step, std::min(1.0, kMaxNorm / (norm + 1e-6))),
-                               gradient.get(),
-                               master.get(),
-                               first_moment.get(),
-                               second_moment.get(),
-                               weight.get(),
-                               FloatType::kBF16,
-                               count};
-    cpu::Update({&update, 1}, pool);
-    seconds.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  nlohmann::json report;
+  for (int step = 1; step <= options.steps; ++step) {
+    double sum_squares = 0;
+    const auto norm = [&] {
+      stream->SumSquares(gradients, workspace.view);
+      return CopyNow(*stream, View::OfHost(std::span(&sum_squares, 1)),
+                     workspace.view.Slice(0, sizeof(double)));
+    };
+    const auto update = [&] {
+      const double scale = std::min(1.0, kMaxNorm / (std::sqrt(sum_squares) + 1e-6));
+      stream->Update({{AdamRule(kAdamW, step, scale), gradient.KernelArgument<float>(),
+                       master.KernelArgument<float>(), first_moment.KernelArgument<float>(),
+                       second_moment.KernelArgument<float>(), weight.KernelArgument(),
+                       FloatType::kBF16, count}});
+      return stream->Record().Wait();
+    };
+    ASSIGN_OR_RETURN(const double norm_seconds, SecondsOf(norm));
+    ASSIGN_OR_RETURN(const double update_seconds, SecondsOf(update));
+    ASSIGN_OR_RETURN(const double copy_seconds,
+                     SecondsOf([&] { return CopyNow(*stream, copy, master); }));
+    report["seconds"].push_back(norm_seconds + update_seconds);
+    // Bytes read and written: four floats in, and three and a half out; one in, and one out.
+    report["update_gbps"].push_back(30e-9 * count / update_seconds);
+    report["copy_gbps"].push_back(8e-9 * count / copy_seconds);
   }
-
-  std::vector<float> last_weights;
-  for (std::size_t i = count - kPeriod; i < count; ++i) {
-    last_weights.push_back(reference::Load(weight.get(), FloatType::kBF16, i));
-  }
-  return {{"seconds", seconds},
-          {"last_weights", last_weights},
-          {"last_first_moment", first_moment.get()[count - 1]}};
+  ASSIGN_OR_RETURN(report["last_weights"], LastPeriod(*stream, weight, FloatType::kBF16));
+  ASSIGN_OR_RETURN(const auto moments, LastPeriod(*stream, first_moment, FloatType::kF32));
+  report["last_first_moment"] = moments.back();
+  return report;
 }
 
 }  // namespace
-}  // namespace paramd::kernels
+}  // namespace paramd::bench
 
-int main(int argc, char** argv) try {
-  int mebi_elements = 128;
-  int threads = 2;
-  int steps = 10;
+// NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws elsewhere only for a misdescribed flag.
+int main(int argc, char** argv) {
+  paramd::bench::Options options;
   CLI::App app("Times norm, clip, AdamW and the cast to bf16, and prints JSON.");
-  app.add_option("--mebi-elements", mebi_elements)->check(CLI::PositiveNumber);
-  app.add_option("--threads", threads)->check(CLI::PositiveNumber);
-  app.add_option("--steps", steps)->check(CLI::PositiveNumber);
+  app.add_option("--device", options.device);
+  app.add_option("--mebi-elements", options.mebi_elements)->check(CLI::PositiveNumber);
+  app.add_option("--threads", options.threads)->check(CLI::PositiveNumber);
+  app.add_option("--steps", options.steps)->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
-  std::cout << paramd::kernels::Measure(static_cast<std::size_t>(mebi_elements) << 20, threads,
-                                        steps)
-            << '\n';
-} catch (const std::exception& error) {
-  std::cerr << "optimizer_bench: " << error.what() << '\n';
-  return 1;
+  return paramd::bench::Print(Measure(options));
 }

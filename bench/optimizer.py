@@ -23,13 +23,15 @@ CONTENDERS = {
 TARGETS = {"cpuadam": 1.5}
 
 
-def measure(name: str, threads: int) -> Any:
+def measure(
+    name: str, threads: int, device: str = "cpu", mebi_elements: int = MEBI_ELEMENTS
+) -> Any:
     if name == "kernels":
         program = [str(PROGRAMS / "optimizer_bench")]
     else:
         program = [sys.executable, "-m", "bench.optimizer_peer", name]
-    sizes = [f"--mebi-elements={MEBI_ELEMENTS}", f"--steps={WARM_UP_STEPS + TIMED_STEPS}"]
-    return run_for_json([*program, *sizes, f"--threads={threads}"], threads)
+    sizes = [f"--mebi-elements={mebi_elements}", f"--steps={WARM_UP_STEPS + TIMED_STEPS}"]
+    return run_for_json([*program, *sizes, f"--threads={threads}", f"--device={device}"], threads)
 
 
 def agree(one: Any, other: Any) -> bool:

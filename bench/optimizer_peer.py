@@ -47,21 +47,26 @@ def main() -> None:
     parser.add_argument("name")
     for option in ("--mebi-elements", "--threads", "--steps"):
         parser.add_argument(option, type=int, required=True)
+    parser.add_argument("--device", required=True)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
+    device = torch.device(arguments.device)
+    synchronize = torch.get_device_module(device).synchronize
 
     count = arguments.mebi_elements << 20  # One flat tensor, as in a ZeRO partition.
-    master = ramps(-1, 1, count)
-    master.grad = torch.empty(count)
-    weight = torch.zeros(count, dtype=torch.bfloat16)
+    master = ramps(-1, 1, count).to(device)
+    master.grad = torch.empty_like(master)
+    weight = torch.zeros_like(master, dtype=torch.bfloat16)
     optimizer = make_optimizer(arguments.name, master)
     step = scale_and_cast_in_cpuadam if arguments.name == "cpuadam-fused" else separate_passes
 
     seconds = []
     for _ in range(arguments.steps):
         master.grad.view(-1, PERIOD).copy_(ramps(0.01, -0.02, PERIOD))  # Clipping scales in place.
+        synchronize(device)
         start = time.perf_counter()
         step(optimizer, master, weight)
+        synchronize(device)
         seconds.append(time.perf_counter() - start)
 
     report = {

@@ -7,8 +7,26 @@ The peers have their own defaults, except where a short trial on a CPU with gloo
 from typing import Any, NamedTuple
 
 TRAINERS = 2
-TOKENS_PER_TRAINER = 128
-SHARDS = 2
+
+
+class Workload(NamedTuple):
+    llama: dict[str, Any]  # A LlamaConfig.
+    rows: int  # Of the global batch.
+    tokens_per_row: int
+    shards: int
+    dtype: str = "float32"
+    device: str = "cpu"
+
+
+SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+WORKLOAD = Workload(SMOLLM2_135M, rows=TRAINERS, tokens_per_row=128, shards=2)
 
 
 class Contender(NamedTuple):

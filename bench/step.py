@@ -11,7 +11,7 @@ from typing import Any
 from bench.launch import Round, run_round
 from bench.options import BenchError, Options
 from bench.report import Ratio, print_section, print_table, spread
-from bench.settings import CONTENDERS, SHARDS, TOKENS_PER_TRAINER, TRAINERS
+from bench.settings import CONTENDERS, TRAINERS, WORKLOAD
 
 GIB = 1 << 30
 # Against ZeRO-3, and against FSDP2.
@@ -73,7 +73,7 @@ def ratios(results: Results) -> Iterator[Ratio]:
         yield Ratio(
             f"shard memory, {ours} / {SHARD_BYTES_PER_ELEMENT} bytes an element",
             shards[ours] * GIB / state_bytes,
-            at_most=1.1 + SHARDS * SHARD_CONSTANT_BYTES / state_bytes,
+            at_most=1.1 + WORKLOAD.shards * SHARD_CONSTANT_BYTES / state_bytes,
         )
 
 
@@ -82,7 +82,7 @@ def run(options: Options) -> dict[str, Any] | None:
     settings = {}
     for name in options.schedule(CONTENDERS):
         settings[name] = CONTENDERS[name].settings | options.overrides
-        result = run_round(CONTENDERS[name]._replace(settings=settings[name]), options)
+        result = run_round(CONTENDERS[name]._replace(settings=settings[name]), WORKLOAD, options)
         results[name].append(result)
         first_name = next(iter(results))
         check_agreement(name, result, first_name, results[first_name][0])
@@ -102,7 +102,7 @@ def run(options: Options) -> dict[str, Any] | None:
         for name, rounds in results.items()
     ]
     comparisons = list(ratios(results))
-    workload = f"{TRAINERS} trainers x {TOKENS_PER_TRAINER} tokens, {SHARDS} shards"
+    workload = f"{TRAINERS} trainers x {WORKLOAD.tokens_per_row} tokens, {WORKLOAD.shards} shards"
     print_section(f"135M Llama, fp32, AdamW, clipping, {workload}", rows, comparisons)
     print(f"\n  The shards' target is 10% more, plus {SHARD_CONSTANT_BYTES >> 20} MiB a shard.\n")
     print_table([(name, json.dumps(chosen)) for name, chosen in settings.items()])

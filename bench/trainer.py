@@ -13,46 +13,41 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bench import engines
-from bench.settings import TOKENS_PER_TRAINER, TRAINERS
-
-SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-    "use_cache": False,
-}
+from bench.settings import Workload
 
 
-def global_batch(step: int) -> torch.Tensor:
+def global_batch(workload: Workload, step: int) -> torch.Tensor:
     """Few distinct tokens, so that the loss falls fast and a wrong update shows in it."""
     generator = torch.Generator().manual_seed(step)
-    return 700 * torch.randint(64, (TRAINERS, TOKENS_PER_TRAINER), generator=generator)
+    tokens = torch.randint(64, (workload.rows, workload.tokens_per_row), generator=generator)
+    return (tokens * (int(workload.llama["vocab_size"]) // 64)).to(workload.device)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", required=True)
     parser.add_argument("--settings", type=json.loads, required=True)
+    parser.add_argument("--workload", type=json.loads, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--report", type=Path, required=True)
     arguments = parser.parse_args()
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
+    workload = Workload(*arguments.workload)
+    config = LlamaConfig(**workload.llama, tie_word_embeddings=True, use_cache=False)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(SMOLLM2_135M))
+    with torch.device(workload.device):
+        model = AutoModelForCausalLM.from_config(config)
     elements = model.num_parameters()
-    step: engines.Step = getattr(engines, arguments.engine)(model, **arguments.settings)
+    engine = getattr(engines, arguments.engine)
+    step: engines.Step = engine(model, getattr(torch, workload.dtype), **arguments.settings)
     # What set-up freed, the unsharded model above all, should count against nobody.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
     with arguments.report.open("a", buffering=1) as report:
         for index in range(arguments.steps):
-            loss, norm = step(global_batch(index).chunk(world_size)[rank])
+            loss, norm = step(global_batch(workload, index).chunk(world_size)[rank])
             record = {"end": time.monotonic(), "loss": loss, "norm": norm, "elements": elements}
             report.write(json.dumps(record) + "\n")
     sys.stdin.read()  # Stays, with its memory, until the last rank has been measured.

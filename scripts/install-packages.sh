@@ -8,7 +8,7 @@ case "${1:-}" in
       ca-certificates ccache cmake g++ mold ninja-build pkg-config python3-dev python3-venv
       libabsl-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev
       librocksdb-dev libspdlog-dev libxxhash-dev nlohmann-json3-dev
-      protobuf-compiler protobuf-compiler-grpc
+      protobuf-compiler protobuf-compiler-grpc xz-utils
     )
     ;;
   lint) packages=(clang-format-19 clang-tidy-19 git) ;;

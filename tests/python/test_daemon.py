@@ -52,7 +52,9 @@ def take_step(model, optimizer):
         (["--shards", "0"], "--shards is 0"),
         (["--shard-index", "1"], "needs --coordinator"),
         (["--memory-limit", "lots"], "--memory-limit"),
-        (["--device", "cuda:0"], "only cpu"),
+        (["--device", "cuda:99"], "cannot use cuda:99"),
+        (["--device", "tpu"], "neither cpu nor cuda:N"),
+        (["--gpu-memory-limit", "1GiB"], "needs --device cuda:N"),
         (["--transports", "rdma"], "rdma"),
         (["--colour"], "--colour"),
     ],
@@ -145,7 +147,7 @@ def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog
         with attach(model, optimizer, address=cluster.address):
             take_step(model, optimizer)
             torch.testing.assert_close(model.bias.clone(), expected)
-    assert "using grpc, not shm" in caplog.text
+    assert "using grpc for shard 0: no shm" in caplog.text
     assert "File too large" in caplog.text
 
 
@@ -181,7 +183,7 @@ class Garbler:
     """Fills messages with values that are often plausible and often absurd."""
 
     NUMBERS = (0, 0, 0, 1, 1, 1, 2, 3, 600, 2**18, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1, -1)
-    TEXTS = ("", "garbled", "garbled", "garbled", "grpc", "shm", "../x", "\0", "x" * 2000)
+    TEXTS = ("", "garbled", "garbled", "garbled", "grpc", "shm", "nccl", "../x", "\0", "x" * 2000)
 
     def __init__(self, seed):
         self.random = random.Random(seed)

@@ -1,4 +1,4 @@
-// Whole daemons inside the test's process, where the sanitizers see them, and trainers for them.
+// Whole daemons, and trainers for them, on the test device.
 #pragma once
 
 #include <unistd.h>
@@ -12,10 +12,46 @@
 #include "client/job.h"
 #include "core/text.h"
 #include "server/daemon.h"
+#include "tests/cc/child.h"
+#include "tests/cc/device.h"
 #include "tests/cc/expect.h"
-#include "tests/cc/tensors.h"
+#include "transport/nccl/library.h"
 
 namespace paramd::test {
+
+// The paramd program, for GPUs: CUDA IPC and NCCL work only between processes.
+class GpuDaemon final : public server::Daemon {
+ public:
+  explicit GpuDaemon(const server::DaemonOptions& options)
+      : child_("paramd",
+               {"--exit-with-stdin", "--transports=shm,cuda-ipc,nccl", "--listen=" + options.listen,
+                "--device=" + TestDeviceId().ToString(), "--data-dir=" + options.data_dir.string(),
+                absl::StrCat("--shards=", options.shard_count),
+                absl::StrCat("--shard-index=", options.shard_index),
+                absl::StrCat("--memory-limit=", *options.memory_limit_bytes),
+                absl::StrCat("--gpu-memory-limit=", *options.gpu_memory_limit_bytes),
+                "--coordinator", options.coordinator}),
+        address_(child_.ReadLine()) {
+    address_.erase(0, address_.rfind(' ') + 1);
+  }
+
+  const std::string& address() const override { return address_; }
+  void Stop() override { child_.CloseInput(); }
+  absl::Status Run() override {
+    const int status = child_.Wait();
+    return status == 0 ? absl::OkStatus() : Unavailable("paramd ended with ", status);
+  }
+
+ private:
+  Child child_;
+  std::string address_;
+};
+
+inline std::vector<std::string> TestTransports() {
+  if (!OnGpu()) return {"grpc", "shm"};
+  if (!transport::nccl::Library::Load().ok()) return {"grpc", "shm", "cuda-ipc"};
+  return {"grpc", "shm", "cuda-ipc", "nccl"};
+}
 
 class ClusterTest : public testing::Test {
  protected:
@@ -26,16 +62,18 @@ class ClusterTest : public testing::Test {
     std::filesystem::remove_all(directory_);
   }
 
-  void Start(std::uint32_t shards, std::uint64_t memory_limit = kGiB) {
+  void Start(std::uint32_t shards, std::uint64_t memory_limit = kGiB,
+             std::uint64_t gpu_memory_limit = kGiB) {
     for (std::uint32_t index = 0; index < shards; ++index) {
-      auto daemon = server::Daemon::Start({.listen = "127.0.0.1:0",
-                                           .data_dir = directory_ / std::to_string(index),
-                                           .shard_index = index,
-                                           .shard_count = shards,
-                                           .coordinator = index == 0 ? "" : address(),
-                                           .memory_limit_bytes = memory_limit});
-      ASSERT_OK(daemon);
-      daemons_.push_back(*std::move(daemon));
+      server::DaemonOptions options{.listen = "127.0.0.1:0",
+                                    .data_dir = directory_ / std::to_string(index),
+                                    .shard_index = index,
+                                    .shard_count = shards,
+                                    .coordinator = index == 0 ? "" : address(),
+                                    .memory_limit_bytes = memory_limit};
+      if (OnGpu()) options.gpu_memory_limit_bytes = gpu_memory_limit;
+      daemons_.push_back(OnGpu() ? std::make_unique<GpuDaemon>(options)
+                                 : server::Daemon::Start(options).value());
       runs_.push_back(std::async(std::launch::async, &server::Daemon::Run, daemons_.back().get()));
     }
   }
@@ -57,6 +95,7 @@ class ClusterTest : public testing::Test {
             .world_size = world_size,
             .resume = true,
             .transport = transport_,
+            .device = TestDevice(),
             .patience = {.timeout = std::chrono::seconds(60)}};
   }
 
@@ -70,7 +109,9 @@ class ClusterTest : public testing::Test {
   }
 
   Trainer Attach(const client::JobOptions& options) const {
-    return client::Job::Attach(options, spec_, Ramps()).value();
+    v1::JobSpec spec = spec_;
+    if (options.transport == "shm") spec.set_offload_weights(true);
+    return client::Job::Attach(options, spec, Ramps()).value();
   }
   Trainer Attach(std::uint32_t rank = 0, std::uint32_t world_size = 1) const {
     return Attach(Options(rank, world_size));
@@ -79,15 +120,15 @@ class ClusterTest : public testing::Test {
   std::size_t Size(TensorId tensor) const { return ElementCount(TensorOf(spec_, tensor)); }
 
   absl::Status Scatter(const Trainer& trainer, TensorId tensor, float factor) const {
-    return trainer->Scatter(tensor, v1::F32, Share(Ramp(Size(tensor), factor)));
+    return trainer->Scatter(tensor, v1::F32, OnDevice(Ramp(Size(tensor), factor)));
   }
 
   // Whether the trainer sees the tensor as `factor` times a Ramp.
   testing::AssertionResult Sees(const Trainer& trainer, TensorId tensor, float factor) const {
     const absl::StatusOr<Buffer> weight = trainer->Fetch(tensor);
     if (!weight.ok()) return testing::AssertionFailure() << weight.status();
-    if (Floats(*weight) == Ramp(Size(tensor), factor)) return testing::AssertionSuccess();
-    return testing::AssertionFailure() << "the first element is " << Floats(*weight).at(0);
+    if (ValuesOf(*weight) == Ramp(Size(tensor), factor)) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "the first element is " << ValuesOf(*weight).at(0);
   }
 
   // SGD at rate 1.

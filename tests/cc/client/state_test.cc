@@ -38,12 +38,12 @@ TEST_F(State, AHalfMadeJobIsDiscarded) {
 
 TEST_F(State, AJobThatDoesNotFitIsRefusedWithTheFiguresAndDeletingOneMakesRoom) {
   Stop();
-  Start(2, /*memory_limit=*/5 * kMiB);
+  Start(2, /*memory_limit=*/5 * kMiB, /*gpu_memory_limit=*/1);
   Trainer first = Attach();
   client::JobOptions second = Options();
   second.name = "second";
-  EXPECT_TRUE(Fails(Job::Attach(second, spec_, Ramps()), StatusCode::kResourceExhausted,
-                    "of the 5.0 MiB limit is free"));
+  EXPECT_TRUE(
+      Fails(Job::Attach(second, spec_, Ramps()), StatusCode::kResourceExhausted, "of the 5.0 MiB"));
   EXPECT_TRUE(Fails(Admin().DeleteJob("job"), StatusCode::kFailedPrecondition, "in use"));
   first.reset();
   ASSERT_OK(Admin().DeleteJob("job"));
@@ -80,17 +80,18 @@ TEST_F(State, AWriteVoidsGradientsOfTheOldWeightsAndABadOneChangesNothing) {
 }
 
 TEST_F(State, AReaderWithoutASlotNeverSeesATornWeight) {
-  for (const char* transport : {"grpc", "shm"}) {
+  spec_.set_offload_weights(true);  // So that every transport can read the one job.
+  for (const std::string& transport : TestTransports()) {
     transport_ = transport;
     const Trainer trainer = Attach();
     const Trainer reader = Job::Open(Options()).value();
     std::atomic<bool> done = false;
     const auto training = std::async(std::launch::async, [&] {
-      for (int step = 0; step < 40; ++step) Train(trainer, 1);
+      for (int step = 0; step < (OnGpu() ? 8 : 40); ++step) Train(trainer, 1);
       done = true;
     });
     while (!done) {
-      const std::vector<float> weight = Floats(reader->Fetch(kLarge).value());
+      const std::vector<float> weight = ValuesOf(reader->Fetch(kLarge).value());
       ASSERT_TRUE(weight == Ramp(weight.size(), weight[0])) << transport;
     }
     training.wait();
@@ -110,7 +111,7 @@ TEST_F(State, TheCacheKeepsWeightsUntilTheyChange) {
   const Buffer held = trainer->Fetch(kLarge).value();
   Train(trainer, 3);
   EXPECT_EQ(read_all(), Size(kLarge));
-  EXPECT_TRUE(Floats(held) == Ramp(Size(kLarge)));
+  EXPECT_TRUE(ValuesOf(held) == Ramp(Size(kLarge)));
 }
 
 TEST_F(State, TheOrderLastSeenIsPrefetchedInBatchesWithinASmallCache) {
@@ -155,7 +156,26 @@ TEST_F(State, ATiedEmbeddingStaysCachedWhileTheLayersStreamPast) {
   EXPECT_LE(trainer->traffic().gathered_bytes - before, (16 + (2 * kLayers)) * 4000);
 }
 
+TEST_F(State, ACacheTooSmallForTheModelKeepsNoSpentWeight) {
+  constexpr TensorId kCount = 12;
+  spec_ = MakeSpec(std::vector<TensorPlan>(kCount, {1000}));
+  transport_ = "grpc";
+  client::JobOptions options = Options();
+  options.cache_bytes = 10 * 4000UL;
+  const Trainer trainer = Attach(options);
+  for (int step = 0; step < 2; ++step) {
+    std::vector<std::weak_ptr<const void>> copies;
+    copies.reserve(kCount);
+    for (TensorId i = 0; i < kCount; ++i) copies.push_back(trainer->Fetch(i).value().owner);
+    // In the first step nothing is known to be spent. A link may still be letting go of a batch.
+    const auto kept = std::ranges::count(copies, false, &std::weak_ptr<const void>::expired);
+    EXPECT_EQ(kept >= 10, step == 0) << kept;
+    ASSERT_OK(trainer->Step(Report()));
+  }
+}
+
 TEST_F(State, SharedMemoryReadsCopyNothing) {
+  if (OnGpu()) GTEST_SKIP() << "only the host computes on the mapping";
   transport_ = "shm";
   const Trainer trainer = Attach();
   Train(trainer, 3);

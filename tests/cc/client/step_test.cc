@@ -15,8 +15,8 @@ class Layouts : public ClusterTest,
                 public testing::WithParamInterface<std::tuple<std::string, int, int>> {};
 
 INSTANTIATE_TEST_SUITE_P(All, Layouts,
-                         testing::Combine(testing::Values("grpc", "shm"), testing::Values(1, 3),
-                                          testing::Values(1, 2, 4)));
+                         testing::Combine(testing::ValuesIn(TestTransports()),
+                                          testing::Values(1, 3), testing::Values(1, 2, 4)));
 
 TEST_P(Layouts, AStepAppliesTheMeanGradient) {
   const auto& [transport, shards, world_size] = GetParam();
@@ -74,7 +74,7 @@ TEST_F(Steps, ItemsLossScaleAndClippingScaleTheGradient) {
   ASSERT_OK(other.get());
   EXPECT_EQ(outcome->grad_norm(), 5);
   EXPECT_EQ(outcome->items(), 8);
-  EXPECT_THAT(Floats(first_->Fetch(kSmall).value()),
+  EXPECT_THAT(ValuesOf(first_->Fetch(kSmall).value()),
               testing::Pointwise(testing::FloatNear(1e-6), {0.4F, 1.2F, 3.0F, 4.0F, 5.0F}));
   EXPECT_THAT(first_->ReadState()->tensor_steps(), testing::ElementsAre(0, 1, 0, 0));
 }

@@ -20,36 +20,16 @@ TEST(HostStream, RunsWorkInOrderAndOnlyAsFarAsItIsWaitedFor) {
   stream->Copy(target.view, two.view);
   const Event second = stream->Record();
   EXPECT_EQ(Floats(target)[0], 0);
-  first.Wait();
+  ASSERT_OK(first.Wait());
   EXPECT_EQ(Floats(target)[0], 1);
   EXPECT_FALSE(second.Reached());
-  second.Wait();
+  ASSERT_OK(second.Wait());
   EXPECT_EQ(Floats(target)[0], 2);
 }
 
-TEST(HostStream, WaitsForAnotherStreamAndRetainsMemory) {
-  const std::shared_ptr<Device> device = NewHostDevice();
-  const std::unique_ptr<Stream> producer = device->NewStream();
-  const std::unique_ptr<Stream> consumer = device->NewStream();
-  const Buffer middle = Share({0});
-  const Buffer target = Share({0});
-  std::weak_ptr<const void> source_alive;
-  {
-    const Buffer source = Share({7});
-    source_alive = source.owner;
-    producer->Copy(middle.view, source.view);
-    producer->Retain(source.owner);
-  }
-  consumer->WaitFor(producer->Record());
-  consumer->Copy(target.view, middle.view);
-  EXPECT_FALSE(source_alive.expired());
-  consumer->Record().Wait();
-  EXPECT_EQ(Floats(target)[0], 7);
-  EXPECT_TRUE(source_alive.expired());
-}
-
 TEST(HostDevice, AnExportedArenaCanBeReadButNotWrittenOrShrunk) {
-  const absl::StatusOr<Arena> arena = NewHostDevice()->AllocateArena(8192, /*exportable=*/true);
+  const absl::StatusOr<Arena> arena =
+      NewHostDevice()->AllocateArena(8192, Tier::kDevice, /*exportable=*/true);
   ASSERT_OK(arena);
   ASSERT_OK(arena->export_fd);
   arena->memory.view.HostBytes()[4096] = std::byte{42};

@@ -3,27 +3,26 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/cpu/optimizer.h"
 #include "kernels/reference/optimizer.h"
 #include "tests/cc/kernels/fixture.h"
 
 namespace paramd::kernels {
 namespace {
 
-class AccumulateTest : public OnEveryTarget {
+class AccumulateTest : public OnEveryBackend {
  protected:
   // Also checks the result against the reference.
   Array Accumulated(const Array& gradient, Array sum, bool first) {
     Array expected = sum;
     AccumulateSegment segment{gradient.data(), gradient.type(), sum.floats(), sum.count(), first};
-    cpu::Accumulate({&segment, 1}, pool());
+    backend().Run({segment});
     segment.sum = expected.floats();
     reference::Accumulate(segment);
     EXPECT_TRUE(Identical(sum, expected));
     return sum;
   }
 };
-INSTANTIATE_ON_EVERY_TARGET(AccumulateTest);
+INSTANTIATE_ON_EVERY_BACKEND(AccumulateTest);
 
 TEST_P(AccumulateTest, MatchesTheReferenceAtEveryLengthAndAlignment) {
   for (const FloatType type : kFloatTypes) {
@@ -31,7 +30,7 @@ TEST_P(AccumulateTest, MatchesTheReferenceAtEveryLengthAndAlignment) {
       for (const std::size_t offset : {0, 1, 3}) {
         for (const bool first : {false, true}) {
           Accumulated(Array::Random(type, count, 1, offset),
-                      Array::Random(FloatType::kF32, count, 2, 3 - offset), first);
+                      Array::Random(FloatType::kF32, count, 2, 2 * offset), first);
         }
       }
     }

@@ -7,7 +7,6 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/cpu/optimizer.h"
 #include "kernels/reference/optimizer.h"
 #include "tests/cc/kernels/fixture.h"
 
@@ -23,14 +22,14 @@ Array EveryValue(FloatType type) {
   return values;
 }
 
-class ConvertTest : public OnEveryTarget {
+class ConvertTest : public OnEveryBackend {
  protected:
   // Also checks the result against the reference.
   Array Converted(const Array& from, FloatType type, std::size_t offset = 1) {
     Array actual(type, from.count(), offset);
     Array expected = actual;
     const ConvertSegment segment{from.data(), from.type(), actual.data(), type, from.count()};
-    cpu::Convert({&segment, 1}, pool());
+    backend().Run({segment});
     reference::Convert({from.data(), from.type(), expected.data(), type, from.count()});
     EXPECT_TRUE(Identical(actual, expected));
     return actual;
@@ -41,14 +40,14 @@ class ConvertTest : public OnEveryTarget {
     return *static_cast<const std::uint16_t*>(converted.data());
   }
 };
-INSTANTIATE_ON_EVERY_TARGET(ConvertTest);
+INSTANTIATE_ON_EVERY_BACKEND(ConvertTest);
 
 TEST_P(ConvertTest, MatchesTheReferenceAtEveryLengthAndAlignment) {
   for (const FloatType from : kFloatTypes) {
     for (const FloatType to : kFloatTypes) {
       for (const std::size_t count : kEdgeCounts) {
         for (const std::size_t offset : {0, 1, 3}) {
-          Converted(Array::Random(from, count, 1, offset), to, 3 - offset);
+          Converted(Array::Random(from, count, 1, offset), to, 2 * offset);
         }
       }
     }

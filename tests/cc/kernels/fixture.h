@@ -1,8 +1,7 @@
-// What the kernel tests share: a fixture that runs on every SIMD target, and guarded arrays.
+// What the kernel tests share: a fixture that runs on every backend, and guarded arrays.
 #pragma once
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
 #include <array>
 #include <bit>
@@ -13,9 +12,9 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cpu/thread_pool.h"
 #include "kernels/optimizer.h"
 #include "kernels/reference/floats.h"
+#include "tests/cc/kernels/backend.h"
 
 namespace paramd::kernels {
 
@@ -25,27 +24,20 @@ inline constexpr std::array kFloatTypes = {FloatType::kF32, FloatType::kBF16, Fl
 inline constexpr std::array<std::size_t, 14> kEdgeCounts = {0,  1,  3,  4,  7,  8,   15,
                                                             16, 17, 31, 33, 64, 255, 1031};
 
-// More than one thread's share, and not a whole number of anything.
+// More than one thread's or one grid's share, and not a whole number of anything.
 inline constexpr std::size_t kThreadedCount = 700'001;
 
-class OnEveryTarget : public testing::TestWithParam<std::int64_t> {
+class OnEveryBackend : public testing::TestWithParam<std::string> {
  protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
-  cpu::ThreadPool& pool() { return pool_; }
+  Backend& backend() { return *backend_; }
 
  private:
-  cpu::ThreadPool pool_{3};
+  const std::unique_ptr<Backend> backend_ = NewBackend(GetParam());
 };
 
-inline std::string TargetName(const testing::TestParamInfo<std::int64_t>& target) {
-  return hwy::TargetName(target.param);
-}
-
-#define INSTANTIATE_ON_EVERY_TARGET(suite)                                                  \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()), \
-                           TargetName)
+#define INSTANTIATE_ON_EVERY_BACKEND(suite)                            \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(BackendNames()), \
+                           [](const auto& test) { return test.param; })
 
 // Zeros between guard bytes, starting `offset` elements after a multiple of 16 bytes.
 class Array {
@@ -75,6 +67,7 @@ class Array {
 
   FloatType type() const { return type_; }
   std::size_t count() const { return count_; }
+  std::size_t offset() const { return (start_ - kGuardBytes) / SizeOf(type_); }
   void* data() { return &bytes_[start_]; }
   const void* data() const { return &bytes_[start_]; }
   float* floats() { return static_cast<float*>(data()); }

@@ -4,7 +4,6 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/cpu/optimizer.h"
 #include "kernels/reference/optimizer.h"
 #include "tests/cc/kernels/fixture.h"
 
@@ -30,11 +29,12 @@ std::vector<UpdateRule> EveryKindOfRule(std::uint64_t step, double scale) {
 }
 
 struct State {
+  // All arrays are aligned if `initial` is, and otherwise each is off in its own way.
   State(Array initial, FloatType type)
       : master(std::move(initial)),
-        first_moment(FloatType::kF32, master.count(), 2),
-        second_moment(FloatType::kF32, master.count(), 3),
-        weight(type, master.count()) {}
+        first_moment(FloatType::kF32, master.count(), 2 * master.offset()),
+        second_moment(FloatType::kF32, master.count(), 3 * master.offset()),
+        weight(type, master.count(), master.offset()) {}
 
   // The arrays that the rule does not use are null.
   UpdateSegment Segment(const UpdateRule& rule, const Array& gradient) {
@@ -61,27 +61,27 @@ void ExpectIdentical(const State& actual, const State& expected) {
   EXPECT_TRUE(Identical(actual.weight, expected.weight));
 }
 
-class UpdateTest : public OnEveryTarget {
+class UpdateTest : public OnEveryBackend {
  protected:
   // Also checks the result against the reference.
   void Step(State& state, const UpdateRule& rule, const Array& gradient) {
     State expected = state;
     const UpdateSegment segment = state.Segment(rule, gradient);
-    cpu::Update({&segment, 1}, pool());
+    backend().Run({segment});
     reference::Update(expected.Segment(rule, gradient));
     ExpectIdentical(state, expected);
   }
 };
-INSTANTIATE_ON_EVERY_TARGET(UpdateTest);
+INSTANTIATE_ON_EVERY_BACKEND(UpdateTest);
 
 TEST_P(UpdateTest, MatchesTheReferenceForEveryRuleTypeLengthAndAlignment) {
   for (std::size_t kind = 0; kind < EveryKindOfRule(1, 1).size(); ++kind) {
     for (const FloatType type : kFloatTypes) {
       for (const std::size_t count : kEdgeCounts) {
-        State state(Array::Random(FloatType::kF32, count, 0, count % 4), type);
+        State state(Array::Random(FloatType::kF32, count, 0, count % 3), type);
         for (unsigned step = 1; step <= 3; ++step) {
           Step(state, EveryKindOfRule(step, 0.3)[kind],
-               Array::Random(FloatType::kF32, count, step, step));
+               Array::Random(FloatType::kF32, count, step, step % 2));
         }
       }
     }
@@ -102,28 +102,24 @@ TEST_P(UpdateTest, GivesWhatTorchOptimGives) {
   }
 }
 
-TEST_P(UpdateTest, ALaunchOfManySegmentsDoesNotDependOnTheThreadCount) {
+TEST_P(UpdateTest, ALaunchOfManySegmentsUpdatesEachByItsOwnRule) {
   const std::vector<UpdateRule> rules = EveryKindOfRule(1, 0.3);
-  const Array gradient = Array::Random(FloatType::kF32, kThreadedCount, 1);
-  std::vector<State> initial;
-  for (const std::size_t count :
-       {std::size_t{5}, std::size_t{0}, kThreadedCount, std::size_t{999}}) {
-    initial.emplace_back(Array::Random(FloatType::kF32, count, 2), FloatType::kBF16);
+  const Array gradient = Array::Random(FloatType::kF32, kThreadedCount, 1, /*offset=*/0);
+  std::vector<std::size_t> counts = {5, 0, kThreadedCount, 4096, 4097};
+  for (std::size_t count = 0; count < 100; ++count) counts.push_back(count % 7 * count);
+  std::vector<State> actual;
+  actual.reserve(counts.size());
+  for (const std::size_t count : counts) {
+    actual.emplace_back(Array::Random(FloatType::kF32, count, 2, /*offset=*/0), FloatType::kBF16);
   }
-  std::vector<State> expected = initial;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    reference::Update(expected[i].Segment(rules[i], gradient));
+  std::vector<State> expected = actual;
+  std::vector<UpdateSegment> segments;
+  for (std::size_t i = 0; i < counts.size(); ++i) {
+    segments.push_back(actual[i].Segment(rules[i % rules.size()], gradient));
+    reference::Update(expected[i].Segment(rules[i % rules.size()], gradient));
   }
-  for (const int threads : {1, 4}) {
-    std::vector<State> actual = initial;
-    std::vector<UpdateSegment> segments(actual.size());
-    for (std::size_t i = 0; i < actual.size(); ++i) {
-      segments[i] = actual[i].Segment(rules[i], gradient);
-    }
-    cpu::ThreadPool pool(threads);
-    cpu::Update(segments, pool);
-    for (std::size_t i = 0; i < actual.size(); ++i) ExpectIdentical(actual[i], expected[i]);
-  }
+  backend().Run(segments);
+  for (std::size_t i = 0; i < actual.size(); ++i) ExpectIdentical(actual[i], expected[i]);
 }
 
 TEST_P(UpdateTest, ANanGradientReachesTheWeight) {

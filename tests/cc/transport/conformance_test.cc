@@ -1,148 +1,39 @@
-// What every transport must do, against a real shard behind a real gRPC server. The test plays the
-// coordinator.
+// What every transport must do.
+#include <csignal>
 #include <limits>
 
-#include "core/host_device.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
-#include "server/shard/shard.h"
-#include "tests/cc/expect.h"
-#include "tests/cc/tensors.h"
-#include "transport/grpc/channel.h"
-#include "transport/grpc/grpc_link.h"
-#include "transport/service.h"
+#include "tests/cc/transport/shard_fixture.h"
 
-namespace paramd::transport {
+namespace paramd::test {
 namespace {
 
-using namespace std::chrono_literals;
 using absl::StatusCode;
-using test::Fails;
-using test::Floats;
-using test::Ramp;
-using test::Share;
+using std::chrono_literals::operator""ms;  // NOLINT(misc-unused-using-decls): it misses literals.
 
-// More than the upload window, and not a whole number of chunks.
-constexpr std::size_t kLarge = (11 * kChunkElements) + 13;
-constexpr std::size_t kSmall = 7;
-constexpr TensorId kLargeId = 0;
-constexpr TensorId kSmallId = 1;
-constexpr TensorId kFrozenId = 2;
-constexpr TensorId kHalfId = 3;
+std::vector<Layout> Layouts() {
+  if (!OnGpu()) return {{"grpc", "grpc"}, {"shm", "shm"}};
+  return {{"grpc", "grpc", true, true},
+          {"grpc_to_cpu_shard", "grpc", true, false},
+          {"grpc_from_cpu_trainer", "grpc", false, true},
+          {"shm_offloaded", "shm", true, true, true},
+          {"shm_to_cpu_shard", "shm", true, false},
+          {"cuda_ipc", "cuda-ipc", true, true},
+          {"cuda_ipc_offloaded", "cuda-ipc", true, true, true},
+          {"nccl", "nccl", true, true}};
+}
 
-absl::Status Block(const Completion& completion) { return completion.Wait(); }
-
-class ShardFixture : public testing::Test {
- protected:
-  void Start(const std::string& transport, bool allow_shm = true) {
-    service_ = NewShardService(shard_, allow_shm);
-    grpc::ServerBuilder builder;
-    ConfigureServer(builder);
-    int port = 0;
-    builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
-    builder.RegisterService(service_.get());
-    server_ = builder.BuildAndStart();
-    address_ = absl::StrCat("127.0.0.1:", port);
-
-    stamp_.set_job_id(77);
-    v1::Command allocate;
-    *allocate.mutable_allocate()->mutable_spec() = spec_;
-    allocate.mutable_allocate()->set_shard_count(1);
-    ASSERT_OK(Run(allocate));
-    absl::StatusOr<std::unique_ptr<Link>> link = Connect(address_, stamp_, transport, Block);
-    ASSERT_OK(link);
-    link_ = *std::move(link);
-
-    Advance(/*attempts=*/1, /*versions=*/1, /*writable=*/true);
-    ASSERT_OK(link_
-                  ->Write(stamp_, v1::WEIGHT,
-                          {Whole(kLargeId, Ramp(kLarge)), Whole(kSmallId, Ramp(kSmall)),
-                           Whole(kFrozenId, Ramp(kSmall))},
-                          {})
-                  .Wait());
-    Advance(0, 0);
-  }
-
-  void TearDown() override { Stop(); }
-
-  void Stop() { server_->Shutdown(std::chrono::system_clock::now()); }
-
-  absl::Status Run(v1::Command command) {
-    *command.mutable_stamp() = stamp_;
-    answer_ = shard_.Execute(command, "");
-    return FromProto(answer_.error());
-  }
-
-  v1::Stamp Ahead(std::uint64_t attempts, std::uint64_t versions) const {
-    v1::Stamp stamp = stamp_;
-    stamp.set_attempt(stamp.attempt() + attempts);
-    stamp.set_version(stamp.version() + versions);
-    return stamp;
-  }
-
-  void Advance(std::uint64_t attempts, std::uint64_t versions, bool writable = false) {
-    stamp_ = Ahead(attempts, versions);
-    v1::Command command;
-    command.mutable_advance()->set_writable(writable);
-    ASSERT_OK(Run(command));
-  }
-
-  absl::Status Seal(const std::vector<TensorId>& tensors,
-                    const std::vector<std::uint64_t>& chunks) {
-    v1::Command seal;
-    seal.mutable_seal()->mutable_tensors()->Add(tensors.begin(), tensors.end());
-    seal.mutable_seal()->mutable_chunk_counts()->Add(chunks.begin(), chunks.end());
-    return Run(seal);
-  }
-
-  // Subtracts the sums from the weights.
-  void Step(const std::vector<TensorId>& tensors, const std::vector<std::uint64_t>& chunks) {
-    ASSERT_OK(Seal(tensors, chunks));
-    v1::Command apply;
-    *apply.mutable_apply()->add_groups() = test::Rate(1);
-    apply.mutable_apply()->set_gradient_scale(1);
-    apply.mutable_apply()->mutable_tensor_steps()->Resize(static_cast<int>(tensors.size()), 1);
-    stamp_ = Ahead(1, 1);
-    ASSERT_OK(Run(apply));
-  }
-
-  Transfer Whole(TensorId tensor, std::vector<float> values) const {
-    return {placement_.Find(tensor, 0), v1::F32, Share(std::move(values))};
-  }
-
-  Completion Scatter(const v1::Stamp& stamp, std::vector<Transfer> gradients,
-                     std::uint32_t slot = 0) {
-    return link_->Scatter(stamp, slot, std::move(gradients), {});
-  }
-
-  std::vector<float> Read(TensorId tensor, v1::Part part = v1::WEIGHT) {
-    const Transfer into = Whole(tensor, std::vector<float>(placement_.Find(tensor, 0)->count));
-    EXPECT_OK(link_->Gather(stamp_, part, {into}, {}).Wait());
-    return Floats(into.memory);
-  }
-
-  const v1::JobSpec spec_ =
-      test::MakeSpec({{kLarge}, {kSmall}, {kSmall, false}, {2, true, v1::BF16}});
-  const Placement placement_{spec_, 1};
-  server::Shard shard_{0, NewHostDevice(2), kGiB};
-  std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> server_;
-  std::string address_;
-  v1::Stamp stamp_;
-  v1::ShardMessage::Answer answer_;
-  std::unique_ptr<Link> link_;
-};
-
-class Conformance : public ShardFixture, public testing::WithParamInterface<std::string> {
+class Conformance : public ShardFixture, public testing::WithParamInterface<Layout> {
  protected:
   void SetUp() override {
     Start(GetParam());
-    ASSERT_EQ(link_->route().transport(), GetParam());
+    if (link_) {
+      ASSERT_EQ(link_->route().transport(), GetParam().transport);
+    }
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Transports, Conformance, testing::Values("grpc", "shm"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(Transports, Conformance, testing::ValuesIn(Layouts()),
+                         [](const auto& test) { return test.param.name; });
 
 TEST_P(Conformance, WhatIsWrittenIsGathered) {
   EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge));
@@ -214,7 +105,7 @@ TEST_P(Conformance, EarlyRequestsWaitForTheirStamp) {
   EXPECT_FALSE(gather.Poll(50ms) || scatter.Poll());
   Step({kSmallId}, {1});
   ASSERT_OK(gather.Wait());
-  EXPECT_EQ(Floats(into.memory), Ramp(kSmall, -2));
+  EXPECT_EQ(ValuesOf(into.memory), Ramp(kSmall, -2));
   ASSERT_OK(scatter.Wait());
   EXPECT_OK(Seal({kLargeId}, {12}));
 }
@@ -252,8 +143,8 @@ TEST_P(Conformance, TheSealNoticesMissingAndUnreportedGradients) {
 }
 
 TEST_P(Conformance, MemoryIsTouchedOnlyAfterItsEventAndThenLetGo) {
-  const std::unique_ptr<Stream> stream = NewHostDevice()->NewStream();
-  const Buffer produced = Share(Ramp(kSmall, 3));
+  const std::unique_ptr<Stream> stream = device_->NewStream();
+  const Buffer produced = Whole(kSmallId, Ramp(kSmall, 3)).memory;
   Transfer gradient = Whole(kSmallId, std::vector<float>(kSmall));
   const std::weak_ptr<const void> alive = gradient.memory.owner;
   stream->Copy(gradient.memory.view, produced.view);
@@ -263,15 +154,15 @@ TEST_P(Conformance, MemoryIsTouchedOnlyAfterItsEventAndThenLetGo) {
   const Transfer into = Whole(kSmallId, std::vector<float>(kSmall));
   stream->Copy(into.memory.view, produced.view);  // The memory's previous use.
   ASSERT_OK(link_->Gather(stamp_, v1::WEIGHT, {into}, stream->Record()).Wait());
-  stream->Record().Wait();
-  EXPECT_EQ(Floats(into.memory), Ramp(kSmall, -2));
+  ASSERT_OK(stream->Record().Wait());
+  EXPECT_EQ(ValuesOf(into.memory), Ramp(kSmall, -2));
   link_.reset();
   EXPECT_TRUE(alive.expired());
 }
 
 TEST_P(Conformance, ALostShardFailsWaitingAndLaterCalls) {
   const Completion waiting = link_->Confirm(Ahead(1, 1), {placement_.Find(kSmallId, 0)});
-  Stop();
+  shard_.reset();
   EXPECT_TRUE(Fails(waiting.Wait(), StatusCode::kUnavailable, address_));
   EXPECT_TRUE(Fails(Scatter(stamp_, {Whole(kLargeId, Ramp(kLarge))}).Wait(),
                     StatusCode::kUnavailable, address_));
@@ -279,65 +170,45 @@ TEST_P(Conformance, ALostShardFailsWaitingAndLaterCalls) {
 
 TEST_P(Conformance, ADroppedJobFailsWaitingCalls) {
   const Completion waiting = link_->Confirm(Ahead(1, 1), {placement_.Find(kSmallId, 0)});
-  shard_.DropAll();
+  v1::Command drop;
+  drop.mutable_drop();
+  ASSERT_OK(Run(drop));
   EXPECT_TRUE(Fails(waiting.Wait(), StatusCode::kUnavailable, "job"));
 }
 
-TEST_F(ShardFixture, AResentFrameCountsOnce) {
-  Start("grpc");
-  const absl::StatusOr<Pipes> pipes = OpenPipes(address_, stamp_, Block);
-  ASSERT_OK(pipes);
-  Frame frame;
-  *frame.header.mutable_stamp() = stamp_;
-  frame.header.mutable_scatter()->set_sequence(4);
-  frame.header.set_dtype(v1::F32);
-  frame.header.add_ranges()->set_tensor(kSmallId);
-  frame.header.mutable_ranges(0)->set_count(kSmall);
-  frame.payload.Borrow(Share(Ramp(kSmall, 3)));
-  const Completion both(2);
-  for (Pipe* pipe : {pipes->up.get(), pipes->down.get()}) {
-    pipe->Submit({[&](std::uint32_t) { return frame; },
-                  [&](const absl::StatusOr<Frame>& reply) { both.Finish(reply.status()); }});
-  }
-  ASSERT_OK(both.Wait());
-  Step({kSmallId}, {1});
-  EXPECT_EQ(Read(kSmallId), Ramp(kSmall, -2));
+TEST_P(Conformance, MoreThanTheRingHoldsMovesBothWaysAtOnce) {
+  constexpr int kCopies = 7;  // Three GPU slots' worth.
+  const Transfer gradient = Whole(kLargeId, Ramp(kLarge));
+  std::vector<Transfer> weights;
+  weights.reserve(kCopies);
+  for (int i = 0; i < kCopies; ++i) weights.push_back(Whole(kLargeId, std::vector<float>(kLarge)));
+  const Completion scatter = Scatter(stamp_, std::vector(kCopies, gradient));
+  ASSERT_OK(link_->Gather(stamp_, v1::WEIGHT, weights, {}).Wait());
+  ASSERT_OK(scatter.Wait());
+  for (const Transfer& weight : weights) EXPECT_TRUE(ValuesOf(weight.memory) == Ramp(kLarge));
+  Step({kLargeId}, {12UL * kCopies});
+  EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge, 1 - kCopies));
 }
 
-TEST_F(ShardFixture, WithoutShmAutoFallsBackAndSaysWhy) {
-  Start("auto", /*allow_shm=*/false);
-  EXPECT_EQ(link_->route().transport(), "grpc");
-  EXPECT_THAT(link_->route().fallback_reason(), testing::HasSubstr("--transports"));
-  EXPECT_EQ(Read(kSmallId), Ramp(kSmall));
-  EXPECT_TRUE(Fails(Connect(address_, stamp_, "shm", Block), StatusCode::kFailedPrecondition,
-                    "--transports"));
+TEST_P(Conformance, AShardThatDiesInMidTransferFailsIt) {
+  shard_->Signal(SIGSTOP);
+  const Completion scatter = Scatter(stamp_, {Whole(kLargeId, Ramp(kLarge))});
+  const Completion gather = link_->Gather(stamp_, v1::WEIGHT, {Whole(kLargeId, Ramp(kLarge))}, {});
+  EXPECT_FALSE(scatter.Poll(100ms) || gather.Poll());
+  shard_.reset();
+  EXPECT_TRUE(Fails(scatter.Wait(), StatusCode::kUnavailable, ""));
+  EXPECT_TRUE(Fails(gather.Wait(), StatusCode::kUnavailable, ""));
 }
 
-TEST(FrameCodec, ReadsAndWritesThePlainMessageCutAnywhere) {
-  v1::Frame plain;
-  plain.mutable_header()->set_ring_slot(3);
-  plain.set_payload(std::string(300, 'x') + "end");
-  const std::string wire = plain.SerializeAsString();
-  for (std::size_t cut = 0; cut <= wire.size(); ++cut) {
-    const std::array slices = {grpc::Slice(wire.substr(0, cut)), grpc::Slice(wire.substr(cut))};
-    const absl::StatusOr<Frame> frame = Decode({slices.data(), slices.size()});
-    ASSERT_OK(frame);
-    grpc::Slice again;
-    ASSERT_TRUE(Encode(*frame).DumpToSingleSlice(&again).ok());
-    ASSERT_EQ(std::string(again.begin(), again.end()), wire);
-    const bool ends_a_field = cut == 0 || cut == 4 || cut == wire.size();
-    ASSERT_EQ(Decode({slices.data(), 1}).ok(), ends_a_field) << cut;
-  }
-}
-
-TEST(Address, IsHostAndPort) {
-  for (const char* good : {"localhost:1", "[::1]:7070", "shard-0.paramd.svc:65535"}) {
-    EXPECT_OK(ParseAddress(good));
-  }
-  for (const char* bad : {"", "localhost", ":1", "a:65536", "a:b", "http://a:1", "unix:/x:1"}) {
-    EXPECT_TRUE(Fails(ParseAddress(bad), StatusCode::kInvalidArgument, "HOST:PORT")) << bad;
-  }
+TEST_P(Conformance, ATrainerThatLeavesInMidTransferHarmsNoOther) {
+  const Completion cut_off = Scatter(stamp_, std::vector(4, Whole(kLargeId, Ramp(kLarge))));
+  link_ = Connect(address_, GetParam().transport, NewCaller()).value();
+  EXPECT_TRUE(cut_off.Poll());
+  Advance(1, 0);
+  ASSERT_OK(Scatter(stamp_, {Whole(kLargeId, Ramp(kLarge, 3))}).Wait());
+  Step({kLargeId}, {12});
+  EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge, -2));
 }
 
 }  // namespace
-}  // namespace paramd::transport
+}  // namespace paramd::test

@@ -9,7 +9,9 @@
 #include <vector>
 
 #include "kernels/cpu/blocks.h"
+#include "kernels/cpu/optimizer.h"
 #include "kernels/cpu/thread_pool.h"
+#include "tests/cc/kernels/fixture.h"
 
 namespace paramd::kernels::cpu {
 namespace {
@@ -98,6 +100,20 @@ TEST(BlocksTest, ASmallLaunchStaysOnTheCaller) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));  // Time for a worker to wake.
     EXPECT_EQ(std::this_thread::get_id(), caller);
   });
+}
+
+TEST(BlocksTest, ASumOfSquaresDoesNotDependOnTheThreadCount) {
+  const Array values = Array::Random(FloatType::kF32, kThreadedCount, 1);
+  std::vector<NormSegment> segments;
+  for (std::size_t count = values.count(); count > 0; count = count * 3 / 4) {
+    segments.push_back({values.floats(), count});
+  }
+  const auto sum_on = [&](int threads) {
+    ThreadPool pool(threads);
+    std::vector<double> workspace(SumSquaresWorkspace(segments));
+    return SumSquares(segments, workspace, pool);
+  };
+  for (const int threads : {2, 3, 8}) EXPECT_EQ(sum_on(threads), sum_on(1));
 }
 
 }  // namespace

@@ -1,0 +1,139 @@
+"""The GPU's benchmarks, beside their peers. With --rehearse they run tiny, to check this code."""
+
+import argparse
+import math
+import os
+import sys
+from statistics import median
+
+from bench import optimizer
+from bench.launch import Round, run_round
+from bench.options import PROGRAMS, BenchError, Options, run_for_json
+from bench.report import Ratio, print_section, spread
+from bench.settings import Contender, Workload
+
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+TINY_LLAMA = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+_CACHE = {"cache_bytes": 4 << 30}  # The whole model, as the peers hold it between their passes.
+_FSDP2 = {"reshard_after_forward": False, "layers_per_unit": 1, "prefetch": 0, "offload": True}
+_ZERO3 = {"offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
+CONTENDERS = {
+    "plain": Contender("plain", {}, processes=1),
+    "paramd": Contender("paramd", _CACHE, processes=1),
+    "paramd-offload": Contender("paramd", _CACHE | {"offload_optimizer": True}, processes=1),
+    "fsdp2-offload": Contender("fsdp2", _FSDP2, processes=1),
+    "zero3-offload": Contender("zero3", _ZERO3, processes=1),
+}
+# It compiles its kernels on first use, which not every host can.
+OPTIONAL = "zero3-offload"
+TARGETS = [
+    ("paramd", "plain", 0.9),
+    ("paramd-offload", "fsdp2-offload", 1.5),
+    ("paramd-offload", "zero3-offload", 1.5),
+]
+
+
+def time_update(device: str, mebi_elements: int, cores: int) -> None:
+    ours, theirs = (
+        optimizer.measure(name, cores, device, mebi_elements) for name in ("kernels", "torch-fused")
+    )
+    if not optimizer.agree(ours, theirs):
+        raise BenchError("paramd and torch computed different updates")
+    timed = slice(optimizer.WARM_UP_STEPS, None)
+    update, copy = ours["update_gbps"][timed], ours["copy_gbps"][timed]
+    our_ms, their_ms = ([1000 * s for s in side["seconds"][timed]] for side in (ours, theirs))
+    print_section(
+        f"Norm, clip, AdamW and bf16 cast of {mebi_elements}M elements",
+        [
+            ("paramd, ms", spread(our_ms)),
+            ("torch's clip, fused AdamW and cast, ms", spread(their_ms)),
+            ("the fused update alone, GB/s", spread(update, 0)),
+            ("a copy on the device, GB/s", spread(copy, 0)),
+        ],
+        [
+            Ratio("fused update / copy", median(update) / median(copy), at_least=0.85),
+            Ratio("speed of paramd / torch", median(their_ms) / median(our_ms), at_least=1.3),
+        ],
+    )
+
+
+def time_gather(device: str, mebibytes: int, cores: int) -> None:
+    arguments = ["--transport=shm", f"--device={device}", f"--mebibytes={mebibytes}"]
+    samples = run_for_json([str(PROGRAMS / "gather_bench"), *arguments], cores)
+    plain, gather = samples["plain_gbps"], samples["gather_gbps"]
+    print_section(
+        f"Gather of {mebibytes} MiB from pinned host memory",
+        [("", "GB/s"), ("a plain copy", spread(plain)), ("shm", spread(gather))],
+        [Ratio("shm / a plain copy", median(gather) / median(plain), at_least=0.85)],
+    )
+
+
+def time_steps(workload: Workload, options: Options) -> None:
+    """Prints each contender as it ends, since the last may outlast the caller's patience."""
+    tokens = workload.rows * workload.tokens_per_row
+    results: dict[str, Round] = {}
+    for name in options.schedule(CONTENDERS):
+        try:
+            result = results[name] = run_round(CONTENDERS[name], workload, options)
+        except BenchError as error:
+            if name != OPTIONAL:
+                raise
+            print(f"\n{name} did not run: {str(error).strip().splitlines()[-1]}")
+            continue
+        # Later steps drift apart, since plain bf16 keeps no masters.
+        first = (result.losses[0], result.norms[0])
+        expected = (results["plain"].losses[0], results["plain"].norms[0])
+        if not all(math.isclose(a, b, rel_tol=0.05) for a, b in zip(first, expected, strict=True)):
+            raise BenchError(f"{name}'s first loss and norm are {first}, not {expected}")
+        speeds = spread([tokens / seconds for seconds in result.seconds], 0)
+        print_section(
+            f"{name}: {result.elements:,} parameters, {workload.dtype}, {tokens:,} tokens a step",
+            [("tokens/s", speeds), ("losses", " ".join(f"{x:.3f}" for x in result.losses))],
+            [
+                Ratio(
+                    f"speed of {ours} / {peer}",
+                    median(results[peer].seconds) / median(results[ours].seconds),
+                    at_least=target,
+                )
+                for ours, peer, target in TARGETS
+                if name in (ours, peer) and results.keys() >= {ours, peer}
+            ],
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    device, cores = arguments.device, len(os.sched_getaffinity(0))
+    if arguments.rehearse:
+        print("A rehearsal: these figures mean nothing.")
+        sizes, workload = (1, 4), Workload(TINY_LLAMA, 2, 16, 1, "bfloat16", device)
+    else:
+        sizes, workload = (512, 1024), Workload(LLAMA_1B, 4, 2048, 1, "bfloat16", device)
+    time_update(device, sizes[0], cores)
+    time_gather(device, sizes[1], cores)
+    only = [name for name in CONTENDERS if name != OPTIONAL] if arguments.rehearse else []
+    time_steps(workload, Options(only, rounds=1, steps=5, overrides={}, cores=cores))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BenchError as error:
+        sys.exit(f"bench: {error}")

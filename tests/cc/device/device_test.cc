@@ -1,0 +1,128 @@
+// What every Device must do.
+#include "tests/cc/device.h"
+
+#include <cstring>
+#include <filesystem>
+
+#include "core/host_device.h"
+#include "core/stager.h"
+#include "tests/cc/expect.h"
+
+namespace paramd::test {
+namespace {
+
+using absl::StatusCode;
+using kernels::FloatType;
+
+TEST(Streams, WaitForOneAnotherAndRetainMemory) {
+  const Buffer middle = OnDevice({0});
+  const Buffer target = OnDevice({0});
+  std::weak_ptr<const void> source_alive;
+  std::unique_ptr<Stream> producer = TestDevice()->NewStream();
+  const std::unique_ptr<Stream> consumer = TestDevice()->NewStream();
+  {
+    const Buffer source = OnDevice({7});
+    source_alive = source.owner;
+    producer->Copy(middle.view, source.view);
+    producer->Retain(source.owner);
+  }
+  consumer->WaitFor(producer->Record());
+  consumer->Copy(target.view, middle.view);
+  ASSERT_OK(consumer->Record().Wait());
+  EXPECT_EQ(ValuesOf(target)[0], 7);
+  producer.reset();
+  EXPECT_TRUE(source_alive.expired());
+}
+
+TEST(Streams, WaitForTheHostsAndTheHostsForThem) {
+  const std::unique_ptr<Stream> host = NewHostDevice()->NewStream();
+  const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+  const std::array buffers = {Share({7}), Share({0}), OnDevice({0}), Share({0}), Share({0})};
+  host->Copy(buffers[1].view, buffers[0].view);
+  stream->WaitFor(host->Record());
+  stream->Copy(buffers[2].view, buffers[1].view);
+  stream->Copy(buffers[3].view, buffers[2].view);
+  host->WaitFor(stream->Record());
+  host->Copy(buffers[4].view, buffers[3].view);
+  ASSERT_OK(host->Record().Wait());
+  EXPECT_EQ(Floats(buffers[4])[0], 7);
+}
+
+TEST(Arenas, StartAsZerosInEitherTierAndKernelsReachThem) {
+  for (const Tier tier : {Tier::kDevice, Tier::kPinnedHost}) {
+    for (const std::size_t count : {0, 1001}) {
+      const Arena arena = TestDevice()->AllocateArena(4 * count, tier, /*exportable=*/true).value();
+      EXPECT_EQ(arena.export_fd.ok(), arena.memory.view.on_host());
+      const Buffer gradient = OnDevice(Ramp(count));
+      const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+      stream->Accumulate({{gradient.view.KernelArgument(), FloatType::kF32,
+                           arena.memory.view.KernelArgument<float>(), count, /*first=*/false}});
+      ASSERT_OK(stream->Record().Wait());
+      EXPECT_EQ(ValuesOf(arena.memory), Ramp(count));
+    }
+  }
+}
+
+TEST(Staging, CarriesMoreThanItHoldsBothWays) {
+  const std::vector<float> values = Ramp((2 * Stager::kBytes / sizeof(float)) + 3);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
+  const Buffer memory = TestDevice()->Allocate(bytes.size()).value();
+  Stager stager(TestDevice().get());
+  ASSERT_OK(stager.Write(memory.view, [&](std::uint64_t offset, std::span<std::byte> part) {
+    std::memcpy(part.data(), &bytes[offset], part.size());
+    return absl::OkStatus();
+  }));
+  EXPECT_TRUE(ValuesOf(memory) == values);
+  std::size_t seen = 0;
+  ASSERT_OK(stager.Read(memory.view, [&](std::uint64_t offset, std::span<std::byte> part) {
+    EXPECT_EQ(offset, std::exchange(seen, seen + part.size()));
+    EXPECT_EQ(std::memcmp(part.data(), &bytes[offset], part.size()), 0);
+    EXPECT_LE(part.size(), OnGpu() ? Stager::kBytes : bytes.size());
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(seen, bytes.size());
+}
+
+class Gpus : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!OnGpu()) GTEST_SKIP() << "the test device is the host";
+  }
+};
+
+TEST_F(Gpus, AMissingOneOrTooMuchMemoryIsAnErrorAndNoMore) {
+  EXPECT_TRUE(Fails(OpenGpu(99), StatusCode::kFailedPrecondition, "cannot use cuda:99"));
+  EXPECT_TRUE(Fails(TestDevice()->Allocate(std::size_t{1} << 42), StatusCode::kResourceExhausted,
+                    "cannot allocate 4.0 TiB on " + TestDeviceId().ToString()));
+  EXPECT_EQ(ValuesOf(OnDevice({3}))[0], 3);
+}
+
+TEST_F(Gpus, ABorrowedDefaultStreamOrdersWork) {
+  const auto gpu = std::dynamic_pointer_cast<Gpu>(TestDevice());
+  const std::array buffers = {OnDevice({7}), OnDevice({0})};
+  const std::unique_ptr<Stream> borrowed = gpu->BorrowStream(nullptr);
+  borrowed->Copy(buffers[1].view, buffers[0].view);
+  ASSERT_OK(borrowed->Record().Wait());
+  EXPECT_EQ(ValuesOf(buffers[1])[0], 7);
+}
+
+TEST_F(Gpus, AFailureIsReportedOnceAndFailsAllLaterWaits) {
+  if (std::filesystem::read_symlink("/proc/self/exe").parent_path().filename() != "emulated") {
+    GTEST_SKIP() << "only the emulated GPU can be made to fail";
+  }
+  int reports = 0;
+  const auto gpu = OpenGpu(TestDeviceId().index, [&](const absl::Status&) { ++reports; }).value();
+  const std::unique_ptr<Stream> stream = gpu->NewStream();
+  setenv("EMULATED_GPU_FAULT", "/", 1);
+  const absl::Status failure = stream->Record().Wait();
+  unsetenv("EMULATED_GPU_FAULT");
+  EXPECT_TRUE(Fails(failure, StatusCode::kInternal, "has failed: an illegal memory access"));
+  EXPECT_EQ(gpu->NewStream()->Record().Wait(), failure);
+  const std::unique_ptr<Stream> host = NewHostDevice()->NewStream();
+  host->WaitFor(stream->Record());
+  EXPECT_EQ(host->Record().Wait(), failure);
+  EXPECT_EQ(reports, 1);
+}
+
+}  // namespace
+}  // namespace paramd::test

@@ -1,0 +1,34 @@
+# Shared, so that a program and the NCCL that it loads see the same GPUs.
+add_library(emulated_cuda SHARED gpus.cc launch.cc memory.cc streams.cc)
+target_include_directories(emulated_cuda PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(emulated_cuda BEFORE PUBLIC include)
+target_include_directories(emulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(emulated_cuda PUBLIC Threads::Threads)
+set_target_properties(emulated_cuda PROPERTIES CXX_VISIBILITY_PRESET default)
+
+add_library(emulated_kernels STATIC kernels.cc)
+target_compile_options(emulated_kernels PRIVATE -ffp-contract=off)
+target_link_libraries(emulated_kernels PUBLIC emulated_cuda paramd::kernels)
+
+# What paramd::gpu is, on the emulation.
+add_library(emulated_gpu STATIC $<TARGET_OBJECTS:paramd_cuda_objects>)
+target_link_libraries(emulated_gpu PUBLIC paramd::core PRIVATE emulated_kernels)
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NCCL_INCLUDE_DIR)
+  add_library(emulated_nccl SHARED nccl.cc)
+  target_include_directories(emulated_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(emulated_nccl PRIVATE emulated_cuda)
+  set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                                                 CXX_VISIBILITY_PRESET default)
+  # Loaded at the start, so that it is the libnccl.so.2 that paramd finds.
+  target_link_libraries(emulated_gpu INTERFACE -Wl,--no-as-needed emulated_nccl -Wl,--as-needed)
+else()
+  message(STATUS "Without nccl.h: the nccl transport is built, but its tests are skipped")
+endif()
+
+paramd_emulated_program(paramd paramd_main emulated_gpu)
+
+paramd_emulated_program(strictness_test emulated_kernels GTest::gtest_main)
+target_sources(emulated_strictness_test PRIVATE strictness_test.cc)
+paramd_add_test(emulation emulated_strictness_test)

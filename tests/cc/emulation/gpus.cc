@@ -1,0 +1,94 @@
+#include "tests/cc/emulation/gpus.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <string_view>
+
+namespace paramd::emulation {
+namespace {
+
+thread_local int current_gpu = -1;  // No context yet.
+
+int GetCurrentContext(void** context) {
+  *context = current_gpu < 0 ? nullptr : &current_gpu;
+  return 0;
+}
+
+}  // namespace
+
+int CurrentGpu() { return current_gpu < 0 ? 0 : current_gpu; }
+
+cudaError_t WaitResult() {
+  const char* const fault = std::getenv("EMULATED_GPU_FAULT");
+  return fault != nullptr && access(fault, F_OK) == 0 ? cudaErrorIllegalAddress : cudaSuccess;
+}
+
+void Die(const std::string& misuse) {
+  std::cerr << "emulated GPU: " + misuse + "\n";
+  std::abort();
+}
+
+}  // namespace paramd::emulation
+
+namespace emulation = paramd::emulation;
+
+// NOLINTBEGIN(readability-*): the names are CUDA's.
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  if (std::string_view(symbol) != "cuCtxGetCurrent") return cudaErrorNotSupported;
+  *function = reinterpret_cast<void*>(&emulation::GetCurrentContext);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = emulation::kGpuCount;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = emulation::CurrentGpu();
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  if (gpu < 0 || gpu >= emulation::kGpuCount) return cudaErrorInvalidDevice;
+  emulation::current_gpu = gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor:
+      *value = 9;
+      return cudaSuccess;
+    case cudaDevAttrMultiProcessorCount:
+    case cudaDevAttrCanUseHostPointerForRegisteredMem:
+      *value = 1;
+      return cudaSuccess;
+    default:
+      return cudaErrorNotSupported;
+  }
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaErrorMemoryAllocation:
+      return "out of memory";
+    case cudaErrorIllegalAddress:
+      return "an illegal memory access was encountered";
+    case cudaErrorInvalidResourceHandle:
+      return "invalid resource handle";
+    default:
+      return "invalid argument";
+  }
+}
+// NOLINTEND(readability-*)

@@ -1,0 +1,28 @@
+// The emulated GPUs: the part of the CUDA runtime that paramd uses, as strict as CUDA's rules
+// allow.
+//
+// Queued work runs only when something waits for it. GPU memory faults when the host touches it.
+// Kernels reach only their own GPU's memory and pinned host memory, within bounds and aligned.
+// There are two GPUs, and tests use the second, so that a call made on the wrong one fails.
+//
+// $EMULATED_GPU_MIB sets their size. While the file $EMULATED_GPU_FAULT exists, waits fail.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace paramd::emulation {
+
+inline constexpr int kGpuCount = 2;
+
+// The calling thread's.
+int CurrentGpu();
+
+// What a wait returns: a kernel's fault, if one is being played.
+cudaError_t WaitResult();
+
+// For what would be undefined on a GPU.
+[[noreturn]] void Die(const std::string& misuse);
+
+}  // namespace paramd::emulation

@@ -1,0 +1,143 @@
+// Choosing a transport, and what is particular to each.
+#include <csignal>
+#include <cstdlib>
+
+#include "absl/cleanup/cleanup.h"
+#include "tests/cc/transport/shard_fixture.h"
+#include "transport/nccl/communicator.h"
+
+namespace paramd::test {
+namespace {
+
+using absl::StatusCode;
+using testing::HasSubstr;
+using transport::Dialer;
+using transport::Frame;
+using transport::Kind;
+namespace nccl = transport::nccl;
+
+using Links = ShardFixture;
+
+TEST_F(Links, AResentFrameCountsOnce) {
+  Start({.transport = "grpc", .gpu_shard = OnGpu()});
+  Frame frame;
+  *frame.header.mutable_stamp() = stamp_;
+  frame.header.mutable_scatter()->set_sequence(4);
+  frame.header.set_dtype(v1::F32);
+  frame.header.add_ranges()->set_tensor(kSmallId);
+  frame.header.mutable_ranges(0)->set_count(kSmall);
+  frame.payload.Borrow(Share(Ramp(kSmall, 3)));
+  for (int stream = 0; stream < 2; ++stream) {
+    const Completion done(1);
+    const Dialer::Opened opened = NewDialer().Open(Kind::kGrpc, 1).value();
+    opened.pipe->Submit(
+        {[&](std::uint32_t) { return frame; },
+         [=](const absl::StatusOr<Frame>& reply, std::uint32_t) { done.Finish(reply.status()); }});
+    ASSERT_OK(done.Wait());
+  }
+  Step({kSmallId}, {1});
+  EXPECT_EQ(Read(kSmallId), Ramp(kSmall, -2));
+}
+
+TEST_F(Links, AutoFallsBackToGrpcAndSaysWhy) {
+  Start({.transport = "auto", .gpu_trainer = OnGpu()}, /*offered=*/{"cuda-ipc"});
+  EXPECT_EQ(link_->route().transport(), "grpc");
+  EXPECT_THAT(link_->route().fallback_reason(), HasSubstr("no shm: the shard's --transports"));
+  EXPECT_EQ(Read(kSmallId), Ramp(kSmall));
+  EXPECT_TRUE(Fails(Connect(address_, "shm", NewCaller()), StatusCode::kFailedPrecondition,
+                    "--transports"));
+  EXPECT_TRUE(Fails(Connect(address_, "cuda-ipc", NewCaller()),
+                    OnGpu() ? StatusCode::kFailedPrecondition : StatusCode::kInvalidArgument,
+                    OnGpu() ? "the shard has no GPU" : "needs a trainer on a GPU"));
+}
+
+TEST_F(Links, ARingIsJoinedOnlyByItsTokenAndUsedOnlyWithinItsSlots) {
+  Start({.transport = "grpc"});
+  const Dialer dialer = NewDialer();
+  Dialer::Opened opened = dialer.Open(Kind::kShm, 1).value();
+  EXPECT_OK(dialer.Join(opened.offer, 1));
+  opened.offer.set_join_token("guess");
+  EXPECT_TRUE(Fails(dialer.Join(opened.offer, 1), StatusCode::kNotFound, "token"));
+  v1::FrameHeader header;
+  *header.mutable_stamp() = stamp_;
+  header.set_dtype(v1::F32);
+  header.set_ring_slot(4);
+  header.mutable_scatter();
+  EXPECT_TRUE(Fails(opened.pipe->Ask(header).Wait(), StatusCode::kInvalidArgument, "slot 4"));
+  header.mutable_gather();
+  EXPECT_TRUE(Fails(opened.pipe->Ask(header).Wait(), StatusCode::kInvalidArgument, "slot 4"));
+  header.mutable_move();
+  EXPECT_TRUE(
+      Fails(opened.pipe->Ask(header).Wait(), StatusCode::kFailedPrecondition, "communicator"));
+}
+
+class GpuLinks : public ShardFixture {
+ protected:
+  void SetUp() override {
+    if (!OnGpu()) GTEST_SKIP() << "the test device is the host";
+  }
+
+  static Layout OnGpus(const std::string& transport, bool offload = false) {
+    return {.transport = transport, .gpu_trainer = true, .gpu_shard = true, .offload = offload};
+  }
+};
+
+TEST_F(GpuLinks, AutoTakesCudaIpcForWeightsOnTheGpu) {
+  Start(OnGpus("auto"));
+  EXPECT_EQ(link_->route().transport(), "cuda-ipc");
+  EXPECT_EQ(link_->route().fallback_reason(), "");
+  EXPECT_TRUE(Fails(Connect(address_, "shm", NewCaller()), StatusCode::kFailedPrecondition,
+                    "they are in GPU memory"));
+}
+
+TEST_F(GpuLinks, AutoTakesShmForOffloadedWeights) {
+  Start(OnGpus("auto", /*offload=*/true));
+  EXPECT_EQ(link_->route().transport(), "shm");
+}
+
+TEST_F(GpuLinks, AJobLargerThanTheGpuIsRefusedAndTheOtherGoesOn) {
+  Start(OnGpus("cuda-ipc"));
+  stamp_.set_job_id(78);
+  EXPECT_TRUE(Fails(Allocate(MakeSpec({{std::int64_t{1} << 38, false}})),
+                    StatusCode::kResourceExhausted, "cannot allocate 1.0 TiB on cuda:"));
+  stamp_.set_job_id(77);
+  ASSERT_OK(Scatter(stamp_, {Whole(kSmallId, Ramp(kSmall, 3))}).Wait());
+  Step({kSmallId}, {1});
+  EXPECT_EQ(Read(kSmallId), Ramp(kSmall, -2));
+}
+
+TEST_F(GpuLinks, AStalledShardEndsAnNcclTransferWithinTheDeadline) {
+  const absl::Cleanup restore = [] { unsetenv("PARAMD_NCCL_TIMEOUT"); };
+  setenv("PARAMD_NCCL_TIMEOUT", "1.25", 1);
+  Start(OnGpus("nccl"), {"nccl"}, {"PARAMD_NCCL_TIMEOUT=30"});
+  if (IsSkipped()) return;
+  shard_->Signal(SIGSTOP);
+  // More than NCCL can leave in its own buffers.
+  EXPECT_TRUE(Fails(Scatter(stamp_, std::vector(3, Whole(kLargeId, Ramp(kLarge)))).Wait(),
+                    StatusCode::kUnavailable, "the shard did not answer over NCCL within 5 s"));
+  shard_->Signal(SIGCONT);
+  link_ = Connect(address_, "nccl", NewCaller()).value();
+  EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge));
+}
+
+TEST_F(GpuLinks, AStalledTrainerHoldsUpOtherNcclTransfersOnlyUntilTheDeadline) {
+  Start(OnGpus("nccl"), {"nccl"}, {"PARAMD_NCCL_TIMEOUT=5"});
+  if (IsSkipped()) return;
+  const Dialer::Opened stalled = NewDialer().Open(Kind::kNccl, 1).value();
+  const Completion accepted = Accept(*stalled.pipe);
+  const auto communicator = nccl::Communicator::Join(stalled.offer.nccl_id(), nccl::Side::kTrainer,
+                                                     transport::AllocateGpuRing(*device_).value(),
+                                                     *device_, [] { return absl::OkStatus(); });
+  ASSERT_OK(communicator);
+  ASSERT_OK(accepted.Wait());
+  v1::FrameHeader offer;
+  offer.mutable_move()->set_to_shard(true);
+  offer.mutable_move()->set_bytes(kMiB);
+  const Completion never_sent = stalled.pipe->Ask(offer);
+  EXPECT_FALSE(never_sent.Poll(std::chrono::milliseconds(100)));
+  EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge));
+  EXPECT_TRUE(Fails(never_sent.Wait(), StatusCode::kUnavailable, "the trainer did not answer"));
+}
+
+}  // namespace
+}  // namespace paramd::test

@@ -1,0 +1,173 @@
+"""Trainers and shards on $PARAMD_TEST_DEVICE, as the GPU bundle runs them.
+
+Without it they run on the CPU, which keeps these tests themselves in working order.
+"""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import paramd
+from support import (
+    adamw,
+    assert_close,
+    assert_equal,
+    batch,
+    batch_norm_net,
+    in_processes,
+    loss_of,
+    sgd,
+    wide_mlp,
+)
+
+DEVICE = torch.device(os.environ.get("PARAMD_TEST_DEVICE", "cpu"))
+IS_GPU = DEVICE.type == "cuda"
+needs_gpu = pytest.mark.skipif(not IS_GPU, reason="PARAMD_TEST_DEVICE names no GPU")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    arguments = ["--transports=shm,cuda-ipc,nccl", *["--gpu-memory-limit=2GiB"] * IS_GPU]
+    with pytest.MonkeyPatch.context() as patch:
+        # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
+        for name, value in {"HOSTID": "shards", "NET": "Socket", "SOCKET_IFNAME": "lo"}.items():
+            patch.setenv(f"NCCL_{name}", value)
+        with paramd.LocalCluster(2, device=str(DEVICE), daemon_args=arguments) as cluster:
+            patch.setenv("NCCL_HOSTID", "trainer")
+            yield cluster
+
+
+def train(model, optimizer, steps, rank=0, world_size=1, clip=None):
+    for step in range(steps):
+        loss_of(model, batch(step, rank, world_size).to(DEVICE)).backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def plain_copy(model):
+    return copy.deepcopy(model).to(DEVICE)
+
+
+def assert_matches(job, reference):
+    assert_close(job.state_dict(), {key: x.cpu() for key, x in reference.state_dict().items()})
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 30])
+@pytest.mark.parametrize(
+    ("options", "route"),
+    [
+        ({}, "cuda-ipc" if IS_GPU else "shm"),
+        ({"offload_optimizer": True}, "cuda-ipc" if IS_GPU else "shm"),
+        ({"offload_optimizer": True, "offload_weights": True}, "shm"),
+        ({"transport": "grpc"}, "grpc"),
+        pytest.param({"transport": "nccl"}, "nccl", marks=needs_gpu),
+    ],
+)
+def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
+    model = wide_mlp().to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model, momentum=0.9)
+    job = attach(model, optimizer, max_grad_norm=0.5, cache_bytes=cache_bytes, **options)
+    train(model, optimizer, 3)
+    train(reference, sgd(reference, momentum=0.9), 3, clip=0.5)
+    assert [each.transport for each in job.routes] == [route] * 2
+    assert_matches(job, reference)
+
+
+def test_a_model_moves_to_the_device_with_its_buffers_and_back_to_a_snapshot(attach):
+    model = batch_norm_net()
+    reference, optimizer = plain_copy(model), adamw(model)
+    job = attach(model, optimizer, device=DEVICE)
+    assert {each.device for each in (*model.parameters(), *model.buffers())} == {DEVICE}
+    train(model, optimizer, 2)
+    train(reference, adamw(reference), 2)
+    job.snapshot("two")
+    train(model, optimizer, 1)
+    job.restore("two")
+    assert_matches(job, reference)
+    assert_close(copy.deepcopy(model).state_dict(), reference.state_dict())
+
+
+def test_steps_on_changing_and_busy_streams_are_ordered(attach):
+    model = wide_mlp().to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model)
+    job = attach(model, optimizer)
+    for step in range(4):
+        with torch.cuda.stream(torch.cuda.Stream(DEVICE)) if IS_GPU else contextlib.nullcontext():
+            loss = loss_of(model, batch(step).to(DEVICE))
+            if IS_GPU:
+                torch.cuda._sleep(200_000_000)  # Backward's gradients come long after its calls.
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    train(reference, sgd(reference), 4)
+    assert_matches(job, reference)
+
+
+def test_a_llama_trains_under_autocast_generates_and_saves(attach, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=5000, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    model = LlamaForCausalLM(config).to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model)
+    job = attach(model, optimizer)
+    tokens = torch.randint(5000, (2, 16), device=DEVICE)
+    losses = []
+    for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
+        for _ in range(3):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                loss = each(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert model.generate(tokens[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 19)
+    model.save_pretrained(tmp_path)
+    saved, state = load_file(tmp_path / "model.safetensors"), job.state_dict()
+    assert_equal(saved, {key: state[key] for key in state if key != "lm_head.weight"})
+
+
+def test_a_scaler_skips_an_overflow_and_then_trains_in_float16(attach):
+    model = wide_mlp()
+    optimizer = sgd(model)
+    job = attach(model, optimizer, dtype=torch.float16, device=DEVICE)
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=2.0**30, backoff_factor=2.0**-24)
+    skipped = []
+    for step in range(2):
+        scaler.scale(loss_of(model, batch(step).to(DEVICE))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        skipped.append(job.last.skipped)
+    assert skipped == [True, False]
+
+
+def train_rank(address, name, rank):
+    torch.manual_seed(0)
+    model = wide_mlp()
+    optimizer = sgd(model)
+    options = {"name": name, "address": address, "rank": rank, "world_size": 2, "device": DEVICE}
+    with paramd.attach(model, optimizer, **options):
+        train(model, optimizer, 3, rank, 2)
+
+
+def test_two_trainer_processes_match_one_plain_process(attach, cluster, job_name):
+    in_processes(train_rank, [(cluster.address, job_name, rank) for rank in range(2)])
+    reference = wide_mlp().to(DEVICE)
+    train(reference, sgd(reference), 3)
+    assert_matches(attach(wide_mlp(), resume=True), reference)
+
+
+@needs_gpu
+def test_weights_leave_the_trainers_gpu_memory(attach):
+    before = torch.cuda.memory_allocated(DEVICE)
+    model = wide_mlp().to(DEVICE)
+    assert torch.cuda.memory_allocated(DEVICE) > before + (4 << 20)
+    attach(model, sgd(model))
+    assert torch.cuda.memory_allocated(DEVICE) < before + (1 << 20)
