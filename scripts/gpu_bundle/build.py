@@ -4,6 +4,7 @@ It holds run.py and one archive, laid out as this checkout is.
 """
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -37,9 +38,11 @@ def run(*command: str | Path, **environment: str) -> str:
 def find_python() -> Path:
     """One with headers. Debian 12 has none of this version, so conda-forge's may be needed."""
     prefix = CACHE / f"python{PYTHON}"
-    for python in (shutil.which(f"python{PYTHON}"), prefix / "bin" / "python"):
-        if python and Path(python).exists() and (include_of(Path(python)) / "Python.h").exists():
-            return Path(python)
+    for python in (Path(f"python{PYTHON}"), prefix / "bin" / "python"):
+        # It may be missing, or a version manager's shim that does not run.
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            if (include_of(python) / "Python.h").exists():
+                return python
     if not shutil.which("micromamba"):
         sys.exit(f"gpu-bundle: put python{PYTHON} with its headers, or micromamba, on PATH")
     run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={PYTHON}")
@@ -47,7 +50,8 @@ def find_python() -> Path:
 
 
 def include_of(python: Path) -> Path:
-    return Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('include'))").strip())
+    command = [str(python), "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
+    return Path(subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).strip())
 
 
 def build(python: Path) -> None:
