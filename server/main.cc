@@ -4,6 +4,7 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <thread>
 
@@ -103,6 +104,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
   DaemonOptions options = flags.daemon;
   ASSIGN_OR_RETURN(const paramd::DeviceId device, paramd::DeviceId::Parse(flags.device));
   if (!device.is_host()) {
+    // Loading a kernel at its first launch could find the GPU filled by a trainer.
+    setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
     // The state is lost with the GPU. Ending here makes the cluster go back to its snapshots.
     const auto exit = [](const absl::Status& why) { _exit(Fail(std::string(why.message()))); };
     ASSIGN_OR_RETURN(options.gpu, paramd::OpenGpu(device.index, exit));

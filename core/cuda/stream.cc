@@ -139,7 +139,11 @@ class CudaStream final : public Stream {
 std::unique_ptr<Stream> NewStream(std::shared_ptr<Context> context) {
   const CurrentGpu current = context->MakeCurrent();
   cudaStream_t native = nullptr;
-  context->Note(cudaStreamCreateWithFlags(&native, cudaStreamNonBlocking));
+  // A GPU that others have filled has not failed. The default stream only overlaps less.
+  if (cudaStreamCreateWithFlags(&native, cudaStreamNonBlocking) != cudaSuccess) {
+    cudaGetLastError();
+    native = nullptr;
+  }
   return std::make_unique<CudaStream>(std::move(context), native, /*owned=*/native != nullptr);
 }
 

@@ -21,7 +21,14 @@ class Device:
 
     def stream(self) -> int | None:
         """The calling thread's current stream. Backward runs on threads of its own."""
-        return torch.cuda.current_stream(self.torch).cuda_stream if self._is_gpu else None
+        if not self._is_gpu:
+            return None
+        if torch.cuda.is_current_stream_capturing():
+            raise Error(
+                "a CUDA graph would replay this step's weights for ever; run the model without "
+                "one, or capture a copy.deepcopy of it"
+            )
+        return torch.cuda.current_stream(self.torch).cuda_stream
 
     def return_freed_memory(self) -> None:
         """The weights have left, but allocators keep what they held. A shard may share the GPU."""

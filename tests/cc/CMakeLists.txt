@@ -48,7 +48,8 @@ add_library(test_harness OBJECT child.cc device.cc)
 target_link_libraries(test_harness PUBLIC paramd::core GTest::gtest)
 
 paramd_host_test(kernels paramd::kernels)
-target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_threading.cc)
+target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
+                                    kernels/cpu_threading.cc)
 paramd_host_test(core paramd::core)
 paramd_host_test(snapshot paramd::snapshot)
 paramd_host_test(server paramd::server)

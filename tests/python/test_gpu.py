@@ -171,3 +171,15 @@ def test_weights_leave_the_trainers_gpu_memory(attach):
     assert torch.cuda.memory_allocated(DEVICE) > before + (4 << 20)
     attach(model, sgd(model))
     assert torch.cuda.memory_allocated(DEVICE) < before + (1 << 20)
+
+
+@needs_gpu
+def test_a_cuda_graph_cannot_capture_a_weight(attach):
+    model = wide_mlp().to(DEVICE)
+    attach(model, sgd(model))
+    rows = batch(0).to(DEVICE)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        rows = rows + 1
+        with pytest.raises(paramd.Error, match=r"'0\.\w+': a CUDA graph"):
+            model[0].weight.sum()
+    assert loss_of(model, batch(0).to(DEVICE)).isfinite()

@@ -17,10 +17,16 @@ absl::Status CheckMark(Gpu& gpu, const Ring& ring, const std::string& mark) {
   return found == mark ? absl::OkStatus() : FailedPrecondition("the mapped memory is not the ring");
 }
 
-absl::StatusOr<Ring> MapRing(Gpu& gpu, const v1::FrameHeader::Result& offer) {
-  ASSIGN_OR_RETURN(Buffer memory, gpu.Import(offer.ipc_handle(), kGpuRing.bytes()));
-  Ring ring{kGpuRing, std::move(memory)};
-  RETURN_IF_ERROR(CheckMark(gpu, ring, offer.ipc_mark()));
+// The shard frees the ring when its last stream ends, which must not be before it is unmapped here.
+struct Mapping {
+  std::unique_ptr<Pipe> holder;
+  Buffer memory;
+};
+
+absl::StatusOr<Ring> MapRing(Gpu& gpu, Dialer::Opened& opened) {
+  ASSIGN_OR_RETURN(const Buffer memory, gpu.Import(opened.offer.ipc_handle(), kGpuRing.bytes()));
+  Ring ring{kGpuRing, {memory.view, std::make_shared<Mapping>(std::move(opened.pipe), memory)}};
+  RETURN_IF_ERROR(CheckMark(gpu, ring, opened.offer.ipc_mark()));
   return ring;
 }
 
@@ -28,13 +34,14 @@ absl::StatusOr<Ring> MapRing(Gpu& gpu, const v1::FrameHeader::Result& offer) {
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectCudaIpc(const Dialer& dialer) {
   Gpu& gpu = dynamic_cast<Gpu&>(*dialer.device());
-  ASSIGN_OR_RETURN(Dialer::Opened up, dialer.Open(Kind::kCudaIpc, kGpuRing.up_slots));
-  const absl::StatusOr<Ring> ring = MapRing(gpu, up.offer);
+  ASSIGN_OR_RETURN(Dialer::Opened opened, dialer.Open(Kind::kCudaIpc, 1));
+  const absl::StatusOr<Ring> ring = MapRing(gpu, opened);
   RETURN_IF_ERROR(Annotate(ring.status(), "the shard's GPU is on another host, or out of reach"));
-  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> down, dialer.Join(up.offer, kGpuRing.down_slots));
+  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> up, dialer.Join(opened.offer, kGpuRing.up_slots));
+  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> down, dialer.Join(opened.offer, kGpuRing.down_slots));
   return std::make_unique<FramedLink>(
       Kind::kCudaIpc, gpu,
-      Lane{std::make_unique<RingCarrier>(*ring, Direction::kUp, gpu), std::move(up.pipe)},
+      Lane{std::make_unique<RingCarrier>(*ring, Direction::kUp, gpu), std::move(up)},
       Lane{std::make_unique<RingCarrier>(*ring, Direction::kDown, gpu), std::move(down)});
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/copy.h"
 #include "transport/packing.h"
 
 namespace paramd::transport {
@@ -26,7 +27,14 @@ absl::Status Payloads::Fill(Payload& payload, std::span<const Buffer> parts) {
 
 absl::Status Payloads::Drain(Payload& payload, std::span<const Buffer> parts) {
   if (OnHost(parts)) {
-    for (const Buffer& part : parts) payload.Take(part.view.HostBytes());
+    for (const Buffer& part : parts) {
+      std::byte* to = part.view.HostBytes().data();
+      const Payload bytes = payload.Split(part.view.size());
+      for (const grpc::Slice& slice : bytes.slices()) {
+        kernels::cpu::CopyPastCache(to, std::as_bytes(std::span(slice.begin(), slice.size())));
+        to += slice.size();
+      }
+    }
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const Buffer staged, Stage(payload));

@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr const char* kTimeoutVariable = "PARAMD_NCCL_TIMEOUT";
+// NCCL loads its kernels and probes the network when a process first joins.
+constexpr auto kJoinAllowance = 60s;
 
 // A trainer's move may queue behind those of others, which the shard must first give up on.
 absl::StatusOr<std::chrono::duration<double>> PatienceOf(Side side) {
@@ -62,7 +64,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Join(const std::stri
     return library->ToStatus(
         library->init_rank(&self->comm_, 2, unique_id, static_cast<int>(side), &config));
   }));
-  RETURN_IF_ERROR(self->Await(Event(), Clock::now(), watch));
+  RETURN_IF_ERROR(self->Await(Event(), Clock::now() + kJoinAllowance, watch));
   return self;
 }
 
@@ -110,7 +112,8 @@ absl::Status Communicator::AbortIfFailed(absl::Status status) {
   const std::future<void> ended = aborted.get_future();
   std::thread thread([&library = library_, comm = std::exchange(comm_, nullptr), stream = stream_,
                       memory = ring_.memory.owner, aborted = std::move(aborted)]() mutable {
-    library.abort(comm);
+    // With our GPU current, or NCCL would leave a context on GPU 0.
+    stream->Launch([&](void*) { return library.ToStatus(library.abort(comm)); }).IgnoreError();
     stream->Record().Wait().IgnoreError();
     aborted.set_value();
   });

@@ -129,6 +129,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm->gpu != emulation::CurrentGpu()) emulation::Die("NCCL would make a context on GPU 0");
   if (comm->posted) --pending_operations;
   comm->channel->aborted = true;
   delete comm;
