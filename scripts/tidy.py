@@ -42,7 +42,8 @@ def project_units(build: Path) -> list[Unit]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
         foreign = source.is_relative_to(build) or source.is_relative_to(ROOT / ".venv")
-        if source.is_relative_to(ROOT) and not foreign:
+        # CUDA source is checked where the emulation includes it.
+        if source.is_relative_to(ROOT) and not foreign and source.suffix == ".cc":
             command = shlex.split(entry["command"])
             output = command.index("-o")
             del command[output : output + 2]
