@@ -1,9 +1,11 @@
 file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} paramd/v1/*.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE messages)
+# Named as outputs, or what includes them would be rebuilt one build too late.
+list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE headers)
 list(TRANSFORM protos PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE inputs)
 
 add_custom_command(
-  OUTPUT ${messages}
+  OUTPUT ${messages} ${headers}
   COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. ${inputs}
   DEPENDS ${inputs})
 
@@ -15,7 +17,7 @@ target_link_libraries(paramd_proto PUBLIC protobuf::libprotobuf)
 # The data plane has no generated service: transport/grpc/frame.h encodes its frames.
 set(service ${CMAKE_CURRENT_SOURCE_DIR}/paramd/v1/coordinator.proto)
 add_custom_command(
-  OUTPUT paramd/v1/coordinator.grpc.pb.cc
+  OUTPUT paramd/v1/coordinator.grpc.pb.cc paramd/v1/coordinator.grpc.pb.h
   COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=.
           --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${service}
   DEPENDS ${service})
