@@ -128,6 +128,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as temporary:
         tree = Path(temporary)
         with tarfile.open(HERE / "paramd.tar.xz") as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since 3.11.4.
             archive.extractall(tree)
         deadline = start + (TEST_SECONDS if arguments.only is None else TOTAL_SECONDS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
