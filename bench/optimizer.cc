@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bench/harness.h"
+#include "core/placement.h"
 #include "core/stager.h"
 #include "kernels/reference/floats.h"
 
@@ -30,6 +31,17 @@ struct Options {
   int threads = 2;
   int steps = 10;
 };
+
+// So that the arrays lie in memory as they would on a shard.
+v1::JobSpec OneTensor(std::size_t count) {
+  v1::JobSpec spec;
+  spec.set_optimizer(v1::ADAM);
+  v1::TensorSpec& tensor = *spec.add_tensors();
+  tensor.add_shape(static_cast<std::int64_t>(count));
+  tensor.set_dtype(v1::BF16);
+  tensor.set_trainable(true);
+  return spec;
+}
 
 absl::Status FillWithRamps(Device& device, View array, float first, float last) {
   return Stager(&device).Write(array, [&](std::uint64_t /*offset*/, std::span<std::byte> part) {
@@ -55,16 +67,23 @@ absl::StatusOr<std::vector<float>> LastPeriod(Stream& stream, View array, FloatT
 absl::StatusOr<nlohmann::json> Measure(const Options& options) {
   ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device, options.threads));
   const std::size_t count = options.mebi_elements << 20;
-  ASSIGN_OR_RETURN(const Arena arena, device->AllocateArena(22 * count, Tier::kDevice, false));
-  const auto floats = [&](int index) {
-    return arena.memory.view.Slice(4 * count * index, 4 * count);
+  const Placement placement(OneTensor(count), 1);
+  const Piece& piece = placement.pieces().front();
+  const auto allocate = [&](std::size_t bytes, bool exportable = false) {
+    return device->AllocateArena(bytes, Tier::kDevice, exportable);
   };
-  const View gradient = floats(0);
-  const View master = floats(1);
-  const View first_moment = floats(2);
-  const View second_moment = floats(3);
-  const View copy = floats(4);
-  const View weight = arena.memory.view.Slice(20 * count, 2 * count);
+  ASSIGN_OR_RETURN(const Arena weights, allocate(placement.footprint(0).weight_bytes, true));
+  ASSIGN_OR_RETURN(const Arena state, allocate(placement.footprint(0).state_bytes));
+  ASSIGN_OR_RETURN(const Arena spare, allocate(count * sizeof(float)));
+  const auto floats = [&](std::uint64_t at) {
+    return state.memory.view.Slice(at, count * sizeof(float));
+  };
+  const View gradient = floats(piece.gradient_at);
+  const View master = floats(piece.master_at);
+  const View first_moment = floats(piece.first_moment_at);
+  const View second_moment = floats(piece.second_moment_at);
+  const View weight = weights.memory.view;
+  const View copy = spare.memory.view;
   RETURN_IF_ERROR(FillWithRamps(*device, master, -1, 1));
   RETURN_IF_ERROR(FillWithRamps(*device, gradient, 0.01F, -0.02F));
   const std::vector<kernels::NormSegment> gradients = {{gradient.KernelArgument<float>(), count}};

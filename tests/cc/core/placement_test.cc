@@ -1,7 +1,9 @@
 #include "core/placement.h"
 
 #include <algorithm>
+#include <cmath>
 #include <random>
+#include <set>
 
 #include "core/dtype.h"
 #include "core/limits.h"
@@ -56,11 +58,22 @@ TEST(Placement, PiecesTileEveryTensorAndNeverShareMemory) {
   }
 }
 
+TEST(Placement, TheArraysOfALargePieceStartAtDifferentOffsetsOfAPage) {
+  const Placement placement(MakeSpec({{1 << 24, true, v1::BF16}}, v1::ADAM), 1);
+  const Piece& piece = placement.pieces().front();
+  std::set<std::uint64_t> offsets;
+  for (const std::uint64_t at : {piece.weight_at, piece.master_at, piece.gradient_at,
+                                 piece.first_moment_at, piece.second_moment_at}) {
+    offsets.insert(at % kPageBytes);
+  }
+  EXPECT_EQ(offsets.size(), 5);
+}
+
 TEST(Placement, AnElementCostsItsArraysAndNoMore) {
   constexpr std::int64_t kElements = 1 << 20;
   const auto bytes_per_element = [](bool trainable, v1::DType dtype, v1::Optimizer optimizer) {
     const Placement placement(MakeSpec({{kElements, trainable, dtype}}, optimizer), 1);
-    return static_cast<double>(placement.footprint(0).total()) / kElements;
+    return std::round(10.0 * placement.footprint(0).total() / kElements) / 10;
   };
   EXPECT_EQ(bytes_per_element(true, v1::F32, v1::ADAM), 16);
   EXPECT_EQ(bytes_per_element(true, v1::BF16, v1::ADAM), 18);
