@@ -15,13 +15,12 @@ enum class Direction : std::uint8_t { kUp, kDown };
 
 // Moves the payloads of one direction of a link, on the trainer's side. A Port is its other half.
 // Calls come one at a time, and return once they have done with `parts` or hold their owners.
-// `turn` is below window(), and is no other frame's in flight.
+// `turn` is below its pipe's window, and is no other frame's in flight.
 class Carrier {
  public:
   virtual ~Carrier() = default;
 
   virtual std::size_t frame_bytes() const = 0;
-  virtual std::uint32_t window() const = 0;
 
   // What a frame's header names the place of its payload by.
   virtual std::uint32_t RingSlot(std::uint32_t /*turn*/) const { return 0; }

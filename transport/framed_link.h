@@ -20,8 +20,8 @@ namespace paramd::transport {
 // One direction of a link.
 struct Lane {
   std::unique_ptr<Carrier> carrier;
-  std::unique_ptr<Pipe>
-      pipe;  // With the carrier's window. Last, since its thread uses the carrier.
+  // Its window is at most the ring's slots for this direction. Last: its thread uses the carrier.
+  std::unique_ptr<Pipe> pipe;
 };
 
 class FramedLink : public Link {

@@ -18,10 +18,6 @@ absl::StatusOr<Ring> AllocateGpuRing(Device& gpu) {
   return Ring{kGpuRing, std::move(arena.memory)};
 }
 
-std::uint32_t RingCarrier::window() const {
-  return direction_ == Direction::kUp ? ring_.shape.up_slots : ring_.shape.down_slots;
-}
-
 std::uint32_t RingCarrier::RingSlot(std::uint32_t turn) const {
   return direction_ == Direction::kUp ? turn : ring_.shape.up_slots + turn;
 }

@@ -44,7 +44,6 @@ class RingCarrier : public Carrier {
       : ring_(std::move(ring)), direction_(direction), stream_(device.NewStream()) {}
 
   std::size_t frame_bytes() const override { return ring_.shape.slot_bytes; }
-  std::uint32_t window() const override;
   std::uint32_t RingSlot(std::uint32_t turn) const override;
   absl::Status Send(std::span<const Buffer> parts, std::uint32_t turn, Frame& request) override;
   absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) override;

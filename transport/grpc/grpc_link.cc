@@ -12,11 +12,9 @@ constexpr std::uint32_t kDownloadWindow = 16;
 
 class PayloadCarrier final : public Carrier {
  public:
-  PayloadCarrier(std::shared_ptr<Device> device, std::uint32_t window)
-      : payloads_(std::move(device)), window_(window) {}
+  explicit PayloadCarrier(std::shared_ptr<Device> device) : payloads_(std::move(device)) {}
 
   std::size_t frame_bytes() const override { return kMaxPayloadBytes; }
-  std::uint32_t window() const override { return window_; }
 
   absl::Status Send(std::span<const Buffer> parts, std::uint32_t /*turn*/,
                     Frame& request) override {
@@ -32,7 +30,6 @@ class PayloadCarrier final : public Carrier {
 
  private:
   Payloads payloads_;
-  const std::uint32_t window_;
 };
 
 }  // namespace
@@ -40,7 +37,7 @@ class PayloadCarrier final : public Carrier {
 absl::StatusOr<Lane> OpenGrpcLane(const Dialer& dialer, Direction direction) {
   const std::uint32_t window = direction == Direction::kUp ? kUploadWindow : kDownloadWindow;
   ASSIGN_OR_RETURN(Dialer::Opened opened, dialer.Open(Kind::kGrpc, window));
-  return Lane{std::make_unique<PayloadCarrier>(dialer.device(), window), std::move(opened.pipe)};
+  return Lane{std::make_unique<PayloadCarrier>(dialer.device()), std::move(opened.pipe)};
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectGrpc(const Dialer& dialer,
