@@ -25,11 +25,6 @@ inline absl::StatusOr<double> SecondsOf(absl::FunctionRef<absl::Status()> work) 
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-inline absl::Status CopyNow(Stream& stream, View to, View from) {
-  stream.Copy(to, from);
-  return stream.Record().Wait();
-}
-
 // Returns the exit status.
 inline int Print(const absl::StatusOr<nlohmann::json>& report) {
   if (report.ok()) {

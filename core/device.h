@@ -68,6 +68,12 @@ class Stream {
   virtual Event Record() = 0;
 };
 
+// Copies, and waits for that and the stream's earlier work.
+inline absl::Status CopyNow(Stream& stream, View to, View from) {
+  stream.Copy(to, from);
+  return stream.Record().Wait();
+}
+
 // Where an arena lives. On the host device both are plain host memory.
 enum class Tier : std::uint8_t { kDevice, kPinnedHost };
 

@@ -7,7 +7,7 @@ namespace paramd {
 absl::Status Stager::Read(View memory, Visit consume) {
   if (memory.on_host()) return consume(0, memory.HostBytes());
   return ForEachPart(memory, [&](std::uint64_t offset, View part, View staged) {
-    RETURN_IF_ERROR(Copy(staged, part));
+    RETURN_IF_ERROR(CopyNow(*stream_, staged, part));
     return consume(offset, staged.HostBytes());
   });
 }
@@ -16,7 +16,7 @@ absl::Status Stager::Write(View memory, Visit produce) {
   if (memory.on_host()) return produce(0, memory.HostBytes());
   return ForEachPart(memory, [&](std::uint64_t offset, View part, View staged) {
     RETURN_IF_ERROR(produce(offset, staged.HostBytes()));
-    return Copy(part, staged);
+    return CopyNow(*stream_, part, staged);
   });
 }
 
@@ -32,11 +32,6 @@ absl::Status Stager::ForEachPart(View memory,
     RETURN_IF_ERROR(move(offset, memory.Slice(offset, bytes), staging_.view.Slice(0, bytes)));
   }
   return absl::OkStatus();
-}
-
-absl::Status Stager::Copy(View to, View from) {
-  stream_->Copy(to, from);
-  return stream_->Record().Wait();
 }
 
 }  // namespace paramd

@@ -31,7 +31,6 @@ class Stager {
   absl::Status ForEachPart(
       View memory,
       absl::FunctionRef<absl::Status(std::uint64_t offset, View part, View staged)> move);
-  absl::Status Copy(View to, View from);
 
   Device* device_;
   Buffer staging_;

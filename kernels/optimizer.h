@@ -7,11 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/float_type.h"
+
 namespace paramd::kernels {
-
-enum class FloatType : std::uint8_t { kF32, kBF16, kF16 };
-
-constexpr std::size_t SizeOf(FloatType type) { return type == FloatType::kF32 ? 4 : 2; }
 
 // to[i] = from[i], rounded to nearest even. NaN stays NaN, and overflow gives infinity.
 struct ConvertSegment {

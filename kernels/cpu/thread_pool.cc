@@ -17,19 +17,17 @@ ThreadPool::~ThreadPool() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::Run(Launch& launch) {
-  const std::size_t helpers = std::min(launch.vacancies, workers_.size());
-  if (helpers == 0) {
-    launch.call(launch.work);
-    return;
-  }
+void ThreadPool::Run(std::size_t helpers, Call call, const void* work) {
+  helpers = std::min(helpers, workers_.size());
+  if (helpers == 0) return call(work);
 
+  Launch launch{.call = call, .work = work, .vacancies = helpers};
   std::unique_lock lock(mutex_);
   LinkTo(nullptr) = &launch;
   lock.unlock();
   for (std::size_t i = 0; i < helpers; ++i) work_arrived_.notify_one();
 
-  launch.call(launch.work);
+  call(work);
 
   lock.lock();
   LinkTo(&launch) = launch.next;

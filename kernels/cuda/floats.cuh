@@ -11,7 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/optimizer.h"
+#include "kernels/float_type.h"
 
 namespace paramd::kernels::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "kernels/optimizer.h"
+#include "kernels/float_type.h"
 
 namespace paramd::kernels::reference {
 

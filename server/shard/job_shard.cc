@@ -186,8 +186,8 @@ absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
   const View workspace = memory_.workspace().Slice(0, device_->SumSquaresWorkspaceBytes(segments));
   double sum_squares = 0;
   stream_->SumSquares(std::move(segments), workspace);
-  stream_->Copy(View::OfHost(std::span(&sum_squares, 1)), workspace.Slice(0, sizeof(double)));
-  RETURN_IF_ERROR(stream_->Record().Wait());
+  RETURN_IF_ERROR(CopyNow(*stream_, View::OfHost(std::span(&sum_squares, 1)),
+                          workspace.Slice(0, sizeof(double))));
   return sum_squares;
 }
 

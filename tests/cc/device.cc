@@ -24,9 +24,7 @@ const std::shared_ptr<Device>& TestDevice() {
 
 Buffer CopyTo(Device& device, const Buffer& memory) {
   Buffer copy = device.Allocate(memory.view.size()).value();
-  const std::unique_ptr<Stream> stream = device.NewStream();
-  stream->Copy(copy.view, memory.view);
-  PARAMD_CHECK(stream->Record().Wait().ok());
+  PARAMD_CHECK(CopyNow(*device.NewStream(), copy.view, memory.view).ok());
   return copy;
 }
 

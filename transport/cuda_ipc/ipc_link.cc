@@ -11,9 +11,7 @@ namespace {
 absl::Status CheckMark(Gpu& gpu, const Ring& ring, const std::string& mark) {
   std::string found(mark.size(), '\0');
   ASSIGN_OR_RETURN(const View start, ring.CheckedSlot(0, mark.size()));
-  const std::unique_ptr<Stream> stream = gpu.NewStream();
-  stream->Copy(View::OfHost(std::span(found)), start);
-  RETURN_IF_ERROR(stream->Record().Wait());
+  RETURN_IF_ERROR(CopyNow(*gpu.NewStream(), View::OfHost(std::span(found)), start));
   return found == mark ? absl::OkStatus() : FailedPrecondition("the mapped memory is not the ring");
 }
 
