@@ -11,7 +11,7 @@ export MODEL TEXT
 .PHONY: build demo test bench gpu-bundle test-gpu-bundle sanitize lint format clean configure packages lint-packages
 
 build: configure
-	cmake --build build --target paramd paramctl _native
+	cmake --build build --target paramd paramctl _native _kernels
 	@ln -sf ../../build/bin/paramd ../../build/bin/paramctl $(BIN)/
 
 demo: build

@@ -9,11 +9,10 @@
 #include <vector>
 
 #include "kernels/cuda/floats.cuh"
-#include "kernels/cuda/queue.h"
+#include "kernels/cuda/launch.cuh"
 
 namespace paramd::kernels::cuda {
 
-inline constexpr unsigned kBlockThreads = 256;
 inline constexpr std::size_t kTileElements = std::size_t{4} * kBlockThreads * kVectorWidth;
 
 // As many blocks as a GPU can hold at once.
@@ -31,16 +30,6 @@ struct Batch {
   int size;
 };
 
-template <typename... Parameters, typename... Arguments>
-cudaError_t Launch(void (*kernel)(Parameters...), unsigned blocks, Queue queue,
-                   const Arguments&... arguments) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kBlockThreads);
-  config.stream = queue.stream;
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
-}
-
 // Launches `kernel` on as few batches as hold the segments.
 template <typename Segment, typename Kernel, typename... Arguments>
 cudaError_t LaunchBatches(Kernel kernel, const std::vector<Segment>& segments, Queue queue,
@@ -49,14 +38,13 @@ cudaError_t LaunchBatches(Kernel kernel, const std::vector<Segment>& segments, Q
     Batch<Segment> batch{};
     std::size_t tiles = 0;
     for (; next != segments.end() && batch.size < Batch<Segment>::kCapacity; ++next) {
-      tiles += (next->count + kTileElements - 1) / kTileElements;
+      tiles += DivideUp(next->count, kTileElements);
       batch.segments[batch.size] = *next;
       batch.first_tile[++batch.size] = tiles;
     }
-    if (tiles == 0) continue;
     const auto blocks = std::min<std::size_t>(tiles, MaxBlocks(queue.multiprocessors));
     const cudaError_t error =
-        Launch(kernel, static_cast<unsigned>(blocks), queue, batch, arguments...);
+        Launch(kernel, blocks, queue, batch, arguments...);
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;

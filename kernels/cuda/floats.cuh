@@ -1,7 +1,7 @@
 // A thread's few consecutive elements, loaded and stored as one vector in any FloatType.
 //
 // Kernels touch global memory only through CUDA's load and store functions, which is where the
-// tests' emulation checks each address. These are the streaming ones: nothing is read twice.
+// tests' emulation checks each address. Those here are the streaming ones, for what is read once.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,8 +19,6 @@ inline constexpr int kVectorWidth = 4;
 
 template <int Width>
 struct Floats {
-  static_assert(Width == 1 || Width == kVectorWidth);
-
   __device__ float& operator[](int lane) { return lanes[lane]; }
   __device__ float operator[](int lane) const { return lanes[lane]; }
 

@@ -226,6 +226,11 @@ class LazyTensor(Tensor):
         return converted  # type: ignore[no-any-return]
 
 
+def borrow(tensor: Tensor) -> Tensor:
+    """The tensor, or a lazy one's values: not to be written, nor kept past the operation."""
+    return tensor._borrow() if isinstance(tensor, LazyTensor) else tensor
+
+
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
     """What others have set on a tensor object."""
     ours = ("_source", "_is_whole", "_is_detached", "_gradient", "_is_param", "_private_copy")

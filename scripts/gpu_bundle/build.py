@@ -23,12 +23,12 @@ PROGRAMS = [
     *("cuda_kernels_test", "device_test", "transport_test", "client_test"),
 ]
 SOURCES = [
-    *("pyproject.toml", "bench/*.py", "python/paramd/*.py", "python/paramd/*.so"),
-    *(f"tests/python/{name}.py" for name in ("conftest", "support", "test_gpu")),
+    *("pyproject.toml", "bench/*.py", "python/paramd/**/*.py", "python/paramd/*.so"),
+    "tests/python/*.py",
 ]
 # What the host has, in a version that must be used.
 HOST_PACKAGES = ["numpy", "torch", "triton"]
-HOST_LIBRARIES = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+))\.so")
+HOST_LIBRARIES = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|gomp|stdc\+\+))\.so")
 
 
 def run(*command: str | Path, **environment: str) -> str:
@@ -58,7 +58,7 @@ def build(python: Path) -> None:
     run("cmake", "-B", "build", f"-DPARAMD_BUNDLE_PYTHON_INCLUDE={include_of(python)}")
     if "cuda_kernels_test" not in run("cmake", "--build", "build", "--target", "help"):
         sys.exit("gpu-bundle: the build has no CUDA; put nvcc on PATH and run `make clean`")
-    command = ["cmake", "--build", "build", "--target", "bundle_native", *PROGRAMS]
+    command = ["cmake", "--build", "build", "--target", "bundle_native", "bundle_kernels", *PROGRAMS]
     subprocess.run(command, cwd=ROOT, check=True)
 
 
@@ -100,7 +100,7 @@ def main() -> None:
         collect(tree)
         add_packages(tree)
         paths = {"PYTHONPATH": f"{tree}/python/paramd", "LD_LIBRARY_PATH": f"{tree}/lib"}
-        run(python, "-B", "-c", "import _native; _native.Device('cpu', print)", **paths)
+        run(python, "-B", "-c", "import _kernels, _native; _native.Device('cpu', print)", **paths)
         copy(Path(__file__).with_name("run.py"), folder)
         run("tar", "-C", tree, "-cJf", folder / "paramd.tar.xz", ".", XZ_OPT="-1 -T0")
     size = (folder / "paramd.tar.xz").stat().st_size

@@ -83,8 +83,10 @@ def environment_for(tree: Path) -> dict[str, str]:
 
 
 def tests(device: str) -> list[Part]:
-    pytest = [sys.executable, "-m", "pytest", "-q", "tests/python/test_gpu.py"]
-    parts = [Part("python", pytest, {"PARAMD_TEST_DEVICE": device})]
+    parts = []
+    for name in ["gpu"] if device == "cpu" else ["gpu", "ops", "losses", "fuse"]:
+        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/python/test_{name}.py"]
+        parts.append(Part(f"test_{name}.py", pytest, {"PARAMD_TEST_DEVICE": device}))
     # Starting CUDA and NCCL in each test's processes takes most of the time, so suites are split.
     pieces = 1 if device == "cpu" else 3
     for suite, count in (("device", 1), ("transport", pieces), ("client", pieces)):

@@ -1,0 +1,131 @@
+"""What the two cross-entropies share: their options, their kernels and their reduction."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from paramd._kernels import STATISTICS_PER_ROW
+from paramd.ops._tensors import arrays, check, launcher, new, values
+
+Reduction = Literal["mean", "sum", "none"]
+
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class LossAndAccuracy(NamedTuple):
+    loss: Tensor
+    accuracy: Tensor  # The share of the labels not ignored that have the largest logit; or 0.
+
+
+class RowResults(NamedTuple):
+    losses: Tensor
+    statistics: Tensor
+    predictions: Tensor | None
+
+
+@dataclass
+class Criterion:
+    operation: str
+    class_weight: Tensor | None
+    reduction: Reduction
+    ignore_index: int
+    label_smoothing: float
+    softcap: float | None
+    z_loss: float
+    num_items: Tensor | float | None
+    return_accuracy: bool
+
+    def __post_init__(self) -> None:
+        if self.reduction not in ("mean", "sum", "none"):
+            raise self.error(f"reduction is {self.reduction!r}, not 'mean', 'sum' or 'none'")
+        if not 0 <= self.label_smoothing <= 1:
+            raise self.error(f"label_smoothing is {self.label_smoothing}, not between 0 and 1")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise self.error(f"softcap is {self.softcap}, not None or a positive number")
+        if not 0 <= self.z_loss < math.inf:
+            raise self.error(f"z_loss is {self.z_loss}, not 0 or a positive number")
+        if self.num_items is not None and self.reduction != "mean":
+            raise self.error(f"num_items divides a mean, but reduction is {self.reduction!r}")
+        floats = (self.label_smoothing, self.softcap or 0, self.z_loss)
+        self._settings = (int(self.ignore_index), *(float(each) for each in floats))
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.operation}: {message}")
+
+    def accept(self, labels: Tensor, rows: Tensor, classes: int) -> Tensor:
+        """Checks the labels and the class weights against `rows`, and gives the labels flat."""
+        if not isinstance(labels, Tensor) or labels.dtype not in _LABEL_DTYPES:
+            kind = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
+            raise TypeError(f"{self.operation}: labels must be class indices, not {kind}")
+        if rows.ndim == 0 or labels.shape != rows.shape[:-1]:
+            raise self.error(
+                f"labels have the shape {list(labels.shape)}, which is not that of the input, "
+                f"{list(rows.shape)}, without its last dimension"
+            )
+        if labels.device != rows.device:
+            raise self.error(f"labels are on {labels.device}, but the input on {rows.device}")
+        if (weight := self.class_weight) is not None:
+            check(self.operation, input=rows, class_weight=weight)
+            if weight.shape != (classes,):
+                raise self.error(f"{classes} classes have weights of shape {list(weight.shape)}")
+            if weight.requires_grad and torch.is_grad_enabled():
+                raise self.error("the class weights get no gradient, but require one")
+            # A copy, since backward must see the same ones.
+            self.class_weight = values(weight).to(torch.float32, copy=True).contiguous()
+        return labels.reshape(-1).long().contiguous()
+
+    def check_range(self, labels: Tensor, classes: int, *, may_wait: bool) -> None:
+        """Unless it `may_wait` for a GPU, a bad label fails an assertion there, as in torch."""
+        is_bad = (labels.clamp(0, classes - 1) != labels) if classes else labels == labels
+        is_bad &= labels != self.ignore_index
+        rule = f"neither one of the {classes} classes nor ignore_index ({self.ignore_index})"
+        if not may_wait and not labels.is_cpu:
+            torch._assert_async(~is_bad.any(), f"{self.operation}: a label is {rule}")
+        elif is_bad.any():
+            raise IndexError(f"{self.operation}: the label {labels[is_bad][0].item()} is {rule}")
+
+    def row_factor(self, labels: Tensor) -> Tensor:
+        """What the sum of the rows' losses is multiplied by."""
+        if self.reduction != "mean":
+            return torch.ones((), dtype=torch.float32, device=labels.device)
+        counted = labels != self.ignore_index
+        if self.num_items is not None:
+            total = torch.as_tensor(self.num_items, device=labels.device).detach().reshape(())
+        elif self.class_weight is None:
+            return counted.sum(dtype=torch.float32).clamp_(min=1).reciprocal_()
+        else:
+            total = (self.class_weight[labels * counted] * counted).sum()
+        # With every label ignored the sum is 0, and the mean stays so.
+        return torch.where(counted.any(), total.float().reciprocal(), 1)
+
+    def forward(self, logits: Tensor, labels: Tensor) -> RowResults:
+        count = labels.shape[0]
+        results = RowResults(
+            new(labels, (count,), torch.float32),
+            new(labels, (count, STATISTICS_PER_ROW), torch.float32),
+            new(labels, (count,), torch.int64) if self.return_accuracy else None,
+        )
+        launcher(logits).loss_forward(
+            self._settings, *arrays(logits, labels, self.class_weight, *results)
+        )
+        return results
+
+    def backward(
+        self, logits: Tensor, labels: Tensor, statistics: Tensor, dlosses: Tensor, dlogits: Tensor
+    ) -> None:
+        inputs = (logits, labels, self.class_weight, statistics, values(dlosses).contiguous())
+        launcher(logits).loss_backward(self._settings, *arrays(*inputs, dlogits))
+
+    def result(
+        self, loss: Tensor, predictions: Tensor | None, labels: Tensor
+    ) -> Tensor | LossAndAccuracy:
+        if predictions is None:
+            return loss
+        counted = labels != self.ignore_index
+        correct = ((predictions == labels) & counted).sum(dtype=torch.float32)
+        return LossAndAccuracy(loss, correct / counted.sum().clamp(min=1))

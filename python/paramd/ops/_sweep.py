@@ -1,0 +1,106 @@
+"""One pass of the fused linear cross-entropy over its chunks of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paramd.ops._criterion import Criterion
+from paramd.ops._tensors import new, values
+
+# Each chunk reads the weight twice, and reads and writes its gradient. With fewer tokens than
+# these, that traffic would slow the products down.
+_GPU_TOKENS = 2048
+_CPU_BYTES_PER_CLASS = 1024
+_LEAST_LOGITS = 1 << 23  # In a chunk, so that a small vocabulary is not held up by Python.
+_SLAB_ELEMENTS = 1 << 21
+
+
+@dataclass(frozen=True)
+class Sweep:
+    criterion: Criterion
+    dtype: torch.dtype  # Of the products.
+    chunk_tokens: int | None
+
+    def __call__(
+        self, labels: Tensor, inputs: Sequence[Any], wanted: Sequence[bool], dlosses: Tensor
+    ) -> tuple[Tensor, Tensor | None, list[Any]]:
+        """Gives each token's loss and prediction, and the `wanted` gradients of `inputs`.
+
+        Those are the bias or None, and then each term's hidden states and weight.
+        """
+        bias, *operands = (None if each is None else values(each).to(self.dtype) for each in inputs)
+        terms: list[Any] = list(zip(operands[::2], operands[1::2], strict=True))
+        classes = terms[0][1].shape[0]
+        chunks = self._chunks(labels, classes)
+        # One product adds in float32 by itself. Over several, the sum must be kept in it.
+        sum_dtype = self.dtype if len(chunks) == 1 else torch.float32
+        dtypes = [torch.float32, *(self.dtype, sum_dtype) * len(terms)]
+        gradients: list[Any] = [
+            new(labels, each.shape, dtype) if is_wanted else None
+            for each, dtype, is_wanted in zip(inputs, dtypes, wanted, strict=True)
+        ]
+        dbias, dterms = gradients[0], list(zip(gradients[1::2], gradients[2::2], strict=True))
+        if dbias is not None:
+            dbias.zero_()
+
+        stride = classes if labels.is_cpu else -(-classes // 8) * 8  # A GPU wants aligned rows.
+        buffer = new(labels, (chunks[0].stop, stride), self.dtype)
+        results = []
+        for chunk in chunks:
+            logits = buffer[: chunk.stop - chunk.start, :classes]
+            _project([(hidden[chunk], weight) for hidden, weight in terms], bias, logits)
+            results.append(rows := self.criterion.forward(logits, labels[chunk]))
+            if not any(wanted):
+                continue
+            upstream = dlosses[chunk] if dlosses.ndim else dlosses
+            self.criterion.backward(logits, labels[chunk], rows.statistics, upstream, logits)
+            if dbias is not None:
+                dbias += logits.sum(0, dtype=torch.float32)
+            for (hidden, weight), (dhidden, dweight) in zip(terms, dterms, strict=True):
+                if dhidden is not None:
+                    torch.mm(logits, weight, out=dhidden[chunk])
+                if dweight is not None:
+                    _add_product(dweight, logits.T, hidden[chunk], first=chunk.start == 0)
+
+        predictions = [rows.predictions for rows in results if rows.predictions is not None]
+        losses = torch.cat([rows.losses for rows in results])
+        return losses, torch.cat(predictions) if predictions else None, gradients
+
+    def _chunks(self, labels: Tensor, classes: int) -> list[slice]:
+        """At least one, and as even as whole tiles of a product allow."""
+        tokens, size = labels.shape[0], self.chunk_tokens
+        if size is None:
+            most = _CPU_BYTES_PER_CLASS // self.dtype.itemsize if labels.is_cpu else _GPU_TOKENS
+            most = max(most, _LEAST_LOGITS // max(classes, 1))
+            count = max(1, -(-tokens // most))
+            size = max(1, -(-tokens // (64 * count))) * 64
+        return [slice(start, min(start + size, tokens)) for start in range(0, max(tokens, 1), size)]
+
+
+def _project(terms: list[tuple[Tensor, Tensor]], bias: Tensor | None, logits: Tensor) -> None:
+    (hidden, weight), *adapters = terms
+    if bias is None:
+        torch.mm(hidden, weight.T, out=logits)
+    else:
+        torch.addmm(bias, hidden, weight.T, out=logits)
+    for hidden, weight in adapters:
+        logits.addmm_(hidden, weight.T)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """total += left @ right, where `total` may be wider than they. If `first`, it is not read."""
+    if total.dtype is left.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, total.dtype, beta=0 if first else 1, out=total)
+    else:
+        # The CPU has no product with a wider result. Slabs keep the narrow one in the cache.
+        rows = max(1, _SLAB_ELEMENTS // max(total.shape[1], 1))
+        for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
+            product = torch.mm(left_part, right, out=left.new_empty(part.shape))
+            (part.copy_ if first else part.add_)(product)

@@ -1,0 +1,114 @@
+"""Between torch's tensors and the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import to_dlpack
+
+from paramd import _kernels
+from paramd._lazy import LazyTensor, borrow
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ORDINARY = (Tensor, nn.Parameter)
+_HUGE_BYTES = 4 << 20
+
+
+class Computed(Tensor):
+    """A subclass without memory of its own, which can give a kernel its values."""
+
+    def computed(self) -> Tensor:
+        raise NotImplementedError
+
+
+def _objection(tensor: object) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return f"is a {type(tensor).__name__}, not a tensor"
+    if tensor.dtype not in _DTYPES:
+        return f"is {tensor.dtype}, not float32, bfloat16 or float16"
+    if not (tensor.is_cuda or tensor.is_cpu):
+        return f"is on {tensor.device}, not on the CPU or a CUDA GPU"
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "is sparse or nested"
+    if type(tensor) not in _ORDINARY and not isinstance(tensor, LazyTensor | Computed):
+        return f"is a {type(tensor).__name__}, whose memory the kernels cannot read"
+    return None
+
+
+def supports(*tensors: object) -> bool:
+    return not any(map(_objection, tensors))
+
+
+def check(operation: str, **tensors: Tensor | None) -> None:
+    """All that are given suit the kernels, and are on the first one's device."""
+    first = ""
+    for name, tensor in tensors.items():
+        if tensor is None and first:
+            continue
+        if objection := _objection(tensor):
+            raise TypeError(f"{operation}: {name} {objection}")
+        assert tensor is not None
+        if not first:
+            first, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{operation}: {name} is on {tensor.device}, but {first} on {device}")
+
+
+def values(tensor: Tensor) -> Tensor:
+    """An ordinary tensor to read from. For a parameter on the shards, it is good for one call."""
+    if type(tensor) not in _ORDINARY:
+        tensor = tensor.computed() if isinstance(tensor, Computed) else borrow(tensor)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """The values, as rows at equal distances. They are copied only if they lie otherwise."""
+    tensor = values(tensor)
+    if tensor.is_contiguous():
+        return tensor
+    matrix = tensor.reshape(-1, tensor.shape[-1])
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def new(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> Tensor:
+    """Uninitialised. On the CPU its page faults cost more than a kernel, so it gets huge pages."""
+    if strides is None:
+        tensor = torch.empty(shape, dtype=dtype, device=like.device)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES:
+        _kernels.prefer_huge_pages(to_dlpack(tensor))
+    return tensor
+
+
+def arrays(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+
+
+def launcher(tensor: Tensor) -> _kernels.Launcher:
+    if tensor.is_cpu:
+        return _kernels.Launcher.on_cpu(torch.get_num_threads())
+    gpu = tensor.get_device()
+    return _kernels.Launcher.on_gpu(gpu, torch._C._cuda_getCurrentRawStream(gpu))
+
+
+def first_order(backward: _Function) -> _Function:
+    """Refuses a backward pass that should itself be differentiable.
+
+    torch's once_differentiable lets one through if the upstream gradient is a constant, and the
+    second derivative then lacks a term.
+    """
+
+    def checked(ctx: Any, *gradients: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("paramd.ops has no second derivatives, which create_graph asks for")
+        return backward(ctx, *gradients)
+
+    return checked  # type: ignore[return-value]
