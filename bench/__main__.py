@@ -9,11 +9,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import gather, optimizer, step
+from bench import fused_step, gather, kernels, optimizer, step
 from bench.options import ROOT, BenchError, Options
 from bench.settings import CONTENDERS
 
-SECTIONS = {"step": step.run, "optimizer": optimizer.run, "gather": gather.run}
+SECTIONS = {"step": step.run, "optimizer": optimizer.run, "gather": gather.run, "ops": kernels.run, "fused-step": fused_step.run}
 ALLOCATOR_VARIABLES = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_ALLOC_ENABLE")
 
 
@@ -29,7 +29,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    contenders = [*CONTENDERS, *optimizer.CONTENDERS]
+    contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

@@ -1,12 +1,18 @@
 """The GPU's benchmarks, beside their peers. With --rehearse they run tiny, to check this code."""
 
 import argparse
+import gc
 import math
 import os
 import sys
+from collections.abc import Callable
 from statistics import median
 
-from bench import optimizer
+import torch
+
+from bench import fused_step, optimizer
+from bench.gpu_kernels import time_kernels
+from bench.kernel_cases import QWEN2_05B, TINY
 from bench.launch import Round, run_round
 from bench.options import PROGRAMS, BenchError, Options, run_for_json
 from bench.report import Ratio, print_section, spread
@@ -40,6 +46,7 @@ CONTENDERS = {
 }
 # It compiles its kernels on first use, which not every host can.
 OPTIONAL = "zero3-offload"
+FUSED_BATCHES = [(1, 16), (1, 512), (4, 1024), (8, 2048)]
 TARGETS = [
     ("paramd", "plain", 0.9),
     ("paramd-offload", "fsdp2-offload", 1.5),
@@ -115,21 +122,40 @@ def time_steps(workload: Workload, options: Options) -> None:
         )
 
 
+def sections(device: str, rehearse: bool) -> dict[str, Callable[[], object]]:
+    cores = len(os.sched_getaffinity(0))
+    if rehearse:
+        workload = Workload(TINY_LLAMA, 2, 16, 1, "bfloat16", device)
+        only = [name for name in CONTENDERS if name != OPTIONAL]
+        return {
+            "update": lambda: time_update(device, 1, cores),
+            "gather": lambda: time_gather(device, 4, cores),
+            "fused-step": lambda: fused_step.compare(TINY, device, [(2, 8)], 1),
+            "step": lambda: time_steps(workload, Options(only, 1, 5, {}, cores)),
+        }
+    workload = Workload(LLAMA_1B, 4, 2048, 1, "bfloat16", device)
+    return {
+        "update": lambda: time_update(device, 512, cores),
+        "gather": lambda: time_gather(device, 1024, cores),
+        "ops": lambda: time_kernels(device),
+        "fused-step": lambda: fused_step.compare(QWEN2_05B, device, FUSED_BATCHES, 9),
+        "step": lambda: time_steps(workload, Options([], 1, 5, {}, cores)),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--sections", nargs="+", choices=sections("", rehearse=False))
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
-    device, cores = arguments.device, len(os.sched_getaffinity(0))
     if arguments.rehearse:
         print("A rehearsal: these figures mean nothing.")
-        sizes, workload = (1, 4), Workload(TINY_LLAMA, 2, 16, 1, "bfloat16", device)
-    else:
-        sizes, workload = (512, 1024), Workload(LLAMA_1B, 4, 2048, 1, "bfloat16", device)
-    time_update(device, sizes[0], cores)
-    time_gather(device, sizes[1], cores)
-    only = [name for name in CONTENDERS if name != OPTIONAL] if arguments.rehearse else []
-    time_steps(workload, Options(only, rounds=1, steps=5, overrides={}, cores=cores))
+    for name, section in sections(arguments.device, arguments.rehearse).items():
+        if name in (arguments.sections or [name]):
+            section()
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

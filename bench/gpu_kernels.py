@@ -90,4 +90,3 @@ def time_kernels(device: str) -> None:
     with torch.cuda.device(device):
         time_sizes(QWEN2_05B, device, None)
         time_sizes(LLAMA3_8B, device, copy_gbps(device))
-    torch.cuda.empty_cache()

@@ -25,11 +25,12 @@ class Sizes:
     heads: int
     key_heads: int
     vocabulary: int
+    layers: int
 
 
-QWEN2_05B = Sizes("Qwen2-0.5B", 4096, 4096, 2048, 896, 4864, 14, 2, 151936)
-LLAMA3_8B = Sizes("Llama-3-8B", 32768, 8192, 8192, 4096, 14336, 32, 8, 128256)
-TINY = Sizes("a tiny model", 64, 64, 64, 64, 128, 4, 2, 256)
+QWEN2_05B = Sizes("Qwen2-0.5B", 4096, 4096, 2048, 896, 4864, 14, 2, 151936, 24)
+LLAMA3_8B = Sizes("Llama-3-8B", 32768, 8192, 8192, 4096, 14336, 32, 8, 128256, 32)
+TINY = Sizes("a tiny model", 64, 64, 64, 64, 128, 4, 2, 256, 1)
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,13 @@ def _upstream_for(result: Tensor) -> Tensor:
 
 
 def fingerprint(tensors: list[Tensor]) -> list[Tensor]:
-    """A few rows of each, to compare contenders by."""
-    return [(each[:4] if each.ndim > 1 else each).detach().to(torch.float32, copy=True) for each in tensors]
+    """Random projections of a few rows of each, to compare contenders by."""
+    prints = []
+    for each in tensors:
+        rows = (each[:4] if each.ndim > 1 else each).detach().float().flatten().cpu()
+        signs = torch.randint(2, rows.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        prints.append(F.pad(rows * signs, (0, -len(rows) % 256)).view(-1, 256).sum(0))
+    return prints
 
 
 def agree(one: list[Tensor], other: list[Tensor], dtype: torch.dtype) -> bool:

@@ -1,7 +1,10 @@
-"""Samples the memory of running processes from outside, the same way for every contender."""
+"""Measures memory, the same way for every contender."""
 
+import contextlib
+import ctypes
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,3 +55,13 @@ def peaks_during(wait: Callable[[], None], trainers: Sequence[int], shards: Sequ
         finally:
             done.set()
     return Peaks(private.result(), resident.result(), total.result())
+
+
+@contextlib.contextmanager
+def own_peak() -> Iterator[Callable[[], int]]:
+    """Gives a function that tells, afterwards, by how much this process grew at most."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _read(os.getpid(), "status", "VmRSS")
+    yield lambda: highest - before
+    highest = _read(os.getpid(), "status", "VmHWM")

@@ -20,7 +20,7 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
       session_(session),
       router_(router),
       device_(options.device->id()),
-      pace_(PaceOn(device_)),
+      pace_(router.pace()),
       allocate_(options.allocate ? options.allocate
                                  : std::bind_front(&Device::Allocate, options.device)),
       cache_(options.cache_bytes),

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "client/job.h"
+#include "client/pace.h"
 #include "client/waiter.h"
 #include "core/mutex.h"
 #include "core/placement.h"
@@ -22,7 +23,7 @@ class Router {
  public:
   static absl::StatusOr<std::unique_ptr<Router>> Connect(
       const v1::JobSpec& spec, const std::vector<std::string>& addresses, const v1::Stamp& stamp,
-      const std::string& transport, std::shared_ptr<Device> device, const Waiter& waiter);
+      const std::string& transport, std::shared_ptr<Device> device, const Pace& pace, const Waiter& waiter);
 
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);
@@ -40,10 +41,11 @@ class Router {
   std::optional<Buffer> Mapped(TensorId tensor);
 
   std::size_t shard_count() const { return links_.size(); }
+  const Pace& pace() const { return pace_; }
   std::vector<v1::Route> routes() const;
 
  private:
-  Router(const v1::JobSpec& spec, std::uint32_t shard_count);
+  Router(const v1::JobSpec& spec, std::uint32_t shard_count, const Pace& pace);
 
   // Calls `send` for each shard, and each part, that `tensors` have pieces for.
   template <typename Send>
@@ -53,6 +55,7 @@ class Router {
 
   const v1::JobSpec& spec_;
   const Placement placement_;
+  const Pace pace_;
   std::vector<std::unique_ptr<transport::Link>> links_;
 
   Mutex mutex_;

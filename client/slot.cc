@@ -20,7 +20,7 @@ Slot::Slot(Session& session, Router& router, const JobOptions& options)
       router_(router),
       rank_(options.rank),
       world_size_(options.world_size),
-      pace_(PaceOn(options.device->id())) {}
+      pace_(router.pace()) {}
 
 absl::Status Slot::Claim() {
   if (claimed_) return absl::OkStatus();

@@ -28,10 +28,10 @@ PARAMD_ANYWHERE Rows<Void> RowOf(Rows<Void> rows, std::size_t row, std::size_t c
   return {Advance(rows.data, rows.type, row * rows.stride + column), rows.type};
 }
 
-// The rows of one token's heads.
+// The rows of one token's heads, from the `first` on.
 template <typename Void>
-PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, std::size_t token) {
-  const std::size_t offset = batch * heads.batch_stride + token * heads.token_stride;
+PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, std::size_t token, std::size_t first = 0) {
+  const std::size_t offset = batch * heads.batch_stride + token * heads.token_stride + first * heads.head_stride;
   return {Advance(heads.data, heads.type, offset), heads.type, heads.head_stride};
 }
 
@@ -52,6 +52,9 @@ struct SigmoidArgument {
   float linear;
   float cubic;
 };
+
+// The sigmoid is 0 or 1 long before a^2 gets here. Stopping it keeps 0 * infinity out.
+inline constexpr float kSaturatedSquare = 1e6;
 
 PARAMD_ANYWHERE SigmoidArgument ArgumentOf(Glu::Activation activation) {
   constexpr double kGelu = 1.5957691216057308;  // 2 * sqrt(2 / pi).

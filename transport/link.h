@@ -68,6 +68,7 @@ struct Caller {
   v1::Stamp stamp;                 // Names the job.
   std::shared_ptr<Device> device;  // A transfer's memory is this device's, or the host's.
   Await await;
+  std::size_t frame_bytes = 0;  // What it would like a frame to hold, where that can be chosen.
 };
 
 // `transport` is a Kind's name, or "auto" for the fastest that can be had without NCCL.

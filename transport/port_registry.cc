@@ -8,7 +8,7 @@ OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const Hosted
                               v1::FrameHeader::Result& result) {
   if (!request.join().empty()) return Join(request.join());
   ASSIGN_OR_RETURN(const Kind kind, ParseKind(request.transport()));
-  ASSIGN_OR_RETURN(std::shared_ptr<Port> port, Make(kind, job, result));
+  ASSIGN_OR_RETURN(std::shared_ptr<Port> port, Make(kind, request, job, result));
   if (kind == Kind::kGrpc) return port;
   result.set_join_token(RandomHex() + RandomHex());
   const MutexLock lock(mutex_);
@@ -17,7 +17,7 @@ OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const Hosted
   return port;
 }
 
-OpenedPort PortRegistry::Make(Kind kind, const HostedJob& job,
+OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job,
                               v1::FrameHeader::Result& result) const {
   if (kind == Kind::kGrpc) return OpenGrpcPort(device_);
   if (!offered_.contains(kind)) {
@@ -26,7 +26,7 @@ OpenedPort PortRegistry::Make(Kind kind, const HostedJob& job,
   if (kind == Kind::kShm) return OpenShmPort(*device_, job.weights(), result);
   auto* const gpu = dynamic_cast<Gpu*>(device_.get());
   if (gpu == nullptr) return FailedPrecondition("the shard has no GPU");
-  return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, result) : OpenNcclPort(*gpu, result);
+  return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, request.slot_bytes(), result) : OpenNcclPort(*gpu, result);
 }
 
 OpenedPort PortRegistry::Join(const std::string& token) {

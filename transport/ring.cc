@@ -12,10 +12,10 @@ absl::StatusOr<View> Ring::CheckedSlot(std::uint32_t slot, std::size_t bytes) co
                          slot);
 }
 
-absl::StatusOr<Ring> AllocateGpuRing(Device& gpu) {
+absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape) {
   ASSIGN_OR_RETURN(Arena arena,
-                   gpu.AllocateArena(kGpuRing.bytes(), Tier::kDevice, /*exportable=*/false));
-  return Ring{kGpuRing, std::move(arena.memory)};
+                   gpu.AllocateArena(shape.bytes(), Tier::kDevice, /*exportable=*/false));
+  return Ring{shape, std::move(arena.memory)};
 }
 
 std::uint32_t RingCarrier::RingSlot(std::uint32_t turn) const {

@@ -19,6 +19,7 @@ struct RingShape {
 
   constexpr std::uint32_t slots() const { return up_slots + down_slots; }
   constexpr std::size_t bytes() const { return slots() * slot_bytes; }
+  constexpr RingShape WithSlotsOf(std::size_t size) const { return {size, up_slots, down_slots}; }
 };
 
 // Large slots, because each costs a round trip, in which a GPU could move tens of MiB.
@@ -36,7 +37,7 @@ struct Ring {
 };
 
 // Zeroed, since a peer can read it, and the memory may have held another job.
-absl::StatusOr<Ring> AllocateGpuRing(Device& gpu);
+absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape = kGpuRing);
 
 class RingCarrier : public Carrier {
  public:

@@ -20,8 +20,8 @@ struct Activated {
 };
 
 HWY_INLINE Activated Activate(SigmoidArgument argument, Vector a) {
-  // Not a * a first: SiLU's cubic term must be 0 where that overflows.
-  const Vector cubic = hn::Mul(hn::Mul(Splat(argument.cubic), a), a);
+  const Vector square = hn::Min(hn::Mul(a, a), Splat(kSaturatedSquare));
+  const Vector cubic = hn::Mul(Splat(argument.cubic), square);
   const Vector u = hn::Mul(a, hn::Add(cubic, Splat(argument.linear)));
   // Both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
   const Vector e = Exp(hn::Neg(hn::Abs(u)));

@@ -9,7 +9,7 @@
 namespace paramd::kernels::cuda {
 namespace {
 
-constexpr int kTilePacks = 4;  // For each thread.
+constexpr int kTilePacks = CE_PACKS;  // For each thread.
 
 template <typename Access>
 constexpr unsigned kTileClasses = kTilePacks * kBlockThreads * Access::kWidth;
@@ -46,19 +46,20 @@ __device__ float ClassWeight(const CrossEntropy& loss, std::size_t index) {
 // One thread's part of a row.
 struct RunningSums {
   template <int kWidth>
-  __device__ void Add(const CrossEntropy& loss, Floats<kWidth> z, unsigned column, int count) {
+  __device__ void Add(const CrossEntropyForward& pass, Floats<kWidth> z, unsigned column, int count) {
+    const CrossEntropy& loss = pass.loss;
     if (loss.softcap != 0) {
       for (float& value : z.lanes) value = Capped(value, loss.softcap);
     }
-    float top = z[0];
+    float top = sums.max;
 #pragma unroll
-    for (int i = 1; i < kWidth; ++i) top = i < count ? fmaxf(top, z[i]) : top;
-    if (top > sums.max) {
-      sums.exponentials *= __expf(sums.max - top);
-      sums.max = top;
+    for (int i = 0; i < kWidth; ++i) top = i < count ? fmaxf(top, z[i]) : top;
+    if (pass.predictions != nullptr && top > sums.max) {
 #pragma unroll
       for (int i = kWidth - 1; i >= 0; --i) best = z[i] == top ? column + i : best;
     }
+    sums.exponentials *= __expf(sums.max - top);
+    sums.max = top;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums.exponentials += i < count ? __expf(z[i] - sums.max) : 0;
     if (loss.label_smoothing == 0) return;
@@ -75,7 +76,7 @@ struct RunningSums {
 };
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+__global__ void __launch_bounds__(kBlockThreads, CE_RES)
     LossKernel(const __grid_constant__ CrossEntropyForward pass) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);
@@ -91,7 +92,9 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     RunningSums own;
     for (unsigned first = 0; first < classes; first += kTileClasses<Access>) {
       ForEachPackInTile<Access>(logits, first, classes, [&](auto z, unsigned column, int count) {
-        own.Add(loss, z, column, count);
+        const unsigned ahead = column + kTileClasses<Access>;
+        if (CE_PREFETCH && ahead < classes) Prefetch(Advance(logits.data, Access::TypeOf(logits), ahead));
+        own.Add(pass, z, column, count);
       });
     }
 
@@ -129,7 +132,7 @@ __device__ void FillTile(float value, Output row, unsigned first, unsigned class
 }
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+__global__ void __launch_bounds__(kBlockThreads, CE_RES)
     LossGradientKernel(const __grid_constant__ CrossEntropyBackward pass, unsigned row_tiles) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);

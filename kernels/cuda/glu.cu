@@ -11,8 +11,7 @@ struct Activated {
 };
 
 __device__ Activated Activate(SigmoidArgument argument, float a) {
-  // Not a * a first: SiLU's cubic term must be 0 where that overflows.
-  const float cubic = argument.cubic * a * a;
+  const float cubic = argument.cubic * fminf(a * a, kSaturatedSquare);
   const float u = a * (argument.linear + cubic);
   // Both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
   const float e = __expf(-fabsf(u));

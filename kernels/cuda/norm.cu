@@ -1,6 +1,7 @@
 // A team of threads holds a row in its registers, so that memory is read once. A row too wide for
 // a whole block's is taken in slabs, and read again for each pass.
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/packs.cuh"
@@ -9,8 +10,6 @@
 
 namespace paramd::kernels::cuda {
 namespace {
-
-constexpr int kForwardPacks = 4;
 
 // One thread's packs of one row.
 template <typename Access, int kPacks>
@@ -61,8 +60,8 @@ __device__ typename Access::Pack Gain(const Norm& norm, unsigned column, int cou
   return gain;
 }
 
-template <typename Access, bool kCentred>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+template <typename Access, bool kCentred, int kPacks>
+__global__ void __launch_bounds__(kBlockThreads, kPacks > 2 ? 4 : kCentred ? FW_RES - 1 : FW_RES)
     NormKernel(const __grid_constant__ NormForward pass, unsigned team_size) {
   const Norm& norm = pass.norm;
   const auto width = static_cast<float>(norm.width);
@@ -70,8 +69,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   for (std::size_t first = blockIdx.x * teams; first < norm.rows; first += gridDim.x * teams) {
     const std::size_t row = first + threadIdx.x / team_size;
     const Input x = RowOf(norm.x, row);
-    RowShare<Access, kForwardPacks> share(norm, row, team_size);
-    uint4 raw[kForwardPacks];
+    RowShare<Access, kPacks> share(norm, row, team_size);
+    uint4 raw[kPacks];
     const auto fetch = [&](int pack, unsigned column, int count) {
       raw[pack] = Access::Fetch(x, column, count);
     };
@@ -157,7 +156,7 @@ class ColumnSums {
 
 // As many as the registers that the sums need leave room for.
 constexpr int BlocksPerMultiprocessor(int packs, bool centred) {
-  return packs > 2 ? 2 : centred ? 3 : 4;
+  return packs > 2 ? 2 : centred ? 3 : BW_RES;
 }
 
 // Each block has its own row of `sums`.
@@ -185,6 +184,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
     const auto fetch = [&](int pack, unsigned column, int count) {
       raw_x[pack] = Access::Fetch(RowOf(norm.x, row), column, count);
       raw_dy[pack] = Access::Fetch(RowOf(pass.dy, row), column, count);
+      // The next row travels while this one is summed, and its threads wait for each other.
+      if (const std::size_t next = row + gridDim.x * teams; BW_PREFETCH && next < norm.rows) {
+        Prefetch(RowOf(Input{norm.x.data, Access::TypeOf(norm.x), norm.x.stride}, next, column).data);
+        Prefetch(RowOf(Input{pass.dy.data, Access::TypeOf(pass.dy), pass.dy.stride}, next, column).data);
+      }
     };
 
     float shift = 0;
@@ -225,6 +229,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
 }
 
 constexpr unsigned kTotalColumns = 8;  // For a block: one sector of memory from each row.
+constexpr unsigned kTotalRows = kBlockThreads / kTotalColumns;
+constexpr unsigned kTotalLoads = 18;  // In flight for each thread: all of them, on today's GPUs.
 
 __global__ void __launch_bounds__(kBlockThreads)
     ColumnTotalKernel(const float* sums, std::size_t rows, std::size_t width, Output total) {
@@ -233,10 +239,15 @@ __global__ void __launch_bounds__(kBlockThreads)
     __shared__ float of_threads[kBlockThreads];
     const std::size_t column = first + threadIdx.x % kTotalColumns;
     float sum = 0;
-#pragma unroll 8
-    for (std::size_t row = threadIdx.x / kTotalColumns; row < rows;
-         row += kBlockThreads / kTotalColumns) {
-      if (column < width) sum += __ldca(sums + row * width + column);
+    for (std::size_t row = threadIdx.x / kTotalColumns; row < rows && column < width;
+         row += kTotalLoads * kTotalRows) {
+      float terms[kTotalLoads];
+#pragma unroll
+      for (unsigned i = 0; i < kTotalLoads; ++i) {
+        const std::size_t from = row + i * kTotalRows;
+        terms[i] = from < rows ? __ldca(sums + from * width + column) : 0;
+      }
+      for (const float term : terms) sum += term;
     }
     of_threads[threadIdx.x] = sum;
     __syncthreads();
@@ -277,11 +288,19 @@ cudaError_t LaunchGradient(const NormBackward& pass, Queue queue) {
   return error;
 }
 
-template <typename Access, bool kCentred>
-cudaError_t LaunchGradient(const NormBackward& pass, Queue queue) {
-  const bool fits_two = pass.norm.width <= 2 * kBlockThreads * Access::kWidth;
-  return fits_two ? LaunchGradient<Access, kCentred, 2>(pass, queue)
-                  : LaunchGradient<Access, kCentred, 4>(pass, queue);
+// Returns `launch(access, centred, packs)`, whose arguments' types are the kernels' parameters.
+template <typename Launcher>
+cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arrays, bool forward,
+                        const Launcher& launch) {
+  if (norm.width > kMaxWidth) return cudaErrorInvalidValue;
+  return WithAccess(norm.width, arrays, [&](auto access) {
+    const auto with_packs = [&](auto centred) {
+      const bool fits_two = norm.width <= 2 * kBlockThreads * decltype(access)::kWidth && (forward ? FW_TWO : BW_TWO);
+      return fits_two ? launch(access, centred, std::integral_constant<int, 2>())
+                      : launch(access, centred, std::integral_constant<int, 4>());
+    };
+    return norm.form == Norm::Form::kLayer ? with_packs(std::true_type()) : with_packs(std::false_type());
+  });
 }
 
 }  // namespace
@@ -292,24 +311,20 @@ std::size_t NormWorkspace(std::size_t rows, std::size_t width, Queue queue) {
 }
 
 cudaError_t Run(const NormForward& pass, Queue queue) {
-  const Norm& norm = pass.norm;
-  if (norm.width > kMaxWidth) return cudaErrorInvalidValue;
-  return WithAccess(norm.width, {norm.x, norm.weight, pass.bias, pass.y}, [&](auto access) {
+  const auto launch = [&](auto access, auto centred, auto packs) {
     using Access = decltype(access);
-    const unsigned team_size = TeamSize(norm.width, kForwardPacks * Access::kWidth);
-    return Launch(norm.form == Norm::Form::kLayer ? NormKernel<Access, true> : NormKernel<Access, false>,
-                  DivideUp(norm.rows, kBlockThreads / team_size), queue, pass, team_size);
-  });
+    const unsigned team_size = TeamSize(pass.norm.width, packs * Access::kWidth);
+    return Launch(NormKernel<Access, decltype(centred)::value, decltype(packs)::value>,
+                  DivideUp(pass.norm.rows, kBlockThreads / team_size), queue, pass, team_size);
+  };
+  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.bias, pass.y}, true, launch);
 }
 
 cudaError_t Run(const NormBackward& pass, Queue queue) {
-  const Norm& norm = pass.norm;
-  if (norm.width > kMaxWidth) return cudaErrorInvalidValue;
-  return WithAccess(norm.width, {norm.x, norm.weight, pass.dy, pass.dx}, [&](auto access) {
-    using Access = decltype(access);
-    return norm.form == Norm::Form::kLayer ? LaunchGradient<Access, true>(pass, queue)
-                                           : LaunchGradient<Access, false>(pass, queue);
-  });
+  const auto launch = [&](auto access, auto centred, auto packs) {
+    return LaunchGradient<decltype(access), decltype(centred)::value, decltype(packs)::value>(pass, queue);
+  };
+  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.dy, pass.dx}, false, launch);
 }
 
 }  // namespace paramd::kernels::cuda

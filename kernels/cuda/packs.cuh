@@ -23,6 +23,13 @@ __device__ inline void StoreOne(float value, Output row, std::size_t column) {
   __stwb(static_cast<std::uint16_t*>(row.data) + column, Narrow(value, row.type));
 }
 
+// Starts the way to the L2 cache, which costs no register. `address` must be valid.
+__device__ inline void Prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 __device__ inline float WidenLow(unsigned pair, FloatType type) {
   return type == FloatType::kBF16 ? __uint_as_float(pair << 16) : Widen(pair & 0xffff, type);
 }

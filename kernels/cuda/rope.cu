@@ -1,4 +1,5 @@
-// A thread takes one pack from each half of a head's rotated part, or one of the rest.
+// A thread takes the same columns of a few heads of one token, which share the tables' values:
+// a pack from each half of the rotated part, or one of the rest.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/training.h"
@@ -6,55 +7,79 @@
 namespace paramd::kernels::cuda {
 namespace {
 
+constexpr unsigned kTaskHeads = ROPE_HEADS;
+
+// How a token's work is cut into tasks. A group of heads has `rotated` tasks, and then the rest.
+struct Tasks {
+  unsigned rotated;
+  unsigned per_group;
+  unsigned q_groups;
+  unsigned per_token;
+};
+
 template <typename Access>
-__device__ void RotatePacks(const Rope& rope, Input cos, Input sin, Input from, Output to,
-                            unsigned low) {
+__device__ void Rotate(const Rope& rope, Input cos, Input sin, Input from, Output to, unsigned heads,
+                       unsigned low) {
   const auto half = static_cast<unsigned>(rope.rotated_width / 2);
   const unsigned high = low + half;
   const int count = Access::Count(half - low);
-  const uint4 raw[] = {Access::Fetch(from, low, count), Access::Fetch(from, high, count),
-                       Access::Fetch(cos, low, count), Access::Fetch(cos, high, count),
-                       // Backward applies the transpose.
-                       Access::Fetch(sin, rope.backward ? high : low, count),
-                       Access::Fetch(sin, rope.backward ? low : high, count)};
-  const auto x_low = Access::Unpack(raw[0], from.type);
-  const auto x_high = Access::Unpack(raw[1], from.type);
-  const auto mix = [&](const auto& own, uint4 raw_cos, const auto& partner, uint4 raw_sin, float sign) {
-    auto y = Access::Unpack(raw_cos, cos.type);
-    const auto sines = Access::Unpack(raw_sin, sin.type);
+  uint4 raw_low[kTaskHeads];
+  uint4 raw_high[kTaskHeads];
 #pragma unroll
-    for (int i = 0; i < Access::kWidth; ++i) y[i] = own[i] * y[i] + partner[i] * (sign * sines[i]);
-    return y;
+  for (unsigned head = 0; head < kTaskHeads; ++head) {
+    if (head >= heads) continue;
+    raw_low[head] = Access::Fetch(from, head * from.stride + low, count);
+    raw_high[head] = Access::Fetch(from, head * from.stride + high, count);
+  }
+  // Backward applies the transpose.
+  const uint4 tables[] = {Access::Fetch(cos, low, count), Access::Fetch(sin, rope.backward ? high : low, count),
+                          Access::Fetch(cos, high, count), Access::Fetch(sin, rope.backward ? low : high, count)};
+  const auto mix = [&](const uint4* own, const uint4* partner, const uint4* table, float sign,
+                       unsigned column) {
+    const auto cosines = Access::Unpack(table[0], cos.type);
+    auto sines = Access::Unpack(table[1], sin.type);
+    for (float& value : sines.lanes) value *= sign;
+#pragma unroll
+    for (unsigned head = 0; head < kTaskHeads; ++head) {
+      if (head >= heads) continue;
+      auto y = Access::Unpack(own[head], from.type);
+      const auto other = Access::Unpack(partner[head], from.type);
+#pragma unroll
+      for (int i = 0; i < Access::kWidth; ++i) y[i] = y[i] * cosines[i] + other[i] * sines[i];
+      Access::Store(y, to, head * to.stride + column, count);
+    }
   };
   const float sign = rope.backward ? -1 : 1;
-  Access::Store(mix(x_low, raw[2], x_high, raw[4], -sign), to, low, count);
-  Access::Store(mix(x_high, raw[3], x_low, raw[5], sign), to, high, count);
+  mix(raw_low, raw_high, tables, -sign, low);
+  mix(raw_high, raw_low, tables + 2, sign, high);
 }
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads)
-    RopeKernel(const __grid_constant__ Rope rope, unsigned rotated_tasks, unsigned head_tasks) {
-  const unsigned token_tasks = static_cast<unsigned>(rope.q.heads + rope.k.heads) * head_tasks;
+__global__ void __launch_bounds__(kBlockThreads, ROPE_RES)
+    RopeKernel(const __grid_constant__ Rope rope, Tasks tasks) {
   for (std::size_t task = std::size_t{blockIdx.x} * kBlockThreads + threadIdx.x;
-       task < rope.batch * rope.tokens * token_tasks; task += std::size_t{gridDim.x} * kBlockThreads) {
-    const std::size_t position = task / token_tasks;
+       task < rope.batch * rope.tokens * tasks.per_token; task += std::size_t{gridDim.x} * kBlockThreads) {
+    const std::size_t position = task / tasks.per_token;
     const std::size_t batch = position / rope.tokens;
     const std::size_t token = position - batch * rope.tokens;
-    const auto in_token = static_cast<unsigned>(task - position * token_tasks);
-    const unsigned in_head = in_token % head_tasks;
-    std::size_t head = in_token / head_tasks;
-    const bool is_key = head >= rope.q.heads;
-    if (is_key) head -= rope.q.heads;
+    const auto in_token = static_cast<unsigned>(task - position * tasks.per_token);
+    const unsigned in_group = in_token % tasks.per_group;
+    const unsigned group = in_token / tasks.per_group;
+    const bool is_key = group >= tasks.q_groups;
     const Rope::Operand& operand = is_key ? rope.k : rope.q;
-    const Input from = RowOf(HeadsOf(operand.from, batch, token), head);
-    const Output to = RowOf(HeadsOf(operand.to, batch, token), head);
-    if (in_head < rotated_tasks) {
-      RotatePacks<Access>(rope, HeadsOf(rope.cos, batch, token), HeadsOf(rope.sin, batch, token),
-                          from, to, in_head * Access::kWidth);
-    } else {
-      const std::size_t column = rope.rotated_width + (in_head - rotated_tasks) * Access::kWidth;
-      const int count = Access::Count(rope.width - column);
-      Access::Store(LoadPack<Access>(from, column, count), to, column, count);
+    const unsigned first_head = (is_key ? group - tasks.q_groups : group) * kTaskHeads;
+    const auto heads = static_cast<unsigned>(operand.heads) - first_head;
+    const Input from = HeadsOf(operand.from, batch, token, first_head);
+    const Output to = HeadsOf(operand.to, batch, token, first_head);
+    if (in_group < tasks.rotated) {
+      Rotate<Access>(rope, HeadsOf(rope.cos, batch, token), HeadsOf(rope.sin, batch, token), from, to,
+                     heads, in_group * Access::kWidth);
+      continue;
+    }
+    const std::size_t column = rope.rotated_width + (in_group - tasks.rotated) * Access::kWidth;
+    const int count = Access::Count(rope.width - column);
+    for (unsigned head = 0; head < heads && head < kTaskHeads; ++head) {
+      Access::Store(LoadPack<Access>(RowOf(from, head), column, count), RowOf(to, head), column, count);
     }
   }
 }
@@ -62,16 +87,20 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 cudaError_t Run(const Rope& pass, Queue queue) {
-  const std::size_t heads = pass.q.heads + pass.k.heads;
-  if (heads * pass.width > kMaxWidth) return cudaErrorInvalidValue;
+  if ((pass.q.heads + pass.k.heads) * pass.width > kMaxWidth) return cudaErrorInvalidValue;
   const std::size_t half = pass.rotated_width / 2;
+  const auto parts = [](std::size_t count, std::size_t part) {
+    return static_cast<unsigned>(DivideUp(count, part));
+  };
   const auto launch = [&](auto access) {
     using Access = decltype(access);
-    const auto rotated = static_cast<unsigned>(DivideUp(half, Access::kWidth));
-    const auto rest = static_cast<unsigned>(DivideUp(pass.width - 2 * half, Access::kWidth));
-    const std::size_t tasks = pass.batch * pass.tokens * heads * (rotated + rest);
-    return Launch(RopeKernel<Access>, DivideUp(tasks, kBlockThreads), queue, pass, rotated,
-                  rotated + rest);
+    Tasks tasks{};
+    tasks.rotated = parts(half, Access::kWidth);
+    tasks.per_group = tasks.rotated + parts(pass.width - 2 * half, Access::kWidth);
+    tasks.q_groups = parts(pass.q.heads, kTaskHeads);
+    tasks.per_token = (tasks.q_groups + parts(pass.k.heads, kTaskHeads)) * tasks.per_group;
+    return Launch(RopeKernel<Access>, DivideUp(pass.batch * pass.tokens * tasks.per_token, kBlockThreads),
+                  queue, pass, tasks);
   };
   return WithAccess(half | pass.width,
                     {pass.cos, pass.sin, pass.q.from, pass.q.to, pass.k.from, pass.k.to}, launch);

@@ -1,12 +1,15 @@
 """Train PyTorch models whose weights and optimizer state live in paramd shard servers."""
 
+from paramd import ops
 from paramd._attach import attach
 from paramd._cluster import LocalCluster
+from paramd._fuse import Fusion, fuse
 from paramd._job import Job, Route, Snapshot
 from paramd._native import Error, StepAborted, StepOutcome, __version__
 
 __all__ = [
     "Error",
+    "Fusion",
     "Job",
     "LocalCluster",
     "Route",
@@ -15,4 +18,6 @@ __all__ = [
     "StepOutcome",
     "__version__",
     "attach",
+    "fuse",
+    "ops",
 ]

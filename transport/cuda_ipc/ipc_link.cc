@@ -22,8 +22,9 @@ struct Mapping {
 };
 
 absl::StatusOr<Ring> MapRing(Gpu& gpu, Dialer::Opened& opened) {
-  ASSIGN_OR_RETURN(const Buffer memory, gpu.Import(opened.offer.ipc_handle(), kGpuRing.bytes()));
-  Ring ring{kGpuRing, {memory.view, std::make_shared<Mapping>(std::move(opened.pipe), memory)}};
+  const RingShape shape = kGpuRing.WithSlotsOf(opened.offer.ipc_slot_bytes());
+  ASSIGN_OR_RETURN(const Buffer memory, gpu.Import(opened.offer.ipc_handle(), shape.bytes()));
+  Ring ring{shape, {memory.view, std::make_shared<Mapping>(std::move(opened.pipe), memory)}};
   RETURN_IF_ERROR(CheckMark(gpu, ring, opened.offer.ipc_mark()));
   return ring;
 }

@@ -5,6 +5,7 @@ namespace paramd::transport {
 absl::StatusOr<Dialer::Opened> Dialer::Open(Kind kind, std::uint32_t window) const {
   v1::FrameHeader::Open request;
   request.set_transport(NameOf(kind));
+  request.set_slot_bytes(caller_.frame_bytes);
   return Open(request, window);
 }
 

@@ -6,8 +6,8 @@ target_include_directories(emulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIR
 target_link_libraries(emulated_cuda PUBLIC Threads::Threads)
 set_target_properties(emulated_cuda PROPERTIES CXX_VISIBILITY_PRESET default)
 
-add_library(emulated_kernels STATIC kernels.cc)
-target_compile_options(emulated_kernels PRIVATE -ffp-contract=off)
+add_library(emulated_kernels STATIC kernels.cc training_kernels.cc)
+target_compile_options(emulated_kernels PRIVATE -ffp-contract=off -Wno-unknown-pragmas)
 target_link_libraries(emulated_kernels PUBLIC emulated_cuda paramd::kernels)
 
 # What paramd::gpu is, on the emulation.

@@ -1,4 +1,5 @@
 // Runs kernels: one at a time, and one block after another, on threads that last.
+#include <array>
 #include <barrier>
 #include <mutex>
 #include <thread>
@@ -18,6 +19,7 @@ thread_local dim3 grid_size;
 namespace {
 
 constexpr unsigned kBlockThreads = 256;
+constexpr unsigned kWarpThreads = 32;
 
 struct Kernel {
   const std::function<void()>& thread;
@@ -28,6 +30,22 @@ struct Kernel {
 
 thread_local const Kernel* running_kernel = nullptr;
 thread_local bool block_synced = false;
+
+class Warp {
+ public:
+  // Shuffles use the two sets of slots in turn, so one barrier is enough for each.
+  std::uint32_t Shuffle(std::uint32_t value, unsigned lane, unsigned flips) {
+    auto& slots = slots_[shuffles_[lane]++ % 2];
+    slots[lane] = value;
+    barrier_.arrive_and_wait();
+    return slots.at(lane ^ flips);
+  }
+
+ private:
+  std::barrier<> barrier_{kWarpThreads};
+  std::array<unsigned, kWarpThreads> shuffles_{};
+  std::array<std::array<std::uint32_t, kWarpThreads>, 2> slots_{};
+};
 
 class Multiprocessor {
  public:
@@ -44,6 +62,7 @@ class Multiprocessor {
   }
 
   void SyncBlock() { block_.arrive_and_wait(); }
+  Warp& warp() { return warps_[thread_index.x / kWarpThreads]; }
 
  private:
   Multiprocessor() {
@@ -71,6 +90,7 @@ class Multiprocessor {
   const Kernel* kernel_ = nullptr;
   std::barrier<> launch_{kBlockThreads + 1};
   std::barrier<> block_{kBlockThreads};
+  std::array<Warp, kBlockThreads / kWarpThreads> warps_;
 };
 
 }  // namespace
@@ -88,6 +108,10 @@ cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()>
 void SyncThreads() {
   block_synced = true;
   Multiprocessor::Get().SyncBlock();
+}
+
+std::uint32_t Shuffle(std::uint32_t value, unsigned flips) {
+  return Multiprocessor::Get().warp().Shuffle(value, thread_index.x % kWarpThreads, flips);
 }
 
 void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, bool writes) {

@@ -4,11 +4,20 @@
 
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "kernels/optimizer.h"
+#include "kernels/training.h"
 
 namespace paramd::kernels {
+
+using TrainingPass = std::variant<NormForward, NormBackward, GluForward, GluBackward, Rope,
+                                  CrossEntropyForward, CrossEntropyBackward>;
+
+inline std::size_t WantedGradients(const NormBackward& pass) {
+  return (pass.dweight.data != nullptr ? 1 : 0) + (pass.dbias.data != nullptr ? 1 : 0);
+}
 
 class Backend {
  public:
@@ -19,6 +28,8 @@ class Backend {
   virtual void Run(std::vector<UpdateSegment> segments) = 0;
   // With a workspace full of NaNs.
   virtual double SumSquares(std::vector<NormSegment> segments) = 0;
+  // Likewise, if the pass needs one.
+  virtual void Run(TrainingPass pass) = 0;
 };
 
 std::vector<std::string> BackendNames();

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/training.h"
 #include "tests/cc/kernels/backend.h"
 
 namespace paramd::kernels {
@@ -22,6 +23,16 @@ class CpuBackend final : public Backend {
     std::vector<double> workspace(cpu::SumSquaresWorkspace(segments),
                                   std::numeric_limits<double>::quiet_NaN());
     return cpu::SumSquares(segments, workspace, pool_);
+  }
+
+  void Run(TrainingPass pass) override {
+    std::vector<float> workspace;
+    if (auto* backward = std::get_if<NormBackward>(&pass)) {
+      const std::size_t each = cpu::NormWorkspace(backward->norm.rows, backward->norm.width);
+      workspace.assign(WantedGradients(*backward) * each, std::numeric_limits<float>::quiet_NaN());
+      backward->workspace = workspace.data();
+    }
+    std::visit([&](const auto& each) { cpu::Run(each, pool_); }, pass);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "kernels/cuda/optimizer.h"
+#include "kernels/cuda/training.h"
 #include "tests/cc/kernels/backend.h"
 
 #define EXPECT_CUDA(call) EXPECT_STREQ(Describe(call), "")
@@ -53,6 +54,19 @@ class Mirror {
     array = static_cast<T*>(copy.start);
   }
 
+  template <typename Void>
+  void Move(Rows<Void>& array, std::size_t rows, std::size_t width) {
+    if (rows > 0) Move(array.data, (rows - 1) * array.stride + width, array.type);
+  }
+
+  template <typename Void>
+  void Move(Heads<Void>& array, const Rope& rope, std::size_t heads, std::size_t width) {
+    if (rope.batch * rope.tokens * heads == 0) return;
+    const std::size_t last = (rope.batch - 1) * array.batch_stride + (heads - 1) * array.head_stride +
+                             (rope.tokens - 1) * array.token_stride;
+    Move(array.data, last + width, array.type);
+  }
+
  private:
   struct Entry {
     void* allocation = nullptr;
@@ -65,6 +79,69 @@ class Mirror {
   }
 
   std::map<std::pair<const void*, std::size_t>, Entry> copies_;
+};
+
+// Points a pass at the mirror's copies of its arrays.
+struct MovePass {
+  template <typename Shape, typename... Arrays>
+  void Matrices(const Shape& shape, Arrays&... arrays) {
+    (mirror.Move(arrays, shape.rows, shape.width), ...);
+  }
+
+  void operator()(NormForward& pass) {
+    Matrices(pass.norm, pass.norm.x, pass.y);
+    for (Input* each : {&pass.norm.weight, &pass.bias}) mirror.Move(*each, 1, pass.norm.width);
+    mirror.Move(pass.statistics, pass.norm.rows * kStatisticsPerRow);
+  }
+
+  void operator()(NormBackward& pass) {
+    Matrices(pass.norm, pass.norm.x, pass.dy, pass.dx);
+    mirror.Move(pass.norm.weight, 1, pass.norm.width);
+    for (Output* each : {&pass.dweight, &pass.dbias}) mirror.Move(*each, 1, pass.norm.width);
+    mirror.Move(pass.statistics, pass.norm.rows * kStatisticsPerRow);
+    const std::size_t each = cuda::NormWorkspace(pass.norm.rows, pass.norm.width, queue);
+    workspace.assign(WantedGradients(pass) * each, NAN);
+    pass.workspace = workspace.data();
+    mirror.Move(pass.workspace, workspace.size());
+  }
+
+  void operator()(GluForward& pass) { Matrices(pass.glu, pass.glu.gate, pass.glu.up, pass.y); }
+
+  void operator()(GluBackward& pass) {
+    Matrices(pass.glu, pass.glu.gate, pass.glu.up, pass.dy, pass.dgate, pass.dup);
+  }
+
+  void operator()(Rope& pass) {
+    for (auto* table : {&pass.cos, &pass.sin}) mirror.Move(*table, pass, 1, pass.rotated_width);
+    for (Rope::Operand* operand : {&pass.q, &pass.k}) {
+      mirror.Move(operand->from, pass, operand->heads, pass.width);
+      mirror.Move(operand->to, pass, operand->heads, pass.width);
+    }
+  }
+
+  void operator()(CrossEntropy& loss) {
+    mirror.Move(loss.logits, loss.rows, loss.classes);
+    mirror.Move(loss.labels, 2 * loss.rows);
+    mirror.Move(loss.class_weights, loss.classes);
+  }
+
+  void operator()(CrossEntropyForward& pass) {
+    (*this)(pass.loss);
+    mirror.Move(pass.losses, pass.loss.rows);
+    mirror.Move(pass.statistics, pass.loss.rows * kStatisticsPerRow);
+    mirror.Move(pass.predictions, 2 * pass.loss.rows);
+  }
+
+  void operator()(CrossEntropyBackward& pass) {
+    (*this)(pass.loss);
+    mirror.Move(pass.statistics, pass.loss.rows * kStatisticsPerRow);
+    mirror.Move(pass.dlosses, pass.dlosses_stride == 0 ? 1 : pass.loss.rows);
+    mirror.Move(pass.dlogits, pass.loss.rows, pass.loss.classes);
+  }
+
+  cuda::Queue queue;
+  std::vector<float> workspace;
+  Mirror mirror;
 };
 
 class CudaBackend final : public Backend {
@@ -109,6 +186,13 @@ class CudaBackend final : public Backend {
       EXPECT_CUDA(cuda::SumSquares(segments, on_gpu, queue_));
     }
     return workspace[0];
+  }
+
+  void Run(TrainingPass pass) override {
+    // As if the GPU were tiny, so that a few rows are enough to make blocks loop.
+    MovePass move{.queue = {nullptr, 1}};
+    std::visit(move, pass);
+    EXPECT_CUDA(std::visit([&](const auto& each) { return cuda::Run(each, move.queue); }, pass));
   }
 
  private:

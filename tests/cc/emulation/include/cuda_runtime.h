@@ -4,7 +4,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <bit>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 
 // NOLINTBEGIN: the names are CUDA's.
@@ -21,6 +24,8 @@ extern thread_local dim3 grid_size;
 
 cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
 void SyncThreads();
+// Gives `value` to the thread's warp, and returns that of the lane whose number differs by `flips`.
+std::uint32_t Shuffle(std::uint32_t value, unsigned flips);
 
 // Where the bytes really are. Ends the process unless the running kernel may make this access.
 void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, bool writes);
@@ -41,6 +46,25 @@ template <typename T>
 void __stcs(T* address, T value) {
   *static_cast<T*>(paramd::emulation::Resolve(address, sizeof(T), alignof(T), true)) = value;
 }
+
+template <typename T>
+T __ldca(const T* address) {
+  return __ldcs(address);
+}
+
+template <typename T>
+void __stwb(T* address, T value) {
+  __stcs(address, value);
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned /*every lane*/, T value, int flips) {
+  return std::bit_cast<T>(paramd::emulation::Shuffle(std::bit_cast<std::uint32_t>(value), flips));
+}
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf  // The C library has a function of that name.
 
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),

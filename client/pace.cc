@@ -1,0 +1,27 @@
+#include "client/pace.h"
+
+#include <algorithm>
+
+#include "core/dtype.h"
+#include "core/limits.h"
+#include "core/spec.h"
+
+namespace paramd::client {
+
+Pace Pace::For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std::size_t trainers) {
+  if (device.is_host()) return {2 * kMiB, 16 * kMiB, 32 * kMiB};  // Little memory in flight.
+
+  // A GPU that a shard shares with a trainer switches between them for each frame, at 0.3 ms there
+  // and back. So a model travels in about eight batches, and a shard's part of each in one frame.
+  std::size_t model_bytes = 0;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    model_bytes += ElementCount(tensor) * SizeOf(tensor.dtype());
+  }
+  const std::size_t batch = std::clamp(model_bytes / 8, 16 * kMiB, 256 * kMiB);
+  // The trainer queues kernels several layers ahead of the one that runs, and must not be held back.
+  const std::size_t ahead = std::max(4 * batch, 512 * kMiB);
+  // A batch's last tensor overshoots. Many trainers get less each, since each has a ring.
+  return {batch, ahead, ahead, (batch + batch / 4) / std::max(shards, trainers)};
+}
+
+}  // namespace paramd::client

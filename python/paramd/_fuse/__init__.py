@@ -1,0 +1,52 @@
+"""paramd.fuse: puts the fused ops into one Transformers model."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from paramd._fuse.families import patcher_for
+from paramd._fuse.patch import LeftAlone
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What `fuse` did, by the modules' names. The model's own is ""."""
+
+    fused: dict[str, str] = field(default_factory=dict)  # With which op.
+    left_alone: dict[str, str] = field(default_factory=dict)  # And why.
+
+    def __str__(self) -> str:
+        names = defaultdict(list)
+        for name, op in self.fused.items():
+            names[f"fused with {op}"].append(name)
+        for name, reason in self.left_alone.items():
+            names[f"left alone, since {reason}"].append(name)
+        lines = [
+            f"{first or 'the model'}{f' and {len(rest)} more' if rest else ''}: {outcome}"
+            for outcome, (first, *rest) in names.items()
+        ]
+        return "\n".join(lines) or "the model has no module that fuse knows"
+
+
+def fuse(model: nn.Module, *, logits: bool = False) -> Fusion:
+    """Makes this one model use `paramd.ops`, before or after `attach` or PEFT. No weight changes.
+
+    A training pass that is given labels computes its logits only if they are read before its
+    backward pass. With `logits`, it always does.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse takes a torch.nn.Module, not a {type(model).__name__}")
+    fusion = Fusion()
+    for name, module in model.named_modules():
+        try:
+            if patcher := patcher_for(module, logits):
+                fusion.fused[name] = patcher(module)
+        except LeftAlone as reason:
+            fusion.left_alone[name] = str(reason)
+    if not fusion.fused:
+        warnings.warn(f"paramd.fuse fused nothing:\n{fusion}", stacklevel=2)
+    return fusion

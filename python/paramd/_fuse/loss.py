@@ -1,0 +1,112 @@
+"""Fuses a language model's head with its loss.
+
+The model's own forward runs, on a stand-in for `self` that has another head and another loss
+function. So whatever else it does, such as adding a router's loss, stays Transformers' business.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paramd import ops
+from paramd._fuse.deferred import defer_logits
+from paramd._fuse.head import Head, see_through
+from paramd._fuse.patch import LeftAlone, is_from_transformers, patch
+from paramd.ops._tensors import supports
+
+
+def patch_loss(model: nn.Module, capped: bool, logits: bool) -> str:
+    if not _has_usual_loss(model):
+        raise LeftAlone("its loss is not Transformers' ForCausalLMLoss")
+    patch(model, functools.partial(_forward, capped, logits))
+    if logits:
+        return "cross_entropy"
+    if see_through(model.lm_head) is None:
+        return "cross_entropy, after a head that is hooked, quantized or unknown"
+    return "linear_cross_entropy"
+
+
+def _has_usual_loss(model: Any) -> bool:
+    if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+        return False
+    if not hasattr(model, "_loss_function") and getattr(model, "loss_type", None) is None:
+        return True  # The default, which asking for would log a warning.
+    function = model.loss_function
+    return is_from_transformers(function) and function.__name__ == "ForCausalLMLoss"
+
+
+def _forward(capped: bool, logits: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("labels") is None or not _has_usual_loss(model):
+        return NotImplemented
+    # Evaluation is where metrics read the logits.
+    may_defer = model.training and torch.is_grad_enabled() and not logits
+    softcap = model.config.final_logit_softcapping if capped else None
+    stand_in = _StandIn(model, see_through(model.lm_head) if may_defer else None, softcap)
+    output = type(model).forward(stand_in, *args, **kwargs)
+    if stand_in.deferred is None:
+        return output
+    if isinstance(output, tuple):
+        return tuple(stand_in.deferred if each is stand_in.empty else each for each in output)
+    output.logits = stand_in.deferred
+    return output
+
+
+class _StandIn:
+    """The model, for one call. With a `head`, its logits have no columns until they are deferred."""
+
+    def __init__(self, model: Any, head: Head | None, softcap: float | None) -> None:
+        self._model = model
+        self._head = head
+        self._softcap = softcap
+        self._operands: list[Any] = []
+        self.empty: Tensor | None = None
+        self.deferred: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def lm_head(self, hidden: Tensor) -> Any:
+        if self._head is None or not supports(hidden):
+            return self._model.lm_head(hidden)
+        self._operands = self._head.operands(hidden)
+        return hidden.new_empty((*hidden.shape[:-1], 0))
+
+    def loss_function(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Any:
+        if shift_labels is None:
+            shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+        if shift_labels.numel() != logits.shape[:-1].numel():
+            raise ValueError(
+                f"the labels have the shape {list(shift_labels.shape)}, but there are logits for "
+                f"{list(logits.shape[:-1])} tokens"
+            )
+        labels = shift_labels.to(logits.device).reshape(logits.shape[:-1])
+        options: dict[str, Any] = {"ignore_index": ignore_index, "num_items": num_items_in_batch}
+        if not self._operands:
+            if supports(logits):
+                return ops.cross_entropy(logits, labels, **options)
+            return self._model.loss_function(
+                logits, labels, vocab_size, num_items_in_batch, ignore_index, labels.contiguous()
+            )
+
+        bias, hidden, weight, *rest = self._operands
+        adapters = list(zip(rest[::2], rest[1::2], strict=True))
+        loss = ops.linear_cross_entropy(
+            hidden, weight, labels, bias, softcap=self._softcap, adapters=adapters, **options
+        )
+        self.empty = logits
+        self.deferred = defer_logits(self._operands, self._softcap, loss)
+        return loss

@@ -1,0 +1,70 @@
+"""Fuses RoPE, which an attention layer calls as a global function of its file.
+
+Changing that global would change every model, and a rewritten forward would fall behind
+Transformers' own. So the layer gets its class's own code, over other globals.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paramd import ops
+from paramd._fuse.patch import LeftAlone, patch
+from paramd.ops._rope import shape_objection
+from paramd.ops._tensors import supports
+
+_ROPE = "apply_rotary_pos_emb"
+
+
+def patch_attention(attention: nn.Module) -> str:
+    innermost = inspect.unwrap(type(attention).forward)
+    if _ROPE not in innermost.__code__.co_names or not _is_our_rope(innermost.__globals__[_ROPE]):
+        raise LeftAlone(f"its {_ROPE} is not the rotation that paramd.ops.rope makes")
+    _with_fused_rope(type(attention).forward)
+    patch(attention, _attend)
+    return "rope"
+
+
+def _attend(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _with_fused_rope(type(attention).forward)(attention, *args, **kwargs)
+
+
+def _is_our_rope(function: Any) -> bool:
+    numbers = torch.arange(144, dtype=torch.float32, device="cpu").sin()
+    (q, k), (cos, sin) = numbers[:96].view(2, 1, 2, 3, 8), numbers[96:].view(2, 1, 3, 8)
+    try:
+        theirs = function(q.clone(), k.clone(), cos, sin)
+    except Exception:  # Another library's kernel, which needs a GPU.
+        return False
+    pairs = zip(theirs, ops.rope(q, k, cos, sin), strict=True)
+    return all(torch.allclose(one, other, atol=1e-6) for one, other in pairs)
+
+
+@functools.cache
+def _with_fused_rope(function: Any) -> FunctionType:
+    """A copy of the function, and of the decorators around it."""
+    namespace, closure = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        namespace = namespace | {_ROPE: functools.partial(_rope, namespace[_ROPE])}
+    elif any(cell.cell_contents is inner for cell in closure or ()):
+        fused = CellType(_with_fused_rope(inner))
+        closure = tuple(fused if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        raise LeftAlone("its forward has a decorator that fuse cannot see through")
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _rope(original: Any, *args: Tensor, **kwargs: Any) -> Any:
+    if len(args) == 4 and not kwargs and supports(*args) and not shape_objection(*args):
+        q, k, cos, sin = args
+        if not (cos.requires_grad or sin.requires_grad):
+            return ops.rope(q, k, cos, sin)
+    return original(*args, **kwargs)

@@ -1,0 +1,7 @@
+// As kernels.cc. Apart from it, since only the kernels' own tests link these.
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "kernels/cuda/cross_entropy.cu"
+#include "kernels/cuda/glu.cu"
+#include "kernels/cuda/norm.cu"
+#include "kernels/cuda/rope.cu"
+// NOLINTEND(bugprone-suspicious-include)
