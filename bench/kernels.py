@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import torch
+import torch._dynamo  # Or the first case would be charged with its memory.
 
 from bench import memory
 from bench.kernel_cases import QWEN2_05B, Trial, agree, cases, fingerprint

@@ -1,6 +1,13 @@
-paramd_library(core DIRECTORIES .
-  LINK paramd::kernels paramd::proto absl::statusor absl::strings absl::str_format
-       absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
+# What needs none of the wire's messages. The kernels' Python extension links only this, since two
+# extensions in one process cannot both register them.
+set(base_sources mapping.cc spares.cc status.cc text.cc view.cc)
+add_library(paramd_base STATIC ${base_sources})
+add_library(paramd::base ALIAS paramd_base)
+target_link_libraries(paramd_base PUBLIC paramd::kernels absl::statusor absl::strings absl::str_format
+                      PRIVATE protobuf::libprotobuf)
+
+paramd_library(core DIRECTORIES . EXCEPT ${base_sources}
+  LINK paramd::base paramd::proto absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
        PkgConfig::XXHASH)
 
 # paramd::gpu defines OpenGpu. Only programs link it, so that tests can put an emulation below it.

@@ -27,7 +27,7 @@ HWY_INLINE Vector Capped(Vector logits, float softcap) {
 template <class Place>
 HWY_INLINE Vector ClassWeights(const CrossEntropy& loss, Place at) {
   if (loss.class_weights == nullptr) return at.Padded(Splat(1));
-  return at.Load(Input{loss.class_weights, FloatType::kF32});
+  return at.InFloats().Load(Input{loss.class_weights, FloatType::kF32});
 }
 
 float LabelWeight(const CrossEntropy& loss, std::int64_t label) {
@@ -35,13 +35,14 @@ float LabelWeight(const CrossEntropy& loss, std::int64_t label) {
 }
 
 HWY_INLINE Vector LoadOne(Input row, std::size_t column) {
-  return Place<false>{column, 1}.Load(row);
+  return Place<AnyTypes, false>{column, 1}.Load(row);
 }
 
 // Whether it sees a NaN does not matter: the sum of the exponentials will.
+template <class Types>
 HWY_INLINE float MaxLogit(Input logits, std::size_t begin, std::size_t end) {
   Vector max = Splat(-INFINITY);
-  ForEachPlace(begin, end, [&](auto at) HWY_ATTR {
+  ForEachPlace<Types>(begin, end, [&](auto at) HWY_ATTR {
     max = hn::Max(max, at.Padded(at.Load(logits), -INFINITY));
   });
   return hn::GetLane(hn::MaxOfLanes(Tag(), max));
@@ -49,13 +50,14 @@ HWY_INLINE float MaxLogit(Input logits, std::size_t begin, std::size_t end) {
 
 std::int64_t FindLogit(Input logits, std::size_t begin, std::size_t end, float value) {
   std::int64_t first = -1;
-  ForEachPlace(begin, end, [&](auto at) HWY_ATTR {
+  ForEachPlace<AnyTypes>(begin, end, [&](auto at) HWY_ATTR {
     const auto lane = hn::FindFirstTrue(Tag(), hn::Eq(at.Padded(at.Load(logits), NAN), Splat(value)));
     if (first < 0 && lane >= 0) first = static_cast<std::int64_t>(at.column) + lane;
   });
   return first;
 }
 
+template <class Types>
 HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t* prediction) {
   float best = -INFINITY;
   float max = LogitSums().max;
@@ -64,7 +66,7 @@ HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t
   double weights = 0;
   for (std::size_t begin = 0; begin < loss.classes; begin += kBlockClasses) {
     const std::size_t end = std::min(begin + kBlockClasses, loss.classes);
-    const float block_best = MaxLogit(logits, begin, end);
+    const float block_best = MaxLogit<Types>(logits, begin, end);
     if (prediction != nullptr && block_best > best) {
       *prediction = FindLogit(logits, begin, end, best = block_best);
     }
@@ -75,8 +77,8 @@ HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t
     Vector block_exponentials = Splat(0);
     Vector block_logits = Splat(0);
     Vector block_weights = Splat(0);
-    ForEachPlace(begin, end, [&](auto at) HWY_ATTR {
-      hwy::Prefetch(static_cast<const char*>(RowOf(logits, 0, at.column + kBlockClasses).data));
+    ForEachPlace<Types>(begin, end, [&](auto at) HWY_ATTR {
+      hwy::Prefetch(static_cast<const char*>(Row<Types>(logits, 0, at.column + kBlockClasses).data));
       const Vector z = Capped(at.Load(logits), loss.softcap);
       block_exponentials = hn::Add(block_exponentials, at.Padded(Exp(hn::Sub(z, Splat(max)))));
       if (loss.label_smoothing == 0) return;
@@ -92,7 +94,8 @@ HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t
           static_cast<float>(weights)};
 }
 
-HWY_FLATTEN void LossRows(const CrossEntropyForward& shared, std::size_t begin, std::size_t end) {
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Score(const CrossEntropyForward& shared, std::size_t begin, std::size_t end) {
   const CrossEntropyForward pass = shared;
   const CrossEntropy& loss = pass.loss;
   for (std::size_t row = begin; row < end; ++row) {
@@ -103,8 +106,8 @@ HWY_FLATTEN void LossRows(const CrossEntropyForward& shared, std::size_t begin, 
       pass.losses[row] = WithoutClass(loss, label);
       continue;
     }
-    const Input logits = RowOf(loss.logits, row);
-    const LogitSums sums = SumRow(loss, logits, prediction);
+    const Input logits = Row<Types>(loss.logits, row);
+    const LogitSums sums = SumRow<Types>(loss, logits, prediction);
     const float label_logit = hn::GetLane(Capped(LoadOne(logits, label), loss.softcap));
     const RowLoss result = LossOf(loss, sums, label_logit, LabelWeight(loss, label));
     pass.losses[row] = result.loss;
@@ -113,17 +116,22 @@ HWY_FLATTEN void LossRows(const CrossEntropyForward& shared, std::size_t begin, 
   }
 }
 
-HWY_FLATTEN void LossGradientRows(const CrossEntropyBackward& shared, std::size_t begin,
+void LossRows(const CrossEntropyForward& pass, std::size_t begin, std::size_t end) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Score<Types>(pass, begin, end); }, pass.loss.logits);
+}
+
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Differentiate(const CrossEntropyBackward& shared, std::size_t begin,
                                   std::size_t end) {
   const CrossEntropyBackward pass = shared;
   const CrossEntropy& loss = pass.loss;
   for (std::size_t row = begin; row < end; ++row) {
     const std::int64_t label = loss.labels[row];
-    const Input logits = RowOf(loss.logits, row);
-    const Output dlogits = RowOf(pass.dlogits, row);
+    const Input logits = Row<Types>(loss.logits, row);
+    const Output dlogits = Row<Types>(pass.dlogits, row);
     if (!HasClass(loss, label)) {
       const Vector fill = Splat(WithoutClass(loss, label));
-      ForEachPlace(0, loss.classes, [&](auto at) HWY_ATTR { at.Store(fill, dlogits); });
+      ForEachPlace<Types>(0, loss.classes, [&](auto at) HWY_ATTR { at.Store(fill, dlogits); });
       continue;
     }
     const Vector max = Splat(pass.statistics[row * kStatisticsPerRow]);
@@ -141,11 +149,16 @@ HWY_FLATTEN void LossGradientRows(const CrossEntropyBackward& shared, std::size_
       return hn::Mul(dz, hn::NegMulAdd(tanh, tanh, Splat(1)));
     };
     // The label's comes first, since its logit may be overwritten.
-    const Place<false> at_label{static_cast<std::size_t>(label), 1};
+    const Place<AnyTypes, false> at_label{static_cast<std::size_t>(label), 1};
     const Vector of_label = gradient(at_label, terms.label);
-    ForEachPlace(0, loss.classes, [&](auto at) HWY_ATTR { at.Store(gradient(at, 0), dlogits); });
+    ForEachPlace<Types>(0, loss.classes, [&](auto at) HWY_ATTR { at.Store(gradient(at, 0), dlogits); });
     at_label.Store(of_label, dlogits);
   }
+}
+
+void LossGradientRows(const CrossEntropyBackward& pass, std::size_t begin,
+                                  std::size_t end) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, begin, end); }, pass.loss.logits, pass.dlogits);
 }
 
 }  // namespace

@@ -31,17 +31,21 @@ HWY_INLINE hn::Vec<D> FromBF16(D d, Bits bits) {
   return hn::BitCast(d, hn::ShiftLeft<16>(hn::BitCast(du, bits)));
 }
 
+// A float's bits, with the high half rounded. Just under half a unit, plus one if the kept part is
+// odd, rounds ties to even.
+template <class DU>
+HWY_INLINE hn::Vec<DU> RoundedAtBF16(DU du, hn::Vec<DU> bits) {
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
+  return hn::Add(hn::Add(bits, hn::Set(du, 0x7fff)), odd);
+}
+
 template <class D>
 HWY_INLINE auto ToBF16(D /*d*/, hn::Vec<D> value) {
   const hn::RebindToUnsigned<D> du;
   const auto bits = hn::BitCast(du, value);
-  const auto truncated = hn::ShiftRight<16>(bits);
-  // Just under half a unit, plus one if the kept part is odd, rounds ties to even.
-  const auto half = hn::Add(hn::Set(du, 0x7fff), hn::And(truncated, hn::Set(du, 1)));
-  const auto rounded = hn::ShiftRight<16>(hn::Add(bits, half));
-  const auto quiet_nan = hn::Or(truncated, hn::Set(du, 0x40));
-  return hn::BitCast(hn::RebindToSigned<D>(),
-                     hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(value)), quiet_nan, rounded));
+  const auto quiet_nan = hn::Or(bits, hn::Set(du, 0x400000));
+  const auto is_nan = hn::RebindMask(du, hn::IsNaN(value));
+  return hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(hn::IfThenElse(is_nan, quiet_nan, RoundedAtBF16(du, bits))));
 }
 
 inline constexpr std::int32_t kF16Rebias = (127 - 15) << 23;

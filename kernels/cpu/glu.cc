@@ -42,37 +42,48 @@ HWY_INLINE void ForEachRowPart(std::size_t width, std::size_t first, std::size_t
   }
 }
 
-HWY_FLATTEN void GluElements(const GluForward& shared, std::size_t first, std::size_t last) {
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Gate(const GluForward& shared, std::size_t first, std::size_t last) {
   const GluForward pass = shared;
   const SigmoidArgument argument = ArgumentOf(pass.glu.activation);
   ForEachRowPart(pass.glu.width, first, last, [&](auto row, auto begin, auto end) HWY_ATTR {
-    const Input gate = RowOf(pass.glu.gate, row);
-    const Input up = RowOf(pass.glu.up, row);
-    const Output y = RowOf(pass.y, row);
-    ForEachPlace(begin, end, [&](auto at) HWY_ATTR {
+    const Input gate = Row<Types>(pass.glu.gate, row);
+    const Input up = Row<Types>(pass.glu.up, row);
+    const Output y = Row<Types>(pass.y, row);
+    ForEachPlace<Types>(begin, end, [&](auto at) HWY_ATTR {
       const Vector activated = Activate(argument, at.Load(gate)).value;
       at.Store(hn::Mul(Rounded(activated, gate.type), at.Load(up)), y);
     });
   });
 }
 
-HWY_FLATTEN void GluGradientElements(const GluBackward& shared, std::size_t first,
+void GluElements(const GluForward& pass, std::size_t first, std::size_t last) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Gate<Types>(pass, first, last); }, pass.glu.gate, pass.glu.up, pass.y);
+}
+
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Differentiate(const GluBackward& shared, std::size_t first,
                                      std::size_t last) {
   const GluBackward pass = shared;
   const SigmoidArgument argument = ArgumentOf(pass.glu.activation);
   ForEachRowPart(pass.glu.width, first, last, [&](auto row, auto begin, auto end) HWY_ATTR {
-    const Input gate = RowOf(pass.glu.gate, row);
-    const Input up = RowOf(pass.glu.up, row);
-    const Input dy = RowOf(pass.dy, row);
-    const Output dgate = RowOf(pass.dgate, row);
-    const Output dup = RowOf(pass.dup, row);
-    ForEachPlace(begin, end, [&](auto at) HWY_ATTR {
+    const Input gate = Row<Types>(pass.glu.gate, row);
+    const Input up = Row<Types>(pass.glu.up, row);
+    const Input dy = Row<Types>(pass.dy, row);
+    const Output dgate = Row<Types>(pass.dgate, row);
+    const Output dup = Row<Types>(pass.dup, row);
+    ForEachPlace<Types>(begin, end, [&](auto at) HWY_ATTR {
       const auto [activated, slope] = Activate(argument, at.Load(gate));
       const Vector upstream = at.Load(dy);
       at.Store(hn::Mul(hn::Mul(upstream, at.Load(up)), slope), dgate);
       at.Store(hn::Mul(upstream, activated), dup);
     });
   });
+}
+
+void GluGradientElements(const GluBackward& pass, std::size_t first,
+                                     std::size_t last) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, first, last); }, pass.glu.gate, pass.glu.up, pass.dy, pass.dgate, pass.dup);
 }
 
 }  // namespace

@@ -15,7 +15,18 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Kernels work on a copy of their pass: stores cannot alias it, so its fields stay in registers.
+// Of `term(place)` over a row. Blocks are added in double precision, so width costs no accuracy.
+template <class Types, class Term>
+HWY_INLINE float Mean(std::size_t width, const Term& term) {
+  constexpr std::size_t kBlock = 64 * kLanes;
+  double total = 0;
+  for (std::size_t begin = 0; begin < width; begin += kBlock) {
+    Vector sum = Splat(0);
+    ForEachPlace<Types>(begin, std::min(begin + kBlock, width), [&](auto at) HWY_ATTR { sum = hn::Add(sum, at.Padded(term(at))); });
+    total += Sum(sum);
+  }
+  return static_cast<float>(total / static_cast<double>(width));
+}
 
 template <class Place>
 HWY_INLINE Vector Gain(const Norm& norm, Place at) {
@@ -24,72 +35,74 @@ HWY_INLINE Vector Gain(const Norm& norm, Place at) {
   return norm.form == Norm::Form::kGemma ? hn::Add(weight, Splat(1)) : weight;
 }
 
-HWY_FLATTEN void NormRows(const NormForward& shared, std::size_t begin, std::size_t end) {
+// Kernels work on a copy of their pass: stores cannot alias it, so its fields stay in registers.
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Normalise(const NormForward& shared, std::size_t begin, std::size_t end) {
   const NormForward pass = shared;
   const Norm& norm = pass.norm;
-  const auto width = static_cast<float>(norm.width);
-  const FloatType normal_type = norm.form == Norm::Form::kLlama ? norm.x.type : FloatType::kF32;
+  const bool rounds = norm.form == Norm::Form::kLlama;
   for (std::size_t row = begin; row < end; ++row) {
-    const Input x = RowOf(norm.x, row);
-    const Output y = RowOf(pass.y, row);
-    Vector sum = Splat(0);
-    if (norm.form == Norm::Form::kLayer) {
-      ForEachPlace(0, norm.width, [&](auto at) HWY_ATTR { sum = hn::Add(sum, at.Load(x)); });
-    }
-    const float mean = Sum(sum) / width;
-    Vector squares = Splat(0);
-    ForEachPlace(0, norm.width, [&](auto at) HWY_ATTR {
-      const Vector centred = at.Padded(hn::Sub(at.Load(x), Splat(mean)));
-      squares = hn::MulAdd(centred, centred, squares);
+    const Input x = Row<Types>(norm.x, row);
+    const Output y = Row<Types>(pass.y, row);
+    const auto element = [&](auto at) HWY_ATTR { return at.Load(x); };
+    const float mean = norm.form == Norm::Form::kLayer ? Mean<Types>(norm.width, element) : 0;
+    const float variance = Mean<Types>(norm.width, [&](auto at) HWY_ATTR {
+      const Vector centred = hn::Sub(element(at), Splat(mean));
+      return hn::Mul(centred, centred);
     });
-    const float scale = 1 / std::sqrt(Sum(squares) / width + pass.eps);
+    const float scale = 1 / std::sqrt(variance + pass.eps);
     pass.statistics[row * kStatisticsPerRow] = mean;
     pass.statistics[row * kStatisticsPerRow + 1] = scale;
-    ForEachPlace(0, norm.width, [&](auto at) HWY_ATTR {
+    ForEachPlace<Types>(0, norm.width, [&](auto at) HWY_ATTR {
       const Vector normal = hn::Mul(hn::Sub(at.Load(x), Splat(mean)), Splat(scale));
-      const Vector scaled = hn::Mul(Rounded(normal, normal_type), Gain(norm, at));
+      const Vector scaled = hn::Mul(rounds ? Rounded(normal, x.type) : normal, Gain(norm, at));
       at.Store(pass.bias.data == nullptr ? scaled : hn::Add(scaled, at.Load(pass.bias)), y);
     });
   }
 }
 
+void NormRows(const NormForward& pass, std::size_t begin, std::size_t end) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Normalise<Types>(pass, begin, end); }, pass.norm.x, pass.norm.weight, pass.bias, pass.y);
+}
+
 // Adds the rows' part of each parameter's gradient to its sums, unless those are null.
-HWY_FLATTEN void NormGradientRows(const NormBackward& shared, std::size_t begin, std::size_t end,
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Differentiate(const NormBackward& shared, std::size_t begin, std::size_t end,
                                   float* weight_sums, float* bias_sums) {
   const NormBackward pass = shared;
   const Norm& norm = pass.norm;
-  const auto width = static_cast<float>(norm.width);
   const Output dweight{weight_sums, FloatType::kF32};
   const Output dbias{bias_sums, FloatType::kF32};
   for (std::size_t row = begin; row < end; ++row) {
-    const Input x = RowOf(norm.x, row);
-    const Input dy = RowOf(pass.dy, row);
-    const Output dx = RowOf(pass.dx, row);
+    const Input x = Row<Types>(norm.x, row);
+    const Input dy = Row<Types>(pass.dy, row);
+    const Output dx = Row<Types>(pass.dx, row);
     const Vector mean = Splat(pass.statistics[row * kStatisticsPerRow]);
     const Vector scale = Splat(pass.statistics[row * kStatisticsPerRow + 1]);
-    Vector shift = Splat(0);
-    Vector along = Splat(0);
-    ForEachPlace(0, norm.width, [&](auto at) HWY_ATTR {
-      const Vector dnormal = hn::Mul(at.Load(dy), Gain(norm, at));
-      shift = hn::Add(shift, dnormal);
-      along = hn::MulAdd(dnormal, hn::Mul(hn::Sub(at.Load(x), mean), scale), along);
-    });
-    shift = Splat(norm.form == Norm::Form::kLayer ? Sum(shift) / width : 0);
-    along = Splat(Sum(along) / width);
-    ForEachPlace(0, norm.width, [&](auto at) HWY_ATTR {
-      const Vector normal = hn::Mul(hn::Sub(at.Load(x), mean), scale);
+    const auto normal = [&](auto at) HWY_ATTR { return hn::Mul(hn::Sub(at.Load(x), mean), scale); };
+    const auto dnormal = [&](auto at) HWY_ATTR { return hn::Mul(at.Load(dy), Gain(norm, at)); };
+    const float shift = norm.form == Norm::Form::kLayer ? Mean<Types>(norm.width, dnormal) : 0;
+    const float along = Mean<Types>(norm.width, [&](auto at) HWY_ATTR { return hn::Mul(dnormal(at), normal(at)); });
+    ForEachPlace<Types>(0, norm.width, [&](auto at) HWY_ATTR {
+      const Vector direction = normal(at);
       const Vector upstream = at.Load(dy);
-      const Vector centred = hn::MulSub(upstream, Gain(norm, at), shift);
-      at.Store(hn::Mul(hn::NegMulAdd(normal, along, centred), scale), dx);
-      if (weight_sums != nullptr) at.Store(hn::MulAdd(upstream, normal, at.Load(dweight)), dweight);
-      if (bias_sums != nullptr) at.Store(hn::Add(upstream, at.Load(dbias)), dbias);
+      const Vector centred = hn::Sub(dnormal(at), Splat(shift));
+      at.Store(hn::Mul(hn::NegMulAdd(direction, Splat(along), centred), scale), dx);
+      const auto sums = at.InFloats();
+      if (weight_sums != nullptr) sums.Store(hn::MulAdd(upstream, direction, sums.Load(dweight)), dweight);
+      if (bias_sums != nullptr) sums.Store(hn::Add(upstream, sums.Load(dbias)), dbias);
     });
   }
 }
 
+void NormGradientRows(const NormBackward& pass, std::size_t begin, std::size_t end,
+                                  float* weight_sums, float* bias_sums) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, begin, end, weight_sums, bias_sums); }, pass.norm.x, pass.norm.weight, pass.dy, pass.dx);
+}
+
 void AddBands(const float* of_bands, std::size_t bands, std::size_t width, Output total) {
   const Input sums{of_bands, FloatType::kF32, width};
-  ForEachPlace(0, width, [&](auto at) HWY_ATTR {
+  ForEachPlace<AnyTypes>(0, width, [&](auto at) HWY_ATTR {
     Vector sum = Splat(0);
     for (std::size_t band = 0; band < bands; ++band) sum = hn::Add(sum, at.Load(RowOf(sums, band)));
     at.Store(sum, total);

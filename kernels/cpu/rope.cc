@@ -14,6 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
+template <class Types>
 HWY_INLINE void RotateHeads(const Rope& rope, const Rope::Operand& operand, std::size_t batch,
                             std::size_t token) {
   const std::size_t half = rope.rotated_width / 2;
@@ -21,35 +22,35 @@ HWY_INLINE void RotateHeads(const Rope& rope, const Rope::Operand& operand, std:
   const Input sin = HeadsOf(rope.sin, batch, token);
   const Input from = HeadsOf(operand.from, batch, token);
   const Output to = HeadsOf(operand.to, batch, token);
-  ForEachPlace(0, half, [&](auto at) HWY_ATTR {
-    const Vector cos_low = at.Load(cos);
-    const Vector cos_high = at.Load(RowOf(cos, 0, half));
-    const Vector sin_low = hn::Neg(at.Load(sin));
-    const Vector sin_high = at.Load(RowOf(sin, 0, half));
-    // Backward applies the transpose.
-    const Vector into_low = rope.backward ? sin_high : sin_low;
-    const Vector into_high = rope.backward ? sin_low : sin_high;
-    for (std::size_t head = 0; head < operand.heads; ++head) {
-      const Vector low = at.Load(RowOf(from, head));
-      const Vector high = at.Load(RowOf(from, head, half));
-      at.Store(hn::MulAdd(high, into_low, hn::Mul(low, cos_low)), RowOf(to, head));
-      at.Store(hn::MulAdd(low, into_high, hn::Mul(high, cos_high)), RowOf(to, head, half));
-    }
-  });
-  ForEachPlace(rope.rotated_width, rope.width, [&](auto at) HWY_ATTR {
-    for (std::size_t head = 0; head < operand.heads; ++head) {
-      at.Store(at.Load(RowOf(from, head)), RowOf(to, head));
-    }
-  });
+  // Backward applies the transpose.
+  const Input sin_into_low = Row<Types>(sin, 0, rope.backward ? half : 0);
+  const Input sin_into_high = Row<Types>(sin, 0, rope.backward ? 0 : half);
+  const Vector sign = Splat(rope.backward ? -1 : 1);
+  for (std::size_t head = 0; head < operand.heads; ++head) {
+    ForEachPlace<Types>(0, half, [&](auto at) HWY_ATTR {
+      const Vector low = at.Load(Row<Types>(from, head));
+      const Vector high = at.Load(Row<Types>(from, head, half));
+      at.Store(hn::NegMulAdd(high, hn::Mul(sign, at.Load(sin_into_low)), hn::Mul(low, at.Load(cos))), Row<Types>(to, head));
+      at.Store(hn::MulAdd(low, hn::Mul(sign, at.Load(sin_into_high)), hn::Mul(high, at.Load(Row<Types>(cos, 0, half)))), Row<Types>(to, head, half));
+    });
+    ForEachPlace<Types>(rope.rotated_width, rope.width, [&](auto at) HWY_ATTR {
+      at.Store(at.Load(Row<Types>(from, head)), Row<Types>(to, head));
+    });
+  }
 }
 
-HWY_FLATTEN void RopeTokens(const Rope& shared, std::size_t begin, std::size_t end) {
+template <class Types>
+HWY_FLATTEN HWY_NOINLINE void Rotate(const Rope& shared, std::size_t begin, std::size_t end) {
   const Rope rope = shared;
   for (std::size_t i = begin; i < end; ++i) {
     for (const Rope::Operand& operand : {rope.q, rope.k}) {
-      if (operand.heads > 0) RotateHeads(rope, operand, i / rope.tokens, i % rope.tokens);
+      if (operand.heads > 0) RotateHeads<Types>(rope, operand, i / rope.tokens, i % rope.tokens);
     }
   }
+}
+
+void RopeTokens(const Rope& rope, std::size_t begin, std::size_t end) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Rotate<Types>(rope, begin, end); }, rope.cos, rope.sin, rope.q.from, rope.q.to, rope.k.from, rope.k.to);
 }
 
 }  // namespace

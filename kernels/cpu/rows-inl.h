@@ -1,5 +1,5 @@
-// Vectors of a row of any type and width. The type is a branch, not a template parameter: it is
-// always predicted, and any mix of types then costs one copy of a kernel.
+// Vectors of a row of any type and width. Kernels are written once over a `Types`, which says what
+// their arrays hold: a constant where they all agree, and otherwise a branch at each access.
 //
 // Included once per SIMD target, hence the toggled guard.
 #if defined(PARAMD_KERNELS_CPU_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -40,10 +40,13 @@ HWY_INLINE void StoreWhole(Vector value, void* array, FloatType type, std::size_
   StoreFloats<FloatType::kF16>(value, Tag(), array, index);
 }
 
+// For a value computed from elements of `type`. If that is bf16, a NaN has no low bits to carry.
 HWY_INLINE Vector Rounded(Vector value, FloatType type) {
   if (type == FloatType::kF32) return value;
-  if (type == FloatType::kBF16) return FromBF16(Tag(), ToBF16(Tag(), value));
-  return FromF16(Tag(), ToF16(Tag(), value));
+  if (type == FloatType::kF16) return FromF16(Tag(), ToF16(Tag(), value));
+  const hn::RebindToUnsigned<Tag> du;
+  const auto bits = RoundedAtBF16(du, hn::BitCast(du, value));
+  return hn::BitCast(Tag(), hn::And(bits, hn::Set(du, 0xffff0000)));
 }
 
 HWY_NOINLINE inline Vector LoadPart(const void* array, FloatType type, std::size_t count) {
@@ -58,20 +61,45 @@ HWY_NOINLINE inline void StorePart(Vector value, void* array, FloatType type, st
   std::memcpy(array, padded, count * SizeOf(type));
 }
 
+template <FloatType kType>
+struct AllOf {
+  static constexpr FloatType Of(FloatType /*array*/) { return kType; }
+};
+
+struct AnyTypes {
+  static constexpr FloatType Of(FloatType array) { return array; }
+};
+
+// Calls `body(types)`. Only the usual cases on wide vectors are worth a copy of a kernel.
+template <class Body, class... Arrays>
+HWY_INLINE void WithTypes(const Body& body, const Arrays&... arrays) {
+  if constexpr (kLanes >= 8) {
+    const auto all_are = [&](FloatType type) {
+      return ((arrays.data == nullptr || arrays.type == type) && ...);
+    };
+    if (all_are(FloatType::kF32)) return body(AllOf<FloatType::kF32>());
+    if (all_are(FloatType::kBF16)) return body(AllOf<FloatType::kBF16>());
+  }
+  body(AnyTypes());
+}
+
 // A vector's place in a row. The last one of a row may be partial.
-template <bool kWhole>
+template <class Types, bool kWhole>
 struct Place {
   // Lanes past the row's end are 0.
   template <typename Void>
   HWY_INLINE Vector Load(Rows<Void> row) const {
-    if constexpr (kWhole) return LoadWhole(row.data, row.type, column);
+    if constexpr (kWhole) return LoadWhole(row.data, Types::Of(row.type), column);
     return LoadPart(Advance(row.data, row.type, column), row.type, count);
   }
 
   HWY_INLINE void Store(Vector value, Output row) const {
-    if constexpr (kWhole) return StoreWhole(value, row.data, row.type, column);
+    if constexpr (kWhole) return StoreWhole(value, row.data, Types::Of(row.type), column);
     StorePart(value, Advance(row.data, row.type, column), row.type, count);
   }
+
+  // The same place, in an array that is fp32 whatever the others are.
+  HWY_INLINE Place<AllOf<FloatType::kF32>, kWhole> InFloats() const { return {column, count}; }
 
   // `value`, with `padding` in the lanes past the row's end.
   HWY_INLINE Vector Padded(Vector value, float padding = 0) const {
@@ -84,10 +112,16 @@ struct Place {
 };
 
 // Calls `body(place)` for the columns [begin, end).
-template <class Body>
+template <class Types, class Body>
 HWY_INLINE void ForEachPlace(std::size_t begin, std::size_t end, const Body& body) {
-  for (; begin + kLanes <= end; begin += kLanes) body(Place<true>{begin, kLanes});
-  if (begin < end) body(Place<false>{begin, end - begin});
+  for (; begin + kLanes <= end; begin += kLanes) body(Place<Types, true>{begin, kLanes});
+  if (begin < end) body(Place<Types, false>{begin, end - begin});
+}
+
+// RowOf, for arrays of `Types`.
+template <class Types, typename Void>
+HWY_INLINE Rows<Void> Row(Rows<Void> rows, std::size_t row, std::size_t column = 0) {
+  return RowOf(Rows<Void>{rows.data, Types::Of(rows.type), rows.stride}, row, column);
 }
 
 }  // namespace paramd::kernels::cpu::HWY_NAMESPACE

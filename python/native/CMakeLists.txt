@@ -38,8 +38,8 @@ paramd_extension(_native SOURCES module.cc job_binding.cc tensors.cc torch_devic
                  LINK paramd::client paramd::gpu)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc
-                 LINK paramd::kernels OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:paramd_cuda_kernels>)
+paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc kernels/outputs.cc
+                 LINK paramd::base OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:paramd_cuda_kernels>)
 if(PARAMD_HAS_CUDA)
   set_source_files_properties(kernels/launcher.cc PROPERTIES COMPILE_DEFINITIONS PARAMD_HAS_CUDA)
 endif()

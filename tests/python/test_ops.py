@@ -13,7 +13,7 @@ from paramd import ops
 
 EPS = 1e-5
 # Partial vectors, teams of every size, several bands, and rows wider than a block holds.
-SHAPES = [(1,), (3, 7), (2, 5, 64), (37, 129), (300, 896), (1100, 2048), (9, 8192), (700, 8200)]
+SHAPES = [(1,), (3, 7), (2, 5, 64), (37, 129), (300, 896), (1100, 2048), (9, 8192), (700, 8200), (2, 1_000_001)]
 
 
 def normalised(x):

@@ -24,6 +24,12 @@ inline void Require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("paramd.ops: ") + what);
 }
 
+inline nb::dlpack::dtype ToDlpack(kernels::FloatType type) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = type == kernels::FloatType::kBF16 ? Code::Bfloat : Code::Float;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * SizeOf(type)), 1};
+}
+
 class Arguments {
  public:
   // The pass has the rows of `leader`: its last dimension, as often as the others make.
@@ -77,13 +83,12 @@ class Arguments {
   }
 
   static kernels::FloatType TypeOf(const Array& array) {
-    const auto is = [&](nb::dlpack::dtype_code code, std::uint8_t bits) {
-      return array.dtype() == nb::dlpack::dtype{static_cast<std::uint8_t>(code), bits, 1};
-    };
-    if (is(nb::dlpack::dtype_code::Bfloat, 16)) return kernels::FloatType::kBF16;
-    if (is(nb::dlpack::dtype_code::Float, 16)) return kernels::FloatType::kF16;
-    Require(is(nb::dlpack::dtype_code::Float, 32), "a tensor has the wrong dtype");
-    return kernels::FloatType::kF32;
+    using enum kernels::FloatType;
+    for (const kernels::FloatType type : {kBF16, kF16}) {
+      if (array.dtype() == ToDlpack(type)) return type;
+    }
+    Require(array.dtype() == ToDlpack(kF32), "a tensor has the wrong dtype");
+    return kF32;
   }
 
   void* Data(const Array& array) const {

@@ -1,18 +1,19 @@
 // paramd._kernels: the training kernels, on tensors that Python has allocated.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <tuple>
 
 #include "python/native/kernels/arguments.h"
 #include "python/native/kernels/launcher.h"
+#include "python/native/kernels/outputs.h"
 
 namespace paramd::python {
 namespace {
 
+using kernels::FloatType;
 using kernels::Glu;
 using kernels::kStatisticsPerRow;
 using kernels::Norm;
@@ -109,15 +110,6 @@ void LossBackward(const Launcher& launcher, const LossSettings& settings, const 
                                     is_shared ? 0U : 1U, as.Out(dlogits)});
 }
 
-// Only advice: a system without huge pages refuses it.
-void PreferHugePages(const nb::ndarray<nb::device::cpu>& memory) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(memory.data()) % page;
-  if (memory.nbytes() <= skipped) return;
-  madvise(static_cast<char*>(memory.data()) + skipped, (memory.nbytes() - skipped) / page * page,
-          MADV_HUGEPAGE);
-}
-
 }  // namespace
 }  // namespace paramd::python
 
@@ -126,6 +118,10 @@ NB_MODULE(_kernels, module) {
   const auto arg = nb::arg();
   const auto optional = nb::arg().none();
 
+  nb::enum_<FloatType>(module, "FloatType")
+      .value("F32", FloatType::kF32)
+      .value("BF16", FloatType::kBF16)
+      .value("F16", FloatType::kF16);
   nb::enum_<Norm::Form>(module, "NormForm")
       .value("LLAMA", Norm::Form::kLlama)
       .value("GEMMA", Norm::Form::kGemma)
@@ -146,6 +142,7 @@ NB_MODULE(_kernels, module) {
       .def("loss_forward", LossForward, arg, arg, arg, optional, arg, arg, optional)
       .def("loss_backward", LossBackward, arg, arg, arg, optional, arg, arg, arg);
 
-  module.def("prefer_huge_pages", PreferHugePages);
+  module.def("new_output", NewOutput);
+  module.def("release_pages", ReleasePages, nb::arg().noconvert());
   module.attr("STATISTICS_PER_ROW") = kStatisticsPerRow;
 }

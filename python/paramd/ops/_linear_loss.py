@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from paramd.ops._criterion import Criterion, Reduction
-from paramd.ops._sweep import Sweep
+from paramd.ops._sweep import Sweep, converted
 from paramd.ops._tensors import check, first_order
 
 # Hidden states and a weight. The logits are the sum of such products: a head's, and its adapters'.
@@ -118,4 +118,4 @@ class _LinearLoss(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(scale)
-        return None, None, None, *gradients  # Autograd rounds them to the inputs' dtypes.
+        return None, None, None, *map(converted, gradients, inputs)

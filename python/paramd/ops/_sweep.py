@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paramd import _kernels
 from paramd.ops._criterion import Criterion
-from paramd.ops._tensors import new, values
+from paramd.ops._tensors import arrays, new, values
 
 # Each chunk reads the weight twice, and reads and writes its gradient. With fewer tokens than
 # these, that traffic would slow the products down.
@@ -104,3 +105,16 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> 
         for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
             product = torch.mm(left_part, right, out=left.new_empty(part.shape))
             (part.copy_ if first else part.add_)(product)
+
+
+def converted(gradient: Tensor | None, like: Tensor) -> Tensor | None:
+    """Uses `gradient` up. On the CPU it shrinks as the result grows, so both are never whole."""
+    if gradient is None or gradient.dtype is like.dtype:
+        return gradient
+    if not gradient.is_cpu:
+        return gradient.to(like.dtype)
+    result = new(gradient, gradient.shape, like.dtype)
+    for source, target in zip(*(each.view(-1).split(_SLAB_ELEMENTS) for each in (gradient, result)), strict=True):
+        target.copy_(source)
+        _kernels.release_pages(*arrays(source))
+    return result

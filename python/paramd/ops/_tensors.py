@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,9 +15,9 @@ from paramd._lazy import LazyTensor, borrow
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = {torch.float32: _kernels.FloatType.F32, torch.bfloat16: _kernels.FloatType.BF16, torch.float16: _kernels.FloatType.F16}
 _ORDINARY = (Tensor, nn.Parameter)
-_HUGE_BYTES = 4 << 20
+_LARGE_BYTES = 1 << 20
 
 
 class Computed(Tensor):
@@ -75,17 +76,13 @@ def rows(tensor: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def new(
-    like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
-) -> Tensor:
-    """Uninitialised. On the CPU its page faults cost more than a kernel, so it gets huge pages."""
-    if strides is None:
-        tensor = torch.empty(shape, dtype=dtype, device=like.device)
-    else:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES:
-        _kernels.prefer_huge_pages(to_dlpack(tensor))
-    return tensor
+def new(like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """Uninitialised, on the device of `like`. Any `strides` leave no gaps."""
+    if like.is_cpu and dtype in _DTYPES and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
+        return _kernels.new_output(_DTYPES[dtype], shape, strides)
+    if strides:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    return torch.empty(shape, dtype=dtype, device=like.device)
 
 
 def arrays(*tensors: Tensor | None) -> list[Any]:

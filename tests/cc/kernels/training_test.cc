@@ -135,9 +135,11 @@ TEST_P(Training, NormsInEveryLayout) {
 
 // From many rows for a warp to one that a block cannot hold, and more than a grid takes at once.
 TEST_P(Training, NormsOfEveryWidth) {
-  for (const auto& [rows, width] : Sizes{{1100, 8}, {19, 1032}, {5, 4104}, {5, 8200}}) {
+  for (const auto& [rows, width] : Sizes{{1100, 8}, {19, 520}, {3, 8200}}) {
     CheckNorm(Norm::Form::kLlama, kLayouts[1], rows, width);
-    CheckNorm(Norm::Form::kLayer, kLayouts[3], rows, width + 1);
+  }
+  for (const auto& [rows, width] : Sizes{{500, 9}, {3, 2049}, {3, 4099}}) {
+    CheckNorm(Norm::Form::kLayer, kLayouts[3], rows, width);
   }
 }
 

@@ -1,0 +1,22 @@
+// Host memory for the kernels' results, whose page faults would cost more than the kernels do.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/float_type.h"
+
+namespace paramd::python {
+
+// An uninitialised tensor, in huge pages. It reuses a recently freed one of about its size.
+nanobind::ndarray<nanobind::pytorch> NewOutput(kernels::FloatType type, const std::vector<std::size_t>& shape,
+                                               const std::vector<std::int64_t>& strides);
+
+// Gives the whole pages of a contiguous tensor back to the system. They then read as zeros.
+void ReleasePages(const nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>& tensor);
+
+}  // namespace paramd::python
