@@ -13,7 +13,13 @@ from bench import fused_step, gather, kernels, optimizer, step
 from bench.options import ROOT, BenchError, Options
 from bench.settings import CONTENDERS
 
-SECTIONS = {"step": step.run, "optimizer": optimizer.run, "gather": gather.run, "ops": kernels.run, "fused-step": fused_step.run}
+SECTIONS = {
+    "step": step.run,
+    "optimizer": optimizer.run,
+    "gather": gather.run,
+    "ops": kernels.run,
+    "fused-step": fused_step.run,
+}
 ALLOCATOR_VARIABLES = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_ALLOC_ENABLE")
 
 

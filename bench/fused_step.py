@@ -37,7 +37,9 @@ def new_model(sizes: Sizes, device: str) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def compare(sizes: Sizes, device: str, batches: list[tuple[int, int]], steps: int) -> dict[str, Any]:
+def compare(
+    sizes: Sizes, device: str, batches: list[tuple[int, int]], steps: int
+) -> dict[str, Any]:
     """The two take their steps in turn, after one each that is not timed."""
     models = {"unfused": new_model(sizes, device)}
     models["fused"] = copy.deepcopy(models["unfused"])
@@ -57,11 +59,20 @@ def compare(sizes: Sizes, device: str, batches: list[tuple[int, int]], steps: in
                 raise BenchError(f"the fused and the unfused model have the losses {losses}")
 
     ratios = [
-        Ratio(f"{batch}: speed of fused / unfused", median(each["unfused"]) / median(each["fused"]), 1)
+        Ratio(
+            f"{batch}: speed of fused / unfused", median(each["unfused"]) / median(each["fused"]), 1
+        )
         for batch, each in milliseconds.items()
     ]
-    table = [(batch, *(spread(each[name], 0) for name in CONTENDERS)) for batch, each in milliseconds.items()]
-    print_section(f"A step of {sizes.name}'s shape, bf16, AdamW, ms", [("tokens", *CONTENDERS), *table], ratios)
+    table = [
+        (batch, *(spread(each[name], 0) for name in CONTENDERS))
+        for batch, each in milliseconds.items()
+    ]
+    print_section(
+        f"A step of {sizes.name}'s shape, bf16, AdamW, ms",
+        [("tokens", *CONTENDERS), *table],
+        ratios,
+    )
     return {"milliseconds": milliseconds, "ratios": [asdict(ratio) for ratio in ratios]}
 
 

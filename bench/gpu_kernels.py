@@ -70,13 +70,21 @@ def measure(name: str, case: Case) -> dict[str, dict[str, float]]:
 
 
 def time_sizes(sizes: Sizes, device: str, copy: float | None) -> None:
-    """With a `copy` bandwidth, for sizes far past the GPU's cache, the kernels' is set against it."""
+    """`copy` is the bandwidth to compare with, for sizes far past the GPU's cache."""
     rows = [("", "", "ms with Python", "ms on the GPU", "extra MiB")]
     ratios = []
     for name, case in cases(sizes, torch.bfloat16, device).items():
         figures = measure(name, case)
         for contender, each in figures.items():
-            rows.append((name, contender, f"{each['wall']:.3f}", f"{each['device']:.3f}", f"{each['mib']:.0f}"))
+            rows.append(
+                (
+                    name,
+                    contender,
+                    f"{each['wall']:.3f}",
+                    f"{each['device']:.3f}",
+                    f"{each['mib']:.0f}",
+                )
+            )
         ours, liger = figures["paramd"], figures["liger"]
         for clock, label in (("wall", "with Python"), ("device", "on the GPU")):
             ratios.append(Ratio(f"{name}: speed / Liger's, {label}", liger[clock] / ours[clock], 1))

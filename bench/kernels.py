@@ -29,7 +29,9 @@ LEAST_SECONDS = 1.5  # And at least two samples.
 def targets(case: str) -> dict[str, float | None]:
     if case == HEAD:
         return {"eager": 1.2}
-    return {"eager": None, "compile": None} if case == "layer_norm" else {"eager": 2, "compile": 1.5}
+    return (
+        {"eager": None, "compile": None} if case == "layer_norm" else {"eager": 2, "compile": 1.5}
+    )
 
 
 def measure(contender: str, dtype: torch.dtype, only: list[str]) -> dict[str, Any]:
@@ -39,7 +41,9 @@ def measure(contender: str, dtype: torch.dtype, only: list[str]) -> dict[str, An
             continue
         function = case.paramd if contender == "ops" else case.eager
         torch.manual_seed(0)
-        trial = Trial(torch.compile(function) if contender == "compile" else function, case.inputs())
+        trial = Trial(
+            torch.compile(function) if contender == "compile" else function, case.inputs()
+        )
         with memory.own_peak() as peak:
             found = fingerprint(trial())
         seconds: list[float] = []
@@ -47,7 +51,11 @@ def measure(contender: str, dtype: torch.dtype, only: list[str]) -> dict[str, An
             start = time.perf_counter()
             trial()
             seconds.append(time.perf_counter() - start)
-        results[name] = {"seconds": seconds, "extra_bytes": peak(), "found": [x.tolist() for x in found]}
+        results[name] = {
+            "seconds": seconds,
+            "extra_bytes": peak(),
+            "found": [x.tolist() for x in found],
+        }
         del trial
     return results
 
@@ -61,7 +69,9 @@ def run_dtype(dtype: str, options: Options) -> dict[str, Any] | None:
         for name, result in run_for_json(command, options.cores).items():
             found = [torch.tensor(each) for each in result["found"]]
             if not agree(found, expected.setdefault(name, found), getattr(torch, dtype)):
-                raise BenchError(f"{name} in {dtype}: {contender} disagrees with the first contender")
+                raise BenchError(
+                    f"{name} in {dtype}: {contender} disagrees with the first contender"
+                )
             milliseconds[name][contender] += [1000 * each for each in result["seconds"]]
             if name == HEAD:
                 extra_bytes[contender] = result["extra_bytes"]
@@ -71,19 +81,27 @@ def run_dtype(dtype: str, options: Options) -> dict[str, Any] | None:
     rows = [["ms", *CONTENDERS]]
     ratios = []
     for name, samples in milliseconds.items():
-        rows.append([name, *(spread(samples[each], 1) if each in samples else "" for each in CONTENDERS)])
+        rows.append(
+            [name, *(spread(samples[each], 1) if each in samples else "" for each in CONTENDERS)]
+        )
         ratios += [
             Ratio(f"{name}: speed / {peer}", median(samples[peer]) / median(samples["ops"]), target)
             for peer, target in targets(name).items()
             if samples.keys() >= {"ops", peer}
         ]
-    rows.append([f"{HEAD}, extra MiB", *(str(extra_bytes.get(each, 0) >> 20 or "") for each in CONTENDERS)])
+    rows.append(
+        [f"{HEAD}, extra MiB", *(str(extra_bytes.get(each, 0) >> 20 or "") for each in CONTENDERS)]
+    )
     if extra_bytes.keys() >= {"ops", "eager"}:
         share = extra_bytes["ops"] / extra_bytes["eager"]
         ratios.append(Ratio(f"{HEAD}: extra memory / eager", share, at_most=0.2))
-    title = f"Kernels at {QWEN2_05B.name}'s sizes, forward plus backward, {dtype}, {options.cores} threads"
+    title = f"Kernels at {QWEN2_05B.name}'s sizes, forward plus backward, {dtype}"
     print_section(title, rows, ratios)
-    return {"milliseconds": milliseconds, "extra_bytes": extra_bytes, "ratios": [asdict(each) for each in ratios]}
+    return {
+        "milliseconds": milliseconds,
+        "extra_bytes": extra_bytes,
+        "ratios": [asdict(each) for each in ratios],
+    }
 
 
 def run(options: Options) -> dict[str, Any] | None:
@@ -96,4 +114,6 @@ if __name__ == "__main__":
     parser.add_argument("dtype", choices=DTYPES)
     parser.add_argument("cases", nargs="*")
     arguments = parser.parse_args()
-    print(json.dumps(measure(arguments.contender, getattr(torch, arguments.dtype), arguments.cases)))
+    print(
+        json.dumps(measure(arguments.contender, getattr(torch, arguments.dtype), arguments.cases))
+    )

@@ -31,8 +31,9 @@ absl::Status Connection::Attach(const JobOptions& options, const v1::JobSpec* wa
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   addresses.at(0) = options.address;  // Known to work, whatever lies between.
   const Pace pace = Pace::For(spec, options.device->id(), addresses.size(), options.world_size);
-  ASSIGN_OR_RETURN(router_, Router::Connect(spec, addresses, session_.view()->stamp(),
-                                            options.transport, options.device, pace, session_.waiter()));
+  ASSIGN_OR_RETURN(router_,
+                   Router::Connect(spec, addresses, session_.view()->stamp(), options.transport,
+                                   options.device, pace, session_.waiter()));
   fetcher_ = std::make_unique<Fetcher>(spec, session_, *router_, options);
   slot_ = std::make_unique<Slot>(session_, *router_, options);
   AnnounceRoutes();

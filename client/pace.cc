@@ -18,7 +18,8 @@ Pace Pace::For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std
     model_bytes += ElementCount(tensor) * SizeOf(tensor.dtype());
   }
   const std::size_t batch = std::clamp(model_bytes / 8, 16 * kMiB, 256 * kMiB);
-  // The trainer queues kernels several layers ahead of the one that runs, and must not be held back.
+  // The trainer queues kernels several layers ahead of the one that runs, and must not be held
+  // back.
   const std::size_t ahead = std::max(4 * batch, 512 * kMiB);
   // A batch's last tensor overshoots. Many trainers get less each, since each has a ring.
   return {batch, ahead, ahead, (batch + batch / 4) / std::max(shards, trainers)};

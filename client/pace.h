@@ -10,7 +10,8 @@ namespace paramd::client {
 
 // How much a trainer moves at once, and how far it runs ahead.
 struct Pace {
-  static Pace For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std::size_t trainers);
+  static Pace For(const v1::JobSpec& spec, DeviceId device, std::size_t shards,
+                  std::size_t trainers);
 
   // Small tensors travel together until they come to this much.
   std::size_t batch_bytes;

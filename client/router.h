@@ -21,9 +21,12 @@ namespace paramd::client {
 // valid tensors, and memory of the right size. Thread-safe.
 class Router {
  public:
-  static absl::StatusOr<std::unique_ptr<Router>> Connect(
-      const v1::JobSpec& spec, const std::vector<std::string>& addresses, const v1::Stamp& stamp,
-      const std::string& transport, std::shared_ptr<Device> device, const Pace& pace, const Waiter& waiter);
+  static absl::StatusOr<std::unique_ptr<Router>> Connect(const v1::JobSpec& spec,
+                                                         const std::vector<std::string>& addresses,
+                                                         const v1::Stamp& stamp,
+                                                         const std::string& transport,
+                                                         std::shared_ptr<Device> device,
+                                                         const Pace& pace, const Waiter& waiter);
 
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);

@@ -30,8 +30,10 @@ PARAMD_ANYWHERE Rows<Void> RowOf(Rows<Void> rows, std::size_t row, std::size_t c
 
 // The rows of one token's heads, from the `first` on.
 template <typename Void>
-PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, std::size_t token, std::size_t first = 0) {
-  const std::size_t offset = batch * heads.batch_stride + token * heads.token_stride + first * heads.head_stride;
+PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, std::size_t token,
+                                   std::size_t first = 0) {
+  const std::size_t offset =
+      batch * heads.batch_stride + token * heads.token_stride + first * heads.head_stride;
   return {Advance(heads.data, heads.type, offset), heads.type, heads.head_stride};
 }
 
@@ -44,7 +46,8 @@ struct ParameterSums {
 inline ParameterSums SumsIn(const NormBackward& pass, std::size_t parts) {
   const bool has_weight = pass.dweight.data != nullptr;
   float* const after_weight = pass.workspace + (has_weight ? parts * pass.norm.width : 0);
-  return {has_weight ? pass.workspace : nullptr, pass.dbias.data != nullptr ? after_weight : nullptr};
+  return {has_weight ? pass.workspace : nullptr,
+          pass.dbias.data != nullptr ? after_weight : nullptr};
 }
 
 // Both activations are a * sigmoid(a * (linear + cubic * a^2)).

@@ -43,7 +43,8 @@ class Port {
 using OpenedPort = absl::StatusOr<std::shared_ptr<Port>>;
 OpenedPort OpenGrpcPort(std::shared_ptr<Device> device);
 OpenedPort OpenShmPort(Device& device, const Arena& weights, v1::FrameHeader::Result& result);
-OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes, v1::FrameHeader::Result& result);
+OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes,
+                           v1::FrameHeader::Result& result);
 OpenedPort OpenNcclPort(Gpu& gpu, v1::FrameHeader::Result& result);
 
 }  // namespace paramd::transport

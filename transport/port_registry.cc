@@ -26,7 +26,8 @@ OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request, c
   if (kind == Kind::kShm) return OpenShmPort(*device_, job.weights(), result);
   auto* const gpu = dynamic_cast<Gpu*>(device_.get());
   if (gpu == nullptr) return FailedPrecondition("the shard has no GPU");
-  return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, request.slot_bytes(), result) : OpenNcclPort(*gpu, result);
+  return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, request.slot_bytes(), result)
+                                : OpenNcclPort(*gpu, result);
 }
 
 OpenedPort PortRegistry::Join(const std::string& token) {

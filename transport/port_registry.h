@@ -22,7 +22,8 @@ class PortRegistry {
                   v1::FrameHeader::Result& result);
 
  private:
-  OpenedPort Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job, v1::FrameHeader::Result& result) const;
+  OpenedPort Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job,
+                  v1::FrameHeader::Result& result) const;
   OpenedPort Join(const std::string& token);
 
   const std::shared_ptr<Device> device_;

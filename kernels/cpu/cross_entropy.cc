@@ -51,7 +51,8 @@ HWY_INLINE float MaxLogit(Input logits, std::size_t begin, std::size_t end) {
 std::int64_t FindLogit(Input logits, std::size_t begin, std::size_t end, float value) {
   std::int64_t first = -1;
   ForEachPlace<AnyTypes>(begin, end, [&](auto at) HWY_ATTR {
-    const auto lane = hn::FindFirstTrue(Tag(), hn::Eq(at.Padded(at.Load(logits), NAN), Splat(value)));
+    const auto lane =
+        hn::FindFirstTrue(Tag(), hn::Eq(at.Padded(at.Load(logits), NAN), Splat(value)));
     if (first < 0 && lane >= 0) first = static_cast<std::int64_t>(at.column) + lane;
   });
   return first;
@@ -78,7 +79,7 @@ HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t
     Vector block_logits = Splat(0);
     Vector block_weights = Splat(0);
     ForEachPlace<Types>(begin, end, [&](auto at) HWY_ATTR {
-      hwy::Prefetch(static_cast<const char*>(Row<Types>(logits, 0, at.column + kBlockClasses).data));
+      at.Prefetch(Row<Types>(logits, 0, kBlockClasses));
       const Vector z = Capped(at.Load(logits), loss.softcap);
       block_exponentials = hn::Add(block_exponentials, at.Padded(Exp(hn::Sub(z, Splat(max)))));
       if (loss.label_smoothing == 0) return;
@@ -95,7 +96,8 @@ HWY_INLINE LogitSums SumRow(const CrossEntropy& loss, Input logits, std::int64_t
 }
 
 template <class Types>
-HWY_FLATTEN HWY_NOINLINE void Score(const CrossEntropyForward& shared, std::size_t begin, std::size_t end) {
+HWY_FLATTEN HWY_NOINLINE void Score(const CrossEntropyForward& shared, std::size_t begin,
+                                    std::size_t end) {
   const CrossEntropyForward pass = shared;
   const CrossEntropy& loss = pass.loss;
   for (std::size_t row = begin; row < end; ++row) {
@@ -122,7 +124,7 @@ void LossRows(const CrossEntropyForward& pass, std::size_t begin, std::size_t en
 
 template <class Types>
 HWY_FLATTEN HWY_NOINLINE void Differentiate(const CrossEntropyBackward& shared, std::size_t begin,
-                                  std::size_t end) {
+                                            std::size_t end) {
   const CrossEntropyBackward pass = shared;
   const CrossEntropy& loss = pass.loss;
   for (std::size_t row = begin; row < end; ++row) {
@@ -151,14 +153,15 @@ HWY_FLATTEN HWY_NOINLINE void Differentiate(const CrossEntropyBackward& shared, 
     // The label's comes first, since its logit may be overwritten.
     const Place<AnyTypes, false> at_label{static_cast<std::size_t>(label), 1};
     const Vector of_label = gradient(at_label, terms.label);
-    ForEachPlace<Types>(0, loss.classes, [&](auto at) HWY_ATTR { at.Store(gradient(at, 0), dlogits); });
+    ForEachPlace<Types>(0, loss.classes,
+                        [&](auto at) HWY_ATTR { at.Store(gradient(at, 0), dlogits); });
     at_label.Store(of_label, dlogits);
   }
 }
 
-void LossGradientRows(const CrossEntropyBackward& pass, std::size_t begin,
-                                  std::size_t end) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, begin, end); }, pass.loss.logits, pass.dlogits);
+void LossGradientRows(const CrossEntropyBackward& pass, std::size_t begin, std::size_t end) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, begin, end); },
+            pass.loss.logits, pass.dlogits);
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ HWY_INLINE auto ToBF16(D /*d*/, hn::Vec<D> value) {
   const auto bits = hn::BitCast(du, value);
   const auto quiet_nan = hn::Or(bits, hn::Set(du, 0x400000));
   const auto is_nan = hn::RebindMask(du, hn::IsNaN(value));
-  return hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(hn::IfThenElse(is_nan, quiet_nan, RoundedAtBF16(du, bits))));
+  return hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(hn::IfThenElse(
+                                                  is_nan, quiet_nan, RoundedAtBF16(du, bits))));
 }
 
 inline constexpr std::int32_t kF16Rebias = (127 - 15) << 23;

@@ -58,12 +58,13 @@ HWY_FLATTEN HWY_NOINLINE void Gate(const GluForward& shared, std::size_t first, 
 }
 
 void GluElements(const GluForward& pass, std::size_t first, std::size_t last) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Gate<Types>(pass, first, last); }, pass.glu.gate, pass.glu.up, pass.y);
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Gate<Types>(pass, first, last); }, pass.glu.gate,
+            pass.glu.up, pass.y);
 }
 
 template <class Types>
 HWY_FLATTEN HWY_NOINLINE void Differentiate(const GluBackward& shared, std::size_t first,
-                                     std::size_t last) {
+                                            std::size_t last) {
   const GluBackward pass = shared;
   const SigmoidArgument argument = ArgumentOf(pass.glu.activation);
   ForEachRowPart(pass.glu.width, first, last, [&](auto row, auto begin, auto end) HWY_ATTR {
@@ -81,9 +82,9 @@ HWY_FLATTEN HWY_NOINLINE void Differentiate(const GluBackward& shared, std::size
   });
 }
 
-void GluGradientElements(const GluBackward& pass, std::size_t first,
-                                     std::size_t last) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, first, last); }, pass.glu.gate, pass.glu.up, pass.dy, pass.dgate, pass.dup);
+void GluGradientElements(const GluBackward& pass, std::size_t first, std::size_t last) {
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, first, last); },
+            pass.glu.gate, pass.glu.up, pass.dy, pass.dgate, pass.dup);
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ HWY_INLINE float Mean(std::size_t width, const Term& term) {
   double total = 0;
   for (std::size_t begin = 0; begin < width; begin += kBlock) {
     Vector sum = Splat(0);
-    ForEachPlace<Types>(begin, std::min(begin + kBlock, width), [&](auto at) HWY_ATTR { sum = hn::Add(sum, at.Padded(term(at))); });
+    ForEachPlace<Types>(begin, std::min(begin + kBlock, width),
+                        [&](auto at) HWY_ATTR { sum = hn::Add(sum, at.Padded(term(at))); });
     total += Sum(sum);
   }
   return static_cast<float>(total / static_cast<double>(width));
@@ -37,7 +38,8 @@ HWY_INLINE Vector Gain(const Norm& norm, Place at) {
 
 // Kernels work on a copy of their pass: stores cannot alias it, so its fields stay in registers.
 template <class Types>
-HWY_FLATTEN HWY_NOINLINE void Normalise(const NormForward& shared, std::size_t begin, std::size_t end) {
+HWY_FLATTEN HWY_NOINLINE void Normalise(const NormForward& shared, std::size_t begin,
+                                        std::size_t end) {
   const NormForward pass = shared;
   const Norm& norm = pass.norm;
   const bool rounds = norm.form == Norm::Form::kLlama;
@@ -54,6 +56,7 @@ HWY_FLATTEN HWY_NOINLINE void Normalise(const NormForward& shared, std::size_t b
     pass.statistics[row * kStatisticsPerRow] = mean;
     pass.statistics[row * kStatisticsPerRow + 1] = scale;
     ForEachPlace<Types>(0, norm.width, [&](auto at) HWY_ATTR {
+      at.Prefetch(Row<Types>(norm.x, row + 1));
       const Vector normal = hn::Mul(hn::Sub(at.Load(x), Splat(mean)), Splat(scale));
       const Vector scaled = hn::Mul(rounds ? Rounded(normal, x.type) : normal, Gain(norm, at));
       at.Store(pass.bias.data == nullptr ? scaled : hn::Add(scaled, at.Load(pass.bias)), y);
@@ -62,13 +65,14 @@ HWY_FLATTEN HWY_NOINLINE void Normalise(const NormForward& shared, std::size_t b
 }
 
 void NormRows(const NormForward& pass, std::size_t begin, std::size_t end) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Normalise<Types>(pass, begin, end); }, pass.norm.x, pass.norm.weight, pass.bias, pass.y);
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Normalise<Types>(pass, begin, end); }, pass.norm.x,
+            pass.norm.weight, pass.bias, pass.y);
 }
 
 // Adds the rows' part of each parameter's gradient to its sums, unless those are null.
 template <class Types>
-HWY_FLATTEN HWY_NOINLINE void Differentiate(const NormBackward& shared, std::size_t begin, std::size_t end,
-                                  float* weight_sums, float* bias_sums) {
+HWY_FLATTEN HWY_NOINLINE void Differentiate(const NormBackward& shared, std::size_t begin,
+                                            std::size_t end, float* weight_sums, float* bias_sums) {
   const NormBackward pass = shared;
   const Norm& norm = pass.norm;
   const Output dweight{weight_sums, FloatType::kF32};
@@ -82,22 +86,28 @@ HWY_FLATTEN HWY_NOINLINE void Differentiate(const NormBackward& shared, std::siz
     const auto normal = [&](auto at) HWY_ATTR { return hn::Mul(hn::Sub(at.Load(x), mean), scale); };
     const auto dnormal = [&](auto at) HWY_ATTR { return hn::Mul(at.Load(dy), Gain(norm, at)); };
     const float shift = norm.form == Norm::Form::kLayer ? Mean<Types>(norm.width, dnormal) : 0;
-    const float along = Mean<Types>(norm.width, [&](auto at) HWY_ATTR { return hn::Mul(dnormal(at), normal(at)); });
+    const float along =
+        Mean<Types>(norm.width, [&](auto at) HWY_ATTR { return hn::Mul(dnormal(at), normal(at)); });
     ForEachPlace<Types>(0, norm.width, [&](auto at) HWY_ATTR {
+      at.Prefetch(Row<Types>(norm.x, row + 1));
+      at.Prefetch(Row<Types>(pass.dy, row + 1));
       const Vector direction = normal(at);
       const Vector upstream = at.Load(dy);
       const Vector centred = hn::Sub(dnormal(at), Splat(shift));
       at.Store(hn::Mul(hn::NegMulAdd(direction, Splat(along), centred), scale), dx);
       const auto sums = at.InFloats();
-      if (weight_sums != nullptr) sums.Store(hn::MulAdd(upstream, direction, sums.Load(dweight)), dweight);
+      if (weight_sums != nullptr)
+        sums.Store(hn::MulAdd(upstream, direction, sums.Load(dweight)), dweight);
       if (bias_sums != nullptr) sums.Store(hn::Add(upstream, sums.Load(dbias)), dbias);
     });
   }
 }
 
 void NormGradientRows(const NormBackward& pass, std::size_t begin, std::size_t end,
-                                  float* weight_sums, float* bias_sums) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Differentiate<Types>(pass, begin, end, weight_sums, bias_sums); }, pass.norm.x, pass.norm.weight, pass.dy, pass.dx);
+                      float* weight_sums, float* bias_sums) {
+  WithTypes([&]<class Types>(Types)
+                HWY_ATTR { Differentiate<Types>(pass, begin, end, weight_sums, bias_sums); },
+            pass.norm.x, pass.norm.weight, pass.dy, pass.dx);
 }
 
 void AddBands(const float* of_bands, std::size_t bands, std::size_t width, Output total) {
@@ -143,7 +153,8 @@ void Run(const NormBackward& pass, Threads& threads) {
     const auto cleared = [&](float* all) {
       return all == nullptr ? nullptr : std::fill_n(all + band * width, width, 0.0F) - width;
     };
-    HWY_DYNAMIC_DISPATCH(NormGradientRows)(pass, begin, end, cleared(sums.weight), cleared(sums.bias));
+    HWY_DYNAMIC_DISPATCH(NormGradientRows)(pass, begin, end, cleared(sums.weight),
+                                           cleared(sums.bias));
   });
   const auto add_bands = HWY_DYNAMIC_DISPATCH(AddBands);
   if (pass.dweight.data != nullptr) add_bands(sums.weight, bands.count(), width, pass.dweight);

@@ -30,8 +30,12 @@ HWY_INLINE void RotateHeads(const Rope& rope, const Rope::Operand& operand, std:
     ForEachPlace<Types>(0, half, [&](auto at) HWY_ATTR {
       const Vector low = at.Load(Row<Types>(from, head));
       const Vector high = at.Load(Row<Types>(from, head, half));
-      at.Store(hn::NegMulAdd(high, hn::Mul(sign, at.Load(sin_into_low)), hn::Mul(low, at.Load(cos))), Row<Types>(to, head));
-      at.Store(hn::MulAdd(low, hn::Mul(sign, at.Load(sin_into_high)), hn::Mul(high, at.Load(Row<Types>(cos, 0, half)))), Row<Types>(to, head, half));
+      at.Store(
+          hn::NegMulAdd(high, hn::Mul(sign, at.Load(sin_into_low)), hn::Mul(low, at.Load(cos))),
+          Row<Types>(to, head));
+      at.Store(hn::MulAdd(low, hn::Mul(sign, at.Load(sin_into_high)),
+                          hn::Mul(high, at.Load(Row<Types>(cos, 0, half)))),
+               Row<Types>(to, head, half));
     });
     ForEachPlace<Types>(rope.rotated_width, rope.width, [&](auto at) HWY_ATTR {
       at.Store(at.Load(Row<Types>(from, head)), Row<Types>(to, head));
@@ -50,7 +54,8 @@ HWY_FLATTEN HWY_NOINLINE void Rotate(const Rope& shared, std::size_t begin, std:
 }
 
 void RopeTokens(const Rope& rope, std::size_t begin, std::size_t end) {
-  WithTypes([&]<class Types>(Types) HWY_ATTR { Rotate<Types>(rope, begin, end); }, rope.cos, rope.sin, rope.q.from, rope.q.to, rope.k.from, rope.k.to);
+  WithTypes([&]<class Types>(Types) HWY_ATTR { Rotate<Types>(rope, begin, end); }, rope.cos,
+            rope.sin, rope.q.from, rope.q.to, rope.k.from, rope.k.to);
 }
 
 }  // namespace

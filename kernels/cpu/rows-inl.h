@@ -98,6 +98,11 @@ struct Place {
     StorePart(value, Advance(row.data, row.type, column), row.type, count);
   }
 
+  // Memory would rest during a second pass over cached data. `row` need not exist.
+  HWY_INLINE void Prefetch(Input row) const {
+    hwy::Prefetch(static_cast<const char*>(Advance(row.data, Types::Of(row.type), column)));
+  }
+
   // The same place, in an array that is fp32 whatever the others are.
   HWY_INLINE Place<AllOf<FloatType::kF32>, kWhole> InFloats() const { return {column, count}; }
 

@@ -10,8 +10,8 @@
 
 namespace paramd::kernels::cpu {
 
-// Idle threads sleep, since trainers share the cores. Several callers may Share at once, and each is
-// helped by the workers that are free before its own call ends.
+// Idle threads sleep, since trainers share the cores. Several callers may Share at once, and each
+// is helped by the workers that are free before its own call ends.
 class ThreadPool final : public Threads {
  public:
   // `threads` counts the caller, so 1 (or less) starts no thread.

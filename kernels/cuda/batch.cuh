@@ -43,8 +43,7 @@ cudaError_t LaunchBatches(Kernel kernel, const std::vector<Segment>& segments, Q
       batch.first_tile[++batch.size] = tiles;
     }
     const auto blocks = std::min<std::size_t>(tiles, MaxBlocks(queue.multiprocessors));
-    const cudaError_t error =
-        Launch(kernel, blocks, queue, batch, arguments...);
+    const cudaError_t error = Launch(kernel, blocks, queue, batch, arguments...);
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;

@@ -46,7 +46,8 @@ __device__ float ClassWeight(const CrossEntropy& loss, std::size_t index) {
 // One thread's part of a row.
 struct RunningSums {
   template <int kWidth>
-  __device__ void Add(const CrossEntropyForward& pass, Floats<kWidth> z, unsigned column, int count) {
+  __device__ void Add(const CrossEntropyForward& pass, Floats<kWidth> z, unsigned column,
+                      int count) {
     const CrossEntropy& loss = pass.loss;
     if (loss.softcap != 0) {
       for (float& value : z.lanes) value = Capped(value, loss.softcap);
@@ -93,21 +94,24 @@ __global__ void __launch_bounds__(kBlockThreads, CE_RES)
     for (unsigned first = 0; first < classes; first += kTileClasses<Access>) {
       ForEachPackInTile<Access>(logits, first, classes, [&](auto z, unsigned column, int count) {
         const unsigned ahead = column + kTileClasses<Access>;
-        if (CE_PREFETCH && ahead < classes) Prefetch(Advance(logits.data, Access::TypeOf(logits), ahead));
+        if (CE_PREFETCH && ahead < classes)
+          Prefetch(Advance(logits.data, Access::TypeOf(logits), ahead));
         own.Add(pass, z, column, count);
       });
     }
 
     LogitSums sums;
-    sums.max = ReduceInTeam(own.sums.max, kBlockThreads, [](float a, float b) { return fmaxf(a, b); });
+    sums.max =
+        ReduceInTeam(own.sums.max, kBlockThreads, [](float a, float b) { return fmaxf(a, b); });
     sums.exponentials = SumInTeam(own.sums.exponentials * expf(own.sums.max - sums.max));
     if (loss.label_smoothing != 0) {
       sums.weighted_logits = SumInTeam(own.sums.weighted_logits);
       sums.weights = SumInTeam(own.sums.weights);
     }
     if (pass.predictions != nullptr) {
-      const unsigned best = ReduceInTeam(own.sums.max == sums.max ? own.best : UINT_MAX, kBlockThreads,
-                                         [](unsigned a, unsigned b) { return a < b ? a : b; });
+      const unsigned best =
+          ReduceInTeam(own.sums.max == sums.max ? own.best : UINT_MAX, kBlockThreads,
+                       [](unsigned a, unsigned b) { return a < b ? a : b; });
       if (leads) __stwb(pass.predictions + row, std::int64_t{best});
     }
     if (!leads) continue;
@@ -147,8 +151,8 @@ __global__ void __launch_bounds__(kBlockThreads, CE_RES)
     }
     const float max = __ldca(pass.statistics + row * kStatisticsPerRow);
     const GradientTerms terms =
-        TermsOf(loss, __ldca(pass.statistics + row * kStatisticsPerRow + 1), ClassWeight(loss, label),
-                __ldca(pass.dlosses + row * pass.dlosses_stride));
+        TermsOf(loss, __ldca(pass.statistics + row * kStatisticsPerRow + 1),
+                ClassWeight(loss, label), __ldca(pass.dlosses + row * pass.dlosses_stride));
     const auto store_gradient = [&](auto z, unsigned column, int count) {
       if (loss.softcap != 0) {
         for (float& value : z.lanes) value = Capped(value, loss.softcap);

@@ -61,7 +61,9 @@ __device__ typename Access::Pack Gain(const Norm& norm, unsigned column, int cou
 }
 
 template <typename Access, bool kCentred, int kPacks>
-__global__ void __launch_bounds__(kBlockThreads, kPacks > 2 ? 4 : kCentred ? FW_RES - 1 : FW_RES)
+__global__ void __launch_bounds__(kBlockThreads, kPacks > 2 ? 4
+                                                 : kCentred ? FW_RES - 1
+                                                            : FW_RES)
     NormKernel(const __grid_constant__ NormForward pass, unsigned team_size) {
   const Norm& norm = pass.norm;
   const auto width = static_cast<float>(norm.width);
@@ -176,7 +178,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
   for (std::size_t first = blockIdx.x * teams; first < norm.rows; first += gridDim.x * teams) {
     const std::size_t row = first + threadIdx.x / team_size;
     RowShare<Access, kPacks> share(norm, row, team_size);
-    const float* const statistics = pass.statistics + (row < norm.rows ? row : first) * kStatisticsPerRow;
+    const float* const statistics =
+        pass.statistics + (row < norm.rows ? row : first) * kStatisticsPerRow;
     const float mean = kCentred ? __ldca(statistics) : 0;
     const float scale = __ldca(statistics + 1);
     uint4 raw_x[kPacks];
@@ -186,8 +189,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
       raw_dy[pack] = Access::Fetch(RowOf(pass.dy, row), column, count);
       // The next row travels while this one is summed, and its threads wait for each other.
       if (const std::size_t next = row + gridDim.x * teams; BW_PREFETCH && next < norm.rows) {
-        Prefetch(RowOf(Input{norm.x.data, Access::TypeOf(norm.x), norm.x.stride}, next, column).data);
-        Prefetch(RowOf(Input{pass.dy.data, Access::TypeOf(pass.dy), pass.dy.stride}, next, column).data);
+        Prefetch(
+            RowOf(Input{norm.x.data, Access::TypeOf(norm.x), norm.x.stride}, next, column).data);
+        Prefetch(
+            RowOf(Input{pass.dy.data, Access::TypeOf(pass.dy), pass.dy.stride}, next, column).data);
       }
     };
 
@@ -295,11 +300,13 @@ cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arr
   if (norm.width > kMaxWidth) return cudaErrorInvalidValue;
   return WithAccess(norm.width, arrays, [&](auto access) {
     const auto with_packs = [&](auto centred) {
-      const bool fits_two = norm.width <= 2 * kBlockThreads * decltype(access)::kWidth && (forward ? FW_TWO : BW_TWO);
+      const bool fits_two =
+          norm.width <= 2 * kBlockThreads * decltype(access)::kWidth && (forward ? FW_TWO : BW_TWO);
       return fits_two ? launch(access, centred, std::integral_constant<int, 2>())
                       : launch(access, centred, std::integral_constant<int, 4>());
     };
-    return norm.form == Norm::Form::kLayer ? with_packs(std::true_type()) : with_packs(std::false_type());
+    return norm.form == Norm::Form::kLayer ? with_packs(std::true_type())
+                                           : with_packs(std::false_type());
   });
 }
 
@@ -322,7 +329,8 @@ cudaError_t Run(const NormForward& pass, Queue queue) {
 
 cudaError_t Run(const NormBackward& pass, Queue queue) {
   const auto launch = [&](auto access, auto centred, auto packs) {
-    return LaunchGradient<decltype(access), decltype(centred)::value, decltype(packs)::value>(pass, queue);
+    return LaunchGradient<decltype(access), decltype(centred)::value, decltype(packs)::value>(
+        pass, queue);
   };
   return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.dy, pass.dx}, false, launch);
 }

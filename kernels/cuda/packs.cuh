@@ -102,7 +102,8 @@ struct General {
     const void* const first = Advance(row.data, row.type, column);
     const bool is_vector = count == kWidth && IsAligned(first, row.type);
     if (row.type == FloatType::kF32) {
-      return is_vector ? __ldca(static_cast<const uint4*>(first)) : FetchEach<unsigned>(first, count);
+      return is_vector ? __ldca(static_cast<const uint4*>(first))
+                       : FetchEach<unsigned>(first, count);
     }
     if (is_vector) {
       const uint2 pairs = __ldca(static_cast<const uint2*>(first));
@@ -120,7 +121,8 @@ struct General {
     }
     const unsigned low = raw.x | raw.z << 16;
     const unsigned high = raw.y | raw.w << 16;
-    return {{WidenLow(low, type), WidenHigh(low, type), WidenLow(high, type), WidenHigh(high, type)}};
+    return {
+        {WidenLow(low, type), WidenHigh(low, type), WidenLow(high, type), WidenHigh(high, type)}};
   }
 
   __device__ static void Store(Pack pack, Output row, std::size_t column, int count) {

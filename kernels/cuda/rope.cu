@@ -18,8 +18,8 @@ struct Tasks {
 };
 
 template <typename Access>
-__device__ void Rotate(const Rope& rope, Input cos, Input sin, Input from, Output to, unsigned heads,
-                       unsigned low) {
+__device__ void Rotate(const Rope& rope, Input cos, Input sin, Input from, Output to,
+                       unsigned heads, unsigned low) {
   const auto half = static_cast<unsigned>(rope.rotated_width / 2);
   const unsigned high = low + half;
   const int count = Access::Count(half - low);
@@ -32,8 +32,9 @@ __device__ void Rotate(const Rope& rope, Input cos, Input sin, Input from, Outpu
     raw_high[head] = Access::Fetch(from, head * from.stride + high, count);
   }
   // Backward applies the transpose.
-  const uint4 tables[] = {Access::Fetch(cos, low, count), Access::Fetch(sin, rope.backward ? high : low, count),
-                          Access::Fetch(cos, high, count), Access::Fetch(sin, rope.backward ? low : high, count)};
+  const uint4 tables[] = {
+      Access::Fetch(cos, low, count), Access::Fetch(sin, rope.backward ? high : low, count),
+      Access::Fetch(cos, high, count), Access::Fetch(sin, rope.backward ? low : high, count)};
   const auto mix = [&](const uint4* own, const uint4* partner, const uint4* table, float sign,
                        unsigned column) {
     const auto cosines = Access::Unpack(table[0], cos.type);
@@ -58,7 +59,8 @@ template <typename Access>
 __global__ void __launch_bounds__(kBlockThreads, ROPE_RES)
     RopeKernel(const __grid_constant__ Rope rope, Tasks tasks) {
   for (std::size_t task = std::size_t{blockIdx.x} * kBlockThreads + threadIdx.x;
-       task < rope.batch * rope.tokens * tasks.per_token; task += std::size_t{gridDim.x} * kBlockThreads) {
+       task < rope.batch * rope.tokens * tasks.per_token;
+       task += std::size_t{gridDim.x} * kBlockThreads) {
     const std::size_t position = task / tasks.per_token;
     const std::size_t batch = position / rope.tokens;
     const std::size_t token = position - batch * rope.tokens;
@@ -72,14 +74,15 @@ __global__ void __launch_bounds__(kBlockThreads, ROPE_RES)
     const Input from = HeadsOf(operand.from, batch, token, first_head);
     const Output to = HeadsOf(operand.to, batch, token, first_head);
     if (in_group < tasks.rotated) {
-      Rotate<Access>(rope, HeadsOf(rope.cos, batch, token), HeadsOf(rope.sin, batch, token), from, to,
-                     heads, in_group * Access::kWidth);
+      Rotate<Access>(rope, HeadsOf(rope.cos, batch, token), HeadsOf(rope.sin, batch, token), from,
+                     to, heads, in_group * Access::kWidth);
       continue;
     }
     const std::size_t column = rope.rotated_width + (in_group - tasks.rotated) * Access::kWidth;
     const int count = Access::Count(rope.width - column);
     for (unsigned head = 0; head < heads && head < kTaskHeads; ++head) {
-      Access::Store(LoadPack<Access>(RowOf(from, head), column, count), RowOf(to, head), column, count);
+      Access::Store(LoadPack<Access>(RowOf(from, head), column, count), RowOf(to, head), column,
+                    count);
     }
   }
 }
@@ -99,8 +102,9 @@ cudaError_t Run(const Rope& pass, Queue queue) {
     tasks.per_group = tasks.rotated + parts(pass.width - 2 * half, Access::kWidth);
     tasks.q_groups = parts(pass.q.heads, kTaskHeads);
     tasks.per_token = (tasks.q_groups + parts(pass.k.heads, kTaskHeads)) * tasks.per_group;
-    return Launch(RopeKernel<Access>, DivideUp(pass.batch * pass.tokens * tasks.per_token, kBlockThreads),
-                  queue, pass, tasks);
+    return Launch(RopeKernel<Access>,
+                  DivideUp(pass.batch * pass.tokens * tasks.per_token, kBlockThreads), queue, pass,
+                  tasks);
   };
   return WithAccess(half | pass.width,
                     {pass.cos, pass.sin, pass.q.from, pass.q.to, pass.k.from, pass.k.to}, launch);

@@ -81,7 +81,8 @@ struct Softmax {
       z.push_back(loss.softcap == 0 ? logit : loss.softcap * std::tanh(logit / loss.softcap));
     }
     const double max = *std::ranges::max_element(z);
-    log_sum_exp = max + std::log(Sum(z.size(), [&](std::size_t c) { return std::exp(z[c] - max); }));
+    log_sum_exp =
+        max + std::log(Sum(z.size(), [&](std::size_t c) { return std::exp(z[c] - max); }));
   }
 
   double Weight(std::size_t c) const {
@@ -180,7 +181,8 @@ void Run(const Rope& pass) {
       for (std::size_t head = 0; head < operand.heads; ++head) {
         for (std::size_t token = 0; token < pass.tokens; ++token) {
           RotateHead(pass, Token(pass.cos, batch, 0, token), Token(pass.sin, batch, 0, token),
-                     Token(operand.from, batch, head, token), Token(operand.to, batch, head, token));
+                     Token(operand.from, batch, head, token),
+                     Token(operand.to, batch, head, token));
         }
       }
     }

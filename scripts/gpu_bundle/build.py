@@ -58,7 +58,15 @@ def build(python: Path) -> None:
     run("cmake", "-B", "build", f"-DPARAMD_BUNDLE_PYTHON_INCLUDE={include_of(python)}")
     if "cuda_kernels_test" not in run("cmake", "--build", "build", "--target", "help"):
         sys.exit("gpu-bundle: the build has no CUDA; put nvcc on PATH and run `make clean`")
-    command = ["cmake", "--build", "build", "--target", "bundle_native", "bundle_kernels", *PROGRAMS]
+    command = [
+        "cmake",
+        "--build",
+        "build",
+        "--target",
+        "bundle_native",
+        "bundle_kernels",
+        *PROGRAMS,
+    ]
     subprocess.run(command, cwd=ROOT, check=True)
 
 

@@ -85,7 +85,14 @@ def environment_for(tree: Path) -> dict[str, str]:
 def tests(device: str) -> list[Part]:
     parts = []
     for name in ["gpu"] if device == "cpu" else ["gpu", "ops", "losses", "fuse"]:
-        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/python/test_{name}.py"]
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            f"tests/python/test_{name}.py",
+        ]
         parts.append(Part(f"test_{name}.py", pytest, {"PARAMD_TEST_DEVICE": device}))
     # Starting CUDA and NCCL in each test's processes takes most of the time, so suites are split.
     pieces = 1 if device == "cpu" else 3

@@ -118,7 +118,14 @@ def test_loss_and_gradients_match_and_only_that_model_changes(family):
 
 
 def test_gemma3_with_a_vision_tower():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 4,
+    }
     config = hf.Gemma3Config(text_config=SIZES, vision_config=vision, mm_tokens_per_image=4)
     plain = with_random_norms(hf.Gemma3ForConditionalGeneration(config))
     fused = copy.deepcopy(plain)
@@ -176,7 +183,9 @@ def test_a_custom_loss_can_read_the_logits(family, loss_of):
 def test_logits_are_there_when_asked_for_or_the_error_names_the_switch():
     plain = tiny()
     expected = plain(**inputs()).logits
-    read, unread, always = (fused_copy(plain, logits=each)(**inputs()) for each in (False, False, True))
+    read, unread, always = (
+        fused_copy(plain, logits=each)(**inputs()) for each in (False, False, True)
+    )
     assert unread.logits.shape == expected.shape
     torch.testing.assert_close(read.logits.detach(), expected)
     for output in (read, unread, always):
@@ -217,8 +226,14 @@ def test_trainer_trains_and_computes_metrics():
     def history(model):
         with tempfile.TemporaryDirectory() as folder:
             arguments = hf.TrainingArguments(
-                folder, max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=2,
-                learning_rate=0.1, optim="sgd", save_strategy="no", use_cpu=DEVICE.type == "cpu",
+                folder,
+                max_steps=2,
+                per_device_train_batch_size=2,
+                gradient_accumulation_steps=2,
+                learning_rate=0.1,
+                optim="sgd",
+                save_strategy="no",
+                use_cpu=DEVICE.type == "cpu",
             )
             metric = lambda found: {"mean": found.predictions.mean()}  # noqa: E731
             trainer = hf.Trainer(model, arguments, train_dataset=rows, compute_metrics=metric)
@@ -317,7 +332,11 @@ def test_what_it_cannot_do_exactly_is_left_alone_by_name():
     fusion = paramd.fuse(fused)
     assert_same(fused, plain)
     assert set(fusion.left_alone) == {
-        "", "model.norm", "model.layers.0.input_layernorm", "model.layers.0.mlp", "model.layers.1.mlp",
+        "",
+        "model.norm",
+        "model.layers.0.input_layernorm",
+        "model.layers.0.mlp",
+        "model.layers.1.mlp",
     }
     assert "model.layers.0.mlp and 1 more: left alone, since its activation, GELUA" in str(fusion)
     assert "model.layers.0.self_attn and 1 more: fused with rope" in str(fusion)
@@ -376,12 +395,16 @@ def test_with_weights_on_the_shards(attach, kind, fuse_first):
     for each, its_optimizer in ((model, optimizer), (local, adamw(local, eps=1e-2))):
         torch.manual_seed(3)
         with torch.autocast(DEVICE.type, BF16, enabled=kind == "autocast", cache_enabled=False):
-            losses.append(train(each, its_optimizer, map(inputs, range(1 if kind == "autocast" else 3))))
+            losses.append(
+                train(each, its_optimizer, map(inputs, range(1 if kind == "autocast" else 3)))
+            )
     torch.testing.assert_close(*losses)
     expected = {name: each.cpu() for name, each in local.state_dict().items()}
     torch.testing.assert_close(dict(job.state_dict()), expected, rtol=1e-4, atol=1e-5)
     assert "LinearLoss" in fused_ops(model(**inputs()).loss)
-    torch.testing.assert_close(model.eval()(**inputs()).logits, local.eval()(**inputs()).logits, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        model.eval()(**inputs()).logits, local.eval()(**inputs()).logits, rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -395,7 +418,9 @@ def test_a_loss_can_read_the_heads_weight_from_the_shards(attach, tied):
     def losses():
         hidden = model.model(tokens).last_hidden_state
         return [
-            paramd.ops.linear_cross_entropy(hidden, model.lm_head.weight, labels, model.lm_head.bias),
+            paramd.ops.linear_cross_entropy(
+                hidden, model.lm_head.weight, labels, model.lm_head.bias
+            ),
             F.cross_entropy(plain(tokens).logits.flatten(0, 1), labels.flatten()),
         ]
 
@@ -410,10 +435,15 @@ def test_a_loss_can_read_the_heads_weight_from_the_shards(attach, tied):
 
 def download(name):
     """In a process of its own, since the tests are offline."""
-    script = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    script = (
+        "import sys, huggingface_hub as hub;"
+        "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    )
     command = [sys.executable, "-c", script, name, "*.safetensors", "*.json", "merges.txt"]
     for offline in ("1", "0"):
-        result = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True)
+        result = subprocess.run(
+            command, env=os.environ | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
+        )
         if result.returncode == 0:
             return result.stdout.splitlines()[-1]
     pytest.skip(f"{name} cannot be downloaded: {result.stderr.splitlines()[-1]}")
@@ -421,11 +451,17 @@ def download(name):
 
 def test_pretrained_distilgpt2_follows_the_unfused_curve(attach):
     folder = download("distilbert/distilgpt2")
-    plain = hf.AutoModelForCausalLM.from_pretrained(folder, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    plain = hf.AutoModelForCausalLM.from_pretrained(
+        folder, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+    )
     plain = plain.to(DEVICE).train()
     text = Path(inspect.getfile(inspect)).read_text()[:20_000]
-    tokens = hf.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt", verbose=False).input_ids
-    batches = [{"input_ids": rows, "labels": rows} for rows in tokens[0, :720].view(30, 2, 12).to(DEVICE)]
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(
+        text, return_tensors="pt", verbose=False
+    ).input_ids
+    batches = [
+        {"input_ids": rows, "labels": rows} for rows in tokens[0, :720].view(30, 2, 12).to(DEVICE)
+    ]
     model = fused_copy(plain)
     optimizer = adamw(model, lr=1e-4)
     attach(model, optimizer)

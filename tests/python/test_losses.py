@@ -46,7 +46,9 @@ def labels_for(*shape, classes, ignore_index=-100):
 def formula(logits, labels, weight=None, *, softcap=None, z_loss=0, reduction="mean", **options):
     logits = logits.double() if softcap is None else softcap * (logits.double() / softcap).tanh()
     weight = logits.new_ones(logits.shape[-1]) if weight is None else weight.double()
-    losses = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), weight, reduction="none", **options)
+    losses = F.cross_entropy(
+        logits.flatten(0, -2), labels.flatten(), weight, reduction="none", **options
+    )
     counted = labels != options.get("ignore_index", -100)
     label_weights = weight[labels * counted] * counted
     losses = losses.view(labels.shape)
@@ -129,11 +131,17 @@ def test_accuracy_takes_the_first_of_equal_logits(dtype):
 
 def head(*shape, width=24, classes=101, dtype=F32):
     scale = 2 / math.sqrt(width)
-    return [random(*shape, width, dtype=dtype), random(classes, width, dtype=dtype, scale=scale), random(classes, dtype=dtype)]
+    return [
+        random(*shape, width, dtype=dtype),
+        random(classes, width, dtype=dtype, scale=scale),
+        random(classes, dtype=dtype),
+    ]
 
 
 def fused(labels, **options):
-    return lambda hidden, weight, *bias: ops.linear_cross_entropy(hidden, weight, labels, *bias, **options)
+    return lambda hidden, weight, *bias: ops.linear_cross_entropy(
+        hidden, weight, labels, *bias, **options
+    )
 
 
 def unfused(labels, *class_weight, **options):
@@ -158,7 +166,9 @@ def test_linear_cross_entropy_of_strided_inputs_with_every_label_counted():
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("chunk_tokens", [None, 4])
 @pytest.mark.parametrize("stored", ["narrow", "autocast", "mixed"])
-def test_16_bit_products_are_as_accurate_as_torchs_however_many_the_chunks(dtype, chunk_tokens, stored):
+def test_16_bit_products_are_as_accurate_as_torchs_however_many_the_chunks(
+    dtype, chunk_tokens, stored
+):
     labels = labels_for(600, classes=301)
     inputs = head(600, width=64, classes=301, dtype=dtype if stored == "narrow" else F32)
     if stored == "mixed":
@@ -171,7 +181,7 @@ def test_16_bit_products_are_as_accurate_as_torchs_however_many_the_chunks(dtype
     assert relative_error(ours[0][0], exact[0][0]) < torch.finfo(dtype).eps / 8
     for our, their, truth, source in zip(ours[1], torchs[1], exact[1], inputs, strict=True):
         assert our.dtype is source.dtype
-        # One more rounding, when the upstream gradient is applied. Summing in 16 bits gives 5 times.
+        # The upstream gradient adds one rounding. A sum in 16 bits would err 5 times as much.
         assert relative_error(our, truth) < 1.5 * relative_error(their, truth)
 
 
@@ -192,7 +202,9 @@ def test_a_loss_scale_saves_small_float16_gradients():
 def test_adapters_add_to_the_logits():
     labels = labels_for(20, classes=101)
     compare(
-        lambda h, w, a, b: ops.linear_cross_entropy(h, w, labels, adapters=[(a, b)], chunk_tokens=6),
+        lambda h, w, a, b: ops.linear_cross_entropy(
+            h, w, labels, adapters=[(a, b)], chunk_tokens=6
+        ),
         lambda h, w, a, b: formula(h @ w.T + a @ b.T, labels),
         *head(20)[:2],
         *head(20, width=3)[:2],
@@ -229,7 +241,9 @@ def test_num_items_divides_the_sum(num_items):
     labels = labels_for(9, classes=101)
     exact = lambda *x: unfused(labels, reduction="sum")(*x) / 50  # noqa: E731
     compare(fused(labels, num_items=num_items), exact, *head(9))
-    compare(lambda *x: ops.cross_entropy(F.linear(*x), labels, num_items=num_items), exact, *head(9))
+    compare(
+        lambda *x: ops.cross_entropy(F.linear(*x), labels, num_items=num_items), exact, *head(9)
+    )
 
 
 @pytest.mark.parametrize("poisoned", range(3))
@@ -301,7 +315,9 @@ def test_mistakes_are_named(change, error, message):
     hidden, weight, _ = head(2)
     given = {"hidden": hidden, "weight": weight, "labels": torch.tensor([0, 1])} | change
     with pytest.raises(error, match=message):
-        ops.linear_cross_entropy(**{k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in given.items()})
+        ops.linear_cross_entropy(
+            **{k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in given.items()}
+        )
 
 
 def test_a_label_out_of_range_on_the_cpu_is_named():

@@ -13,7 +13,17 @@ from paramd import ops
 
 EPS = 1e-5
 # Partial vectors, teams of every size, several bands, and rows wider than a block holds.
-SHAPES = [(1,), (3, 7), (2, 5, 64), (37, 129), (300, 896), (1100, 2048), (9, 8192), (700, 8200), (2, 1_000_001)]
+SHAPES = [
+    (1,),
+    (3, 7),
+    (2, 5, 64),
+    (37, 129),
+    (300, 896),
+    (1100, 2048),
+    (9, 8192),
+    (700, 8200),
+    (2, 1_000_001),
+]
 
 
 def normalised(x):
@@ -133,7 +143,9 @@ def test_16_bits_are_rounded_where_transformers_rounds_them(dtype):
 @each_dtype
 def test_gated_units(op, activation, dtype):
     for shape in [(), (0, 8), (4, 0), (100_003,), *SHAPES[:5]]:
-        compare_glu(op, activation, random(*shape, dtype=dtype, scale=4), random(*shape, dtype=dtype))
+        compare_glu(
+            op, activation, random(*shape, dtype=dtype, scale=4), random(*shape, dtype=dtype)
+        )
     for gate, up in zip(layouts(dtype), reversed(list(layouts(dtype))), strict=True):
         compare_glu(op, activation, gate, up)
     compare_glu(op, activation, random(9, 40, dtype=dtype), random(9, 40))
@@ -146,7 +158,10 @@ def test_gated_units_of_two_halves(op, activation, dtype):
         gate, up = both.chunk(2, -1)
         return activation(gate) * up
 
-    for both in [*(random(*shape, dtype=dtype) for shape in [(6,), (0, 4), (3, 70, 256)]), *layouts(dtype)]:
+    for both in [
+        *(random(*shape, dtype=dtype) for shape in [(6,), (0, 4), (3, 70, 256)]),
+        *layouts(dtype),
+    ]:
         compare(op, formula, both, roundings=2)
 
 
@@ -156,7 +171,9 @@ def test_gated_units_are_accurate_in_their_tails(op, activation):
     ones = [torch.ones_like(gate)]
     (y,), (slope, _), _ = run(op, [gate, ones[0]], ones)
     (exact,), (exact_slope,), _ = run(activation, [gate.double()], ones)
-    torch.testing.assert_close([y.double(), slope.double()], [exact, exact_slope], rtol=2e-5, atol=1e-38)
+    torch.testing.assert_close(
+        [y.double(), slope.double()], [exact, exact_slope], rtol=2e-5, atol=1e-38
+    )
 
 
 @each_dtype
@@ -175,11 +192,16 @@ def test_rope(dtype, width, table):
 
 
 def test_rope_over_many_tokens():
-    compare_rope(*(random(*shape, dtype=BF16) for shape in [(3, 14, 500, 64), (3, 2, 500, 64), (1, 500, 64), (1, 500, 64)]))
+    compare_rope(
+        *(
+            random(*shape, dtype=BF16)
+            for shape in [(3, 14, 500, 64), (3, 2, 500, 64), (1, 500, 64), (1, 500, 64)]
+        )
+    )
 
 
 def every_op(rows, dtype=F32):
-    """Each op as a function of one [rows, 64] tensor, in which the rows do not affect each other."""
+    """Each op as a function of one [rows, 64] tensor, whose rows do not affect each other."""
     weight, up = random(64, dtype=dtype), random(1, 64, dtype=dtype)
     table = random(1, 1, 64, dtype=dtype)
     labels = torch.full((rows,), 3, device=DEVICE)
@@ -234,6 +256,17 @@ def test_ops_run_in_inference_mode_and_inside_compiled_code(name):
     with torch.inference_mode():
         expected = op(x + 1)
     assert torch.equal(torch.compile(lambda x: op(x + 1), backend="eager")(x), expected)
+
+
+def test_memory_is_reused_only_once_no_view_holds_it():
+    gate, up = random(512, 1024), random(512, 1024)
+    first = ops.swiglu(gate, up)
+    address, view, expected = first.data_ptr(), first[3], first[3].clone()
+    del first
+    second = ops.swiglu(up, gate)
+    assert torch.equal(view, expected)
+    del view
+    assert ops.swiglu(up, gate).data_ptr() == address != second.data_ptr()
 
 
 def test_results_do_not_depend_on_the_threads():

@@ -5,7 +5,8 @@
 
 namespace paramd::transport {
 
-OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes, v1::FrameHeader::Result& result) {
+OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes,
+                           v1::FrameHeader::Result& result) {
   constexpr std::size_t kMaxSlotBytes = 320 * kMiB;
   const std::size_t slot_bytes =
       std::clamp(wanted_slot_bytes, kGpuRing.slot_bytes, kMaxSlotBytes) / kMiB * kMiB;

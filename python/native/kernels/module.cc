@@ -27,7 +27,9 @@ void NormForward(const Launcher& launcher, Norm::Form form, float eps, const Arr
                  const Array& weight, const Array& bias, const Array& y, const Array& statistics) {
   const Arguments as(launcher, x);
   Run(launcher, kernels::NormForward{{form, as.rows(), as.width(), as.In(x), as.VectorIn(weight)},
-                                     eps, as.VectorIn(bias), as.Out(y),
+                                     eps,
+                                     as.VectorIn(bias),
+                                     as.Out(y),
                                      as.Flat<float>(statistics, as.rows() * kStatisticsPerRow)});
 }
 
@@ -36,11 +38,15 @@ void NormBackward(const Launcher& launcher, Norm::Form form, const Array& x, con
                   const Array& dbias, const Array& workspace) {
   const Arguments as(launcher, x);
   const int wanted = (dweight.is_valid() ? 1 : 0) + (dbias.is_valid() ? 1 : 0);
-  Run(launcher, kernels::NormBackward{
-                    {form, as.rows(), as.width(), as.In(x), as.VectorIn(weight)},
-                    as.Flat<float>(statistics, as.rows() * kStatisticsPerRow),
-                    as.In(dy), as.Out(dx), as.VectorOut(dweight), as.VectorOut(dbias),
-                    as.Flat<float>(workspace, wanted * launcher.NormWorkspace(as.rows(), as.width()))});
+  Run(launcher,
+      kernels::NormBackward{
+          {form, as.rows(), as.width(), as.In(x), as.VectorIn(weight)},
+          as.Flat<float>(statistics, as.rows() * kStatisticsPerRow),
+          as.In(dy),
+          as.Out(dx),
+          as.VectorOut(dweight),
+          as.VectorOut(dbias),
+          as.Flat<float>(workspace, wanted * launcher.NormWorkspace(as.rows(), as.width()))});
 }
 
 void GluForward(const Launcher& launcher, Glu::Activation activation, const Array& gate,
@@ -54,7 +60,9 @@ void GluBackward(const Launcher& launcher, Glu::Activation activation, const Arr
                  const Array& up, const Array& dy, const Array& dgate, const Array& dup) {
   const Arguments as(launcher, gate);
   Run(launcher, kernels::GluBackward{{activation, as.rows(), as.width(), as.In(gate), as.In(up)},
-                                     as.In(dy), as.Out(dgate), as.Out(dup)});
+                                     as.In(dy),
+                                     as.Out(dgate),
+                                     as.Out(dup)});
 }
 
 void Rope(const Launcher& launcher, bool backward, const Array& cos, const Array& sin,
@@ -83,8 +91,15 @@ using LossSettings = std::tuple<std::int64_t, float, float, float>;
 kernels::CrossEntropy Loss(const Arguments& as, const LossSettings& settings, const Array& logits,
                            const Array& labels, const Array& class_weights) {
   const auto [ignore_index, label_smoothing, softcap, z_loss] = settings;
-  return {as.rows(), as.width(), as.In(logits), as.Flat<std::int64_t>(labels, as.rows()),
-          as.Flat<float>(class_weights, as.width()), ignore_index, label_smoothing, softcap, z_loss};
+  return {as.rows(),
+          as.width(),
+          as.In(logits),
+          as.Flat<std::int64_t>(labels, as.rows()),
+          as.Flat<float>(class_weights, as.width()),
+          ignore_index,
+          label_smoothing,
+          softcap,
+          z_loss};
 }
 
 void LossForward(const Launcher& launcher, const LossSettings& settings, const Array& logits,
@@ -135,7 +150,8 @@ NB_MODULE(_kernels, module) {
       .def_static("on_gpu", &Launcher::OnGpu)
       .def("norm_workspace", &Launcher::NormWorkspace)
       .def("norm_forward", NormForward, arg, arg, arg, optional, optional, arg, arg)
-      .def("norm_backward", NormBackward, arg, arg, optional, arg, arg, arg, optional, optional, arg)
+      .def("norm_backward", NormBackward, arg, arg, optional, arg, arg, arg, optional, optional,
+           arg)
       .def("glu_forward", GluForward)
       .def("glu_backward", GluBackward)
       .def("rope", Rope)

@@ -36,15 +36,21 @@ nb::ndarray<nb::pytorch> NewOutput(kernels::FloatType type, const std::vector<st
   if (!memory.ok()) throw std::bad_alloc();
   const nb::capsule owner(new Owner(std::move(memory->owner)),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  return {memory->view.KernelArgument(), shape.size(), shape.data(), owner,
-          strides.empty() ? nullptr : strides.data(), ToDlpack(type), nb::device::cpu::value};
+  return {memory->view.KernelArgument(),
+          shape.size(),
+          shape.data(),
+          owner,
+          strides.empty() ? nullptr : strides.data(),
+          ToDlpack(type),
+          nb::device::cpu::value};
 }
 
 void ReleasePages(const nb::ndarray<nb::c_contig, nb::device::cpu>& tensor) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   void* start = tensor.data();
   std::size_t bytes = tensor.nbytes();
-  if (std::align(page, page, start, bytes) != nullptr) madvise(start, bytes / page * page, MADV_DONTNEED);
+  if (std::align(page, page, start, bytes) != nullptr)
+    madvise(start, bytes / page * page, MADV_DONTNEED);
 }
 
 }  // namespace paramd::python

@@ -13,7 +13,8 @@
 namespace paramd::python {
 
 // An uninitialised tensor, in huge pages. It reuses a recently freed one of about its size.
-nanobind::ndarray<nanobind::pytorch> NewOutput(kernels::FloatType type, const std::vector<std::size_t>& shape,
+nanobind::ndarray<nanobind::pytorch> NewOutput(kernels::FloatType type,
+                                               const std::vector<std::size_t>& shape,
                                                const std::vector<std::int64_t>& strides);
 
 // Gives the whole pages of a contiguous tensor back to the system. They then read as zeros.

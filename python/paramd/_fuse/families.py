@@ -17,7 +17,10 @@ Patcher = Callable[[nn.Module], str]  # Gives the name of the op, or raises Left
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")
 
 _LAYERS: dict[tuple[str, str], Patcher] = {
-    **{(family, "RMSNorm"): partial(layers.patch_norm, gemma="Gemma" in family) for family in _FAMILIES},
+    **{
+        (family, "RMSNorm"): partial(layers.patch_norm, gemma="Gemma" in family)
+        for family in _FAMILIES
+    },
     **{(family, "MLP"): layers.patch_mlp for family in _FAMILIES},
     **{(family, "Attention"): rope.patch_attention for family in _FAMILIES},
     ("Phi3", "MLP"): layers.patch_packed_mlp,
@@ -31,7 +34,9 @@ _LANGUAGE_MODELS = {
     ("GPT2", "LMHeadModel"): False,
 }
 
-_KIND = re.compile(r"(.*?)(RMSNorm|MLP|Attention|Experts|ForCausalLM|ForConditionalGeneration|LMHeadModel)")
+_KIND = re.compile(
+    r"(.*?)(RMSNorm|MLP|Attention|Experts|ForCausalLM|ForConditionalGeneration|LMHeadModel)"
+)
 
 
 def patcher_for(module: nn.Module, logits: bool) -> Patcher | None:

@@ -22,7 +22,7 @@ class Head:
     adapters: tuple[str, ...] = ()  # Those of `lora` that are active.
 
     def operands(self, hidden: Tensor) -> list[Any]:
-        """The bias or None, and then hidden states and a weight for the head and for each adapter."""
+        """The bias or None, then hidden states and a weight for the head and each adapter."""
         operands = [self.linear.bias, hidden, self.linear.weight]
         for name in self.adapters:
             down = self.lora.lora_A[name]
@@ -49,7 +49,11 @@ def see_through(module: Any) -> Head | None:
     kind = f"{type(module).__module__}.{type(module).__name__}"
     if kind == _SAVED_COPY:
         active = module.active_adapters
-        if module.disable_adapters or not active or not set(active) <= module.modules_to_save.keys():
+        if (
+            module.disable_adapters
+            or not active
+            or not set(active) <= module.modules_to_save.keys()
+        ):
             return see_through(module.original_module)
         return see_through(module.modules_to_save[active[0]])
     if kind != _LORA or module.merged or not (base := see_through(module.base_layer)) or base.lora:

@@ -1,4 +1,4 @@
-"""The fused norms and feed-forward layers. Arguments have the names that the originals give them."""
+"""The fused norms and feed-forward layers. Arguments keep the originals' names."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ def _forward(capped: bool, logits: bool, model: Any, *args: Any, **kwargs: Any) 
 
 
 class _StandIn:
-    """The model, for one call. With a `head`, its logits have no columns until they are deferred."""
+    """The model, for one call. With a `head`, its logits have no columns until deferred."""
 
     def __init__(self, model: Any, head: Head | None, softcap: float | None) -> None:
         self._model = model

@@ -63,4 +63,6 @@ def is_from_transformers(function: Any) -> bool:
 def is_observed(module: nn.Module) -> bool:
     """Whether anyone would notice if it were not called."""
     hooks = (module._forward_pre_hooks, module._forward_hooks)
-    return any((*hooks, module._backward_pre_hooks, module._backward_hooks)) or "forward" in vars(module)
+    return any((*hooks, module._backward_pre_hooks, module._backward_hooks)) or "forward" in vars(
+        module
+    )

@@ -57,7 +57,9 @@ def _with_fused_rope(function: Any) -> FunctionType:
         closure = tuple(fused if cell.cell_contents is inner else cell for cell in closure)
     else:
         raise LeftAlone("its forward has a decorator that fuse cannot see through")
-    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    copy = FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, closure
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

@@ -35,13 +35,21 @@ def linear_cross_entropy(
     adapters: Sequence[Term] = (),
     chunk_tokens: int | None = None,
 ) -> Any:
-    """`cross_entropy(linear(hidden, weight, bias), labels)`, with the logits of one chunk at a time.
+    """`cross_entropy(linear(hidden, weight, bias), labels)`, holding one chunk's logits at a time.
 
     Ignored tokens cost no product, and neither does a gradient that nothing requires.
     Each of `adapters` is a pair like (hidden, weight), whose product is added to the logits.
     """
     criterion = Criterion(
-        "linear_cross_entropy", class_weight, reduction, ignore_index, label_smoothing, softcap, z_loss, num_items, return_accuracy
+        "linear_cross_entropy",
+        class_weight,
+        reduction,
+        ignore_index,
+        label_smoothing,
+        softcap,
+        z_loss,
+        num_items,
+        return_accuracy,
     )
     terms = [(hidden, weight), *adapters]
     _check(criterion, terms, bias)

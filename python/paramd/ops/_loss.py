@@ -26,14 +26,22 @@ def cross_entropy(
 ) -> Any:
     """torch's cross-entropy, in float32, with the classes in the *last* dimension.
 
-    `weight` has one for each class. With `softcap`, a logit z counts as softcap * tanh(z / softcap).
+    `weight` is by class. With `softcap`, a logit z counts as softcap * tanh(z / softcap).
     `z_loss` adds that multiple of logsumexp squared to a token's loss, weighted as its label is.
     A mean divides by `num_items` if that is given; if every label is ignored, it is 0.
     With `return_accuracy` the result is (loss, accuracy).
     """
     check("cross_entropy", logits=logits)
     criterion = Criterion(
-        "cross_entropy", weight, reduction, ignore_index, label_smoothing, softcap, z_loss, num_items, return_accuracy
+        "cross_entropy",
+        weight,
+        reduction,
+        ignore_index,
+        label_smoothing,
+        softcap,
+        z_loss,
+        num_items,
+        return_accuracy,
     )
     classes = logits.shape[-1] if logits.ndim else 0
     flat = criterion.accept(labels, logits, classes)

@@ -114,7 +114,9 @@ def converted(gradient: Tensor | None, like: Tensor) -> Tensor | None:
     if not gradient.is_cpu:
         return gradient.to(like.dtype)
     result = new(gradient, gradient.shape, like.dtype)
-    for source, target in zip(*(each.view(-1).split(_SLAB_ELEMENTS) for each in (gradient, result)), strict=True):
+    for source, target in zip(
+        *(each.view(-1).split(_SLAB_ELEMENTS) for each in (gradient, result)), strict=True
+    ):
         target.copy_(source)
         _kernels.release_pages(*arrays(source))
     return result

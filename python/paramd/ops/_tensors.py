@@ -15,7 +15,11 @@ from paramd._lazy import LazyTensor, borrow
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_DTYPES = {torch.float32: _kernels.FloatType.F32, torch.bfloat16: _kernels.FloatType.BF16, torch.float16: _kernels.FloatType.F16}
+_DTYPES = {
+    torch.float32: _kernels.FloatType.F32,
+    torch.bfloat16: _kernels.FloatType.BF16,
+    torch.float16: _kernels.FloatType.F16,
+}
 _ORDINARY = (Tensor, nn.Parameter)
 _LARGE_BYTES = 1 << 20
 
@@ -76,7 +80,9 @@ def rows(tensor: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def new(like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+def new(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()
+) -> Tensor:
     """Uninitialised, on the device of `like`. Any `strides` leave no gaps."""
     if like.is_cpu and dtype in _DTYPES and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
         return _kernels.new_output(_DTYPES[dtype], shape, strides)

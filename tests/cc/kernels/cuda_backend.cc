@@ -62,7 +62,8 @@ class Mirror {
   template <typename Void>
   void Move(Heads<Void>& array, const Rope& rope, std::size_t heads, std::size_t width) {
     if (rope.batch * rope.tokens * heads == 0) return;
-    const std::size_t last = (rope.batch - 1) * array.batch_stride + (heads - 1) * array.head_stride +
+    const std::size_t last = (rope.batch - 1) * array.batch_stride +
+                             (heads - 1) * array.head_stride +
                              (rope.tokens - 1) * array.token_stride;
     Move(array.data, last + width, array.type);
   }

@@ -54,8 +54,8 @@ class Matrix {
 
 // Each side rounds for itself, so they may be neighbours in `coarsest` after each of `roundings`.
 // The arithmetic in fp32 may add 32 of its own roundings of the largest value.
-inline testing::AssertionResult Close(const Array& actual, const Array& expected, FloatType coarsest,
-                                      int roundings = 1) {
+inline testing::AssertionResult Close(const Array& actual, const Array& expected,
+                                      FloatType coarsest, int roundings = 1) {
   if (!actual.GuardsIntact()) return testing::AssertionFailure() << "a guard byte was overwritten";
   float largest = 0;
   for (std::size_t i = 0; i < expected.count(); ++i) {

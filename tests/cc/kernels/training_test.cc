@@ -18,7 +18,8 @@ TEST(TrainingReference, NormalisesByHand) {
   const auto normalised = [&](Norm::Form form) {
     std::array<float, 2> y{};
     std::array<float, kStatisticsPerRow> statistics{};
-    reference::Run(NormForward{{form, 1, 2, {x.data()}, {weight.data()}}, 0, {}, {y.data()}, statistics.data()});
+    reference::Run(NormForward{
+        {form, 1, 2, {x.data()}, {weight.data()}}, 0, {}, {y.data()}, statistics.data()});
     return y;
   };
   EXPECT_FLOAT_EQ(normalised(Norm::Form::kLlama)[1], 4.2F);
@@ -30,8 +31,12 @@ TEST(TrainingReference, SmoothsLabelsByHand) {
   const std::array<float, 2> logits = {0, std::log(3.0F)};  // A quarter and three quarters.
   const std::int64_t label = 0;
   float loss = 0;
-  reference::Run(CrossEntropyForward{
-      {.rows = 1, .classes = 2, .logits = {logits.data()}, .labels = &label, .label_smoothing = 0.2F}, &loss});
+  reference::Run(CrossEntropyForward{{.rows = 1,
+                                      .classes = 2,
+                                      .logits = {logits.data()},
+                                      .labels = &label,
+                                      .label_smoothing = 0.2F},
+                                     &loss});
   EXPECT_FLOAT_EQ(loss, 0.9F * std::log(4.0F) + 0.1F * std::log(4 / 3.0F));
 }
 
@@ -71,7 +76,8 @@ class Training : public OnEveryBackend {
 
     const std::pair blank(dy, Array(kF32, rows * kStatisticsPerRow));
     const auto [got, wanted] = RunBoth(blank, [&](auto& out) {
-      return NormForward{norm, 1e-2F, has_bias ? bias.in() : Input(), out.first.out(), out.second.floats()};
+      return NormForward{norm, 1e-2F, has_bias ? bias.in() : Input(), out.first.out(),
+                         out.second.floats()};
     });
     EXPECT_TRUE(form == Norm::Form::kLlama ? CloseTwiceRounded(got.first, wanted.first, layout.type)
                                            : Close(got.first, wanted.first));
@@ -79,7 +85,11 @@ class Training : public OnEveryBackend {
 
     const float* const statistics = wanted.second.floats();
     const auto [gradients, expected] = RunBoth(std::array{x, weight, bias}, [&](auto& out) {
-      return NormBackward{norm, statistics, dy.in(), out[0].out(), has_weight ? out[1].out() : Output(),
+      return NormBackward{norm,
+                          statistics,
+                          dy.in(),
+                          out[0].out(),
+                          has_weight ? out[1].out() : Output(),
                           has_bias ? out[2].out() : Output()};
     });
     for (std::size_t i = 0; i < 3; ++i) EXPECT_TRUE(Close(gradients[i], expected[i])) << i;
@@ -106,7 +116,8 @@ class Training : public OnEveryBackend {
     };
     auto [got, wanted] = RunBoth(
         Results{{kF32, loss.rows}, {kF32, loss.rows * kStatisticsPerRow}}, [&](Results& out) {
-          return CrossEntropyForward{loss, out.losses.floats(), out.statistics.floats(), out.predictions.data()};
+          return CrossEntropyForward{loss, out.losses.floats(), out.statistics.floats(),
+                                     out.predictions.data()};
         });
     EXPECT_TRUE(Close(got.losses, wanted.losses, kF32));
     got.predictions[5] = wanted.predictions[5];  // A row with a NaN has no largest.
@@ -116,7 +127,8 @@ class Training : public OnEveryBackend {
     const Array dlosses = Array::Random(kF32, loss.rows, 2);
     const auto [gradient, expected] = RunBoth(logits, [&](Matrix& out) {
       if (in_place) loss.logits = out.in();
-      return CrossEntropyBackward{loss, statistics, dlosses.floats(), in_place ? 0U : 1U, out.out()};
+      return CrossEntropyBackward{loss, statistics, dlosses.floats(), in_place ? 0U : 1U,
+                                  out.out()};
     });
     EXPECT_TRUE(Close(gradient, expected));
   }
@@ -155,7 +167,8 @@ TEST_P(Training, GatedUnits) {
         const Matrix up(layout, layout.other_type, rows, width, 2);
         const Matrix dy(layout, layout.other_type, rows, width, 3);
         const Glu glu{activation, rows, width, gate.in(), up.in()};
-        const auto [y, expected_y] = RunBoth(dy, [&](Matrix& out) { return GluForward{glu, out.out()}; });
+        const auto [y, expected_y] =
+            RunBoth(dy, [&](Matrix& out) { return GluForward{glu, out.out()}; });
         EXPECT_TRUE(CloseTwiceRounded(y, expected_y, layout.type));
         const auto [got, wanted] = RunBoth(std::array{gate, up}, [&](auto& out) {
           return GluBackward{glu, dy.in(), out[0].out(), out[1].out()};
@@ -174,10 +187,12 @@ TEST_P(Training, Rope) {
   constexpr std::size_t kKeyHeads = 2;
   // Queries lie token by token and keys head by head. The sines serve the whole batch.
   const auto queries = []<typename Void>(Rows<Void> rows) {
-    return Heads<Void>{rows.data, rows.type, kTokens * kQueryHeads * rows.stride, rows.stride, kQueryHeads * rows.stride};
+    return Heads<Void>{rows.data, rows.type, kTokens * kQueryHeads * rows.stride, rows.stride,
+                       kQueryHeads * rows.stride};
   };
   const auto keys = []<typename Void>(Rows<Void> rows) {
-    return Heads<Void>{rows.data, rows.type, kKeyHeads * kTokens * rows.stride, kTokens * rows.stride, rows.stride};
+    return Heads<Void>{rows.data, rows.type, kKeyHeads * kTokens * rows.stride,
+                       kTokens * rows.stride, rows.stride};
   };
   const auto table = [](Input rows, std::size_t batch_rows) {
     return Heads<const void>{rows.data, rows.type, batch_rows * rows.stride, 0, rows.stride};
@@ -191,8 +206,13 @@ TEST_P(Training, Rope) {
         const Matrix cos(layout, layout.other_type, kBatch * kTokens, rotated, 3);
         const Matrix sin(layout, layout.type, kTokens, rotated, 4);
         const auto [got, wanted] = RunBoth(std::array{q, k}, [&](auto& out) {
-          return Rope{backward, kBatch, kTokens, q.in().stride - layout.gap, cos.in().stride - layout.gap,
-                      table(cos.in(), kTokens), table(sin.in(), 0),
+          return Rope{backward,
+                      kBatch,
+                      kTokens,
+                      q.in().stride - layout.gap,
+                      cos.in().stride - layout.gap,
+                      table(cos.in(), kTokens),
+                      table(sin.in(), 0),
                       {kQueryHeads, queries(q.in()), queries(out[0].out())},
                       {kKeyHeads, keys(k.in()), keys(out[1].out())}};
         });
@@ -216,8 +236,12 @@ TEST_P(Training, CrossEntropyWithEveryOption) {
     Array weights = Array::Random(kF32, classes, 5);
     for (std::size_t i = 0; i < classes; ++i) weights.Set(i, std::abs(weights[i]));
     CheckLoss({.classes = classes, .label_smoothing = 0.2F}, layout, false);
-    CheckLoss({.classes = classes, .class_weights = weights.floats(), .label_smoothing = 0.1F,
-               .softcap = 1.5F, .z_loss = 0.01F}, layout, true);
+    CheckLoss({.classes = classes,
+               .class_weights = weights.floats(),
+               .label_smoothing = 0.1F,
+               .softcap = 1.5F,
+               .z_loss = 0.01F},
+              layout, true);
   }
 }
 

@@ -90,6 +90,22 @@ TEST_F(GpuLinks, AutoTakesCudaIpcForWeightsOnTheGpu) {
                     "they are in GPU memory"));
 }
 
+TEST_F(GpuLinks, TheShardSizesAnIpcRingAsTheTrainerAsksWithinBounds) {
+  Start(OnGpus("cuda-ipc"));
+  transport::Caller caller = NewCaller();
+  using Sizes = std::vector<std::pair<std::size_t, std::size_t>>;
+  for (const auto& [asked, given] : Sizes{{0, 32}, {SIZE_MAX, 320}, {(41 * kMiB) + 3, 41}}) {
+    caller.frame_bytes = asked;
+    const Dialer dialer(transport::NewChannel(address_).value(), "the shard", caller);
+    EXPECT_EQ(dialer.Open(Kind::kCudaIpc, 1).value().offer.ipc_slot_bytes(), given * kMiB);
+  }
+  link_ = Connect(address_, "cuda-ipc", caller).value();
+  Advance(/*attempts=*/1, /*versions=*/1, /*writable=*/true);
+  ASSERT_OK(link_->Write(stamp_, v1::WEIGHT, {Whole(kLargeId, Ramp(kLarge, 2))}, {}).Wait());
+  Advance(0, 0);
+  EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge, 2));
+}
+
 TEST_F(GpuLinks, AutoTakesShmForOffloadedWeights) {
   Start(OnGpus("auto", /*offload=*/true));
   EXPECT_EQ(link_->route().transport(), "shm");
