@@ -51,8 +51,8 @@ class Criterion:
             raise self.error(f"z_loss is {self.z_loss}, not 0 or a positive number")
         if self.num_items is not None and self.reduction != "mean":
             raise self.error(f"num_items divides a mean, but reduction is {self.reduction!r}")
-        floats = (self.label_smoothing, self.softcap or 0, self.z_loss)
-        self._settings = (int(self.ignore_index), *(float(each) for each in floats))
+        smoothing, softcap = float(self.label_smoothing), float(self.softcap or 0)
+        self._settings = (int(self.ignore_index), smoothing, softcap, float(self.z_loss))
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.operation}: {message}")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack as to_dlpack
 
 from paramd import _kernels
 from paramd._lazy import LazyTensor, borrow
