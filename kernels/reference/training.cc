@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/reference/floats.h"
+#include "kernels/row_math.h"
 
 namespace paramd::kernels::reference {
 namespace {
@@ -52,24 +53,17 @@ ValueAndSlope Activate(Glu::Activation activation, double a) {
   return {a * (1 + t) / 2, (1 + t) / 2 + a * (1 - t * t) * scale * (1 + 3 * 0.044715 * a * a) / 2};
 }
 
-template <typename Void>
-Rows<Void> Token(const Heads<Void>& heads, std::size_t batch, std::size_t head, std::size_t token) {
-  // Row 1 of the result is the one asked for.
-  return {heads.data, heads.type,
-          batch * heads.batch_stride + head * heads.head_stride + token * heads.token_stride};
-}
-
 void RotateHead(const Rope& rope, Input cos, Input sin, Input from, Output to) {
   const std::size_t half = rope.rotated_width / 2;
   for (std::size_t i = 0; i < rope.width; ++i) {
-    double value = Get(from, 1, i);
+    double value = Get(from, 0, i);
     if (i < rope.rotated_width) {
       const std::size_t partner = i < half ? i + half : i - half;
       const double sign = i < half ? -1 : 1;
-      const double factor = rope.backward ? -sign * Get(sin, 1, partner) : sign * Get(sin, 1, i);
-      value = value * Get(cos, 1, i) + Get(from, 1, partner) * factor;
+      const double factor = rope.backward ? -sign * Get(sin, 0, partner) : sign * Get(sin, 0, i);
+      value = value * Get(cos, 0, i) + Get(from, 0, partner) * factor;
     }
-    Put(value, to, 1, i);
+    Put(value, to, 0, i);
   }
 }
 
@@ -180,9 +174,9 @@ void Run(const Rope& pass) {
     for (std::size_t batch = 0; batch < pass.batch; ++batch) {
       for (std::size_t head = 0; head < operand.heads; ++head) {
         for (std::size_t token = 0; token < pass.tokens; ++token) {
-          RotateHead(pass, Token(pass.cos, batch, 0, token), Token(pass.sin, batch, 0, token),
-                     Token(operand.from, batch, head, token),
-                     Token(operand.to, batch, head, token));
+          RotateHead(pass, HeadsOf(pass.cos, batch, token), HeadsOf(pass.sin, batch, token),
+                     HeadsOf(operand.from, batch, token, head),
+                     HeadsOf(operand.to, batch, token, head));
         }
       }
     }

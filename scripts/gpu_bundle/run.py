@@ -84,7 +84,8 @@ def environment_for(tree: Path) -> dict[str, str]:
 
 def tests(device: str) -> list[Part]:
     parts = []
-    for name in ["gpu"] if device == "cpu" else ["gpu", "ops", "losses", "fuse"]:
+    kernel_suites = ["ops", "losses", "fuse", "fuse_logits", "fuse_wrappers"]
+    for name in ["gpu"] if device == "cpu" else ["gpu", *kernel_suites]:
         pytest = [
             sys.executable,
             "-m",

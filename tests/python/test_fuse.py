@@ -8,7 +8,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import peft
@@ -20,85 +19,18 @@ from torch.nn import functional as F
 
 import paramd
 from float64 import BF16, DEVICE, F16, relative_error
-from support import adamw
-
-SIZES = {
-    "vocab_size": 101,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-FAMILIES = {
-    "llama": {"tie_word_embeddings": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 4},
-    "mixtral": {"num_local_experts": 4, "output_router_logits": True},
-    "qwen2": {},
-    "qwen3": {},
-    "gemma": {},
-    "gemma2": {"final_logit_softcapping": 2.0},
-    "gemma3_text": {"final_logit_softcapping": 3.0},
-    "phi3": {"partial_rotary_factor": 0.5},
-    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
-}
-each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def tiny(family="llama", **options):
-    config = hf.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | options)
-    return with_random_norms(hf.AutoModelForCausalLM.from_config(config))
-
-
-def with_random_norms(model):
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.3 * torch.randn_like(parameter)
-    return model.to(DEVICE).train()
-
-
-def inputs(step=0):
-    tokens = torch.randint(3, 99, (3, 11), generator=torch.Generator().manual_seed(step))
-    labels, mask = tokens.clone(), torch.ones_like(tokens)
-    labels[0, :4] = labels[1, 8:] = -100
-    mask[1, 8:] = 0
-    given = {"input_ids": tokens, "labels": labels, "attention_mask": mask}
-    return {name: tensor.to(DEVICE) for name, tensor in given.items()}
-
-
-def fused_copy(model, **options):
-    fused = copy.deepcopy(model)
-    paramd.fuse(fused, **options)
-    return fused
-
-
-def loss_and_gradients(model, loss_of=lambda output: output.loss, **options):
-    model.zero_grad()
-    torch.manual_seed(1)
-    loss = loss_of(model(**inputs() | options))
-    loss.backward()
-    return {"loss": loss} | {name: each.grad for name, each in model.named_parameters()}
-
-
-def assert_same(fused, plain, *args, **options):
-    found, expected = (loss_and_gradients(each, *args, **options) for each in (fused, plain))
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-6)
-
-
-def fused_ops(loss):
-    """How often each op is in the graph."""
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [each for each, _ in node.next_functions]
-    names = (type(node).__name__ for node in seen)
-    return Counter(name[1:].removesuffix("Backward") for name in names if name.startswith("_"))
+from fused_models import (
+    SIZES,
+    assert_same,
+    each_family,
+    fused_copy,
+    fused_ops,
+    inputs,
+    loss_and_gradients,
+    tiny,
+    with_random_norms,
+)
+from support import adamw, in_threads, sgd, trainers
 
 
 @each_family
@@ -164,60 +96,6 @@ def test_the_losss_arguments_are_honoured(family):
 def test_with_every_label_ignored_all_is_zero():
     found = loss_and_gradients(fused_copy(tiny()), labels=torch.full_like(inputs()["labels"], -100))
     assert not any(each.count_nonzero() for each in found.values())
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-@pytest.mark.parametrize(
-    "loss_of",
-    [
-        lambda output: output.loss + output.logits.pow(2).mean(),
-        lambda output: output["logits"][:, :-1].logsumexp(-1).mean(),
-        lambda output: paramd.ops.cross_entropy(output.logits, inputs()["labels"]),
-    ],
-)
-def test_a_custom_loss_can_read_the_logits(family, loss_of):
-    plain = tiny(family)
-    assert_same(fused_copy(plain), plain, loss_of)
-
-
-def test_logits_are_there_when_asked_for_or_the_error_names_the_switch():
-    plain = tiny()
-    expected = plain(**inputs()).logits
-    read, unread, always = (
-        fused_copy(plain, logits=each)(**inputs()) for each in (False, False, True)
-    )
-    assert unread.logits.shape == expected.shape
-    torch.testing.assert_close(read.logits.detach(), expected)
-    for output in (read, unread, always):
-        output.loss.backward()
-    for output in (read, always):
-        torch.testing.assert_close(output.logits.detach(), expected)
-    with pytest.raises(paramd.Error, match=r"fuse\(model, logits=True\)"):
-        unread.logits.argmax(-1)
-
-    evaluated = fused_copy(plain).eval()(**inputs())
-    assert type(evaluated.logits) is torch.Tensor
-    torch.testing.assert_close(evaluated.logits, expected)
-
-
-def test_logits_are_not_computed_from_changed_weights():
-    model = fused_copy(tiny())
-    output = model(**inputs())
-    with torch.no_grad():
-        model.lm_head.weight.mul_(2)
-    with pytest.raises(paramd.Error, match="logits=True"):
-        output.logits.sum()
-
-
-def test_accelerates_widening_does_not_read_the_logits():
-    from accelerate.utils import convert_to_fp32
-
-    model = fused_copy(tiny())
-    with torch.autocast(DEVICE.type, BF16):
-        output = model(**inputs())
-        expected = model(inputs()["input_ids"], inputs()["attention_mask"]).logits
-    assert convert_to_fp32(output).logits is output.logits
-    assert torch.equal(output.logits.detach(), expected.float())
 
 
 def test_trainer_trains_and_computes_metrics():
@@ -329,7 +207,8 @@ def test_what_it_cannot_do_exactly_is_left_alone_by_name():
     fused = copy.deepcopy(plain)
     for model in (fused, plain):
         model.model.layers[0].input_layernorm.forward = torch.tanh
-    fusion = paramd.fuse(fused)
+    with pytest.warns(UserWarning, match="did not fuse the loss"):
+        fusion = paramd.fuse(fused)
     assert_same(fused, plain)
     assert set(fusion.left_alone) == {
         "",
@@ -405,6 +284,24 @@ def test_with_weights_on_the_shards(attach, kind, fuse_first):
     torch.testing.assert_close(
         model.eval()(**inputs()).logits, local.eval()(**inputs()).logits, rtol=1e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("ignoring", [[1], [0, 1]])
+def test_trainers_whose_labels_are_all_ignored_add_nothing(attach, ignoring):
+    plain = tiny()
+    team = trainers(attach, fused_copy(plain))
+
+    def step(trainer):
+        batch = inputs()
+        if trainer.rank in ignoring:
+            batch["labels"].fill_(-100)
+        train(trainer.model, trainer.optimizer, [batch])
+
+    in_threads(step, team)
+    train(plain, sgd(plain, lr=0.1 * (2 - len(ignoring)) / 2), [inputs()])
+    assert not team[0].job.last.skipped
+    expected = {name: each.cpu() for name, each in plain.state_dict().items()}
+    torch.testing.assert_close(dict(team[0].job.state_dict()), expected)
 
 
 @pytest.mark.parametrize("tied", [False, True])

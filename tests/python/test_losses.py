@@ -16,6 +16,7 @@ from float64 import (
     assert_rounded,
     compare,
     each_dtype,
+    needs_gpu,
     random,
     relative_error,
     run,
@@ -199,6 +200,49 @@ def test_a_loss_scale_saves_small_float16_gradients():
     assert max(map(relative_error, ours, truth)) < 2e-3
 
 
+def test_a_wide_adapter_on_a_float16_head_keeps_its_small_gradients():
+    labels, (hidden, weight, _) = labels_for(2000, classes=101), head(2000, dtype=F16)
+    adapter = [random(2000, 4), random(101, 4, scale=1e-4)]
+    op = lambda *pair: ops.linear_cross_entropy(hidden, weight, labels, adapters=[pair])  # noqa: E731
+    base = hidden.double() @ weight.double().T
+    compare(op, lambda a, b: formula(base + a @ b.T, labels), *adapter)
+
+
+@pytest.mark.parametrize("stored", [BF16, F32], ids=str)
+def test_a_head_of_several_slabs(stored):
+    labels, inputs = (
+        labels_for(20, classes=50_001),
+        head(20, width=96, classes=50_001, dtype=stored),
+    )
+    _, truth, upstream = run(unfused(labels), [each.double() for each in inputs])
+    with torch.autocast(DEVICE.type, BF16):
+        _, ours, _ = run(fused(labels, chunk_tokens=7), inputs, upstream)
+    assert max(map(relative_error, ours, truth)) < torch.finfo(BF16).eps
+
+
+@needs_gpu
+def test_a_chunk_of_logits_past_two_to_the_thirty_one():
+    tokens, classes = 2**14 + 3, 2**17
+    labels, inputs = labels_for(tokens, classes=classes), head(tokens, classes=classes, dtype=BF16)
+    labels.clamp_(min=0)
+    op = fused(labels, reduction="none", chunk_tokens=tokens)
+    (losses,), (dhidden, *_), (upstream,) = run(op, inputs)
+    last = [each.double() for each in (inputs[0][-3:], *inputs[1:])]
+    (exact,), (dexact, *_), _ = run(unfused(labels[-3:], reduction="none"), last, [upstream[-3:]])
+    assert relative_error(losses[-3:], exact) < torch.finfo(BF16).eps
+    assert relative_error(dhidden[-3:], dexact) < torch.finfo(BF16).eps
+
+
+def test_num_items_is_not_rounded_to_the_default_dtype():
+    logits, labels = random(3, 8), torch.arange(3, device=DEVICE)
+    torch.set_default_dtype(BF16)
+    try:
+        loss = ops.cross_entropy(logits, labels, num_items=257.0)
+    finally:
+        torch.set_default_dtype(F32)
+    torch.testing.assert_close(loss, F.cross_entropy(logits, labels, reduction="sum") / 257)
+
+
 def test_adapters_add_to_the_logits():
     labels = labels_for(20, classes=101)
     compare(
@@ -230,7 +274,7 @@ def test_with_every_label_ignored_all_is_zero(reduction, dtype, tokens):
     assert ops.linear_cross_entropy(*inputs[:2], labels, return_accuracy=True).accuracy == 0
 
 
-def test_a_whole_chunk_may_be_ignored():
+def test_a_chunks_worth_of_tokens_may_be_ignored():
     labels = torch.randint(101, (24,), device=DEVICE)
     labels[8:16] = -100
     compare(fused(labels, chunk_tokens=8), unfused(labels), *head(24))

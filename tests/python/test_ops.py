@@ -244,6 +244,12 @@ def test_nothing_that_autograd_holds_is_overwritten(name):
 
 
 @each_op
+def test_an_upstream_gradient_may_be_zeros_without_memory(name):
+    _, (dx,), _ = run(lambda x: every_op(3)[name](x).sgn(), [random(3, 64)])
+    assert not dx.count_nonzero()
+
+
+@each_op
 def test_second_derivatives_are_refused(name):
     x = random(5, 64).requires_grad_()
     with pytest.raises(RuntimeError, match="no second derivatives"):

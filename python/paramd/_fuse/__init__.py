@@ -49,4 +49,6 @@ def fuse(model: nn.Module, *, logits: bool = False) -> Fusion:
             fusion.left_alone[name] = str(reason)
     if not fusion.fused:
         warnings.warn(f"paramd.fuse fused nothing:\n{fusion}", stacklevel=2)
+    elif any(hasattr(model.get_submodule(name), "lm_head") for name in fusion.left_alone):
+        warnings.warn(f"paramd.fuse did not fuse the loss:\n{fusion}", stacklevel=2)
     return fusion

@@ -23,7 +23,8 @@ from paramd.ops._tensors import supports
 def patch_loss(model: nn.Module, capped: bool, logits: bool) -> str:
     if not _has_usual_loss(model):
         raise LeftAlone("its loss is not Transformers' ForCausalLMLoss")
-    patch(model, functools.partial(_forward, capped, logits))
+    patch(model, functools.partial(_forward, capped))
+    vars(model)["_paramd_keeps_logits"] = logits
     if logits:
         return "cross_entropy"
     if see_through(model.lm_head) is None:
@@ -40,11 +41,11 @@ def _has_usual_loss(model: Any) -> bool:
     return is_from_transformers(function) and function.__name__ == "ForCausalLMLoss"
 
 
-def _forward(capped: bool, logits: bool, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("labels") is None or not _has_usual_loss(model):
         return NotImplemented
     # Evaluation is where metrics read the logits.
-    may_defer = model.training and torch.is_grad_enabled() and not logits
+    may_defer = model.training and torch.is_grad_enabled() and not model._paramd_keeps_logits
     softcap = model.config.final_logit_softcapping if capped else None
     stand_in = _StandIn(model, see_through(model.lm_head) if may_defer else None, softcap)
     output = type(model).forward(stand_in, *args, **kwargs)

@@ -8,46 +8,73 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as torch_module
+
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 class LeftAlone(Exception):
     """Says why a module cannot be fused exactly."""
 
 
-class Patched:
-    """Calls `function(module, ...)`, and the class's method where that gives NotImplemented.
+class _Replacement:
+    """Calls `function(module, ...)`, and the class's method where that gives NotImplemented."""
 
-    Unlike a bound method it survives pickling. Trainer and `generate` see the original's signature.
-    """
-
-    def __init__(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self._module = module
+    def __init__(self, kind: type, name: str, function: Callable[..., Any]) -> None:
+        self._kind = kind
         self.__name__ = name
         self._function = function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The compiler fuses the original itself, and in one graph.
-        if not torch.compiler.is_compiling():
-            result = self._function(self._module, *args, **kwargs)
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        original = getattr(self._kind, self.__name__)
+        # The compiler fuses the original itself, and torch.func cannot transform the ops.
+        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if not traced and is_from_transformers(original):
+            result = self._function(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return getattr(type(self._module), self.__name__)(self._module, *args, **kwargs)
-
-    @property
-    def __wrapped__(self) -> Any:
-        return getattr(type(self._module), self.__name__).__get__(self._module)
+        return original(module, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
+        return inspect.signature(getattr(self._kind, self.__name__))
+
+
+class _Method:
+    """A bound method that survives pickling. Accelerate wraps its `__func__`, and binds that."""
+
+    def __init__(self, function: Any, module: nn.Module) -> None:
+        self.__func__ = function
+        self.__self__ = module
+        self.__name__: str = function.__name__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """So that Trainer and `generate` see the original's signature."""
+        return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
 
 
 def patch(module: nn.Module, function: Callable[..., Any], name: str = "forward") -> None:
-    if not isinstance(vars(module).get(name), Patched | None):
-        raise LeftAlone(f"something else has replaced its {name}")
+    """Does nothing the second time."""
     if not is_from_transformers(getattr(type(module), name)):
         raise LeftAlone(f"something else has replaced its class's {name}")
-    vars(module)[name] = Patched(module, name, function)
+    if (present := vars(module).get(name)) is None:
+        vars(module)[name] = _Method(_Replacement(type(module), name, function), module)
+        vars(module)[_REPLICATE] = _Method(_replicate_for_data_parallel, module)
+    elif not isinstance(inspect.unwrap(getattr(present, "__func__", present)), _Replacement):
+        raise LeftAlone(f"something else has replaced its {name}")
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """torch's own would leave the replica's methods bound to the original."""
+    replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+    for name, value in vars(module).items():
+        if isinstance(value, _Method):
+            vars(replica)[name] = _Method(value.__func__, replica)
+    return replica
 
 
 def is_from_transformers(function: Any) -> bool:
@@ -62,7 +89,11 @@ def is_from_transformers(function: Any) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether anyone would notice if it were not called."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks)
-    return any((*hooks, module._backward_pre_hooks, module._backward_hooks)) or "forward" in vars(
-        module
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or torch_module._has_any_global_hook()
+        or "forward" in vars(module)
     )

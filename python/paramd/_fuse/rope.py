@@ -35,6 +35,7 @@ def _attend(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _with_fused_rope(type(attention).forward)(attention, *args, **kwargs)
 
 
+@functools.cache
 def _is_our_rope(function: Any) -> bool:
     numbers = torch.arange(144, dtype=torch.float32, device="cpu").sin()
     (q, k), (cos, sin) = numbers[:96].view(2, 1, 2, 3, 8), numbers[96:].view(2, 1, 3, 8)
@@ -46,12 +47,25 @@ def _is_our_rope(function: Any) -> bool:
     return all(torch.allclose(one, other, atol=1e-6) for one, other in pairs)
 
 
+class _Globals(dict[str, Any]):
+    """A file's globals as they are at each use, but for RoPE."""
+
+    def __init__(self, originals: dict[str, Any]) -> None:
+        # The interpreter reads its own names without calling __missing__.
+        super().__init__({key: value for key, value in originals.items() if key.startswith("__")})
+        self[_ROPE] = functools.partial(_rope, originals)
+        self._originals = originals
+
+    def __missing__(self, name: str) -> Any:
+        return self._originals[name]
+
+
 @functools.cache
 def _with_fused_rope(function: Any) -> FunctionType:
     """A copy of the function, and of the decorators around it."""
     namespace, closure = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        namespace = namespace | {_ROPE: functools.partial(_rope, namespace[_ROPE])}
+        namespace = _Globals(namespace)
     elif any(cell.cell_contents is inner for cell in closure or ()):
         fused = CellType(_with_fused_rope(inner))
         closure = tuple(fused if cell.cell_contents is inner else cell for cell in closure)
@@ -64,9 +78,10 @@ def _with_fused_rope(function: Any) -> FunctionType:
     return copy
 
 
-def _rope(original: Any, *args: Tensor, **kwargs: Any) -> Any:
+def _rope(originals: dict[str, Any], *args: Tensor, **kwargs: Any) -> Any:
+    original = originals[_ROPE]
     if len(args) == 4 and not kwargs and supports(*args) and not shape_objection(*args):
         q, k, cos, sin = args
-        if not (cos.requires_grad or sin.requires_grad):
+        if not (cos.requires_grad or sin.requires_grad) and _is_our_rope(original):
             return ops.rope(q, k, cos, sin)
     return original(*args, **kwargs)

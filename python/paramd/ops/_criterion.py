@@ -95,13 +95,14 @@ class Criterion:
             return torch.ones((), dtype=torch.float32, device=labels.device)
         counted = labels != self.ignore_index
         if self.num_items is not None:
-            total = torch.as_tensor(self.num_items, device=labels.device).detach().reshape(())
+            total = torch.as_tensor(self.num_items, dtype=torch.float32, device=labels.device)
+            total = total.detach().reshape(())
         elif self.class_weight is None:
             return counted.sum(dtype=torch.float32).clamp_(min=1).reciprocal_()
         else:
             total = (self.class_weight[labels * counted] * counted).sum()
         # With every label ignored the sum is 0, and the mean stays so.
-        return torch.where(counted.any(), total.float().reciprocal(), 1)
+        return torch.where(counted.any(), total.reciprocal(), 1)
 
     def forward(self, logits: Tensor, labels: Tensor) -> RowResults:
         count = labels.shape[0]

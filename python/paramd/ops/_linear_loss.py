@@ -66,17 +66,22 @@ def linear_cross_entropy(
         operands += [states.index_select(0, kept) if drops_tokens else states, matrix]
     counted = flat[kept] if drops_tokens else flat
 
-    sweep = Sweep(criterion, product_dtype(hidden, weight), chunk_tokens)
+    sweep = Sweep(criterion, _product_dtype(terms), chunk_tokens)
     loss, predictions = _LinearLoss.apply(sweep, torch.is_grad_enabled(), counted, bias, *operands)
     if reduction == "none":
         loss = loss.new_zeros(flat.shape).index_copy(0, kept, loss).view(labels.shape)
     return criterion.result(loss, predictions, counted)
 
 
-def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+def _product_dtype(terms: list[Term]) -> torch.dtype:
+    hidden, weight = terms[0]
     if torch.is_autocast_enabled(hidden.device.type):
         return torch.get_autocast_dtype(hidden.device.type)
-    return torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    # An adapter is wider than a float16 head because its gradients would underflow in that.
+    if dtype is torch.float16 and any(each.dtype is not dtype for term in terms for each in term):
+        return torch.float32
+    return dtype
 
 
 def _check(criterion: Criterion, terms: list[Term], bias: Tensor | None) -> None:

@@ -109,9 +109,16 @@ def first_order(backward: _Function) -> _Function:
     second derivative then lacks a term.
     """
 
-    def checked(ctx: Any, *gradients: Tensor) -> Any:
+    def checked(ctx: Any, *gradients: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("paramd.ops has no second derivatives, which create_graph asks for")
-        return backward(ctx, *gradients)
+        return backward(ctx, *map(_with_memory, gradients))
 
     return checked  # type: ignore[return-value]
+
+
+def _with_memory(gradient: Tensor | None) -> Tensor | None:
+    """Some of torch's derivatives, such as that of sgn, are zeros without any."""
+    if gradient is None or not gradient._is_zerotensor():
+        return gradient
+    return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
