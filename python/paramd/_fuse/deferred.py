@@ -116,7 +116,7 @@ class DeferredLogits(Computed):
         # FSDP hooks every output, only to learn that the backward pass has begun.
         if not str(getattr(hook, "func", hook).__module__).startswith("torch.distributed."):
             raise _refusal("show a hook that loss's gradient")
-        return Tensor.register_hook(self, hook)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     def retain_grad(self) -> None:
         raise _refusal("retain that loss's gradient")
