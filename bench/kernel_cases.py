@@ -173,6 +173,5 @@ def fingerprint(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def agree(one: list[Tensor], other: list[Tensor], dtype: torch.dtype) -> bool:
-    # On the CPU, torch's LayerNorm sums its parameters' gradients in bf16, and is 5% off.
-    tolerance = 1e-4 if dtype is torch.float32 else 0.1
+    tolerance = 1e-4 if dtype is torch.float32 else 0.03
     return all((a - b).norm() <= tolerance * b.norm() for a, b in zip(one, other, strict=True))
