@@ -9,7 +9,8 @@
 namespace paramd::kernels::cuda {
 namespace {
 
-constexpr int kTilePacks = CE_PACKS;  // For each thread.
+constexpr int kTilePacks = 4;       // For each thread.
+constexpr int kResidentBlocks = 4;  // On each multiprocessor.
 
 template <typename Access>
 constexpr unsigned kTileClasses = kTilePacks * kBlockThreads * Access::kWidth;
@@ -77,7 +78,7 @@ struct RunningSums {
 };
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, CE_RES)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     LossKernel(const __grid_constant__ CrossEntropyForward pass) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);
@@ -94,8 +95,7 @@ __global__ void __launch_bounds__(kBlockThreads, CE_RES)
     for (unsigned first = 0; first < classes; first += kTileClasses<Access>) {
       ForEachPackInTile<Access>(logits, first, classes, [&](auto z, unsigned column, int count) {
         const unsigned ahead = column + kTileClasses<Access>;
-        if (CE_PREFETCH && ahead < classes)
-          Prefetch(Advance(logits.data, Access::TypeOf(logits), ahead));
+        if (ahead < classes) Prefetch<Access>(logits, ahead);
         own.Add(pass, z, column, count);
       });
     }
@@ -136,7 +136,7 @@ __device__ void FillTile(float value, Output row, unsigned first, unsigned class
 }
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, CE_RES)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     LossGradientKernel(const __grid_constant__ CrossEntropyBackward pass, unsigned row_tiles) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);

@@ -29,33 +29,3 @@ cudaError_t Launch(void (*kernel)(Parameters...), std::size_t blocks, Queue queu
 }
 
 }  // namespace paramd::kernels::cuda
-#ifndef CE_PREFETCH
-#define CE_PREFETCH 1
-#endif
-#ifndef CE_RES
-#define CE_RES 4
-#endif
-#ifndef CE_PACKS
-#define CE_PACKS 4
-#endif
-#ifndef FW_RES
-#define FW_RES 6
-#endif
-#ifndef FW_TWO
-#define FW_TWO 1
-#endif
-#ifndef BW_TWO
-#define BW_TWO 1
-#endif
-#ifndef BW_PREFETCH
-#define BW_PREFETCH 1
-#endif
-#ifndef BW_RES
-#define BW_RES 4
-#endif
-#ifndef ROPE_HEADS
-#define ROPE_HEADS 2
-#endif
-#ifndef ROPE_RES
-#define ROPE_RES 4
-#endif

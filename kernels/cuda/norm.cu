@@ -60,10 +60,12 @@ __device__ typename Access::Pack Gain(const Norm& norm, unsigned column, int cou
   return gain;
 }
 
+// Blocks on each multiprocessor: as many as its registers hold.
+constexpr int ResidentForward(int packs, bool centred) { return packs > 2 ? 4 : centred ? 5 : 6; }
+constexpr int ResidentBackward(int packs, bool centred) { return packs > 2 ? 2 : centred ? 3 : 4; }
+
 template <typename Access, bool kCentred, int kPacks>
-__global__ void __launch_bounds__(kBlockThreads, kPacks > 2 ? 4
-                                                 : kCentred ? FW_RES - 1
-                                                            : FW_RES)
+__global__ void __launch_bounds__(kBlockThreads, ResidentForward(kPacks, kCentred))
     NormKernel(const __grid_constant__ NormForward pass, unsigned team_size) {
   const Norm& norm = pass.norm;
   const auto width = static_cast<float>(norm.width);
@@ -156,14 +158,9 @@ class ColumnSums {
   Floats<kWidth> sums_[kPacks] = {};
 };
 
-// As many as the registers that the sums need leave room for.
-constexpr int BlocksPerMultiprocessor(int packs, bool centred) {
-  return packs > 2 ? 2 : centred ? 3 : BW_RES;
-}
-
 // Each block has its own row of `sums`.
-template <typename Access, bool kCentred, int kPacks, int kResident>
-__global__ void __launch_bounds__(kBlockThreads, kResident)
+template <typename Access, bool kCentred, int kPacks>
+__global__ void __launch_bounds__(kBlockThreads, ResidentBackward(kPacks, kCentred))
     NormGradientKernel(const __grid_constant__ NormBackward pass, unsigned team_size,
                        ParameterSums sums) {
   const Norm& norm = pass.norm;
@@ -188,11 +185,9 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
       raw_x[pack] = Access::Fetch(RowOf(norm.x, row), column, count);
       raw_dy[pack] = Access::Fetch(RowOf(pass.dy, row), column, count);
       // The next row travels while this one is summed, and its threads wait for each other.
-      if (const std::size_t next = row + gridDim.x * teams; BW_PREFETCH && next < norm.rows) {
-        Prefetch(
-            RowOf(Input{norm.x.data, Access::TypeOf(norm.x), norm.x.stride}, next, column).data);
-        Prefetch(
-            RowOf(Input{pass.dy.data, Access::TypeOf(pass.dy), pass.dy.stride}, next, column).data);
+      if (const std::size_t next = row + gridDim.x * teams; next < norm.rows) {
+        Prefetch<Access>(norm.x, next * norm.x.stride + column);
+        Prefetch<Access>(pass.dy, next * pass.dy.stride + column);
       }
     };
 
@@ -275,14 +270,14 @@ unsigned TeamSize(std::size_t width, std::size_t per_thread) {
 
 template <typename Access, bool kCentred, int kPacks>
 cudaError_t LaunchGradient(const NormBackward& pass, Queue queue) {
-  constexpr int kResident = BlocksPerMultiprocessor(kPacks, kCentred);
+  constexpr int kResident = ResidentBackward(kPacks, kCentred);
   const Norm& norm = pass.norm;
   const unsigned team_size = TeamSize(norm.width, kPacks * Access::kWidth);
   const std::size_t blocks = std::min<std::size_t>(DivideUp(norm.rows, kBlockThreads / team_size),
                                                    kResident * queue.multiprocessors);
   const ParameterSums sums = SumsIn(pass, blocks);
-  cudaError_t error = Launch(NormGradientKernel<Access, kCentred, kPacks, kResident>, blocks, queue,
-                             pass, team_size, sums);
+  cudaError_t error =
+      Launch(NormGradientKernel<Access, kCentred, kPacks>, blocks, queue, pass, team_size, sums);
   const auto total = [&](const float* of_blocks, Output gradient) {
     if (error != cudaSuccess || gradient.data == nullptr) return;
     error = Launch(ColumnTotalKernel, DivideUp(norm.width, kTotalColumns), queue, of_blocks, blocks,
@@ -295,13 +290,12 @@ cudaError_t LaunchGradient(const NormBackward& pass, Queue queue) {
 
 // Returns `launch(access, centred, packs)`, whose arguments' types are the kernels' parameters.
 template <typename Launcher>
-cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arrays, bool forward,
+cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arrays,
                         const Launcher& launch) {
   if (norm.width > kMaxWidth) return cudaErrorInvalidValue;
   return WithAccess(norm.width, arrays, [&](auto access) {
     const auto with_packs = [&](auto centred) {
-      const bool fits_two =
-          norm.width <= 2 * kBlockThreads * decltype(access)::kWidth && (forward ? FW_TWO : BW_TWO);
+      const bool fits_two = norm.width <= 2 * kBlockThreads * decltype(access)::kWidth;
       return fits_two ? launch(access, centred, std::integral_constant<int, 2>())
                       : launch(access, centred, std::integral_constant<int, 4>());
     };
@@ -313,7 +307,7 @@ cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arr
 }  // namespace
 
 std::size_t NormWorkspace(std::size_t rows, std::size_t width, Queue queue) {
-  const std::size_t most_blocks = BlocksPerMultiprocessor(2, false) * queue.multiprocessors;
+  const std::size_t most_blocks = ResidentBackward(2, false) * queue.multiprocessors;
   return std::min(rows, most_blocks) * width;
 }
 
@@ -324,7 +318,7 @@ cudaError_t Run(const NormForward& pass, Queue queue) {
     return Launch(NormKernel<Access, decltype(centred)::value, decltype(packs)::value>,
                   DivideUp(pass.norm.rows, kBlockThreads / team_size), queue, pass, team_size);
   };
-  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.bias, pass.y}, true, launch);
+  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.bias, pass.y}, launch);
 }
 
 cudaError_t Run(const NormBackward& pass, Queue queue) {
@@ -332,7 +326,7 @@ cudaError_t Run(const NormBackward& pass, Queue queue) {
     return LaunchGradient<decltype(access), decltype(centred)::value, decltype(packs)::value>(
         pass, queue);
   };
-  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.dy, pass.dx}, false, launch);
+  return WithVariant(pass.norm, {pass.norm.x, pass.norm.weight, pass.dy, pass.dx}, launch);
 }
 
 }  // namespace paramd::kernels::cuda

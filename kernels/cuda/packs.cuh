@@ -23,13 +23,6 @@ __device__ inline void StoreOne(float value, Output row, std::size_t column) {
   __stwb(static_cast<std::uint16_t*>(row.data) + column, Narrow(value, row.type));
 }
 
-// Starts the way to the L2 cache, which costs no register. `address` must be valid.
-__device__ inline void Prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-#endif
-}
-
 __device__ inline float WidenLow(unsigned pair, FloatType type) {
   return type == FloatType::kBF16 ? __uint_as_float(pair << 16) : Widen(pair & 0xffff, type);
 }
@@ -153,6 +146,15 @@ struct General {
 template <typename Access, typename Void>
 __device__ typename Access::Pack LoadPack(Rows<Void> row, std::size_t column, int count) {
   return Access::Unpack(Access::Fetch(row, column, count), row.type);
+}
+
+// Starts a pack on its way to the L2 cache, which costs no register.
+template <typename Access>
+__device__ void Prefetch(Input row, std::size_t column) {
+  [[maybe_unused]] const void* const address = Advance(row.data, Access::TypeOf(row), column);
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
 }
 
 // What decides whether an array suits Uniform. A null one suits any.
