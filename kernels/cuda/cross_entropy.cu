@@ -9,8 +9,8 @@
 namespace paramd::kernels::cuda {
 namespace {
 
-constexpr int kTilePacks = 4;       // For each thread.
-constexpr int kResidentBlocks = 4;  // On each multiprocessor.
+constexpr int kTilePacks = 4;           // For each thread.
+constexpr int kResidentLossBlocks = 4;  // On each multiprocessor.
 
 template <typename Access>
 constexpr unsigned kTileClasses = kTilePacks * kBlockThreads * Access::kWidth;
@@ -78,7 +78,7 @@ struct RunningSums {
 };
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kResidentLossBlocks)
     LossKernel(const __grid_constant__ CrossEntropyForward pass) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);
@@ -136,7 +136,7 @@ __device__ void FillTile(float value, Output row, unsigned first, unsigned class
 }
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kResidentLossBlocks)
     LossGradientKernel(const __grid_constant__ CrossEntropyBackward pass, unsigned row_tiles) {
   const CrossEntropy& loss = pass.loss;
   const auto classes = static_cast<unsigned>(loss.classes);

@@ -8,7 +8,7 @@ namespace paramd::kernels::cuda {
 namespace {
 
 constexpr unsigned kTaskHeads = 2;
-constexpr int kResidentBlocks = 4;  // On each multiprocessor.
+constexpr int kResidentRopeBlocks = 4;  // On each multiprocessor.
 
 // How a token's work is cut into tasks. A group of heads has `rotated` tasks, and then the rest.
 struct Tasks {
@@ -57,7 +57,7 @@ __device__ void Rotate(const Rope& rope, Input cos, Input sin, Input from, Outpu
 }
 
 template <typename Access>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kResidentRopeBlocks)
     RopeKernel(const __grid_constant__ Rope rope, Tasks tasks) {
   for (std::size_t task = std::size_t{blockIdx.x} * kBlockThreads + threadIdx.x;
        task < rope.batch * rope.tokens * tasks.per_token;
