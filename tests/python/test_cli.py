@@ -14,7 +14,6 @@ import socket
 import subprocess
 import sysconfig
 import termios
-import time
 import uuid
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import paramd
+from support import wait_until
 
 PARAMCTL = Path(sysconfig.get_path("scripts")) / "paramctl"
 INDEX = "model.safetensors.index.json"
@@ -121,13 +121,6 @@ def trainer(new_trainer):
     return trainer
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def assert_same(actual, expected):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
 
@@ -161,7 +154,7 @@ def paused_export(ctl, job, folder):
     command = [PARAMCTL, "--address", ctl.address, "export", job, folder]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal)
     try:
-        wait_for(lambda: list(folder.glob(".*/model.safetensors")))
+        wait_until(lambda: list(folder.glob(".*/model.safetensors")))
         yield process
         termios.tcflow(terminal, termios.TCOON)
         process.wait(30)
@@ -327,7 +320,7 @@ class TestSnapshots:
 
     def test_background_snapshot_becomes_the_head(self, ctl, trainer):
         assert "Started" in ctl.text("snapshot", "create", trainer.name, "a", "--background")
-        wait_for(lambda: ctl.job(trainer.name)["head"] == "a")
+        wait_until(lambda: ctl.job(trainer.name)["head"] == "a")
 
     def test_weights_only_restore_keeps_the_step(self, ctl, trainer):
         saved = trainer.job.state_dict()
