@@ -1,5 +1,6 @@
 #include "cli/commands.h"
 
+#include <chrono>
 #include <memory>
 
 #include "cli/json.h"
@@ -17,6 +18,31 @@ using client::Admin;
 
 absl::StatusOr<Admin> Connect(const Arguments& arguments) {
   return Admin::Connect(arguments.address, arguments.patience);
+}
+
+// The same for long work, whose progress is shown while a call waits for it.
+absl::StatusOr<Admin> ConnectWithProgress(const Arguments& arguments) {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kRefresh(200);
+  const auto bar = std::make_shared<ProgressBar>();
+  if (!bar->enabled()) return Connect(arguments);
+  ASSIGN_OR_RETURN(const Admin observer, Connect(arguments));
+  client::Patience patience = arguments.patience;
+  patience.interrupt = [&arguments, observer, bar, due = std::make_shared<Clock::time_point>()] {
+    if (Clock::now() < *due) return arguments.patience.interrupt();
+    const v1::ClusterStatus cluster = observer.PeekStatus().value_or(v1::ClusterStatus());
+    *due = Clock::now() + kRefresh;
+    for (const v1::JobStatus& job : cluster.jobs()) {
+      if (job.progress().empty() || (!arguments.job.empty() && job.name() != arguments.job))
+        continue;
+      const v1::Progress& latest = *job.progress().rbegin();
+      if (latest.total_bytes() == 0) continue;
+      bar->Show(latest.activity(), latest.done_bytes(), latest.total_bytes());
+      break;
+    }
+    return arguments.patience.interrupt();
+  };
+  return Admin::Connect(arguments.address, std::move(patience));
 }
 
 std::string Answer(const Arguments& arguments, const Json& json, const std::string& text) {
@@ -40,6 +66,14 @@ absl::StatusOr<std::string> ShowStatus(const Arguments& arguments) {
   return Answer(arguments, ToJson(cluster), StatusReport(cluster));
 }
 
+absl::StatusOr<std::string> Resize(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
+  RETURN_IF_ERROR(admin.Resize(arguments.shards));
+  return Answer(arguments, {{"shards", arguments.shards}},
+                absl::StrCat("The cluster has ", arguments.shards,
+                             arguments.shards == 1 ? " shard.\n" : " shards.\n"));
+}
+
 absl::StatusOr<std::string> ListJobs(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
@@ -60,9 +94,10 @@ absl::StatusOr<std::string> DeleteJob(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
   ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
-                   admin.CreateSnapshot(arguments.job, arguments.snapshot, !arguments.background));
+                   admin.CreateSnapshot(arguments.job, arguments.snapshot, !arguments.background,
+                                        arguments.weights_only));
   return SnapshotAnswer(arguments, arguments.background ? "Started" : "Created", info);
 }
 
@@ -73,14 +108,14 @@ absl::StatusOr<std::string> ListSnapshots(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> VerifySnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
   ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
                    admin.VerifySnapshot(arguments.job, arguments.snapshot));
   return SnapshotAnswer(arguments, "Verified", info);
 }
 
 absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
   ASSIGN_OR_RETURN(
       const v1::SnapshotInfo info,
       admin.RestoreSnapshot(arguments.job, arguments.snapshot, arguments.weights_only));
@@ -103,7 +138,9 @@ absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
           {.address = arguments.address, .name = arguments.job, .patience = arguments.patience}));
   ProgressBar bar;
   client::ExportOptions options = arguments.export_options;
-  options.progress = [&](std::uint64_t done, std::uint64_t total) { bar.Show(done, total); };
+  options.progress = [&](std::uint64_t done, std::uint64_t total) {
+    bar.Show("exporting", done, total);
+  };
   options.interrupt = arguments.patience.interrupt;
   ASSIGN_OR_RETURN(const client::ExportResult result,
                    client::Export(*job, arguments.directory, options));

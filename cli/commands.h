@@ -1,6 +1,7 @@
 // What each of paramctl's commands does.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -19,6 +20,7 @@ struct Arguments {
   std::string snapshot;
   bool background = false;
   bool weights_only = false;
+  std::uint32_t shards = 0;
   std::string directory;
   client::ExportOptions export_options;
   PlanOptions plan_options;
@@ -28,6 +30,7 @@ struct Arguments {
 using Command = absl::StatusOr<std::string> (*)(const Arguments& arguments);
 
 absl::StatusOr<std::string> ShowStatus(const Arguments& arguments);
+absl::StatusOr<std::string> Resize(const Arguments& arguments);
 
 absl::StatusOr<std::string> ListJobs(const Arguments& arguments);
 absl::StatusOr<std::string> ShowHistory(const Arguments& arguments);

@@ -75,6 +75,7 @@ class Parser {
     AddJobCommands();
     AddSnapshotCommands();
     AddExportCommand();
+    AddResizeCommand();
     AddPlanCommand();
   }
 
@@ -181,8 +182,10 @@ class Parser {
     AddSnapshotName(create, "The snapshot's name (default: step-<finished steps>)");
     create.add_flag("--background", arguments_.background,
                     "Return before it is durable; a failure shows in status");
+    create.add_flag("--weights-only", arguments_.weights_only,
+                    "Leave out the optimizer state; it does not become the head");
     create.footer(
-        "The snapshot is cut between two steps, and steps wait while it is written. It becomes\n"
+        "The snapshot is cut between two steps, and written while training goes on. It becomes\n"
         "the job's head: the state that the job returns to when a shard is lost.");
 
     AddJobCommand(snapshot, "list", "List a job's snapshots, oldest first", ListSnapshots);
@@ -216,6 +219,17 @@ class Parser {
     app.footer(
         "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
         "other files stay.");
+  }
+
+  void AddResizeCommand() {
+    CLI::App& app = AddCommand(app_, "resize", "Move all jobs to another number of shards", Resize);
+    app.add_option("N", arguments_.shards, "How many shards")
+        ->required()
+        ->check(CLI::Range(1U, kMaxShards).description(""))
+        ->type_name("");
+    app.footer(
+        "Start the daemons of shards 0 to N - 1 first; those past N idle as spares. No finished\n"
+        "step is lost, and trainers rejoin by themselves.");
   }
 
   void AddPlanCommand() {

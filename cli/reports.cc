@@ -53,7 +53,8 @@ std::string ShardsTable(const v1::ClusterStatus& cluster) {
                {"HOST MEMORY", kRight},
                {"GPU MEMORY", kRight}});
   for (const v1::ShardStatus& shard : cluster.shards()) {
-    table.Add({absl::StrCat(shard.index()), shard.up() ? "up" : "down", shard.address(),
+    const char* const state = shard.up() ? "up" : "down";
+    table.Add({absl::StrCat(shard.index()), shard.spare() ? "spare" : state, shard.address(),
                shard.device(), FormatUse(shard.reserved_bytes(), shard.limit_bytes()),
                FormatUse(shard.gpu_reserved_bytes(), shard.gpu_limit_bytes())});
   }
@@ -94,9 +95,9 @@ std::string TrainersTable(const v1::ClusterStatus& cluster) {
   bool any = false;
   for (const v1::JobStatus& job : cluster.jobs()) {
     for (const v1::TrainerStatus& trainer : job.trainers()) {
-      table.Add({trainer.label(), job.name(),
-                 trainer.has_rank() ? absl::StrCat(trainer.rank(), " of ", job.world_size()) : "",
-                 Transports(trainer), Fallbacks(trainer)});
+      std::string rank = trainer.elastic() ? "elastic" : "";
+      if (trainer.has_rank()) rank = absl::StrCat(trainer.rank(), " of ", job.world_size());
+      table.Add({trainer.label(), job.name(), rank, Transports(trainer), Fallbacks(trainer)});
       any = true;
     }
   }
@@ -158,6 +159,7 @@ std::string SnapshotsReport(const v1::SnapshotList& list) {
     std::vector<std::string> notes;
     if (info.name() == list.head()) notes.emplace_back("head");
     if (info.automatic()) notes.emplace_back("automatic");
+    if (info.weights_only()) notes.emplace_back("weights only");
     if (!readable) notes.emplace_back("unreadable");
     table.Add({info.name(), readable ? absl::StrCat(info.step()) : "",
                readable ? FormatBytes(info.bytes()) : "",

@@ -49,14 +49,16 @@ ProgressBar::~ProgressBar() {
   if (shown_percent_ >= 0) std::cerr << kEraseLine;
 }
 
-void ProgressBar::Show(std::uint64_t done_bytes, std::uint64_t total_bytes) {
+void ProgressBar::Show(const std::string& activity, std::uint64_t done_bytes,
+                       std::uint64_t total_bytes) {
   constexpr int kWidth = 30;
   const int percent = total_bytes == 0 ? 100 : static_cast<int>(done_bytes * 100 / total_bytes);
-  if (!enabled_ || percent == shown_percent_) return;
+  if (!enabled_ || (percent == shown_percent_ && activity == shown_activity_)) return;
+  shown_activity_ = activity;
   shown_percent_ = percent;
-  std::cerr << absl::StrFormat("%s[%-*s] %3d%%  %s of %s", kEraseLine, kWidth,
-                               std::string(percent * kWidth / 100, '#'), percent,
-                               FormatBytes(done_bytes), FormatBytes(total_bytes));
+  std::cerr << absl::StrFormat(
+      "%s[%-*s] %3d%%  %s %s of %s", kEraseLine, kWidth, std::string(percent * kWidth / 100, '#'),
+      percent, Printable(activity), FormatBytes(done_bytes), FormatBytes(total_bytes));
 }
 
 }  // namespace paramd::cli

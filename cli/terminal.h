@@ -27,10 +27,12 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  void Show(std::uint64_t done_bytes, std::uint64_t total_bytes);
+  bool enabled() const { return enabled_; }
+  void Show(const std::string& activity, std::uint64_t done_bytes, std::uint64_t total_bytes);
 
  private:
   bool enabled_;
+  std::string shown_activity_;
   int shown_percent_ = -1;
 };
 

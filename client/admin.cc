@@ -87,18 +87,23 @@ absl::StatusOr<Response> Admin::Call(Method method, const Request& request,
   return response;
 }
 
-std::string Admin::DescribeWait(const std::string& job) const {
+absl::StatusOr<v1::ClusterStatus> Admin::PeekStatus() const {
   grpc::ClientContext context;
   context.set_deadline(After(std::chrono::seconds(2)));
   v1::ClusterStatus cluster;
-  if (!Stub(channel_).GetStatus(&context, {}, &cluster).ok()) {
-    return "the coordinator does not answer";
-  }
-  for (const v1::JobStatus& status : cluster.jobs()) {
-    if (status.name() == job && !status.detail().empty()) {
-      return absl::StrCat("job ", Quoted(job), ": ", status.detail());
+  RETURN_IF_ERROR(transport::FromGrpc(Stub(channel_).GetStatus(&context, {}, &cluster)));
+  return cluster;
+}
+
+std::string Admin::DescribeWait(const std::string& job) const {
+  const absl::StatusOr<v1::ClusterStatus> cluster = PeekStatus();
+  if (!cluster.ok()) return "the coordinator does not answer";
+  for (const v1::JobStatus& status : cluster->jobs()) {
+    if ((job.empty() || status.name() == job) && !status.detail().empty()) {
+      return absl::StrCat("job ", Quoted(status.name()), ": ", status.detail());
     }
   }
+  if (job.empty()) return "a shard is slow to answer";
   return absl::StrCat("job ", Quoted(job), " waits for no trainer; a shard is slow to answer");
 }
 
@@ -110,16 +115,24 @@ absl::StatusOr<v1::History> Admin::GetHistory(const std::string& job) const {
   return Call<v1::History>(&Stub::AsyncGetHistory, JobRequest(job), job);
 }
 
+absl::Status Admin::Resize(std::uint32_t shards) const {
+  v1::ResizeRequest request;
+  request.set_shards(shards);
+  return Call<v1::Done>(&Stub::AsyncResize, request, "").status();
+}
+
 absl::Status Admin::DeleteJob(const std::string& job) const {
   return Call<v1::Done>(&Stub::AsyncDeleteJob, JobRequest(job), job).status();
 }
 
 absl::StatusOr<v1::SnapshotInfo> Admin::CreateSnapshot(const std::string& job,
-                                                       const std::string& name, bool wait) const {
+                                                       const std::string& name, bool wait,
+                                                       bool weights_only) const {
   v1::CreateSnapshotRequest request;
   request.set_job(job);
   request.set_name(name);
   request.set_background(!wait);
+  request.set_weights_only(weights_only);
   return Call<v1::SnapshotInfo>(&Stub::AsyncCreateSnapshot, request, job);
 }
 

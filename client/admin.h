@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -21,10 +22,12 @@ class Admin {
 
   absl::StatusOr<v1::ClusterStatus> GetStatus() const;
   absl::StatusOr<v1::History> GetHistory(const std::string& job) const;
+  absl::Status Resize(std::uint32_t shards) const;
   absl::Status DeleteJob(const std::string& job) const;
 
   absl::StatusOr<v1::SnapshotInfo> CreateSnapshot(const std::string& job, const std::string& name,
-                                                  bool wait = true) const;
+                                                  bool wait = true,
+                                                  bool weights_only = false) const;
   absl::StatusOr<v1::SnapshotList> ListSnapshots(const std::string& job) const;
   absl::StatusOr<v1::SnapshotInfo> VerifySnapshot(const std::string& job,
                                                   const std::string& name) const;
@@ -32,8 +35,9 @@ class Admin {
                                                    bool weights_only = false) const;
   absl::Status DeleteSnapshot(const std::string& job, const std::string& name) const;
 
-  // What the job is waiting for, in words. Answers within seconds, whatever state the cluster is
-  // in.
+  // These two answer within seconds, whatever state the cluster is in. The second says in words
+  // what the job is waiting for, or with an empty name, any job.
+  absl::StatusOr<v1::ClusterStatus> PeekStatus() const;
   std::string DescribeWait(const std::string& job) const;
 
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "absl/cleanup/cleanup.h"
 #include "client/contents.h"
 #include "core/machine.h"
@@ -15,26 +17,23 @@ Connection::Connection(Admin coordinator, const JobOptions& options)
       session_(admin_, Waiter(options.patience,
                               [this, name = options.name] { return admin_.DescribeWait(name); })) {}
 
-absl::Status Connection::Attach(const JobOptions& options, const v1::JobSpec* wanted,
-                                v1::JobSpec& spec) {
-  v1::TrainerMessage request;
-  v1::TrainerMessage::Attach& attach = *request.mutable_attach();
+absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::Attach attach) {
   attach.set_job(options.name);
-  attach.set_resume(options.resume);
   attach.set_label(absl::StrCat(Printable(HostName()), " pid ", getpid()));
-  if (wanted != nullptr) *attach.mutable_spec() = *wanted;
+  v1::TrainerMessage request;
+  *request.mutable_attach() = std::move(attach);
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
   const v1::CoordinatorMessage::Attached& attached = reply.attached();
-  spec = attached.spec();
+  spec_ = attached.spec();
   creator_ = attached.creator();
 
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   addresses.at(0) = options.address;  // Known to work, whatever lies between.
-  const Pace pace = Pace::For(spec, options.device->id(), addresses.size(), options.world_size);
+  const Pace pace = Pace::For(spec_, options.device->id(), addresses.size(), options.world_size);
   ASSIGN_OR_RETURN(router_,
-                   Router::Connect(spec, addresses, session_.view()->stamp(), options.transport,
+                   Router::Connect(spec_, addresses, session_.view()->stamp(), options.transport,
                                    options.device, pace, session_.waiter()));
-  fetcher_ = std::make_unique<Fetcher>(spec, session_, *router_, options);
+  fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
   slot_ = std::make_unique<Slot>(session_, *router_, options);
   AnnounceRoutes();
   return absl::OkStatus();
@@ -60,14 +59,6 @@ absl::Status Connection::Create(const Contents& initial) {
   return EndWrite(initial);
 }
 
-absl::StatusOr<Connection::Turn> Connection::AwaitTurn() {
-  Turn turn(turn_, std::defer_lock);
-  RETURN_IF_ERROR(session_.waiter().Wait([&](std::chrono::milliseconds longest) {
-    return turn.try_lock_for(longest) ? std::optional(absl::OkStatus()) : std::nullopt;
-  }));
-  return turn;
-}
-
 absl::Status Connection::CheckNotHolding(const char* action) const {
   if (holder_ != std::this_thread::get_id()) return absl::OkStatus();
   return FailedPrecondition("cannot ", action, " while the job is held");
@@ -75,23 +66,33 @@ absl::Status Connection::CheckNotHolding(const char* action) const {
 
 absl::StatusOr<v1::StepOutcome> Connection::Step(const SlotReport& report) {
   RETURN_IF_ERROR(CheckNotHolding("finish a step"));
-  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
+  ASSIGN_OR_RETURN(const Waiter::Turn turn, session_.waiter().Lock(turn_));
   fetcher_->EndStep();
   return slot_->Finish(report);
 }
 
+absl::StatusOr<std::optional<SlotTicket>> Connection::NextSlot(std::uint32_t per_step,
+                                                               std::uint64_t until_step) {
+  ASSIGN_OR_RETURN(std::optional<SlotTicket> ticket, slot_->Lease(per_step, until_step));
+  if (ticket && std::exchange(slot_step_, ticket->step) != ticket->step) fetcher_->EndStep();
+  return ticket;
+}
+
 absl::Status Connection::WhileHeld(const std::function<absl::Status()>& body) {
   if (holder_ == std::this_thread::get_id()) return body();
-  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
+  ASSIGN_OR_RETURN(const Waiter::Turn turn, session_.waiter().Lock(turn_));
   holder_ = std::this_thread::get_id();
-  const absl::Cleanup release = [&] {
-    holder_ = std::thread::id();
-    Release(/*nothing_written=*/true);
-  };
-  v1::TrainerMessage request;
-  request.mutable_hold();
-  RETURN_IF_ERROR(session_.Call(std::move(request)).status());
-  return body();
+  const absl::Cleanup forget = [&] { holder_ = std::thread::id(); };
+  absl::Cleanup release = [&] { Release(/*nothing_written=*/true); };
+  v1::TrainerMessage hold;
+  hold.mutable_hold();
+  RETURN_IF_ERROR(session_.Call(std::move(hold)).status());
+  RETURN_IF_ERROR(body());
+  std::move(release).Cancel();
+  // Only the answer proves that the hold lasted: a trainer that stalls is dismissed.
+  v1::TrainerMessage done;
+  done.mutable_release()->set_nothing_written(true);
+  return session_.Call(std::move(done)).status();
 }
 
 absl::Status Connection::Read(const std::vector<TensorData>& into) {
@@ -111,7 +112,7 @@ absl::StatusOr<v1::JobState> Connection::ReadState(std::uint32_t rank) {
 
 absl::Status Connection::Write(const Contents& contents) {
   RETURN_IF_ERROR(CheckNotHolding("write"));
-  ASSIGN_OR_RETURN(const Turn turn, AwaitTurn());
+  ASSIGN_OR_RETURN(const Waiter::Turn turn, session_.waiter().Lock(turn_));
   bool started = false;
   const absl::Cleanup release = [&] { Release(/*nothing_written=*/!started); };
   v1::TrainerMessage request;
@@ -132,6 +133,9 @@ absl::Status Connection::EndWrite(const Contents& contents) {
   v1::TrainerMessage::EndWrite& end = *request.mutable_end_write();
   end.mutable_buffers()->Add(contents.buffers.begin(), contents.buffers.end());
   end.mutable_tensor_steps()->Add(contents.tensor_steps.begin(), contents.tensor_steps.end());
+  end.set_frozen_unchanged(std::ranges::all_of(contents.tensors, [&](const TensorData& data) {
+    return TensorOf(spec_, data.tensor).trainable();
+  }));
   return session_.Call(std::move(request)).status();
 }
 

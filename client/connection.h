@@ -13,18 +13,20 @@
 
 namespace paramd::client {
 
-// All that exists only while a trainer is attached. It takes arguments that Job has checked, and
-// Job has the contracts.
-class Connection {
+// All that lasts only as long as one session with the coordinator. It takes arguments that Job has
+// checked, and Job has the contracts.
+class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Admin coordinator, const JobOptions& options);
 
-  // Comes first. Fills in `spec`, which must outlive the connection.
-  absl::Status Attach(const JobOptions& options, const v1::JobSpec* wanted, v1::JobSpec& spec);
+  // Comes first. The job's name and this trainer's label are filled in.
+  absl::Status Attach(const JobOptions& options, v1::TrainerMessage::Attach attach);
   // Comes next, for the creator.
   absl::Status Create(const Contents& initial);
 
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
+  absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
+                                                     std::uint64_t until_step);
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
   absl::Status Read(const std::vector<TensorData>& into);
   absl::StatusOr<v1::JobState> ReadState(std::uint32_t rank);
@@ -33,6 +35,7 @@ class Connection {
   // Refuses what would queue behind the calling thread's own hold.
   absl::Status CheckNotHolding(const char* action) const;
 
+  const v1::JobSpec& spec() const { return spec_; }
   bool creator() const { return creator_; }
   Traffic traffic() const;
   const Admin& admin() const { return admin_; }
@@ -42,21 +45,19 @@ class Connection {
   Slot& slot() { return *slot_; }
 
  private:
-  using Turn = std::unique_lock<std::timed_mutex>;
-
-  // Threads take turns to step, hold and write.
-  absl::StatusOr<Turn> AwaitTurn();
   void AnnounceRoutes();
   absl::Status EndWrite(const Contents& contents);
   void Release(bool nothing_written);
 
   const Admin admin_;
   Session session_;
+  v1::JobSpec spec_;
   std::unique_ptr<Router> router_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Slot> slot_;
   bool creator_ = false;
-  std::timed_mutex turn_;
+  std::uint64_t slot_step_ = 0;  // Of the latest elastic slot.
+  std::timed_mutex turn_;        // Threads take turns to step, hold and write.
   std::atomic<std::thread::id> holder_;
   std::atomic<std::uint64_t> read_bytes_ = 0;
 };

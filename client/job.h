@@ -16,6 +16,7 @@
 #include "core/spec.h"
 #include "core/view.h"
 #include "paramd/v1/admin.pb.h"
+#include "paramd/v1/session.pb.h"
 
 namespace paramd {
 class Device;
@@ -24,11 +25,14 @@ class Stream;
 
 namespace paramd::client {
 
+class Attachment;
+
 struct JobOptions {
   std::string address;  // Shard 0's HOST:PORT.
   std::string name;
   // This trainer holds slot `rank` of the `world_size` that make a step. It claims the rank when
-  // it first fetches, scatters or steps, and takes it from any earlier holder.
+  // it first fetches, scatters or steps, and takes it from any earlier holder. One that uses
+  // NextSlot needs neither.
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
   // Without it, joining a job that has finished steps is an error.
@@ -42,6 +46,7 @@ struct JobOptions {
   // call's stream alone, so a stream-ordered allocator such as torch's will do.
   std::function<absl::StatusOr<Buffer>(std::size_t bytes)> allocate;
   Patience patience;
+  v1::JobPolicy policy;
 };
 
 // All the elements of one part of a tensor, row-major.
@@ -72,6 +77,18 @@ struct SlotReport {
   std::vector<v1::ModelBuffer> changed_buffers;  // Only slot 0's count.
 };
 
+// One of the slots of an elastic step.
+struct SlotTicket {
+  std::uint64_t step = 0;  // From 0.
+  std::uint32_t index = 0;
+};
+
+// The times that the trainer has had to rejoin its job.
+struct Outages {
+  std::uint64_t count = 0;
+  std::string last_reason;
+};
+
 struct Traffic {
   std::uint64_t gathered_bytes = 0;  // Copied from shards; reads on a mapping are free.
   std::uint64_t gather_calls = 0;    // A call brings a batch of tensors.
@@ -81,14 +98,18 @@ struct Traffic {
   std::uint64_t mapped_reads = 0;
 };
 
-// Step, Discard, Abandon and Write must not overlap one another, Fetch or Scatter; otherwise calls
-// may come from any threads at once. A `stream` is the one whose work produces or consumes
-// the memory; null means that the memory is ready. In a forked child every call fails.
+// Step, Discard, Abandon, Write and the calls on slots must not overlap one another, Fetch or
+// Scatter; otherwise calls may come from any threads at once. A `stream` is the one whose work
+// produces or consumes the memory; null means that the memory is ready. In a forked child every
+// call fails.
+//
+// A call that finds the cluster restarting waits for it, and goes on. If the job was rolled back to
+// a snapshot, then one Step, WhileHeld, Read, Write or Snapshot fails with ABORTED to say so.
 class Job {
  public:
   // Joins the job, or creates it from `initial`, which then needs every tensor's weight. If others
-  // attach at the same time, one creates it and the rest wait. A spec without an optimizer may
-  // read, but not train, any job with the same tensors.
+  // attach at the same time, one creates it and the rest wait for its first snapshot. A spec
+  // without an optimizer may read, but not train, any job with the same tensors.
   static absl::StatusOr<std::unique_ptr<Job>> Attach(JobOptions options, const v1::JobSpec& spec,
                                                      const Contents& initial);
 
@@ -121,6 +142,16 @@ class Job {
   // finished, and another call goes on waiting.
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
 
+  // Elastic training: waits for a slot of the `per_step` that make a step, or gives nothing once
+  // the job has finished `until_step` steps. Void attempts and rollbacks only make slots come
+  // again; ABORTED means that a rollback has undone a write.
+  absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
+                                                     std::uint64_t until_step);
+  // Hands it in, without waiting for the step. Only slot 0's state and buffers count.
+  absl::Status FinishSlot(const SlotReport& report);
+  // Follows the last NextSlot, whatever that gave. An unfinished slot goes to another trainer.
+  void LeaveSlots();
+
   // Runs `body` while no step, write or restore can change the job. Calls may nest.
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
 
@@ -136,8 +167,14 @@ class Job {
   absl::Status Write(const Contents& contents);
 
   // As Admin's CreateSnapshot and RestoreSnapshot, for this job.
-  absl::StatusOr<v1::SnapshotInfo> Snapshot(const std::string& snapshot, bool wait = true);
+  absl::StatusOr<v1::SnapshotInfo> Snapshot(const std::string& snapshot, bool wait = true,
+                                            bool weights_only = false);
   absl::StatusOr<v1::SnapshotInfo> Restore(const std::string& snapshot, bool weights_only = false);
+
+  // Waits until the trainer is with its job again, if it has lost the connection.
+  absl::Status Rejoin();
+  // ABORTED if there was a rollback that no call has reported yet. This counts as reporting it.
+  absl::Status TakeRollback();
 
   // Detaches, and deletes nothing. Later calls fail.
   void Close();
@@ -149,15 +186,19 @@ class Job {
   std::optional<v1::StepOutcome> last() const;
   // The slot is open. After a failed Step, this says whether calling it again can finish the slot.
   bool in_mid_step() const;
-  std::uint64_t revision() const;  // Changes with every write and restore, by anyone.
+  std::uint64_t revision() const;  // Changes with every write, restore and outage.
+  // The last step that changed the buffers, unless revision() has changed since.
+  std::uint64_t buffers_step() const;
+  Outages outages() const;
   std::vector<v1::Route> routes() const;
   Traffic traffic() const;
 
  private:
-  class Impl;
-  explicit Job(std::unique_ptr<Impl> impl);
+  explicit Job(std::unique_ptr<Attachment> attachment);
 
-  std::unique_ptr<Impl> impl_;
+  absl::Status CheckTrains() const;
+
+  std::unique_ptr<Attachment> attachment_;
 };
 
 }  // namespace paramd::client

@@ -33,20 +33,34 @@ class Session::Wire {
 };
 
 Session::Session(const Admin& coordinator, Waiter waiter)
-    : waiter_(std::move(waiter)), wire_(std::make_unique<Wire>(coordinator)), reader_([this] {
-        for (v1::CoordinatorMessage message; wire_->Read(message);) {
-          Receive(std::exchange(message, {}));
-        }
-        const absl::Status status = wire_->Finish();
-        End(absl::IsUnimplemented(status)
-                ? ExplainIfNoCoordinator(status)
-                : Unavailable("lost the connection to the coordinator (", status.message(),
-                              "); when it is back, attach again with resume=True"));
-      }) {}
+    : waiter_(std::move(waiter)),
+      wire_(std::make_unique<Wire>(coordinator)),
+      reader_(&Session::Listen, this),
+      heart_(&Session::Beat, this) {}
 
 Session::~Session() {
   wire_->Cancel();
   reader_.join();
+  heart_.join();
+}
+
+void Session::Listen() {
+  for (v1::CoordinatorMessage message; wire_->Read(message);) Receive(std::exchange(message, {}));
+  const absl::Status status = wire_->Finish();
+  const bool refused = absl::IsUnimplemented(status) || absl::IsResourceExhausted(status);
+  End(refused ? ExplainIfNoCoordinator(status)
+              : Unavailable("lost the connection to the coordinator (", status.message(), ")"));
+}
+
+void Session::Beat() {
+  const MutexLock lock(mutex_);
+  while (ended_.ok() && pulse_ == 0ms) pulse_changed_.Wait(mutex_);
+  for (; ended_.ok(); pulse_changed_.WaitFor(mutex_, pulse_)) {
+    v1::TrainerMessage message;
+    message.mutable_heartbeat()->set_transfers(transfers_);
+    message.mutable_heartbeat()->set_in_mid_step(in_mid_step_);
+    Send(message);
+  }
 }
 
 void Session::Send(const v1::TrainerMessage& message) { wire_->Write(message); }
@@ -74,13 +88,27 @@ void Session::Detach(bool in_mid_step, const absl::Status& reason) {
   v1::TrainerMessage request;
   request.mutable_detach()->set_in_mid_step(in_mid_step);
   static_cast<void>(Start(std::move(request)).done.Poll(2s));
+  Break(reason);
+}
+
+void Session::Break(const absl::Status& reason) {
   End(reason);
   wire_->Cancel();
+}
+
+absl::Status Session::ended() const {
+  const MutexLock lock(mutex_);
+  return ended_;
 }
 
 void Session::Receive(v1::CoordinatorMessage message) {
   if (message.id() == 0 && message.has_error()) return End(FromProto(message.error()));
   const MutexLock lock(mutex_);
+  if (!ended_.ok()) return;
+  if (message.has_attached()) {
+    pulse_ = std::chrono::milliseconds(message.attached().heartbeat_ms());
+    pulse_changed_.NotifyAll();
+  }
   if (message.has_view()) {
     view_ = std::make_shared<v1::JobView>(message.view());
     changed_.NotifyAll();
@@ -100,6 +128,7 @@ void Session::End(const absl::Status& reason) {
   ended_.Update(reason);
   for (const auto& [id, call] : std::exchange(calls_, {})) call.done.Finish(ended_);
   changed_.NotifyAll();
+  pulse_changed_.NotifyAll();
 }
 
 JobView Session::view() const {

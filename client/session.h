@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -16,7 +18,7 @@ namespace paramd::client {
 using JobView = std::shared_ptr<const v1::JobView>;
 
 // The trainer's stream to the coordinator, and the latest view of the job that came down it.
-// Thread-safe.
+// It sends heartbeats from a thread of its own. Thread-safe.
 class Session {
  public:
   Session(const Admin& coordinator, Waiter waiter);
@@ -30,6 +32,15 @@ class Session {
 
   // Says goodbye, briefly, and fails every call from now on with `reason`.
   void Detach(bool in_mid_step, const absl::Status& reason);
+
+  // The same without a goodbye, for a session that is no use any more.
+  void Break(const absl::Status& reason);
+  // Why it is over. OK while it is not.
+  absl::Status ended() const;
+
+  // For the heartbeats.
+  void CountTransfer() { ++transfers_; }
+  void set_in_mid_step(bool value) { in_mid_step_ = value; }
 
   // The latest view, even of a session that is over.
   JobView view() const;
@@ -53,11 +64,17 @@ class Session {
   OpenCall Start(v1::TrainerMessage request);
   void Receive(v1::CoordinatorMessage message);
   void End(const absl::Status& reason);
+  void Listen();
+  void Beat();
 
   const Waiter waiter_;
+  std::atomic<std::uint64_t> transfers_ = 0;
+  std::atomic<bool> in_mid_step_ = false;
 
   mutable Mutex mutex_;
   CondVar changed_;
+  CondVar pulse_changed_;
+  std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};  // 0 until attached.
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -65,6 +82,7 @@ class Session {
 
   std::unique_ptr<Wire> wire_;
   std::thread reader_;
+  std::thread heart_;
 };
 
 }  // namespace paramd::client

@@ -6,11 +6,13 @@ namespace paramd::client {
 namespace {
 
 constexpr std::size_t kBatchTensors = 1024;
-// Ends a loop that retries in vain, as when ranks keep voiding one another's attempts.
-constexpr int kMaxAbortsInARow = 32;
 
 absl::Status StillFinishing() {
   return FailedPrecondition("the last step was interrupted while it waited; call it again first");
+}
+
+bool Committed(const v1::Stamp& stamp, const v1::JobView& view) {
+  return view.commit().job_id() == stamp.job_id() && view.commit().attempt() == stamp.attempt();
 }
 
 }  // namespace
@@ -22,27 +24,69 @@ Slot::Slot(Session& session, Router& router, const JobOptions& options)
       world_size_(options.world_size),
       pace_(router.pace()) {}
 
+void Slot::Succeed(Slot& earlier, const absl::Status& cause) {
+  const JobView view = session_.view();
+  const MutexLock earlier_lock(earlier.mutex_);
+  const MutexLock lock(mutex_);
+  earlier.succeeded_ = true;
+  elastic_ = earlier.elastic_.load();
+  displaced_ =
+      absl::IsAlreadyExists(cause) ? FailedPrecondition(cause.message()) : earlier.displaced_;
+  claims_to_fetch_ = earlier.claims_to_fetch_ && displaced_.ok();
+  aborts_in_a_row_ = earlier.aborts_in_a_row_.load();
+  if (!earlier.open_ || !displaced_.ok()) return;
+  open_ = {.stamp = earlier.open_->stamp};
+  finishing_ = earlier.finishing_ && Committed(open_->stamp, *view);
+  if (finishing_) {
+    owed_ = view->last();
+  } else {
+    open_->void_reason =
+        absl::StrCat("step ", open_->stamp.step(), " was not applied: ", cause.message());
+  }
+}
+
+void Slot::Spoil(const std::string& reason) {
+  const JobView view = session_.view();
+  const MutexLock lock(mutex_);
+  Open(*view).void_reason = reason;
+}
+
+absl::Status Slot::PrepareToFetch() {
+  session_.CountTransfer();
+  if (!claims_to_fetch_) return absl::OkStatus();
+  absl::Status status = Claim();
+  if (!absl::IsAlreadyExists(status) || !session_.ended().ok()) return status;
+  claims_to_fetch_ = false;
+  return absl::OkStatus();
+}
+
 absl::Status Slot::Claim() {
-  if (claimed_) return absl::OkStatus();
+  if (claimed_ || elastic_) return absl::OkStatus();
+  {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(displaced_);
+  }
   v1::TrainerMessage request;
   request.mutable_claim()->set_rank(rank_);
   request.mutable_claim()->set_world_size(world_size_);
   RETURN_IF_ERROR(session_.Call(std::move(request)).status());
-  claimed_ = true;
+  claimed_ = claims_to_fetch_ = true;
   return absl::OkStatus();
 }
 
 bool Slot::in_mid_step() const {
   const MutexLock lock(mutex_);
-  return open_.has_value();
+  return open_ && !(elastic_ && open_->tensors.empty());
 }
 
 Slot::Contribution& Slot::Open(const v1::JobView& view) {
   if (open_) return *open_;
-  return open_.emplace(
+  Contribution& open = open_.emplace(
       Contribution{.stamp = view.stamp(),
-                   .behind = view.discards() > discards_,
+                   .index = rank_,
                    .chunk_counts = std::vector<std::uint64_t>(router_.shard_count())});
+  if (view.discards() > discards_) open.void_reason = view.void_reason();
+  return open;
 }
 
 absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
@@ -51,9 +95,14 @@ absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
   ASSIGN_OR_RETURN(const JobView view, session_.AwaitUsable());
   {
     const MutexLock lock(mutex_);
+    if (succeeded_) return session_.ended();
+    if (elastic_ && !open_) return FailedPrecondition("gradients need a slot; take the next one");
     Contribution& open = Open(*view);
+    session_.CountTransfer();
+    session_.set_in_mid_step(true);
     // The attempt is void. Finish says so; failing here would break off backward for nothing.
-    if (open.behind || open.stamp.attempt() != view->stamp().attempt()) return absl::OkStatus();
+    if (open.void_reason || open.stamp.attempt() != view->stamp().attempt())
+      return absl::OkStatus();
     if (stream != batch_.stream) Flush(open);
     open.tensors.insert(gradient.tensor);
     batch_.stream = stream;
@@ -72,7 +121,7 @@ void Slot::Flush(Contribution& open) {
   const Batch batch = std::exchange(batch_, {});
   if (batch.gradients.empty()) return;
   sent_.push_back(std::make_shared<Sent>(
-      Sent{router_.Scatter(open.stamp, rank_, batch.gradients, batch.ready, open.chunk_counts),
+      Sent{router_.Scatter(open.stamp, open.index, batch.gradients, batch.ready, open.chunk_counts),
            batch.bytes}));
   sent_bytes_ += batch.bytes;
   scattered_bytes_ += batch.bytes;
@@ -104,17 +153,22 @@ void Slot::Reset(std::uint64_t discards) {
   open_.reset();
   batch_ = {};
   discards_ = discards;
-  finishing_ = false;
+  finishing_ = leased_ = false;
+  session_.set_in_mid_step(false);
 }
 
 absl::Status Slot::Discard() {
   if (finishing_) return StillFinishing();
+  if (elastic_) {
+    return FailedPrecondition("a slot's gradients cannot be dropped; they are cleared after it");
+  }
   std::uint64_t count = 0;
   {
     const MutexLock lock(mutex_);
     if (!open_) return absl::OkStatus();
     count = discards_ + 1;
   }
+  RETURN_IF_ERROR(Claim());
   v1::TrainerMessage request;
   request.mutable_discard()->set_count(count);
   RETURN_IF_ERROR(session_.Call(std::move(request)).status());
@@ -124,11 +178,17 @@ absl::Status Slot::Discard() {
 
 absl::Status Slot::Abandon() {
   if (finishing_) return StillFinishing();
+  if (elastic_) {
+    if (!leased_) return absl::OkStatus();
+    SendLeave();
+    Spoil("the slot was abandoned");
+    return absl::OkStatus();
+  }
   v1::TrainerMessage request;
   {
     const MutexLock lock(mutex_);
     if (!open_) return absl::OkStatus();
-    if (!open_->behind) request.mutable_discard()->set_attempt(open_->stamp.attempt());
+    if (!open_->void_reason) request.mutable_discard()->set_attempt(open_->stamp.attempt());
   }
   if (request.has_discard()) RETURN_IF_ERROR(session_.Call(std::move(request)).status());
   Reset(session_.view()->discards());
@@ -144,16 +204,17 @@ absl::StatusOr<v1::TrainerMessage> Slot::PrepareFinish(const SlotReport& report)
   finish.mutable_settings()->set_loss_scale(report.loss_scale);
   finish.set_items(report.items);
   finish.set_trainer_state(report.trainer_state);
-  if (rank_ == 0) {
+  const MutexLock lock(mutex_);
+  if (succeeded_) return session_.ended();
+  Contribution& open = Open(*view);
+  if (open.void_reason) return Aborted(*open.void_reason);
+  if (open.index == 0) {
     finish.mutable_changed_buffers()->Add(report.changed_buffers.begin(),
                                           report.changed_buffers.end());
   }
   if (request.ByteSizeLong() > kMaxBufferBytes + kMaxSpecBytes) {
     return InvalidArgument("the trainer's state and buffers are far past their limits");
   }
-  const MutexLock lock(mutex_);
-  Contribution& open = Open(*view);
-  if (open.behind) return Aborted(view->void_reason());
   Flush(open);
   finish.set_attempt(open.stamp.attempt());
   finish.mutable_chunk_counts()->Assign(open.chunk_counts.begin(), open.chunk_counts.end());
@@ -161,11 +222,23 @@ absl::StatusOr<v1::TrainerMessage> Slot::PrepareFinish(const SlotReport& report)
   return request;
 }
 
+std::optional<v1::StepOutcome> Slot::TakeOwedOutcome() {
+  std::optional<v1::StepOutcome> owed;
+  {
+    const MutexLock lock(mutex_);
+    owed.swap(owed_);
+  }
+  if (owed) Reset(0);
+  return owed;
+}
+
 absl::StatusOr<v1::StepOutcome> Slot::Finish(const SlotReport& report) {
+  if (elastic_) return FailedPrecondition("a trainer that takes slots does not finish steps");
+  if (std::optional<v1::StepOutcome> owed = TakeOwedOutcome()) return *std::move(owed);
   absl::StatusOr<v1::StepOutcome> outcome = FinishAttempt(report);
   aborts_in_a_row_ = absl::IsAborted(outcome.status()) ? aborts_in_a_row_ + 1 : 0;
-  if (aborts_in_a_row_ < kMaxAbortsInARow) return outcome;
-  return FailedPrecondition("giving up after ", std::exchange(aborts_in_a_row_, 0),
+  if (aborts_in_a_row_ < kMaxVoidsInARow) return outcome;
+  return FailedPrecondition("giving up after ", aborts_in_a_row_.exchange(0),
                             " aborted attempts in a row; in the last, ",
                             outcome.status().message());
 }
@@ -179,13 +252,16 @@ absl::StatusOr<v1::StepOutcome> Slot::FinishAttempt(const SlotReport& report) {
 
   const std::uint64_t attempt = request->finish().attempt();
   const bool was_finishing = finishing_.exchange(true);
+  session_.set_in_mid_step(false);
   const absl::StatusOr<v1::CoordinatorMessage> reply = session_.Call(*std::move(request));
   if (reply.ok()) {
     Reset(0);
     return reply->outcome();
   }
   const absl::Status& status = reply.status();
-  if (absl::IsCancelled(status) || absl::IsDeadlineExceeded(status)) return status;  // Unanswered.
+  const bool unanswered =
+      absl::IsCancelled(status) || absl::IsDeadlineExceeded(status) || status == session_.ended();
+  if (unanswered) return status;
   const JobView view = session_.view();
   if (view->stamp().attempt() != attempt) {
     Reset(view->discards());
@@ -193,6 +269,64 @@ absl::StatusOr<v1::StepOutcome> Slot::FinishAttempt(const SlotReport& report) {
     finishing_ = was_finishing;  // Refused, and the gradients are still there.
   }
   return status;
+}
+
+absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(std::uint32_t per_step,
+                                                      std::uint64_t until_step) {
+  if (leased_) return FailedPrecondition("the last slot is not finished");
+  {
+    const MutexLock lock(mutex_);
+    if (!elastic_ && open_ && !open_->void_reason) {
+      return FailedPrecondition("this trainer has gradients of a step that it has not finished");
+    }
+    displaced_ = absl::OkStatus();
+  }
+  Reset(0);
+  elastic_ = true;
+  claimed_ = claims_to_fetch_ = false;
+  v1::TrainerMessage request;
+  request.mutable_take_slot()->set_per_step(per_step);
+  request.mutable_take_slot()->set_until_step(until_step);
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
+  const v1::CoordinatorMessage::SlotGrant& grant = reply.slot_grant();
+  if (!grant.has_index()) return std::nullopt;
+  const MutexLock lock(mutex_);
+  if (succeeded_) return session_.ended();
+  open_ = {.stamp = grant.stamp(),
+           .index = grant.index(),
+           .chunk_counts = std::vector<std::uint64_t>(router_.shard_count())};
+  leased_ = true;
+  return SlotTicket{.step = grant.stamp().step(), .index = grant.index()};
+}
+
+absl::Status Slot::FinishLease(const SlotReport& report) {
+  {
+    const MutexLock lock(mutex_);
+    if (!elastic_ || !open_) return FailedPrecondition("this trainer holds no slot");
+  }
+  absl::StatusOr<v1::TrainerMessage> request = PrepareFinish(report);
+  absl::Status status = request.ok() ? Drain(0) : request.status();
+  if (status.ok()) {
+    leased_ = false;
+    status = session_.Call(*std::move(request)).status();
+  }
+  if (!absl::IsAborted(status)) RETURN_IF_ERROR(status);
+  Reset(0);
+  return absl::OkStatus();
+}
+
+void Slot::SendLeave() {
+  leased_ = false;
+  v1::TrainerMessage message;
+  message.mutable_leave_slots()->set_in_mid_step(in_mid_step());
+  session_.Send(message);
+}
+
+void Slot::Leave() {
+  if (!elastic_) return;
+  SendLeave();
+  Reset(0);
+  elastic_ = false;
 }
 
 }  // namespace paramd::client

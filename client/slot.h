@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -14,22 +15,33 @@
 
 namespace paramd::client {
 
-// This trainer's slot in each step: its claim, its gradients on their way, and its finish. The
-// contracts are those of Job's calls.
+// This trainer's slot in each step: its claim or lease, its gradients on their way, and its finish.
+// The contracts are those of Job's calls.
 class Slot {
  public:
   Slot(Session& session, Router& router, const JobOptions& options);
 
-  // Does nothing once it has succeeded.
-  absl::Status Claim();
+  // Takes over from the slot of a connection that `cause` has ended. What that one had scattered
+  // is lost, unless its step committed.
+  void Succeed(Slot& earlier, const absl::Status& cause);
+  // Drops all gradients until the next finish, which fails with `reason`.
+  void Spoil(const std::string& reason);
+
+  // Claims the rank, unless this trainer is elastic or others hold the step. It then only reads.
+  absl::Status PrepareToFetch();
 
   absl::Status Scatter(TensorData gradient, Stream* stream);
   absl::Status Discard();
   absl::Status Abandon();
   absl::StatusOr<v1::StepOutcome> Finish(const SlotReport& report);
 
+  absl::StatusOr<std::optional<SlotTicket>> Lease(std::uint32_t per_step, std::uint64_t until_step);
+  absl::Status FinishLease(const SlotReport& report);
+  void Leave();
+
   // No step can commit until this trainer finishes.
-  bool holds_step() const { return claimed_ && !finishing_; }
+  bool holds_step() const { return leased_ || (claimed_ && !finishing_); }
+  bool elastic() const { return elastic_; }
   bool in_mid_step() const;
   std::uint64_t scattered_bytes() const { return scattered_bytes_; }
 
@@ -37,8 +49,10 @@ class Slot {
   // What this slot has put into one attempt.
   struct Contribution {
     v1::Stamp stamp;
-    // Another rank has discarded this attempt's forerunner, which this one still works on.
-    bool behind = false;
+    std::uint32_t index = 0;
+    // Set if it is for no open attempt: another rank has discarded the one that it works on, or
+    // the connection was lost.
+    std::optional<std::string> void_reason;
     std::vector<std::uint64_t> chunk_counts;
     absl::flat_hash_set<TensorId> tensors;
   };
@@ -55,6 +69,11 @@ class Slot {
     std::size_t bytes = 0;
   };
 
+  // Does nothing once it has succeeded.
+  absl::Status Claim();
+  void SendLeave();
+  // The outcome of a step that committed just as the connection was lost.
+  std::optional<v1::StepOutcome> TakeOwedOutcome();
   Contribution& Open(const v1::JobView& view) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Flush(Contribution& open) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until no more than `bytes` are unacknowledged, or only the latest batch is.
@@ -69,11 +88,17 @@ class Slot {
   const std::uint32_t world_size_;
   const Pace pace_;
   std::atomic<bool> claimed_ = false;
+  std::atomic<bool> claims_to_fetch_ = true;
+  std::atomic<bool> elastic_ = false;  // From a Lease until Leave.
+  std::atomic<bool> leased_ = false;
   std::atomic<bool> finishing_ = false;
   std::atomic<std::uint64_t> scattered_bytes_ = 0;
-  int aborts_in_a_row_ = 0;
+  std::atomic<int> aborts_in_a_row_ = 0;
 
   mutable Mutex mutex_;
+  absl::Status displaced_ ABSL_GUARDED_BY(mutex_);  // Another trainer took the rank.
+  std::optional<v1::StepOutcome> owed_ ABSL_GUARDED_BY(mutex_);
+  bool succeeded_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<Contribution> open_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t discards_ ABSL_GUARDED_BY(mutex_) = 0;  // Since the last commit.
   Batch batch_ ABSL_GUARDED_BY(mutex_);

@@ -32,6 +32,14 @@ absl::Status Waiter::Wait(const Pending& pending) const {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Waiter::Turn> Waiter::Lock(std::timed_mutex& mutex) const {
+  Turn turn(mutex, std::defer_lock);
+  RETURN_IF_ERROR(Wait([&](std::chrono::milliseconds longest) {
+    return turn.try_lock_for(longest) ? std::optional(absl::OkStatus()) : std::nullopt;
+  }));
+  return turn;
+}
+
 void Waiter::Notice(const std::string& message) const {
   if (patience_.notice) patience_.notice(message);
 }

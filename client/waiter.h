@@ -2,10 +2,12 @@
 
 #include <chrono>
 #include <functional>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "client/patience.h"
 #include "transport/completion.h"
 
@@ -27,6 +29,9 @@ class Waiter {
   absl::Status Wait(const Poll& poll) const;
   absl::Status Wait(const transport::Completion& completion) const;
   absl::Status Wait(const Pending& pending) const;
+
+  using Turn = std::unique_lock<std::timed_mutex>;
+  absl::StatusOr<Turn> Lock(std::timed_mutex& mutex) const;
 
   void Notice(const std::string& message) const;
 

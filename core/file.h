@@ -30,6 +30,7 @@ class File {
 
   // A hint: it lapses at the first transfer that the file system cannot make directly.
   void BypassCache();
+  bool bypasses_cache() const { return direct_; }
 
   // A hint to read the whole file from the disk, not from what is cached of it.
   void ExpectFreshScan();

@@ -15,6 +15,8 @@ namespace {
 
 constexpr std::uint64_t kLargestTransfer = 8 * kMiB;
 constexpr std::uint64_t kScanBytes = 256 * kKiB;  // Still in the CPU's cache when it is hashed.
+// Where writes cannot bypass the cache, this keeps the last sync short, and progress honest.
+constexpr std::uint64_t kSyncEveryBytes = 16 * kLargestTransfer;
 constexpr std::align_val_t kAlignment{File::kDirectAlignment};
 
 }  // namespace
@@ -38,37 +40,61 @@ absl::StatusOr<std::unique_ptr<FileWriter>> FileWriter::Create(const std::filesy
 }
 
 FileWriter::FileWriter(File file, std::uint64_t bytes)
-    : file_(std::move(file)), size_(bytes), buffer_(bytes) {}
+    : file_(std::move(file)), size_(bytes), buffer_(bytes), flushing_(bytes) {}
 
 FileWriter::~FileWriter() {
+  AwaitFlush().IgnoreError();
   if (!finished_) Remove(file_.path()).IgnoreError();
 }
 
 absl::Status FileWriter::Append(std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
+  return Append(bytes.size(), [&](std::uint64_t offset, std::span<std::byte> into) {
+    std::memcpy(into.data(), &bytes[offset], into.size());
+    return absl::OkStatus();
+  });
+}
+
+absl::Status FileWriter::Append(std::uint64_t bytes, Produce produce) {
+  for (std::uint64_t offset = 0; offset < bytes;) {
     const std::span<std::byte> room = buffer_.bytes().subspan(buffered_);
-    const std::size_t count = std::min(room.size(), bytes.size());
-    std::memcpy(room.data(), bytes.data(), count);
-    buffered_ += count;
-    bytes = bytes.subspan(count);
-    if (count == room.size()) RETURN_IF_ERROR(Flush());
+    const std::span<std::byte> run =
+        room.first(std::min({room.size(), bytes - offset, kScanBytes}));
+    RETURN_IF_ERROR(produce(offset, run));
+    checksum_.Add(run);
+    offset += run.size();
+    buffered_ += run.size();
+    if (run.size() == room.size()) RETURN_IF_ERROR(Flush());
   }
   return absl::OkStatus();
 }
 
 absl::Status FileWriter::Flush() {
-  const std::span<const std::byte> bytes = buffer_.bytes().first(buffered_);
-  checksum_.Add(bytes);
-  // A ragged end goes on its own, because it cannot bypass the cache.
-  const std::size_t aligned = bytes.size() - (bytes.size() % File::kDirectAlignment);
-  RETURN_IF_ERROR(file_.WriteAt(written_, bytes.first(aligned)));
-  RETURN_IF_ERROR(file_.WriteAt(written_ + aligned, bytes.subspan(aligned)));
+  RETURN_IF_ERROR(AwaitFlush());
+  std::swap(buffer_, flushing_);
+  flushed_ = std::async(std::launch::async, &FileWriter::WriteOut, this, written_,
+                        flushing_.bytes().first(buffered_));
   written_ += std::exchange(buffered_, 0);
   return absl::OkStatus();
 }
 
+absl::Status FileWriter::AwaitFlush() {
+  return flushed_.valid() ? flushed_.get() : absl::OkStatus();
+}
+
+absl::Status FileWriter::WriteOut(std::uint64_t offset, std::span<const std::byte> bytes) {
+  if (!file_.bypasses_cache() && offset > 0 && offset % kSyncEveryBytes == 0) {
+    RETURN_IF_ERROR(file_.Sync());
+  }
+  // A ragged end goes on its own, because it cannot bypass the cache.
+  const std::size_t aligned = bytes.size() - (bytes.size() % File::kDirectAlignment);
+  RETURN_IF_ERROR(file_.WriteAt(offset, bytes.first(aligned)));
+  return file_.WriteAt(offset + aligned, bytes.subspan(aligned));
+}
+
 absl::StatusOr<FileDigest> FileWriter::Finish() {
-  RETURN_IF_ERROR(Flush());
+  RETURN_IF_ERROR(AwaitFlush());
+  RETURN_IF_ERROR(WriteOut(written_, buffer_.bytes().first(buffered_)));
+  written_ += std::exchange(buffered_, 0);
   if (written_ != size_) {
     return InvalidArgument(Printable(file_.path()), " was given ", written_, " bytes, not ", size_);
   }
@@ -78,7 +104,7 @@ absl::StatusOr<FileDigest> FileWriter::Finish() {
   return FileDigest{.bytes = size_, .checksum = checksum_.Hex()};
 }
 
-absl::StatusOr<std::string> ChecksumOf(File file) {
+absl::StatusOr<std::string> ChecksumOf(File file, const Meter& meter) {
   ASSIGN_OR_RETURN(const std::uint64_t size, file.Size());
   file.ExpectFreshScan();
   std::vector<std::byte> buffer(std::min(size, kScanBytes));
@@ -87,6 +113,7 @@ absl::StatusOr<std::string> ChecksumOf(File file) {
     buffer.resize(std::min(size - offset, kScanBytes));
     RETURN_IF_ERROR(file.ReadAt(offset, buffer));
     checksum.Add(buffer);
+    if (meter) RETURN_IF_ERROR(meter(buffer.size()));
   }
   return checksum.Hex();
 }

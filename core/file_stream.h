@@ -4,15 +4,21 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/checksum.h"
 #include "core/file.h"
 
 namespace paramd {
+
+// Told of each further run of bytes that long work has moved. An error ends the work.
+using Meter = std::function<absl::Status(std::uint64_t bytes)>;
 
 // Memory that a File can transfer directly.
 class DirectBuffer {
@@ -37,7 +43,8 @@ struct FileDigest {
 };
 
 // Writes a new file of a known size. It bypasses the page cache, which is faster for data that must
-// be synced. Unless Finish succeeds, the destructor removes the file.
+// be synced, and fills one buffer while the disk takes the other. Unless Finish succeeds, the
+// destructor removes the file.
 class FileWriter {
  public:
   static absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& path,
@@ -50,6 +57,10 @@ class FileWriter {
   // Copies `bytes` before it returns. After a failure, only destroy the writer.
   absl::Status Append(std::span<const std::byte> bytes);
 
+  // The same for `bytes` that `produce` copies in, run by run. No call of it waits for the disk.
+  using Produce = absl::FunctionRef<absl::Status(std::uint64_t offset, std::span<std::byte> into)>;
+  absl::Status Append(std::uint64_t bytes, Produce produce);
+
   // Makes the file and its name durable.
   absl::StatusOr<FileDigest> Finish();
 
@@ -57,18 +68,22 @@ class FileWriter {
   FileWriter(File file, std::uint64_t bytes);
 
   absl::Status Flush();
+  absl::Status AwaitFlush();
+  absl::Status WriteOut(std::uint64_t offset, std::span<const std::byte> bytes);
 
   File file_;
   std::uint64_t size_;
   DirectBuffer buffer_;
+  DirectBuffer flushing_;
+  std::future<absl::Status> flushed_;
   std::size_t buffered_ = 0;
-  std::uint64_t written_ = 0;
+  std::uint64_t written_ = 0;  // Or on their way.
   Checksum checksum_;
   bool finished_ = false;
 };
 
 // Reads all of the file from the disk, so that no cached copy hides damage. What it reads stays
 // cached, so a load that follows need not read the disk again.
-absl::StatusOr<std::string> ChecksumOf(File file);
+absl::StatusOr<std::string> ChecksumOf(File file, const Meter& meter = {});
 
 }  // namespace paramd

@@ -22,6 +22,9 @@ inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
 inline constexpr std::uint32_t kMaxSlots = 4096;
 inline constexpr std::uint32_t kMaxShards = 1024;
 inline constexpr std::size_t kMaxJobs = 1024;
+// Ends a loop that retries in vain, as when trainers keep voiding one another's attempts.
+inline constexpr int kMaxVoidsInARow = 32;
+inline constexpr std::size_t kMaxQueuedOperations = 16'384;  // For one job.
 inline constexpr int kMaxMessageBytes = 256 * kMiB;
 
 }  // namespace paramd

@@ -27,8 +27,9 @@ absl::Status Validate(const DaemonOptions& options) {
     }
   }
   if (options.data_dir.empty()) return InvalidArgument("--data-dir is empty");
-  if (options.shard_count == 0 || options.shard_count > kMaxShards) {
-    return InvalidArgument("--shards is ", options.shard_count, ", but must be 1 to ", kMaxShards);
+  if (options.settings.shards == 0 || options.settings.shards > kMaxShards) {
+    return InvalidArgument("--shards is ", options.settings.shards, ", but must be 1 to ",
+                           kMaxShards);
   }
   if (options.shard_index > 0 && options.coordinator.empty()) {
     return InvalidArgument("shard ", options.shard_index,
@@ -58,8 +59,10 @@ class DaemonImpl final : public Daemon {
  public:
   DaemonImpl(const DaemonOptions& options, DataDir data_dir)
       : data_dir_(std::move(data_dir)),
-        shard_(options.shard_index, DeviceOf(options), LimitsOf(options)),
-        shard_service_(transport::NewShardService(shard_, options.transports)) {}
+        admission_(options.max_connections),
+        shard_(options.shard_index, DeviceOf(options), LimitsOf(options),
+               options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8)),
+        shard_service_(transport::NewShardService(shard_, options.transports, admission_)) {}
 
   ~DaemonImpl() override {
     // Streams never end by themselves, so this only lets last messages out.
@@ -114,11 +117,12 @@ class DaemonImpl final : public Daemon {
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
     ASSIGN_OR_RETURN(
         coordinator_service_,
-        NewCoordinatorService(options.shard_count, std::move(catalog), std::move(store)));
+        NewCoordinatorService(options.settings, std::move(catalog), std::move(store), admission_));
     return absl::OkStatus();
   }
 
   DataDir data_dir_;
+  transport::Admission admission_;
   Shard shard_;
   std::unique_ptr<grpc::Service> shard_service_;
   std::unique_ptr<grpc::Service> coordinator_service_;

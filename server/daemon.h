@@ -9,6 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "core/gpu.h"
+#include "server/coordinator/settings.h"
+#include "transport/grpc/admission.h"
 #include "transport/kind.h"
 
 namespace paramd::server {
@@ -19,12 +21,14 @@ struct DaemonOptions {
   std::filesystem::path data_dir;
   std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
   std::uint32_t shard_index = 0;
-  std::uint32_t shard_count = 1;                        // Only shard 0 uses it.
+  Settings settings;                                    // Only shard 0 uses them.
   std::string coordinator;                              // Only the other shards do.
   std::shared_ptr<Gpu> gpu;                             // Without one, everything is the host's.
   std::optional<std::uint64_t> memory_limit_bytes;      // Default: most of the machine's.
   std::optional<std::uint64_t> gpu_memory_limit_bytes;  // Default: most of what is free.
-  std::optional<int> threads;                           // Default: one for each usable core.
+  std::optional<std::uint64_t> snapshot_memory_bytes;   // Default: an eighth of the host's limit.
+  std::size_t max_connections = transport::Admission::kDefaultLimit;
+  std::optional<int> threads;  // Default: one for each usable core.
   // Not NCCL, which listens on the machine's network by itself.
   std::set<transport::Kind> transports = {transport::Kind::kShm, transport::Kind::kCudaIpc};
 };

@@ -1,5 +1,6 @@
 // paramd: one shard server.
 #include <grpc/support/log.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -15,6 +16,7 @@ namespace {
 
 using paramd::server::Daemon;
 using paramd::server::DaemonOptions;
+using paramd::server::Seconds;
 using paramd::transport::kKindNames;
 
 struct Flags {
@@ -31,6 +33,42 @@ void AddSize(CLI::App& app, const std::string& name, std::optional<std::uint64_t
       ->type_name("SIZE");
 }
 
+void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double least,
+                const std::string& description) {
+  const auto set = [&seconds, name, least](double value) {
+    if (!(value >= least)) {
+      throw CLI::ValidationError(absl::StrCat(name, " must be ", least, " or more"));
+    }
+    seconds = Seconds(value);
+  };
+  app.add_option_function<double>(name, set, description)
+      ->type_name("SECONDS")
+      ->default_str(absl::StrCat(seconds.count()));
+}
+
+void DescribeFaultFlags(CLI::App& app, DaemonOptions& options) {
+  paramd::server::Policy& policy = options.settings.policy;
+  AddSeconds(app, "--snapshot-every-seconds", policy.snapshot_every, 0,
+             "Between automatic snapshots of a job that has changed; 0 means never");
+  app.add_option("--snapshot-every-steps", policy.snapshot_every_steps, "The same in steps")
+      ->check(CLI::Range(0, 1'000'000'000).description(""))
+      ->capture_default_str();
+  app.add_option("--keep-snapshots", policy.keep_snapshots, "How many automatic ones a job keeps")
+      ->check(CLI::Range(1, 1'000'000).description(""))
+      ->capture_default_str();
+  AddSize(app, "--snapshot-memory", options.snapshot_memory_bytes,
+          "What snapshots may copy so that steps go on (default: 1/8 of --memory-limit)");
+  AddSeconds(app, "--disk-timeout", options.settings.disk_timeout, 0.1,
+             "A snapshot fails if 256 MiB of it, or its manifest, takes longer");
+  AddSeconds(app, "--trainer-timeout", options.settings.trainer_timeout, 0.1,
+             "A trainer that is silent for so long counts as dead");
+  AddSeconds(app, "--slot-timeout", policy.slot_timeout, 0,
+             "So does one whose open slot makes no progress; 0 means never");
+  app.add_option("--max-connections", options.max_connections, "Streams and calls served at once")
+      ->check(CLI::Range(1, 1'000'000).description(""))
+      ->capture_default_str();
+}
+
 void DescribeFlags(CLI::App& app, Flags& flags) {
   DaemonOptions& options = flags.daemon;
   app.set_version_flag("--version", "paramd " PARAMD_VERSION);
@@ -42,7 +80,7 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
          "This daemon's own directory")
       ->type_name("DIR")
       ->required();
-  app.add_option("--shards", options.shard_count, "How many shards the cluster has")
+  app.add_option("--shards", options.settings.shards, "How many shards, until a resize")
       ->capture_default_str();
   app.add_option("--shard-index", options.shard_index, "Which one this is; 0 also coordinates")
       ->capture_default_str();
@@ -77,6 +115,7 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
          "Those offered to trainers; grpc always is (default: all but nccl)")
       ->delimiter(',')
       ->check(CLI::IsMember(std::vector<std::string>(kKindNames.begin(), kKindNames.end())));
+  DescribeFaultFlags(app, options);
   app.add_flag("--exit-with-stdin", flags.exit_with_stdin,
                "Stop as on SIGTERM when standard input ends, so as not to outlive a parent");
 }
@@ -113,7 +152,16 @@ absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
   return Daemon::Start(options);
 }
 
+// The usual soft limit of 1,024 descriptors would be reached long before --max-connections.
+void RaiseDescriptorLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 int Serve(const Flags& flags) {
+  RaiseDescriptorLimit();
   // Before any thread starts, so that all inherit it.
   const sigset_t stop_signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);

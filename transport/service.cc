@@ -6,6 +6,7 @@
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/sync_stream.h"
+#include "transport/grpc/channel.h"
 #include "transport/packing.h"
 #include "transport/port_registry.h"
 
@@ -114,8 +115,8 @@ class Responder {
 // Registered as generated code would do it, but on raw bytes.
 class ShardService final : public grpc::Service {
  public:
-  ShardService(Host& host, std::set<Kind> offered)
-      : host_(host), ports_(host.device(), std::move(offered)) {
+  ShardService(Host& host, std::set<Kind> offered, Admission& admission)
+      : host_(host), admission_(admission), ports_(host.device(), std::move(offered)) {
     using grpc::internal::BidiStreamingHandler;
     AddMethod(new grpc::internal::RpcServiceMethod(
         kExchangeMethod, grpc::internal::RpcMethod::BIDI_STREAMING,
@@ -125,6 +126,8 @@ class ShardService final : public grpc::Service {
 
  private:
   grpc::Status Exchange(grpc::ServerContext* context, RawStream* stream) {
+    const auto ticket = admission_.Admit();
+    if (!ticket.ok()) return ToGrpc(ticket.status());
     Responder responder(host_, ports_, *context);
     while (true) {
       grpc::ByteBuffer request;
@@ -135,13 +138,15 @@ class ShardService final : public grpc::Service {
   }
 
   Host& host_;
+  Admission& admission_;
   PortRegistry ports_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewShardService(Host& host, std::set<Kind> offered) {
-  return std::make_unique<ShardService>(host, std::move(offered));
+std::unique_ptr<grpc::Service> NewShardService(Host& host, std::set<Kind> offered,
+                                               Admission& admission) {
+  return std::make_unique<ShardService>(host, std::move(offered), admission);
 }
 
 }  // namespace paramd::transport

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "client/export.h"
+#include "core/text.h"
 #include "python/native/tensors.h"
 #include "python/native/torch_device.h"
 #include "python/native/waiting.h"
@@ -32,14 +33,21 @@ struct Contents {
   }
 };
 
-client::Patience MakePatience(std::optional<double> timeout_s, const nb::callable& notice) {
+std::chrono::milliseconds Milliseconds(double seconds) {
+  constexpr double kForeverSeconds = 1e9;
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(std::min(kForeverSeconds, seconds)));
+}
+
+client::Patience MakePatience(std::optional<double> timeout_s,
+                              std::optional<double> reconnect_timeout_s,
+                              const nb::callable& notice) {
   client::Patience patience;
-  if (timeout_s) {
-    constexpr double kForeverSeconds = 1e9;
-    patience.timeout = std::chrono::ceil<std::chrono::milliseconds>(
-        std::chrono::duration<double>(std::min(kForeverSeconds, *timeout_s)));
-    patience.connect_timeout = std::min(patience.connect_timeout, patience.timeout);
-  }
+  if (timeout_s) patience.timeout = Milliseconds(*timeout_s);
+  patience.connect_timeout = std::min(patience.connect_timeout, patience.timeout);
+  patience.reconnect_timeout = reconnect_timeout_s
+                                   ? Milliseconds(*reconnect_timeout_s)
+                                   : std::min(patience.reconnect_timeout, patience.timeout);
   patience.interrupt = CheckSignals;
   patience.notice = [held = Hold(notice)](const std::string& message) {
     const nb::gil_scoped_acquire locked;
@@ -80,6 +88,7 @@ std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::Job
                             const TorchDevice& device, const Contents& initial, std::uint32_t rank,
                             std::uint32_t world_size, bool resume, std::string transport,
                             std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
+                            std::optional<double> reconnect_timeout_s, const v1::JobPolicy& policy,
                             const nb::callable& notice) {
   client::JobOptions options{.address = std::move(address),
                              .name = std::move(name),
@@ -87,7 +96,8 @@ std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::Job
                              .world_size = world_size,
                              .resume = resume,
                              .transport = std::move(transport),
-                             .patience = MakePatience(timeout_s, notice)};
+                             .patience = MakePatience(timeout_s, reconnect_timeout_s, notice),
+                             .policy = policy};
   device.Configure(options);
   options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
   // Moved into the call, so that the caller's tensors are let go before it returns.
@@ -109,16 +119,35 @@ void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& devi
   });
 }
 
-v1::StepOutcome FinishStep(Job& job, std::vector<v1::Group> groups, double max_grad_norm,
-                           double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
-                           const NamedArrays& changed_buffers) {
-  const client::SlotReport report{.groups = std::move(groups),
-                                  .max_grad_norm = max_grad_norm,
-                                  .loss_scale = loss_scale,
-                                  .items = items,
-                                  .trainer_state = {trainer_state.c_str(), trainer_state.size()},
-                                  .changed_buffers = CopyBuffers(changed_buffers)};
+void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double max_grad_norm,
+                double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
+                const NamedArrays& changed_buffers) {
+  new (self) client::SlotReport{.groups = std::move(groups),
+                                .max_grad_norm = max_grad_norm,
+                                .loss_scale = loss_scale,
+                                .items = items,
+                                .trainer_state = {trainer_state.c_str(), trainer_state.size()},
+                                .changed_buffers = CopyBuffers(changed_buffers)};
+}
+
+v1::StepOutcome FinishStep(Job& job, const client::SlotReport& report) {
   return Blocking([&] { return job.Step(report); });
+}
+
+void FinishSlot(Job& job, const client::SlotReport& report) {
+  Blocking([&] { return job.FinishSlot(report); });
+}
+
+std::optional<std::pair<std::uint64_t, std::uint32_t>> NextSlot(Job& job, std::uint32_t per_step,
+                                                                std::uint64_t until_step) {
+  const auto ticket = Blocking([&] { return job.NextSlot(per_step, until_step); });
+  if (!ticket) return std::nullopt;
+  return std::pair(ticket->step, ticket->index);
+}
+
+std::pair<std::uint64_t, std::string> OutagesOf(const Job& job) {
+  const client::Outages outages = job.outages();
+  return {outages.count, Printable(outages.last_reason)};
 }
 
 void WhileHeld(Job& job, const nb::callable& body) {
@@ -166,19 +195,27 @@ void BindJob(nb::module_& module) {
       .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
            "buffers"_a, "tensor_steps"_a);
 
+  nb::class_<client::SlotReport>(module, "SlotReport")
+      .def("__init__", &InitReport, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
+           "trainer_state"_a, "changed_buffers"_a);
+
   nb::class_<TorchDevice>(module, "Device")
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
 
   nb::class_<Job>(module, "Job")
       .def(nb::new_(&Attach), "address"_a, "name"_a, "spec"_a, "device"_a, "initial"_a, "rank"_a,
            "world_size"_a, "resume"_a, "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(),
-           "notice"_a)
+           "reconnect_timeout"_a.none(), "policy"_a, "notice"_a)
       .def("fetch", &Fetch, "tensor"_a, "device"_a, "stream"_a.none())
       .def("scatter", &Scatter, "tensor"_a, "gradient"_a, "device"_a, "stream"_a.none())
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
       .def("abandon", [](Job& job) { Blocking([&] { return job.Abandon(); }); })
-      .def("finish_step", &FinishStep, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
-           "trainer_state"_a, "changed_buffers"_a)
+      .def("finish_step", &FinishStep, "report"_a)
+      .def("next_slot", &NextSlot, "per_step"_a, "until_step"_a)
+      .def("finish_slot", &FinishSlot, "report"_a)
+      .def("leave_slots", &Job::LeaveSlots)
+      .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); })
+      .def("raise_rollback", [](Job& job) { Check(job.TakeRollback()); })
       .def("while_held", &WhileHeld, "body"_a)
       // Never converted, or the values would land in a temporary.
       .def("read", &Read, "into"_a.noconvert())
@@ -186,10 +223,10 @@ void BindJob(nb::module_& module) {
       .def("write", &Write, "contents"_a)
       .def(
           "snapshot",
-          [](Job& job, const std::string& name, bool wait) {
-            return ToDict(Blocking([&] { return job.Snapshot(name, wait); }));
+          [](Job& job, const std::string& name, bool wait, bool weights_only) {
+            return ToDict(Blocking([&] { return job.Snapshot(name, wait, weights_only); }));
           },
-          "name"_a, "wait"_a)
+          "name"_a, "wait"_a, "weights_only"_a)
       .def(
           "restore",
           [](Job& job, const std::string& name, bool weights_only) {
@@ -203,6 +240,8 @@ void BindJob(nb::module_& module) {
       .def_prop_ro("last", &Job::last)
       .def_prop_ro("in_mid_step", &Job::in_mid_step)
       .def_prop_ro("revision", &Job::revision)
+      .def_prop_ro("buffers_step", &Job::buffers_step)
+      .def_prop_ro("outages", &OutagesOf)
       .def_prop_ro("routes", &RoutesOf)
       .def_prop_ro("traffic", &TrafficOf);
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "core/text.h"
+#include "paramd/v1/session.pb.h"
 #include "python/native/job_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
@@ -51,6 +52,17 @@ void InitJobSpec(v1::JobSpec* self, const std::vector<v1::TensorSpec>& tensors,
   new (self) v1::JobSpec(std::move(spec));
 }
 
+void InitJobPolicy(v1::JobPolicy* self, std::optional<std::uint64_t> snapshot_every_steps,
+                   std::optional<double> snapshot_every_seconds,
+                   std::optional<std::uint32_t> keep_snapshots,
+                   std::optional<double> slot_timeout) {
+  v1::JobPolicy& policy = *new (self) v1::JobPolicy();
+  if (snapshot_every_steps) policy.set_snapshot_every_steps(*snapshot_every_steps);
+  if (snapshot_every_seconds) policy.set_snapshot_every_seconds(*snapshot_every_seconds);
+  if (keep_snapshots) policy.set_keep_snapshots(*keep_snapshots);
+  if (slot_timeout) policy.set_slot_timeout_seconds(*slot_timeout);
+}
+
 std::string Represent(const v1::StepOutcome& outcome) {
   return absl::StrFormat("StepOutcome(step=%d, grad_norm=%g, skipped=%s, items=%d)", outcome.step(),
                          outcome.grad_norm(), outcome.skipped() ? "True" : "False",
@@ -81,6 +93,10 @@ void BindMessages(nb::module_& module) {
   nb::class_<v1::JobSpec>(module, "JobSpec")
       .def("__init__", &InitJobSpec, "tensors"_a, "optimizer"_a.none(), "group_count"_a,
            "export_files"_a, "offload_weights"_a, "offload_optimizer"_a);
+
+  nb::class_<v1::JobPolicy>(module, "JobPolicy")
+      .def("__init__", &InitJobPolicy, "snapshot_every_steps"_a.none(),
+           "snapshot_every_seconds"_a.none(), "keep_snapshots"_a.none(), "slot_timeout"_a.none());
 
   using v1::Group;
   nb::class_<Group>(module, "Group")

@@ -6,6 +6,8 @@ from paramd._cluster import LocalCluster
 from paramd._fuse import Fusion, fuse
 from paramd._job import Job, Route, Snapshot
 from paramd._native import Error, StepAborted, StepOutcome, __version__
+from paramd._sampler import SlotSampler
+from paramd._slots import Slot
 
 __all__ = [
     "Error",
@@ -13,6 +15,8 @@ __all__ = [
     "Job",
     "LocalCluster",
     "Route",
+    "Slot",
+    "SlotSampler",
     "Snapshot",
     "StepAborted",
     "StepOutcome",

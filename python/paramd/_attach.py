@@ -45,7 +45,12 @@ def attach(
     offload_weights: bool = False,
     offload_optimizer: bool = False,
     timeout: float | None = None,
+    reconnect_timeout: float | None = None,
+    slot_timeout: float | None = None,
     max_consecutive_skips: int | None = 50,
+    snapshot_every_steps: int | None = None,
+    snapshot_every_seconds: float | None = None,
+    keep_snapshots: int | None = None,
 ) -> Job:
     """Moves a model's parameters and its optimizer's state to the shards, or joins them there.
 
@@ -73,7 +78,13 @@ def attach(
             would fit. The trainer that creates the job decides.
         offload_optimizer: The same for the masters, the moments and the gradient sums.
         timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
+        reconnect_timeout: Seconds to wait for a coordinator that has gone. The default is 60.
+        slot_timeout: Seconds that a trainer may spend in mid-step without using a weight, before
+            it counts as hung. 0 allows any. This and the last three default to the daemon's.
         max_consecutive_skips: This many skipped steps in a row are an error. None allows any.
+        snapshot_every_steps: Between the job's automatic snapshots. 0 means never.
+        snapshot_every_seconds: The same in time.
+        keep_snapshots: How many automatic snapshots the job keeps.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -91,10 +102,21 @@ def attach(
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     if dtype is not None and dtype not in TRAINABLE_DTYPES:
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
-    for option, value in (("max_grad_norm", max_grad_norm), ("cache_bytes", cache_bytes)):
+    for option, value in (
+        ("max_grad_norm", max_grad_norm),
+        ("cache_bytes", cache_bytes),
+        ("slot_timeout", slot_timeout),
+        ("snapshot_every_steps", snapshot_every_steps),
+        ("snapshot_every_seconds", snapshot_every_seconds),
+    ):
         if value is not None and not value >= 0:
             raise ValueError(f"{option} must be zero or more, not {value}")
-    for option, value in (("timeout", timeout), ("max_consecutive_skips", max_consecutive_skips)):
+    for option, value in (
+        ("timeout", timeout),
+        ("reconnect_timeout", reconnect_timeout),
+        ("max_consecutive_skips", max_consecutive_skips),
+        ("keep_snapshots", keep_snapshots),
+    ):
         if value is not None and not value > 0:
             raise ValueError(f"{option} must be more than zero, not {value}")
     _check_not_attached(model)
@@ -102,7 +124,7 @@ def attach(
     layout = Layout(model, optimizer, dtype, choose_device(model, device))
     compute_device = Device(layout.device)
     adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
-    trainer_state = TrainerState(stateful or {}, optimizer)
+    trainer_state = TrainerState(stateful or {}, optimizer, rank, layout.device)
     unexported = layout.unsaved_names | _huggingface.unexported_names(model, layout.entries)
     spec = _native.JobSpec(
         tensors=[entry.spec(unexported) for entry in layout.entries],
@@ -124,6 +146,13 @@ def attach(
         transport=transport,
         cache_bytes=None if cache_bytes is None else int(cache_bytes),
         timeout=timeout,
+        reconnect_timeout=reconnect_timeout,
+        policy=_native.JobPolicy(
+            snapshot_every_steps=snapshot_every_steps,
+            snapshot_every_seconds=snapshot_every_seconds,
+            keep_snapshots=keep_snapshots,
+            slot_timeout=slot_timeout,
+        ),
         notice=_log_notice,
     )
     rates = trainer_state.rates()

@@ -31,6 +31,11 @@ class Buffers:
     def mark_committed(self, values: Mapping[str, Tensor]) -> None:
         self._committed.update(values)
 
+    def revert(self) -> None:
+        """Undoes what this trainer has done to them since they were committed."""
+        if self._committed:
+            self.assign(self._committed)
+
     def move_to_device(self) -> None:
         """All of them, the non-persistent ones too. One that modules share stays shared."""
         moved: dict[Tensor, Tensor] = {}

@@ -13,9 +13,9 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from paramd._native import Error
 
@@ -25,6 +25,8 @@ _ANNOUNCEMENT = "paramd listening on "
 _POLL_SECONDS = 0.02
 # A shard is given up when it dies this often without the cluster being ready in between.
 _MAX_DEATHS = 5
+
+_Status = dict[str, Any]  # As paramctl prints it.
 
 
 class LocalCluster:
@@ -77,6 +79,8 @@ class LocalCluster:
                 self._daemons.append(self._spawn(index))
                 if index == 0:
                     self._address = self._daemons[0].read_address(timeout)
+            self._wait_for(lambda status: _all_joined(status, shards))
+            self._resize(shards)  # An earlier resize would outlast --shards.
             self.wait_until_ready()
         except BaseException:
             _open_clusters.discard(self)
@@ -104,6 +108,28 @@ class LocalCluster:
 
     def wait_until_ready(self) -> None:
         """Returns once every shard is up, after a restart for instance."""
+        self._wait_for(lambda status: status["ready"])
+
+    def resize(self, shards: int) -> None:
+        """Moves the running jobs to that many shards. Daemons past the new count idle as spares."""
+        if shards < 1:
+            raise ValueError(f"a cluster needs at least one shard, not {shards}")
+        self._check_not_failed()
+        for index in range(len(self._daemons), shards):
+            self._deaths.append(0)
+            self._daemons.append(self._spawn(index))
+        self._wait_for(lambda status: _all_joined(status, shards))
+        self._resize(shards)
+
+    def _resize(self, shards: int) -> None:
+        status = self._status()
+        if status is not None and sum(not shard["spare"] for shard in status["shards"]) == shards:
+            return
+        result = self._ask(self._timeout, "resize", str(shards))
+        if result.returncode != 0:
+            raise Error(result.stderr.strip().removeprefix("paramctl: "))
+
+    def _wait_for(self, condition: Callable[[_Status], bool]) -> None:
         deadline = time.monotonic() + self._timeout
         while True:
             self._check_not_failed()
@@ -111,7 +137,7 @@ class LocalCluster:
                 raise Error("the cluster is closed")
             if self._supervisor is None and (dead := self._dead()):
                 raise Error(dead[0].describe_exit())
-            if self._is_ready():
+            if (status := self._status()) is not None and condition(status):
                 return
             if time.monotonic() > deadline:
                 raise Error(
@@ -149,12 +175,25 @@ class LocalCluster:
         return [daemon for daemon in self._daemons if daemon.process.poll() is not None]
 
     def _is_ready(self) -> bool:
+        status = self._status()
+        return status is not None and status["ready"]
+
+    def _status(self) -> _Status | None:
+        """Nothing while a daemon is dead, since the coordinator may not know yet."""
         if self._dead():
-            return False
+            return None
+        result = self._ask(1, "status")
+        return json.loads(result.stdout) if result.returncode == 0 and not self._dead() else None
+
+    def _ask(self, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
         # Asked by another process, because one that has used gRPC cannot fork trainers.
-        command = [self._paramctl, "--address", self._address, "--timeout", "1", "--json", "status"]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        return status.returncode == 0 and json.loads(status.stdout)["ready"] and not self._dead()
+        options = ["--address", self._address, "--timeout", str(min(timeout, 1e7)), "--json"]
+        return subprocess.run(
+            [self._paramctl, *options, *words],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
 
     def _spawn(self, index: int) -> _Daemon:
         options = {
@@ -164,8 +203,8 @@ class LocalCluster:
             "--shard-index": index,
             "--shards": self._shard_count,
         }
-        if self._devices[index] != "cpu":
-            options["--device"] = self._devices[index]
+        if (device := self._devices[index % len(self._devices)]) != "cpu":
+            options["--device"] = device
         if index > 0:
             options["--coordinator"] = self._address
         command = [self._paramd, *(str(word) for option in options.items() for word in option)]
@@ -175,7 +214,8 @@ class LocalCluster:
     def _supervise(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
             if any(self._deaths) and self._is_ready():
-                self._deaths = [0] * self._shard_count
+                for index in range(len(self._deaths)):
+                    self._deaths[index] = 0
             for index, daemon in enumerate(self._daemons):
                 if daemon.process.poll() is None:
                     continue
@@ -274,6 +314,10 @@ class _Daemon:
         for pipe in (self.process.stdin, self.process.stdout):
             if pipe is not None:
                 pipe.close()
+
+
+def _all_joined(status: _Status, shards: int) -> bool:
+    return {shard["index"] for shard in status["shards"] if shard["up"]} >= set(range(shards))
 
 
 def _find_program(name: str) -> str:

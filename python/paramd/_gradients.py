@@ -127,6 +127,14 @@ class Gradients:
         self.abort_reason = None
         self._reset()
 
+    def clear(self) -> None:
+        """As zero_grad() after a step, for a slot that is finished or left."""
+        for gradient in self._all:
+            gradient.state = _State.LOCAL
+            gradient.assign(None)
+        self.abort_reason = None
+        self._reset()
+
     def mark_overwritten(self) -> None:
         """This trainer wrote to the job or restored it."""
         if self._sent or self.abort_reason is not None:

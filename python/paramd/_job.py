@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
@@ -21,6 +22,7 @@ from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, hos
 from paramd._modules import link_modules, load_plainly
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._optimizer import OptimizerAdapter
+from paramd._slots import Slot, SlotLoop
 from paramd._stateful import TrainerState
 from paramd._weights import Weights, weight_of
 
@@ -71,11 +73,14 @@ class Job:
         self._buffers = Buffers(layout)
         self._step_told: tuple[int, int] | None = None  # The revision and step at the last `step`.
         self._outcome_is_owed = False  # An interrupt hid from the caller that its step committed.
+        self._is_finishing = False  # The shards alone can say what became of the slot.
+        self._outages_seen = 0
+        self._slots: weakref.ref[Generator[Slot]] | None = None
         self._catch_up_lock = threading.RLock()
 
         revision, state = native.revision, native.read_state()
-        # The step and the encoded state that the trainer's objects stand at.
-        self._committed = (state.step, state.trainer_state)
+        # The step and the encoded state that the trainer's objects stand at; unknown after slots.
+        self._committed: tuple[int, bytes] | None = (state.step, state.trainer_state)
         if state.step > 0:
             self._load_trainer_state(state)
 
@@ -135,6 +140,32 @@ class Job:
             raise ValueError(f"the item count must not be negative, but is {items}")
         self._gradients.items = (self._gradients.items or 0) + items
 
+    def slots(self, per_step: int, until_step: int, *, seed: int = 0) -> Iterator[Slot]:
+        """Trains elastically: yields slots until the job has finished `until_step` steps.
+
+        Any number of trainers share each step's `per_step` slots, and may come and go. The loop's
+        body runs forward and backward only. After a fault, slots come again.
+
+        Args:
+            per_step: Slots in a step. All trainers give the same.
+            until_step: Counts the job's steps, not this call's.
+            seed: From which each slot's is derived. All trainers give the same.
+        """
+        if self._optimizer is None:
+            raise Error(f"job '{self._name}' was attached without an optimizer")
+        per_step, until_step, seed = map(operator.index, (per_step, until_step, seed))
+        if not 0 < per_step < 2**32:
+            raise ValueError(f"per_step must be a positive count of slots, not {per_step}")
+        if until_step < 0:
+            raise ValueError(f"until_step must not be negative, but is {until_step}")
+        if self._slots is not None and (earlier := self._slots()) is not None:
+            earlier.close()
+        if self._gradients.any_sent() and self._gradients.abort_reason is None:
+            raise Error("job.slots() needs optimizer.step() or zero_grad() after backward first")
+        slots = self._run_slots(per_step, min(until_step, 2**64 - 1), seed)
+        self._slots = weakref.ref(slots)
+        return slots
+
     def state_dict(self, *, masters: bool = False) -> dict[str, Any]:
         """Plain copies, on the CPU, of everything in `model.state_dict()`, all of one step.
 
@@ -171,10 +202,13 @@ class Job:
         """
         return self._load_into(self._layout.model, state_dict, strict)
 
-    def snapshot(self, name: str, wait: bool = True) -> Snapshot:
-        """Saves the job as of its last step. With `wait`, it is durable when this returns."""
+    def snapshot(self, name: str, wait: bool = True, *, weights_only: bool = False) -> Snapshot:
+        """Saves the job as of its last step, while training goes on.
+
+        With `wait`, it is durable when this returns. `weights_only` leaves out the optimizer.
+        """
         self._warn_of_uncommitted_buffers()
-        return Snapshot(**self._native.snapshot(name, wait))
+        return Snapshot(**self._native.snapshot(name, wait, weights_only))
 
     def restore(self, name: str, weights_only: bool = False) -> Snapshot:
         """Returns the job, for every trainer, to a snapshot.
@@ -185,7 +219,7 @@ class Job:
         self._after_own_change()
         state = self._native.read_state()
         self._buffers.load(state.buffers)
-        if not weights_only:
+        if not weights_only and not self._weights.in_slots:
             self._load_trainer_state(state)
         return snapshot
 
@@ -217,8 +251,55 @@ class Job:
         status = "closed" if self._weights.closed else f"at step {self._native.step}"
         return f"<paramd.Job '{self._name}', rank {self._rank}, {status}>"
 
+    def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
+        loop = SlotLoop(
+            self._native,
+            self._weights,
+            self._gradients,
+            self._buffers,
+            self._trainer_state,
+            self._report_slot,
+            self._count_skips,
+        )
+        self._weights.in_slots = True
+        try:
+            yield from loop.run(per_step, until_step, seed)
+        finally:
+            self._weights.in_slots = False
+            self._committed = None
+            self._weights.accept(None)
+        self._weights.poll()
+
+    def _report_slot(self, slot: Slot) -> _native.SlotReport:
+        is_first = slot.index == 0
+        trainer_state = self._trainer_state.save(with_generators=False) if is_first else b""
+        buffers = self._buffers.changed() if is_first else {}
+        return self._report(trainer_state, buffers, self._trainer_state.loss_scale())
+
+    def _report(
+        self, trainer_state: bytes, buffers: dict[str, Tensor], loss_scale: float
+    ) -> _native.SlotReport:
+        """Also sends the gradients that backward has not."""
+        assert self._optimizer is not None
+        self._layout.check_unchanged()
+        self._optimizer.check_unchanged()
+        groups = self._optimizer.settings()
+        self._gradients.flush()
+        return _native.SlotReport(
+            groups=groups,
+            max_grad_norm=self._max_grad_norm,
+            loss_scale=loss_scale,
+            items=1 if self._gradients.items is None else self._gradients.items,
+            trainer_state=trainer_state,
+            changed_buffers=buffers,
+        )
+
     def _finish_step(self) -> None:
         assert self._optimizer is not None
+        if self._weights.in_slots:
+            raise Error(
+                "job.slots() takes the steps itself; leave optimizer.step() out of its loop"
+            )
         is_owed, self._outcome_is_owed = self._outcome_is_owed, False
         if is_owed and self._gradients.any_applied() and not self._weights.forward_began:
             return
@@ -229,31 +310,27 @@ class Job:
             for name in ("grad_scale", "found_inf"):
                 vars(self._optimizer.optimizer).pop(name, None)
             if isinstance(error, StepAborted):
+                self._is_finishing = False
                 self._gradients.mark_aborted()
+                if self._rank == 0:
+                    self._buffers.revert()
                 self._weights.invalidate()
                 self._catch_up(is_announced=True)
+                with contextlib.suppress(StepAborted):
+                    self._native.raise_rollback()  # This error tells of it.
             raise
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
-        gradients = self._gradients
-        self._layout.check_unchanged()
-        optimizer.check_unchanged()
         self._weights.poll()
-        groups = optimizer.settings()
         trainer_state = self._trainer_state.save()
         buffers = self._buffers.changed() if self._rank == 0 else {}
-        loss_scale = getattr(optimizer.optimizer, "grad_scale", None)
-        gradients.flush()
+        scale = getattr(optimizer.optimizer, "grad_scale", None)
+        loss_scale = (self._gradients.unscale_by or 1) if scale is None else float(scale)
+        report = self._report(trainer_state, buffers, loss_scale)
+        assert self._committed is not None
         step = self._committed[0]
         try:
-            outcome = self._native.finish_step(
-                groups=groups,
-                max_grad_norm=self._max_grad_norm,
-                loss_scale=(gradients.unscale_by or 1) if loss_scale is None else float(loss_scale),
-                items=1 if gradients.items is None else gradients.items,
-                trainer_state=trainer_state,
-                changed_buffers=buffers,
-            )
+            outcome = self._native.finish_step(report)
             self._mark_committed(outcome, trainer_state, buffers)
         except BaseException as error:
             # The caller may try again, which must not finish a slot that has lost its gradients.
@@ -263,8 +340,10 @@ class Job:
                     self._mark_committed(last, trainer_state, buffers)
                     self._outcome_is_owed = True
                 else:
-                    gradients.mark_lost()
+                    self._gradients.mark_lost()
             raise
+        finally:
+            self._is_finishing = self._native.in_mid_step
         return outcome
 
     def _mark_committed(
@@ -296,32 +375,51 @@ class Job:
             )
 
     def _catch_up(self, is_announced: bool = False) -> None:
-        """Follows a write or restore by someone else. It may run inside any forward or backward."""
+        """Follows an outage, or another's write or restore. It may run inside any forward or
+        backward pass. `is_announced` says that the loop is being told to compute job.step again."""
         with self._catch_up_lock:
+            if self._weights.in_slots:  # The slot is void, and the next starts afresh.
+                self._weights.accept(self._weights.position())
+                return
+            self._native.rejoin()
             position, state = self._weights.position(), self._native.read_state()
+            if self._committed is None:
+                self._trainer_state.follow(state, self._native.last, everything=False)
+                self._committed = (state.step, state.trainer_state)
             is_rolled_back = (
                 self._optimizer is not None and (state.step, state.trainer_state) != self._committed
             )
             if not self._weights.has_accepted(position):
                 self._weights.accept(position)
                 self._buffers.load(state.buffers)
-                if is_rolled_back:
-                    _logger.warning("job '%s' was restored to step %d", self._name, state.step)
+                if self._is_finishing and self._native.in_mid_step:
+                    return
+                cause = self._describe_change(state.step if is_rolled_back else None)
                 if self._optimizer and (self._weights.forward_began or self._gradients.any_sent()):
                     # Backward may run to its end; optimizer.step() then tells the loop.
                     self._gradients.abort_reason = (
-                        f"job '{self._name}' was written to or restored after this step's forward "
-                        "pass began; compute job.step again"
+                        f"{cause} after this step's forward pass began; compute job.step again"
                     )
                     return
                 self._weights.invalidate()
                 if is_rolled_back and not is_announced and self._may_have_wrong_batch(state.step):
                     self._gradients.abort_reason = (
-                        f"job '{self._name}' was restored to step {state.step}, perhaps after this "
-                        "batch was chosen; compute job.step again"
+                        f"{cause}, perhaps after this batch was chosen; compute job.step again"
                     )
             if is_rolled_back and self._gradients.abort_reason is None:
                 self._load_trainer_state(state)
+            elif is_announced:
+                self._trainer_state.rewind_generators(state)
+
+    def _describe_change(self, restored_step: int | None) -> str:
+        outages, reason = self._native.outages
+        if outages != self._outages_seen:
+            self._outages_seen = outages
+            return reason
+        if restored_step is None:
+            return f"job '{self._name}' was written to or restored"
+        _logger.warning("job '%s' was restored to step %d", self._name, restored_step)
+        return f"job '{self._name}' was restored to step {restored_step}"
 
     def _may_have_wrong_batch(self, restored_step: int) -> bool:
         """Whether the loop ties its data to steps, and has not yet followed a restore."""
@@ -329,8 +427,7 @@ class Job:
         return self._trainer_state.may_choose_data() or self._step_told not in (None, present)
 
     def _load_trainer_state(self, state: _native.JobState) -> None:
-        last = self._native.last
-        self._trainer_state.load(state, skipped=last is not None and last.skipped)
+        self._trainer_state.load(state, self._native.last)
         self._committed = (state.step, state.trainer_state)
 
     def _load_into(

@@ -1,10 +1,11 @@
-"""The trainer's own state, which commits with each step: schedulers, data loaders, scalers."""
+"""The trainer's own state, which commits with each step: schedulers, loaders, scalers, RNGs."""
 
 from __future__ import annotations
 
 import io
 import logging
 import pickle
+import struct
 import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -14,10 +15,15 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from paramd import _native
-from paramd._native import Error
+from paramd import _native, _randomness
+from paramd._native import Error, StepOutcome
 
 _logger = logging.getLogger("paramd")
+
+# A state starts with this mark, the rank and the size of the generators' states. Those follow, and
+# then the objects', as torch.save writes them. Snapshots keep it, so it is part of their format.
+_MARK = b"pd01"
+_HEADER = struct.Struct("<4sII")
 
 
 class Stateful(Protocol):
@@ -29,7 +35,13 @@ class TrainerState:
     """State is saved inside optimizer.step(), before the loop steps its scheduler and updates its
     scaler. Loading therefore makes those two calls, as the loop would have."""
 
-    def __init__(self, objects: Mapping[str, Stateful], optimizer: Optimizer | None) -> None:
+    def __init__(
+        self,
+        objects: Mapping[str, Stateful],
+        optimizer: Optimizer | None,
+        rank: int,
+        device: torch.device,
+    ) -> None:
         for name, value in objects.items():
             if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
                 raise TypeError(f"stateful['{name}'] needs state_dict() and load_state_dict()")
@@ -37,6 +49,8 @@ class TrainerState:
                 raise ValueError(f"stateful['{name}'] is an optimizer; the job keeps that state")
         self._objects = dict(objects)
         self._optimizer = optimizer
+        self._rank = rank
+        self._device = device
         self._schedulers = {
             name: value
             for name, value in objects.items()
@@ -47,9 +61,14 @@ class TrainerState:
         self._positions: dict[str, int] = {}  # Each scheduler's, at the last step.
         self._last_kind = "applied"
         self._initial = self.save()
+        self._initial_seed = torch.initial_seed()
         self._initial_rates = self.rates()
 
-    def save(self) -> bytes:
+    def save(self, with_generators: bool = True) -> bytes:
+        generators = _randomness.save(self._device) if with_generators else b""
+        return _HEADER.pack(_MARK, self._rank, len(generators)) + generators + self._save_objects()
+
+    def _save_objects(self) -> bytes:
         if not self._objects:
             return b""
         for name, position in self._positions.items():
@@ -64,15 +83,51 @@ class TrainerState:
             raise
 
     def mark_committed(self, skipped: bool) -> None:
-        self._positions = {name: value.last_epoch for name, value in self._schedulers.items()}
+        self._positions = self.scheduler_positions()
         self._last_kind = "skipped" if skipped else "applied"
 
-    def load(self, state: _native.JobState, skipped: bool) -> None:
-        """Puts the objects and the rates where they were when the loop began step `state.step`."""
-        encoded = state.trainer_state if state.step > 0 else self._initial
-        saved = _decode(encoded) if encoded and self._objects else {"states": {}, "pauses": {}}
+    def scheduler_positions(self) -> dict[str, int]:
+        return {name: value.last_epoch for name, value in self._schedulers.items()}
+
+    def load(self, state: _native.JobState, last: StepOutcome | None) -> None:
+        """Puts everything where it was when the loop began step `state.step`."""
+        self._load(self._objects, state, last, with_rates=True)
+        self.rewind_generators(state)
+
+    def follow(self, state: _native.JobState, last: StepOutcome | None, everything: bool) -> None:
+        """For slots: the same for the schedulers and scalers, or for all objects. The rates are the
+        loop's own business unless a scheduler sets them."""
+        objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
+        self._load(objects, state, last, with_rates=bool(self._schedulers))
+
+    def follows_steps(self) -> bool:
+        return any(map(_follows_steps, self._objects.values()))
+
+    def loss_scale(self) -> float:
+        scalers = (x for x in self._objects.values() if isinstance(x, GradScaler))
+        return next((scaler.get_scale() for scaler in scalers), 1.0)
+
+    def rewind_generators(self, state: _native.JobState) -> None:
+        """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
+        if state.step == 0 and torch.initial_seed() != self._initial_seed:
+            torch.manual_seed(torch.initial_seed())  # The loop seeded after attaching.
+            return
+        rank, generators, _ = _split(state.trainer_state if state.step > 0 else self._initial)
+        if generators and rank == self._rank and self._optimizer is not None:
+            _randomness.load(generators, self._device)
+
+    def _load(
+        self,
+        objects: Mapping[str, Stateful],
+        state: _native.JobState,
+        last: StepOutcome | None,
+        with_rates: bool,
+    ) -> None:
+        skipped = last is not None and last.skipped
+        _, _, encoded = _split(state.trainer_state if state.step > 0 else self._initial)
+        saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
         self._positions = {}
-        for name, value in self._objects.items():
+        for name, value in objects.items():
             if name in saved["states"]:
                 own = saved["states"][name]
                 if isinstance(value, GradScaler) and own and state.step > 0:
@@ -81,7 +136,8 @@ class TrainerState:
             elif name not in self._schedulers:
                 _logger.warning("the job has no state for stateful['%s']; it is left as is", name)
 
-        self.set_rates([group.lr for group in state.groups] or self._initial_rates)
+        if with_rates:
+            self.set_rates([group.lr for group in state.groups] or self._initial_rates)
         if state.step == 0:
             return
         with warnings.catch_warnings():
@@ -113,12 +169,25 @@ class TrainerState:
             self._pauses[name] = pauses.get(name, set())
             if name not in pauses:
                 # The job has never seen this scheduler: replay it from the start.
-                scheduler.load_state_dict(_decode(self._initial)["states"][name])
+                scheduler.load_state_dict(_decode(_split(self._initial)[2])["states"][name])
                 self.set_rates(self._initial_rates)
                 for _ in range(step - scheduler.last_epoch):
                     scheduler.step()
             elif not pauses[name] & ({"applied", "skipped"} if skipped else {"applied"}):
                 scheduler.step()
+
+
+def _follows_steps(value: Stateful) -> bool:
+    is_scheduler = isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+    return is_scheduler or isinstance(value, GradScaler)
+
+
+def _split(state: bytes) -> tuple[int, bytes, bytes]:
+    """The rank, the generators and the objects. A C++ trainer's state has none of them."""
+    if not state.startswith(_MARK):
+        return 0, b"", b""
+    _, rank, size = _HEADER.unpack_from(state)
+    return rank, state[_HEADER.size : _HEADER.size + size], state[_HEADER.size + size :]
 
 
 def _encode(state: object, what: str = "the trainer state") -> bytes:

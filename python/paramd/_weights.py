@@ -42,6 +42,7 @@ class Weights:
         self.generation = 0
         # Whether gradients may yet come from values read since the last change.
         self.forward_began = False
+        self.in_slots = False
         self.staged: dict[int, Tensor] | None = None
         self.follows_steps = follows_steps
         self._on_change = on_change
@@ -68,6 +69,9 @@ class Weights:
 
     def has_accepted(self, position: object) -> bool:
         return position == self._accepted
+
+    def is_current(self) -> bool:
+        return self.position() == self._accepted
 
     def poll(self) -> None:
         if self.position() != self._accepted:
@@ -108,7 +112,11 @@ class Weight:
             weights.poll()
             if not weights.forward_began and not detached:
                 weights.forward_began = _may_lead_to_gradients()
-            return weights.fetch(self.index)
+            values = weights.fetch(self.index)
+            # No step will follow to tell of a rollback, and these may be on their way to a file.
+            if not weights.forward_began and not weights.in_slots:
+                weights.native.raise_rollback()
+            return values
         except Error as error:
             if weights.closed:
                 raise Error(

@@ -1,10 +1,16 @@
 #include "server/coordinator/access.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
-#include "server/coordinator/steps.h"
+#include "server/coordinator/ranks.h"
+#include "server/coordinator/saving.h"
+#include "server/coordinator/slots.h"
+#include "server/coordinator/snapshots.h"
 
 namespace paramd::server {
 namespace {
@@ -14,18 +20,45 @@ using Presence = Job::Presence;
 
 absl::Status Withdrawn() { return absl::CancelledError("the request was withdrawn"); }
 
+void Adopt(const v1::JobPolicy& wanted, Policy& policy) {
+  if (wanted.has_snapshot_every_steps()) {
+    policy.snapshot_every_steps = wanted.snapshot_every_steps();
+  }
+  if (wanted.has_snapshot_every_seconds()) {
+    policy.snapshot_every = Seconds(wanted.snapshot_every_seconds());
+  }
+  if (wanted.has_keep_snapshots()) policy.keep_snapshots = wanted.keep_snapshots();
+  if (wanted.has_slot_timeout_seconds())
+    policy.slot_timeout = Seconds(wanted.slot_timeout_seconds());
+}
+
+// Several fit in either deadline.
+Seconds HeartbeatInterval(const Job& job) {
+  Seconds deadline = job.cluster.settings().trainer_timeout;
+  if (job.policy.slot_timeout > Seconds(0)) deadline = std::min(deadline, job.policy.slot_timeout);
+  return std::clamp(deadline / 8, Seconds(0.01), Seconds(1));
+}
+
+// Frees whatever slot the trainer holds.
+void Release(Job& job, PeerId peer, bool may_have_scattered, const char* how_it_left) {
+  ReleaseRank(job, peer, may_have_scattered, how_it_left);
+  LeaveSlots(job, peer, may_have_scattered, how_it_left);
+}
+
 // Lets the trainer in, and sends it the view and then the reply.
 void Admit(Job& job, const Request& request, bool creator, bool may_train) {
   Trainer& trainer = job.trainers.at(request.peer);
   trainer.attached = true;
   trainer.may_train = may_train;
   trainer.seen_serial = job.view.serial();
+  trainer.heard_at = trainer.progressed_at = job.cluster.uptime();
   v1::CoordinatorMessage message;
   v1::CoordinatorMessage::Attached& attached = *message.mutable_attached();
   attached.set_creator(creator);
   *attached.mutable_spec() = job.spec;
-  for (const auto& member : job.cluster.members) {
-    attached.add_shard_addresses(member ? member->hello.address() : "");
+  attached.set_heartbeat_ms(static_cast<std::uint32_t>(1000 * HeartbeatInterval(job).count()));
+  for (std::uint32_t shard = 0; shard < job.cluster.size; ++shard) {
+    attached.add_shard_addresses(job.cluster.members.at(shard).hello.address());
   }
   job.SendView(request.peer);
   job.Reply(request, std::move(message));
@@ -51,8 +84,26 @@ Task CompleteWrite(Job& job, std::shared_ptr<Lease> lease) {
   if (!lease->end_write->tensor_steps().empty()) {
     *job.state.mutable_tensor_steps() = lease->end_write->tensor_steps();
   }
-  CO_RETURN_IF_ERROR(co_await job.EndChange());
-  job.Reply(lease->end_request, absl::OkStatus());
+  co_return co_await job.EndChange();
+}
+
+// A job exists only once it has a snapshot to return to, so that no later fault can lose it.
+Task Establish(Job& job, Request end_request) {
+  const absl::Status saved = co_await SaveAutomatically(job);
+  if (!saved.ok()) {
+    job.Dismiss(end_request.peer, FailedPrecondition("job ", Quoted(job.name),
+                                                     " was not created: ", saved.message()));
+    co_await Until([&] { return job.archive.idle(); });
+    // Unless a disk that was given up on has answered after all.
+    if (job.snapshots.head().empty()) {
+      CO_RETURN_IF_ERROR(co_await job.Deallocate());
+      job.Forget();
+      co_return absl::OkStatus();
+    }
+  }
+  job.presence = Presence::kLoaded;
+  job.Log(Severity::kInfo, absl::StrCat("created, with ", job.spec.tensors_size(), " tensors"));
+  job.Reply(end_request, saved);
   co_return absl::OkStatus();
 }
 
@@ -71,21 +122,21 @@ Task Create(Job& job, Request request, v1::JobSpec spec, std::shared_ptr<Lease> 
     job.Dismiss(request.peer, Aborted("the half-made job was discarded"));
     co_return co_await job.Deallocate();
   }
-  job.presence = Presence::kLoaded;
-  job.Record();
-  job.Log(Severity::kInfo, absl::StrCat("created, with ", job.spec.tensors_size(), " tensors"));
   Task complete = CompleteWrite(job, lease);
-  co_return co_await complete;
+  CO_RETURN_IF_ERROR(co_await complete);
+  co_return co_await Establish(job, lease->end_request);
 }
 
 Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   if (!job.trainers.contains(request.peer)) co_return Withdrawn();
-  if (job.presence == Presence::kAbsent && attach.has_spec()) {
+  if (job.presence == Presence::kAbsent && attach.has_spec() && !attach.rejoin()) {
+    Adopt(attach.policy(), job.policy);
     const auto lease = job.trainers.at(request.peer).lease = std::make_shared<Lease>();
     Task create = Create(job, request, std::move(*attach.mutable_spec()), lease);
     co_return co_await create;
   }
   CO_RETURN_IF_ERROR(CheckMayJoin(job, attach));
+  Adopt(attach.policy(), job.policy);
   Admit(job, request, /*creator=*/false, attach.spec().optimizer() != v1::NO_OPTIMIZER);
   co_return absl::OkStatus();
 }
@@ -108,7 +159,10 @@ Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> leas
     job.Reply(request, grant);
     co_return absl::OkStatus();
   }
+  CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+  if (lease->ended) co_return Withdrawn();
   const Change result = change.After(job.last_change);
+  const auto frozen_files = job.frozen_files;
   const std::string writer = Quoted(job.trainers.at(request.peer).status.label());
   Task begin = job.BeginChange(
       absl::StrCat(writer,
@@ -121,8 +175,12 @@ Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> leas
   co_await Until([&] { return lease->ended; });
   if (granted && lease->end_write) {
     job.last_change = result;
+    job.view.set_unsaved_write(true);
+    if (lease->end_write->frozen_unchanged()) job.frozen_files = frozen_files;
     Task complete = CompleteWrite(job, lease);
-    co_return co_await complete;
+    CO_RETURN_IF_ERROR(co_await complete);
+    job.Reply(lease->end_request, absl::OkStatus());
+    co_return absl::OkStatus();
   }
   if (granted && lease->may_have_written) job.MarkDamaged("a write by " + writer + " broke off");
   CO_RETURN_IF_ERROR(co_await job.EndChange());
@@ -132,17 +190,19 @@ Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> leas
 absl::Status RequestLease(Job& job, const Request& request, const Message& message) {
   std::shared_ptr<Lease>& lease = job.trainers.at(request.peer).lease;
   if (lease && !lease->ended) return FailedPrecondition("this trainer is holding or writing");
+  RETURN_IF_ERROR(job.CheckRoom());
   lease = std::make_shared<Lease>();
   auto done = [lease, reply = job.ReplyIfFailed(request)](const absl::Status& status) {
     lease->ended = true;
     reply(status);
   };
   if (message.has_hold()) {
-    job.Enqueue("held", Hold(job, request, lease), std::move(done), request.peer);
+    job.operations.Enqueue({"held", Hold(job, request, lease), std::move(done), request.peer});
   } else {
     const Change change{message.begin_write().model_fingerprint(),
                         message.begin_write().optimizer_fingerprint()};
-    job.Enqueue("writing", Write(job, request, change, lease), std::move(done), request.peer);
+    job.operations.Enqueue(
+        {"writing", Write(job, request, change, lease), std::move(done), request.peer});
   }
   return absl::OkStatus();
 }
@@ -177,8 +237,9 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
     return status.ok() ? std::nullopt : std::optional(status);
   };
   Trainer& trainer = job.trainers.at(request.peer);
+  trainer.heard_at = job.cluster.uptime();
   if (message.has_detach()) {
-    ReleaseRank(job, request.peer, message.detach().in_mid_step(), "detached in mid-step");
+    Release(job, request.peer, message.detach().in_mid_step(), "detached in mid-step");
     job.Remove(request.peer);
     return absl::OkStatus();
   }
@@ -188,7 +249,20 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       RETURN_IF_ERROR(job.CheckLoaded());
       return ClaimRank(job, request.peer, message.claim());
     case Message::kFinish:
-      return unless_ok(FinishSlot(job, request, message.finish()));
+      if (trainer.elastic) return FinishSlot(job, request.peer, message.finish());
+      return unless_ok(FinishRank(job, request, message.finish()));
+    case Message::kTakeSlot:
+      RETURN_IF_ERROR(job.CheckLoaded());
+      return unless_ok(TakeSlot(job, request, message.take_slot()));
+    case Message::kLeaveSlots:
+      LeaveSlots(job, request.peer, message.leave_slots().in_mid_step(), "left in mid-step");
+      return absl::OkStatus();
+    case Message::kHeartbeat:
+      if (message.heartbeat().transfers() != trainer.heartbeat.transfers()) {
+        trainer.progressed_at = trainer.heard_at;
+      }
+      trainer.heartbeat = message.heartbeat();
+      return absl::OkStatus();
     case Message::kDiscard:
       return DiscardAttempt(job, request.peer, message.discard());
     case Message::kHold:
@@ -216,17 +290,61 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
   }
 }
 
+// What is wrong with the trainer, or nothing.
+std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
+  const Seconds now = job.cluster.uptime();
+  if (const Seconds limit = job.cluster.settings().trainer_timeout;
+      now - trainer.heard_at > limit) {
+    return absl::StrCat("was silent for ", limit.count(), " s (see --trainer-timeout)");
+  }
+  const bool slot_is_open = trainer.elastic
+                                ? trainer.elastic->slot.has_value()
+                                : trainer.status.has_rank() && trainer.heartbeat.in_mid_step();
+  // While the job is busy, it may be the trainer that is kept waiting.
+  if (!slot_is_open || !job.operations.idle() || !job.archive.idle()) trainer.progressed_at = now;
+  const Seconds limit = job.policy.slot_timeout;
+  if (limit == Seconds(0) || now - trainer.progressed_at <= limit) return std::nullopt;
+  return absl::StrCat("made no progress in its slot for ", limit.count(), " s (see slot_timeout)");
+}
+
+void Expel(Job& job, PeerId peer, const std::string& what_it_did) {
+  const std::string label = Quoted(job.trainers.at(peer).status.label());
+  Release(job, peer, /*may_have_scattered=*/true, what_it_did.c_str());
+  job.Dismiss(peer, Unavailable("trainer ", label, " ", what_it_did));
+}
+
 }  // namespace
 
+absl::Status ValidateAttach(const Message::Attach& attach) {
+  RETURN_IF_ERROR(ValidateName("job", attach.job()));
+  if (attach.label().size() > kMaxTensorNameBytes) return InvalidArgument("the label is too long");
+  const v1::JobPolicy& policy = attach.policy();
+  for (const double seconds : {policy.snapshot_every_seconds(), policy.slot_timeout_seconds()}) {
+    if (std::isnan(seconds) || seconds < 0) return InvalidArgument("no wait lasts ", seconds, " s");
+  }
+  if (policy.has_keep_snapshots() && policy.keep_snapshots() == 0) {
+    return InvalidArgument("keep_snapshots must be at least 1");
+  }
+  return attach.has_spec() ? ValidateSpec(attach.spec()) : absl::OkStatus();
+}
+
 void Attach(Job& job, const Request& request, const Message::Attach& attach) {
-  job.trainers[request.peer].status.set_label(attach.label());
-  job.Enqueue(
-      job.presence == Presence::kAbsent ? "creating" : "attaching",
-      JoinOrCreate(job, request, attach),
-      [&job, request](const absl::Status& status) {
-        if (!status.ok()) job.Dismiss(request.peer, status);
-      },
-      request.peer);
+  // Before the attach is queued, so that its view tells what became of the earlier session's slot.
+  const auto earlier = std::ranges::find(job.trainers, attach.trainer_id(),
+                                         [](const auto& entry) { return entry.second.id; });
+  if (attach.trainer_id() != 0 && earlier != job.trainers.end()) {
+    Expel(job, earlier->first, "lost its connection");
+  }
+  Trainer& trainer = job.trainers[request.peer];
+  trainer.status.set_label(attach.label());
+  trainer.id = attach.trainer_id();
+  trainer.rejoined = attach.rejoin();
+  job.operations.Enqueue({job.presence == Presence::kAbsent ? "creating" : "attaching",
+                          JoinOrCreate(job, request, attach),
+                          [&job, request](const absl::Status& status) {
+                            if (!status.ok()) job.Dismiss(request.peer, status);
+                          },
+                          request.peer});
 }
 
 void HandleTrainerMessage(Job& job, PeerId peer, const Message& message) {
@@ -236,8 +354,16 @@ void HandleTrainerMessage(Job& job, PeerId peer, const Message& message) {
 }
 
 void HandleTrainerGone(Job& job, PeerId peer) {
-  ReleaseRank(job, peer, /*may_have_scattered=*/true, "was lost");
+  Release(job, peer, /*may_have_scattered=*/true, "was lost");
   job.Remove(peer);
+}
+
+void DismissStalledTrainers(Job& job) {
+  for (auto next = job.trainers.begin(); next != job.trainers.end();) {
+    auto& [peer, trainer] = *next++;
+    if (!trainer.attached) continue;
+    if (const std::optional<std::string> fault = Diagnose(job, trainer)) Expel(job, peer, *fault);
+  }
 }
 
 }  // namespace paramd::server

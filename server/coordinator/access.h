@@ -6,6 +6,8 @@
 
 namespace paramd::server {
 
+absl::Status ValidateAttach(const v1::TrainerMessage::Attach& attach);
+
 // Adds the trainer, and queues its attach.
 void Attach(Job& job, const Request& request, const v1::TrainerMessage::Attach& attach);
 
@@ -14,5 +16,8 @@ void HandleTrainerMessage(Job& job, PeerId peer, const v1::TrainerMessage& messa
 
 // The trainer's stream has ended.
 void HandleTrainerGone(Job& job, PeerId peer);
+
+// Ends the sessions of trainers that are silent, or whose open slot makes no progress.
+void DismissStalledTrainers(Job& job);
 
 }  // namespace paramd::server

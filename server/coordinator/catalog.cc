@@ -6,8 +6,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "core/file.h"
 #include "core/limits.h"
 #include "core/status.h"
+#include "core/text.h"
 #include "rocksdb/db.h"
 #include "rocksdb/write_batch.h"
 
@@ -17,6 +19,7 @@ namespace {
 constexpr const char* kFormatKey = "format";
 constexpr const char* kFormat = "1";
 constexpr const char* kEpochKey = "epoch";
+constexpr const char* kSizeKey = "size";
 constexpr const char* kJobPrefix = "job/";
 constexpr std::uint64_t kLastStep = std::numeric_limits<std::uint64_t>::max();
 
@@ -32,7 +35,11 @@ std::string StepKey(const std::string& job, std::uint64_t step) {
 }
 
 absl::Status Convert(const rocksdb::Status& status) {
-  return status.ok() ? absl::OkStatus() : DataLoss("catalog: ", status.ToString());
+  if (status.ok()) return absl::OkStatus();
+  // A full or forbidden disk is no damage, and a new catalog would fare no better.
+  const bool is_damage = !status.IsIOError() || status.IsPathNotFound();
+  return {is_damage ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
+          "catalog: " + status.ToString()};
 }
 
 rocksdb::WriteOptions Synced() {
@@ -60,6 +67,17 @@ Catalog::Catalog(std::unique_ptr<rocksdb::DB> db) : db_(std::move(db)) {}
 Catalog::~Catalog() = default;
 
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::path& directory) {
+  absl::StatusOr<std::unique_ptr<Catalog>> catalog = OpenIntact(directory);
+  if (!absl::IsDataLoss(catalog.status())) return catalog;
+  const std::string aside = absl::StrCat(directory.string(), ".damaged-", RandomHex());
+  RETURN_IF_ERROR(Rename(directory, aside));
+  Log(Severity::kWarning, absl::StrCat(catalog.status().message(), "; it is now ", aside,
+                                       ", and a new one is built from the snapshots"));
+  return OpenIntact(directory);
+}
+
+absl::StatusOr<std::unique_ptr<Catalog>> Catalog::OpenIntact(
+    const std::filesystem::path& directory) {
   rocksdb::Options options;
   options.create_if_missing = true;
   options.write_buffer_size = kMiB;
@@ -76,7 +94,9 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::pa
     return FailedPrecondition("the catalog in ", directory.string(), " has format ", format,
                               ", which a newer paramd wrote");
   }
-  return std::unique_ptr<Catalog>(new Catalog(std::move(db)));
+  std::unique_ptr<Catalog> catalog(new Catalog(std::move(db)));
+  RETURN_IF_ERROR(catalog->Recall().status());
+  return catalog;
 }
 
 absl::StatusOr<Recollection> Catalog::Recall() const {
@@ -87,6 +107,8 @@ absl::StatusOr<Recollection> Catalog::Recall() const {
     RETURN_IF_ERROR(Convert(found));
     if (!absl::SimpleAtoi(epoch, &recollection.epoch)) return DataLoss("catalog: bad epoch");
   }
+  ASSIGN_OR_RETURN(const auto sizes, ReadAll<v1::ClusterSize>(*db_, kSizeKey));
+  if (!sizes.empty()) recollection.size = sizes.front();
   ASSIGN_OR_RETURN(recollection.jobs, ReadAll<v1::CatalogEntry>(*db_, kJobPrefix));
   for (v1::CatalogEntry& entry : recollection.jobs) {
     ASSIGN_OR_RETURN(const v1::History history, History(entry.job()));
@@ -106,6 +128,10 @@ absl::StatusOr<v1::History> Catalog::History(const std::string& job) const {
 
 absl::Status Catalog::PutEpoch(std::uint64_t number) {
   return Convert(db_->Put(Synced(), kEpochKey, absl::StrCat(number)));
+}
+
+absl::Status Catalog::PutSize(const v1::ClusterSize& size) {
+  return Convert(db_->Put(Synced(), kSizeKey, size.SerializeAsString()));
 }
 
 absl::Status Catalog::PutJob(const v1::CatalogEntry& entry) {

@@ -1,43 +1,44 @@
 #include "server/coordinator/cluster.h"
 
-#include "absl/cleanup/cleanup.h"
+#include <algorithm>
+
 #include "absl/strings/str_join.h"
 #include "core/status.h"
 
 namespace paramd::server {
 
-std::string Cluster::MissingShards() const {
+std::string NameShards(const std::vector<std::uint32_t>& shards) {
+  if (shards.empty()) return "";
+  return absl::StrCat(shards.size() == 1 ? "shard " : "shards ", absl::StrJoin(shards, ", "));
+}
+
+void Cluster::SetTime(Time now) {
+  // Ticks come several times a second, so a longer gap is the coordinator's own.
+  uptime_ += std::clamp<Seconds>(now - now_, Seconds(0), Seconds(0.5));
+  now_ = now;
+}
+
+std::vector<std::uint32_t> Cluster::MissingShards(std::uint32_t count) const {
   std::vector<std::uint32_t> missing;
-  for (std::uint32_t shard = 0; shard < size(); ++shard) {
-    if (!members[shard]) missing.push_back(shard);
+  for (std::uint32_t shard = 0; shard < count; ++shard) {
+    if (!members.contains(shard)) missing.push_back(shard);
   }
-  if (missing.empty()) return "";
-  return absl::StrCat(missing.size() == 1 ? "shard " : "shards ", absl::StrJoin(missing, ", "));
+  return missing;
 }
 
 void Cluster::Tell(const v1::Command& command) {
-  for (std::uint32_t shard = 0; shard < size(); ++shard) effects_.SendToShard(shard, command);
+  for (std::uint32_t shard = 0; shard < size; ++shard) effects_.SendToShard(shard, command);
 }
 
-Task Cluster::AskEach(std::vector<v1::Command> commands, Answers* answers) {
-  const std::uint64_t id = ++last_id_;
-  auto& round = rounds_[id];
-  const absl::Cleanup forget = [this, id] { rounds_.erase(id); };
-  for (std::uint32_t shard = 0; shard < size(); ++shard) {
-    commands[shard].set_id(id);
-    effects_.SendToShard(shard, commands[shard]);
-  }
-  co_await Until([&] { return round.size() == size(); });
-  absl::Status status;
-  for (auto& [shard, answer] : round) {
-    status.Update(FromProto(answer.error()));
-    if (answers != nullptr) answers->push_back(std::move(answer));
-  }
-  co_return status;
+Task Cluster::AskEach(std::string job, std::vector<v1::Command> commands, Answers* answers) {
+  Round round(*this, std::move(job), std::move(commands));
+  co_await Until([&] { return round.done(); });
+  if (answers != nullptr) *answers = round.TakeAnswers();
+  co_return round.status();
 }
 
-Task Cluster::Ask(const v1::Command& command, Answers* answers) {
-  return AskEach(std::vector(size(), command), answers);
+Task Cluster::Ask(const std::string& job, const v1::Command& command, Answers* answers) {
+  return AskEach(job, std::vector(size, command), answers);
 }
 
 Task Cluster::OnDisk(std::function<absl::Status(const snapshot::Store&)> work) {
@@ -45,10 +46,23 @@ Task Cluster::OnDisk(std::function<absl::Status(const snapshot::Store&)> work) {
   co_return co_await OnDisk<absl::Status>(std::move(work), status);
 }
 
-void Cluster::OnAnswer(std::uint32_t shard, const v1::ShardMessage::Answer& answer) {
-  if (const auto round = rounds_.find(answer.command_id()); round != rounds_.end()) {
-    round->second[shard] = answer;
+std::uint64_t Cluster::UseDisk(std::function<void(const snapshot::Store&)> work) {
+  if (disk_done_ == disk_asked_) disk_work_began_ = uptime_;
+  effects_.UseDisk(++disk_asked_, std::move(work));
+  return disk_asked_;
+}
+
+void Cluster::OnDiskDone(std::uint64_t id) {
+  disk_done_ = id;
+  disk_work_began_ = uptime_;
+}
+
+absl::Status Cluster::CheckDiskAnswers() const {
+  if (disk_done_ == disk_asked_ || uptime_ - disk_work_began_ <= settings_.disk_timeout) {
+    return absl::OkStatus();
   }
+  return DeadlineExceeded("the coordinator's disk has not answered for ",
+                          settings_.disk_timeout.count(), " s; see --disk-timeout");
 }
 
 }  // namespace paramd::server

@@ -1,17 +1,44 @@
 // Routes trainers' messages and one-shot calls to their jobs. membership.cc has the shards' side.
 #include "server/coordinator/coordinator.h"
 
+#include <algorithm>
+
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/access.h"
+#include "server/coordinator/job_status.h"
+#include "server/coordinator/saving.h"
+#include "server/coordinator/slots.h"
 #include "server/coordinator/snapshots.h"
 
 namespace paramd::server {
+namespace {
 
-Coordinator::Coordinator(Effects& effects, std::uint32_t shard_count,
+void RunJob(Job& job) {
+  // Each lane may be waiting for what another has just done.
+  for (bool again = true; again;) {
+    again = job.operations.Run(job.cluster.now());
+    const bool was_settled = !job.save || job.save->outcome;
+    TendSnapshots(job);
+    for (Lane* lane : {&job.archive, &job.checks}) again |= lane->Run(job.cluster.now());
+    again |= !was_settled && job.save && job.save->outcome;
+  }
+  HandOutSlots(job);
+}
+
+Task Nothing() { co_return absl::OkStatus(); }
+
+}  // namespace
+
+Coordinator::Coordinator(Effects& effects, const Settings& settings,
                          const Recollection& recollection, std::uint64_t seed)
-    : cluster_(effects, shard_count, seed) {
+    : cluster_(effects, settings, seed) {
+  if (recollection.size.shards_flag() == settings.shards) {
+    cluster_.size = recollection.size.shards();
+  } else if (recollection.size.shards() != 0) {
+    SetSize(settings.shards);
+  }
   cluster_.epoch.set_number(recollection.epoch);
   for (const v1::CatalogEntry& entry : recollection.jobs) {
     Job& job = JobNamed(entry.job());
@@ -26,7 +53,7 @@ void Coordinator::Run() {
   do {
     before = phase_;
     if (phase_ == Phase::kServing || phase_ == Phase::kStopping) {
-      for (auto& [name, job] : jobs_) job.RunOperations();
+      for (auto& [name, job] : jobs_) RunJob(job);
     }
     RunMembership();
   } while (phase_ != before);
@@ -35,8 +62,15 @@ void Coordinator::Run() {
   });
 }
 
+void Coordinator::OnTick() {
+  for (auto& [name, job] : jobs_) DismissStalledTrainers(job);
+}
+
 Job& Coordinator::JobNamed(const std::string& name) {
-  return jobs_.try_emplace(name, cluster_, name).first->second;
+  const auto [entry, is_new] = jobs_.try_emplace(name, cluster_, name);
+  Job& job = entry->second;
+  if (is_new && phase_ == Phase::kStopping) job.operations.Enqueue({"stopping", Park(job)});
+  return job;
 }
 
 Job* Coordinator::JobOf(PeerId peer) {
@@ -49,15 +83,14 @@ Job* Coordinator::JobOf(PeerId peer) {
 absl::Status Coordinator::OpenSession(PeerId peer, const v1::TrainerMessage& message) {
   if (!message.has_attach()) return FailedPrecondition("the first request must be an Attach");
   const v1::TrainerMessage::Attach& attach = message.attach();
-  RETURN_IF_ERROR(ValidateName("job", attach.job()));
-  if (attach.label().size() > kMaxTensorNameBytes) return InvalidArgument("the label is too long");
-  if (attach.has_spec()) RETURN_IF_ERROR(ValidateSpec(attach.spec()));
-  if (phase_ == Phase::kStopping) return Unavailable("the cluster is stopping");
+  RETURN_IF_ERROR(ValidateAttach(attach));
   if (jobs_.size() >= kMaxJobs && !jobs_.contains(attach.job())) {
     return ResourceExhausted("a cluster holds at most ", kMaxJobs, " jobs; delete one");
   }
+  Job& job = JobNamed(attach.job());
+  RETURN_IF_ERROR(job.CheckRoom());
   sessions_[peer] = attach.job();
-  Attach(JobNamed(attach.job()), {peer, message.id()}, attach);
+  Attach(job, {peer, message.id()}, attach);
   return absl::OkStatus();
 }
 
@@ -83,23 +116,29 @@ v1::ClusterStatus Coordinator::GetStatus() const {
   status.set_version(PARAMD_VERSION);
   status.set_epoch(cluster_.epoch.number());
   status.set_ready(phase_ == Phase::kServing);
-  for (std::uint32_t index = 0; index < cluster_.size(); ++index) {
+  const std::uint32_t highest = cluster_.members.empty() ? 0 : cluster_.members.rbegin()->first;
+  for (std::uint32_t index = 0; index < std::max(cluster_.size, highest + 1); ++index) {
+    const auto member = cluster_.members.find(index);
+    const bool up = member != cluster_.members.end();
+    if (!up && index >= cluster_.size) continue;
     v1::ShardStatus& shard = *status.add_shards();
     shard.set_index(index);
-    if (const auto& member = cluster_.members[index]) {
-      shard.set_up(true);
-      shard.set_address(member->hello.address());
-      shard.set_limit_bytes(member->hello.limit_bytes());
-      shard.set_device(member->hello.device());
-      shard.set_gpu_limit_bytes(member->hello.gpu_limit_bytes());
+    shard.set_up(up);
+    shard.set_spare(index >= cluster_.size);
+    if (up) {
+      const v1::ShardMessage::Hello& hello = member->second.hello;
+      shard.set_address(hello.address());
+      shard.set_limit_bytes(hello.limit_bytes());
+      shard.set_device(hello.device());
+      shard.set_gpu_limit_bytes(hello.gpu_limit_bytes());
     }
     for (const auto& [name, job] : jobs_) {
-      if (job.footprints.empty()) continue;
+      if (index >= job.footprints.size()) continue;
       shard.set_reserved_bytes(shard.reserved_bytes() + job.footprints[index].host);
       shard.set_gpu_reserved_bytes(shard.gpu_reserved_bytes() + job.footprints[index].gpu);
     }
   }
-  for (const auto& [name, job] : jobs_) *status.add_jobs() = job.Describe();
+  for (const auto& [name, job] : jobs_) *status.add_jobs() = Describe(job);
   return status;
 }
 
@@ -111,74 +150,68 @@ absl::StatusOr<v1::SnapshotList> Coordinator::ListSnapshots(const std::string& j
 
 absl::StatusOr<Job*> Coordinator::JobForCall(const std::string& name) {
   if (phase_ == Phase::kWaiting) {
-    return Unavailable("the cluster is waiting for ", cluster_.MissingShards());
+    return Unavailable("the cluster is waiting for ",
+                       NameShards(cluster_.MissingShards(cluster_.size)));
   }
   if (phase_ == Phase::kStopping) return Unavailable("the cluster is stopping");
   RETURN_IF_ERROR(ValidateName("job", name));
-  return &JobNamed(name);
+  Job& job = JobNamed(name);
+  RETURN_IF_ERROR(job.CheckRoom());
+  return &job;
 }
 
 template <typename Result, typename Start>
-void Coordinator::Call(const std::string& job, const char* phase, Callback<Result> done,
-                       Start start) {
+void Coordinator::Call(const std::string& job, Lane Job::* lane, const char* phase,
+                       Callback<Result> done, Start start) {
   const absl::StatusOr<Job*> found = JobForCall(job);
   if (!found.ok()) return done(found.status());
+  // Every call passes through the first lane, which keeps it behind the loading of the job, and
+  // out of the way of a restore.
   const auto result = std::make_shared<Result>();
-  (*found)->Enqueue(phase, start(**found, *result),
-                    [result, done = std::move(done)](const absl::Status& status) {
-                      done(status.ok() ? absl::StatusOr<Result>(*result) : status);
-                    });
+  const Lane::Done answer = [result, done = std::move(done)](const absl::Status& status) {
+    done(status.ok() ? absl::StatusOr<Result>(*result) : status);
+  };
+  Job& target = **found;
+  if (lane == &Job::operations) {
+    return target.operations.Enqueue({phase, start(target, *result), answer});
+  }
+  target.operations.Enqueue({phase, Nothing(), [=, &target](const absl::Status& status) {
+                               if (!status.ok()) return answer(status);
+                               (target.*lane).Enqueue({phase, start(target, *result), answer});
+                             }});
 }
 
 void Coordinator::DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done) {
-  Call(request.job(), "deleting", done, [](Job& job, v1::Done&) { return server::DeleteJob(job); });
+  Call(request.job(), &Job::operations, "deleting", done,
+       [](Job& job, v1::Done&) { return server::DeleteJob(job); });
 }
 
 void Coordinator::CreateSnapshot(const v1::CreateSnapshotRequest& request,
                                  const Callback<v1::SnapshotInfo>& done) {
-  const auto start = [&](Job& job, v1::SnapshotInfo& info) {
-    return server::CreateSnapshot(job, request.name(), /*automatic=*/false, info);
-  };
-  if (!request.background()) return Call(request.job(), "snapshotting", done, start);
-
-  const absl::StatusOr<Job*> found = JobForCall(request.job());
-  absl::Status status = found.ok() ? (*found)->CheckUsable() : found.status();
-  if (!status.ok()) return done(status);
-  Job& job = **found;
-  v1::SnapshotInfo cut;
-  cut.set_step(job.state.step());
-  cut.set_name(request.name().empty() ? DefaultSnapshotName(job) : request.name());
-  status = CheckSnapshotName(job, cut.name());
-  if (!status.ok()) return done(status);
-  Call<v1::SnapshotInfo>(
-      job.name, "snapshotting",
-      [&job](const absl::StatusOr<v1::SnapshotInfo>& saved) {
-        if (saved.ok()) return;
-        job.snapshot_error = std::string(saved.status().message());
-        job.Log(Severity::kError, job.snapshot_error);
-      },
-      start);
-  done(cut);
+  const absl::StatusOr<Job*> job = JobForCall(request.job());
+  if (!job.ok()) return done(job.status());
+  RequestSnapshot(**job, request, done);
 }
 
 void Coordinator::VerifySnapshot(const v1::SnapshotRequest& request,
                                  const Callback<v1::SnapshotInfo>& done) {
-  Call(request.job(), "verifying", done, [&](Job& job, v1::SnapshotInfo& info) {
+  Call(request.job(), &Job::checks, "verifying", done, [request](Job& job, v1::SnapshotInfo& info) {
     return server::VerifySnapshot(job, request.name(), info);
   });
 }
 
 void Coordinator::RestoreSnapshot(const v1::SnapshotRequest& request,
                                   const Callback<v1::SnapshotInfo>& done) {
-  Call(request.job(), "restoring", done, [&](Job& job, v1::SnapshotInfo& info) {
-    return server::RestoreSnapshot(job, request.name(), request.weights_only(), info);
-  });
+  Call(request.job(), &Job::operations, "restoring", done,
+       [request](Job& job, v1::SnapshotInfo& info) {
+         return server::RestoreSnapshot(job, request.name(), request.weights_only(), info);
+       });
 }
 
 void Coordinator::DeleteSnapshot(const v1::SnapshotRequest& request,
                                  const Callback<v1::Done>& done) {
-  Call(request.job(), "deleting", done,
-       [&](Job& job, v1::Done&) { return server::DeleteSnapshot(job, request.name()); });
+  Call(request.job(), &Job::archive, "deleting", done,
+       [request](Job& job, v1::Done&) { return server::DeleteSnapshot(job, request.name()); });
 }
 
 }  // namespace paramd::server

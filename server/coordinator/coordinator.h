@@ -14,6 +14,7 @@ namespace paramd::server {
 // What the catalog knew when the daemon started.
 struct Recollection {
   std::uint64_t epoch = 0;
+  v1::ClusterSize size;  // Empty unless it was resized.
   std::vector<v1::CatalogEntry> jobs;
 };
 
@@ -27,10 +28,13 @@ class Coordinator {
   template <typename Result>
   using Callback = std::function<void(absl::StatusOr<Result>)>;
 
-  Coordinator(Effects& effects, std::uint32_t shard_count, const Recollection& recollection,
+  Coordinator(Effects& effects, const Settings& settings, const Recollection& recollection,
               std::uint64_t seed);
 
-  void SetTime(Time now) { cluster_.now = now; }
+  void SetTime(Time now) { cluster_.SetTime(now); }
+  // Enforces the deadlines. It is due every kTick, whether or not anything else happens.
+  static constexpr std::chrono::milliseconds kTick{200};
+  void OnTick();
   // Takes every operation as far as the events so far allow.
   void Run();
 
@@ -47,6 +51,7 @@ class Coordinator {
   // The one-shot calls of coordinator.proto.
   v1::ClusterStatus GetStatus() const;
   absl::StatusOr<v1::SnapshotList> ListSnapshots(const std::string& job) const;
+  void Resize(const v1::ResizeRequest& request, const Callback<v1::Done>& done);
   void DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done);
   void CreateSnapshot(const v1::CreateSnapshotRequest& request,
                       const Callback<v1::SnapshotInfo>& done);
@@ -59,28 +64,42 @@ class Coordinator {
     kWaiting,   // For shards.
     kStarting,  // An epoch.
     kServing,
-    kStopping,  // Saving the jobs, since a shard wants to leave.
+    kStopping,  // Saving the jobs, since a shard wants to leave, or for a resize.
   };
 
+  struct Resizing {
+    std::uint32_t shards = 0;
+    Callback<v1::Done> done;
+  };
+
+  void RunMembership();
+  void FinishStarting();
+  void FinishStopping(bool someone_leaves);
   Task StartEpoch();
   void EndEpoch(const std::string& reason);
-  void RunMembership();
   void DismissLeavers(const absl::Status& saved);
+
+  absl::Status CheckResize(std::uint32_t shards) const;
+  void SetSize(std::uint32_t shards);
+  void AnswerResizeIfLoaded();
+  void AnswerResize(const absl::Status& status);
 
   absl::Status OpenSession(PeerId peer, const v1::TrainerMessage& message);
   Job* JobOf(PeerId peer);
   Job& JobNamed(const std::string& name);
   absl::StatusOr<Job*> JobForCall(const std::string& name);
 
-  // Queues `start(job, result)`, and answers `done` with `result` when that has ended.
+  // Queues `start(job, result)` in a lane, and answers `done` with `result` when that has ended.
   template <typename Result, typename Start>
-  void Call(const std::string& job, const char* phase, Callback<Result> done, Start start);
+  void Call(const std::string& job, Lane Job::* lane, const char* phase, Callback<Result> done,
+            Start start);
 
   Cluster cluster_;
   Phase phase_ = Phase::kWaiting;
   std::map<PeerId, std::string> sessions_;  // The job that each has named.
   std::map<std::string, Job> jobs_;
   std::optional<Task> starting_;
+  std::optional<Resizing> resizing_;
 };
 
 }  // namespace paramd::server

@@ -29,6 +29,7 @@ class Effects {
 
   // The catalog.
   virtual void RecordEpoch(std::uint64_t number) = 0;
+  virtual void RecordSize(const v1::ClusterSize& size) = 0;
   // Also forgets the history past the entry's step.
   virtual void RecordJob(const v1::CatalogEntry& entry) = 0;
   virtual void RecordStep(const std::string& job, const v1::StepOutcome& outcome) = 0;

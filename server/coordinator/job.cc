@@ -2,27 +2,18 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 
 namespace paramd::server {
 
-void Job::Enqueue(const char* phase, Task task, Done done, PeerId peer) {
-  operations_.push_back({phase, std::move(task), std::move(done), peer});
-}
-
-void Job::EnqueueFirst(const char* phase, Task task, Done done) {
-  operations_.push_front({phase, std::move(task), std::move(done)});
-}
-
-void Job::RunOperations() {
-  while (!operations_.empty()) {
-    Operation& first = operations_.front();
-    if (!first.started) first.started = cluster.now;
-    if (!first.task.Poll()) return;
-    first.done(first.task.result());
-    operations_.pop_front();
+absl::Status Job::CheckRoom() const {
+  if (operations.size() + archive.size() + checks.size() < kMaxQueuedOperations) {
+    return absl::OkStatus();
   }
+  return ResourceExhausted("job ", Quoted(name), " has ", kMaxQueuedOperations,
+                           " requests waiting already");
 }
 
 void Job::Reply(const Request& request, v1::CoordinatorMessage message) {
@@ -40,7 +31,7 @@ void Job::Reply(const Request& request, const absl::Status& status) {
   Reply(request, std::move(message));
 }
 
-Job::Done Job::ReplyIfFailed(const Request& request) {
+Lane::Done Job::ReplyIfFailed(const Request& request) {
   return [this, request](const absl::Status& status) {
     if (!status.ok()) Reply(request, status);
   };
@@ -59,16 +50,18 @@ void Job::Dismiss(PeerId peer, const absl::Status& reason) {
 void Job::Unload() {
   footprints.clear();
   claims.clear();
+  slot_queue.clear();
   world_size = 0;
   attempt = {};
   current_snapshots.clear();
   frozen_files.reset();
   last_change = {};
+  save.reset();
 }
 
 void Job::GoOffline(const absl::Status& reason) {
   while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
-  for (const Operation& operation : std::exchange(operations_, {})) operation.done(reason);
+  for (Lane* lane : {&operations, &archive, &checks}) lane->Cancel(reason);
   Unload();
   parked.reset();
   if (presence == Presence::kLoaded) presence = Presence::kOffline;
@@ -77,6 +70,7 @@ void Job::GoOffline(const absl::Status& reason) {
 void Job::Forget() {
   Unload();
   presence = Presence::kAbsent;
+  policy = cluster.settings().policy;
   snapshots.Clear();
   snapshot_error.clear();
   cluster.effects().ForgetJob(name);
@@ -101,9 +95,9 @@ Task Job::Allocate(v1::JobSpec new_spec) {
   committed_attempt = 0;
   v1::Command command = NewCommand();
   *command.mutable_allocate()->mutable_spec() = new_spec;
-  command.mutable_allocate()->set_shard_count(cluster.size());
+  command.mutable_allocate()->set_shard_count(cluster.size);
   Answers answers;
-  const absl::Status status = co_await cluster.Ask(command, &answers);
+  const absl::Status status = co_await cluster.Ask(name, command, &answers);
   if (!status.ok()) {
     CO_RETURN_IF_ERROR(co_await Deallocate());
     co_return Annotate(status, "job " + Quoted(name) + " does not fit");
@@ -119,7 +113,7 @@ Task Job::Deallocate() {
   footprints.clear();
   v1::Command command = NewCommand();
   command.mutable_drop();
-  return cluster.Ask(command);
+  return cluster.Ask(name, command);
 }
 
 void Job::SendView(PeerId peer) {
@@ -134,6 +128,7 @@ void Job::Publish(bool wants_seen) {
   view.mutable_stamp()->set_step(state.step());
   view.clear_last();
   if (state.has_last()) *view.mutable_last() = state.last();
+  *view.mutable_commit() = state.commit();
   for (const auto& [peer, trainer] : trainers) {
     if (trainer.attached) SendView(peer);
   }
@@ -153,7 +148,14 @@ void Job::Void(const absl::Status& cause) {
   view.mutable_stamp()->set_attempt(view.stamp().attempt() + 1);
   view.set_void_reason(std::string(reason.message()));
   Advance(/*wants_seen=*/view.writing());
-  for (const auto& [rank, slot] : std::exchange(attempt, {}).finished) Reply(slot.request, reason);
+  if (attempt.next_slot > 0) ++voids_in_a_row;
+  for (const auto& [index, slot] : std::exchange(attempt, {}).finished) {
+    if (slot.request) Reply(*slot.request, reason);
+  }
+  if (absl::IsAborted(cause)) return;
+  for (auto& [peer, trainer] : trainers) {
+    if (trainer.elastic) trainer.elastic->failure = reason;
+  }
 }
 
 Task Job::AwaitSeen() {
@@ -167,6 +169,7 @@ Task Job::AwaitSeen() {
 }
 
 Task Job::BeginChange(std::string reason) {
+  ++changes;
   current_snapshots.clear();
   frozen_files.reset();
   last_change = {};

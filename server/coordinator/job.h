@@ -1,9 +1,9 @@
-// What the coordinator knows of one job. steps.h, access.h and snapshots.h have the operations.
+// What the coordinator knows of one job. The headers beside it have the operations.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
-#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -31,25 +31,58 @@ struct Lease {
   Request end_request;
 };
 
+// A trainer that leases slots, from its first TakeSlot until it leaves them.
+struct Elastic {
+  struct Slot {
+    std::uint64_t attempt = 0;
+    std::uint32_t index = 0;
+  };
+
+  v1::TrainerMessage::TakeSlot terms;
+  std::optional<Request> waiting;
+  std::optional<Slot> slot;  // Its attempt may be void by now.
+  absl::Status failure;      // Of the step, for its next TakeSlot.
+};
+
 struct Trainer {
   v1::TrainerStatus status;
+  std::uint64_t id = 0;
   bool attached = false;
+  bool rejoined = false;
   bool may_train = false;
   bool missed_step = false;  // One committed between its attach and its claim.
   std::uint64_t seen_serial = 0;
   std::shared_ptr<Lease> lease;
+  std::optional<Elastic> elastic;
+
+  v1::TrainerMessage::Heartbeat heartbeat;
+  Seconds heard_at{};
+  Seconds progressed_at{};
 };
 
 // The open attempt at a step.
 struct Attempt {
   struct Slot {
     v1::TrainerMessage::Finish finish;
-    Request request;
+    std::optional<Request> request;  // A rank's, which waits for the outcome.
   };
 
-  std::map<std::uint32_t, Slot> finished;  // By rank.
-  Time first_finish;
-  bool sealed = false;  // Too late to void.
+  std::map<std::uint32_t, Slot> finished;  // By index.
+  std::optional<Time> waiting_since;       // The first finish, or the first lease.
+  bool queued = false;                     // For its commit.
+  bool sealed = false;                     // Too late to void.
+
+  // Elastic steps: all below `next_slot` have been leased, and `returned` have come back undone.
+  std::uint32_t next_slot = 0;
+  std::set<std::uint32_t> returned;
+};
+
+// A snapshot from its cut on.
+struct Save {
+  v1::SnapshotInfo info;
+  std::uint64_t changes = 0;  // The job's, at the cut.
+  std::optional<absl::Status> outcome;
+  std::vector<std::function<void()>> waiters;  // For the outcome.
 };
 
 // Identifies what a write or restore puts into each half of a job; empty for a half that it leaves
@@ -79,23 +112,19 @@ class Job {
     kLoaded,
   };
 
-  using Done = std::function<void(const absl::Status&)>;
+  Job(Cluster& cluster, std::string name)
+      : cluster(cluster), name(std::move(name)), policy(cluster.settings().policy) {}
 
-  Job(Cluster& cluster, std::string name) : cluster(cluster), name(std::move(name)) {}
-
-  // Operations run one at a time, in order. `done` is called exactly once. Status shows `phase`
-  // while this one runs, and that it waits for `peer`.
-  void Enqueue(const char* phase, Task task, Done done, PeerId peer = 0);
-  void EnqueueFirst(const char* phase, Task task, Done done);
-  void RunOperations();
-  bool idle() const { return operations_.empty(); }
+  bool idle() const { return operations.idle() && archive.idle() && checks.idle(); }
+  // Refuses a request that would queue behind absurdly many.
+  absl::Status CheckRoom() const;
 
   void Reply(const Request& request, v1::CoordinatorMessage message);
   void Reply(const Request& request, const absl::Status& status);
   // A `done` that reports a failure to the request. The operation sends its own success.
-  Done ReplyIfFailed(const Request& request);
+  Lane::Done ReplyIfFailed(const Request& request);
 
-  // Forgets a trainer that holds no rank, and ends its lease. Dismiss also tells it why.
+  // Forgets a trainer that holds no rank or slot, and ends its lease. Dismiss also tells it why.
   void Remove(PeerId peer);
   void Dismiss(PeerId peer, const absl::Status& reason);
 
@@ -117,7 +146,8 @@ class Job {
   void SendView(PeerId peer);
   // Moves the shards to the view's stamp, and publishes it.
   void Advance(bool wants_seen = false);
-  // Drops the attempt's gradients, and fails the slots that had finished.
+  // Drops the attempt's gradients, and fails the ranks that had finished. Elastic trainers start
+  // over, and hear of it only if `cause` is not ABORTED.
   void Void(const absl::Status& cause);
 
   // Bracket a change of the weights that is no step. Each ends once all trainers know.
@@ -130,12 +160,13 @@ class Job {
 
   void Record();
   void Log(Severity severity, const std::string& message);
-  v1::JobStatus Describe() const;
 
   Cluster& cluster;
   const std::string name;
+  Policy policy;
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
+  bool reviving = false;  // From the start of an epoch until it is loaded, or cannot be.
   v1::JobSpec spec;
   std::vector<TierBytes> footprints;  // By shard, while loaded.
   v1::JobState state;
@@ -143,32 +174,33 @@ class Job {
 
   std::map<PeerId, Trainer> trainers;
   std::map<std::uint32_t, PeerId> claims;  // By rank.
-  std::uint32_t world_size = 0;
+  std::deque<PeerId> slot_queue;           // Elastic trainers that wait, in order.
+  std::uint32_t world_size = 0;            // The slots of a step.
   Attempt attempt;
   std::uint64_t committed_attempt = 0;
+  int voids_in_a_row = 0;     // Of elastic attempts.
+  std::uint64_t changes = 0;  // Counts steps, writes and restores.
 
   v1::SnapshotList snapshots;
   std::set<std::string> current_snapshots;  // Those that equal the present state.
-  // Files that hold the frozen tensors as they are now.
+  // Files of the head that hold the frozen tensors as they are now.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
-  Change last_change;  // By writes and restores since the last step.
+  Change last_change;          // By writes and restores since the last step.
+  std::shared_ptr<Save> save;  // The latest.
+  // Automatic snapshots are timed from here: the latest cut or restore.
+  std::uint64_t scheduled_from_step = 0;
+  Seconds scheduled_from{};
   std::string snapshot_error;
-  std::optional<absl::Status> parked;  // How saving it for the cluster's stop went.
+  std::optional<absl::Status> parked;  // How saving it for the end of the epoch went.
+
+  // The lanes come last, since their operations refer to the rest.
+  Lane operations;  // On the live state: steps, cuts, writes, restores and holds.
+  Lane archive;     // Writing and deleting snapshots. Only the first lane adds to it.
+  Lane checks;      // Verifying them.
 
  private:
-  struct Operation {
-    const char* phase;
-    Task task;
-    Done done;
-    PeerId peer = 0;
-    std::optional<Time> started;
-  };
-
   Task AwaitSeen();
   void Unload();
-  std::string DescribeWait() const;
-
-  std::list<Operation> operations_;  // Last, since they refer to the rest.
 };
 
 }  // namespace paramd::server

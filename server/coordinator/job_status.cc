@@ -1,14 +1,17 @@
-// A job as `paramctl status` and waiting trainers see it.
+#include "server/coordinator/job_status.h"
+
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/text.h"
-#include "server/coordinator/job.h"
 
 namespace paramd::server {
 namespace {
 
-std::string Seconds(Time::duration duration) {
-  return absl::StrFormat("%.0f s", std::chrono::duration<double>(duration).count());
+std::string Since(const Job& job, std::optional<Time> start) {
+  const Time now = job.cluster.now();
+  return absl::StrFormat("%.0f s", Seconds(now - start.value_or(now)).count());
 }
 
 std::string Abridged(std::vector<std::string> names) {
@@ -21,64 +24,128 @@ std::string Abridged(std::vector<std::string> names) {
   return absl::StrJoin(names, ", ");
 }
 
-}  // namespace
-
-std::string Job::DescribeWait() const {
-  if (const std::string missing = cluster.MissingShards(); !missing.empty()) {
-    return "waiting for " + missing;
-  }
+std::string DescribeOperation(const Job& job, const Lane::Operation& operation) {
   std::vector<std::string> awaited;
-  if (!idle()) {
-    const Operation& first = operations_.front();
-    for (const auto& [peer, trainer] : trainers) {
+  if (!job.operations.idle() && &operation == &job.operations.current()) {
+    for (const auto& [peer, trainer] : job.trainers) {
       const bool behind =
-          trainer.attached && view.wants_seen() && trainer.seen_serial < view.serial();
-      if (peer == first.peer || behind) awaited.push_back(Quoted(trainer.status.label()));
+          trainer.attached && job.view.wants_seen() && trainer.seen_serial < job.view.serial();
+      if (peer == operation.peer || behind) awaited.push_back(Quoted(trainer.status.label()));
     }
-    return absl::StrCat(first.phase, " for ",
-                        Seconds(cluster.now - first.started.value_or(cluster.now)),
-                        awaited.empty() ? "" : ", waiting for ", Abridged(awaited));
   }
-  if (attempt.finished.empty()) return "";
-  for (std::uint32_t rank = 0; rank < world_size; ++rank) {
-    if (attempt.finished.contains(rank)) continue;
-    const auto claim = claims.find(rank);
-    const std::string holder =
-        claim == claims.end() ? "not claimed" : Quoted(trainers.at(claim->second).status.label());
-    awaited.push_back(absl::StrCat("rank ", rank, " (", holder, ")"));
-  }
-  return absl::StrCat("step ", state.step(), " has waited ",
-                      Seconds(cluster.now - attempt.first_finish), " for ", Abridged(awaited));
+  return absl::StrCat(operation.phase, " for ", Since(job, operation.started),
+                      awaited.empty() ? "" : ", waiting for ", Abridged(awaited));
 }
 
-v1::JobStatus Job::Describe() const {
-  v1::JobStatus status;
-  status.set_name(name);
-  status.set_phase(idle() ? "ready" : operations_.front().phase);
-  status.set_detail(DescribeWait());
-  if (idle() && presence == Presence::kOffline) {
-    status.set_phase("offline");
-    if (status.detail().empty()) status.set_detail(offline_reason);
-  } else if (idle() && !view.damage().empty()) {
-    status.set_phase("damaged");
-    status.set_detail(view.damage());
+std::string DescribeRound(const Round& round) {
+  const std::string shards = NameShards(round.Unanswered());
+  const std::optional<v1::Progress> progress = round.Progress();
+  if (!progress) return "waiting for " + shards;
+  return absl::StrCat(progress->activity(), " on ", shards, ": ",
+                      FormatBytes(progress->done_bytes()), " of ",
+                      FormatBytes(progress->total_bytes()));
+}
+
+std::vector<std::string> AwaitedRanks(const Job& job) {
+  std::vector<std::string> awaited;
+  for (std::uint32_t rank = 0; rank < job.world_size; ++rank) {
+    if (job.attempt.finished.contains(rank)) continue;
+    const auto claim = job.claims.find(rank);
+    const std::string holder = claim == job.claims.end()
+                                   ? "not claimed"
+                                   : Quoted(job.trainers.at(claim->second).status.label());
+    awaited.push_back(absl::StrCat("rank ", rank, " (", holder, ")"));
   }
-  status.set_step(state.step());
-  if (state.has_last()) *status.mutable_last() = state.last();
-  status.set_tensors(spec.tensors_size());
-  for (const v1::TensorSpec& tensor : spec.tensors()) {
+  return awaited;
+}
+
+std::vector<std::string> AwaitedSlots(const Job& job) {
+  std::vector<std::string> awaited;
+  for (const auto& [peer, trainer] : job.trainers) {
+    if (!trainer.elastic || !trainer.elastic->slot) continue;
+    awaited.push_back(absl::StrCat("slot ", trainer.elastic->slot->index, " (",
+                                   Quoted(trainer.status.label()), ")"));
+  }
+  const std::size_t free = job.world_size - job.attempt.next_slot + job.attempt.returned.size();
+  if (free > 0) awaited.push_back(absl::StrCat(free, " that no trainer has taken"));
+  return awaited;
+}
+
+std::string DescribeStep(const Job& job) {
+  if (!job.slot_queue.empty() && !job.claims.empty()) {
+    const auto& [rank, holder] = *job.claims.begin();
+    return absl::StrCat("elastic trainers wait for ",
+                        Quoted(job.trainers.at(holder).status.label()), " to give up rank ", rank);
+  }
+  if (!job.attempt.waiting_since || job.attempt.queued) return "";
+  return absl::StrCat("step ", job.state.step(), " has waited ",
+                      Since(job, job.attempt.waiting_since), " for ",
+                      Abridged(job.attempt.next_slot > 0 ? AwaitedSlots(job) : AwaitedRanks(job)));
+}
+
+std::string DescribeWait(const Job& job) {
+  if (const auto missing = job.cluster.MissingShards(job.cluster.size); !missing.empty()) {
+    return "waiting for " + NameShards(missing);
+  }
+  std::vector<std::string> parts = {DescribeStep(job)};
+  for (const Lane* lane : {&job.operations, &job.archive, &job.checks}) {
+    if (!lane->idle()) parts.push_back(DescribeOperation(job, lane->current()));
+  }
+  for (const auto& [id, round] : job.cluster.rounds) {
+    if (round->job() == job.name && !round->done()) parts.push_back(DescribeRound(*round));
+  }
+  if (!job.idle()) parts.emplace_back(job.cluster.CheckDiskAnswers().message());
+  std::erase(parts, "");
+  return absl::StrJoin(parts, "; ");
+}
+
+void DescribePhase(const Job& job, v1::JobStatus& status) {
+  status.set_phase("ready");
+  status.set_detail(DescribeWait(job));
+  for (const Lane* lane : {&job.checks, &job.archive, &job.operations}) {
+    if (!lane->idle()) status.set_phase(lane->current().phase);
+  }
+  if (!job.operations.idle()) return;
+  if (job.presence == Job::Presence::kOffline) {
+    status.set_phase("offline");
+    if (status.detail().empty()) status.set_detail(job.offline_reason);
+  } else if (!job.view.damage().empty()) {
+    status.set_phase("damaged");
+    status.set_detail(job.view.damage());
+  }
+}
+
+}  // namespace
+
+v1::JobStatus Describe(const Job& job) {
+  v1::JobStatus status;
+  status.set_name(job.name);
+  DescribePhase(job, status);
+  status.set_step(job.state.step());
+  if (job.state.has_last()) *status.mutable_last() = job.state.last();
+  status.set_tensors(job.spec.tensors_size());
+  for (const v1::TensorSpec& tensor : job.spec.tensors()) {
     const std::uint64_t elements = ElementCount(tensor);
     status.set_elements(status.elements() + elements);
     if (tensor.trainable()) status.set_trainable_elements(status.trainable_elements() + elements);
   }
-  for (const TierBytes& footprint : footprints) {
+  for (const TierBytes& footprint : job.footprints) {
     status.set_reserved_bytes(status.reserved_bytes() + footprint.total());
     status.set_gpu_reserved_bytes(status.gpu_reserved_bytes() + footprint.gpu);
   }
-  status.set_world_size(world_size);
-  for (const auto& [peer, trainer] : trainers) *status.add_trainers() = trainer.status;
-  status.set_head(snapshots.head());
-  status.set_snapshot_error(snapshot_error);
+  status.set_world_size(job.world_size);
+  for (const auto& [peer, trainer] : job.trainers) {
+    v1::TrainerStatus& shown = *status.add_trainers() = trainer.status;
+    shown.set_elastic(trainer.elastic.has_value());
+  }
+  status.set_head(job.snapshots.head());
+  status.set_snapshot_error(job.snapshot_error);
+  for (const auto& [id, round] : job.cluster.rounds) {
+    if (round->job() != job.name) continue;
+    if (const std::optional<v1::Progress> progress = round->Progress()) {
+      *status.add_progress() = *progress;
+    }
+  }
   return status;
 }
 

@@ -1,33 +1,37 @@
-// A job's operations on its snapshots. coordinator.proto has the contracts. `info` outlives the
-// task.
+// A job's operations on the snapshots that it has; saving.h makes them. coordinator.proto has the
+// contracts. `info` outlives the task.
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "server/coordinator/job.h"
 
 namespace paramd::server {
 
-// "step-<finished steps>", which an empty name stands for in CreateSnapshot.
-std::string DefaultSnapshotName(const Job& job);
+// Null if there is none.
+const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name);
 
-Task CreateSnapshot(Job& job, std::string name, bool automatic, v1::SnapshotInfo& info);
+// Notes that the snapshot is the head, and that no write has followed it.
+void AdoptHead(Job& job, const v1::Manifest& manifest);
+void RestartSchedule(Job& job);
+
+// An empty name means the head. For the lane of checks.
+Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info);
+
+// For the archive's lane.
+Task DeleteSnapshot(Job& job, std::string name);
+
+// The rest is for the lane of the live state.
+
+// Ends once no snapshot is being written or deleted; fails rather than wait for a hung disk.
+Task AwaitArchive(Job& job);
 
 // An empty name means the head. Restoring an offline job loads it.
-Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info);
 Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::SnapshotInfo& info);
 
-Task DeleteSnapshot(Job& job, std::string name);
 Task DeleteJob(Job& job);
 
 // For a new epoch: returns the job to its head.
 Task Revive(Job& job);
-
-// For the cluster's stop: saves the job if it has changed, then holds it for good.
-Task Park(Job& job);
-
-// What would stop a snapshot of this name, as far as can be known before it is cut.
-absl::Status CheckSnapshotName(const Job& job, const std::string& name);
 
 }  // namespace paramd::server

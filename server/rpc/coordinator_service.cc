@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 #include <random>
+#include <thread>
 
 #include "core/mutex.h"
 #include "core/status.h"
@@ -30,15 +31,24 @@ void LogIfFailed(const absl::Status& status) {
 
 class CoordinatorService final : public v1::Coordinator::Service, private Effects {
  public:
-  CoordinatorService(std::uint32_t shard_count, std::unique_ptr<Catalog> catalog,
-                     const Recollection& recollection, snapshot::Store store, std::uint64_t seed)
+  CoordinatorService(const Settings& settings, std::unique_ptr<Catalog> catalog,
+                     const Recollection& recollection, snapshot::Store store,
+                     transport::Admission& admission, std::uint64_t seed)
       : catalog_(std::move(catalog)),
         store_(std::move(store)),
-        coordinator_(*this, shard_count, recollection, seed) {}
+        admission_(admission),
+        coordinator_(*this, settings, recollection, seed),
+        ticker_([this](const std::stop_token& stop) {
+          for (; !stop.stop_requested(); std::this_thread::sleep_for(Coordinator::kTick)) {
+            Feed([&] { coordinator_.OnTick(); });
+          }
+        }) {}
 
   grpc::Status Session(
       ServerContext* context,
       grpc::ServerReaderWriter<v1::CoordinatorMessage, v1::TrainerMessage>* stream) override {
+    const auto ticket = admission_.Admit();
+    if (!ticket.ok()) return ToGrpc(ticket.status());
     Outbox<v1::CoordinatorMessage> outbox(*context, *stream);
     PeerId peer = 0;
     Feed([&] { trainers_[peer = ++last_peer_] = &outbox; });
@@ -99,6 +109,11 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     return Respond(std::move(list), response);
   }
 
+  grpc::Status Resize(ServerContext* /*context*/, const v1::ResizeRequest* request,
+                      v1::Done* response) override {
+    return Call(&Coordinator::Resize, *request, response);
+  }
+
   grpc::Status DeleteJob(ServerContext* /*context*/, const v1::JobRequest* request,
                          v1::Done* response) override {
     return Call(&Coordinator::DeleteJob, *request, response);
@@ -135,6 +150,8 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
   template <typename Method, typename Request, typename Result>
   grpc::Status Call(Method method, const Request& request, Result* response) {
+    const auto ticket = admission_.Admit();
+    if (!ticket.ok()) return ToGrpc(ticket.status());
     const auto promise = std::make_shared<std::promise<absl::StatusOr<Result>>>();
     std::future<absl::StatusOr<Result>> result = promise->get_future();
     Feed([&] {
@@ -161,6 +178,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   }
 
   void RecordEpoch(std::uint64_t number) override { LogIfFailed(catalog_->PutEpoch(number)); }
+  void RecordSize(const v1::ClusterSize& size) override { LogIfFailed(catalog_->PutSize(size)); }
   void RecordJob(const v1::CatalogEntry& entry) override { LogIfFailed(catalog_->PutJob(entry)); }
   void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override {
     LogIfFailed(catalog_->PutStep(job, outcome));
@@ -173,6 +191,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
   const std::unique_ptr<Catalog> catalog_;
   const snapshot::Store store_;
+  transport::Admission& admission_;
 
   Mutex mutex_;  // Guards the next four; held by Feed.
   PeerId last_peer_ = 0;
@@ -180,18 +199,21 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   std::map<std::uint32_t, Outbox<v1::Command>*> shards_;
   Coordinator coordinator_;
 
-  Worker disk_;  // Last, since its tasks use the rest.
+  // Last, since they use the rest.
+  Worker disk_;
+  std::jthread ticker_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<grpc::Service>> NewCoordinatorService(
-    std::uint32_t shard_count, std::unique_ptr<Catalog> catalog, snapshot::Store store) {
+    const Settings& settings, std::unique_ptr<Catalog> catalog, snapshot::Store store,
+    transport::Admission& admission) {
   ASSIGN_OR_RETURN(const Recollection recollection, catalog->Recall());
   std::random_device entropy;
   const std::uint64_t seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
-  return std::make_unique<CoordinatorService>(shard_count, std::move(catalog), recollection,
-                                              std::move(store), seed);
+  return std::make_unique<CoordinatorService>(settings, std::move(catalog), recollection,
+                                              std::move(store), admission, seed);
 }
 
 }  // namespace paramd::server

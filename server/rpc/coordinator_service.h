@@ -1,18 +1,19 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "grpcpp/impl/service_type.h"
 #include "server/coordinator/catalog.h"
 #include "server/snapshot/store.h"
+#include "transport/grpc/admission.h"
 
 namespace paramd::server {
 
 // The paramd.v1.Coordinator service: feeds the state machine its events, and carries out its
 // effects. It must outlive the server that it is registered with.
 absl::StatusOr<std::unique_ptr<grpc::Service>> NewCoordinatorService(
-    std::uint32_t shard_count, std::unique_ptr<Catalog> catalog, snapshot::Store store);
+    const Settings& settings, std::unique_ptr<Catalog> catalog, snapshot::Store store,
+    transport::Admission& admission);
 
 }  // namespace paramd::server

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/status.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
@@ -34,14 +35,20 @@ v1::ShardMessage LeavingMessage() {
 
 }  // namespace
 
-// One Join stream. Send is thread-safe.
+// One Join stream. Sending is thread-safe, and does nothing once the stream is finished.
 class Member::Connection {
  public:
   explicit Connection(v1::Coordinator::Stub& coordinator) : stream_(coordinator.Join(&context_)) {}
 
-  void Send(const v1::ShardMessage& message) {
+  bool Send(const v1::ShardMessage& message) {
     const MutexLock lock(write_mutex_);
-    stream_->Write(message);
+    return !finished_ && stream_->Write(message);
+  }
+
+  absl::Status Report(const v1::ShardMessage::Progress& progress) {
+    v1::ShardMessage message;
+    *message.mutable_progress() = progress;
+    return Send(message) ? absl::OkStatus() : absl::CancelledError("the epoch is over");
   }
 
   // Reports the failure of a command that wants no answer here, since nobody else would.
@@ -57,8 +64,10 @@ class Member::Connection {
 
   bool Read(v1::Command& command) { return stream_->Read(&command); }
 
-  // Once Read has failed, and nothing sends.
+  // Once Read has failed, or after Cancel.
   absl::Status Finish() {
+    const MutexLock lock(write_mutex_);
+    finished_ = true;
     const absl::Status status = transport::FromGrpc(stream_->Finish());
     const bool refused = absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status);
     return refused ? status : Unavailable("the connection was lost");
@@ -69,6 +78,7 @@ class Member::Connection {
  private:
   grpc::ClientContext context_;
   Mutex write_mutex_;
+  bool finished_ ABSL_GUARDED_BY(write_mutex_) = false;
   std::unique_ptr<grpc::ClientReaderWriter<v1::ShardMessage, v1::Command>> stream_;
 };
 
@@ -110,50 +120,71 @@ absl::Status Member::Serve() {
   hello.set_limit_bytes(shard_.limit().host);
   hello.set_gpu_limit_bytes(shard_.limit().gpu);
   hello.set_snapshot_dir_id(snapshot::ReadDirectoryId(snapshot_dir).value_or(""));
-  Connection connection(*coordinator);
-  connection.Send(first);
+  const auto connection = std::make_shared<Connection>(*coordinator);
+  connection->Send(first);
   {
     const MutexLock lock(mutex_);
-    connection_ = &connection;
-    if (leaving_) connection.Send(LeavingMessage());
+    connection_ = connection.get();
+    if (leaving_) connection->Send(LeavingMessage());
   }
-  absl::Status dismissal = RunCommands(connection, snapshot_dir);
+  const DiskAccess disk{snapshot_dir, std::bind_front(&Connection::Report, connection)};
+  absl::Status dismissal = RunCommands(connection, disk);
   {
     const MutexLock lock(mutex_);
     connection_ = nullptr;
   }
-  if (absl::IsUnavailable(dismissal)) return connection.Finish();
-  connection.Cancel();
-  connection.Finish().IgnoreError();
+  if (absl::IsUnavailable(dismissal)) return connection->Finish();
+  connection->Cancel();
+  connection->Finish().IgnoreError();
   return dismissal;
 }
 
-absl::Status Member::RunCommands(Connection& connection,
-                                 const std::filesystem::path& snapshot_dir) {
-  // One for each job, so that one job's snapshot does not hold up another's steps.
+absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
+                                 const DiskAccess& disk) {
+  // One for each job, so that one job's restore does not hold up another's steps.
   std::map<std::uint64_t, Worker> workers;
-  for (v1::Command command; connection.Read(command);) {
+  // Closing frees an update that waits for a snapshot's disk.
+  const absl::Cleanup close = [&] { shard_.CloseAll(); };
+  for (v1::Command command; connection->Read(command);) {
     if (command.has_dismiss()) {
       const v1::Command::Dismiss& dismiss = command.dismiss();
       return dismiss.has_error() ? DataLoss(dismiss.error().message()) : absl::OkStatus();
     }
+    if (command.has_abandon_save()) {
+      shard_.AbandonSave(command);
+      continue;
+    }
     if (command.has_begin_epoch()) {
+      shard_.CloseAll();
       workers.clear();
       shard_.DropAll();
       v1::ShardMessage::Answer answer;
       answer.set_command_id(command.id());
       const absl::Status persisted = data_dir_.PersistEpoch(command.stamp().epoch().number());
       if (!persisted.ok()) *answer.mutable_error() = ToProto(persisted);
-      connection.Answer(answer);
+      connection->Answer(answer);
       continue;
     }
     const std::uint64_t job_id = command.stamp().job_id();
-    workers[job_id].Post([this, &connection, &snapshot_dir, command] {
-      connection.Answer(shard_.Execute(command, snapshot_dir));
+    workers[job_id].Post([this, &connection, &disk, command] {
+      auto finish = [connection, rest = shard_.Start(command, disk)] {
+        connection->Answer(rest());
+      };
+      if (!Shard::EndsInBackground(command)) return finish();
+      RunInBackground(std::move(finish));
     });
     if (command.has_drop()) workers.erase(job_id);
   }
   return Unavailable("the stream ended");
+}
+
+void Member::RunInBackground(std::function<void()> work) {
+  const MutexLock lock(mutex_);
+  background_.remove_if([](const std::future<void>& earlier) {
+    return earlier.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  background_.push_back(std::async(
+      std::launch::async, [work = std::move(work)]() mutable { std::exchange(work, nullptr)(); }));
 }
 
 }  // namespace paramd::server

@@ -2,6 +2,9 @@
 
 #include <filesystem>
 #include <functional>
+#include <future>
+#include <list>
+#include <memory>
 #include <string>
 
 #include "core/mutex.h"
@@ -34,7 +37,8 @@ class Member {
 
   // UNAVAILABLE and ALREADY_EXISTS are worth another try.
   absl::Status Serve();
-  absl::Status RunCommands(Connection& connection, const std::filesystem::path& snapshot_dir);
+  absl::Status RunCommands(const std::shared_ptr<Connection>& connection, const DiskAccess& disk);
+  void RunInBackground(std::function<void()> work);
 
   const Options options_;
   Shard& shard_;
@@ -44,6 +48,8 @@ class Member {
   CondVar left_;
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
   Connection* connection_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  // They may outlast an epoch, so that a hung disk does not keep the shard from rejoining.
+  std::list<std::future<void>> background_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace paramd::server

@@ -1,6 +1,7 @@
 #include "server/shard/job_shard.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "absl/container/flat_hash_set.h"
 #include "core/dtype.h"
@@ -16,6 +17,8 @@ namespace {
 constexpr std::uint64_t kUpdateBatchElements = 16 * kChunkElements;
 
 absl::Status Early() { return {transport::kEarly, "the shard has not reached this stamp yet"}; }
+
+absl::Status Abandoned() { return absl::CancelledError("the snapshot was abandoned"); }
 
 v1::Part StoredPart(v1::Part part) { return part == v1::WEIGHT ? v1::MASTER : part; }
 
@@ -122,6 +125,7 @@ absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View paylo
   if (request.stamp().version() < stamp_.version() || !writable_) {
     return Aborted("no write was granted for version ", request.stamp().version());
   }
+  if (part != v1::MASTER) moments_are_zero_ = false;
   std::size_t at = 0;
   for (const Extent& extent : extents) {
     const View from = payload.Slice(at, extent.count * SizeOf(request.dtype()));
@@ -192,6 +196,8 @@ absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
 }
 
 absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& apply) {
+  if (const std::shared_ptr<Capture> capture = CurrentCapture()) capture->Preserve();
+  moments_are_zero_ = false;
   Event done;
   {
     const MutexLock lock(mutex_);
@@ -215,14 +221,38 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
 }
 
 void JobShard::Close() {
+  AbandonSave(std::numeric_limits<std::uint64_t>::max());
   const MutexLock lock(mutex_);
   closed_ = true;
   fence_moved_.NotifyAll();
 }
 
+std::shared_ptr<Capture> JobShard::CurrentCapture() {
+  const MutexLock lock(mutex_);
+  return capture_.lock();
+}
+
+absl::Status JobShard::BeginSave(std::uint64_t id, const std::shared_ptr<Capture>& capture) {
+  RETURN_IF_ERROR(Quiesce());
+  const MutexLock lock(mutex_);
+  if (id <= abandoned_save_) return Abandoned();
+  if (!capture_.expired()) {
+    return DeadlineExceeded("the disk has still not answered a write of an earlier snapshot");
+  }
+  capture_ = capture;
+  return absl::OkStatus();
+}
+
+void JobShard::AbandonSave(std::uint64_t id) {
+  const MutexLock lock(mutex_);
+  abandoned_save_ = std::max(abandoned_save_, id);
+  if (const std::shared_ptr<Capture> capture = capture_.lock()) capture->End(Abandoned());
+}
+
 absl::Status JobShard::Quiesce() { return stream_->Record().Wait(); }
 
-absl::Status JobShard::RefreshWeights() {
+absl::Status JobShard::FinishLoad(bool with_moments) {
+  if (with_moments) moments_are_zero_ = false;
   std::vector<kernels::ConvertSegment> segments;
   for (std::size_t piece = 0; piece < memory_.pieces().size(); ++piece) {
     if (memory_.HasSeparateMaster(piece)) {

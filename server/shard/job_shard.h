@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 
 #include "core/mutex.h"
 #include "paramd/v1/control.pb.h"
+#include "server/shard/capture.h"
 #include "server/shard/job_memory.h"
 #include "server/shard/ledger.h"
 #include "transport/host.h"
@@ -34,15 +36,23 @@ class JobShard final : public transport::HostedJob {
   absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
   absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
 
-  // Refuses all requests from now on, waiting ones too.
+  // Refuses all requests from now on, waiting ones too, and abandons a save.
   void Close();
+
+  // Keeps updates from changing what `capture` has yet to read, for as long as it lives. `id` is
+  // the Save's. There is one at a time, so that a hung disk cannot pile up writers.
+  absl::Status BeginSave(std::uint64_t id, const std::shared_ptr<Capture>& capture);
+  // From any thread, and even before BeginSave.
+  void AbandonSave(std::uint64_t id);
+  // Nothing has written or updated the moments since they were allocated.
+  bool moments_are_zero() const { return moments_are_zero_; }
 
   // For snapshots, which may use the memory once Quiesce has finished the queued work.
   absl::Status Quiesce();
   const JobMemory& memory() const { return memory_; }
-  Device& device() const { return *device_; }
-  // Brings the 16-bit weights in line with masters that were changed meanwhile.
-  absl::Status RefreshWeights();
+  const std::shared_ptr<Device>& device() const { return device_; }
+  // Follows a load, and brings the 16-bit weights in line with the masters.
+  absl::Status FinishLoad(bool with_moments);
 
  private:
   struct PieceVersion {
@@ -57,11 +67,14 @@ class JobShard final : public transport::HostedJob {
 
   absl::Status CheckJob(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void MoveFence(const v1::Stamp& stamp, bool writable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Capture> CurrentCapture();
   absl::StatusOr<std::vector<Extent>> LocateChunks(const v1::FrameHeader& request) const;
 
   const std::shared_ptr<Device> device_;
   const JobMemory memory_;
   const std::unique_ptr<Stream> stream_;  // After the memory that its work touches.
+
+  std::atomic<bool> moments_are_zero_ = true;
 
   Mutex mutex_;
   CondVar fence_moved_;
@@ -73,6 +86,8 @@ class JobShard final : public transport::HostedJob {
   std::optional<std::vector<SealedPiece>> sealed_ ABSL_GUARDED_BY(mutex_);
   std::vector<PieceVersion> versions_ ABSL_GUARDED_BY(mutex_);
   Event settled_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<Capture> capture_ ABSL_GUARDED_BY(mutex_);
+  std::uint64_t abandoned_save_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace paramd::server

@@ -3,16 +3,20 @@
 #include <array>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/status.h"
 #include "server/snapshot/pieces.h"
 
 namespace paramd::server {
 namespace {
 
+using Arrays = std::vector<snapshot::PieceMemory>;
+
+constexpr std::uint64_t kReportEveryBytes = 16 * kMiB;
+
 // Appends the arrays of the trainable or of the frozen pieces. Gradient sums are never saved, and
 // a 16-bit weight follows from its master.
-void ListArrays(const JobMemory& memory, bool trainable, bool with_moments,
-                std::vector<snapshot::PieceMemory>& arrays) {
+void ListArrays(const JobMemory& memory, bool trainable, bool with_moments, Arrays& arrays) {
   constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
   const int moments = trainable && with_moments ? MomentCount(memory.spec().optimizer()) : 0;
   for (std::size_t piece = 0; piece < memory.pieces().size(); ++piece) {
@@ -25,41 +29,104 @@ void ListArrays(const JobMemory& memory, bool trainable, bool with_moments,
   }
 }
 
+std::uint64_t BytesOf(const Arrays& arrays) {
+  std::uint64_t bytes = 0;
+  for (const snapshot::PieceMemory& array : arrays) bytes += array.memory.size();
+  return bytes;
+}
+
+Meter NewMeter(const DiskAccess& disk, std::uint64_t command_id, std::uint64_t total_bytes) {
+  v1::ShardMessage::Progress progress;
+  progress.set_command_id(command_id);
+  progress.set_total_bytes(total_bytes);
+  return [report = disk.report, progress, due = std::uint64_t{0}](std::uint64_t bytes) mutable {
+    progress.set_done_bytes(progress.done_bytes() + bytes);
+    if (!report || progress.done_bytes() < due) return absl::OkStatus();
+    due = progress.done_bytes() + kReportEveryBytes;
+    return report(progress);
+  };
+}
+
+// One snapshot's files on this shard.
+struct Saver {
+  absl::Status operator()(v1::ShardMessage::Answer& answer) {
+    // Before the answer is out, since the next Save may follow at once.
+    const absl::Cleanup release = [&] {
+      std::exchange(capture, nullptr)->End(absl::CancelledError("the snapshot is over"));
+    };
+    RETURN_IF_ERROR(WriteFile(trainable_content, 0, trainable_count, answer));
+    return WriteFile(v1::SnapshotFile::FROZEN, trainable_count, arrays.size(), answer);
+  }
+
+  absl::Status WriteFile(v1::SnapshotFile::Content content, std::size_t begin, std::size_t end,
+                         v1::ShardMessage::Answer& answer) const {
+    if (begin == end) return absl::OkStatus();
+    const auto read = [&](std::size_t index, std::uint64_t offset, std::span<std::byte> into) {
+      RETURN_IF_ERROR(capture->Read(begin + index, offset, into));
+      return meter(into.size());
+    };
+    ASSIGN_OR_RETURN(*answer.add_files(),
+                     snapshot::SavePieces(root, job, content,
+                                          std::span(arrays).subspan(begin, end - begin), read));
+    return absl::OkStatus();
+  }
+
+  std::filesystem::path root;
+  std::string job;
+  Arrays arrays;  // The trainable ones first.
+  std::size_t trainable_count = 0;
+  v1::SnapshotFile::Content trainable_content{};
+  std::shared_ptr<Capture> capture;
+  Meter meter;
+};
+
 }  // namespace
 
-absl::Status Save(JobShard& job, const std::filesystem::path& root, const v1::Command::Save& save,
-                  google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files) {
-  RETURN_IF_ERROR(job.Quiesce());
-  const JobMemory& memory = job.memory();
-  for (const bool trainable : {true, false}) {
-    std::vector<snapshot::PieceMemory> arrays;
-    if (trainable || save.frozen()) ListArrays(memory, trainable, /*with_moments=*/true, arrays);
-    if (arrays.empty()) continue;
-    const auto content = trainable ? v1::SnapshotFile::TRAINABLE : v1::SnapshotFile::FROZEN;
-    ASSIGN_OR_RETURN(*files.Add(), snapshot::SavePieces(root, save.job(), content, arrays,
-                                                        Stager(&job.device())));
-  }
-  return absl::OkStatus();
+absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
+                                    const DiskAccess& disk, std::shared_ptr<CopyBudget> budget) {
+  const v1::Command::Save& save = command.save();
+  const bool with_moments = !save.weights_only() && !job.moments_are_zero();
+  const auto saver = std::make_shared<Saver>(Saver{.root = disk.snapshot_dir, .job = save.job()});
+  ListArrays(job.memory(), /*trainable=*/true, with_moments, saver->arrays);
+  saver->trainable_count = saver->arrays.size();
+  saver->trainable_content = with_moments ? v1::SnapshotFile::TRAINABLE : v1::SnapshotFile::MASTERS;
+  if (save.frozen()) ListArrays(job.memory(), /*trainable=*/false, with_moments, saver->arrays);
+  saver->meter = NewMeter(disk, command.id(), BytesOf(saver->arrays));
+
+  std::vector<View> views;
+  views.reserve(saver->arrays.size());
+  for (const snapshot::PieceMemory& array : saver->arrays) views.push_back(array.memory);
+  saver->capture = std::make_shared<Capture>(job.device(), job.memory().owner(), std::move(views),
+                                             saver->trainable_count, std::move(budget));
+  RETURN_IF_ERROR(job.BeginSave(command.id(), saver->capture));
+  return [saver](v1::ShardMessage::Answer& answer) { return (*saver)(answer); };
 }
 
-absl::Status VerifyShare(const std::filesystem::path& root, const v1::Command::Verify& verify,
-                         std::uint32_t shard) {
+absl::Status VerifyShare(const v1::Command& command, const DiskAccess& disk, std::uint32_t shard) {
+  const v1::Command::Verify& verify = command.verify();
+  std::vector<const v1::SnapshotFile*> share;
+  std::uint64_t bytes = 0;
   for (std::size_t i = shard; std::cmp_less(i, verify.files_size()); i += verify.shard_count()) {
-    RETURN_IF_ERROR(snapshot::VerifyFile(root, verify.job(), verify.files(static_cast<int>(i))));
+    bytes += share.emplace_back(&verify.files(static_cast<int>(i)))->bytes();
+  }
+  const Meter meter = NewMeter(disk, command.id(), bytes);
+  for (const v1::SnapshotFile* file : share) {
+    RETURN_IF_ERROR(snapshot::VerifyFile(disk.snapshot_dir, verify.job(), *file, meter));
   }
   return absl::OkStatus();
 }
 
-absl::Status Load(JobShard& job, const std::filesystem::path& root, const v1::Command::Load& load) {
+absl::Status Load(JobShard& job, const v1::Command& command, const DiskAccess& disk) {
+  const v1::Command::Load& load = command.load();
   RETURN_IF_ERROR(job.Quiesce());
-  const JobMemory& memory = job.memory();
-  std::vector<snapshot::PieceMemory> arrays;
+  Arrays arrays;
   for (const bool trainable : {true, false}) {
-    ListArrays(memory, trainable, !load.weights_only(), arrays);
+    ListArrays(job.memory(), trainable, !load.weights_only(), arrays);
   }
-  RETURN_IF_ERROR(
-      snapshot::LoadPieces(root, load.job(), load.files(), arrays, Stager(&job.device())));
-  return job.RefreshWeights();
+  RETURN_IF_ERROR(snapshot::LoadPieces(disk.snapshot_dir, load.job(), load.files(), arrays,
+                                       Stager(job.device().get()),
+                                       NewMeter(disk, command.id(), BytesOf(arrays))));
+  return job.FinishLoad(/*with_moments=*/!load.weights_only());
 }
 
 }  // namespace paramd::server

@@ -3,18 +3,31 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <memory>
+#include <vector>
 
 #include "paramd/v1/control.pb.h"
 #include "server/shard/job_shard.h"
 
 namespace paramd::server {
 
-absl::Status Save(JobShard& job, const std::filesystem::path& root, const v1::Command::Save& save,
-                  google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files);
+// What a command that uses the disk needs.
+struct DiskAccess {
+  std::filesystem::path snapshot_dir;
+  // Told now and then how far the command is. An error ends it.
+  std::function<absl::Status(const v1::ShardMessage::Progress&)> report;
+};
 
-absl::Status VerifyShare(const std::filesystem::path& root, const v1::Command::Verify& verify,
-                         std::uint32_t shard);
+// What is left of a command once later ones may start. It is called once, on any thread.
+using Remainder = std::function<absl::Status(v1::ShardMessage::Answer&)>;
 
-absl::Status Load(JobShard& job, const std::filesystem::path& root, const v1::Command::Load& load);
+// Fixes what the snapshot holds. The remainder writes it.
+absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
+                                    const DiskAccess& disk, std::shared_ptr<CopyBudget> budget);
+
+absl::Status VerifyShare(const v1::Command& command, const DiskAccess& disk, std::uint32_t shard);
+
+absl::Status Load(JobShard& job, const v1::Command& command, const DiskAccess& disk);
 
 }  // namespace paramd::server

@@ -1,7 +1,8 @@
 #include "server/shard/shard.h"
 
+#include <algorithm>
+
 #include "core/status.h"
-#include "server/shard/persistence.h"
 
 namespace paramd::server {
 
@@ -18,21 +19,50 @@ absl::StatusOr<std::shared_ptr<JobShard>> Shard::FindJob(std::uint64_t job_id) {
   return found->second.job;
 }
 
-v1::ShardMessage::Answer Shard::Execute(const v1::Command& command,
-                                        const std::filesystem::path& snapshot_dir) {
+Shard::Finisher Shard::Start(const v1::Command& command, const DiskAccess& disk) {
   v1::ShardMessage::Answer answer;
   answer.set_command_id(command.id());
-  if (const absl::Status status = Run(command, snapshot_dir, answer); !status.ok()) {
-    *answer.mutable_error() = ToProto(Annotate(status, absl::StrCat("shard ", index_)));
+  absl::Status status;
+  Remainder remainder;
+  if (!EndsInBackground(command)) {
+    status = Run(command, disk, answer);
+  } else if (absl::StatusOr<Remainder> begun = Begin(command, disk); begun.ok()) {
+    remainder = *std::move(begun);
+  } else {
+    status = begun.status();
   }
-  return answer;
+  return [index = index_, answer, status, remainder]() mutable {
+    if (remainder) status = remainder(answer);
+    if (!status.ok()) {
+      *answer.mutable_error() = ToProto(Annotate(status, absl::StrCat("shard ", index)));
+    }
+    return answer;
+  };
 }
 
-absl::Status Shard::Run(const v1::Command& command, const std::filesystem::path& snapshot_dir,
+absl::StatusOr<Remainder> Shard::Begin(const v1::Command& command, const DiskAccess& disk) {
+  if (command.has_verify()) {
+    return [command, disk, index = index_](v1::ShardMessage::Answer& /*answer*/) {
+      return VerifyShare(command, disk, index);
+    };
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> job, FindJob(command.stamp().job_id()));
+  {
+    const MutexLock lock(mutex_);
+    copy_budget_->set_limit(std::min(snapshot_bytes_, limit_.host - Reserved().host));
+  }
+  return BeginSave(*job, command, disk, copy_budget_);
+}
+
+void Shard::AbandonSave(const v1::Command& command) {
+  const absl::StatusOr<std::shared_ptr<JobShard>> job = FindJob(command.stamp().job_id());
+  if (job.ok()) (*job)->AbandonSave(command.abandon_save().command_id());
+}
+
+absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
                         v1::ShardMessage::Answer& answer) {
   const v1::Stamp& stamp = command.stamp();
   if (command.has_allocate()) return Allocate(stamp, command.allocate(), answer);
-  if (command.has_verify()) return VerifyShare(snapshot_dir, command.verify(), index_);
   if (command.has_drop()) {
     Drop(stamp.job_id());
     return absl::OkStatus();
@@ -49,10 +79,8 @@ absl::Status Shard::Run(const v1::Command& command, const std::filesystem::path&
     }
     case v1::Command::kApply:
       return job->Apply(stamp, command.apply());
-    case v1::Command::kSave:
-      return Save(*job, snapshot_dir, command.save(), *answer.mutable_files());
     case v1::Command::kLoad:
-      return Load(*job, snapshot_dir, command.load());
+      return Load(*job, command, disk);
     default:
       return InvalidArgument("the command is unknown; do all daemons have the same version?");
   }
@@ -79,15 +107,19 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::JobSpec& spec,
-                                     const Footprint& footprint) {
-  const MutexLock lock(mutex_);
+TierBytes Shard::Reserved() const {
   TierBytes reserved;
   for (const auto& [id, entry] : jobs_) {
     reserved.gpu += entry.reserved.gpu;
     reserved.host += entry.reserved.host;
   }
-  ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(spec, footprint, limit_, reserved));
+  return reserved;
+}
+
+absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::JobSpec& spec,
+                                     const Footprint& footprint) {
+  const MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(spec, footprint, limit_, Reserved()));
   jobs_[job_id].reserved = tiers.bytes;
   return tiers;
 }
@@ -101,13 +133,18 @@ void Shard::Drop(std::uint64_t job_id) {
   if (job) job->Close();
 }
 
-void Shard::DropAll() {
-  std::map<std::uint64_t, Entry> dropped;
-  {
-    const MutexLock lock(mutex_);
-    dropped.swap(jobs_);
+void Shard::CloseAll() {
+  const MutexLock lock(mutex_);
+  for (const auto& [id, entry] : jobs_) {
+    if (entry.job) entry.job->Close();
   }
-  for (const auto& [id, entry] : dropped) entry.job->Close();
+}
+
+void Shard::DropAll() {
+  CloseAll();
+  std::map<std::uint64_t, Entry> dropped;  // Freed outside the lock.
+  const MutexLock lock(mutex_);
+  dropped.swap(jobs_);
 }
 
 }  // namespace paramd::server

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 
 #include "core/mutex.h"
 #include "paramd/v1/control.pb.h"
 #include "server/shard/job_shard.h"
+#include "server/shard/persistence.h"
 #include "transport/host.h"
 
 namespace paramd::server {
@@ -16,15 +17,26 @@ namespace paramd::server {
 // job must come one at a time.
 class Shard final : public transport::Host {
  public:
-  Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit)
-      : index_(index), device_(std::move(device)), limit_(limit) {}
+  // Snapshots may copy up to `snapshot_bytes`, of the host memory that jobs leave free.
+  Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit,
+        std::uint64_t snapshot_bytes)
+      : index_(index), device_(std::move(device)), limit_(limit), snapshot_bytes_(snapshot_bytes) {}
 
   absl::StatusOr<std::shared_ptr<transport::HostedJob>> Find(std::uint64_t job_id) override;
   const std::shared_ptr<Device>& device() const override { return device_; }
 
-  // Runs a command about one job to its end.
-  v1::ShardMessage::Answer Execute(const v1::Command& command,
-                                   const std::filesystem::path& snapshot_dir);
+  // Runs as much of a command about one job as must come before the next. The result, called once,
+  // does the rest and gives the answer. It needs the shard no longer, and takes long only if
+  // `EndsInBackground`.
+  using Finisher = std::function<v1::ShardMessage::Answer()>;
+  Finisher Start(const v1::Command& command, const DiskAccess& disk);
+  static bool EndsInBackground(const v1::Command& command) {
+    return command.has_save() || command.has_verify();
+  }
+
+  // These two may overtake commands, and free one that waits for the disk.
+  void AbandonSave(const v1::Command& command);
+  void CloseAll();
 
   // No command may be running.
   void DropAll();
@@ -38,7 +50,8 @@ class Shard final : public transport::Host {
     std::shared_ptr<JobShard> job;  // Null while it is being allocated.
   };
 
-  absl::Status Run(const v1::Command& command, const std::filesystem::path& snapshot_dir,
+  absl::StatusOr<Remainder> Begin(const v1::Command& command, const DiskAccess& disk);
+  absl::Status Run(const v1::Command& command, const DiskAccess& disk,
                    v1::ShardMessage::Answer& answer);
   absl::Status Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate,
                         v1::ShardMessage::Answer& answer);
@@ -46,10 +59,13 @@ class Shard final : public transport::Host {
                                 const Footprint& footprint);
   absl::StatusOr<std::shared_ptr<JobShard>> FindJob(std::uint64_t job_id);
   void Drop(std::uint64_t job_id);
+  TierBytes Reserved() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::uint32_t index_;
   const std::shared_ptr<Device> device_;
   const TierBytes limit_;
+  const std::uint64_t snapshot_bytes_;
+  const std::shared_ptr<CopyBudget> copy_budget_ = std::make_shared<CopyBudget>();
 
   Mutex mutex_;
   std::map<std::uint64_t, Entry> jobs_ ABSL_GUARDED_BY(mutex_);

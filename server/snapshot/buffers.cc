@@ -1,5 +1,6 @@
 #include "server/snapshot/buffers.h"
 
+#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -22,10 +23,15 @@ absl::StatusOr<v1::SnapshotFile> SaveBuffers(const JobPaths& paths, const ModelB
   std::vector<PoolEntry> entries;
   for (const v1::ModelBuffer& buffer : buffers) {
     const EntryKey key{.kind = kKind, .number = entries.size(), .name = buffer.name()};
+    const auto read = [&buffer](std::uint64_t offset, std::span<std::byte> into) {
+      std::memcpy(into.data(), &buffer.data()[offset], into.size());
+      return absl::OkStatus();
+    };
     entries.push_back({.tensor = {.name = key.ToString(),
                                   .dtype = buffer.dtype(),
                                   .shape = {buffer.shape().begin(), buffer.shape().end()}},
-                       .memory = View::OfHost(std::span(buffer.data()))});
+                       .bytes = buffer.data().size(),
+                       .read = read});
   }
   return WritePoolFile(paths, v1::SnapshotFile::BUFFERS, std::move(entries));
 }

@@ -1,6 +1,7 @@
 #include "server/snapshot/pieces.h"
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -52,14 +53,14 @@ struct Extent {
   std::uint64_t end;
   v1::DType dtype;
   int file;
-  std::uint64_t file_offset;
+  std::optional<std::uint64_t> file_offset;  // Absent for moments that are all zero.
 };
 
 // By kind and tensor name. Each list is sorted, and free of overlaps.
 using Extents = absl::flat_hash_map<std::pair<std::string, std::string>, std::vector<Extent>>;
 
 struct Copy {
-  std::uint64_t file_offset;
+  std::optional<std::uint64_t> file_offset;
   View into;
 };
 
@@ -76,13 +77,22 @@ absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Ext
       return DataLoss(Printable(file.path()), " holds ", Quoted(stored.tensor.name),
                       ", which is no piece of a tensor");
     }
-    const auto wanted = extents.find(std::pair(key->kind, key->name));
-    if (wanted == extents.end() || stored.bytes == 0) continue;
-    wanted->second.push_back({.begin = key->number,
-                              .end = key->number + (stored.bytes / SizeOf(stored.tensor.dtype)),
-                              .dtype = stored.tensor.dtype,
-                              .file = index,
-                              .file_offset = stored.offset});
+    if (stored.bytes == 0) continue;
+    const auto add = [&](const std::string& kind, std::optional<std::uint64_t> file_offset) {
+      const auto wanted = extents.find(std::pair(kind, key->name));
+      if (wanted == extents.end()) return;
+      wanted->second.push_back({.begin = key->number,
+                                .end = key->number + (stored.bytes / SizeOf(stored.tensor.dtype)),
+                                .dtype = stored.tensor.dtype,
+                                .file = index,
+                                .file_offset = file_offset});
+    };
+    add(key->kind, stored.offset);
+    if (files[index].content() == v1::SnapshotFile::MASTERS) {
+      for (const v1::Part part : {v1::FIRST_MOMENT, v1::SECOND_MOMENT}) {
+        add(KindOf(part), std::nullopt);
+      }
+    }
   }
   return absl::OkStatus();
 }
@@ -120,9 +130,10 @@ absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& exte
                                 " in the snapshot, not ", DTypeName(piece.dtype));
     }
     const std::uint64_t count = std::min(end, extent->end) - next;
-    plan[static_cast<std::size_t>(extent->file)].push_back(
-        {.file_offset = extent->file_offset + ((next - extent->begin) * width),
-         .into = piece.memory.Slice((next - piece.offset) * width, count * width)});
+    Copy copy{.file_offset = extent->file_offset,
+              .into = piece.memory.Slice((next - piece.offset) * width, count * width)};
+    if (copy.file_offset) *copy.file_offset += (next - extent->begin) * width;
+    plan[static_cast<std::size_t>(extent->file)].push_back(copy);
     next += count;
   }
   return absl::OkStatus();
@@ -139,14 +150,20 @@ absl::StatusOr<Plan> PlanLoad(const JobPaths& paths, const Files& files,
 }
 
 absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
-                        std::vector<Copy> copies, Stager& stager) {
+                        std::vector<Copy> copies, Stager& stager, const Meter& meter) {
   if (copies.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, stored));
   std::ranges::sort(copies, {}, &Copy::file_offset);
   for (const Copy& copy : copies) {
-    RETURN_IF_ERROR(stager.Write(copy.into, [&](std::uint64_t offset, std::span<std::byte> part) {
-      return file.ReadAt(copy.file_offset + offset, part);
-    }));
+    for (std::size_t done = 0; done < copy.into.size(); done += Stager::kBytes) {
+      const View run = copy.into.Slice(done, std::min(Stager::kBytes, copy.into.size() - done));
+      RETURN_IF_ERROR(stager.Write(run, [&](std::uint64_t offset, std::span<std::byte> part) {
+        if (copy.file_offset) return file.ReadAt(*copy.file_offset + done + offset, part);
+        std::memset(part.data(), 0, part.size());
+        return absl::OkStatus();
+      }));
+      if (meter) RETURN_IF_ERROR(meter(run.size()));
+    }
   }
   return absl::OkStatus();
 }
@@ -156,32 +173,41 @@ absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
-                                            std::span<const PieceMemory> pieces, Stager stager) {
-  if (content != v1::SnapshotFile::TRAINABLE && content != v1::SnapshotFile::FROZEN) {
+                                            std::span<const PieceMemory> pieces, PieceReader read) {
+  if (content == v1::SnapshotFile::CONTENT_UNSPECIFIED || content == v1::SnapshotFile::BUFFERS) {
     return InvalidArgument("a shard's file holds trainable or frozen pieces");
+  }
+  if (!read) {
+    read = [pieces](std::size_t piece, std::uint64_t offset, std::span<std::byte> into) {
+      std::memcpy(into.data(), &pieces[piece].memory.HostBytes()[offset], into.size());
+      return absl::OkStatus();
+    };
   }
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   std::vector<PoolEntry> entries;
-  for (const PieceMemory& piece : pieces) {
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const PieceMemory& piece = pieces[index];
     RETURN_IF_ERROR(ValidatePiece(piece));
     if (CountOf(piece) == 0) continue;
     const EntryKey key{.kind = KindOf(piece.part), .number = piece.offset, .name = piece.tensor};
     entries.push_back({.tensor = {.name = key.ToString(),
                                   .dtype = piece.dtype,
                                   .shape = {static_cast<std::int64_t>(CountOf(piece))}},
-                       .memory = piece.memory});
+                       .bytes = piece.memory.size(),
+                       .read = std::bind_front(std::cref(read), index)});
   }
-  return WritePoolFile(paths, content, std::move(entries), std::move(stager));
+  return WritePoolFile(paths, content, std::move(entries));
 }
 
 absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
-                        const v1::SnapshotFile& file) {
+                        const v1::SnapshotFile& file, const Meter& meter) {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
-  return VerifyPoolFile(paths, file);
+  return VerifyPoolFile(paths, file, meter);
 }
 
 absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
-                        const Files& files, std::span<const PieceMemory> pieces, Stager stager) {
+                        const Files& files, std::span<const PieceMemory> pieces, Stager stager,
+                        const Meter& meter) {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   for (const PieceMemory& piece : pieces) RETURN_IF_ERROR(ValidatePiece(piece));
   absl::StatusOr<Plan> plan = PlanLoad(paths, files, pieces);
@@ -189,7 +215,7 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
   if (!plan.ok()) return FailedPrecondition(plan.status().message());
   for (int i = 0; i < files.size(); ++i) {
     const absl::Status status =
-        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]), stager);
+        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]), stager, meter);
     if (!status.ok()) return DataLoss(status.message());
   }
   return absl::OkStatus();

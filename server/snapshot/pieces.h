@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/file_stream.h"
 #include "core/stager.h"
 #include "paramd/v1/snapshot.pb.h"
 
@@ -21,22 +23,28 @@ struct PieceMemory {
   View memory;
 };
 
+// Copies a run of the bytes of `pieces[piece]`. Pieces of one dtype are read in order, front to
+// back.
+using PieceReader =
+    std::function<absl::Status(std::size_t piece, std::uint64_t offset, std::span<std::byte> into)>;
+
 // Writes a new file into `job`'s pool under the snapshot directory `root`. Durable on return; on
-// failure nothing is left.
+// failure nothing is left. Without `read`, the memory is the host's and does not change meanwhile.
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
                                             std::span<const PieceMemory> pieces,
-                                            Stager stager = Stager());
+                                            PieceReader read = {});
 
 // Reads the whole file, and checks its size and checksum. Errors name the file.
 absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,
-                        const v1::SnapshotFile& file);
+                        const v1::SnapshotFile& file, const Meter& meter = {});
 
 // Fills `pieces` from verified files. Touches no memory unless the files hold every element of
 // every piece, in its dtype. Only DATA_LOSS means that some pieces may have been overwritten.
 absl::Status LoadPieces(const std::filesystem::path& root, const std::string& job,
                         const google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files,
-                        std::span<const PieceMemory> pieces, Stager stager = Stager());
+                        std::span<const PieceMemory> pieces, Stager stager = Stager(),
+                        const Meter& meter = {});
 
 }  // namespace paramd::snapshot

@@ -25,7 +25,7 @@ std::string EntryKey::ToString() const { return absl::StrCat(kind, "/", number, 
 
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
-                                               std::vector<PoolEntry> entries, Stager stager) {
+                                               std::vector<PoolEntry> entries) {
   std::ranges::stable_sort(entries, std::greater(),
                            [](const PoolEntry& entry) { return SizeOf(entry.tensor.dtype); });
   std::vector<safetensors::Tensor> tensors;
@@ -39,10 +39,7 @@ absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
   RETURN_IF_ERROR(CreateDirectories(paths.pool()));
   ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
                    safetensors::Create(path, tensors, {{"format", "pt"}}));
-  const auto append = [&](std::uint64_t, std::span<std::byte> part) {
-    return writer->Append(part);
-  };
-  for (const PoolEntry& entry : entries) RETURN_IF_ERROR(stager.Read(entry.memory, append));
+  for (const PoolEntry& entry : entries) RETURN_IF_ERROR(writer->Append(entry.bytes, entry.read));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
   file.set_bytes(digest.bytes);
   file.set_checksum(digest.checksum);
@@ -62,10 +59,11 @@ absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile&
   return opened;
 }
 
-absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file) {
+absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
+                            const Meter& meter) {
   ASSIGN_OR_RETURN(File opened, OpenPoolFile(paths, file));
   const std::string shown = Printable(opened.path());
-  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(opened)));
+  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(opened), meter));
   if (checksum != file.checksum()) {
     return DataLoss(shown, " is damaged: its checksum does not match the manifest's");
   }

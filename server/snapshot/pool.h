@@ -3,14 +3,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/file.h"
 #include "core/safetensors.h"
-#include "core/stager.h"
 #include "paramd/v1/snapshot.pb.h"
 #include "server/snapshot/layout.h"
 
@@ -28,19 +29,21 @@ struct EntryKey {
 
 struct PoolEntry {
   safetensors::Tensor tensor;
-  View memory;
+  std::uint64_t bytes = 0;
+  // Copies consecutive runs of them.
+  std::function<absl::Status(std::uint64_t offset, std::span<std::byte> into)> read;
 };
 
-// Durable on return; on failure no file is left.
+// Entries of one width are read in the order given. Durable on return; on failure no file is left.
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
-                                               std::vector<PoolEntry> entries,
-                                               Stager stager = Stager());
+                                               std::vector<PoolEntry> entries);
 
 // A file that is missing, or has another size than `file` says, is DATA_LOSS.
 absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
 
 // So is one with another checksum.
-absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
+absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
+                            const Meter& meter = {});
 
 }  // namespace paramd::snapshot

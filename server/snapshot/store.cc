@@ -175,7 +175,9 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
 
   ASSIGN_OR_RETURN(const std::string text, EncodeManifest(manifest));
   RETURN_IF_ERROR(WriteFileAtomically(path, text));
-  RETURN_IF_ERROR(WriteFileAtomically(paths.head(), EncodeHead(name)));
+  if (!manifest.info().weights_only()) {
+    RETURN_IF_ERROR(WriteFileAtomically(paths.head(), EncodeHead(name)));
+  }
   std::move(withdraw).Cancel();
   return manifest.info();
 }

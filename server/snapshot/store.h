@@ -23,7 +23,7 @@ struct StoredJob {
 absl::StatusOr<std::string> ReadDirectoryId(const std::filesystem::path& root);
 
 // Every change is durable on return, and a crash leaves the old state or the new one. Calls for
-// one job must not overlap each other, nor a SavePieces for that job.
+// one job must not overlap each other, and those that sweep would undo a SavePieces for it.
 class Store {
  public:
   // Creates the directory and its id if they are missing.
@@ -34,9 +34,9 @@ class Store {
 
   absl::StatusOr<std::vector<StoredJob>> Scan() const;
 
-  // Writes the buffers' file, then the manifest, and makes the snapshot the job's head. `manifest`
-  // lists the shards' files. Returns its info, with `bytes` filled in. A name in use is
-  // ALREADY_EXISTS. After a failure, the shards' files are left for Sweep.
+  // Writes the buffers' file, then the manifest, and makes the snapshot the job's head unless it is
+  // weights-only. `manifest` lists the shards' files. Returns its info, with `bytes` filled in. A
+  // name in use is ALREADY_EXISTS. After a failure, the shards' files are left for Sweep.
   absl::StatusOr<v1::SnapshotInfo> Commit(v1::Manifest manifest) const;
 
   // The checked manifest, with a valid spec and state and the buffers read back into it. A damaged

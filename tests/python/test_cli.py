@@ -302,15 +302,17 @@ class TestSnapshots:
         trainer.step()
         second = ctl.json("snapshot", "create", trainer.name, "later")
         listed = ctl.json("snapshot", "list", trainer.name)
-        assert listed == {"snapshots": [first, second], "head": "later"}
-        assert ctl.text("snapshot", "list", trainer.name).splitlines()[2].endswith("head")
+        initial = listed["snapshots"][0]
+        assert (initial["name"], initial["step"], initial["automatic"]) == ("auto-0", 0, True)
+        assert listed == {"snapshots": [initial, first, second], "head": "later"}
+        assert ctl.text("snapshot", "list", trainer.name).splitlines()[3].endswith("head")
         assert ctl.json("snapshot", "verify", trainer.name) == second
         assert "head" in ctl.error("snapshot", "delete", trainer.name, "later")
 
         assert ctl.json("snapshot", "restore", trainer.name, "step-1") == first
         assert_same(trainer.job.state_dict(), saved)
         ctl.text("snapshot", "delete", trainer.name, "later")
-        assert ctl.json("snapshot", "list", trainer.name)["snapshots"] == [first]
+        assert ctl.json("snapshot", "list", trainer.name)["snapshots"] == [initial, first]
 
     def test_name_is_reused_only_while_nothing_has_changed(self, ctl, trainer):
         first = ctl.json("snapshot", "create", trainer.name, "a")

@@ -56,6 +56,10 @@ def take_step(model, optimizer):
         (["--device", "tpu"], "neither cpu nor cuda:N"),
         (["--gpu-memory-limit", "1GiB"], "needs --device cuda:N"),
         (["--transports", "rdma"], "rdma"),
+        (["--disk-timeout", "0"], "--disk-timeout must be 0.1 or more"),
+        (["--snapshot-every-seconds", "nan"], "--snapshot-every-seconds must be 0 or more"),
+        (["--snapshot-every-steps", "-1"], "--snapshot-every-steps"),
+        (["--keep-snapshots", "0"], "--keep-snapshots"),
         (["--colour"], "--colour"),
     ],
 )
@@ -77,7 +81,7 @@ def test_a_port_or_data_directory_in_use_is_refused(cluster, tmp_path):
 
 def test_a_shard_that_does_not_belong_is_refused(cluster, tmp_path):
     joining = ["--data-dir", tmp_path, "--listen", "127.0.0.1:0", "--coordinator", cluster.address]
-    assert "--shards 2" in run_paramd(*joining, "--shard-index", "2").stderr
+    assert "below 1024" in run_paramd(*joining, "--shard-index", "1024").stderr
     elsewhere = run_paramd(*joining, "--shard-index", "1", "--snapshot-dir", tmp_path / "other")
     assert elsewhere.returncode == 1
     assert "does not share the coordinator's snapshot directory" in elsewhere.stderr
@@ -140,8 +144,8 @@ time.sleep(600)
 
 def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog):
     with paramd.LocalCluster(1) as cluster:
-        # Shared memory counts as a file.
-        psutil.Process(cluster.pids[0]).rlimit(psutil.RLIMIT_FSIZE, (2**20, 2**20))
+        # Shared memory counts as a file. The ring is past this limit, but the snapshot is not.
+        psutil.Process(cluster.pids[0]).rlimit(psutil.RLIMIT_FSIZE, (2**21, 2**21))
         model, optimizer = linear()
         expected = model.bias.detach() - 0.1
         with attach(model, optimizer, address=cluster.address):
@@ -149,34 +153,6 @@ def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog
             torch.testing.assert_close(model.bias.clone(), expected)
     assert "using grpc for shard 0: no shm" in caplog.text
     assert "File too large" in caplog.text
-
-
-@pytest.mark.parametrize("shard", [0, 1])
-@pytest.mark.parametrize(
-    ("signal_number", "steps_kept"), [(signal.SIGTERM, 2), (signal.SIGKILL, 1)]
-)
-def test_a_stopped_shard_loses_no_step_and_a_killed_one_returns_to_the_head(
-    attach, shard, signal_number, steps_kept
-):
-    with paramd.LocalCluster(2) as cluster:
-        model, optimizer = linear()
-        start = model.bias.detach().clone()
-        job = attach(model, optimizer, address=cluster.address)
-        take_step(model, optimizer)
-        job.snapshot("one")
-        take_step(model, optimizer)
-        victim = cluster.pids[shard]
-        os.kill(victim, signal_number)
-        while cluster.pids[shard] == victim:
-            time.sleep(0.01)
-        cluster.wait_until_ready()
-        with pytest.raises(paramd.Error, match="resume=True"):
-            take_step(model, optimizer)
-
-        model, optimizer = linear()
-        with attach(model, optimizer, address=cluster.address, resume=True) as job:
-            assert job.step == steps_kept
-            torch.testing.assert_close(model.bias.clone(), start - 0.1 * steps_kept)
 
 
 class Garbler:

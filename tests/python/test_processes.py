@@ -92,8 +92,8 @@ def test_ctrl_c_just_as_the_step_commits_does_not_make_the_retry_another_step(at
         def __getattr__(self, name):
             return getattr(native, name)
 
-        def finish_step(self, **report):
-            native.finish_step(**report)
+        def finish_step(self, report):
+            native.finish_step(report)
             raise KeyboardInterrupt
 
     native, job._native = job._native, Interrupted()

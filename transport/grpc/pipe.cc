@@ -72,7 +72,9 @@ void Pipe::Run() {
   bool ok = false;
   while (events_.Next(&tag, &ok)) {
     if (tag == &finished_tag) {
-      Fail(Unavailable("lost the connection to ", peer_, ": ", status.error_message()));
+      Fail(status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED
+               ? ResourceExhausted(peer_, ": ", status.error_message())
+               : Unavailable("lost the connection to ", peer_, ": ", status.error_message()));
       events_.Shutdown();
       continue;
     }

@@ -26,7 +26,7 @@ class GpuDaemon final : public server::Daemon {
       : child_("paramd",
                {"--exit-with-stdin", "--transports=shm,cuda-ipc,nccl", "--listen=" + options.listen,
                 "--device=" + TestDeviceId().ToString(), "--data-dir=" + options.data_dir.string(),
-                absl::StrCat("--shards=", options.shard_count),
+                absl::StrCat("--shards=", options.settings.shards),
                 absl::StrCat("--shard-index=", options.shard_index),
                 absl::StrCat("--memory-limit=", *options.memory_limit_bytes),
                 absl::StrCat("--gpu-memory-limit=", *options.gpu_memory_limit_bytes),
@@ -68,7 +68,7 @@ class ClusterTest : public testing::Test {
       server::DaemonOptions options{.listen = "127.0.0.1:0",
                                     .data_dir = directory_ / std::to_string(index),
                                     .shard_index = index,
-                                    .shard_count = shards,
+                                    .settings = {.shards = shards},
                                     .coordinator = index == 0 ? "" : address(),
                                     .memory_limit_bytes = memory_limit};
       if (OnGpu()) options.gpu_memory_limit_bytes = gpu_memory_limit;

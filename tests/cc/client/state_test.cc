@@ -1,6 +1,7 @@
 // Creating, reading, writing and saving a job.
 #include <atomic>
 
+#include "core/file.h"
 #include "tests/cc/client/cluster.h"
 
 namespace paramd::test {
@@ -217,14 +218,19 @@ TEST_F(State, ABackgroundSnapshotIsCutBeforeTheNextStep) {
 TEST_F(State, FrozenTensorsAreSavedAgainOnlyAfterAWrite) {
   const Trainer trainer = Attach();
   const auto files = [&] {
-    const std::filesystem::directory_iterator pool(directory_ / "0/snapshots/jobs/job/files");
-    return std::distance(pool, {});
+    return std::ranges::count_if(
+        ListDirectory(directory_ / "0/snapshots/jobs/job/files").value(),
+        [](const std::string& name) { return name.starts_with("frozen-"); });
   };
   ASSERT_OK(trainer->Snapshot("a"));
-  const auto first = files();
+  EXPECT_EQ(files(), 2);
   Train(trainer, 1);
+  client::Contents trainable = Ramps(3);
+  trainable.tensors.resize(1);
+  ASSERT_OK(trainer->Write(trainable));
+  ASSERT_OK(trainer->Restore("a", /*weights_only=*/true));
   ASSERT_OK(trainer->Snapshot("b"));
-  EXPECT_EQ(files(), (2 * first) - 2);
+  EXPECT_EQ(files(), 2);
   ASSERT_OK(trainer->Write(Ramps(7)));
   ASSERT_OK(trainer->Snapshot("c"));
   ASSERT_OK(Admin().DeleteSnapshot("job", "a"));
@@ -243,7 +249,7 @@ TEST_F(State, AStoppedClusterComesBackOnAnyShardCountEvenWithoutItsCatalog) {
     if (shards == 1) std::filesystem::remove_all(directory_ / "0/catalog");
     Start(shards);
     EXPECT_TRUE(Sees(Attach(), kLarge, expected));
-    EXPECT_EQ(Admin().ListSnapshots("job")->snapshots_size(), 1);
+    EXPECT_EQ(Admin().ListSnapshots("job")->snapshots_size(), 2);
   }
   EXPECT_EQ(Attach()->step(), 3);
 }

@@ -137,8 +137,8 @@ TEST_F(FileTest, DiskThatFillsInMidStreamLeavesNothing) {
   {
     const auto writer = FileWriter::Create(path_, 9 * kMiB).value();
     const test::FileSizeLimit limit(kMiB);
-    EXPECT_TRUE(
-        Fails(writer->Append(BytesOf(std::string(9 * kMiB, 'x'))), StatusCode::kOutOfRange, path_));
+    ASSERT_OK(writer->Append(BytesOf(std::string(9 * kMiB, 'x'))));  // The write is under way.
+    EXPECT_TRUE(Fails(writer->Finish(), StatusCode::kOutOfRange, path_));
   }
   EXPECT_THAT(NamesIn(directory_.path()), IsEmpty());
 }

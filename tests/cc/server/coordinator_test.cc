@@ -66,6 +66,7 @@ class Script : public testing::Test, private Effects {
     Settle();
     Say(1, "end_write {}");
     See(1);
+    Settle();
     Say(2, kAttach);
     Say(1, "claim { rank: 0 world_size: 2 }");
     Say(2, "claim { rank: 1 world_size: 2 }");
@@ -77,7 +78,7 @@ class Script : public testing::Test, private Effects {
 
   const snapshot::Store store_ =
       snapshot::Store::Open(testing::TempDir() + "paramd-" + RandomHex()).value();
-  Coordinator coordinator_{*this, 2, {.epoch = 3}, /*seed=*/1};
+  Coordinator coordinator_{*this, {.shards = 2}, {.epoch = 3}, /*seed=*/1};
   std::map<std::uint64_t, v1::CoordinatorMessage> replies_;
   std::map<PeerId, v1::JobView> views_;
   std::map<v1::Command::KindCase, int> commands_;
@@ -109,6 +110,7 @@ class Script : public testing::Test, private Effects {
   }
 
   void RecordEpoch(std::uint64_t /*number*/) override {}
+  void RecordSize(const v1::ClusterSize& /*size*/) override {}
   void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
   void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
   void ForgetJob(const std::string& /*job*/) override {}
@@ -220,10 +222,11 @@ TEST_F(Script, ALostShardEndsEverySessionAndCall) {
   coordinator_.OnShardGone(1);
   Settle();
   EXPECT_TRUE(test::Fails(snapshot, absl::StatusCode::kUnavailable, "shard 1 was lost"));
-  EXPECT_THAT(ErrorOf(0), HasSubstr("has no snapshot to return to"));
+  EXPECT_THAT(ErrorOf(0), HasSubstr("shard 1 was lost"));
   Join(1);
   Settle();
-  EXPECT_EQ(coordinator_.GetStatus().jobs_size(), 0);
+  EXPECT_EQ(Status().phase(), "ready");
+  EXPECT_EQ(Status().head(), "auto-0");
 }
 
 }  // namespace

@@ -20,8 +20,11 @@ namespace {
 void Serve(DeviceId device, const std::set<transport::Kind>& offered) {
   constexpr std::uint64_t kMoreThanAnyGpu = 4096 * kGiB;
   server::Shard shard(0, device.is_host() ? NewHostDevice(2) : OpenGpu(device.index).value(),
-                      {.gpu = device.is_host() ? 0 : kMoreThanAnyGpu, .host = kGiB});
-  const std::unique_ptr<grpc::Service> service = transport::NewShardService(shard, offered);
+                      {.gpu = device.is_host() ? 0 : kMoreThanAnyGpu, .host = kGiB},
+                      /*snapshot_bytes=*/0);
+  transport::Admission admission;
+  const std::unique_ptr<grpc::Service> service =
+      transport::NewShardService(shard, offered, admission);
   grpc::ServerBuilder builder;
   transport::ConfigureServer(builder);
   int port = 0;
@@ -33,7 +36,7 @@ void Serve(DeviceId device, const std::set<transport::Kind>& offered) {
   for (std::string line, bytes; std::getline(std::cin, line);) {
     v1::Command command;
     PARAMD_CHECK(absl::Base64Unescape(line, &bytes) && command.ParseFromString(bytes));
-    std::cout << absl::Base64Escape(shard.Execute(command, "").SerializeAsString()) << '\n'
+    std::cout << absl::Base64Escape(shard.Start(command, {})().SerializeAsString()) << '\n'
               << std::flush;
   }
   server->Shutdown(std::chrono::system_clock::now());

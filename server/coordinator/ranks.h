@@ -1,4 +1,4 @@
-// The step protocol: ranks are claimed, slots finish, and the step is sealed and committed.
+// Steps with fixed ranks: each trainer claims one slot of every step.
 // session.proto has the contracts. A refused request changes nothing.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace paramd::server {
 absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& claim);
 
 // On success the reply comes later.
-absl::Status FinishSlot(Job& job, const Request& request, const v1::TrainerMessage::Finish& finish);
+absl::Status FinishRank(Job& job, const Request& request, const v1::TrainerMessage::Finish& finish);
 
 absl::Status DiscardAttempt(Job& job, PeerId peer, const v1::TrainerMessage::Discard& discard);
 

@@ -1,0 +1,271 @@
+#include "client/attachment.h"
+
+#include <random>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/contents.h"
+#include "client/fork_guard.h"
+#include "core/host_device.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::client {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kRedialPause(50);
+
+// Whether a new connection is worth having. A trainer whose rank was taken over may still read.
+bool IsOutage(Connection& connection, const absl::Status& status) {
+  return absl::IsUnavailable(status) ||
+         (absl::IsAlreadyExists(status) && status == connection.session().ended());
+}
+
+Traffic Sum(Traffic sum, const Traffic& more) {
+  for (std::uint64_t Traffic::* const count :
+       {&Traffic::gathered_bytes, &Traffic::gather_calls, &Traffic::scattered_bytes,
+        &Traffic::cache_hits, &Traffic::cache_misses, &Traffic::mapped_reads}) {
+    sum.*count += more.*count;
+  }
+  return sum;
+}
+
+bool LostSteps(const v1::JobView& before, const v1::JobView& after) {
+  if (after.stamp().step() != before.stamp().step()) {
+    return after.stamp().step() < before.stamp().step();
+  }
+  return after.commit().job_id() != before.commit().job_id() ||
+         after.commit().attempt() != before.commit().attempt();
+}
+
+bool LostWrite(const v1::JobView& before, const v1::JobView& after) {
+  return before.unsaved_write() && after.stamp().job_id() != before.stamp().job_id();
+}
+
+}  // namespace
+
+Attachment::Attachment(JobOptions options) : options_(std::move(options)) {
+  // So that Close ends a wait for the cluster on another thread.
+  options_.patience.interrupt = [this, interrupt = options_.patience.interrupt] {
+    if (closed_) return Closed();
+    return interrupt ? interrupt() : absl::OkStatus();
+  };
+  std::random_device entropy;
+  request_.set_trainer_id(std::uniform_int_distribution<std::uint64_t>(1)(entropy));
+  request_.set_resume(options_.resume);
+  *request_.mutable_policy() = options_.policy;
+}
+
+absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
+                                                             const v1::JobSpec* wanted,
+                                                             const Contents& initial) {
+  RETURN_IF_ERROR(ValidateName("job", options.name));
+  RETURN_IF_ERROR(ValidateRank(options.rank, options.world_size));
+  if (!options.device) options.device = NewHostDevice();
+  RETURN_IF_ERROR(transport::ValidateTransport(options.transport, options.device->id()));
+  std::unique_ptr<Attachment> self(new Attachment(std::move(options)));
+  if (wanted != nullptr) *self->request_.mutable_spec() = *wanted;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->Dial([&](Connection& fresh) {
+    if (!fresh.creator()) return absl::OkStatus();
+    self->created_ = true;
+    RETURN_IF_ERROR(CheckComplete(fresh.spec(), initial));
+    return fresh.Create(initial);
+  }));
+  self->spec_ = connection->spec();
+  self->trains_ = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;
+  self->request_.set_resume(true);
+  self->request_.set_rejoin(true);
+  const MutexLock lock(self->mutex_);
+  self->connection_ = connection;
+  self->routes_ = connection->router().routes();
+  return self;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then) {
+  Patience patience = options_.patience;
+  const Clock::time_point start = Clock::now();
+  Clock::time_point last_sign_of_restart = start;
+  for (bool restarting = request_.rejoin();; std::this_thread::sleep_for(kRedialPause)) {
+    RETURN_IF_ERROR(patience.interrupt());
+    if (restarting) patience.connect_timeout = patience.reconnect_timeout;
+    ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience));
+    auto connection = std::make_shared<Connection>(std::move(admin), options_);
+    absl::Status status = connection->Attach(options_, request_);
+    if (status.ok()) status = then(*connection);
+    if (status.ok()) return connection;
+    status = connection->session().Explain(status);
+    if (!absl::IsUnavailable(status)) return status;
+    // Otherwise the cluster is whole, and only this trainer cannot reach some shard.
+    if (!connection->session().ended().ok()) {
+      restarting = true;
+      last_sign_of_restart = Clock::now();
+    }
+    if (!restarting || Clock::now() - last_sign_of_restart > patience.reconnect_timeout ||
+        Clock::now() - start > patience.timeout) {
+      return status;
+    }
+  }
+}
+
+absl::Status Attachment::Persist(const Attempt& attempt) {
+  RETURN_IF_ERROR(CheckNotForked());
+  for (int outages = 0;; ++outages) {
+    // A reference of its own keeps the connection alive if another thread closes or replaces it.
+    std::shared_ptr<Connection> connection;
+    bool held = false;
+    {
+      const MutexLock lock(mutex_);
+      const auto hold = holds_.find(std::this_thread::get_id());
+      held = hold != holds_.end();
+      connection = held ? hold->second : connection_;
+    }
+    if (!connection) return Closed();
+    absl::Status status = connection->session().ended();
+    if (status.ok()) status = connection->session().Explain(attempt(*connection));
+    if (!IsOutage(*connection, status) || outages == kMaxVoidsInARow) return status;
+    if (held) return Aborted(status.message(), " while the job was being read");
+    RETURN_IF_ERROR(Rejoin(connection, status));
+  }
+}
+
+absl::Status Attachment::Rejoin(const std::shared_ptr<Connection>& broken,
+                                const absl::Status& cause) {
+  const Waiter& waiter = broken->session().waiter();
+  ASSIGN_OR_RETURN(const Waiter::Turn turn, waiter.Lock(rejoining_));
+  if (connection() != broken) return absl::OkStatus();
+  broken->session().Break(cause);
+  waiter.Notice(absl::StrCat(cause.message(), "; rejoining job ", Quoted(options_.name)));
+  const absl::StatusOr<std::shared_ptr<Connection>> dialled = Dial([&](Connection& fresh) {
+    return CompareSpecs(fresh.spec(), spec_, "this trainer", Match::kAll);
+  });
+  if (!dialled.ok()) {
+    return Annotate(dialled.status(), absl::StrCat(cause.message(), ", and rejoining failed"));
+  }
+  Connection& fresh = **dialled;
+  fresh.slot().Succeed(broken->slot(), cause);
+
+  const JobView before = broken->session().view();
+  const JobView after = fresh.session().view();
+  const bool lost_write = LostWrite(*before, *after);
+  absl::Status rollback;
+  if (lost_write || LostSteps(*before, *after)) {
+    rollback =
+        Aborted(cause.message(), "; job ", Quoted(options_.name), " was rolled back from step ",
+                before->stamp().step(), " to its snapshot of step ", after->stamp().step(),
+                lost_write ? ", which lacks the weights that were written since" : "");
+    waiter.Notice(std::string(rollback.message()));
+  }
+  const MutexLock lock(mutex_);
+  if (!connection_) return Closed();
+  if (trains_ && !rollback.ok()) {
+    rollback_ = rollback;
+    write_is_lost_ |= lost_write;
+  }
+  outages_ = {outages_.count + 1, std::string((rollback.ok() ? cause : rollback).message())};
+  past_revisions_ += before->revision() + 2;  // Past the one that `broken` shows.
+  past_traffic_ = Sum(past_traffic_, broken->traffic());
+  routes_ = fresh.router().routes();
+  connection_ = *dialled;
+  return absl::OkStatus();
+}
+
+absl::Status Attachment::WhileHeld(const std::function<absl::Status()>& body) {
+  const std::thread::id thread = std::this_thread::get_id();
+  std::optional<absl::Status> result;
+  RETURN_IF_ERROR(Persist([&](Connection& connection) {
+    RETURN_IF_ERROR(TakeRollback());
+    absl::Status status = connection.WhileHeld([&] {
+      bool is_outermost = false;
+      {
+        const MutexLock lock(mutex_);
+        is_outermost = holds_.emplace(thread, connection.shared_from_this()).second;
+      }
+      result = body();
+      const MutexLock lock(mutex_);
+      if (is_outermost) holds_.erase(thread);
+      return *result;
+    });
+    if (!result) return status;
+    if (result->ok() && !status.ok()) {
+      result = Aborted(status.message(), " while the job was being read");
+    }
+    return absl::OkStatus();
+  }));
+  return result.value_or(absl::OkStatus());
+}
+
+absl::Status Attachment::rollback() const {
+  const MutexLock lock(mutex_);
+  return rollback_;
+}
+
+absl::Status Attachment::TakeRollback() {
+  const MutexLock lock(mutex_);
+  write_is_lost_ = false;
+  return std::exchange(rollback_, {});
+}
+
+absl::Status Attachment::TakeLostWrite() {
+  const MutexLock lock(mutex_);
+  const absl::Status rollback = std::exchange(rollback_, {});
+  return std::exchange(write_is_lost_, false) ? rollback : absl::OkStatus();
+}
+
+void Attachment::Close() {
+  if (!CheckNotForked().ok()) return;
+  std::shared_ptr<Connection> connection;
+  {
+    const MutexLock lock(mutex_);
+    connection = std::exchange(connection_, nullptr);
+    if (!connection) return;
+    last_view_ = connection->session().view();
+    past_traffic_ = Sum(past_traffic_, connection->traffic());
+  }
+  closed_ = true;
+  connection->session().Detach(connection->slot().in_mid_step(), Closed());
+}
+
+absl::Status Attachment::Closed() const {
+  return FailedPrecondition("job ", Quoted(options_.name), " was closed; attach again to use it");
+}
+
+std::shared_ptr<Connection> Attachment::connection() const {
+  if (!CheckNotForked().ok()) return nullptr;
+  const MutexLock lock(mutex_);
+  return connection_;
+}
+
+JobView Attachment::view() const {
+  if (!CheckNotForked().ok()) return std::make_shared<v1::JobView>();
+  const MutexLock lock(mutex_);
+  return connection_ ? connection_->session().view() : last_view_;
+}
+
+std::uint64_t Attachment::revision() const {
+  if (!CheckNotForked().ok()) return 0;
+  const MutexLock lock(mutex_);
+  if (!connection_) return past_revisions_ + last_view_->revision();
+  Session& session = connection_->session();
+  return past_revisions_ + session.view()->revision() + (session.ended().ok() ? 0 : 1);
+}
+
+Traffic Attachment::traffic() const {
+  if (!CheckNotForked().ok()) return {};
+  const MutexLock lock(mutex_);
+  return connection_ ? Sum(past_traffic_, connection_->traffic()) : past_traffic_;
+}
+
+std::vector<v1::Route> Attachment::routes() const {
+  if (!CheckNotForked().ok()) return {};
+  const MutexLock lock(mutex_);
+  return routes_;
+}
+
+Outages Attachment::outages() const {
+  if (!CheckNotForked().ok()) return {};
+  const MutexLock lock(mutex_);
+  return outages_;
+}
+
+}  // namespace paramd::client

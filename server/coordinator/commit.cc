@@ -1,0 +1,226 @@
+#include "server/coordinator/commit.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "core/limits.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/coordinator/buffers.h"
+#include "server/coordinator/saving.h"
+
+namespace paramd::server {
+namespace {
+
+using Finish = v1::TrainerMessage::Finish;
+
+// As in torch.nn.utils.clip_grad_norm_.
+constexpr double kClipEpsilon = 1e-6;
+
+// The settings by name, for finding and naming a difference.
+std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& settings) {
+  std::vector<std::pair<std::string, double>> values = {{"max_grad_norm", settings.max_grad_norm()},
+                                                        {"the loss scale", settings.loss_scale()}};
+  for (int i = 0; i < settings.groups_size(); ++i) {
+    const v1::Group& group = settings.groups(i);
+    const auto add = [&](const char* name, auto value) {
+      values.emplace_back(absl::StrCat(name, " of group ", i), static_cast<double>(value));
+    };
+    add("lr", group.lr());
+    add("weight_decay", group.weight_decay());
+    add("beta1", group.beta1());
+    add("beta2", group.beta2());
+    add("eps", group.eps());
+    add("decoupled_decay", group.decoupled_decay());
+    add("momentum", group.momentum());
+    add("nesterov", group.nesterov());
+  }
+  return values;
+}
+
+absl::Status CheckAgreement(const Attempt& attempt) {
+  const char* const holder = attempt.next_slot > 0 ? "slot" : "rank";
+  const auto first = Flatten(attempt.finished.at(0).finish.settings());
+  for (const auto& [rank, slot] : attempt.finished) {
+    const auto other = Flatten(slot.finish.settings());
+    const auto [a, b] = std::ranges::mismatch(first, other);
+    if (a != first.end()) {
+      return FailedPrecondition(
+          absl::StrFormat("the trainers disagree: %s is %.15g on %s 0, but %.15g on %s %d",
+                          a->first, a->second, holder, b->second, holder, rank));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The tensors that got a gradient from any slot, in order.
+std::vector<TensorId> TensorsWithGradient(const Attempt& attempt) {
+  std::set<TensorId> tensors;
+  for (const auto& [rank, slot] : attempt.finished) {
+    tensors.insert(slot.finish.tensors().begin(), slot.finish.tensors().end());
+  }
+  return {tensors.begin(), tensors.end()};
+}
+
+std::vector<v1::Command> SealCommands(const Job& job, const std::vector<TensorId>& tensors) {
+  std::vector<v1::Command> commands(job.cluster.size, job.NewCommand());
+  for (int shard = 0; v1::Command & command : commands) {
+    v1::Command::Seal& seal = *command.mutable_seal();
+    seal.mutable_tensors()->Assign(tensors.begin(), tensors.end());
+    for (const auto& [rank, slot] : job.attempt.finished) {
+      seal.add_chunk_counts(slot.finish.chunk_counts(shard));
+    }
+    ++shard;
+  }
+  return commands;
+}
+
+// Moves the committed state past the attempt. Returns the update that the shards must apply,
+// unless the step is skipped.
+std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& attempt,
+                                         const std::vector<TensorId>& tensors, double sum_squares) {
+  const Finish& first = attempt.finished.at(0).finish;
+  const Finish::Settings& settings = first.settings();
+  std::uint64_t items = 0;
+  state.clear_trainer_states();
+  for (const auto& [rank, slot] : attempt.finished) {
+    items += slot.finish.items();
+    if (rank == 0 || slot.request) state.add_trainer_states(slot.finish.trainer_state());
+  }
+  *state.mutable_groups() = settings.groups();
+  ApplyBufferChanges(*state.mutable_buffers(), first.changed_buffers());
+  state.set_step(state.step() + 1);
+
+  // With no items at all, such as when every label is ignored, the sum is used as it is.
+  double scale =
+      1 / (static_cast<double>(std::max<std::uint64_t>(items, 1)) * settings.loss_scale());
+  const double norm = std::sqrt(sum_squares) * scale;
+  v1::StepOutcome& outcome = *state.mutable_last();
+  outcome.set_step(state.step());
+  outcome.set_grad_norm(norm);
+  outcome.set_skipped(!std::isfinite(norm));
+  outcome.set_items(items);
+  if (outcome.skipped()) return std::nullopt;
+
+  if (settings.max_grad_norm() > 0) {
+    scale *= std::min(1.0, settings.max_grad_norm() / (norm + kClipEpsilon));
+  }
+  v1::Command::Apply apply;
+  *apply.mutable_groups() = settings.groups();
+  apply.set_gradient_scale(scale);
+  for (const TensorId tensor : tensors) {
+    apply.add_tensor_steps(++(*state.mutable_tensor_steps())[static_cast<int>(tensor)]);
+  }
+  return apply;
+}
+
+void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) {
+  const Attempt attempt = std::exchange(job.attempt, {});
+  std::optional<v1::Command::Apply> apply = Decide(job.state, attempt, tensors, sum_squares);
+  v1::Stamp& stamp = *job.view.mutable_stamp();
+  job.committed_attempt = stamp.attempt();
+  job.state.mutable_commit()->set_job_id(stamp.job_id());
+  job.state.mutable_commit()->set_attempt(stamp.attempt());
+  if (!attempt.finished.at(0).finish.changed_buffers().empty()) {
+    job.view.set_buffers_step(job.state.step());
+  }
+  job.voids_in_a_row = 0;
+  ++job.changes;
+  stamp.set_attempt(stamp.attempt() + 1);
+  job.view.set_discards(0);
+  job.current_snapshots.clear();
+  job.last_change = {};
+  for (auto& [peer, trainer] : job.trainers) {
+    trainer.missed_step = trainer.attached && !trainer.status.has_rank();
+  }
+  if (apply) {
+    // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
+    stamp.set_version(stamp.version() + 1);
+    job.Publish();
+    v1::Command command = job.NewCommand();
+    *command.mutable_apply() = *std::move(apply);
+    job.cluster.Tell(command);
+  } else {
+    job.Advance();
+    job.Log(Severity::kWarning,
+            absl::StrCat("skipped step ", job.state.step() - 1, ": the gradient norm is ",
+                         job.state.last().grad_norm()));
+  }
+  job.cluster.effects().RecordStep(job.name, job.state.last());
+  for (const auto& [rank, slot] : attempt.finished) {
+    if (slot.request) ReplyWithOutcome(job, *slot.request);
+  }
+}
+
+Task SealAndCommit(Job& job, std::uint64_t attempt) {
+  if (job.state.step() == 0 && job.view.unsaved_write()) {
+    // These are the real initial weights. A failure shows in status, and in `unsaved_write`.
+    (co_await SaveAutomatically(job)).IgnoreError();
+  }
+  if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();  // Voided while queued.
+  job.attempt.sealed = true;
+  const std::vector<TensorId> tensors = TensorsWithGradient(job.attempt);
+  Answers answers;
+  Task seal = job.cluster.AskEach(job.name, SealCommands(job, tensors), &answers);
+  const absl::Status status = co_await seal;
+  if (status.ok()) {
+    double sum_squares = 0;
+    for (const auto& answer : answers) sum_squares += answer.sum_squares();
+    Commit(job, tensors, sum_squares);
+  } else {
+    job.Log(Severity::kError, std::string(status.message()));
+    job.attempt.sealed = false;
+    job.Void(status);
+  }
+  co_return status;
+}
+
+}  // namespace
+
+absl::Status ValidateFinish(const Job& job, const Finish& finish) {
+  const Finish::Settings& settings = finish.settings();
+  RETURN_IF_ERROR(ValidateGroups(job.spec, settings.groups()));
+  if (std::isnan(settings.max_grad_norm()) || settings.max_grad_norm() < 0) {
+    return InvalidArgument("max_grad_norm is ", settings.max_grad_norm());
+  }
+  if (!std::isfinite(settings.loss_scale()) || settings.loss_scale() <= 0) {
+    return InvalidArgument("the loss scale is ", settings.loss_scale());
+  }
+  if (finish.items() > kMaxSlotItems) {
+    return InvalidArgument("a slot has at most ", kMaxSlotItems, " items, not ", finish.items());
+  }
+  if (std::cmp_not_equal(finish.chunk_counts_size(), job.cluster.size)) {
+    return InvalidArgument("there must be one chunk count for each of the ", job.cluster.size,
+                           " shards");
+  }
+  for (const TensorId tensor : finish.tensors()) {
+    RETURN_IF_ERROR(PartDType(job.spec, tensor, v1::WEIGHT).status());
+    if (!TensorOf(job.spec, tensor).trainable()) {
+      return InvalidArgument(Quoted(TensorOf(job.spec, tensor).name()), " is frozen");
+    }
+  }
+  if (finish.trainer_state().size() > kMaxTrainerStateBytes) {
+    return InvalidArgument("the trainer's state has ", FormatBytes(finish.trainer_state().size()),
+                           ", but the limit is ", FormatBytes(kMaxTrainerStateBytes));
+  }
+  return ValidateBufferChanges(job.state.buffers(), finish.changed_buffers());
+}
+
+void CommitIfComplete(Job& job) {
+  if (job.attempt.queued || job.attempt.finished.empty()) return;
+  if (job.attempt.finished.size() < job.world_size) return;
+  if (const absl::Status agreed = CheckAgreement(job.attempt); !agreed.ok()) {
+    return job.Void(agreed);
+  }
+  job.attempt.queued = true;
+  job.operations.Enqueue({"stepping", SealAndCommit(job, job.view.stamp().attempt())});
+}
+
+void ReplyWithOutcome(Job& job, const Request& request) {
+  v1::CoordinatorMessage message;
+  *message.mutable_outcome() = job.state.last();
+  job.Reply(request, std::move(message));
+}
+
+}  // namespace paramd::server

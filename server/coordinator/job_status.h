@@ -1,0 +1,10 @@
+// A job as `paramctl status` and waiting trainers see it.
+#pragma once
+
+#include "server/coordinator/job.h"
+
+namespace paramd::server {
+
+v1::JobStatus Describe(const Job& job);
+
+}  // namespace paramd::server

@@ -1,0 +1,26 @@
+// What an operator chooses about the coordinator. docs/daemon.md has the flags.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace paramd::server {
+
+using Seconds = std::chrono::duration<double>;
+
+// The fields of JobPolicy in session.proto, by which a job overrides these.
+struct Policy {
+  std::uint64_t snapshot_every_steps = 0;
+  Seconds snapshot_every{900};
+  std::uint32_t keep_snapshots = 2;
+  Seconds slot_timeout{300};
+};
+
+struct Settings {
+  std::uint32_t shards = 1;  // Until a resize.
+  Policy policy;
+  Seconds trainer_timeout{30};  // Of silence.
+  Seconds disk_timeout{60};     // For a manifest, or for each Round::kStrideBytes.
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,130 @@
+#include "server/shard/capture.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/mapping.h"
+#include "core/placement.h"
+
+namespace paramd::server {
+namespace {
+
+absl::Status CopyOut(Stager& stager, View from, std::span<std::byte> into) {
+  return stager.Read(from, [&](std::uint64_t offset, std::span<std::byte> part) {
+    std::memcpy(&into[offset], part.data(), part.size());
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+void CopyBudget::set_limit(std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  limit_ = bytes;
+}
+
+std::uint64_t CopyBudget::used() const {
+  const MutexLock lock(mutex_);
+  return used_;
+}
+
+bool CopyBudget::Take(std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  if (used_ + bytes > limit_) return false;
+  used_ += bytes;
+  return true;
+}
+
+void CopyBudget::Return(std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  used_ -= bytes;
+}
+
+std::optional<Buffer> CopyBudget::Allocate(std::size_t bytes) {
+  const std::uint64_t cost = (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
+  if (!Take(cost)) return std::nullopt;
+  const absl::StatusOr<Buffer> memory = MapPrivate(bytes);
+  if (!memory.ok()) {
+    Return(cost);
+    return std::nullopt;
+  }
+  auto release = [budget = shared_from_this(), mapping = memory->owner,
+                  cost](const void* /*unused*/) mutable {
+    mapping.reset();
+    budget->Return(cost);
+  };
+  return Buffer{memory->view, Owner(nullptr, std::move(release))};
+}
+
+Capture::Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
+                 std::size_t changing, std::shared_ptr<CopyBudget> budget)
+    : device_(std::move(device)),
+      arrays_(std::move(arrays)),
+      budget_(std::move(budget)),
+      memory_(std::move(memory)),
+      stager_(device_.get()) {
+  for (const View& array : std::span(arrays_).first(changing)) {
+    first_chunk_.push_back(chunks_.size());
+    for (std::size_t offset = 0; offset < array.size(); offset += kChunkBytes) {
+      chunks_.push_back({array.Slice(offset, std::min(kChunkBytes, array.size() - offset))});
+    }
+  }
+  copied_from_ = chunks_.size();
+}
+
+absl::Status Capture::Read(std::size_t array, std::uint64_t offset, std::span<std::byte> into) {
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(ended_);
+  if (array >= first_chunk_.size()) {
+    return CopyOut(stager_, arrays_[array].Slice(offset, into.size()), into);
+  }
+  while (!into.empty()) {
+    PARAMD_CHECK(first_chunk_[array] + (offset / kChunkBytes) == written_until_);
+    Chunk& chunk = chunks_[written_until_];
+    const View source = chunk.copy ? chunk.copy->view : chunk.live;
+    const std::size_t begin = offset % kChunkBytes;
+    const std::size_t count = std::min(into.size(), source.size() - begin);
+    RETURN_IF_ERROR(CopyOut(stager_, source.Slice(begin, count), into));
+    offset += count;
+    into = into.subspan(count);
+    if (begin + count == source.size()) {
+      chunk.copy.reset();
+      ++written_until_;
+      advanced_.NotifyAll();
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::optional<Buffer> Capture::AwaitRoom(View& live) {
+  const MutexLock lock(mutex_);
+  for (; ended_.ok() && copied_from_ > written_until_; advanced_.Wait(mutex_)) {
+    live = chunks_[copied_from_ - 1].live;
+    if (std::optional<Buffer> room = budget_->Allocate(live.size())) return room;
+  }
+  return std::nullopt;
+}
+
+void Capture::Preserve() {
+  Stager stager(device_.get());
+  View live;
+  while (std::optional<Buffer> copy = AwaitRoom(live)) {
+    // Outside the lock, so that the writer keeps the disk busy.
+    const absl::Status copied = CopyOut(stager, live, copy->view.HostBytes());
+    if (!copied.ok()) return End(copied);
+    const MutexLock lock(mutex_);
+    if (ended_.ok() && copied_from_ > written_until_)
+      chunks_[--copied_from_].copy = std::move(copy);
+  }
+}
+
+void Capture::End(const absl::Status& reason) {
+  const MutexLock lock(mutex_);
+  ended_.Update(reason);
+  chunks_ = {};
+  stager_ = Stager();
+  memory_.reset();
+  advanced_.NotifyAll();
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/mutex.h"
+#include "core/stager.h"
+
+namespace paramd::server {
+
+// The host memory that all of a shard's captures may spend on copies. Thread-safe.
+class CopyBudget : public std::enable_shared_from_this<CopyBudget> {
+ public:
+  void set_limit(std::uint64_t bytes);
+  std::uint64_t used() const;
+
+  // Nothing if it would pass the limit. The memory counts until its last owner goes.
+  std::optional<Buffer> Allocate(std::size_t bytes);
+
+ private:
+  bool Take(std::uint64_t bytes);
+  void Return(std::uint64_t bytes);
+
+  mutable Mutex mutex_;
+  std::uint64_t limit_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// Arrays as they were between two steps, for a snapshot that is written while training goes on.
+//
+// The writer reads them from the front. If an update comes first, it copies what is left from the
+// back, so only what the disk has not reached by the time they meet is ever copied. Thread-safe,
+// for one writer and one updater.
+class Capture {
+ public:
+  static constexpr std::size_t kChunkBytes = 8 * kMiB;
+
+  // Updates change only the first `changing` arrays. No queued work touches any of them.
+  Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
+          std::size_t changing, std::shared_ptr<CopyBudget> budget);
+
+  // The changing arrays must be read in order, front to back.
+  absl::Status Read(std::size_t array, std::uint64_t offset, std::span<std::byte> into);
+
+  // Returns once the arrays may change. Past the budget, that means waiting for the writer.
+  void Preserve();
+
+  // Lets go of the arrays and the copies. Reads fail from now on, and Preserve returns.
+  void End(const absl::Status& reason);
+
+ private:
+  struct Chunk {
+    View live;
+    std::optional<Buffer> copy;
+  };
+
+  // Memory for the last chunk that is neither written nor copied; nothing once there is none.
+  std::optional<Buffer> AwaitRoom(View& live);
+
+  const std::shared_ptr<Device> device_;
+  const std::vector<View> arrays_;
+  const std::shared_ptr<CopyBudget> budget_;
+  std::vector<std::size_t> first_chunk_;  // By changing array.
+
+  Mutex mutex_;
+  CondVar advanced_;
+  Owner memory_ ABSL_GUARDED_BY(mutex_);
+  Stager stager_ ABSL_GUARDED_BY(mutex_);
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Chunk> chunks_ ABSL_GUARDED_BY(mutex_);
+  std::size_t written_until_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::size_t copied_from_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace paramd::server
