@@ -8,7 +8,7 @@ override MODEL := $(value MODEL)
 override TEXT := $(value TEXT)
 export MODEL TEXT
 
-.PHONY: build demo test bench gpu-bundle test-gpu-bundle sanitize lint format clean configure packages lint-packages
+.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize lint format clean configure packages lint-packages
 
 build: configure
 	cmake --build build --target paramd paramctl _native _kernels
@@ -21,6 +21,10 @@ test: build
 	cmake --build build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest tests/python
+
+soak: build
+	cmake --build build --target faulty_disk
+	SOAK_FAULTS=$${SOAK_FAULTS:-200} $(BIN)/python -m pytest -s tests/python/test_soak.py
 
 bench: build .venv/bench.installed
 	cmake --build build --target optimizer_bench gather_bench

@@ -66,6 +66,11 @@ add_dependencies(client_test paramd)
 add_custom_target(kernel_tests)
 add_dependencies(kernel_tests kernels_test)
 
+# For the Python tests.
+add_library(faulty_disk MODULE faulty_disk.cc)
+set_target_properties(faulty_disk PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 if(PARAMD_HAS_CUDA)
   add_subdirectory(emulation)
   paramd_emulated_program(bare_shard bare_shard_main emulated_gpu)

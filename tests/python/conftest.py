@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import paramd
+from faults import FaultyDisk
+from paramctl import Paramctl
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -26,6 +28,20 @@ def cluster_of():
 @pytest.fixture(scope="session")
 def cluster(cluster_of):
     return cluster_of(2)
+
+
+@pytest.fixture
+def ctl(cluster):
+    return Paramctl(cluster)
+
+
+@pytest.fixture
+def disk(tmp_path_factory, monkeypatch):
+    """Is under the daemons that the test starts."""
+    disk = FaultyDisk(tmp_path_factory.mktemp("switches"))
+    for name, value in disk.environment.items():
+        monkeypatch.setenv(name, value)
+    return disk
 
 
 @pytest.fixture

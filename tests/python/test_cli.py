@@ -12,7 +12,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sysconfig
 import termios
 import uuid
 from pathlib import Path
@@ -24,42 +23,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import paramd
+from paramctl import PARAMCTL, Paramctl, run, the_error
 from support import wait_until
 
-PARAMCTL = Path(sysconfig.get_path("scripts")) / "paramctl"
 INDEX = "model.safetensors.index.json"
-
-
-def run(*words, **options):
-    return subprocess.run(
-        [PARAMCTL, *map(str, words)], capture_output=True, text=True, timeout=60, **options
-    )
-
-
-def the_error(result, status=1):
-    assert (result.returncode, result.stdout) == (status, "")
-    assert result.stderr.startswith("paramctl: ")
-    assert result.stderr.count("\n") == 1
-    return result.stderr
-
-
-class Paramctl:
-    def __init__(self, cluster):
-        self.address = cluster.address
-
-    def text(self, *words):
-        result = run("--address", self.address, *words)
-        assert (result.returncode, result.stderr) == (0, "")
-        return result.stdout
-
-    def json(self, *words):
-        return json.loads(self.text("--json", *words), parse_constant=pytest.fail)
-
-    def error(self, *words, **options):
-        return the_error(run("--address", self.address, *words, **options))
-
-    def job(self, name):
-        return next((job for job in self.json("job", "list")["jobs"] if job["name"] == name), None)
 
 
 class Model(nn.Module):
@@ -93,11 +60,6 @@ class Trainer:
         (self.model(torch.arange(8)).float().square().mean() * scale).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-
-@pytest.fixture
-def ctl(cluster):
-    return Paramctl(cluster)
 
 
 @pytest.fixture

@@ -155,6 +155,18 @@ def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog
     assert "File too large" in caplog.text
 
 
+def test_connections_past_the_limit_are_refused_until_some_close(attach):
+    with paramd.LocalCluster(1, daemon_args=["--max-connections", "16"]) as cluster:
+        jobs = []
+        with pytest.raises(paramd.Error, match="--max-connections"):
+            for _ in range(17):
+                jobs.append(attach(torch.nn.Linear(2, 2), address=cluster.address))
+        assert jobs
+        for job in jobs:
+            job.close()
+        assert attach(torch.nn.Linear(2, 2), address=cluster.address).step == 0
+
+
 class Garbler:
     """Fills messages with values that are often plausible and often absurd."""
 

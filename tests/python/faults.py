@@ -1,0 +1,80 @@
+"""Ways to harm the processes that a test has started."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+import socket
+
+import psutil
+
+from paramctl import PARAMCTL
+from support import wait_until
+
+_PIDFD_GETFD = 438
+
+
+class FaultyDisk:
+    """The switches of tests/cc/faulty_disk.cc, for daemons that are started with `environment`."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        library = PARAMCTL.resolve().with_name("libfaulty_disk.so")
+        self.environment = {"LD_PRELOAD": str(library), "FAULTY_DISK": str(folder)}
+
+    @contextlib.contextmanager
+    def fault(self, name):
+        (self._folder / "stalled").unlink(missing_ok=True)
+        (self._folder / name).touch()
+        try:
+            yield
+        finally:
+            (self._folder / name).unlink()
+
+    def has_stalled(self):
+        return (self._folder / "stalled").exists()
+
+
+def restart_shards(cluster, shards, how):
+    """Sends them the signal, and returns once their successors have the jobs."""
+    old = [cluster.pids[shard] for shard in shards]
+    for pid in old:
+        os.kill(pid, how)
+    wait_until(lambda: not set(old) & set(cluster.pids))
+    cluster.wait_until_ready()
+
+
+@contextlib.contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def connections_of(pid):
+    """The descriptors of a child's TCP connections."""
+    connections = psutil.Process(pid).net_connections("tcp")
+    return [each.fd for each in connections if each.status == psutil.CONN_ESTABLISHED]
+
+
+def break_connection(pid, descriptor):
+    """Raises PermissionError where the system does not lend a child's descriptors."""
+    process = os.pidfd_open(pid)
+    copy = ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_GETFD, process, descriptor, 0)
+    os.close(process)
+    if copy < 0:
+        error = ctypes.get_errno()
+        if error == errno.EBADF:  # It has just been closed.
+            return
+        raise PermissionError(error, f"pidfd_getfd: {os.strerror(error)}")
+    # By now the descriptor may be something else's.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, copy)
+        connection = socket.socket(fileno=copy)
+        stack.callback(connection.detach)
+        if connection.family in (socket.AF_INET, socket.AF_INET6) and connection.getpeername():
+            connection.shutdown(socket.SHUT_RDWR)

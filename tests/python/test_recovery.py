@@ -1,0 +1,270 @@
+"""The table in docs/faults.md, one row at a time. test_soak.py mixes the rows at random."""
+
+import concurrent.futures
+import copy
+import itertools
+import random
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import paramd
+from faults import paused, restart_shards
+from paramctl import Paramctl
+from support import (
+    DEADLINE,
+    adamw,
+    assert_equal,
+    assert_matches,
+    batch,
+    loss_of,
+    mlp,
+    process_context,
+    sgd,
+    train,
+    train_together,
+    trainer,
+    trainers,
+    wait_until,
+    wide_mlp,
+)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with paramd.LocalCluster(2, tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("shards", [[0], [1], [0, 1]])
+def test_a_graceful_stop_loses_no_step(attach, cluster, shards):
+    reference = wide_mlp()
+    team = trainers(attach, reference, adamw)
+    train_together(team, 3)
+    restart_shards(cluster, shards, signal.SIGTERM)
+    train_together(team, range(3, 5))
+    train(reference, adamw(reference), 5)
+    assert team[0].job.step == 5
+    assert_matches(team[0].job, reference)
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_a_graceful_stop_in_mid_step_aborts_only_that_step(attach, cluster, transport):
+    reference = wide_mlp()
+    model, optimizer, job, _ = trainer(attach, reference, adamw, transport=transport)
+    train(model, optimizer, 2)
+    loss_of(model, batch(2)).backward()
+    restart_shards(cluster, [1], signal.SIGTERM)
+    with pytest.raises(paramd.StepAborted, match="a shard was stopped"):
+        optimizer.step()
+    train(model, optimizer, range(job.step, 4))
+    train(reference, adamw(reference), 4)
+    assert_matches(job, reference)
+
+
+def noisy_net():
+    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 4))
+
+
+class NoisyTrainer:
+    """Depends on all that a resume must bring back: generators, buffers and a schedule."""
+
+    def __init__(self, attach, name, seed=0, **options):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        self.model = noisy_net()
+        self.optimizer = adamw(self.model)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.8)
+        stateful = {"scheduler": self.scheduler}
+        self.job = attach(
+            self.model, self.optimizer, name=name, resume=True, stateful=stateful, **options
+        )
+
+    def train(self, until_step):
+        while self.job.step < until_step:
+            noise = random.gauss(0, 1) + np.random.randn()
+            loss_of(self.model, batch(self.job.step) + noise).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.scheduler.step()
+        return self.job.state_dict()
+
+
+def test_a_restarted_trainer_goes_on_bit_for_bit(attach):
+    expected = NoisyTrainer(attach, "unbroken").train(6)
+    first = NoisyTrainer(attach, "broken")
+    first.train(3)
+    loss_of(first.model, batch(9)).backward()
+    first.job.close()
+    assert_equal(NoisyTrainer(attach, "broken", seed=1).train(6), expected)
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+@pytest.mark.parametrize("head", [0, 2])
+def test_a_rollback_is_announced_and_repeating_the_steps_makes_up_for_it(
+    attach, cluster, shard, head
+):
+    expected = NoisyTrainer(attach, "unbroken").train(6)
+    broken = NoisyTrainer(attach, "broken")
+    broken.train(head)
+    broken.job.snapshot("kept")
+    broken.train(4)
+    restart_shards(cluster, [shard], signal.SIGKILL)
+    with pytest.raises(paramd.StepAborted, match=f"from step 4 to its snapshot of step {head}"):
+        broken.train(6)
+    assert broken.job.step == head
+    assert_equal(broken.train(6), expected)
+
+
+def test_a_rollback_goes_to_the_head_and_not_to_the_newest_snapshot(attach, cluster):
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+    for step in range(2):
+        train(model, optimizer, [step])
+        job.snapshot(f"after-{step}")
+    job.restore("after-0")
+    restart_shards(cluster, [0, 1], signal.SIGKILL)
+    train(reference, sgd(reference), 1)
+    assert_matches(job, reference)
+    assert job.step == 1
+
+
+def test_a_rollback_never_passes_for_the_trained_model(attach, cluster):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    train(model, optimizer, 2)
+    restart_shards(cluster, [1], signal.SIGKILL)
+    with pytest.raises(paramd.StepAborted, match="rolled back from step 2"):
+        job.state_dict()
+
+
+def test_slots_come_again_after_a_rollback(attach, cluster):
+    reference = mlp()
+    model, _, job, _ = trainer(attach, reference, adamw, snapshot_every_steps=2)
+    ctl, steps = Paramctl(cluster), []
+    for slot in job.slots(2, 5):
+        loss_of(model, batch(slot.step, slot.index, 2)).backward()
+        steps.append(slot.step)
+        if len(steps) == 1 + 2 * 2:
+            wait_until(lambda: ctl.job(job.name)["head"] == "auto-2")
+        if len(steps) == 2 + 3 * 2:
+            restart_shards(cluster, [0], signal.SIGKILL)
+    assert steps == [0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 3, 3, 4, 4]
+    train(reference, adamw(reference), 5)
+    assert_matches(job, reference)
+
+
+def test_a_cluster_that_stays_away_is_an_error(attach):
+    with paramd.LocalCluster(1) as brief:
+        model, optimizer, _, _ = trainer(attach, mlp(), address=brief.address, reconnect_timeout=1)
+    with pytest.raises(paramd.Error, match="rejoining failed"):
+        train(model, optimizer, 1)
+
+
+def test_a_paused_shard_is_named_and_costs_nothing(attach, cluster, ctl):
+    reference = mlp()
+    model, optimizer, job, _ = trainer(attach, reference)
+    loss_of(model, batch(0)).backward()
+    job.state_dict()  # Its gradients have arrived by now.
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with paused(cluster.pids[1]):
+            saved = pool.submit(job.snapshot, "paused")
+            wait_until(lambda: "shard 1" in ctl.job(job.name)["detail"])
+        saved.result(DEADLINE)
+    optimizer.step()
+    train(reference, sgd(reference), 1)
+    assert_matches(job, reference)
+
+
+def train_rank_one(address, reference, has_scattered, may_go_on):
+    optimizer = sgd(reference)
+    job = paramd.attach(reference, optimizer, name="silent", address=address, rank=1, world_size=2)
+    loss_of(reference, batch(0, 1, 2)).backward()
+    has_scattered.set()
+    may_go_on.recv()
+    with pytest.raises(paramd.StepAborted):
+        optimizer.step()
+    train(reference, optimizer, 2, 1, 2)
+    assert job.step == 2
+
+
+def test_a_frozen_trainer_is_expelled_and_rejoins_when_it_wakes(attach):
+    reference, context = mlp(), process_context()
+    has_scattered, (may_go_on, signaller) = context.Event(), context.Pipe()
+    with paramd.LocalCluster(1, daemon_args=["--trainer-timeout", "2"]) as cluster:
+        model = copy.deepcopy(reference)
+        optimizer = sgd(model)
+        job = attach(model, optimizer, name="silent", address=cluster.address, world_size=2)
+        arguments = (cluster.address, mlp(), has_scattered, may_go_on)
+        other = context.Process(target=train_rank_one, args=arguments, daemon=True)
+        other.start()
+        assert has_scattered.wait(DEADLINE)
+        with paused(other.pid), pytest.raises(paramd.StepAborted, match="was silent for 2 s"):
+            train(model, optimizer, 1, 0, 2)
+        signaller.send(None)
+        train(model, optimizer, 2, 0, 2)
+        other.join(DEADLINE)
+        assert other.exitcode == 0
+        train(reference, sgd(reference), 2)
+        assert_matches(job, reference)
+
+
+def test_resizing_a_running_job_changes_no_result(attach, cluster, ctl):
+    reference = wide_mlp()
+    model, _, job, _ = trainer(attach, reference, adamw)
+    sizes, resized = {1: 3, 3: 1, 4: 2}, []
+    for slot in job.slots(2, 6):
+        loss_of(model, batch(slot.step, slot.index, 2)).backward()
+        if slot.index == 1 and slot.step in sizes:
+            cluster.resize(sizes.pop(slot.step))
+            shards = ctl.json("status")["shards"]
+            resized.append([shard["reserved_bytes"] > 0 for shard in shards])
+    assert resized == [[True, True, True], [True, False, False], [True, True, False]]
+    assert len(job.routes) == 2
+    train(reference, adamw(reference), 6)
+    assert_matches(job, reference)
+
+
+def test_a_resize_outlasts_the_coordinator(attach, cluster, ctl):
+    attach(mlp())
+    assert ctl.json("resize", 1)
+    restart_shards(cluster, [0], signal.SIGKILL)
+    assert [shard["spare"] for shard in ctl.json("status")["shards"]] == [False, True]
+
+
+def test_a_resize_that_cannot_work_is_refused_and_changes_nothing(attach):
+    with paramd.LocalCluster(2, daemon_args=["--memory-limit", "16MiB"]) as cluster:
+        ctl = Paramctl(cluster)
+        model, optimizer, job, _ = trainer(attach, wide_mlp(), adamw, address=cluster.address)
+        assert "start shards 2, 3 first" in ctl.error("resize", 4)
+        assert "would not fit" in ctl.error("resize", 1)
+        train(model, optimizer, 1)
+        assert (job.step, ctl.json("status")["epoch"]) == (1, 1)
+
+
+def overwrite_files(folder):
+    for path in folder.iterdir():
+        path.write_bytes(b"\xff" * 100)
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, overwrite_files])
+def test_jobs_outlive_their_catalog(attach, tmp_path_factory, damage):
+    reference, data_dir = wide_mlp(), tmp_path_factory.mktemp("data")
+    epochs = []
+    for steps in itertools.pairwise([0, 2, 4]):
+        with paramd.LocalCluster(2, data_dir) as cluster:
+            model, optimizer, job, _ = trainer(
+                attach, reference, adamw, address=cluster.address, resume=True
+            )
+            assert job.step == steps[0]
+            train(model, optimizer, range(*steps))
+            epochs.append(Paramctl(cluster).json("status")["epoch"])
+            weights = job.state_dict()
+        damage(data_dir / "shard-0" / "catalog")
+    assert epochs[0] < epochs[1]
+    train(reference, adamw(reference), 4)
+    torch.testing.assert_close(weights, reference.state_dict())
