@@ -9,14 +9,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import fused_step, gather, kernels, optimizer, step
+from bench import elastic, fused_step, gather, kernels, optimizer, snapshot, step
 from bench.options import ROOT, BenchError, Options
-from bench.settings import CONTENDERS
+from bench.settings import CHECKPOINTERS, CONTENDERS
 
 SECTIONS = {
     "step": step.run,
     "optimizer": optimizer.run,
     "gather": gather.run,
+    "snapshot": snapshot.run,
+    "elastic": elastic.run,
     "ops": kernels.run,
     "fused-step": fused_step.run,
 }
@@ -36,6 +38,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
+    contenders += [*CHECKPOINTERS, *elastic.CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

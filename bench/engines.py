@@ -1,21 +1,35 @@
-"""One training step, as each contender does it: AdamW with global-norm clipping.
+"""A training step (AdamW with global-norm clipping) and a checkpoint, as each contender does them.
 
 Each is given a float32 model on its device, and the dtype to compute in.
 """
 
+import functools
 import os
+import time
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict_saver import async_save
+
+from bench.options import BenchError, paramctl
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
 
 # Takes this rank's tokens. Returns its loss, and the global gradient norm before clipping.
 Step = Callable[[torch.Tensor], tuple[float, float]]
+# Begins a checkpoint in a new folder, on every rank. Returns a call that waits for its end.
+Save = Callable[[Path], Callable[[], object]]
+
+
+class Engine(NamedTuple):
+    step: Step
+    save: Save
 
 
 def _join_group(model: Any) -> None:
@@ -27,7 +41,7 @@ def _join_group(model: Any) -> None:
     )
 
 
-def _torch_step(model: nn.Module) -> Step:
+def _torch_engine(model: nn.Module) -> Engine:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)
 
@@ -39,15 +53,22 @@ def _torch_step(model: nn.Module) -> Step:
         optimizer.zero_grad()
         return loss.item(), norm.item()
 
-    return step
+    def save(folder: Path) -> Callable[[], object]:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        future: Any = async_save(state, checkpoint_id=folder, process_group=checkpoint_group())
+        return lambda: future.result()
+
+    # The checkpoint's thread must not share a group with the steps.
+    checkpoint_group = functools.cache(lambda: dist.new_group(backend="gloo"))
+    return Engine(step, save)
 
 
-def plain(model: nn.Module, dtype: torch.dtype) -> Step:
+def plain(model: nn.Module, dtype: torch.dtype) -> Engine:
     """In 16 bits it keeps no masters, which makes it less exact than the others, and faster."""
-    return _torch_step(model.to(dtype))
+    return _torch_engine(model.to(dtype))
 
 
-def ddp(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
+def ddp(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
     _join_group(model)
     return plain(
         nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, **settings), dtype
@@ -62,7 +83,7 @@ def fsdp2(
     layers_per_unit: int,
     prefetch: int,
     offload: bool = False,
-) -> Step:
+) -> Engine:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -83,10 +104,12 @@ def fsdp2(
         for i, head in enumerate(heads):
             head.set_modules_to_forward_prefetch(heads[i + 1 :][:prefetch])
             head.set_modules_to_backward_prefetch(heads[:i][::-1][:prefetch])
-    return _torch_step(model)
+    return _torch_engine(model)
 
 
-def zero3(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
+def zero3(
+    model: nn.Module, dtype: torch.dtype, writer: dict[str, Any] | None = None, **settings: Any
+) -> Engine:
     import deepspeed
 
     _join_group(model)
@@ -96,6 +119,7 @@ def zero3(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
         "bf16": {"enabled": dtype is torch.bfloat16},
         "optimizer": {"type": "AdamW", "params": ADAMW},  # CPUAdam's kernel, offloaded or not.
         "zero_optimization": {"stage": 3, **settings},
+        "checkpoint": {"writer": writer},
     }
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
@@ -107,10 +131,21 @@ def zero3(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
         engine.step()
         return loss.item(), float(engine.get_global_grad_norm())
 
-    return step
+    def save(folder: Path) -> Callable[[], object]:
+        engine.save_checkpoint(folder)
+        return lambda: None  # The next step waits for a decoupled writer.
+
+    return Engine(step, save)
 
 
-def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
+def _await_snapshot(name: str) -> None:
+    while (job := paramctl("job", "list")["jobs"][0])["head"] != name:
+        if job["snapshot_error"]:
+            raise BenchError(job["snapshot_error"])
+        time.sleep(0.05)
+
+
+def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
     from paramd import attach
 
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
@@ -126,4 +161,8 @@ def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Step:
         assert job.last is not None
         return loss.item(), job.last.grad_norm
 
-    return step
+    def save(folder: Path) -> Callable[[], object]:
+        job.snapshot(folder.name, wait=False)
+        return lambda: _await_snapshot(folder.name)
+
+    return Engine(step, save)

@@ -44,7 +44,7 @@ def compare(
     models = {"unfused": new_model(sizes, device)}
     models["fused"] = copy.deepcopy(models["unfused"])
     paramd.fuse(models["fused"])
-    step_of = {name: engines.plain(model, torch.bfloat16) for name, model in models.items()}
+    step_of = {name: engines.plain(model, torch.bfloat16).step for name, model in models.items()}
     milliseconds: dict[str, dict[str, list[float]]] = {}
     for rows, length in batches:
         samples = milliseconds[f"{rows} x {length}"] = defaultdict(list)

@@ -1,12 +1,14 @@
-"""Runs one contender's processes for one round of the training step."""
+"""Runs one contender's processes for one round of training."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -45,6 +47,7 @@ class Rank:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                start_new_session=True,  # So that a checkpoint writer ends with it.
             )
 
     def records(self) -> list[Any]:
@@ -53,11 +56,12 @@ class Rank:
         return [json.loads(line) for line in self._report.read_text().split("\n")[:-1]]
 
     def stop(self) -> None:
-        self.process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
 
 
-def _wait_for_steps(ranks: list[Rank], steps: int) -> None:
+def wait_for_steps(ranks: list[Rank], steps: int) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while min(len(rank.records()) for rank in ranks) < steps:
         if time.monotonic() > deadline:
@@ -70,16 +74,33 @@ def _remove_deepspeed_buffers(port: str) -> None:
         path.unlink()
 
 
-def run_round(contender: Contender, workload: Workload, options: Options) -> Round:
-    timed_until = WARM_UP_STEPS + options.steps
-    steps = timed_until + MEMORY_STEPS
-    command = [sys.executable, "-m", "bench.trainer", f"--engine={contender.engine}"]
-    command += [f"--settings={json.dumps(contender.settings)}", f"--steps={steps}"]
-    command += [f"--workload={json.dumps(workload)}"]
+@dataclass(frozen=True)
+class Team:
+    ranks: list[Rank]
+    shards: list[int]  # Process ids.
+    address: str
+    folder: Path
 
+    def by_step(self) -> list[tuple[Any, ...]]:
+        return list(zip(*(rank.records() for rank in self.ranks), strict=True))
+
+
+def step_ends(by_step: list[tuple[Any, ...]]) -> list[float]:
+    """From the end of one step to the end of the next, work that is deferred still counts."""
+    return [max(record["end"] for record in records) for records in by_step]
+
+
+@contextmanager
+def launch(
+    module: str, arguments: dict[str, Any], contender: Contender, workload: Workload, cores: int
+) -> Iterator[Team]:
+    """Starts the contender's trainers, which get `arguments` as JSON."""
+    arguments = arguments | {"settings": contender.settings, "workload": workload}
+    command = [sys.executable, "-m", module, f"--engine={contender.engine}"]
+    command += [f"--{name}={json.dumps(value)}" for name, value in arguments.items()]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        environment = child_environment(max(1, options.cores // contender.processes)) | {
+        environment = child_environment(max(1, cores // contender.processes)) | {
             "WORLD_SIZE": str(contender.processes),
             "DS_ACCELERATOR": workload.device.partition(":")[0],
             "BENCH_RENDEZVOUS": f"file://{folder}/rendezvous",
@@ -101,14 +122,21 @@ def run_round(contender: Contender, workload: Workload, options: Options) -> Rou
         for index in map(str, range(contender.processes)):
             ranks.append(Rank(command, environment | {"RANK": index, "LOCAL_RANK": index}, folder))
             stack.callback(ranks[-1].stop)
+        yield Team(ranks, shards, environment.get("PARAMD_ADDRESS", ""), folder)
 
-        _wait_for_steps(ranks, timed_until)
-        trainers = [rank.process.pid for rank in ranks]
-        peaks = memory.peaks_during(lambda: _wait_for_steps(ranks, steps), trainers, shards)
-        by_step = list(zip(*(rank.records() for rank in ranks), strict=True))
 
-    # From the end of one step to the end of the next, so work that is deferred still counts.
-    ends = [max(record["end"] for record in records) for records in by_step]
+def run_round(contender: Contender, workload: Workload, options: Options) -> Round:
+    timed_until = WARM_UP_STEPS + options.steps
+    steps = timed_until + MEMORY_STEPS
+    with launch("bench.trainer", {"steps": steps}, contender, workload, options.cores) as team:
+        wait_for_steps(team.ranks, timed_until)
+        trainers = [rank.process.pid for rank in team.ranks]
+        peaks = memory.peaks_during(
+            lambda: wait_for_steps(team.ranks, steps), trainers, team.shards
+        )
+        by_step = team.by_step()
+
+    ends = step_ends(by_step)
     return Round(
         seconds=[end - start for start, end in pairwise(ends[WARM_UP_STEPS - 1 : timed_until])],
         losses=[fmean(record["loss"] for record in records) for records in by_step],

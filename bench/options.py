@@ -55,3 +55,13 @@ def run_for_json(command: Sequence[str], threads: int) -> Any:
     if result.returncode != 0:
         raise BenchError(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def paramctl(*words: str) -> Any:
+    """Without --address among the words, it asks $PARAMD_ADDRESS."""
+    result = subprocess.run(
+        [Path(sys.executable).with_name("paramctl"), "--json", *words], capture_output=True
+    )
+    if result.returncode != 0:
+        raise BenchError(result.stderr.decode())
+    return json.loads(result.stdout)

@@ -54,3 +54,14 @@ CONTENDERS = {
     "ddp": Contender("ddp", {"gradient_as_bucket_view": True, "bucket_cap_mb": 100}),
     "plain": Contender("plain", {}, processes=1),
 }
+
+_ZERO3 = CONTENDERS["zero3"].settings
+CHECKPOINTERS = {
+    "paramd-snapshot": CONTENDERS["paramd-shm"],
+    "dcp-async": CONTENDERS["fsdp2-keep"],
+    "zero3-save": Contender("zero3", _ZERO3),
+    "zero3-fast": Contender("zero3", _ZERO3 | {"writer": {"type": "python"}}),
+    "zero3-decoupled": Contender(
+        "zero3", _ZERO3 | {"writer": {"type": "python", "decoupled": True}}
+    ),
+}

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -23,33 +24,47 @@ def global_batch(workload: Workload, step: int) -> torch.Tensor:
     return (tokens * (int(workload.llama["vocab_size"]) // 64)).to(workload.device)
 
 
+def new_model(workload: Workload) -> Any:
+    config = LlamaConfig(**workload.llama, tie_word_embeddings=True, use_cache=False)
+    torch.manual_seed(0)
+    with torch.device(workload.device):
+        return AutoModelForCausalLM.from_config(config)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", required=True)
     parser.add_argument("--settings", type=json.loads, required=True)
     parser.add_argument("--workload", type=json.loads, required=True)
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--saves", type=json.loads, default=[], help="[first, last] step of each")
     parser.add_argument("--report", type=Path, required=True)
     arguments = parser.parse_args()
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     workload = Workload(*arguments.workload)
-    config = LlamaConfig(**workload.llama, tie_word_embeddings=True, use_cache=False)
-    torch.manual_seed(0)
-    with torch.device(workload.device):
-        model = AutoModelForCausalLM.from_config(config)
+    model = new_model(workload)
     elements = model.num_parameters()
-    engine = getattr(engines, arguments.engine)
-    step: engines.Step = engine(model, getattr(torch, workload.dtype), **arguments.settings)
+    build = getattr(engines, arguments.engine)
+    engine: engines.Engine = build(model, getattr(torch, workload.dtype), **arguments.settings)
     # What set-up freed, the unsharded model above all, should count against nobody.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
+    last_step_of_save = dict(arguments.saves)
+    waits = {}
     with arguments.report.open("a", buffering=1) as report:
         for index in range(arguments.steps):
-            loss, norm = step(global_batch(workload, index).chunk(world_size)[rank])
-            record = {"end": time.monotonic(), "loss": loss, "norm": norm, "elements": elements}
-            report.write(json.dumps(record) + "\n")
+            start = time.monotonic()
+            if index in last_step_of_save:
+                folder = arguments.report.with_name(f"checkpoint-{index}")
+                waits[last_step_of_save[index]] = engine.save(folder)
+            blocked = time.monotonic() - start
+            loss, norm = engine.step(global_batch(workload, index).chunk(world_size)[rank])
+            if index in waits:
+                waits.pop(index)()
+            record = {"end": time.monotonic(), "blocked": blocked, "loss": loss, "norm": norm}
+            report.write(json.dumps(record | {"elements": elements}) + "\n")
     sys.stdin.read()  # Stays, with its memory, until the last rank has been measured.
 
 
