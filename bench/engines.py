@@ -59,7 +59,7 @@ def _torch_engine(model: nn.Module) -> Engine:
         return lambda: future.result()
 
     # The checkpoint's thread must not share a group with the steps.
-    checkpoint_group = functools.cache(lambda: dist.new_group(backend="gloo"))
+    checkpoint_group: Callable[[], Any] = functools.cache(lambda: dist.new_group(backend="gloo"))
     return Engine(step, save)
 
 

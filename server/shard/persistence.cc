@@ -39,7 +39,8 @@ Meter NewMeter(const DiskAccess& disk, std::uint64_t command_id, std::uint64_t t
   v1::ShardMessage::Progress progress;
   progress.set_command_id(command_id);
   progress.set_total_bytes(total_bytes);
-  return [report = disk.report, progress, due = std::uint64_t{0}](std::uint64_t bytes) mutable {
+  if (disk.report) disk.report(progress).IgnoreError();  // The disk may never answer.
+  return [report = disk.report, progress, due = kReportEveryBytes](std::uint64_t bytes) mutable {
     progress.set_done_bytes(progress.done_bytes() + bytes);
     if (!report || progress.done_bytes() < due) return absl::OkStatus();
     due = progress.done_bytes() + kReportEveryBytes;

@@ -72,7 +72,12 @@ spec = native.JobSpec(
     [native.TensorSpec("w", [], [], [3], "float32", 0)], "sgd", 1, {}, False, False
 )
 initial = native.Contents([(0, "weight", numpy.float32([1, 2, 3]))], {}, [])
-job = native.Job(address, "job", spec, device, initial, 0, 1, False, "auto", 0, 60, lambda _: None)
+policy = native.JobPolicy(
+    snapshot_every_steps=None, snapshot_every_seconds=None, keep_snapshots=None, slot_timeout=None
+)
+job = native.Job(
+    address, "job", spec, device, initial, 0, 1, False, "auto", 0, 60, 60, policy, lambda _: None
+)
 group = native.Group()
 group.lr = 0.5
 
@@ -82,7 +87,16 @@ for row in weights:
     copy_later(c_void_p(row.ctypes.data), weight.data)
     copy_later(gradient.data, weight.data)
     job.scatter(0, gradient, device, stream.value)
-    job.finish_step([group], 0, 1, 1, b"", {})
+    job.finish_step(
+        native.SlotReport(
+            groups=[group],
+            max_grad_norm=0,
+            loss_scale=1,
+            items=1,
+            trainer_state=b"",
+            changed_buffers={},
+        )
+    )
 
 has_room, refusal = False, ""
 try:

@@ -75,7 +75,10 @@ def loss_and_gradients(model, loss_of=lambda output: output.loss, **options):
 
 def assert_same(fused, plain, *args, **options):
     found, expected = (loss_and_gradients(each, *args, **options) for each in (fused, plain))
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-6)
+    # An element is a sum whose terms may cancel, so its rounding follows the largest elements'.
+    gradients = [each for name, each in expected.items() if name != "loss" and each is not None]
+    largest = max(each.abs().max().item() for each in gradients)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-6 * max(1, largest))
 
 
 def fused_ops(loss):

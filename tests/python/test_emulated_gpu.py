@@ -1,5 +1,6 @@
 """The daemon and the extension, linked against the emulated GPUs of tests/cc/emulation."""
 
+import concurrent.futures
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import paramd
-from support import adamw, assert_matches, train, trainer, wait_until, wide_mlp
+from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
 
 EMULATED = Path(__file__).parents[2] / "build" / "bin" / "emulated"
 pytestmark = pytest.mark.skipif(not EMULATED.is_dir(), reason="the build found no CUDA toolkit")
@@ -61,18 +62,18 @@ def test_a_shard_whose_gpu_fails_ends_and_the_job_returns_to_its_snapshot(
     reference = wide_mlp()
     with gpu_cluster(1) as cluster:
         model, optimizer, job, _ = trainer(attach, reference, address=cluster.address)
-        job.snapshot("start")
         train(model, optimizer, 1)
         (pid,) = cluster.pids
         fault.touch()
-        with pytest.raises(paramd.Error):
-            train(model, optimizer, 1)
-        fault.unlink()
-        wait_until(lambda: cluster.pids != [pid])
-        cluster.wait_until_ready()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            second_step = pool.submit(train, model, optimizer, 1)
+            wait_until(lambda: cluster.pids != [pid])
+            fault.unlink()
+            with pytest.raises(paramd.StepAborted, match="rolled back from step 1"):
+                second_step.result(DEADLINE)
         log = (cluster.data_dir / "shard-0.log").read_text()
         assert "paramd: the GPU cuda:1 has failed: an illegal memory access" in log
-        assert_matches(trainer(attach, reference, address=cluster.address).job, reference)
+        assert_matches(job, reference)
 
 
 @pytest.mark.parametrize(

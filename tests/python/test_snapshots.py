@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import copy
+import os
+import pty
 import signal
+import subprocess
 import time
 
 import pytest
@@ -10,7 +13,7 @@ import torch
 
 import paramd
 from faults import restart_shards
-from paramctl import run
+from paramctl import PARAMCTL, run
 from support import (
     DEADLINE,
     adamw,
@@ -60,6 +63,26 @@ def test_steps_go_on_while_a_snapshot_is_written_and_do_not_leak_into_it(attach,
     train(model, optimizer, range(2, 4))
     train(reference, adamw(reference), 4)
     assert_matches(job, reference)
+
+
+@pytest.mark.parametrize(
+    ("verb", "fault", "activity"),
+    [("create", "stall-writes", b"saving"), ("restore", "stall-reads", b"verifying")],
+)
+def test_a_terminal_shows_progress(attach, cluster, disk, verb, fault, activity):
+    model, optimizer, job, _ = trainer(attach, large_layer())
+    train(model, optimizer, 1)
+    screen, terminal = pty.openpty()
+    command = [PARAMCTL, "--address", cluster.address, "snapshot", verb, job.name]
+    with disk.fault(fault):
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal)
+        os.close(terminal)
+        shown = b""
+        while activity not in shown:
+            shown += os.read(screen, 4096)
+    assert process.wait(DEADLINE) == 0
+    os.close(screen)
+    assert b"%" in shown
 
 
 def large_layer():

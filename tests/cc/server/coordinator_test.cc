@@ -4,6 +4,7 @@
 #include <deque>
 #include <filesystem>
 
+#include "core/limits.h"
 #include "core/text.h"
 #include "google/protobuf/text_format.h"
 #include "tests/cc/expect.h"
@@ -227,6 +228,41 @@ TEST_F(Script, ALostShardEndsEverySessionAndCall) {
   Settle();
   EXPECT_EQ(Status().phase(), "ready");
   EXPECT_EQ(Status().head(), "auto-0");
+}
+
+TEST_F(Script, RequestsPastALimitAreRefusedAtOnce) {
+  const auto error_of_attach = [&](PeerId peer, const std::string& job, int tensors = 0) {
+    v1::TrainerMessage message;
+    message.mutable_attach()->set_job(job);
+    for (int i = 0; i < tensors; ++i) message.mutable_attach()->mutable_spec()->add_tensors();
+    replies_.erase(0);
+    coordinator_.OnTrainerMessage(peer, message);
+    return ErrorOf(0);
+  };
+  EXPECT_THAT(error_of_attach(1, std::string(kMaxNameBytes + 1, 'x')), HasSubstr("80 bytes"));
+  EXPECT_THAT(error_of_attach(1, "job", kMaxTensors + 1), HasSubstr("1 to 200000 tensors"));
+  // With no shards, attaches wait.
+  PeerId peer = 0;
+  while (peer < kMaxJobs) {
+    ++peer;
+    ASSERT_EQ(error_of_attach(peer, absl::StrCat(peer)), "");
+  }
+  EXPECT_THAT(error_of_attach(++peer, "one more"), HasSubstr("at most 1024 jobs"));
+  for (std::size_t i = 1; i < kMaxQueuedOperations; ++i)
+    ASSERT_EQ(error_of_attach(++peer, "1"), "");
+  EXPECT_THAT(error_of_attach(++peer, "1"), HasSubstr("16384 requests waiting"));
+}
+
+TEST_F(Script, ATrainerStatePastTheLimitIsRefusedAndTheSlotStaysOpen) {
+  StartJob();
+  std::string finish = kFinish;
+  finish.insert(finish.size() - 1,
+                "trainer_state: '" + std::string(kMaxTrainerStateBytes + 1, 'x') + "'");
+  EXPECT_THAT(ErrorOf(Say(1, finish)), HasSubstr("the limit is 1"));
+  Say(1, kFinish);
+  Say(2, kFinish);
+  Settle();
+  EXPECT_EQ(Status().step(), 1);
 }
 
 }  // namespace
