@@ -53,6 +53,7 @@ target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
 paramd_host_test(core paramd::core)
 paramd_host_test(snapshot paramd::snapshot)
 paramd_host_test(server paramd::server)
+add_subdirectory(simulation)
 paramd_device_test(device paramd::core)
 paramd_device_test(transport paramd::transport)
 paramd_device_test(client paramd::client paramd::server)

@@ -1,0 +1,165 @@
+#include "tests/cc/simulation/coordinator_host.h"
+
+#include <algorithm>
+
+#include "core/status.h"
+
+namespace paramd::simulation {
+namespace {
+
+// The coordinator's log is the only sign of these paths.
+constexpr std::pair<const char*, const char*> kLoggedPaths[] = {
+    {"was silent", "silent trainer dismissed"},
+    {"made no progress", "stalled trainer dismissed"},
+    {"was replaced", "rank taken over"},
+    {"its creator did not finish", "half-made job discarded"},
+    {"--disk-timeout", "snapshot timed out"},
+};
+
+}  // namespace
+
+CoordinatorHost::CoordinatorHost(World& world, Process& process, const server::Settings& settings,
+                                 server::Recollection& catalog)
+    : world_(world),
+      process_(process),
+      catalog_(catalog),
+      coordinator_(*this, settings, catalog, world.dice.Bits()) {
+  world.network.Serve(kSessionAddress, process, [this](Socket& socket) { AcceptTrainer(socket); });
+  world.network.Serve(kJoinAddress, process, [this](Socket& socket) { AcceptShard(socket); });
+  process.After(Duration(0), [this] { Tick(); });
+  process.AtExit([this] { OnExit(); });
+}
+
+void CoordinatorHost::Feed(const Action& event) {
+  coordinator_.SetTime(server::Time(world_.timeline.now()));
+  event();
+  coordinator_.Run();
+}
+
+void CoordinatorHost::Tick() {
+  Feed([&] { coordinator_.OnTick(); });
+  CheckWaitsAreExplained();
+  process_.After(server::Coordinator::kTick, [this] { Tick(); });
+}
+
+void CoordinatorHost::CheckWaitsAreExplained() {
+  const bool someone_waits = std::ranges::any_of(sessions_, [](const auto& entry) {
+    return !entry.second.over && !entry.second.unanswered.empty();
+  });
+  if (!someone_waits) return;
+  const v1::ClusterStatus cluster = status();
+  world_.journal.Expect(Invariant::kProgress,
+                        !cluster.jobs().empty() && !cluster.jobs(0).detail().empty(),
+                        "a trainer waits, and the status does not say for what");
+}
+
+void CoordinatorHost::AcceptTrainer(Socket& socket) {
+  const server::PeerId peer = ++last_peer_;
+  sessions_[peer] = {&socket};
+  socket.Listen<v1::TrainerMessage>(
+      [this, peer](const v1::TrainerMessage& message) {
+        if (message.id() != 0) sessions_.at(peer).unanswered.insert(message.id());
+        Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
+      },
+      [this, peer] {
+        sessions_.erase(peer);
+        Feed([&] { coordinator_.OnTrainerGone(peer); });
+      });
+}
+
+void CoordinatorHost::AcceptShard(Socket& socket) {
+  socket.Listen<v1::ShardMessage>(
+      [this, &socket](const v1::ShardMessage& message) {
+        Feed([&] { OnShardMessage(socket, message); });
+      },
+      [this, &socket] { Feed([&] { OnShardGone(socket); }); });
+}
+
+void CoordinatorHost::OnShardMessage(Socket& socket, const v1::ShardMessage& message) {
+  if (message.has_hello()) {
+    if (!coordinator_.OnShardHello(message.hello()).ok()) return socket.Close();
+    members_[message.hello().index()] = {&socket};
+    return;
+  }
+  for (const auto& [shard, member] : members_) {
+    if (member.socket == &socket) coordinator_.OnShardMessage(shard, message);
+  }
+}
+
+void CoordinatorHost::OnShardGone(const Socket& socket) {
+  const v1::ClusterStatus cluster = status();
+  for (const v1::ShardStatus& shard : cluster.shards()) {
+    const auto member = members_.find(shard.index());
+    if (member == members_.end() || member->second.socket != &socket) continue;
+    if (!member->second.dismissed && !shard.spare()) world_.referee.AllowRollback();
+    members_.erase(member);
+    coordinator_.OnShardGone(shard.index());
+  }
+}
+
+void CoordinatorHost::OnExit() {
+  if (!may_exit_) world_.referee.AllowRollback();
+}
+
+void CoordinatorHost::SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) {
+  const auto found = sessions_.find(trainer);
+  if (found == sessions_.end()) return;
+  Session& session = found->second;
+  session.unanswered.erase(message.id());
+  session.over |= message.id() == 0 && message.has_error();
+  session.socket->Send(message);
+}
+
+void CoordinatorHost::SendToShard(std::uint32_t shard, const v1::Command& command) {
+  if (shard == 0) world_.referee.OnCommand(command);
+  if (command.has_begin_epoch()) {
+    recovering_ = true;
+    may_exit_ = false;
+  }
+  const auto member = members_.find(shard);
+  if (member == members_.end()) return;
+  if (command.has_dismiss()) {
+    member->second.dismissed = true;
+    may_exit_ |= shard == 0;
+    if (command.dismiss().has_error()) world_.referee.AllowRollback();
+  }
+  member->second.socket->Send(command);
+}
+
+void CoordinatorHost::UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) {
+  const Duration now = world_.timeline.now();
+  disk_busy_until_ = std::max(disk_busy_until_, now + world_.DiskDelay());
+  const bool is_recovery = std::exchange(recovering_, false);
+  process_.After(disk_busy_until_ - now, [this, is_recovery, work = std::move(work)] {
+    if (is_recovery && world_.bug == PlantedBug::kRecoveryToNewest) MakeNewestTheHead();
+    work(world_.store);
+    world_.referee.OnDiskWork();
+  });
+  // Apart, so that a fault can come between the work and the news of it.
+  disk_busy_until_ += world_.dice.Between(Duration(0), std::chrono::milliseconds(20));
+  process_.After(disk_busy_until_ - now,
+                 [this, id] { Feed([&] { coordinator_.OnDiskDone(id); }); });
+}
+
+void CoordinatorHost::MakeNewestTheHead() {
+  const std::vector<snapshot::StoredJob> jobs = world_.store.Scan().value();
+  for (const snapshot::StoredJob& job : jobs) {
+    for (const v1::SnapshotInfo& info : job.snapshots) {  // Oldest first.
+      if (!info.weights_only()) PARAMD_CHECK(world_.store.SetHead(job.name, info.name()).ok());
+    }
+  }
+}
+
+void CoordinatorHost::RecordStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
+  for (v1::CatalogEntry& entry : catalog_.jobs) entry.set_step(outcome.step());
+  world_.referee.OnCommit(outcome);
+}
+
+void CoordinatorHost::Log(server::Severity /*severity*/, const std::string& message) {
+  world_.journal.Trace("log: ", message);
+  for (const auto& [words, path] : kLoggedPaths) {
+    if (message.find(words) != std::string::npos) world_.journal.Reach(path);
+  }
+}
+
+}  // namespace paramd::simulation

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "server/coordinator/coordinator.h"
+#include "tests/cc/simulation/world.h"
+
+namespace paramd::simulation {
+
+// Stands in for server/rpc/coordinator_service.cc: feeds the real coordinator, and carries out
+// its effects.
+class CoordinatorHost final : private server::Effects {
+ public:
+  // `catalog` outlives the process.
+  CoordinatorHost(World& world, Process& process, const server::Settings& settings,
+                  server::Recollection& catalog);
+
+  // Makes a one-shot call, which is never answered if the process dies.
+  template <typename Request, typename Result>
+  void Call(void (server::Coordinator::*method)(const Request&,
+                                                const server::Coordinator::Callback<Result>&),
+            const Request& request,
+            std::type_identity_t<server::Coordinator::Callback<Result>> done) {
+    const std::uint64_t call = ++last_call_;
+    open_calls_.insert(call);
+    process_.After(Duration(0), [=, this] {
+      Feed([&] {
+        (coordinator_.*method)(request, [=, this](absl::StatusOr<Result> result) {
+          world_.journal.Trace("operator: ", request.GetTypeName(), " {",
+                               request.ShortDebugString(), "}: ", result.status().ToString());
+          world_.journal.Expect(Invariant::kTrueReports, open_calls_.erase(call) == 1,
+                                "a call was answered twice");
+          done(std::move(result));
+        });
+      });
+    });
+  }
+
+  bool has_open_calls() const { return !open_calls_.empty(); }
+  v1::ClusterStatus status() const { return coordinator_.GetStatus(); }
+
+ private:
+  struct Session {
+    Socket* socket;
+    bool over = false;
+    std::set<std::uint64_t> unanswered;
+  };
+
+  struct Member {
+    Socket* socket;
+    bool dismissed = false;
+  };
+
+  void Feed(const Action& event);
+  void Tick();
+  void CheckWaitsAreExplained();
+  void AcceptTrainer(Socket& socket);
+  void AcceptShard(Socket& socket);
+  void OnShardMessage(Socket& socket, const v1::ShardMessage& message);
+  void OnShardGone(const Socket& socket);
+  void OnExit();
+  void MakeNewestTheHead();
+
+  void SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) override;
+  void SendToShard(std::uint32_t shard, const v1::Command& command) override;
+  void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
+  void RecordEpoch(std::uint64_t number) override { catalog_.epoch = number; }
+  void RecordSize(const v1::ClusterSize& size) override { catalog_.size = size; }
+  void RecordJob(const v1::CatalogEntry& entry) override { catalog_.jobs = {entry}; }
+  void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override;
+  void ForgetJob(const std::string& /*job*/) override { catalog_.jobs.clear(); }
+  void Log(server::Severity severity, const std::string& message) override;
+
+  World& world_;
+  Process& process_;
+  server::Recollection& catalog_;
+  std::map<server::PeerId, Session> sessions_;
+  server::PeerId last_peer_ = 0;
+  std::map<std::uint32_t, Member> members_;
+  bool may_exit_ = false;  // Shard 0 was dismissed.
+  std::set<std::uint64_t> open_calls_;
+  std::uint64_t last_call_ = 0;
+  Duration disk_busy_until_{};
+  bool recovering_ = false;  // The next disk work is an epoch's first.
+  server::Coordinator coordinator_;
+};
+
+}  // namespace paramd::simulation

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tests/cc/simulation/client.h"
+#include "tests/cc/simulation/coordinator_host.h"
+#include "tests/cc/simulation/shard_host.h"
+
+namespace paramd::simulation {
+
+// Those past the cluster's size are spares.
+inline constexpr std::uint32_t kDaemons = 3;
+
+// Shard 0's process also runs the coordinator.
+struct Daemon {
+  Daemon(Timeline& timeline, std::string name) : process(timeline, std::move(name)) {}
+
+  Process process;
+  std::optional<CoordinatorHost> coordinator;
+  std::optional<ShardHost> shard;
+};
+
+// The processes of a run, kept going as Kubernetes would: one that exits is soon replaced.
+class Deployment {
+ public:
+  // Draws the settings and the program, and starts everything.
+  explicit Deployment(World& world);
+
+  // The latest of each, which may be dead.
+  Daemon& daemon(std::uint32_t index) { return *daemons_[index]; }
+  const std::vector<Client*>& clients() const { return clients_; }  // The reader, then trainers.
+  std::uint64_t reads() const { return reads_; }
+
+  // Starts a process in that client's place, even if an earlier one still runs.
+  void StartClient(std::size_t client);
+  // Asks every client to leave, and starts a program that is drawn anew.
+  void Relaunch();
+  // Leaves running only what it would restart.
+  void KillStrays();
+
+  // Of a daemon that is dead.
+  void LoseCatalog() { catalog_ = {}; }
+  void LoseEpoch(std::uint32_t index) { persisted_epochs_[index] = 0; }
+
+ private:
+  void Supervise();
+  void StartDaemon(std::uint32_t index);
+
+  World& world_;
+  server::Settings settings_;
+  server::Recollection catalog_;
+  std::array<std::uint64_t, kDaemons> persisted_epochs_{};
+  bool elastic_ = false;
+  std::uint32_t slots_ = 0;
+  std::uint64_t reads_ = 0;
+
+  std::array<Daemon*, kDaemons> daemons_{};
+  std::vector<Client*> clients_;
+  std::deque<Daemon> every_daemon_;
+  std::vector<std::unique_ptr<Client>> every_client_;
+};
+
+}  // namespace paramd::simulation

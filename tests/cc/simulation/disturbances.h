@@ -1,0 +1,17 @@
+// What is done to a run from outside. Each picks its own victim, and may find none.
+#pragma once
+
+#include <span>
+
+#include "tests/cc/simulation/deployment.h"
+
+namespace paramd::simulation {
+
+using Disturbance = void (*)(World&, Deployment&);
+
+std::span<const Disturbance> Faults();
+
+// What paramctl does. The answers are checked too.
+std::span<const Disturbance> OperatorCalls();
+
+}  // namespace paramd::simulation

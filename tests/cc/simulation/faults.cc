@@ -1,0 +1,101 @@
+#include <array>
+
+#include "tests/cc/simulation/disturbances.h"
+
+namespace paramd::simulation {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Half are within every deadline, and most of the others past some.
+Duration DrawOutage(World& world) {
+  return world.dice.Between(10ms, world.dice.OneIn(2) ? 500ms : 4000ms);
+}
+
+Client& AnyClient(World& world, Deployment& deployment) {
+  return *world.dice.Pick(deployment.clients());
+}
+
+void BreakStream(World& world, Deployment& /*deployment*/) { world.network.BreakOne(); }
+
+void PauseClient(World& world, Deployment& deployment) {
+  Process& process = AnyClient(world, deployment).process();
+  world.journal.Reach("paused client", process.name());
+  process.Pause(DrawOutage(world));
+}
+
+void KillClient(World& world, Deployment& deployment) {
+  Process& process = AnyClient(world, deployment).process();
+  world.journal.Reach("killed client", process.name());
+  process.Exit();
+}
+
+void StopClient(World& world, Deployment& deployment) {
+  Client& client = AnyClient(world, deployment);
+  world.journal.Reach("stopped client", client.process().name());
+  client.AskToLeave();
+}
+
+void DuplicateClient(World& world, Deployment& deployment) {
+  world.journal.Reach("duplicated client");
+  deployment.StartClient(world.dice.Below(deployment.clients().size()));
+}
+
+void Relaunch(World& world, Deployment& deployment) {
+  world.journal.Reach("new program");
+  deployment.Relaunch();
+}
+
+void PauseDaemon(World& world, Deployment& deployment) {
+  Process& process = deployment.daemon(world.dice.Below(kDaemons)).process;
+  world.journal.Reach("paused daemon", process.name());
+  process.Pause(DrawOutage(world));
+}
+
+void KillDaemon(World& world, Deployment& deployment) {
+  const std::uint32_t index = world.dice.Below(kDaemons);
+  world.journal.Reach(index == 0 ? "killed coordinator" : "killed shard", index);
+  deployment.daemon(index).process.Exit();
+  if (!world.dice.OneIn(3)) return;
+  world.journal.Reach(index == 0 ? "lost catalog" : "lost data directory");
+  deployment.LoseEpoch(index);
+  if (index == 0) deployment.LoseCatalog();
+}
+
+void SendSigterm(World& world, Daemon& daemon) {
+  daemon.process.After(world.dice.Between(0ms, 50ms), [&daemon] { daemon.shard->Leave(); });
+}
+
+void StopDaemon(World& world, Deployment& deployment) {
+  Daemon& daemon = deployment.daemon(world.dice.Below(kDaemons));
+  world.journal.Reach("stopped daemon", daemon.process.name());
+  SendSigterm(world, daemon);
+}
+
+void StopCluster(World& world, Deployment& deployment) {
+  world.journal.Reach("stopped cluster");
+  for (std::uint32_t index = 0; index < kDaemons; ++index) {
+    SendSigterm(world, deployment.daemon(index));
+  }
+}
+
+void HangDisk(World& world, Deployment& /*deployment*/) {
+  world.journal.Reach("hung disk");
+  world.disk_hangs_until = world.timeline.now() + DrawOutage(world);
+}
+
+void FillDisk(World& world, Deployment& /*deployment*/) {
+  world.journal.Reach("full disk");
+  world.disk_is_full_until = world.timeline.now() + DrawOutage(world);
+}
+
+}  // namespace
+
+std::span<const Disturbance> Faults() {
+  static constexpr std::array kFaults = {
+      BreakStream, BreakStream, PauseClient, KillClient,  StopClient, DuplicateClient, Relaunch,
+      PauseDaemon, KillDaemon,  StopDaemon,  StopCluster, HangDisk,   FillDisk};
+  return kFaults;
+}
+
+}  // namespace paramd::simulation

@@ -1,0 +1,130 @@
+// Steps, reads and reports. referee_snapshots.cc has snapshots, restores and recovery.
+#include "tests/cc/simulation/referee.h"
+
+#include <algorithm>
+
+namespace paramd::simulation {
+namespace {
+
+using enum Invariant;
+
+bool Same(const google::protobuf::Message& a, const google::protobuf::Message& b) {
+  return a.SerializeAsString() == b.SerializeAsString();
+}
+
+}  // namespace
+
+const State* Referee::StateAt(const v1::Stamp& stamp) const {
+  const auto found = starts_.find(AttemptOf(stamp));
+  return found == starts_.end() ? nullptr : found->second;
+}
+
+void Referee::OnFinish(const Batch& batch) { finished_[AttemptOf(batch.stamp)].push_back(batch); }
+
+void Referee::OnCommand(const v1::Command& command) {
+  const v1::Stamp& stamp = command.stamp();
+  if (command.has_begin_epoch()) {
+    journal_.Expect(kFencing, epochs_.emplace(stamp.epoch().number(), stamp.epoch().id()).second,
+                    "epoch ", stamp.epoch().number(), " began twice");
+  } else if (command.has_allocate()) {
+    job_is_blank_ = true;
+    loading_ = nullptr;
+  } else if (command.has_seal()) {
+    sealed_ = stamp;
+  } else if (command.has_save()) {
+    cut_ = live_;
+  } else if (command.has_load()) {
+    OnLoad(command);
+  } else if (command.has_advance() && !command.advance().writable()) {
+    OnReadable(stamp);
+  }
+}
+
+bool Referee::CheckSlots(const std::vector<Batch>& batches) {
+  bool whole = !batches.empty();
+  for (std::uint32_t slot = 0; const Batch& batch : batches) {
+    whole &= batch.slot == slot++ && batch.slots == batches.size();
+  }
+  return journal_.Expect(kExactlyOnce, whole, "attempt ", sealed_.attempt(), " committed with ",
+                         batches.size(), " batches, which are not one for each slot");
+}
+
+void Referee::OnCommit(const v1::StepOutcome& outcome) {
+  const AttemptId attempt = AttemptOf(sealed_);
+  std::vector<Batch>& batches = finished_[attempt];
+  std::ranges::sort(batches, {}, &Batch::slot);
+  if (!CheckSlots(batches)) return;
+  for (const Batch& batch : batches) {
+    journal_.Expect(kTrueReads, batch.weights == live_->weights, "batch ", batch.number,
+                    " was computed on other weights than those of step ", live_->step());
+  }
+  journal_.Expect(kTrueReports, !reported_void_.contains(attempt), "attempt ", attempt.second,
+                  " committed after a trainer was told that it was void");
+
+  live_ = &states_.emplace_back(live_->AfterStep(batches));
+  journal_.Expect(kExactlyOnce, committed_.emplace(attempt, live_).second, "attempt ",
+                  attempt.second, " committed twice");
+  starts_[{attempt.first, attempt.second + 1}] = live_;
+  if (!Same(outcome, live_->last)) {
+    journal_.Expect(kExactlyOnce, false, "the outcome is {", outcome.ShortDebugString(),
+                    "}, but the finished batches give {", live_->last.ShortDebugString(), "}");
+  }
+  journal_.Reach(outcome.skipped() ? "skipped step" : "applied step", outcome.step());
+}
+
+void Referee::CheckValues(Invariant invariant, const v1::Stamp& stamp, TensorId tensor,
+                          v1::Part part, const Values& values) {
+  const State* state = StateAt(stamp);
+  if (!journal_.Expect(invariant, state != nullptr, "version ", stamp.version(),
+                       " was read before it was whole")) {
+    return;
+  }
+  if (const Values& expected = state->values(tensor, part); values != expected) {
+    journal_.Expect(invariant, false, "the ", v1::Part_Name(part), " of tensor ", tensor,
+                    " at step ", state->step(), " is ", Show(values), ", not ", Show(expected));
+  }
+}
+
+void Referee::CheckRead(const v1::Stamp& stamp, const Tensors& weights) {
+  for (TensorId tensor = 0; tensor < kTensors; ++tensor) {
+    CheckValues(kTrueReads, stamp, tensor, v1::WEIGHT, weights[tensor]);
+  }
+}
+
+void Referee::CheckView(const v1::JobView& view) {
+  if (view.writing()) return;
+  const State* state = StateAt(view.stamp());
+  journal_.Expect(kTrueReports,
+                  state != nullptr && view.stamp().step() == state->step() &&
+                      Same(view.last(), state->last) && Same(view.commit(), state->commit),
+                  "view ", view.serial(), " does not describe the job's last step");
+}
+
+void Referee::CheckApplied(const Batch& batch, const v1::StepOutcome& outcome) {
+  const auto result = committed_.find(AttemptOf(batch.stamp));
+  journal_.Expect(kTrueReports, result != committed_.end() && Same(result->second->last, outcome),
+                  "batch ", batch.number, " was given an outcome that is not its own");
+}
+
+void Referee::CheckNotApplied(const Batch& batch, const v1::JobView& view) {
+  reported_void_.insert(AttemptOf(batch.stamp));
+  const auto result = committed_.find(AttemptOf(batch.stamp));
+  const State* present = StateAt(view.stamp());
+  if (result == committed_.end() || present == nullptr) return;
+  journal_.Expect(kTrueReports, !present->DescendsFrom(*result->second), "batch ", batch.number,
+                  " was reported void, but the job holds it");
+}
+
+void Referee::CheckRejoin(const v1::JobView& before, const v1::JobView& after,
+                          bool told_of_rollback) {
+  // One that finds the job further on than it left it has nothing to repeat.
+  if (!rolled_back_.contains(StateAt(before.stamp())) ||
+      after.stamp().step() > before.stamp().step()) {
+    return;
+  }
+  journal_.Reach("announced rollback");
+  journal_.Expect(kTrueReports, told_of_rollback, "a trainer cannot tell that its step ",
+                  before.stamp().step(), " was rolled back");
+}
+
+}  // namespace paramd::simulation

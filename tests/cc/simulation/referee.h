@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "paramd/v1/control.pb.h"
+#include "server/snapshot/store.h"
+#include "tests/cc/simulation/journal.h"
+#include "tests/cc/simulation/model.h"
+
+namespace paramd::simulation {
+
+// Knows what the job should hold, and reports to the journal whatever differs. It sees messages and
+// files, and never the insides of the coordinator or a shard.
+class Referee {
+ public:
+  struct Snapshot {
+    const State* state;
+    v1::Manifest manifest;
+  };
+
+  Referee(Journal& journal, const snapshot::Store& store) : journal_(journal), store_(store) {}
+
+  // Null before the job is created.
+  const State* live() const { return live_; }
+  std::uint64_t commits() const { return committed_.size(); }
+  // Null if the disk has none of that name.
+  const Snapshot* FindSnapshot(const std::string& name) const;
+  const std::map<std::string, Snapshot>& snapshots() const { return snapshots_; }
+
+  // What happens. Commands are those to shard 0, as they are sent.
+  void OnFinish(const Batch& batch);
+  void OnCommand(const v1::Command& command);
+  void OnCommit(const v1::StepOutcome& outcome);
+  void OnDiskWork();
+
+  // What excuses a loss: a kill or a failure that was reported, and an operator's wish.
+  void AllowRollback() { may_roll_back_ = true; }
+  void AllowDeletion(const std::string& snapshot) { doomed_snapshots_.insert(snapshot); }
+  void AllowJobDeletion() { job_is_doomed_ = true; }
+
+  // What shards hold, and what trainers are told.
+  void CheckValues(Invariant invariant, const v1::Stamp& stamp, TensorId tensor, v1::Part part,
+                   const Values& values);
+  void CheckRead(const v1::Stamp& stamp, const Tensors& weights);
+  void CheckView(const v1::JobView& view);
+  void CheckApplied(const Batch& batch, const v1::StepOutcome& outcome);
+  void CheckNotApplied(const Batch& batch, const v1::JobView& view);
+  void CheckRejoin(const v1::JobView& before, const v1::JobView& after, bool told_of_rollback);
+
+ private:
+  using AttemptId = std::pair<std::uint64_t, std::uint64_t>;  // The job's id, and the attempt.
+  static AttemptId AttemptOf(const v1::Stamp& stamp) { return {stamp.job_id(), stamp.attempt()}; }
+
+  // The state that the attempt starts from. Null while it is being written.
+  const State* StateAt(const v1::Stamp& stamp) const;
+  bool CheckSlots(const std::vector<Batch>& batches);
+
+  // In referee_snapshots.cc.
+  void OnLoad(const v1::Command& command);
+  void OnReadable(const v1::Stamp& stamp);
+  void Recover(const State& loaded);
+  void InspectManifests(const std::vector<std::string>& names);
+  void InspectHead();
+  void CheckContents(const Snapshot& snapshot);
+
+  Journal& journal_;
+  const snapshot::Store& store_;
+
+  std::deque<State> states_;
+  const State* live_ = nullptr;
+  std::map<AttemptId, const State*> starts_;
+  std::map<AttemptId, const State*> committed_;  // What each led to.
+  std::map<AttemptId, std::vector<Batch>> finished_;
+  std::set<AttemptId> reported_void_;
+  v1::Stamp sealed_;
+  std::set<std::pair<std::uint64_t, std::uint64_t>> epochs_;
+
+  std::map<std::string, Snapshot> snapshots_;
+  std::string head_;
+  const State* cut_ = nullptr;      // By the latest Save.
+  const State* loading_ = nullptr;  // Until its restore ends, or the job is allocated again.
+  bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.
+  bool may_roll_back_ = false;
+  std::set<const State*> rolled_back_;
+  std::set<std::string> doomed_snapshots_;
+  bool job_is_doomed_ = false;
+};
+
+}  // namespace paramd::simulation

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "server/shard/shard.h"
+#include "tests/cc/simulation/shard_service.h"
+#include "tests/cc/simulation/world.h"
+
+namespace paramd::simulation {
+
+// Stands in for server/rpc/member.cc: joins the coordinator, and runs its commands on a real shard.
+class ShardHost {
+ public:
+  // `persisted_epoch` outlives the process.
+  ShardHost(World& world, Process& process, std::uint32_t index, std::uint64_t& persisted_epoch);
+
+  // As on SIGTERM.
+  void Leave();
+
+ private:
+  void Join();
+  void OnCommand(const v1::Command& command);
+  void OnCoordinatorGone();
+  void DropAll();
+  void BeginEpoch(const v1::Command& command);
+  void RunNextCommand();
+  void Answer(Socket& coordinator, const v1::Command& command, v1::ShardMessage::Answer answer);
+  server::DiskAccess DiskFor(const v1::Command& command);
+
+  void CheckNoJobIsLeft();
+  void CheckPieces(const v1::Stamp& stamp);
+
+  World& world_;
+  Process& process_;
+  std::uint64_t& persisted_epoch_;
+  server::Shard shard_;
+  ShardService service_;
+  Socket* coordinator_ = nullptr;
+  bool leaving_ = false;
+  std::deque<v1::Command> commands_;  // Yet to start.
+  std::uint64_t job_id_ = 0;          // The latest.
+  std::vector<TensorId> tensors_;     // Those of it that this shard holds.
+};
+
+}  // namespace paramd::simulation

@@ -1,0 +1,35 @@
+// A whole cluster in one thread and in virtual time: the real coordinator, shards and snapshot
+// store, with modelled trainers, a modelled network and faults. A seed decides all of a run.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <ostream>
+
+#include "tests/cc/simulation/journal.h"
+
+namespace paramd::simulation {
+
+// To show that the checks can fail. Each is a shim around the real code, which has no switches.
+enum class PlantedBug : std::uint8_t {
+  kNone,
+  kNoDeduplication,   // A shard gives each frame a number of its own.
+  kNoFencing,         // A shard gives stale frames its own stamp.
+  kRecoveryToNewest,  // The newest snapshot becomes the head when an epoch begins.
+};
+
+struct Options {
+  std::uint64_t seed = 0;
+  PlantedBug bug = PlantedBug::kNone;
+  std::ostream* trace = nullptr;  // Gets every message, fault and log line.
+};
+
+struct Result {
+  std::optional<Violation> violation;
+  Tally tally;
+};
+
+// Trains through some seconds of faults, and then without any until all has been seen to work.
+Result Simulate(const Options& options);
+
+}  // namespace paramd::simulation

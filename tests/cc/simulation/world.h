@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <ostream>
+
+#include "server/snapshot/store.h"
+#include "tests/cc/simulation/journal.h"
+#include "tests/cc/simulation/network.h"
+#include "tests/cc/simulation/referee.h"
+#include "tests/cc/simulation/simulation.h"
+#include "tests/cc/simulation/timeline.h"
+
+namespace paramd::simulation {
+
+inline constexpr const char* kSessionAddress = "sessions";
+inline constexpr const char* kJoinAddress = "members";
+
+// What all parts of a run share.
+struct World {
+  World(const Options& options, const std::filesystem::path& snapshot_dir)
+      : bug(options.bug),
+        dice(options.seed),
+        journal(timeline, options.trace),
+        store(snapshot::Store::Open(snapshot_dir).value()) {}
+
+  // For what goes wrong by itself, such as a trainer's stall. Never true once the faults stop.
+  bool Mishap(std::size_t odds) { return stormy && dice.OneIn(odds); }
+
+  // How long some work on the snapshot directory takes, if it starts now.
+  Duration DiskDelay() {
+    using namespace std::chrono_literals;
+    const Duration hang = std::max(disk_hangs_until - timeline.now(), Duration(0));
+    return hang + dice.Between(1ms, Mishap(6) ? 500ms : 20ms);
+  }
+
+  const PlantedBug bug;
+  Timeline timeline;
+  Dice dice;
+  Journal journal;
+  Network network{timeline, dice, journal};
+  const snapshot::Store store;
+  Referee referee{journal, store};
+
+  bool stormy = true;
+  Duration disk_hangs_until{};
+  Duration disk_is_full_until{};
+  std::uint32_t last_batch = 0;
+};
+
+}  // namespace paramd::simulation
