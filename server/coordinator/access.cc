@@ -39,8 +39,9 @@ Seconds HeartbeatInterval(const Job& job) {
   return std::clamp(deadline / 8, Seconds(0.01), Seconds(1));
 }
 
-// Frees whatever slot the trainer holds.
+// Frees whatever slot the trainer holds, as its session ends.
 void Release(Job& job, PeerId peer, bool may_have_scattered, const char* how_it_left) {
+  job.Fence(peer);
   ReleaseRank(job, peer, may_have_scattered, how_it_left);
   LeaveSlots(job, peer, may_have_scattered, how_it_left);
 }

@@ -57,6 +57,7 @@ absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& c
   }
   if (const auto earlier = job.claims.find(claim.rank()); earlier != job.claims.end()) {
     const PeerId replaced = earlier->second;
+    job.Fence(replaced);
     ReleaseRank(job, replaced, /*may_have_scattered=*/true, "was replaced");
     job.Dismiss(replaced, TakenOver(job, claim.rank(), trainer));
   }

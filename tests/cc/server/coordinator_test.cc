@@ -193,6 +193,15 @@ TEST_F(Script, ATrainerThatMissedAStepIsToldBeforeItCanClaim) {
   EXPECT_TRUE(replies_[Say(3, "claim { rank: 1 world_size: 2 }")].has_done());
 }
 
+TEST_F(Script, AReplacedRankNeverLearnsTheAttemptThatFollowsItsOwn) {
+  StartJob();
+  const std::uint64_t its_own = views_[2].stamp().attempt();
+  Say(3, kAttach);
+  Say(3, "claim { rank: 1 world_size: 2 }");
+  EXPECT_GT(views_[3].stamp().attempt(), its_own);
+  EXPECT_EQ(views_[2].stamp().attempt(), its_own);
+}
+
 TEST_F(Script, AWaitingStepSaysForWhomAndHowLong) {
   StartJob();
   Say(1, kFinish);
