@@ -119,7 +119,6 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   const Attempt attempt = std::exchange(job.attempt, {});
   std::optional<v1::Command::Apply> apply = Decide(job.state, attempt, tensors, sum_squares);
   v1::Stamp& stamp = *job.view.mutable_stamp();
-  job.committed_attempt = stamp.attempt();
   job.state.mutable_commit()->set_job_id(stamp.job_id());
   job.state.mutable_commit()->set_attempt(stamp.attempt());
   if (!attempt.finished.at(0).finish.changed_buffers().empty()) {

@@ -92,7 +92,6 @@ Task Job::Allocate(v1::JobSpec new_spec) {
   view.Clear();
   view.mutable_stamp()->set_job_id(cluster.Random());
   *view.mutable_stamp()->mutable_epoch() = cluster.epoch;
-  committed_attempt = 0;
   v1::Command command = NewCommand();
   *command.mutable_allocate()->mutable_spec() = new_spec;
   command.mutable_allocate()->set_shard_count(cluster.size);

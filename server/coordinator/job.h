@@ -180,7 +180,6 @@ class Job {
   std::deque<PeerId> slot_queue;           // Elastic trainers that wait, in order.
   std::uint32_t world_size = 0;            // The slots of a step.
   Attempt attempt;
-  std::uint64_t committed_attempt = 0;
   int voids_in_a_row = 0;     // Of elastic attempts.
   std::uint64_t changes = 0;  // Counts steps, writes and restores.
 

@@ -70,12 +70,13 @@ absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& c
 absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) {
   ASSIGN_OR_RETURN(const std::uint32_t rank, RankOf(job, request.peer));
   RETURN_IF_ERROR(job.CheckUsable());
-  const std::uint64_t attempt = job.view.stamp().attempt();
-  if (job.committed_attempt != 0 && finish.attempt() == job.committed_attempt) {
+  const v1::Stamp& stamp = job.view.stamp();
+  const v1::CommitId& last = job.state.commit();
+  if (last.job_id() == stamp.job_id() && last.attempt() == finish.attempt()) {
     ReplyWithOutcome(job, request);
     return absl::OkStatus();
   }
-  if (finish.attempt() != attempt) return Aborted(job.view.void_reason());
+  if (finish.attempt() != stamp.attempt()) return Aborted(job.view.void_reason());
   RETURN_IF_ERROR(ValidateFinish(job, finish));
 
   if (!job.attempt.waiting_since) job.attempt.waiting_since = job.cluster.now();

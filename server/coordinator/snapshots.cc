@@ -72,7 +72,6 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
       });
   CO_RETURN_IF_ERROR(co_await set_head);
   job.state = manifest.state();
-  job.committed_attempt = 0;
   job.view.clear_damage();
   job.current_snapshots.insert(manifest.info().name());
   AdoptHead(job, manifest);

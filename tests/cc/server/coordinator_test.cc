@@ -160,6 +160,27 @@ TEST_F(Script, ARepeatedFinishGetsTheRecordedOutcomeAndAppliesNothing) {
   EXPECT_EQ(commands_[v1::Command::kApply], 2);
 }
 
+TEST_F(Script, ARepeatedFinishGetsItsOutcomeAfterARestoreThatKeepsTheStep) {
+  StartJob();
+  Say(1, kFinish);
+  Say(2, kFinish);
+  Settle();
+  v1::CreateSnapshotRequest create;
+  create.set_job("job");
+  coordinator_.CreateSnapshot(create, [](const auto& result) { EXPECT_OK(result); });
+  v1::SnapshotRequest restore;
+  restore.set_job("job");
+  absl::Status restored = absl::UnknownError("unanswered");
+  coordinator_.RestoreSnapshot(restore, [&](const auto& result) { restored = result.status(); });
+  for (int round = 0; round < 3; ++round) {  // Trainers confirm the start and the end of it.
+    See(1);
+    See(2);
+    Settle();
+  }
+  ASSERT_OK(restored);
+  EXPECT_EQ(replies_[Say(1, kFinish)].outcome().step(), 1);
+}
+
 TEST_F(Script, ASealedStepCommitsThoughATrainerDies) {
   StartJob();
   const std::uint64_t finish = Say(1, kFinish);
