@@ -21,7 +21,7 @@ class Client {
   void AskToLeave() { leaving_ = true; }
 
  protected:
-  // The program, from the start of a session. It ends well only when asked to leave.
+  // The program, from the start of a session. The process exits once it ends well.
   virtual Task Work() = 0;
 
   Task Sleep(Duration least, Duration most);

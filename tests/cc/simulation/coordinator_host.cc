@@ -58,7 +58,10 @@ void CoordinatorHost::AcceptTrainer(Socket& socket) {
   sessions_[peer] = {&socket};
   socket.Listen<v1::TrainerMessage>(
       [this, peer](const v1::TrainerMessage& message) {
-        if (message.id() != 0) sessions_.at(peer).unanswered.insert(message.id());
+        Session& session = sessions_.at(peer);
+        if (message.id() != 0) session.unanswered.insert(message.id());
+        if (message.has_end_write() && !session.over)
+          world_.referee.OnEndWrite(message.end_write());
         Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
       },
       [this, peer] {
@@ -102,6 +105,7 @@ void CoordinatorHost::OnExit() {
 }
 
 void CoordinatorHost::SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) {
+  if (message.has_write_grant()) world_.referee.OnWriteGrant();
   const auto found = sessions_.find(trainer);
   if (found == sessions_.end()) return;
   Session& session = found->second;

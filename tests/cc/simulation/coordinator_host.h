@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <type_traits>
 
 #include "server/coordinator/coordinator.h"
 #include "tests/cc/simulation/world.h"

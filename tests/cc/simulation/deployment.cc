@@ -58,6 +58,10 @@ void Deployment::StartClient(std::size_t client) {
   clients_[client] = every_client_.back().get();
 }
 
+void Deployment::StartWriter() {
+  every_client_.push_back(NewWriter(world_, absl::StrCat("writer#", every_client_.size())));
+}
+
 void Deployment::Relaunch() {
   for (const std::unique_ptr<Client>& client : every_client_) client->AskToLeave();
   elastic_ = world_.dice.OneIn(2);

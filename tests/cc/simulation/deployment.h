@@ -38,6 +38,8 @@ class Deployment {
 
   // Starts a process in that client's place, even if an earlier one still runs.
   void StartClient(std::size_t client);
+  // It is not restarted.
+  void StartWriter();
   // Asks every client to leave, and starts a program that is drawn anew.
   void Relaunch();
   // Leaves running only what it would restart.

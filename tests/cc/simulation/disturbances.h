@@ -11,7 +11,10 @@ using Disturbance = void (*)(World&, Deployment&);
 
 std::span<const Disturbance> Faults();
 
-// What paramctl does. The answers are checked too.
+// What paramctl does, and writes. The answers are checked too.
 std::span<const Disturbance> OperatorCalls();
+
+// From now on, restores the head whenever the status asks for that.
+void KeepRepairing(World& world, Deployment& deployment);
 
 }  // namespace paramd::simulation

@@ -1,5 +1,6 @@
 #include "tests/cc/simulation/model.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <set>
@@ -31,6 +32,13 @@ Tensors InitialWeights() {
   for (float next = 1; Values & tensor : weights) {
     for (float& weight : tensor) weight = next++;
   }
+  return weights;
+}
+
+Tensors WeightsToWrite(const v1::Stamp& stamp) {
+  Tensors weights = InitialWeights();
+  for (Values& tensor : weights)
+    tensor[0] = static_cast<float>((stamp.job_id() + stamp.version()) % 1000);
   return weights;
 }
 
@@ -102,10 +110,10 @@ State State::AfterStep(std::span<const Batch> batches) const {
   return next;
 }
 
-State State::AfterWrite(const Tensors& written) const {
+State State::AfterWrite(const Tensors& written, TensorId count) const {
   State next = *this;
   next.parent = this;
-  next.weights = written;
+  std::copy_n(written.begin(), count, next.weights.begin());
   return next;
 }
 

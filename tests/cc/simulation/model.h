@@ -27,6 +27,8 @@ using Tensors = std::array<Values, kTensors>;
 
 const v1::JobSpec& Spec();
 Tensors InitialWeights();
+// What a trainer writes under that stamp.
+Tensors WeightsToWrite(const v1::Stamp& stamp);
 std::string Show(const Values& values);
 
 // No tensor is large enough to be split, so each is one chunk on one shard.
@@ -53,8 +55,8 @@ struct Batch {
 struct State {
   // The state after a step of `batches`, in order of slot.
   State AfterStep(std::span<const Batch> batches) const;
-  State AfterWrite(const Tensors& written) const;
-  bool DescendsFrom(const State& other) const;  // Or is it.
+  State AfterWrite(const Tensors& written, TensorId count = kTensors) const;  // Of the first few.
+  bool DescendsFrom(const State& other) const;                                // Or is it.
 
   std::uint64_t step() const { return last.step(); }
   const Values& values(TensorId tensor, v1::Part part) const {

@@ -44,22 +44,28 @@ void CreateSnapshot(World& world, Deployment& deployment) {
       });
 }
 
-void RestoreSnapshot(World& world, Deployment& deployment) {
-  v1::SnapshotRequest request = AboutAnySnapshot(world);
-  request.set_weights_only(world.dice.OneIn(4));
+void Restore(World& world, Deployment& deployment, const v1::SnapshotRequest& request) {
   CoordinatorOf(deployment)
       .Call(&Coordinator::RestoreSnapshot, request, [&world, request](const Info& info) {
         ExpectNoDamage(world, info);
         if (!info.ok()) return;
         const Referee::Snapshot* saved = world.referee.FindSnapshot(info->name());
-        const State* live = world.referee.live();
-        const bool restored =
-            saved != nullptr && (request.weights_only() ? live->weights == saved->state->weights
-                                                        : live == saved->state);
+        const State& live = *world.referee.live();
+        const bool restored = saved != nullptr && live.weights == saved->state->weights &&
+                              (request.weights_only() || (live.momenta == saved->state->momenta &&
+                                                          live.step() == info->step()));
         world.journal.Expect(kTrueReports, restored, "the job does not hold snapshot ",
                              info->name(), ", which was reported restored");
       });
 }
+
+void RestoreSnapshot(World& world, Deployment& deployment) {
+  v1::SnapshotRequest request = AboutAnySnapshot(world);
+  request.set_weights_only(world.dice.OneIn(4));
+  Restore(world, deployment, request);
+}
+
+void WriteWeights(World& /*world*/, Deployment& deployment) { deployment.StartWriter(); }
 
 void VerifySnapshot(World& world, Deployment& deployment) {
   CoordinatorOf(deployment)
@@ -112,8 +118,19 @@ void Resize(World& world, Deployment& deployment) {
 
 std::span<const Disturbance> OperatorCalls() {
   static constexpr std::array kCalls = {CreateSnapshot, RestoreSnapshot, VerifySnapshot,
-                                        DeleteSnapshot, DeleteJob,       Resize};
+                                        DeleteSnapshot, DeleteJob,       Resize,
+                                        WriteWeights};
   return kCalls;
+}
+
+void KeepRepairing(World& world, Deployment& deployment) {
+  const v1::ClusterStatus status = CoordinatorOf(deployment).status();
+  if (!status.jobs().empty() && status.jobs(0).phase() == "damaged") {
+    v1::SnapshotRequest head;
+    head.set_job(kJob);
+    Restore(world, deployment, head);
+  }
+  world.timeline.After(std::chrono::milliseconds(700), [&] { KeepRepairing(world, deployment); });
 }
 
 }  // namespace paramd::simulation

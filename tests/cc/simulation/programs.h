@@ -17,4 +17,7 @@ std::unique_ptr<Client> NewElasticTrainer(World& world, std::string name, std::u
 // Reads the weights over and over, with a hold or without. Counts those that it accepts in `reads`.
 std::unique_ptr<Client> NewReader(World& world, std::string name, std::uint64_t& reads);
 
+// Replaces the weights once, as load_state_dict does, or breaks off in the middle of that.
+std::unique_ptr<Client> NewWriter(World& world, std::string name);
+
 }  // namespace paramd::simulation

@@ -1,4 +1,4 @@
-// Steps, reads and reports. referee_snapshots.cc has snapshots, restores and recovery.
+// Steps, reads and reports. referee_snapshots.cc has snapshots, restores, writes and recovery.
 #include "tests/cc/simulation/referee.h"
 
 #include <algorithm>
@@ -19,6 +19,14 @@ const State* Referee::StateAt(const v1::Stamp& stamp) const {
   return found == starts_.end() ? nullptr : found->second;
 }
 
+const State* Referee::StateIn(const v1::JobView& view) const {
+  return view.writing() ? nullptr : StateAt(view.stamp());
+}
+
+bool Referee::IsDamaged(const v1::Stamp& stamp) const {
+  return starts_.contains(AttemptOf(stamp)) && StateAt(stamp) == nullptr;
+}
+
 void Referee::OnFinish(const Batch& batch) { finished_[AttemptOf(batch.stamp)].push_back(batch); }
 
 void Referee::OnCommand(const v1::Command& command) {
@@ -29,9 +37,12 @@ void Referee::OnCommand(const v1::Command& command) {
   } else if (command.has_allocate()) {
     job_is_blank_ = true;
     loading_ = nullptr;
+    write_.reset();
   } else if (command.has_seal()) {
+    journal_.Expect(kMatchesReference, !damaged_, "a damaged job is taking a step");
     sealed_ = stamp;
   } else if (command.has_save()) {
+    journal_.Expect(kWholeSnapshots, !damaged_, "a damaged job is being saved");
     cut_ = live_;
   } else if (command.has_load()) {
     OnLoad(command);
@@ -93,6 +104,9 @@ void Referee::CheckRead(const v1::Stamp& stamp, const Tensors& weights) {
 
 void Referee::CheckView(const v1::JobView& view) {
   if (view.writing()) return;
+  journal_.Expect(kTrueReports, view.damage().empty() != IsDamaged(view.stamp()), "view ",
+                  view.serial(), " is wrong about damage");
+  if (!view.damage().empty()) return;
   const State* state = StateAt(view.stamp());
   journal_.Expect(kTrueReports,
                   state != nullptr && view.stamp().step() == state->step() &&
@@ -109,7 +123,7 @@ void Referee::CheckApplied(const Batch& batch, const v1::StepOutcome& outcome) {
 void Referee::CheckNotApplied(const Batch& batch, const v1::JobView& view) {
   reported_void_.insert(AttemptOf(batch.stamp));
   const auto result = committed_.find(AttemptOf(batch.stamp));
-  const State* present = StateAt(view.stamp());
+  const State* present = StateIn(view);
   if (result == committed_.end() || present == nullptr) return;
   journal_.Expect(kTrueReports, !present->DescendsFrom(*result->second), "batch ", batch.number,
                   " was reported void, but the job holds it");
@@ -117,11 +131,11 @@ void Referee::CheckNotApplied(const Batch& batch, const v1::JobView& view) {
 
 void Referee::CheckRejoin(const v1::JobView& before, const v1::JobView& after,
                           bool told_of_rollback) {
-  // One that finds the job further on than it left it has nothing to repeat.
-  if (!rolled_back_.contains(StateAt(before.stamp())) ||
-      after.stamp().step() > before.stamp().step()) {
-    return;
-  }
+  const State* left = StateIn(before);
+  const State* found = StateIn(after);
+  if (!rolled_back_.contains(left) || found == nullptr || found->DescendsFrom(*left)) return;
+  // One that finds the job further on than it left it has no step to repeat.
+  if (found->step() > left->step()) return;
   journal_.Reach("announced rollback");
   journal_.Expect(kTrueReports, told_of_rollback, "a trainer cannot tell that its step ",
                   before.stamp().step(), " was rolled back");

@@ -33,11 +33,15 @@ class Referee {
   // Null if the disk has none of that name.
   const Snapshot* FindSnapshot(const std::string& name) const;
   const std::map<std::string, Snapshot>& snapshots() const { return snapshots_; }
+  // Whether the attempt follows a write that broke off, so that the shards may hold anything.
+  bool IsDamaged(const v1::Stamp& stamp) const;
 
   // What happens. Commands are those to shard 0, as they are sent.
   void OnFinish(const Batch& batch);
   void OnCommand(const v1::Command& command);
   void OnCommit(const v1::StepOutcome& outcome);
+  void OnWriteGrant() { write_.emplace(); }
+  void OnEndWrite(const v1::TrainerMessage::EndWrite& end);
   void OnDiskWork();
 
   // What excuses a loss: a kill or a failure that was reported, and an operator's wish.
@@ -58,8 +62,13 @@ class Referee {
   using AttemptId = std::pair<std::uint64_t, std::uint64_t>;  // The job's id, and the attempt.
   static AttemptId AttemptOf(const v1::Stamp& stamp) { return {stamp.job_id(), stamp.attempt()}; }
 
-  // The state that the attempt starts from. Null while it is being written.
+  struct Write {
+    std::optional<TensorId> tensors;  // How many it replaced, once it has ended.
+  };
+
+  // The state that the attempt starts from. Null while it is being written, or damaged.
   const State* StateAt(const v1::Stamp& stamp) const;
+  const State* StateIn(const v1::JobView& view) const;
   bool CheckSlots(const std::vector<Batch>& batches);
 
   // In referee_snapshots.cc.
@@ -87,6 +96,8 @@ class Referee {
   const State* cut_ = nullptr;      // By the latest Save.
   const State* loading_ = nullptr;  // Until its restore ends, or the job is allocated again.
   bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.
+  std::optional<Write> write_;
+  bool damaged_ = false;
   bool may_roll_back_ = false;
   std::set<const State*> rolled_back_;
   std::set<std::string> doomed_snapshots_;

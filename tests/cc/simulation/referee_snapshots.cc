@@ -1,4 +1,4 @@
-// Follows the snapshot directory, and the restores and recoveries that use it.
+// Follows the snapshot directory, and what replaces the live state: writes, restores and recovery.
 #include <algorithm>
 #include <span>
 
@@ -48,23 +48,35 @@ void Referee::OnLoad(const v1::Command& command) {
 
 void Referee::Recover(const State& loaded) {
   journal_.Reach(live_ == &loaded ? "recovery without loss" : "rollback");
-  journal_.Expect(kTrueReports, live_ == &loaded || may_roll_back_, "the job went from step ",
-                  live_->step(), " back to step ", loaded.step(), ", though nothing failed");
+  journal_.Expect(kTrueReports, live_ == &loaded || may_roll_back_ || damaged_,
+                  "the job went from step ", live_->step(), " back to step ", loaded.step(),
+                  ", though nothing failed");
   for (; live_ != nullptr && live_ != &loaded; live_ = live_->parent) rolled_back_.insert(live_);
   live_ = &loaded;
   may_roll_back_ = false;
 }
 
+void Referee::OnEndWrite(const v1::TrainerMessage::EndWrite& end) {
+  if (write_) write_->tensors = end.frozen_unchanged() ? kTrainableTensors : kTensors;
+}
+
 void Referee::OnReadable(const v1::Stamp& stamp) {
-  if (loading_ != nullptr) {
+  if (const std::optional<Write> write = std::exchange(write_, std::nullopt)) {
+    journal_.Reach(write->tensors ? "write" : "write that broke off");
+    damaged_ = !write->tensors;
+    if (write->tensors) {
+      live_ = &states_.emplace_back(live_->AfterWrite(WeightsToWrite(stamp), *write->tensors));
+    }
+  } else if (loading_ != nullptr) {
     live_ = std::exchange(loading_, nullptr);
+    damaged_ = false;
   } else if (job_is_blank_) {
     journal_.Expect(kSoundHead, snapshots_.empty(), "the job was created over its snapshots");
     live_ = &states_.emplace_back();
-    may_roll_back_ = false;
+    may_roll_back_ = damaged_ = false;
   }
   job_is_blank_ = false;
-  starts_[AttemptOf(stamp)] = live_;
+  starts_[AttemptOf(stamp)] = damaged_ ? nullptr : live_;
 }
 
 void Referee::OnDiskWork() {

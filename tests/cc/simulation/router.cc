@@ -76,8 +76,8 @@ Task Router::Gather(const v1::Stamp& stamp, bool in_place) {
   return Drain();
 }
 
-Task Router::Write(const v1::Stamp& stamp, const Tensors& weights) {
-  for (TensorId tensor = 0; tensor < kTensors; ++tensor) {
+Task Router::Write(const v1::Stamp& stamp, const Tensors& weights, TensorId count) {
+  for (TensorId tensor = 0; tensor < count; ++tensor) {
     v1::Frame frame = Upload(stamp, tensor, weights[tensor]);
     frame.mutable_header()->mutable_write();
     Send(LinkOf(tensor), std::move(frame));

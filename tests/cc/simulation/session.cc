@@ -52,7 +52,8 @@ Task Session::Call(v1::TrainerMessage request) { return Await(Start(std::move(re
 
 Task Session::AwaitUsable() const {
   co_await Until([&] { return !view_.writing() || !ended_.ok(); });
-  co_return ended_;
+  CO_RETURN_IF_ERROR(ended_);
+  co_return view_.damage().empty() ? absl::OkStatus() : FailedPrecondition(view_.damage());
 }
 
 void Session::End(const absl::Status& reason) {

@@ -28,7 +28,7 @@ class Session {
   const v1::CoordinatorMessage& reply() const { return reply_; }
 
   const v1::JobView& view() const { return view_; }
-  // Ends once no write or restore is under way.
+  // Ends once no write or restore is under way, with an error if the job is damaged.
   Task AwaitUsable() const;
 
   void End(const absl::Status& reason);

@@ -138,6 +138,7 @@ void ShardHost::CheckNoJobIsLeft() {
 }
 
 void ShardHost::CheckPieces(const v1::Stamp& stamp) {
+  if (world_.referee.IsDamaged(stamp)) return;
   v1::FrameHeader request;
   *request.mutable_stamp() = stamp;
   for (const TensorId tensor : tensors_) {

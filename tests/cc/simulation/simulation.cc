@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kStorm = 8s;
+constexpr Duration kStorm = 5s;
 // Several times what the longest outage, a deadline and the steps below take together.
 constexpr Duration kLongestRecovery = 60s;
 constexpr std::uint64_t kStepsAfterStorm = 2;
@@ -40,7 +40,7 @@ void ScheduleDisturbances(World& world, Deployment& deployment) {
     }
   }
   for (Duration at = world.dice.Between(0ms, 1s); at < kStorm;
-       at += world.dice.Between(0ms, world.dice.OneIn(2) ? 80ms : 1500ms)) {
+       at += world.dice.Between(0ms, world.dice.OneIn(2) ? 80ms : 1200ms)) {
     world.timeline.After(at,
                          [&, disturb = world.dice.Pick(chosen)] { disturb(world, deployment); });
   }
@@ -77,6 +77,7 @@ Result Simulate(const Options& options) {
   World world(options, snapshot_dir);
   Deployment deployment(world);
   ScheduleDisturbances(world, deployment);
+  KeepRepairing(world, deployment);
   RunUntil(world, [&] { return world.timeline.now() >= kStorm; });
   if (!world.journal.violation()) CheckRecovery(world, deployment);
   return {world.journal.violation(), world.journal.tally()};

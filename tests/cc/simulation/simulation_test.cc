@@ -18,12 +18,30 @@ namespace {
 using enum Invariant;
 
 constexpr std::uint64_t kDefaultSeeds = 2000;
+constexpr std::uint64_t kSeedsThatReachAll = 1000;
 constexpr int kMostFailuresShown = 10;
 
 // What the seeds must reach between them, or passing would say little.
 constexpr const char* kPaths[] = {
-    "applied step",
-};
+    // Messages.
+    "late message", "broken stream", "resent chunk", "repeated finish", "early frame",
+    "stale frame",
+    // Clients.
+    "paused client", "killed client", "stopped client", "duplicated client", "new program",
+    // Daemons and disks.
+    "paused daemon", "killed shard", "killed coordinator", "lost catalog", "lost data directory",
+    "stopped daemon", "stopped cluster", "save on a full disk", "snapshot timed out",
+    // Steps.
+    "applied step", "skipped step", "aborted step", "discarded gradients", "void slot",
+    "slot handed back", "slot left in mid-step", "in doubt, and committed", "in doubt, and void",
+    "rank taken over", "silent trainer dismissed", "stalled trainer dismissed",
+    // Reads and writes.
+    "confirmed read", "held read", "outdated read", "write", "write that broke off",
+    "half-made job discarded",
+    // Snapshots and epochs.
+    "snapshot", "snapshot overtaken by a step", "verified snapshot", "pruned snapshot",
+    "deleted snapshot", "deleted job", "restored an older step", "restored weights", "resize",
+    "rollback", "announced rollback", "recovery without loss"};
 
 std::optional<std::uint64_t> NumberFrom(const char* variable) {
   const char* text = std::getenv(variable);
@@ -89,6 +107,7 @@ TEST(Simulation, KeepsTheInvariants) {
     if (!passed && ++failures == kMostFailuresShown) return;
   }
   for (const auto& [path, count] : tally) std::cout << count << "\t" << path << "\n";
+  if (seeds < kSeedsThatReachAll) return;
   for (const char* path : kPaths) EXPECT_TRUE(tally.contains(path)) << "no seed reached: " << path;
 }
 

@@ -26,8 +26,8 @@ Task Trainer::Backward(const Batch& batch) {
   for (const TensorId tensor : batch.chunks) {
     if (view().stamp().attempt() == batch.stamp.attempt()) router().Scatter(batch, tensor);
     if (world_.Mishap(6)) router().Resend();
-    const Duration longest = world_.Mishap(150) ? 3000ms : 30ms;
-    CO_RETURN_IF_ERROR(co_await Sleep(0ms, longest));
+    const Duration stall = world_.Mishap(250) ? 2500ms : 0ms;
+    CO_RETURN_IF_ERROR(co_await Sleep(stall, stall + 30ms));
   }
   CO_RETURN_IF_ERROR(co_await router().Drain());
   co_return co_await session().AwaitUsable();

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <ostream>
 
 #include "server/snapshot/store.h"
 #include "tests/cc/simulation/journal.h"
