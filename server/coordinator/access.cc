@@ -39,9 +39,8 @@ Seconds HeartbeatInterval(const Job& job) {
   return std::clamp(deadline / 8, Seconds(0.01), Seconds(1));
 }
 
-// Frees whatever slot the trainer holds, as its session ends.
+// Frees whatever slot the trainer holds.
 void Release(Job& job, PeerId peer, bool may_have_scattered, const char* how_it_left) {
-  job.Fence(peer);
   ReleaseRank(job, peer, may_have_scattered, how_it_left);
   LeaveSlots(job, peer, may_have_scattered, how_it_left);
 }
@@ -310,8 +309,9 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
 
 void Expel(Job& job, PeerId peer, const std::string& what_it_did) {
   const std::string label = Quoted(job.trainers.at(peer).status.label());
+  job.Fence(peer, Unavailable("trainer ", label, " ", what_it_did));
   Release(job, peer, /*may_have_scattered=*/true, what_it_did.c_str());
-  job.Dismiss(peer, Unavailable("trainer ", label, " ", what_it_did));
+  job.Remove(peer);
 }
 
 }  // namespace

@@ -42,8 +42,13 @@ void Job::Remove(PeerId peer) {
   if (trainer && trainer.mapped().lease) trainer.mapped().lease->ended = true;
 }
 
+void Job::Fence(PeerId peer, const absl::Status& reason) {
+  trainers.at(peer).attached = false;
+  Reply({peer, 0}, reason);
+}
+
 void Job::Dismiss(PeerId peer, const absl::Status& reason) {
-  if (trainers.contains(peer)) Reply({peer, 0}, reason);
+  if (trainers.contains(peer)) Fence(peer, reason);
   Remove(peer);
 }
 

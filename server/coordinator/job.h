@@ -127,9 +127,9 @@ class Job {
   // Forgets a trainer that holds no rank or slot, and ends its lease. Dismiss also tells it why.
   void Remove(PeerId peer);
   void Dismiss(PeerId peer, const absl::Status& reason);
-  // Sends the trainer no more views. It must come before its rank is taken away: a trainer that
-  // learned of the next attempt could scatter into it, until it hears that it is dismissed.
-  void Fence(PeerId peer) { trainers.at(peer).attached = false; }
+  // The first half of Dismiss, for one whose rank or slot is yet to be taken away. Had it learned
+  // of the next attempt first, it could have scattered into it.
+  void Fence(PeerId peer, const absl::Status& reason);
 
   // The epoch is over: every operation and session ends with `reason`.
   void GoOffline(const absl::Status& reason);

@@ -57,9 +57,9 @@ absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& c
   }
   if (const auto earlier = job.claims.find(claim.rank()); earlier != job.claims.end()) {
     const PeerId replaced = earlier->second;
-    job.Fence(replaced);
+    job.Fence(replaced, TakenOver(job, claim.rank(), trainer));
     ReleaseRank(job, replaced, /*may_have_scattered=*/true, "was replaced");
-    job.Dismiss(replaced, TakenOver(job, claim.rank(), trainer));
+    job.Remove(replaced);
   }
   job.world_size = claim.world_size();
   job.claims[claim.rank()] = peer;
