@@ -23,15 +23,18 @@ void ShardService::Accept(Socket& socket) {
       [] {});
 }
 
-bool ShardService::IsStale(const v1::Stamp& stamp) const {
-  return stamp.job_id() == fence_.job_id() && stamp.attempt() < fence_.attempt();
+bool ShardService::IsStale(const v1::FrameHeader& header) const {
+  const v1::Stamp& stamp = header.stamp();
+  if (stamp.job_id() != fence_.job_id()) return false;
+  return header.has_scatter() ? stamp.attempt() < fence_.attempt()
+                              : stamp.version() < fence_.version();
 }
 
 void ShardService::PlantBug(v1::FrameHeader& header) {
   if (world_.bug == PlantedBug::kNoDeduplication && header.has_scatter()) {
     header.mutable_scatter()->set_sequence(++frame_count_);
   }
-  if (world_.bug == PlantedBug::kNoFencing && IsStale(header.stamp())) {
+  if (world_.bug == PlantedBug::kNoFencing && IsStale(header)) {
     *header.mutable_stamp() = fence_;
   }
 }
@@ -77,7 +80,7 @@ absl::Status ShardService::Upload(const v1::Frame& frame) {
   const View payload = View::OfHost(std::span(frame.payload()));
   const absl::StatusOr<Event> consumed =
       header.has_scatter() ? job->Scatter(header, payload) : job->Write(header, payload);
-  if (IsStale(header.stamp())) {
+  if (IsStale(header)) {
     world_.journal.Reach("stale frame");
     world_.journal.Expect(Invariant::kFencing, !consumed.ok(), "shard ", shard_.index(),
                           " took a frame of attempt ", header.stamp().attempt(), " in attempt ",

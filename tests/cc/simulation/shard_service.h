@@ -37,7 +37,7 @@ class ShardService {
   void Serve(Stream& stream);
   absl::Status Upload(const v1::Frame& frame);
   void Reply(Stream& stream, const absl::StatusOr<transport::Readable>& result);
-  bool IsStale(const v1::Stamp& stamp) const;
+  bool IsStale(const v1::FrameHeader& header) const;
 
   World& world_;
   Process& process_;
