@@ -201,6 +201,7 @@ void TendSnapshots(Job& job) {
 }
 
 Task SaveAutomatically(Job& job) {
+  if (!job.view.damage().empty()) co_return FailedPrecondition(job.view.damage());
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
   if (HeadIsCurrent(job)) co_return absl::OkStatus();
   CutAutomatically(job);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <filesystem>
 
+#include "absl/strings/str_replace.h"
 #include "core/limits.h"
 #include "core/text.h"
 #include "google/protobuf/text_format.h"
@@ -241,6 +242,31 @@ TEST_F(Script, AWriteWaitsUntilAllHaveSeenItAndBreakingOffDamagesTheJob) {
   See(2);
   EXPECT_EQ(Status().phase(), "damaged");
   EXPECT_THAT(ErrorOf(Say(2, kFinish)), HasSubstr("restore a snapshot"));
+}
+
+TEST_F(Script, AFirstStepThatWaitedBehindABrokenWriteDoesNotSaveTheDamage) {
+  StartJob();
+  const auto confirm = [&] {
+    See(1);
+    See(2);
+  };
+  Say(1, "begin_write {}");
+  confirm();
+  Say(1, "end_write {}");
+  confirm();
+  Say(3, R"(attach { job: "job" })");
+  Say(3, "hold {}");
+  Say(1, "begin_write {}");
+  const std::string attempt = absl::StrCat("attempt: ", views_[1].stamp().attempt());
+  for (const PeerId rank : {1, 2})
+    Say(rank, absl::StrReplaceAll(kFinish, {{"attempt: 1", attempt}}));
+  Lose(3);
+  confirm();
+  Lose(1);
+  See(2);
+  Settle();
+  EXPECT_EQ(Status().phase(), "damaged");
+  EXPECT_EQ(Status().head(), "auto-0");
 }
 
 TEST_F(Script, ALostShardEndsEverySessionAndCall) {
