@@ -43,8 +43,8 @@ class ElasticTrainer final : public Trainer {
     if (absl::IsAborted(status)) {
       world_.journal.Reach("void slot");
       world_.referee.CheckNotApplied(batch, view());
-    } else {
-      CO_RETURN_IF_ERROR(status);
+    } else if (!status.ok()) {
+      co_return status;
     }
     CheckWeights(batch);
     co_return absl::OkStatus();

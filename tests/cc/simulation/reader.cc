@@ -18,8 +18,8 @@ class Reader final : public Client {
       const absl::Status status = co_await read;
       if (absl::IsAborted(status)) {
         world_.journal.Reach("outdated read");
-      } else {
-        CO_RETURN_IF_ERROR(status);
+      } else if (!status.ok()) {
+        co_return status;
       }
       CO_RETURN_IF_ERROR(co_await Sleep(0ms, 500ms));
     }

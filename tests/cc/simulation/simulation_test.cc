@@ -133,7 +133,7 @@ TEST(Simulation, TracingDoesNotChangeARun) {
 
 // Whether some seed shows that the bug breaks that invariant.
 bool IsCaught(PlantedBug bug, Invariant invariant) {
-  for (std::uint64_t seed = 0; seed < 500; ++seed) {
+  for (std::uint64_t seed = 0; seed < kDefaultSeeds; ++seed) {
     const std::optional<Violation> violation = Simulate({.seed = seed, .bug = bug}).violation;
     if (violation && violation->invariant == invariant) return true;
   }

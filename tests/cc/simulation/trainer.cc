@@ -15,7 +15,7 @@ Batch Trainer::NewBatch(const v1::Stamp& stamp, std::uint32_t slot, std::uint32_
 Task Trainer::Forward(Batch& batch) {
   const std::uint64_t revision = view().revision();
   const absl::Status status = co_await router().Gather(batch.stamp);
-  if (!absl::IsAborted(status)) CO_RETURN_IF_ERROR(status);
+  if (!status.ok() && !absl::IsAborted(status)) co_return status;
   // A write starts only once every trainer has been told.
   if (status.ok() && view().revision() == revision) batch.weights = router().gathered();
   co_return co_await Sleep(20ms, 200ms);
