@@ -102,6 +102,8 @@ def launch(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         environment = child_environment(max(1, cores // contender.processes)) | {
             "WORLD_SIZE": str(contender.processes),
+            "CROSS_RANK": "0",  # Of the machines, as DeepSpeed's launcher says.
+            "CROSS_SIZE": "1",
             "DS_ACCELERATOR": workload.device.partition(":")[0],
             "BENCH_RENDEZVOUS": f"file://{folder}/rendezvous",
             # Nothing listens there. DeepSpeed names shared memory after it, and leaves that behind.
