@@ -103,6 +103,16 @@ absl::Status RemoveTemporaries(const fs::path& directory) {
   return absl::OkStatus();
 }
 
+// A process that was killed between a change and its sync leaves entries that its successor can
+// see, but that a power cut would take back. This makes them durable before anything rests on them.
+absl::Status SyncEntries(const JobPaths& paths) {
+  for (const fs::path& path : {paths.manifests(), paths.directory(), ParentOf(paths.directory())}) {
+    const absl::Status status = SyncDirectory(path);
+    if (!absl::IsNotFound(status)) RETURN_IF_ERROR(status);
+  }
+  return absl::OkStatus();
+}
+
 // Takes back a commit that failed, unless it may have got as far as the head.
 void Withdraw(const JobPaths& paths, const std::string& name, const fs::path& manifest,
               const std::optional<fs::path>& buffers) {
@@ -129,6 +139,7 @@ absl::StatusOr<Store> Store::Open(const fs::path& root) {
   ASSIGN_OR_RETURN(const bool has_id, Exists(root / kIdFile));
   if (!has_id) RETURN_IF_ERROR(WriteFileAtomically(root / kIdFile, RandomHex() + "\n"));
   ASSIGN_OR_RETURN(std::string id, ReadDirectoryId(root));
+  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));  // A deletion may have stopped short of it.
   RemoveTemporaries(JobsDirectory(root)).IgnoreError();  // They only take up space.
   return Store(root, std::move(id));
 }
@@ -160,6 +171,7 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
     RETURN_IF_ERROR(OpenPoolFile(paths, file).status());
   }
   RETURN_IF_ERROR(CreateDirectories(paths.manifests()));
+  RETURN_IF_ERROR(SyncEntries(paths));
 
   std::optional<fs::path> buffers_path;
   absl::Cleanup withdraw = [&] { Withdraw(paths, name, path, buffers_path); };
@@ -205,12 +217,12 @@ absl::Status Store::Delete(const std::string& job, const std::string& name) cons
     return FailedPrecondition("snapshot ", Quoted(name), " is the head of job ", Quoted(job));
   }
   RETURN_IF_ERROR(Remove(path));
-  RETURN_IF_ERROR(SyncDirectory(paths.manifests()));
   return Sweep(job);
 }
 
 absl::Status Store::Sweep(const std::string& job) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
+  RETURN_IF_ERROR(SyncEntries(paths));
   ASSIGN_OR_RETURN(const std::vector<std::string> snapshots, ListSnapshots(paths));
   absl::flat_hash_set<std::string> named;
   for (const std::string& snapshot : snapshots) {

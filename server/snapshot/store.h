@@ -48,7 +48,8 @@ class Store {
   // Removes the manifest, then sweeps. The head is refused.
   absl::Status Delete(const std::string& job, const std::string& name) const;
 
-  // Removes the job's files that no manifest names. Removes none while a manifest is unreadable.
+  // Makes the job's manifests and head durable as they stand, then removes the files that no
+  // manifest names. Removes none while a manifest is unreadable.
   absl::Status Sweep(const std::string& job) const;
 
   // With all its snapshots. A job that has no directory is no error.
