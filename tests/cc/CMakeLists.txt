@@ -66,6 +66,8 @@ add_dependencies(transport_test bare_shard)
 add_dependencies(client_test paramd)
 add_custom_target(kernel_tests)
 add_dependencies(kernel_tests kernels_test)
+add_subdirectory(wired)
+add_subdirectory(power_loss)
 
 # For the Python tests.
 add_library(faulty_disk MODULE faulty_disk.cc)
