@@ -1,0 +1,96 @@
+#include "transport/responder.h"
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "transport/packing.h"
+
+namespace paramd::transport {
+namespace {
+
+absl::Status PayloadTooLarge(const Port& port) {
+  return InvalidArgument("a frame carries at most ", FormatBytes(port.frame_bytes()));
+}
+
+absl::StatusOr<std::size_t> PayloadBytes(const v1::FrameHeader& header, const Port& port) {
+  const std::size_t element_bytes = SizeOf(header.dtype());
+  if (element_bytes == 0) return InvalidArgument("the payload has no known dtype");
+  std::size_t bytes = 0;
+  for (const v1::Range& range : header.ranges()) {
+    if (range.count() > (port.frame_bytes() - bytes) / element_bytes) return PayloadTooLarge(port);
+    bytes += range.count() * element_bytes;
+  }
+  return bytes;
+}
+
+template <typename Attempt>
+auto WhenNotEarly(HostedJob& job, const v1::FrameHeader& header, const Port::Gone& gone,
+                  const Attempt& attempt) -> decltype(attempt()) {
+  while (true) {
+    auto result = attempt();
+    if (result.status().code() != kEarly || gone()) return result;
+    job.AwaitChange(header.stamp(), std::chrono::milliseconds(200));
+  }
+}
+
+}  // namespace
+
+Frame Responder::Answer(absl::StatusOr<Frame> request) {
+  Frame reply;
+  reply.header.mutable_result();
+  const absl::Status status = request.ok() ? Handle(*request, reply) : request.status();
+  if (!status.ok()) {
+    reply = {};
+    *reply.header.mutable_result()->mutable_error() = ToProto(status);
+  }
+  return reply;
+}
+
+absl::Status Responder::Handle(Frame& request, Frame& reply) {
+  const v1::FrameHeader& header = request.header;
+  if (header.has_open()) return Open(header, *reply.header.mutable_result());
+  if (!port_) return FailedPrecondition("the stream's first frame must be an Open");
+  if (header.has_accept()) return port_->Accept(gone_);
+  if (header.has_move()) return port_->Move(header, gone_);
+  if (header.ranges_size() > kMaxRanges) {
+    return InvalidArgument("a frame has at most ", kMaxRanges, " ranges");
+  }
+  // Looked up for each frame, so that an idle stream does not keep a dropped job's memory.
+  ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(job_id_));
+  if (header.has_gather()) return Gather(*job, request, reply);
+  if (header.has_scatter() || header.has_write()) return Upload(*job, request);
+  return InvalidArgument("the frame makes no request");
+}
+
+absl::Status Responder::Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(header.stamp().job_id()));
+  ASSIGN_OR_RETURN(port_, ports_.Open(header.open(), *job, result));
+  job_id_ = header.stamp().job_id();
+  return absl::OkStatus();
+}
+
+absl::Status Responder::Gather(HostedJob& job, const Frame& request, Frame& reply) {
+  const v1::FrameHeader& header = request.header;
+  ASSIGN_OR_RETURN(const Readable readable,
+                   WhenNotEarly(job, header, gone_, [&] { return job.Gather(header); }));
+  for (const Event& event : readable.ready) RETURN_IF_ERROR(event.Wait());
+  v1::FrameHeader::Result& result = *reply.header.mutable_result();
+  result.set_settled(readable.settled.Reached());
+  if (header.gather().in_place()) return absl::OkStatus();
+  result.set_payload_bytes(TotalBytes(readable.ranges));
+  if (result.payload_bytes() > port_->frame_bytes()) return PayloadTooLarge(*port_);
+  return port_->Deliver(request, readable.ranges, reply);
+}
+
+absl::Status Responder::Upload(HostedJob& job, Frame& request) {
+  const v1::FrameHeader& header = request.header;
+  ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header, *port_));
+  ASSIGN_OR_RETURN(const Buffer payload, port_->Receive(request, bytes));
+  ASSIGN_OR_RETURN(const Event consumed, WhenNotEarly(job, header, gone_, [&] {
+                     return header.has_scatter() ? job.Scatter(header, payload.view)
+                                                 : job.Write(header, payload.view);
+                   }));
+  return consumed.Wait();
+}
+
+}  // namespace paramd::transport

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "transport/host.h"
+#include "transport/port_registry.h"
+
+namespace paramd::transport {
+
+// Answers the frames of one stream. `host` and `ports` outlive it.
+class Responder {
+ public:
+  Responder(Host& host, PortRegistry& ports, Port::Gone gone)
+      : host_(host), ports_(ports), gone_(std::move(gone)) {}
+
+  // Takes what Decode gave. An early request waits until it is due, or its trainer has gone.
+  Frame Answer(absl::StatusOr<Frame> request);
+
+ private:
+  absl::Status Handle(Frame& request, Frame& reply);
+  absl::Status Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result);
+  absl::Status Gather(HostedJob& job, const Frame& request, Frame& reply);
+  absl::Status Upload(HostedJob& job, Frame& request);
+
+  Host& host_;
+  PortRegistry& ports_;
+  const Port::Gone gone_;
+  std::uint64_t job_id_ = 0;
+  std::shared_ptr<Port> port_;
+};
+
+}  // namespace paramd::transport
