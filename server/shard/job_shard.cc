@@ -169,6 +169,9 @@ void JobShard::Advance(const v1::Stamp& stamp, bool writable) {
 }
 
 absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
+  if (std::ranges::adjacent_find(seal.tensors(), std::greater_equal()) != seal.tensors().end()) {
+    return InvalidArgument("the tensors to seal are not in ascending order");
+  }
   std::vector<SealedPiece> sealed;
   std::vector<std::size_t> pieces;
   std::vector<kernels::NormSegment> segments;
@@ -196,6 +199,7 @@ absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
 }
 
 absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& apply) {
+  RETURN_IF_ERROR(ValidateGroups(memory_.spec(), apply.groups()));
   if (const std::shared_ptr<Capture> capture = CurrentCapture()) capture->Preserve();
   moments_are_zero_ = false;
   Event done;
@@ -203,6 +207,9 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
     const MutexLock lock(mutex_);
     if (!sealed_) return FailedPrecondition("the step is not sealed");
     const std::vector<SealedPiece>& sealed = *sealed_;
+    if (!sealed.empty() && sealed.back().position >= apply.tensor_steps_size()) {
+      return InvalidArgument("a sealed tensor has no step count");
+    }
     for (std::size_t begin = 0, end = 0; begin < sealed.size(); begin = end) {
       std::vector<kernels::UpdateSegment> batch;
       for (std::uint64_t size = 0; end < sealed.size() && size < kUpdateBatchElements; ++end) {

@@ -2,9 +2,18 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/status.h"
 
 namespace paramd::server {
+namespace {
+
+absl::Status CheckIsAmong(std::uint32_t index, std::uint32_t shard_count) {
+  if (index < shard_count && shard_count <= kMaxShards) return absl::OkStatus();
+  return InvalidArgument("it cannot be one of ", shard_count, " shards");
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<transport::HostedJob>> Shard::Find(std::uint64_t job_id) {
   return FindJob(job_id);
@@ -42,6 +51,7 @@ Shard::Finisher Shard::Start(const v1::Command& command, const DiskAccess& disk)
 
 absl::StatusOr<Remainder> Shard::Begin(const v1::Command& command, const DiskAccess& disk) {
   if (command.has_verify()) {
+    RETURN_IF_ERROR(CheckIsAmong(index_, command.verify().shard_count()));
     return [command, disk, index = index_](v1::ShardMessage::Answer& /*answer*/) {
       return VerifyShare(command, disk, index);
     };
@@ -88,6 +98,8 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
 
 absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate,
                              v1::ShardMessage::Answer& answer) {
+  RETURN_IF_ERROR(ValidateSpec(allocate.spec()));
+  RETURN_IF_ERROR(CheckIsAmong(index_, allocate.shard_count()));
   const Placement placement(allocate.spec(), allocate.shard_count());
   ASSIGN_OR_RETURN(const Tiers tiers,
                    Reserve(stamp.job_id(), allocate.spec(), placement.footprint(index_)));
