@@ -8,7 +8,8 @@ override MODEL := $(value MODEL)
 override TEXT := $(value TEXT)
 export MODEL TEXT
 
-.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize lint format clean configure packages lint-packages
+.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
+.PHONY: configure packages lint-packages
 
 build: configure
 	cmake --build build --target paramd paramctl _native _kernels
@@ -46,6 +47,15 @@ sanitize: packages
 	cmake --build build/threads --target kernel_tests
 	setarch -R ctest --test-dir build/threads --output-on-failure --no-tests=error --parallel 2 \
 	  -R '^(kernels|kernels-emulated|emulation)$$'
+
+# A short seeded run of each fuzzer, or with FUZZ_SECONDS=600, a long random one.
+fuzz: packages
+	@scripts/install-packages.sh fuzz
+	cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DPARAMD_CUDA=OFF \
+	  -DPARAMD_SANITIZE=fuzzer-no-link,address,undefined -DPARAMD_PYTHON=OFF \
+	  -DPARAMD_FUZZ_OPTIMIZE=$(if $(FUZZ_SECONDS),ON,OFF) $(CMAKE_FLAGS)
+	cmake --build build/fuzz --target fuzzers
+	tests/cc/fuzz/run.sh build/fuzz $(FUZZ_SECONDS)
 
 CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
 

@@ -17,17 +17,17 @@ constexpr std::uint64_t kLargestTransfer = 8 * kMiB;
 constexpr std::uint64_t kScanBytes = 256 * kKiB;  // Still in the CPU's cache when it is hashed.
 // Where writes cannot bypass the cache, this keeps the last sync short, and progress honest.
 constexpr std::uint64_t kSyncEveryBytes = 16 * kLargestTransfer;
-constexpr std::align_val_t kAlignment{File::kDirectAlignment};
+constexpr std::align_val_t kBufferAlignment{File::kDirectAlignment};
 
 }  // namespace
 
 DirectBuffer::DirectBuffer(std::uint64_t file_bytes)
     : size_(std::min(kLargestTransfer,
                      file_bytes - (file_bytes % File::kDirectAlignment) + File::kDirectAlignment)),
-      memory_(static_cast<std::byte*>(::operator new(size_, kAlignment))) {}
+      memory_(static_cast<std::byte*>(::operator new(size_, kBufferAlignment))) {}
 
 void DirectBuffer::Free::operator()(std::byte* memory) const {
-  ::operator delete(memory, kAlignment);
+  ::operator delete(memory, kBufferAlignment);
 }
 
 absl::StatusOr<std::unique_ptr<FileWriter>> FileWriter::Create(const std::filesystem::path& path,

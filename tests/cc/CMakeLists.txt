@@ -68,6 +68,7 @@ add_custom_target(kernel_tests)
 add_dependencies(kernel_tests kernels_test)
 add_subdirectory(wired)
 add_subdirectory(power_loss)
+add_subdirectory(fuzz)
 add_subdirectory(format)
 
 # For the Python tests.

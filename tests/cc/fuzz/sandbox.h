@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace paramd::fuzz {
+
+// An empty snapshot directory. While it lives, the process ends at any attempt to open, examine,
+// create or rename a path that has no place in that directory's layout, before the attempt is made.
+// There is one at a time.
+class Sandbox {
+ public:
+  Sandbox();
+  Sandbox(const Sandbox&) = delete;
+  Sandbox& operator=(const Sandbox&) = delete;
+  ~Sandbox();
+
+  const std::filesystem::path& root() const { return root_; }
+
+  // Creates the file's directories too.
+  void Write(const std::string& relative, const std::string& content) const;
+
+ private:
+  const std::filesystem::path root_;
+};
+
+}  // namespace paramd::fuzz
