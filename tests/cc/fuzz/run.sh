@@ -33,7 +33,7 @@ for name in "${!runs[@]}"; do
   log=$build/$name.log
   # Inputs are small, so a large allocation means that a length in one was believed.
   if "$build/bin/${name}_fuzzer" "$corpus" "${extent[@]}" -max_len=16384 -malloc_limit_mb=32 \
-    -rss_limit_mb=1024 -timeout=30 -detect_leaks=0 \
+    -rss_limit_mb=1024 -timeout=30 -detect_leaks=0 -print_funcs=0 \
     -artifact_prefix="$build/findings/$name-" 2>"$log"; then
     echo "$name: $(tail -n 1 "$log"), $(grep -o 'cov: [0-9]*' "$log" | tail -n 1)"
   else

@@ -67,7 +67,7 @@ absl::StatusOr<Listing> Recovery::RestoreAll(const Image& image) const {
   ASSIGN_OR_RETURN(snapshot::Store store, snapshot::Store::Open(directory.path()));
   WiredCluster cluster(std::move(store), /*shards=*/3);  // Not the count that wrote it.
   cluster.Settle();
-  const Listing listing = ListingOf(cluster);
+  Listing listing = ListingOf(cluster);
   if (listing == Listing()) return listing;
 
   WiredTrainer reader(cluster);
