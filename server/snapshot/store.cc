@@ -139,7 +139,7 @@ absl::StatusOr<Store> Store::Open(const fs::path& root) {
   ASSIGN_OR_RETURN(const bool has_id, Exists(root / kIdFile));
   if (!has_id) RETURN_IF_ERROR(WriteFileAtomically(root / kIdFile, RandomHex() + "\n"));
   ASSIGN_OR_RETURN(std::string id, ReadDirectoryId(root));
-  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));  // A deletion may have stopped short of it.
+  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));   // A deletion may have stopped short of it.
   RemoveTemporaries(JobsDirectory(root)).IgnoreError();  // They only take up space.
   return Store(root, std::move(id));
 }

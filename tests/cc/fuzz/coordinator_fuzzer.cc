@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 
+#include "absl/strings/str_replace.h"
 #include "inputs.pb.h"
 #include "tests/cc/fuzz/fuzzer.h"
 #include "tests/cc/fuzz/mutator.h"
@@ -219,6 +220,9 @@ std::vector<std::string> Seeds() {
   for (const char* rest : {kRanks, kSlots, kWrites, kCalls}) {
     seeds.push_back(Serialized<CoordinatorScript>(opening + rest));
   }
+  // Names that look like paths are valid too.
+  seeds.push_back(Serialized<CoordinatorScript>(absl::StrReplaceAll(
+      opening + kCalls, {{R"("job")", R"("../job")"}, {R"(name: "a")", R"(name: "../../a")"}})));
   return seeds;
 }
 
