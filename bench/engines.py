@@ -5,6 +5,7 @@ Each is given a float32 model on its device, and the dtype to compute in.
 
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -132,8 +133,16 @@ def zero3(
         return loss.item(), float(engine.get_global_grad_norm())
 
     def save(folder: Path) -> Callable[[], object]:
+        def sync(saved_at: int) -> None:
+            while engine.global_steps == saved_at:  # A step waits for a decoupled writer.
+                time.sleep(0.05)
+            os.sync()
+
+        # DeepSpeed syncs nothing, so Linux would write its files during later, untimed steps.
         engine.save_checkpoint(folder)
-        return lambda: None  # The next step waits for a decoupled writer.
+        syncer = threading.Thread(target=sync, args=(engine.global_steps,))
+        syncer.start()
+        return syncer.join
 
     return Engine(step, save)
 

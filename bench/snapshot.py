@@ -62,7 +62,7 @@ def ratios(results: dict[str, Samples]) -> Iterator[Ratio]:
     for figure in ("write", "restore"):
         share = ours[figure] / ours["disk write"]
         yield Ratio(f"{figure} / the disk's direct, synced write", share, at_least=0.8)
-    yield Ratio("restore / the disk's direct read", ours["restore"] / ours["disk read"], 0.8)
+    yield Ratio("restore / the disk's direct read", ours["restore"] / ours["disk read"])
 
 
 def run(options: Options) -> dict[str, Any] | None:

@@ -158,7 +158,7 @@ absl::Status Attachment::Rejoin(const std::shared_ptr<Connection>& broken,
   }
   const MutexLock lock(mutex_);
   if (!connection_) return Closed();
-  if (trains_ && !rollback.ok()) {
+  if ((trains_ || lost_write) && !rollback.ok()) {
     rollback_ = rollback;
     write_is_lost_ |= lost_write;
   }

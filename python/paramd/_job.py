@@ -94,8 +94,9 @@ class Job:
             layout.entries,
             follows_steps=optimizer is None,
             on_change=self._catch_up,
+            on_abort=self._catch_up_on_missed_steps,
         )
-        self._weights.accept(revision if optimizer else (revision, state.step))
+        self._weights.accept((revision, None if optimizer else state.step))
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)
         # Reading a weight polls too, but a forward pass may use a buffer first.
@@ -261,16 +262,19 @@ class Job:
             self._report_slot,
             self._count_skips,
         )
+        self._weights.take_part_in_steps()
         self._weights.in_slots = True
         try:
             yield from loop.run(per_step, until_step, seed)
         finally:
             self._weights.in_slots = False
+            self._weights.follows_steps = True  # Others may go on without this trainer.
             self._committed = None
             self._weights.accept(None)
         self._weights.poll()
 
     def _report_slot(self, slot: Slot) -> _native.SlotReport:
+        self._trainer_state.warn_of_what_slots_miss()
         is_first = slot.index == 0
         trainer_state = self._trainer_state.save(with_generators=False) if is_first else b""
         buffers = self._buffers.changed() if is_first else {}
@@ -312,6 +316,7 @@ class Job:
             if isinstance(error, StepAborted):
                 self._is_finishing = False
                 self._gradients.mark_aborted()
+                self._trainer_state.mark_aborted()
                 if self._rank == 0:
                     self._buffers.revert()
                 self._weights.invalidate()
@@ -322,6 +327,7 @@ class Job:
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
         self._weights.poll()
+        self._weights.take_part_in_steps()
         trainer_state = self._trainer_state.save()
         buffers = self._buffers.changed() if self._rank == 0 else {}
         scale = getattr(optimizer.optimizer, "grad_scale", None)
@@ -351,7 +357,7 @@ class Job:
     ) -> None:
         self._committed = (outcome.step, trainer_state)
         self._buffers.mark_committed(buffers)
-        self._trainer_state.mark_committed(outcome.skipped)
+        self._trainer_state.mark_committed(outcome, trainer_state)
         self._gradients.mark_applied(outcome.skipped)
         self._weights.invalidate()
 
@@ -383,7 +389,10 @@ class Job:
                 return
             self._native.rejoin()
             position, state = self._weights.position(), self._native.read_state()
-            if self._committed is None:
+            has_only_stepped = self._weights.follows_steps and self._weights.has_accepted_revision(
+                position
+            )
+            if self._committed is None or (self._optimizer is not None and has_only_stepped):
                 self._trainer_state.follow(state, self._native.last, everything=False)
                 self._committed = (state.step, state.trainer_state)
             is_rolled_back = (
@@ -410,6 +419,18 @@ class Job:
                 self._load_trainer_state(state)
             elif is_announced:
                 self._trainer_state.rewind_generators(state)
+
+    def _catch_up_on_missed_steps(self) -> None:
+        """A rank is refused, once, if the job has stepped since this trainer attached."""
+        with self._catch_up_lock:
+            if self._optimizer is None or self._weights.in_slots or self._native.in_mid_step:
+                return
+            self._gradients.mark_aborted()
+            self._weights.invalidate()
+            state = self._native.read_state()
+            if (state.step, state.trainer_state) != self._committed:
+                self._buffers.load(state.buffers)
+                self._load_trainer_state(state)
 
     def _describe_change(self, restored_step: int | None) -> str:
         outages, reason = self._native.outages

@@ -68,6 +68,8 @@ def private_copy_of(source: Source) -> PrivateCopy:
     if not weights.follows_steps:
         if not weights.closed:
             weights.poll()
+            if not weights.in_slots:  # No step may follow to tell of it.
+                weights.native.raise_rollback()
         return _live_copies.setdefault(id(source), _LiveCopy(source))
     whole = _step_copies.get(id(weights))
     if whole is None or whole.is_outdated():

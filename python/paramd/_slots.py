@@ -78,6 +78,7 @@ class SlotLoop:
             self.trainer_state.follow(state, self.native.last, everything=is_changed)
             # A restore may have come after the lease, which is then void.
             self._revision, self._step, self._buffers_step = revision, state.step, buffers_step
+        self.trainer_state.begin_slot(slot.step)
         self.buffers.revert()
         self._clear()
         _randomness.seed_all(slot.seed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 import io
 import logging
 import pickle
@@ -63,6 +65,14 @@ class TrainerState:
         self._initial = self.save()
         self._initial_seed = torch.initial_seed()
         self._initial_rates = self.rates()
+        # Some schedulers also cycle these.
+        self._initial_momenta = [
+            {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
+            for group in self._groups()
+        ]
+        # The step and the committed state that the objects are up to date with, if any.
+        self._stands_at: tuple[int, bytes] | None = (0, b"")
+        self._has_checked_slots = False
 
     def save(self, with_generators: bool = True) -> bytes:
         generators = _randomness.save(self._device) if with_generators else b""
@@ -82,30 +92,62 @@ class TrainerState:
                 _encode(state, f"stateful['{name}']")
             raise
 
-    def mark_committed(self, skipped: bool) -> None:
+    def mark_committed(self, outcome: StepOutcome, saved: bytes) -> None:
+        self._stands_at = (outcome.step, saved)
         self._positions = self.scheduler_positions()
-        self._last_kind = "skipped" if skipped else "applied"
+        self._last_kind = "skipped" if outcome.skipped else "applied"
+
+    def mark_aborted(self) -> None:
+        """A scaler forgets an unscale_() only in update(), which an aborted step never reaches."""
+        for scaler in self._scalers():
+            if scaler.is_enabled():
+                scaler._per_optimizer_states.pop(id(self._optimizer), None)
+
+    def begin_slot(self, step: int) -> None:
+        if self._stands_at is not None and self._stands_at[0] != step:
+            self._stands_at = None
+
+    def warn_of_what_slots_miss(self) -> None:
+        """The body of a slots() loop steps nothing, so these would go wrong without a sign."""
+        if self._has_checked_slots:
+            return
+        self._has_checked_slots = True
+        for name, value in self._objects.items():
+            if hasattr(value, "step") and not isinstance(value, LRScheduler | GradScaler):
+                _logger.warning("job.slots() does not step stateful['%s']: no LRScheduler", name)
+        if not self._scalers() and any(map(_is_scaler_in_use, gc.get_objects())):
+            _logger.warning(
+                "a GradScaler is in use but not in stateful=, so job.slots() cannot undo its scale"
+            )
 
     def scheduler_positions(self) -> dict[str, int]:
         return {name: value.last_epoch for name, value in self._schedulers.items()}
 
     def load(self, state: _native.JobState, last: StepOutcome | None) -> None:
         """Puts everything where it was when the loop began step `state.step`."""
-        self._load(self._objects, state, last, with_rates=True)
+        self._load(self._objects, state, last, with_rates=True, in_slots=False)
         self.rewind_generators(state)
 
     def follow(self, state: _native.JobState, last: StepOutcome | None, everything: bool) -> None:
-        """For slots: the same for the schedulers and scalers, or for all objects. The rates are the
-        loop's own business unless a scheduler sets them."""
+        """For slots: the same for the schedulers and scalers, or for all objects. What the loop has
+        changed since the last step stays, and so do rates that no scheduler sets."""
+        if self._stands_at == (state.step, state.trainer_state):
+            return
         objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
-        self._load(objects, state, last, with_rates=bool(self._schedulers))
+        with_rates = everything or bool(self._schedulers)
+        self._load(objects, state, last, with_rates=with_rates, in_slots=True)
 
     def follows_steps(self) -> bool:
         return any(map(_follows_steps, self._objects.values()))
 
     def loss_scale(self) -> float:
-        scalers = (x for x in self._objects.values() if isinstance(x, GradScaler))
-        return next((scaler.get_scale() for scaler in scalers), 1.0)
+        return next((scaler.get_scale() for scaler in self._scalers()), 1.0)
+
+    def _scalers(self) -> list[GradScaler]:
+        return [value for value in self._objects.values() if isinstance(value, GradScaler)]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups if self._optimizer else []
 
     def rewind_generators(self, state: _native.JobState) -> None:
         """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
@@ -122,7 +164,9 @@ class TrainerState:
         state: _native.JobState,
         last: StepOutcome | None,
         with_rates: bool,
+        in_slots: bool,
     ) -> None:
+        self._stands_at = (state.step, state.trainer_state)
         skipped = last is not None and last.skipped
         _, _, encoded = _split(state.trainer_state if state.step > 0 else self._initial)
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
@@ -139,17 +183,28 @@ class TrainerState:
         if with_rates:
             self.set_rates([group.lr for group in state.groups] or self._initial_rates)
         if state.step == 0:
+            for group, momenta in zip(self._groups(), self._initial_momenta, strict=True):
+                group.update(copy.deepcopy(momenta))
             return
+        # Slots step every scheduler, whatever a loop's habits were.
+        pauses = {name: set() if in_slots else kinds for name, kinds in saved["pauses"].items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
-            self._advance_schedulers(saved["pauses"], state.step, skipped)
+            self._advance_schedulers(pauses, state.step, skipped)
+        for name, value in objects.items():
+            if isinstance(value, ReduceLROnPlateau) or "applied" in pauses.get(name, ()):
+                _logger.warning(
+                    "stateful['%s'] is as it was during step %d; if the loop stepped it after "
+                    "that, as at an epoch's end, it must do so again",
+                    name,
+                    state.step,
+                )
 
     def may_choose_data(self) -> bool:
         return not all(isinstance(x, LRScheduler | GradScaler) for x in self._objects.values())
 
     def rates(self) -> list[float]:
-        groups = self._optimizer.param_groups if self._optimizer else []
-        return [float(group["lr"]) for group in groups]
+        return [float(group["lr"]) for group in self._groups()]
 
     def set_rates(self, rates: list[float]) -> None:
         if self._optimizer is None:
@@ -180,6 +235,11 @@ class TrainerState:
 def _follows_steps(value: Stateful) -> bool:
     is_scheduler = isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
     return is_scheduler or isinstance(value, GradScaler)
+
+
+def _is_scaler_in_use(value: Any) -> bool:
+    # Unlike isinstance, this runs no code of a proxy's.
+    return issubclass(type(value), GradScaler) and vars(value).get("_scale") is not None
 
 
 def _split(state: bytes) -> tuple[int, bytes, bytes]:

@@ -15,7 +15,10 @@ from paramd import _native
 from paramd._device import Device
 from paramd._layout import Entry
 from paramd._lazy import LOCAL_GRAD, LazyTensor, user_attributes
-from paramd._native import Error
+from paramd._native import Error, StepAborted
+
+# The job's revision, and its step if that counts as a change.
+Position = tuple[int, int | None]
 
 
 class Weights:
@@ -30,8 +33,10 @@ class Weights:
         *,
         follows_steps: bool,
         on_change: Callable[[], None],
+        on_abort: Callable[[], None],
     ) -> None:
         """`on_change` is called when others have changed the job, and must call `accept`.
+        `on_abort` is called before a fetch or a scatter raises StepAborted.
 
         With `follows_steps`, for a trainer that takes no part in them, a step counts as a change.
         """
@@ -46,7 +51,8 @@ class Weights:
         self.staged: dict[int, Tensor] | None = None
         self.follows_steps = follows_steps
         self._on_change = on_change
-        self._accepted: object = None
+        self._on_abort = on_abort
+        self._accepted: Position | None = None
         self.parameters = [
             _make_lazy(entry, Weight(self, index, entry.name))
             for index, entry in enumerate(entries)
@@ -55,20 +61,35 @@ class Weights:
         self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
 
     def fetch(self, index: int) -> Tensor:
-        return self.native.fetch(index, self.device.native, self.device.stream())
+        try:
+            return self.native.fetch(index, self.device.native, self.device.stream())
+        except StepAborted:
+            self._on_abort()
+            raise
 
     def scatter(self, index: int, gradient: Tensor) -> None:
-        self.native.scatter(index, gradient, self.device.native, self.device.stream())
+        try:
+            self.native.scatter(index, gradient, self.device.native, self.device.stream())
+        except StepAborted:
+            self._on_abort()
+            raise
 
-    def position(self) -> object:
-        native = self.native
-        return (native.revision, native.step) if self.follows_steps else native.revision
+    def position(self) -> Position:
+        return self.native.revision, self.native.step if self.follows_steps else None
 
-    def accept(self, position: object) -> None:
+    def accept(self, position: Position | None) -> None:
         self._accepted = position
 
-    def has_accepted(self, position: object) -> bool:
+    def has_accepted(self, position: Position) -> bool:
         return position == self._accepted
+
+    def has_accepted_revision(self, position: Position) -> bool:
+        return self._accepted is not None and self._accepted[0] == position[0]
+
+    def take_part_in_steps(self) -> None:
+        self.follows_steps = False
+        if self._accepted is not None:
+            self._accepted = (self._accepted[0], None)
 
     def is_current(self) -> bool:
         return self.position() == self._accepted
@@ -114,7 +135,7 @@ class Weight:
                 weights.forward_began = _may_lead_to_gradients()
             values = weights.fetch(self.index)
             # No step will follow to tell of a rollback, and these may be on their way to a file.
-            if not weights.forward_began and not weights.in_slots:
+            if weights.follows_steps or not (weights.forward_began or weights.in_slots):
                 weights.native.raise_rollback()
             return values
         except Error as error:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/limits.h"
 #include "core/status.h"
@@ -213,6 +214,10 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
   RETURN_IF_ERROR(ValidateBufferChanges(job.state.buffers(), end.buffers()));
   if (!end.tensor_steps().empty() && end.tensor_steps_size() != job.spec.tensors_size()) {
     return InvalidArgument("there must be a step count for each tensor, or for none");
+  }
+  for (const std::uint64_t steps : end.tensor_steps()) {
+    // It would wrap around to 0, by which Adam divides.
+    if (!std::in_range<std::int64_t>(steps)) return InvalidArgument("a step count is ", steps);
   }
   lease->ended = true;
   lease->end_write = end;

@@ -83,7 +83,10 @@ Task Write(Job& job, std::shared_ptr<Save> save, std::unique_ptr<Round> round,
   round.reset();
   if (status.ok()) {
     Settle(job, *save, status);
-    co_return co_await Prune(job);
+    // After a restart, the job's own policy returns only with its trainers. A snapshot on request
+    // may come before them.
+    if (save->info.automatic()) status = co_await Prune(job);
+    co_return status;
   }
   if (absl::IsDeadlineExceeded(status)) Settle(job, *save, status);  // The sweep may hang too.
   Task sweep =

@@ -10,6 +10,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save
 from torch import nn
 
 import paramd
@@ -134,12 +135,14 @@ def test_a_rollback_goes_to_the_head_and_not_to_the_newest_snapshot(attach, clus
     assert job.step == 1
 
 
-def test_a_rollback_never_passes_for_the_trained_model(attach, cluster):
+@pytest.mark.parametrize("saver", ["job", "model"])
+def test_a_rollback_never_passes_for_the_trained_model(attach, cluster, saver):
     model, optimizer, job, _ = trainer(attach, mlp())
     train(model, optimizer, 2)
+    loss_of(model, batch(0))  # An evaluation without no_grad.
     restart_shards(cluster, [1], signal.SIGKILL)
     with pytest.raises(paramd.StepAborted, match="rolled back from step 2"):
-        job.state_dict()
+        save((job if saver == "job" else model).state_dict())
 
 
 def test_slots_come_again_after_a_rollback(attach, cluster):
@@ -156,6 +159,87 @@ def test_slots_come_again_after_a_rollback(attach, cluster):
     assert steps == [0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 3, 3, 4, 4]
     train(reference, adamw(reference), 5)
     assert_matches(job, reference)
+
+
+@pytest.mark.parametrize("kind", ["one-cycle", "plateau"])
+def test_a_rollback_to_step_zero_brings_back_every_setting(attach, cluster, kind):
+    model = mlp()
+    optimizer = adamw(model)
+    schedulers = torch.optim.lr_scheduler
+    if kind == "plateau":
+        scheduler = schedulers.ReduceLROnPlateau(optimizer, patience=0)
+    else:
+        scheduler = schedulers.OneCycleLR(optimizer, 0.1, total_steps=10)
+    job = attach(model, optimizer, stateful={"scheduler": scheduler})
+    settings = []
+    for until_step in (1, 2, 3):
+        for slot in job.slots(1, until_step):
+            loss_of(model, batch(slot.step)).backward()
+            settings.append([optimizer.param_groups[0][key] for key in ("lr", "betas")])
+            if len(settings) == 3:
+                restart_shards(cluster, [1], signal.SIGKILL)
+        if kind == "plateau":
+            scheduler.step(1.0)
+    assert settings[3] == settings[0] != settings[2]
+
+
+def test_a_replacement_that_attached_early_goes_on_from_the_last_step(attach):
+    expected = NoisyTrainer(attach, "unbroken").train(5)
+    first = NoisyTrainer(attach, "broken")
+    first.train(1)
+    generators = (torch.get_rng_state(), random.getstate(), np.random.get_state())
+    replacement = NoisyTrainer(attach, "broken")
+    torch.set_rng_state(generators[0])  # The two share this process.
+    random.setstate(generators[1])
+    np.random.set_state(generators[2])
+    first.train(3)
+    first.job.close()
+    with pytest.raises(paramd.StepAborted, match="took a step after this trainer attached"):
+        replacement.train(5)
+    assert_equal(replacement.train(5), expected)
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+def test_a_read_only_model_is_told_that_its_write_was_lost(attach, cluster, grad_mode):
+    model = mlp()
+    attach(model)
+    model.load_state_dict(mlp().state_dict())
+    restart_shards(cluster, [1], signal.SIGKILL)
+    with (
+        grad_mode(),
+        pytest.raises(paramd.StepAborted, match="lacks the weights that were written"),
+    ):
+        loss_of(model, batch(0))
+
+
+def test_a_step_that_is_aborted_after_unscaling_can_be_repeated(attach, cluster):
+    reference, scaler = mlp(), torch.amp.GradScaler("cpu")
+    model, optimizer, job, _ = trainer(attach, reference, stateful={"scaler": scaler})
+
+    def step(harm):
+        scaler.scale(loss_of(model, batch(0))).backward()
+        scaler.unscale_(optimizer)
+        harm()
+        scaler.step(optimizer)
+
+    with pytest.raises(paramd.StepAborted):
+        step(lambda: restart_shards(cluster, [1], signal.SIGKILL))
+    optimizer.zero_grad()
+    step(lambda: None)
+    train(reference, sgd(reference), 1)
+    assert_matches(job, reference)
+
+
+def test_a_restart_deletes_no_snapshot_that_the_job_wanted_kept(attach, cluster, ctl):
+    model, optimizer, job, _ = trainer(attach, mlp(), keep_snapshots=9, snapshot_every_steps=1)
+    for step in range(1, 4):
+        train(model, optimizer, 1)
+        wait_until(lambda step=step: ctl.job(job.name)["head"] == f"auto-{step}")
+    job.close()
+    restart_shards(cluster, [0], signal.SIGTERM)
+    for name in ("one", "two"):
+        ctl.text("snapshot", "create", job.name, name)
+    assert ctl.snapshots(job.name) == ["auto-0", "auto-1", "auto-2", "auto-3", "one", "two"]
 
 
 def test_a_cluster_that_stays_away_is_an_error(attach):

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load, save
 from torch import nn
 
 import paramd
@@ -348,3 +349,46 @@ def test_the_example_ends_on_an_undisturbed_runs_weights():
     assert "killed a trainer" in output
     assert "after 60 steps" in output
     assert float(output.split()[-1]) < 1e-4
+
+
+def test_between_calls_a_trainer_follows_the_job_and_saves_one_step(attach):
+    reference = batch_norm_net()
+    (model, job), other = join(attach, reference), join(attach, reference)
+    run_slots(model, job, 2)
+    at_two, entries = job.state_dict(), model.state_dict()
+    entries["0.weight"].data_ptr()  # A save has begun.
+    run_slots(*other, 4)
+    wait_until(lambda: job.step == 4)
+    weights = {name: entries[name] for name, _ in model.named_parameters()}
+    assert_equal(load(save(weights)), {name: at_two[name] for name in weights})
+
+    reference.load_state_dict(job.state_dict())
+    with torch.no_grad():
+        assert_close(loss_of(model.eval(), batch(0)), loss_of(reference.eval(), batch(0)))
+
+
+def test_a_rate_that_the_loop_sets_between_calls_holds(attach):
+    model = mlp()
+    optimizer = sgd(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    job = attach(model, optimizer, stateful={"scheduler": scheduler})
+    train(model, optimizer, 2)  # These teach it that the scheduler stands still.
+    rates = []
+    for until_step in (4, 6):
+        optimizer.param_groups[0]["lr"] = 1 / until_step
+        for slot in job.slots(1, until_step):
+            backward(model, slot)
+            rates.append(optimizer.param_groups[0]["lr"])
+    assert rates == [1 / 4, 1 / 8, 1 / 6, 1 / 12]
+
+
+def test_a_scaler_or_schedule_that_slots_cannot_follow_is_reported(attach, caplog):
+    class Schedule(nn.Module):
+        def step(self): ...
+
+    scaler = torch.amp.GradScaler("cpu")
+    model, job = join(attach, mlp(), stateful={"own": Schedule()})
+    for slot in job.slots(1, 1):
+        scaler.scale(loss_of(model, batch(slot.step))).backward()
+    assert "does not step stateful['own']" in caplog.text
+    assert "GradScaler is in use but not in stateful=" in caplog.text

@@ -309,6 +309,15 @@ TEST_F(Script, RequestsPastALimitAreRefusedAtOnce) {
   EXPECT_THAT(error_of_attach(++peer, "1"), HasSubstr("16384 requests waiting"));
 }
 
+TEST_F(Script, AStepCountThatCouldWrapIsRefused) {
+  Join(0);
+  Join(1);
+  Say(1, kAttach);
+  Settle();
+  EXPECT_THAT(ErrorOf(Say(1, "end_write { tensor_steps: 0xffffffffffffffff }")),
+              HasSubstr("a step count is 18446744073709551615"));
+}
+
 TEST_F(Script, ATrainerStatePastTheLimitIsRefusedAndTheSlotStaysOpen) {
   StartJob();
   std::string finish = kFinish;
