@@ -1,6 +1,10 @@
 #include "core/checksum.h"
 
 #include <xxhash.h>
+// Makes the same calls use AVX2 or AVX-512 where the CPU has it, instead of SSE2.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
 
 #include "absl/strings/str_format.h"
 #include "core/status.h"
