@@ -72,7 +72,7 @@ absl::Status Job::Abandon() {
 absl::StatusOr<v1::StepOutcome> Job::Step(const SlotReport& report) {
   RETURN_IF_ERROR(CheckTrains());
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::StepOutcome> {
-    const absl::Status rollback = attachment_->TakeRollback();
+    absl::Status rollback = attachment_->TakeRollback();
     if (rollback.ok()) return connection.Step(report);
     connection.slot().Abandon().IgnoreError();  // If it fails, the next step is aborted too.
     return rollback;

@@ -3,6 +3,9 @@
 A pass is remembered outside the checkout, under a hash of all that decides it: the tool, its
 configuration, the flags and every file that the unit includes. So no base commit is needed, and
 checkouts in different folders share their results.
+
+Nearly all of a unit's time goes to library headers, so units of one folder are checked as one file.
+A unit with a finding is checked again alone. Units that share a private name end up apart.
 """
 
 import argparse
@@ -14,7 +17,10 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +28,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paramd" / "tidy"
 TIDY = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+BATCH_UNITS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,9 @@ class Unit:
     source: Path
     directory: Path
     command: list[str]  # The compiler's, without the output file.
+
+    def flags(self) -> tuple[str, ...]:
+        return tuple(self.command[1 : self.command.index("-c")])
 
     def inputs(self) -> list[Path]:
         """Asks the compiler, since the build's own record is as old as the last build."""
@@ -68,27 +78,83 @@ def fingerprint(unit: Unit, inputs: list[Path], build: Path) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def check(unit: Unit, build: Path) -> bool:
-    name = unit.source.relative_to(ROOT)
+@dataclass(frozen=True)
+class Pending:
+    unit: Unit
+    inputs: list[Path]
+    mark: Path
+
+    def mark_passed(self) -> None:
+        # After an edit during the run, what passed is not what was hashed.
+        if all(digest(path) == digest.__wrapped__(path) for path in self.inputs):
+            self.mark.touch()
+
+
+def look_up(unit: Unit, build: Path) -> Pending:
     try:
         inputs = unit.inputs()
     except subprocess.CalledProcessError:
-        print(f"{name}: cannot be preprocessed; are the generated headers built?", flush=True)
-        return False
-    passed = CACHE / fingerprint(unit, inputs, build)
-    if passed.exists():
-        return True
+        sys.exit(f"{unit.source}: cannot be preprocessed; are the generated headers built?")
+    return Pending(unit, inputs, CACHE / fingerprint(unit, inputs, build))
 
+
+def batches(pending: list[Pending]) -> Iterator[list[Pending]]:
+    groups = defaultdict(list)
+    for each in pending:
+        # Highway's sources include themselves.
+        is_alone = "HWY_TARGET_INCLUDE" in each.unit.source.read_text()
+        place = each.unit.source if is_alone else each.unit.source.parent
+        groups[place, each.unit.flags()].append(each)
+    for group in groups.values():
+        count = -(-len(group) // BATCH_UNITS)
+        yield from (group[start::count] for start in range(count))
+
+
+def concatenate(sources: list[Path]) -> Iterator[tuple[Path, str]]:
+    """Leaves out what an earlier file has included, which would count as a duplicate."""
+    included: set[str] = set()
+    for source in sources:
+        lines = source.read_text().splitlines(keepends=True)
+        yield from ((source, line) for line in lines if line not in included)
+        included.update(line for line in lines if line.startswith("#include"))
+
+
+def find_suspects(units: list[Unit]) -> set[Path] | None:
+    """The sources that have findings; nothing if they do not compile together, or a header has."""
+    lines = list(concatenate([unit.source for unit in units]))
+    with tempfile.NamedTemporaryFile("w", suffix=".cc") as whole:
+        whole.writelines(line for _, line in lines)
+        whole.flush()
+        command = [*TIDY, whole.name, "--", *units[0].flags()]
+        result = subprocess.run(command, cwd=units[0].directory, capture_output=True, text=True)
+    if result.returncode == 0:
+        return set()
+    places = re.findall(r"^(.*):(\d+):\d+: error: ", result.stdout, re.MULTILINE)
+    if {path for path, _ in places} != {whole.name} or "clang-diagnostic-error" in result.stdout:
+        return None
+    return {lines[int(number) - 1][0] for _, number in places}
+
+
+def count_failures(batch: list[Pending], build: Path) -> int:
     start = time.monotonic()
-    result = subprocess.run([*TIDY, "-p", build, unit.source], capture_output=True, text=True)
-    if result.returncode != 0:
-        print(f"{result.stdout}{result.stderr}{name}: FAILED", flush=True)
-        return False
-    print(f"{name}: passed in {time.monotonic() - start:.0f} s", flush=True)
-    # After an edit during the run, what passed is not what was hashed.
-    if all(digest(path) == digest.__wrapped__(path) for path in inputs):
-        passed.touch()
-    return True
+    suspects: set[Path] | None = set()
+    if len(batch) > 1:
+        suspects = find_suspects([each.unit for each in batch])
+    else:
+        source = batch[0].unit.source
+        result = subprocess.run([*TIDY, "-p", build, source], capture_output=True, text=True)
+        if result.returncode != 0:
+            print(f"{result.stdout}{result.stderr}{source.relative_to(ROOT)}: FAILED", flush=True)
+            return 1
+    if suspects is None:
+        half = len(batch) // 2
+        return count_failures(batch[:half], build) + count_failures(batch[half:], build)
+    for each in batch:
+        if each.unit.source not in suspects:
+            each.mark_passed()
+            name = each.unit.source.relative_to(ROOT)
+            print(f"{name}: passed in {(time.monotonic() - start) / len(batch):.0f} s", flush=True)
+    return sum(count_failures([each], build) for each in batch if each.unit.source in suspects)
 
 
 def main() -> int:
@@ -111,9 +177,11 @@ def main() -> int:
 
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(lambda unit: check(unit, build), units.values()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} translation units are clean")
-    return 0 if all(results) else 1
+        known_units = pool.map(lambda unit: look_up(unit, build), units.values())
+        pending = [each for each in known_units if not each.mark.exists()]
+        failures = sum(pool.map(lambda batch: count_failures(batch, build), batches(pending)))
+    print(f"clang-tidy: {len(units) - failures} of {len(units)} translation units are clean")
+    return 0 if failures == 0 else 1
 
 
 if __name__ == "__main__":

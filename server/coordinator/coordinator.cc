@@ -175,10 +175,11 @@ void Coordinator::Call(const std::string& job, Lane Job::* lane, const char* pha
   if (lane == &Job::operations) {
     return target.operations.Enqueue({phase, start(target, *result), answer});
   }
-  target.operations.Enqueue({phase, Nothing(), [=, &target](const absl::Status& status) {
-                               if (!status.ok()) return answer(status);
-                               (target.*lane).Enqueue({phase, start(target, *result), answer});
-                             }});
+  auto pass_on = [=, &target, start = std::move(start)](const absl::Status& status) {
+    if (!status.ok()) return answer(status);
+    (target.*lane).Enqueue({phase, start(target, *result), answer});
+  };
+  target.operations.Enqueue({phase, Nothing(), std::move(pass_on)});
 }
 
 void Coordinator::DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done) {
