@@ -66,7 +66,7 @@ class TrainerState:
         self._initial_seed = torch.initial_seed()
         self._initial_rates = self.rates()
         # Some schedulers also cycle these.
-        self._initial_momenta = [
+        self._initial_momenta: list[dict[str, Any]] = [
             {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
             for group in self._groups()
         ]
@@ -187,7 +187,9 @@ class TrainerState:
                 group.update(copy.deepcopy(momenta))
             return
         # Slots step every scheduler, whatever a loop's habits were.
-        pauses = {name: set() if in_slots else kinds for name, kinds in saved["pauses"].items()}
+        pauses: dict[str, set[str]] = {
+            name: set() if in_slots else kinds for name, kinds in saved["pauses"].items()
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
             self._advance_schedulers(pauses, state.step, skipped)
