@@ -10,6 +10,7 @@ export MODEL TEXT
 
 .PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
 .PHONY: configure packages lint-packages
+.PRECIOUS: .venv/%.installed
 
 build: configure
 	cmake --build build --target paramd paramctl _native _kernels
@@ -18,7 +19,7 @@ build: configure
 demo: build
 	$(BIN)/python examples/demo.py $${MODEL:+"--model=$$MODEL"} $${TEXT:+"--text=$$TEXT"}
 
-test: build
+test: build .venv/peer/deepspeed
 	cmake --build build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest tests/python
@@ -91,3 +92,6 @@ $(BIN)/uv: | packages
 .venv/%.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/python scripts/uv_install.py --editable . --group $*
 	@touch $@
+
+.venv/peer/deepspeed: | .venv/peer.installed
+	$(BIN)/python scripts/uv_install.py --no-deps --target $(@D) deepspeed

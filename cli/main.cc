@@ -243,10 +243,12 @@ class Parser {
     AddChoice<v1::Optimizer>(app, "--optimizer", options.optimizer,
                              {{"adamw", v1::ADAM},
                               {"adam", v1::ADAM},
+                              {"lion", v1::LION},
+                              {"adagrad", v1::ADAGRAD},
                               {"sgd", v1::SGD},
                               {"sgd-momentum", v1::SGD_MOMENTUM},
                               {"none", v1::NO_OPTIMIZER}},
-                             "adamw, adam, sgd, sgd-momentum or none", "adamw");
+                             "adamw, adam, lion, adagrad, sgd, sgd-momentum or none", "adamw");
     app.add_option("--shards", options.shards, "How many shards (default: 1)")
         ->check(CLI::Range(1U, kMaxShards).description(""))
         ->type_name("N");

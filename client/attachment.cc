@@ -3,7 +3,6 @@
 #include <random>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/contents.h"
 #include "client/fork_guard.h"
 #include "core/host_device.h"
 #include "core/status.h"
@@ -59,7 +58,7 @@ Attachment::Attachment(JobOptions options) : options_(std::move(options)) {
 
 absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
                                                              const v1::JobSpec* wanted,
-                                                             const Contents& initial) {
+                                                             const Origin& origin) {
   RETURN_IF_ERROR(ValidateName("job", options.name));
   RETURN_IF_ERROR(ValidateRank(options.rank, options.world_size));
   if (!options.device) options.device = NewHostDevice();
@@ -69,8 +68,7 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->Dial([&](Connection& fresh) {
     if (!fresh.creator()) return absl::OkStatus();
     self->created_ = true;
-    RETURN_IF_ERROR(CheckComplete(fresh.spec(), initial));
-    return fresh.Create(initial);
+    return fresh.Create(origin);
   }));
   self->spec_ = connection->spec();
   self->trains_ = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;

@@ -24,7 +24,7 @@ class Attachment {
   // Without `wanted`, it takes the job as it is. Otherwise it may create it, from `initial`.
   static absl::StatusOr<std::unique_ptr<Attachment>> Make(JobOptions options,
                                                           const v1::JobSpec* wanted,
-                                                          const Contents& initial);
+                                                          const Origin& origin);
 
   // Runs `body` on the connection, and again on a new one if an outage breaks it off.
   template <typename Body>

@@ -53,10 +53,17 @@ void Connection::AnnounceRoutes() {
   session_.Send(message);
 }
 
-absl::Status Connection::Create(const Contents& initial) {
-  RETURN_IF_ERROR(
-      session_.waiter().Wait(router_->Write(session_.view()->stamp(), initial.tensors)));
-  return EndWrite(initial);
+absl::Status Connection::Create(const Origin& origin) {
+  Inventory uploaded(spec_);
+  const Origin::Upload upload = [&](const std::vector<TensorData>& tensors) {
+    RETURN_IF_ERROR(uploaded.Add(tensors));
+    return session_.waiter().Wait(router_->Write(session_.view()->stamp(), tensors));
+  };
+  ASSIGN_OR_RETURN(const Contents rest, origin.read(upload));
+  RETURN_IF_ERROR(ValidateContents(spec_, rest));
+  RETURN_IF_ERROR(upload(rest.tensors));
+  RETURN_IF_ERROR(uploaded.CheckComplete());
+  return EndWrite(rest, origin.first_step);
 }
 
 absl::Status Connection::CheckNotHolding(const char* action) const {
@@ -128,11 +135,12 @@ absl::Status Connection::Write(const Contents& contents) {
   return EndWrite(contents);
 }
 
-absl::Status Connection::EndWrite(const Contents& contents) {
+absl::Status Connection::EndWrite(const Contents& contents, std::uint64_t first_step) {
   v1::TrainerMessage request;
   v1::TrainerMessage::EndWrite& end = *request.mutable_end_write();
   end.mutable_buffers()->Add(contents.buffers.begin(), contents.buffers.end());
   end.mutable_tensor_steps()->Add(contents.tensor_steps.begin(), contents.tensor_steps.end());
+  end.set_first_step(first_step);
   end.set_frozen_unchanged(std::ranges::all_of(contents.tensors, [&](const TensorData& data) {
     return TensorOf(spec_, data.tensor).trainable();
   }));

@@ -22,7 +22,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Comes first. The job's name and this trainer's label are filled in.
   absl::Status Attach(const JobOptions& options, v1::TrainerMessage::Attach attach);
   // Comes next, for the creator.
-  absl::Status Create(const Contents& initial);
+  absl::Status Create(const Origin& origin);
 
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
   absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
@@ -46,7 +46,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   void AnnounceRoutes();
-  absl::Status EndWrite(const Contents& contents);
+  absl::Status EndWrite(const Contents& contents, std::uint64_t first_step = 0);
   void Release(bool nothing_written);
 
   const Admin admin_;

@@ -2,8 +2,6 @@
 
 #include <xxhash.h>
 
-#include <set>
-
 #include "absl/strings/str_join.h"
 #include "core/dtype.h"
 #include "core/status.h"
@@ -40,13 +38,7 @@ absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, Devic
 }
 
 absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents) {
-  std::set<std::pair<TensorId, v1::Part>> seen;
-  for (const TensorData& data : contents.tensors) {
-    RETURN_IF_ERROR(ValidateData(spec, data));
-    if (!seen.emplace(data.tensor, IsValue(data.part) ? v1::MASTER : data.part).second) {
-      return InvalidArgument(Quoted(TensorOf(spec, data.tensor).name()), " is given twice");
-    }
-  }
+  RETURN_IF_ERROR(Inventory(spec).Add(contents.tensors));
   if (!contents.tensor_steps.empty() &&
       std::cmp_not_equal(contents.tensor_steps.size(), spec.tensors_size())) {
     return InvalidArgument("there are ", contents.tensor_steps.size(), " step counts for ",
@@ -55,15 +47,21 @@ absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents)
   return ValidateBuffers({contents.buffers.begin(), contents.buffers.end()});
 }
 
-absl::Status CheckComplete(const v1::JobSpec& spec, const Contents& contents) {
-  std::vector<bool> given(spec.tensors().size());
-  for (const TensorData& data : contents.tensors) {
-    if (IsValue(data.part)) given[data.tensor] = true;
+absl::Status Inventory::Add(const std::vector<TensorData>& tensors) {
+  for (const TensorData& data : tensors) {
+    RETURN_IF_ERROR(ValidateData(spec_, data));
+    if (!given_.emplace(data.tensor, IsValue(data.part) ? v1::MASTER : data.part).second) {
+      return InvalidArgument(Quoted(TensorOf(spec_, data.tensor).name()), " is given twice");
+    }
   }
-  for (TensorId tensor = 0; tensor < given.size(); ++tensor) {
-    if (!given[tensor]) {
+  return absl::OkStatus();
+}
+
+absl::Status Inventory::CheckComplete() const {
+  for (TensorId tensor = 0; std::cmp_less(tensor, spec_.tensors_size()); ++tensor) {
+    if (!given_.contains({tensor, v1::MASTER})) {
       return InvalidArgument("the job does not exist yet, and there is no value for ",
-                             Quoted(TensorOf(spec, tensor).name()), " to create it with");
+                             Quoted(TensorOf(spec_, tensor).name()), " to create it with");
     }
   }
   return absl::OkStatus();

@@ -21,7 +21,15 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Attach(JobOptions options, const v1::J
                                                  const Contents& initial) {
   RETURN_IF_ERROR(ValidateSpec(spec));
   RETURN_IF_ERROR(ValidateContents(spec, initial));
-  ASSIGN_OR_RETURN(auto attachment, Attachment::Make(std::move(options), &spec, initial));
+  return AttachFrom(std::move(options), spec,
+                    {.read = [&](const Origin::Upload& /*upload*/) { return initial; }});
+}
+
+absl::StatusOr<std::unique_ptr<Job>> Job::AttachFrom(JobOptions options, const v1::JobSpec& spec,
+                                                     const Origin& origin) {
+  RETURN_IF_ERROR(ValidateSpec(spec));
+  if (!origin.read) return InvalidArgument("the origin has nothing to read");
+  ASSIGN_OR_RETURN(auto attachment, Attachment::Make(std::move(options), &spec, origin));
   return std::unique_ptr<Job>(new Job(std::move(attachment)));
 }
 
@@ -149,6 +157,16 @@ absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool 
     attachment_->TakeRollback().IgnoreError();  // Nothing of it is left.
     return info;
   });
+}
+
+absl::StatusOr<v1::SnapshotList> Job::ListSnapshots() {
+  return attachment_->With(
+      [&](Connection& connection) { return connection.admin().ListSnapshots(name()); });
+}
+
+absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
+  return attachment_->With(
+      [&](Connection& connection) { return connection.admin().DeleteSnapshot(name(), snapshot); });
 }
 
 absl::Status Job::Rejoin() {

@@ -66,6 +66,18 @@ struct Contents {
   std::vector<std::uint64_t> tensor_steps;  // Empty, or one for each tensor.
 };
 
+// What a job is created with, if its tensors are not all at hand at once.
+struct Origin {
+  // Sends tensors to the shards. Their memory is free again when it returns.
+  using Upload = std::function<absl::Status(const std::vector<TensorData>& tensors)>;
+
+  // Uploads some tensors, and returns the rest. Only the trainer that creates the job calls it, and
+  // again from the start if the cluster restarts meanwhile.
+  std::function<absl::StatusOr<Contents>(const Upload& upload)> read;
+  // How many steps count as finished. Joining the job at that step needs no `resume`.
+  std::uint64_t first_step = 0;
+};
+
 // What a trainer says as it finishes its slot. All slots must agree on the settings.
 struct SlotReport {
   std::vector<v1::Group> groups;
@@ -112,6 +124,9 @@ class Job {
   // without an optimizer may read, but not train, any job with the same tensors.
   static absl::StatusOr<std::unique_ptr<Job>> Attach(JobOptions options, const v1::JobSpec& spec,
                                                      const Contents& initial);
+  static absl::StatusOr<std::unique_ptr<Job>> AttachFrom(JobOptions options,
+                                                         const v1::JobSpec& spec,
+                                                         const Origin& origin);
 
   // Joins an existing job as a reader, whatever its tensors and however many steps it has.
   static absl::StatusOr<std::unique_ptr<Job>> Open(JobOptions options);
@@ -166,10 +181,12 @@ class Job {
   // weights, or of the optimizer's state, does nothing, so all ranks may make the same call.
   absl::Status Write(const Contents& contents);
 
-  // As Admin's CreateSnapshot and RestoreSnapshot, for this job.
+  // As Admin's calls on snapshots, for this job.
   absl::StatusOr<v1::SnapshotInfo> Snapshot(const std::string& snapshot, bool wait = true,
                                             bool weights_only = false);
   absl::StatusOr<v1::SnapshotInfo> Restore(const std::string& snapshot, bool weights_only = false);
+  absl::StatusOr<v1::SnapshotList> ListSnapshots();
+  absl::Status DeleteSnapshot(const std::string& snapshot);
 
   // Waits until the trainer is with its job again, if it has lost the connection.
   absl::Status Rejoin();

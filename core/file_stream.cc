@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <new>
 #include <utility>
 #include <vector>
 
 #include "core/limits.h"
+#include "core/mapping.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -14,36 +14,35 @@ namespace paramd {
 namespace {
 
 constexpr std::uint64_t kLargestTransfer = 8 * kMiB;
+// With one, the disk would idle whenever the thread that fills them has to wait for a core.
+constexpr std::size_t kMostFlushing = 3;
 constexpr std::uint64_t kScanBytes = 256 * kKiB;  // Still in the CPU's cache when it is hashed.
 // Where writes cannot bypass the cache, this keeps the last sync short, and progress honest.
 constexpr std::uint64_t kSyncEveryBytes = 16 * kLargestTransfer;
-constexpr std::align_val_t kBufferAlignment{File::kDirectAlignment};
+
+// Huge pages matter: the kernel pins each page of a direct write, and splits one with too many.
+absl::StatusOr<Buffer> NewBuffer(std::uint64_t file_bytes) {
+  const std::uint64_t whole_blocks = file_bytes - (file_bytes % File::kDirectAlignment);
+  return MapPrivate(std::min(kLargestTransfer, whole_blocks + File::kDirectAlignment));
+}
 
 }  // namespace
 
-DirectBuffer::DirectBuffer(std::uint64_t file_bytes)
-    : size_(std::min(kLargestTransfer,
-                     file_bytes - (file_bytes % File::kDirectAlignment) + File::kDirectAlignment)),
-      memory_(static_cast<std::byte*>(::operator new(size_, kBufferAlignment))) {}
-
-void DirectBuffer::Free::operator()(std::byte* memory) const {
-  ::operator delete(memory, kBufferAlignment);
-}
-
 absl::StatusOr<std::unique_ptr<FileWriter>> FileWriter::Create(const std::filesystem::path& path,
                                                                std::uint64_t bytes) {
+  ASSIGN_OR_RETURN(Buffer buffer, NewBuffer(bytes));
   ASSIGN_OR_RETURN(File file, File::Create(path));
-  std::unique_ptr<FileWriter> writer(new FileWriter(std::move(file), bytes));
+  std::unique_ptr<FileWriter> writer(new FileWriter(std::move(file), bytes, std::move(buffer)));
   RETURN_IF_ERROR(writer->file_.Reserve(bytes));
   writer->file_.BypassCache();
   return writer;
 }
 
-FileWriter::FileWriter(File file, std::uint64_t bytes)
-    : file_(std::move(file)), size_(bytes), buffer_(bytes), flushing_(bytes) {}
+FileWriter::FileWriter(File file, std::uint64_t bytes, Buffer buffer)
+    : file_(std::move(file)), size_(bytes), buffer_(std::move(buffer)) {}
 
 FileWriter::~FileWriter() {
-  AwaitFlush().IgnoreError();
+  flusher_.reset();
   if (!finished_) Remove(file_.path()).IgnoreError();
 }
 
@@ -56,7 +55,7 @@ absl::Status FileWriter::Append(std::span<const std::byte> bytes) {
 
 absl::Status FileWriter::Append(std::uint64_t bytes, Produce produce) {
   for (std::uint64_t offset = 0; offset < bytes;) {
-    const std::span<std::byte> room = buffer_.bytes().subspan(buffered_);
+    const std::span<std::byte> room = buffer_.view.HostBytes().subspan(buffered_);
     const std::span<std::byte> run =
         room.first(std::min({room.size(), bytes - offset, kScanBytes}));
     RETURN_IF_ERROR(produce(offset, run));
@@ -69,16 +68,22 @@ absl::Status FileWriter::Append(std::uint64_t bytes, Produce produce) {
 }
 
 absl::Status FileWriter::Flush() {
-  RETURN_IF_ERROR(AwaitFlush());
-  std::swap(buffer_, flushing_);
-  flushed_ = std::async(std::launch::async, &FileWriter::WriteOut, this, written_,
-                        flushing_.bytes().first(buffered_));
+  if (!flusher_) flusher_.emplace();
+  const auto write = std::make_shared<std::packaged_task<absl::Status()>>(std::bind_front(
+      &FileWriter::WriteOut, this, written_, buffer_.view.HostBytes().first(buffered_)));
+  flushing_.push_back({std::move(buffer_), write->get_future()});
+  flusher_->Post([write] { (*write)(); });
   written_ += std::exchange(buffered_, 0);
+  ASSIGN_OR_RETURN(buffer_,
+                   flushing_.size() > kMostFlushing ? AwaitOldestFlush() : NewBuffer(size_));
   return absl::OkStatus();
 }
 
-absl::Status FileWriter::AwaitFlush() {
-  return flushed_.valid() ? flushed_.get() : absl::OkStatus();
+absl::StatusOr<Buffer> FileWriter::AwaitOldestFlush() {
+  Flushing oldest = std::move(flushing_.front());
+  flushing_.pop_front();
+  RETURN_IF_ERROR(oldest.written.get());
+  return std::move(oldest.buffer);
 }
 
 absl::Status FileWriter::WriteOut(std::uint64_t offset, std::span<const std::byte> bytes) {
@@ -92,8 +97,8 @@ absl::Status FileWriter::WriteOut(std::uint64_t offset, std::span<const std::byt
 }
 
 absl::StatusOr<FileDigest> FileWriter::Finish() {
-  RETURN_IF_ERROR(AwaitFlush());
-  RETURN_IF_ERROR(WriteOut(written_, buffer_.bytes().first(buffered_)));
+  while (!flushing_.empty()) RETURN_IF_ERROR(AwaitOldestFlush().status());
+  RETURN_IF_ERROR(WriteOut(written_, buffer_.view.HostBytes().first(buffered_)));
   written_ += std::exchange(buffered_, 0);
   if (written_ != size_) {
     return InvalidArgument(Printable(file_.path()), " was given ", written_, " bytes, not ", size_);

@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -14,28 +16,13 @@
 #include "absl/status/statusor.h"
 #include "core/checksum.h"
 #include "core/file.h"
+#include "core/view.h"
+#include "core/worker.h"
 
 namespace paramd {
 
 // Told of each further run of bytes that long work has moved. An error ends the work.
 using Meter = std::function<absl::Status(std::uint64_t bytes)>;
-
-// Memory that a File can transfer directly.
-class DirectBuffer {
- public:
-  // Large enough to keep a disk busy, but not much larger than a file of `file_bytes`.
-  explicit DirectBuffer(std::uint64_t file_bytes);
-
-  std::span<std::byte> bytes() const { return {memory_.get(), size_}; }
-
- private:
-  struct Free {
-    void operator()(std::byte* memory) const;
-  };
-
-  std::size_t size_;
-  std::unique_ptr<std::byte, Free> memory_;
-};
 
 struct FileDigest {
   std::uint64_t bytes = 0;
@@ -43,7 +30,7 @@ struct FileDigest {
 };
 
 // Writes a new file of a known size. It bypasses the page cache, which is faster for data that must
-// be synced, and fills one buffer while the disk takes the other. Unless Finish succeeds, the
+// be synced, and fills one buffer while others wait for the disk. Unless Finish succeeds, the
 // destructor removes the file.
 class FileWriter {
  public:
@@ -65,17 +52,22 @@ class FileWriter {
   absl::StatusOr<FileDigest> Finish();
 
  private:
-  FileWriter(File file, std::uint64_t bytes);
+  FileWriter(File file, std::uint64_t bytes, Buffer buffer);
+
+  struct Flushing {
+    Buffer buffer;
+    std::future<absl::Status> written;
+  };
 
   absl::Status Flush();
-  absl::Status AwaitFlush();
+  absl::StatusOr<Buffer> AwaitOldestFlush();
   absl::Status WriteOut(std::uint64_t offset, std::span<const std::byte> bytes);
 
   File file_;
   std::uint64_t size_;
-  DirectBuffer buffer_;
-  DirectBuffer flushing_;
-  std::future<absl::Status> flushed_;
+  Buffer buffer_;
+  std::deque<Flushing> flushing_;  // Oldest first.
+  std::optional<Worker> flusher_;  // A small file needs none.
   std::size_t buffered_ = 0;
   std::uint64_t written_ = 0;  // Or on their way.
   Checksum checksum_;

@@ -26,8 +26,8 @@ class Gpu : public Device {
   virtual std::unique_ptr<Stream> BorrowStream(void* native) = 0;
 };
 
-// Called once, on any thread, when a GPU fails. Its memory is lost, and only a new process can use
-// it again.
+// Called once, on any thread, when a GPU fails, and before any call reports that. It must not use
+// the GPU, whose memory is lost; only a new process can use it again.
 using OnGpuFailure = std::function<void(const absl::Status&)>;
 
 // Says what is missing: the GPU, the driver, or CUDA in this build.

@@ -58,7 +58,8 @@ absl::Status ValidateExportFile(const std::string& name) {
 absl::Status ValidateGroup(v1::Optimizer optimizer, const v1::Group& group) {
   for (const auto& [name, value] :
        {std::pair{"lr", group.lr()}, std::pair{"weight_decay", group.weight_decay()},
-        std::pair{"eps", group.eps()}, std::pair{"momentum", group.momentum()}}) {
+        std::pair{"eps", group.eps()}, std::pair{"momentum", group.momentum()},
+        std::pair{"lr_decay", group.lr_decay()}}) {
     if (!std::isfinite(value) || value < 0) {
       return InvalidArgument(name, " is ", value, ", but must be finite and not negative");
     }
@@ -214,7 +215,7 @@ std::uint64_t ElementCount(const v1::TensorSpec& tensor) {
 
 int MomentCount(v1::Optimizer optimizer) {
   if (optimizer == v1::ADAM) return 2;
-  return optimizer == v1::SGD_MOMENTUM ? 1 : 0;
+  return optimizer == v1::NO_OPTIMIZER || optimizer == v1::SGD ? 0 : 1;
 }
 
 absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part) {

@@ -50,4 +50,31 @@ UpdateRule SgdRule(const SgdOptions& options, double gradient_scale) {
   };
 }
 
+UpdateRule LionRule(const LionOptions& options, double gradient_scale) {
+  return {
+      .kind = UpdateRule::Kind::kLion,
+      .gradient_scale = static_cast<float>(gradient_scale),
+      .weight_keep = static_cast<float>(1 - options.lr * options.weight_decay),
+      .step_size = static_cast<float>(options.lr),
+      .beta1 = static_cast<float>(options.beta1),
+      .one_minus_beta1 = static_cast<float>(1 - options.beta1),
+      .beta2 = static_cast<float>(options.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - options.beta2),
+      .least_moment = 0,  // The sign of any moment moves the weight a whole step.
+  };
+}
+
+UpdateRule AdagradRule(const AdagradOptions& options, std::uint64_t step, double gradient_scale) {
+  const double slowdown = 1 + static_cast<double>(step - 1) * options.lr_decay;
+  return {
+      .kind = UpdateRule::Kind::kAdagrad,
+      .gradient_scale = static_cast<float>(gradient_scale),
+      .l2_decay = static_cast<float>(options.weight_decay),
+      .weight_keep = 1,
+      .step_size = static_cast<float>(options.lr / slowdown),
+      .eps = static_cast<float>(options.eps),
+      .least_moment = 0,  // The sum never decays.
+  };
+}
+
 }  // namespace paramd::kernels

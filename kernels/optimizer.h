@@ -34,15 +34,15 @@ struct NormSegment {
   std::size_t count;
 };
 
-// One update's constants, computed once in double precision by AdamRule or SgdRule.
+// One update's constants, computed once in double precision by one of the functions below.
 struct UpdateRule {
-  enum class Kind : std::uint8_t { kSgd, kSgdMomentum, kSgdNesterov, kAdam };
+  enum class Kind : std::uint8_t { kSgd, kSgdMomentum, kSgdNesterov, kAdam, kLion, kAdagrad };
 
   Kind kind;
   float gradient_scale;  // Averaging, unscaling and clipping in one factor.
   float l2_decay;        // g += l2_decay * w, before the moments.
-  float weight_keep;     // w *= weight_keep: AdamW's 1 - lr * decay, else 1.
-  float step_size;       // lr; for Adam, lr / (1 - beta1^t).
+  float weight_keep;     // w *= weight_keep: 1 - lr * decay for AdamW and Lion, else 1.
+  float step_size;       // lr, with Adam's bias correction or Adagrad's decay.
   float beta1;           // Or SGD's momentum.
   float one_minus_beta1;
   float beta2;
@@ -71,9 +71,25 @@ struct SgdOptions {
   bool nesterov;
 };
 
+struct LionOptions {
+  double lr;
+  double beta1;
+  double beta2;
+  double weight_decay;
+};
+
+struct AdagradOptions {
+  double lr;
+  double lr_decay;
+  double eps;
+  double weight_decay;
+};
+
 // `step` counts this tensor's updates from 1.
 UpdateRule AdamRule(const AdamOptions& options, std::uint64_t step, double gradient_scale);
 UpdateRule SgdRule(const SgdOptions& options, double gradient_scale);
+UpdateRule LionRule(const LionOptions& options, double gradient_scale);
+UpdateRule AdagradRule(const AdagradOptions& options, std::uint64_t step, double gradient_scale);
 
 // Scale, update and cast in one pass. Moments start at zero.
 struct UpdateSegment {

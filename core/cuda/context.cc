@@ -49,12 +49,10 @@ void Context::Note(cudaError_t error) {
 }
 
 void Context::Note(const absl::Status& status) {
-  {
-    const MutexLock lock(mutex_);
-    if (status.ok() || !failure_.ok()) return;
-    failure_ = status;
-  }
-  if (on_failure_) on_failure_(status);
+  const MutexLock lock(mutex_);
+  if (status.ok() || !failure_.ok()) return;
+  failure_ = status;
+  if (on_failure_) on_failure_(status);  // Under the lock, so that no other thread sees it first.
 }
 
 absl::Status Context::failure() const {

@@ -69,8 +69,23 @@ HWY_INLINE hn::Vec<D> Direction(D d, const UpdateSegment& segment, hn::Vec<D> g,
   const UpdateRule& rule = segment.rule;
   if (rule.kind == UpdateRule::Kind::kSgd) return g;
 
+  const auto first = LoadAhead(d, segment.first_moment + i);
+  if (rule.kind == UpdateRule::Kind::kAdagrad) {
+    const auto sum = hn::Add(first, hn::Mul(g, g));
+    hn::StoreU(sum, d, segment.first_moment + i);
+    return hn::Div(g, hn::Add(hn::Sqrt(sum), hn::Set(d, rule.eps)));
+  }
+
   const auto beta1 = hn::Set(d, rule.beta1);
-  const auto kept_m = hn::Mul(beta1, LoadAhead(d, segment.first_moment + i));
+  const auto kept_m = hn::Mul(beta1, first);
+  if (rule.kind == UpdateRule::Kind::kLion) {
+    const auto blend = hn::Add(kept_m, hn::Mul(hn::Set(d, rule.one_minus_beta1), g));
+    const auto kept = hn::Mul(hn::Set(d, rule.beta2), first);
+    hn::StoreU(hn::Add(kept, hn::Mul(hn::Set(d, rule.one_minus_beta2), g)), d,
+               segment.first_moment + i);
+    const auto sign = hn::CopySignToAbs(hn::Set(d, 1.0F), blend);
+    return hn::IfThenElse(hn::Gt(hn::Abs(blend), hn::Zero(d)), sign, blend);
+  }
   if (rule.kind != UpdateRule::Kind::kAdam) {
     const auto b = hn::Add(kept_m, g);
     StoreMoment(b, d, rule, segment.first_moment + i);

@@ -51,6 +51,13 @@ __device__ void UpdateElement(const UpdateRule& rule, float gradient, float& w, 
     first_moment = Flushed(m, rule);
     second_moment = Flushed(v, rule);
     direction = m / (sqrtf(v) * rule.inverse_sqrt_bias2 + rule.eps);
+  } else if (rule.kind == UpdateRule::Kind::kLion) {
+    const float blend = rule.beta1 * first_moment + rule.one_minus_beta1 * g;
+    first_moment = rule.beta2 * first_moment + rule.one_minus_beta2 * g;
+    direction = fabsf(blend) > 0 ? copysignf(1, blend) : blend;
+  } else if (rule.kind == UpdateRule::Kind::kAdagrad) {
+    first_moment += g * g;
+    direction = g / (sqrtf(first_moment) + rule.eps);
   } else if (rule.kind != UpdateRule::Kind::kSgd) {
     const float b = rule.beta1 * first_moment + g;
     first_moment = Flushed(b, rule);

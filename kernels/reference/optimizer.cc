@@ -30,6 +30,36 @@ float AdamDirection(const UpdateRule& rule, float g, float& first_moment, float&
   return m / (std::sqrt(v) * rule.inverse_sqrt_bias2 + rule.eps);
 }
 
+// Lion (Chen et al., 2023): the direction is the sign of beta1 m + (1 - beta1) g, and only then
+// m = beta2 m + (1 - beta2) g. Zero and NaN are their own signs.
+float LionDirection(const UpdateRule& rule, float g, float& moment) {
+  const float blend = rule.beta1 * moment + rule.one_minus_beta1 * g;
+  moment = rule.beta2 * moment + rule.one_minus_beta2 * g;
+  return std::abs(blend) > 0 ? std::copysign(1.0F, blend) : blend;
+}
+
+// torch.optim.Adagrad: s += g^2, and the direction is g / (sqrt(s) + eps).
+float AdagradDirection(const UpdateRule& rule, float g, float& sum) {
+  sum += g * g;
+  return g / (std::sqrt(sum) + rule.eps);
+}
+
+float Direction(const UpdateSegment& segment, float g, std::size_t i) {
+  const UpdateRule& rule = segment.rule;
+  switch (rule.kind) {
+    case UpdateRule::Kind::kSgd:
+      return g;
+    case UpdateRule::Kind::kAdam:
+      return AdamDirection(rule, g, segment.first_moment[i], segment.second_moment[i]);
+    case UpdateRule::Kind::kLion:
+      return LionDirection(rule, g, segment.first_moment[i]);
+    case UpdateRule::Kind::kAdagrad:
+      return AdagradDirection(rule, g, segment.first_moment[i]);
+    default:
+      return MomentumDirection(rule, g, segment.first_moment[i]);
+  }
+}
+
 }  // namespace
 
 void Convert(const ConvertSegment& segment) {
@@ -51,15 +81,7 @@ void Update(const UpdateSegment& segment) {
     float& w = segment.master[i];
     float g = segment.gradient[i] * rule.gradient_scale;
     if (rule.l2_decay != 0) g += rule.l2_decay * w;  // 0 * inf would spoil an infinite weight.
-
-    float direction = g;
-    if (rule.kind == UpdateRule::Kind::kAdam) {
-      direction = AdamDirection(rule, g, segment.first_moment[i], segment.second_moment[i]);
-    } else if (rule.kind != UpdateRule::Kind::kSgd) {
-      direction = MomentumDirection(rule, g, segment.first_moment[i]);
-    }
-
-    w = w * rule.weight_keep - rule.step_size * direction;
+    w = w * rule.weight_keep - rule.step_size * Direction(segment, g, i);
     if (segment.weight_type != FloatType::kF32) Store(w, segment.weight, segment.weight_type, i);
   }
 }

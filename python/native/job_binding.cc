@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "client/export.h"
+#include "core/status.h"
 #include "core/text.h"
 #include "python/native/tensors.h"
 #include "python/native/torch_device.h"
@@ -84,8 +85,34 @@ std::vector<std::pair<std::string, std::string>> RoutesOf(const Job& job) {
   return routes;
 }
 
+// Uploads the lists of tensors that `batches()` yields, each before it asks for the next.
+absl::StatusOr<client::Contents> UploadAll(const nb::callable& batches, const Contents& rest,
+                                           const v1::JobSpec& spec,
+                                           const client::Origin::Upload& upload) {
+  const nb::gil_scoped_acquire locked;
+  try {
+    for (const nb::handle batch : batches()) {
+      auto tensors = Borrow(spec, nb::cast<std::vector<PartArray>>(batch));
+      absl::Status status;
+      {
+        const nb::gil_scoped_release unlocked;
+        status = upload(std::exchange(tensors, {}));
+      }
+      ReleaseFinished();
+      RETURN_IF_ERROR(status);
+    }
+    return rest.For(spec);
+  } catch (nb::python_error& error) {
+    error.restore();
+    return PythonRaised();
+  } catch (const std::exception& error) {
+    return absl::InvalidArgumentError(error.what());
+  }
+}
+
 std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::JobSpec& spec,
-                            const TorchDevice& device, const Contents& initial, std::uint32_t rank,
+                            const TorchDevice& device, const nb::callable& batches,
+                            const Contents& rest, std::uint64_t first_step, std::uint32_t rank,
                             std::uint32_t world_size, bool resume, std::string transport,
                             std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
                             std::optional<double> reconnect_timeout_s, const v1::JobPolicy& policy,
@@ -100,9 +127,10 @@ std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::Job
                              .policy = policy};
   device.Configure(options);
   options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
-  // Moved into the call, so that the caller's tensors are let go before it returns.
-  client::Contents contents = initial.For(spec);
-  return Blocking([&] { return Job::Attach(options, spec, std::exchange(contents, {})); });
+  const auto read = [&](const client::Origin::Upload& upload) {
+    return UploadAll(batches, rest, spec, upload);
+  };
+  return Blocking([&] { return Job::AttachFrom(options, spec, {read, first_step}); });
 }
 
 TorchTensor Fetch(Job& job, TensorId tensor, TorchDevice& device, StreamHandle stream) {
@@ -181,6 +209,13 @@ void Export(Job& job, const std::string& directory, const std::optional<std::str
   Blocking([&] { return client::Export(job, directory, options).status(); });
 }
 
+nb::list ListSnapshots(Job& job) {
+  const v1::SnapshotList listed = Blocking([&] { return job.ListSnapshots(); });
+  nb::list snapshots;
+  for (const v1::SnapshotInfo& info : listed.snapshots()) snapshots.append(ToDict(info));
+  return snapshots;
+}
+
 void Close(Job& job) {
   Blocking([&] {
     job.Close();
@@ -203,9 +238,10 @@ void BindJob(nb::module_& module) {
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
 
   nb::class_<Job>(module, "Job")
-      .def(nb::new_(&Attach), "address"_a, "name"_a, "spec"_a, "device"_a, "initial"_a, "rank"_a,
-           "world_size"_a, "resume"_a, "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(),
-           "reconnect_timeout"_a.none(), "policy"_a, "notice"_a)
+      .def(nb::new_(&Attach), "address"_a, "name"_a, "spec"_a, "device"_a, "batches"_a, "rest"_a,
+           "first_step"_a, "rank"_a, "world_size"_a, "resume"_a, "transport"_a,
+           "cache_bytes"_a.none(), "timeout"_a.none(), "reconnect_timeout"_a.none(), "policy"_a,
+           "notice"_a)
       .def("fetch", &Fetch, "tensor"_a, "device"_a, "stream"_a.none())
       .def("scatter", &Scatter, "tensor"_a, "gradient"_a, "device"_a, "stream"_a.none())
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
@@ -233,6 +269,13 @@ void BindJob(nb::module_& module) {
             return ToDict(Blocking([&] { return job.Restore(name, weights_only); }));
           },
           "name"_a, "weights_only"_a)
+      .def("list_snapshots", &ListSnapshots)
+      .def(
+          "delete_snapshot",
+          [](Job& job, const std::string& name) {
+            Blocking([&] { return job.DeleteSnapshot(name); });
+          },
+          "name"_a)
       .def("export", &Export, "directory"_a, "dtype"_a.none())
       .def("close", &Close)
       .def_prop_ro("created", &Job::created)

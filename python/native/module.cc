@@ -108,7 +108,8 @@ void BindMessages(nb::module_& module) {
       .def_prop_rw("eps", &Group::eps, &Group::set_eps)
       .def_prop_rw("decoupled_decay", &Group::decoupled_decay, &Group::set_decoupled_decay)
       .def_prop_rw("momentum", &Group::momentum, &Group::set_momentum)
-      .def_prop_rw("nesterov", &Group::nesterov, &Group::set_nesterov);
+      .def_prop_rw("nesterov", &Group::nesterov, &Group::set_nesterov)
+      .def_prop_rw("lr_decay", &Group::lr_decay, &Group::set_lr_decay);
 
   nb::class_<v1::StepOutcome>(module, "StepOutcome")
       .def_prop_ro("step", &v1::StepOutcome::step)
@@ -118,6 +119,7 @@ void BindMessages(nb::module_& module) {
       .def("__repr__", &Represent);
 
   nb::class_<v1::JobState>(module, "JobState")
+      .def_prop_ro("first_step", &v1::JobState::first_step)
       .def_prop_ro("step", &v1::JobState::step)
       .def_prop_ro("tensor_steps",
                    [](const v1::JobState& state) {

@@ -1,6 +1,6 @@
 """Train PyTorch models whose weights and optimizer state live in paramd shard servers."""
 
-from paramd import ops
+from paramd import ops, optim
 from paramd._attach import attach
 from paramd._cluster import LocalCluster
 from paramd._fuse import Fusion, fuse
@@ -24,4 +24,5 @@ __all__ = [
     "attach",
     "fuse",
     "ops",
+    "optim",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -15,11 +16,11 @@ from torch.optim import Optimizer
 
 from paramd import _huggingface, _native
 from paramd._device import Device, choose_device
-from paramd._initial import initial_values
 from paramd._job import Job
 from paramd._layout import TRAINABLE_DTYPES, Layout
 from paramd._native import Error
 from paramd._optimizer import OptimizerAdapter
+from paramd._origins import origin_of
 from paramd._stateful import Stateful, TrainerState
 from paramd._weights import weight_of
 
@@ -60,7 +61,8 @@ def attach(
 
     Args:
         model: Any module, on the CPU, a GPU or the meta device.
-        optimizer: torch.optim's AdamW, Adam or SGD. Without one the model is read-only.
+        optimizer: torch.optim's AdamW, Adam, Adagrad or SGD, or paramd.optim.Lion. Without one the
+            model is read-only.
         name: The job. Each model needs its own; all ranks give the same.
         address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
         rank: This trainer's. The default is $RANK, or 0.
@@ -73,7 +75,8 @@ def attach(
         device: What the model computes on; its buffers move there. The default is where it is.
         transport: How tensors move. "auto" takes shared memory or CUDA IPC where it can.
         cache_bytes: The most that this process keeps of fetched weights. The default is 1 GiB.
-        weights: A safetensors file or folder to create the job from, instead of the model.
+        weights: What to create the job from, instead of the model: a safetensors file or folder,
+            or a checkpoint of ZeRO or of paramd, which also brings its moments and step count.
         offload_weights: Shards with a GPU keep the weights in pinned host memory, even if they
             would fit. The trainer that creates the job decides.
         offload_optimizer: The same for the masters, the moments and the gradient sums.
@@ -134,12 +137,15 @@ def attach(
         offload_weights=bool(offload_weights),
         offload_optimizer=bool(offload_optimizer),
     )
+    origin = origin_of(layout, adapter, None if weights is None else Path(weights))
     native = _native.Job(
         address=address,
         name=name,
         spec=spec,
         device=compute_device.native,
-        initial=_initial_contents(layout, adapter, None if weights is None else Path(weights)),
+        batches=functools.partial(origin.batches, layout),
+        rest=_native.Contents([], origin.buffers, origin.tensor_steps),
+        first_step=origin.step,
         rank=rank,
         world_size=world_size,
         resume=resume,
@@ -155,6 +161,7 @@ def attach(
         ),
         notice=_log_notice,
     )
+    del origin  # It holds the files open, and the values that the job replaces.
     rates = trainer_state.rates()
     try:
         with torch.inference_mode(False):
@@ -192,14 +199,6 @@ def _check_not_attached(model: nn.Module) -> None:
                 f"parameter '{name}' is already attached to job '{weight.weights.job_name}'. "
                 "Close that job first, or attach a copy.deepcopy of the model"
             )
-
-
-def _initial_contents(
-    layout: Layout, optimizer: OptimizerAdapter | None, weights: Path | None
-) -> _native.Contents:
-    tensors, buffers = initial_values(layout, weights)
-    moments, steps = optimizer.uploads(optimizer.optimizer.state) if optimizer else ([], [])
-    return _native.Contents(tensors + moments, buffers, steps)
 
 
 def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:

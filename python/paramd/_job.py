@@ -224,6 +224,14 @@ class Job:
             self._load_trainer_state(state)
         return snapshot
 
+    def snapshots(self) -> list[Snapshot]:
+        """Those that are durable, oldest first."""
+        return [Snapshot(**fields) for fields in self._native.list_snapshots()]
+
+    def delete_snapshot(self, name: str) -> None:
+        """Refuses the job's head: the snapshot that was last taken or restored."""
+        self._native.delete_snapshot(name)
+
     def export(self, directory: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
         """Writes the model as safetensors, with its config if it is from Transformers."""
         if dtype is not None and dtype not in TRAINABLE_DTYPES:

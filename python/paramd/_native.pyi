@@ -5,13 +5,13 @@ be on the CPU. Dtypes are torch's names without the prefix. Calls that wait rele
 Ctrl-C.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias, TypedDict
 
 import torch
 
 _Part: TypeAlias = Literal["weight", "master", "first_moment", "second_moment"]
-_Optimizer: TypeAlias = Literal["sgd", "sgd_momentum", "adam"]
+_Optimizer: TypeAlias = Literal["sgd", "sgd_momentum", "adam", "lion", "adagrad"]
 # A tensor's index in the job, which of its arrays is meant, and the values.
 _TensorData: TypeAlias = tuple[int, _Part, torch.Tensor]
 
@@ -72,6 +72,7 @@ class Group:
     decoupled_decay: bool
     momentum: float
     nesterov: bool
+    lr_decay: float
     def __init__(self) -> None: ...  # All zero.
 
 class StepOutcome:
@@ -87,6 +88,8 @@ class StepOutcome:
 class JobState:
     @property
     def step(self) -> int: ...
+    @property
+    def first_step(self) -> int: ...
     @property
     def tensor_steps(self) -> list[int]: ...
     @property
@@ -124,7 +127,10 @@ class Job:
         name: str,
         spec: JobSpec,
         device: Device,
-        initial: Contents,
+        # Called only if this trainer creates the job. Each list is sent before the next is made.
+        batches: Callable[[], Iterable[Sequence[_TensorData]]],
+        rest: Contents,
+        first_step: int,
         rank: int,
         world_size: int,
         resume: bool,
@@ -157,6 +163,8 @@ class Job:
     def write(self, contents: Contents) -> None: ...
     def snapshot(self, name: str, wait: bool, weights_only: bool) -> _SnapshotInfo: ...
     def restore(self, name: str, weights_only: bool) -> _SnapshotInfo: ...
+    def list_snapshots(self) -> list[_SnapshotInfo]: ...
+    def delete_snapshot(self, name: str) -> None: ...
     def export(self, directory: str, dtype: str | None) -> None: ...
     def close(self) -> None: ...
     @property

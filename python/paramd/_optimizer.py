@@ -11,21 +11,31 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from paramd import _native
 from paramd._layout import Layout, for_upload
 from paramd._native import Error
+from paramd.optim import Lion
 
 if TYPE_CHECKING:
     from paramd._native import _Optimizer, _Part, _TensorData
 
 _REFUSED_OPTIONS = ("amsgrad", "maximize", "dampening", "differentiable")
-_MOMENTS: dict[_Optimizer, dict[str, _Part]] = {
+MOMENTS: dict[_Optimizer, dict[str, _Part]] = {
     "sgd": {},
     "sgd_momentum": {"momentum_buffer": "first_moment"},
     "adam": {"exp_avg": "first_moment", "exp_avg_sq": "second_moment"},
+    "lion": {"exp_avg": "first_moment"},
+    "adagrad": {"sum": "first_moment"},
 }
+_KINDS: dict[type[Optimizer], _Optimizer] = {
+    Adam: "adam",
+    Adagrad: "adagrad",
+    Lion: "lion",
+    SGD: "sgd",
+}
+_SUPPORTED = "torch.optim's AdamW, Adam, Adagrad or SGD, or paramd.optim.Lion"
 
 _State = Mapping[Tensor, Mapping[str, Any]]
 
@@ -71,9 +81,9 @@ class OptimizerAdapter:
         for index, entry in enumerate(self._entries):
             if entry.group is None or not (saved := state.get(entry.parameter)):
                 continue
-            if self.kind != "adam" and saved.get("momentum_buffer") is None:
+            if self.kind.startswith("sgd") and saved.get("momentum_buffer") is None:
                 continue
-            for key, part in _MOMENTS[self.kind].items():
+            for key, part in MOMENTS[self.kind].items():
                 if getattr(saved.get(key), "shape", None) != entry.parameter.shape:
                     raise Error(
                         f"the optimizer state of '{entry.name}' needs a tensor '{key}' of shape "
@@ -140,6 +150,10 @@ class OptimizerAdapter:
             settings.beta1, settings.beta2 = map(float, group["betas"])
             settings.eps = float(group["eps"])
             settings.decoupled_decay = bool(group["decoupled_weight_decay"])
+        elif self.kind == "lion":
+            settings.beta1, settings.beta2 = map(float, group["betas"])
+        elif self.kind == "adagrad":
+            settings.eps, settings.lr_decay = float(group["eps"]), float(group["lr_decay"])
         elif group["momentum"] != 0:
             if self.kind == "sgd":
                 raise Error(
@@ -157,13 +171,14 @@ class OptimizerAdapter:
             into: list[_TensorData] = []
             for index, steps in enumerate(native.read_state().tensor_steps):
                 entry = self._entries[index]
-                if entry.group is None or steps == 0:
+                # Adagrad alone has its state from the start.
+                if entry.group is None or (steps == 0 and self.kind != "adagrad"):
                     continue
-                if self.kind == "adam":
+                if self.kind in ("adam", "adagrad"):
                     state[entry.parameter]["step"] = torch.tensor(steps, dtype=torch.float32)
-                elif self.optimizer.param_groups[entry.group]["momentum"] == 0:
+                elif self.optimizer.param_groups[entry.group].get("momentum") == 0:
                     continue
-                for key, part in _MOMENTS[self.kind].items():
+                for key, part in MOMENTS[self.kind].items():
                     moment = torch.empty(entry.parameter.shape, dtype=torch.float32, device="cpu")
                     state[entry.parameter][key] = moment
                     into.append((index, part, moment))
@@ -192,7 +207,7 @@ class OptimizerAdapter:
                 (index, part, torch.zeros(entry.parameter.shape, dtype=torch.float32, device="cpu"))
                 for index, entry in enumerate(self._entries)
                 if entry.group is not None and index not in loaded
-                for part in _MOMENTS[self.kind].values()
+                for part in MOMENTS[self.kind].values()
             ]
             write(_native.Contents(moments, {}, steps))
         except BaseException:
@@ -217,18 +232,15 @@ class _StateIsRemote(defaultdict[Tensor, Any]):
 
 def _kind_of(optimizer: Optimizer) -> _Optimizer:
     name = type(optimizer).__qualname__
-    base = next((base for base in (Adam, SGD) if isinstance(optimizer, base)), None)
+    base = next((base for base in _KINDS if isinstance(optimizer, base)), None)
     if base is None:
-        raise Error(f"paramd does not support {name}; use torch.optim's AdamW, Adam or SGD")
+        raise Error(f"paramd does not support {name}; use {_SUPPORTED}")
     is_patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     if is_patched or inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
-        raise Error(
-            f"{name} has its own step(), which the shards cannot run; "
-            "use torch.optim's AdamW, Adam or SGD"
-        )
-    if base is Adam:
-        return "adam"
-    return "sgd_momentum" if any(group["momentum"] for group in optimizer.param_groups) else "sgd"
+        raise Error(f"{name} has its own step(), which the shards cannot run; use {_SUPPORTED}")
+    if base is SGD and any(group["momentum"] for group in optimizer.param_groups):
+        return "sgd_momentum"
+    return _KINDS[base]
 
 
 def _regrouping_error() -> Error:

@@ -67,7 +67,7 @@ void Admit(Job& job, const Request& request, bool creator, bool may_train) {
 
 absl::Status CheckMayJoin(const Job& job, const Message::Attach& attach) {
   RETURN_IF_ERROR(job.CheckLoaded());
-  if (job.state.step() > 0 && !attach.resume()) {
+  if (job.state.step() != job.state.first_step() && !attach.resume()) {
     return AlreadyExists("job ", Quoted(job.name), " already has ", job.state.step(),
                          " steps; pass resume=True to go on with it, or choose another name");
   }
@@ -123,6 +123,8 @@ Task Create(Job& job, Request request, v1::JobSpec spec, std::shared_ptr<Lease> 
     job.Dismiss(request.peer, Aborted("the half-made job was discarded"));
     co_return co_await job.Deallocate();
   }
+  job.state.set_first_step(lease->end_write->first_step());
+  job.state.set_step(job.state.first_step());
   Task complete = CompleteWrite(job, lease);
   CO_RETURN_IF_ERROR(co_await complete);
   co_return co_await Establish(job, lease->end_request);
@@ -218,6 +220,9 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
   for (const std::uint64_t steps : end.tensor_steps()) {
     // It would wrap around to 0, by which Adam divides.
     if (!std::in_range<std::int64_t>(steps)) return InvalidArgument("a step count is ", steps);
+  }
+  if (!std::in_range<std::int64_t>(end.first_step())) {
+    return InvalidArgument("the first step is ", end.first_step());
   }
   lease->ended = true;
   lease->end_write = end;

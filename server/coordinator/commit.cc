@@ -153,7 +153,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
 }
 
 Task SealAndCommit(Job& job, std::uint64_t attempt) {
-  if (job.state.step() == 0 && job.view.unsaved_write()) {
+  if (job.state.step() == job.state.first_step() && job.view.unsaved_write()) {
     // These are the real initial weights. A failure shows in status, and in `unsaved_write`.
     (co_await SaveAutomatically(job)).IgnoreError();
   }

@@ -96,11 +96,27 @@ absl::Status Capture::Read(std::size_t array, std::uint64_t offset, std::span<st
   return absl::OkStatus();
 }
 
-std::optional<Buffer> Capture::AwaitRoom(View& live) {
+std::optional<Buffer> Capture::AwaitRoom(View& live, Buffer& slab) {
   const MutexLock lock(mutex_);
   for (; ended_.ok() && copied_from_ > written_until_; advanced_.Wait(mutex_)) {
     live = chunks_[copied_from_ - 1].live;
-    if (std::optional<Buffer> room = budget_->Allocate(live.size())) return room;
+    if (slab.view.size() < live.size()) {
+      slab = {};
+      // Whole chunks, as many as make it worth huge pages. Small pages cost more than the copy.
+      std::size_t bytes = 0;
+      for (std::size_t end = copied_from_; end > written_until_; --end) {
+        const std::size_t more = chunks_[end - 1].live.size();
+        if (bytes + more > kChunkBytes) break;
+        bytes += more;
+      }
+      std::optional<Buffer> fresh = budget_->Allocate(bytes);
+      if (!fresh) fresh = budget_->Allocate(live.size());
+      if (!fresh) continue;
+      slab = *std::move(fresh);
+    }
+    Buffer room = slab.Slice(0, live.size());
+    slab = slab.Slice(live.size(), slab.view.size() - live.size());
+    return room;
   }
   return std::nullopt;
 }
@@ -108,7 +124,8 @@ std::optional<Buffer> Capture::AwaitRoom(View& live) {
 void Capture::Preserve() {
   Stager stager(device_.get());
   View live;
-  while (std::optional<Buffer> copy = AwaitRoom(live)) {
+  Buffer slab;
+  while (std::optional<Buffer> copy = AwaitRoom(live, slab)) {
     // Outside the lock, so that the writer keeps the disk busy.
     const absl::Status copied = CopyOut(stager, live, copy->view.HostBytes());
     if (!copied.ok()) return End(copied);

@@ -59,7 +59,8 @@ class Capture {
   };
 
   // Memory for the last chunk that is neither written nor copied; nothing once there is none.
-  std::optional<Buffer> AwaitRoom(View& live);
+  // It is cut from the front of `slab`, which is replaced if it is too small.
+  std::optional<Buffer> AwaitRoom(View& live, Buffer& slab);
 
   const std::shared_ptr<Device> device_;
   const std::vector<View> arrays_;

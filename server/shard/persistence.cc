@@ -24,7 +24,8 @@ void ListArrays(const JobMemory& memory, bool trainable, bool with_moments, Arra
     if (tensor.trainable() != trainable) continue;
     for (const v1::Part part : std::span(kParts).first(1 + moments)) {
       arrays.push_back({tensor.name(), part, memory.DTypeOf(piece, part),
-                        memory.pieces()[piece].offset, memory.Array(memory.Whole(piece), part)});
+                        memory.pieces()[piece].offset, memory.Array(memory.Whole(piece), part),
+                        /*frozen=*/!trainable});
     }
   }
 }

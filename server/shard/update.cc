@@ -16,6 +16,20 @@ kernels::UpdateRule RuleFor(v1::Optimizer optimizer, const v1::Group& group, std
                               .decoupled_decay = group.decoupled_decay()},
                              step, gradient_scale);
   }
+  if (optimizer == v1::LION) {
+    return kernels::LionRule({.lr = group.lr(),
+                              .beta1 = group.beta1(),
+                              .beta2 = group.beta2(),
+                              .weight_decay = group.weight_decay()},
+                             gradient_scale);
+  }
+  if (optimizer == v1::ADAGRAD) {
+    return kernels::AdagradRule({.lr = group.lr(),
+                                 .lr_decay = group.lr_decay(),
+                                 .eps = group.eps(),
+                                 .weight_decay = group.weight_decay()},
+                                step, gradient_scale);
+  }
   return kernels::SgdRule({.lr = group.lr(),
                            .momentum = group.momentum(),
                            .weight_decay = group.weight_decay(),

@@ -18,6 +18,7 @@ absl::Status ValidateState(const v1::JobSpec& spec, const v1::JobState& state) {
     return InvalidArgument("it has step counts for ", state.tensor_steps_size(), " of ",
                            spec.tensors_size(), " tensors");
   }
+  if (state.first_step() > state.step()) return InvalidArgument("it is before its first step");
   if (!state.groups().empty()) RETURN_IF_ERROR(ValidateGroups(spec, state.groups()));
   if (static_cast<std::uint32_t>(state.trainer_states_size()) > kMaxSlots) {
     return InvalidArgument("it has more than ", kMaxSlots, " trainer states");

@@ -53,6 +53,7 @@ struct Extent {
   std::uint64_t end;
   v1::DType dtype;
   int file;
+  bool frozen;
   std::optional<std::uint64_t> file_offset;  // Absent for moments that are all zero.
 };
 
@@ -85,6 +86,7 @@ absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Ext
                                 .end = key->number + (stored.bytes / SizeOf(stored.tensor.dtype)),
                                 .dtype = stored.tensor.dtype,
                                 .file = index,
+                                .frozen = files[index].content() == v1::SnapshotFile::FROZEN,
                                 .file_offset = file_offset});
     };
     add(key->kind, stored.offset);
@@ -120,6 +122,11 @@ absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files,
 absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& extents, Plan& plan) {
   const std::size_t width = SizeOf(piece.dtype);
   const std::uint64_t end = piece.offset + CountOf(piece);
+  // Later snapshots inherit the frozen files, and would hold this piece twice or not at all.
+  if (std::ranges::find(extents, !piece.frozen, &Extent::frozen) != extents.end()) {
+    return FailedPrecondition(Describe(piece), " is in a file of ",
+                              piece.frozen ? "trainable" : "frozen", " tensors, but is not one");
+  }
   auto extent = std::ranges::upper_bound(extents, piece.offset, {}, &Extent::end);
   for (std::uint64_t next = piece.offset; next < end; ++extent) {
     if (extent == extents.end() || extent->begin > next) {

@@ -21,6 +21,7 @@ struct PieceMemory {
   v1::DType dtype;
   std::uint64_t offset;
   View memory;
+  bool frozen = false;  // It is loaded from FROZEN files, and no other piece is.
 };
 
 // Copies a run of the bytes of `pieces[piece]`. Pieces of one dtype are read in order, front to

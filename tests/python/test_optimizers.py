@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, lr_scheduler
+from torch.optim import SGD, Adagrad, Adam, AdamW, lr_scheduler
 
 import paramd
 from support import (
@@ -55,6 +55,9 @@ def assert_same_state(optimizer, reference):
         (AdamW, {"fused": True}),
         (AdamW, {"lr": torch.tensor(0.02)}),
         (RenamedAdamW, {}),
+        (Adagrad, {"eps": 1e-4}),
+        (Adagrad, {"lr_decay": 0.5, "weight_decay": 0.1, "initial_accumulator_value": 0.25}),
+        (paramd.optim.Lion, {"betas": (0.8, 0.9), "weight_decay": 0.1}),
     ],
 )
 def test_weights_and_moments_equal_torch(attach, kind, options):

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "core/file.h"
+#include "core/status.h"
 #include "tests/cc/client/cluster.h"
 
 namespace paramd::test {
@@ -35,6 +36,25 @@ TEST_F(State, AHalfMadeJobIsDiscarded) {
   EXPECT_TRUE(Fails(Job::Attach(Options(), spec_, {}), StatusCode::kInvalidArgument, "'t0'"));
   EXPECT_TRUE(Fails(Job::Open(Options()), StatusCode::kNotFound, "no job 'job'"));
   EXPECT_TRUE(Attach()->created());
+}
+
+TEST_F(State, AJobIsCreatedPieceByPieceAtAnotherRunsStep) {
+  int reads = 0;
+  const auto read = [&](const client::Origin::Upload& upload) -> absl::StatusOr<client::Contents> {
+    ++reads;
+    for (const client::TensorData& data : Ramps().tensors) RETURN_IF_ERROR(upload({data}));
+    EXPECT_TRUE(Fails(upload({Ramps().tensors[0]}), StatusCode::kInvalidArgument, "given twice"));
+    return client::Contents();
+  };
+  client::JobOptions options = Options();
+  options.resume = false;
+  const client::Origin origin{.read = read, .first_step = 7};
+  EXPECT_EQ(Job::AttachFrom(options, spec_, origin).value()->step(), 7);
+  const Trainer joiner = Job::AttachFrom(options, spec_, origin).value();
+  EXPECT_EQ(reads, 1);
+  Train(joiner, 1);
+  EXPECT_EQ(joiner->step(), 8);
+  EXPECT_TRUE(Fails(Job::AttachFrom(options, spec_, origin), StatusCode::kAlreadyExists, "resume"));
 }
 
 TEST_F(State, AJobThatDoesNotFitIsRefusedWithTheFiguresAndDeletingOneMakesRoom) {

@@ -20,12 +20,15 @@ AdamOptions WithDecay(bool decoupled) {
 }
 
 std::vector<UpdateRule> EveryKindOfRule(std::uint64_t step, double scale) {
-  return {AdamRule(kAdam, step, scale),
-          AdamRule(WithDecay(false), step, scale),
-          AdamRule(WithDecay(true), step, scale),
-          SgdRule({.lr = 0.1, .weight_decay = 0.25}, scale),
-          SgdRule({.lr = 0.1, .momentum = 0.9}, scale),
-          SgdRule({.lr = 0.1, .momentum = 0.9, .weight_decay = 0.25, .nesterov = true}, scale)};
+  return {
+      AdamRule(kAdam, step, scale),
+      AdamRule(WithDecay(false), step, scale),
+      AdamRule(WithDecay(true), step, scale),
+      SgdRule({.lr = 0.1, .weight_decay = 0.25}, scale),
+      SgdRule({.lr = 0.1, .momentum = 0.9}, scale),
+      SgdRule({.lr = 0.1, .momentum = 0.9, .weight_decay = 0.25, .nesterov = true}, scale),
+      AdagradRule({.lr = 0.1, .lr_decay = 0.5, .eps = 1e-10, .weight_decay = 0.25}, step, scale),
+      LionRule({.lr = 0.1, .beta1 = 0.9, .beta2 = 0.99, .weight_decay = 0.25}, scale)};
 }
 
 struct State {
@@ -90,8 +93,8 @@ TEST_P(UpdateTest, MatchesTheReferenceForEveryRuleTypeLengthAndAlignment) {
 
 TEST_P(UpdateTest, GivesWhatTorchOptimGives) {
   // From torch.optim in float64: a weight of 1 after gradients of 0.5, -1 and 2.
-  const std::vector<double> expected = {0.894730243, 0.851902682, 0.825613099,
-                                        0.776828125, 0.854500000, 0.530043484};
+  const std::vector<double> expected = {0.894730243, 0.851902682, 0.825613099, 0.776828125,
+                                        0.854500000, 0.530043484, 0.902867906};
   for (std::size_t kind = 0; kind < expected.size(); ++kind) {
     State state(Array::Of({1}), FloatType::kF32);
     std::uint64_t step = 0;
@@ -100,6 +103,15 @@ TEST_P(UpdateTest, GivesWhatTorchOptimGives) {
     }
     EXPECT_NEAR(state.master[0], expected[kind], 3e-7) << "rule " << kind;  // A few ulps.
   }
+}
+
+TEST_P(UpdateTest, LionMovesByTheSignOfABlendAndNotAtAllForZero) {
+  const UpdateRule rule = LionRule({.lr = 0.25, .beta1 = 0.5, .beta2 = 0.75}, 1);
+  State state(Array::Of({1, 1, 1}), FloatType::kF32);
+  Step(state, rule, Array::Of({8, 8, 0}));
+  Step(state, rule, Array::Of({-1, -3, 0}));  // Against moments of 2, 2 and 0.
+  EXPECT_TRUE(Identical(state.master, Array::Of({0.5, 1, 1})));
+  EXPECT_TRUE(Identical(state.first_moment, Array::Of({1.25, 0.75, 0})));
 }
 
 TEST_P(UpdateTest, ALaunchOfManySegmentsUpdatesEachByItsOwnRule) {

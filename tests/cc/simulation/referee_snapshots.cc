@@ -127,7 +127,7 @@ void Referee::CheckContents(const Snapshot& snapshot) {
   for (TensorId tensor = 0; tensor < kTensors; ++tensor) {
     const v1::TensorSpec& spec = TensorOf(Spec(), tensor);
     const auto add = [&](v1::Part part, std::span<float> into) {
-      pieces.push_back({spec.name(), part, v1::F32, 0, View::OfHost(into)});
+      pieces.push_back({spec.name(), part, v1::F32, 0, View::OfHost(into), !spec.trainable()});
     };
     add(v1::MASTER, weights[tensor]);
     if (spec.trainable()) add(v1::FIRST_MOMENT, momenta[tensor]);

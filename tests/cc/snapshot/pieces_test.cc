@@ -167,6 +167,16 @@ TEST_F(PiecesTest, MissingFileIsRefusedByName) {
   ExpectRefusedUntouched(Filled("w", 10, 0), reason);
 }
 
+TEST_F(PiecesTest, OnlyFrozenPiecesAreLoadedFromFrozenFiles) {
+  PieceMemory piece = w_.Piece(0, 10);
+  ASSERT_OK(Save({piece}));
+  piece.frozen = true;
+  EXPECT_TRUE(Fails(Load({piece}), StatusCode::kFailedPrecondition, "a file of trainable tensors"));
+  files_[0].set_content(v1::SnapshotFile::FROZEN);
+  EXPECT_OK(Load({piece}));
+  ExpectRefusedUntouched(Filled("w", 10, 0), "'w' is in a file of frozen tensors");
+}
+
 TEST_F(PiecesTest, GapTouchesNoMemory) {
   ASSERT_OK(Save({w_.Piece(0, 4), w_.Piece(5, 10)}));
   ExpectRefusedUntouched(Filled("w", 10, 0), "lacks element 4 of the master of 'w'");

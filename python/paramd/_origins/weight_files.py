@@ -1,4 +1,4 @@
-"""The values that a job is created with: the model's own, or those of safetensors files."""
+"""Weights from safetensors files."""
 
 from __future__ import annotations
 
@@ -6,64 +6,26 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from paramd._buffers import Buffers
-from paramd._layout import Layout, for_upload
-from paramd._lazy import LazyTensor
+from paramd._layout import Layout
 from paramd._native import Error
-
-if TYPE_CHECKING:
-    from paramd._native import _TensorData
+from paramd._origins.origin import Origin
 
 _logger = logging.getLogger("paramd")
 
 
-def initial_values(
-    layout: Layout, weights: Path | None
-) -> tuple[list[_TensorData], dict[str, Tensor]]:
-    """The parameters and buffers that have values. Joining a job needs none."""
-    parameters = {index: entry.parameter for index, entry in enumerate(layout.entries)}
-    model_buffers = dict(Buffers(layout).items())
-    to_be_filled = list(parameters.values())
-    if weights is not None or not all(map(_has_values, parameters.values())):
-        to_be_filled += model_buffers.values()
-    _check_nothing_stays_on_meta(layout, to_be_filled)
-    buffers = model_buffers
-    if weights is not None:
-        files = _Files(weights, getattr(layout.model, "base_model_prefix", ""))
-        for index, entry in enumerate(layout.entries):
-            parameters[index] = files.take(entry.names, entry.parameter)
-        buffers = {key: files.take([key], buffer) for key, buffer in model_buffers.items()}
-        files.report_unused()
-    return (
-        [
-            (index, "weight", for_upload(values, layout.entries[index].dtype))
-            for index, values in parameters.items()
-            if _has_values(values)
-        ],
-        {
-            key: values.detach().to("cpu", model_buffers[key].dtype).contiguous()
-            for key, values in buffers.items()
-            if not values.is_meta
-        },
-    )
-
-
-def _has_values(parameter: Tensor) -> bool:
-    return not parameter.is_meta and not isinstance(parameter, LazyTensor)
-
-
-def _check_nothing_stays_on_meta(layout: Layout, to_be_filled: list[Tensor]) -> None:
-    filled = set(map(id, to_be_filled))
-    for name, tensor in (*layout.model.named_parameters(), *layout.model.named_buffers()):
-        if tensor.is_meta and id(tensor) not in filled:
-            raise Error(
-                f"'{name}' is on the meta device, and nothing would give it values. "
-                "Put only the parameters on meta, as accelerate.init_empty_weights() does"
-            )
+def fill(origin: Origin, path: Path, layout: Layout) -> None:
+    """Replaces every weight and buffer of `origin`."""
+    files = _Files(path, getattr(layout.model, "base_model_prefix", ""))
+    for index, entry in enumerate(layout.entries):
+        origin.values[index, "weight"] = files.take(entry.names, entry.parameter).detach
+    for key, buffer in Buffers(layout).items():
+        origin.buffers[key] = files.take([key], buffer).to(buffer.dtype).contiguous()
+    files.report_unused()
 
 
 class _Files:
