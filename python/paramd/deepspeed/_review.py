@@ -1,0 +1,254 @@
+"""Gives each key of a config its verdict, and collects the values that are honoured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from paramd.deepspeed import _kinds as kinds
+from paramd.deepspeed import _source
+from paramd.deepspeed._keys import (
+    ROOT,
+    RULES,
+    Block,
+    Choice,
+    Honoured,
+    NoEffect,
+    Rule,
+    Unsupported,
+    walk,
+)
+from paramd.deepspeed._source import Entry, Node
+from paramd.deepspeed._spelling import intended_path, nearest
+
+AUTO = "auto"
+Verdict = Literal["honoured", "no effect", "unknown", "refused"]
+
+
+class Finding(NamedTuple):
+    key: str  # The dotted path, as the config spells it.
+    verdict: Verdict
+    note: str
+
+
+class Review:
+    """Raises only if the source is unreadable; refused keys end up in `refusals`."""
+
+    def __init__(self, source: _source.Source) -> None:
+        self.name, root = _source.read(source)
+        self.findings: list[Finding] = []
+        self.values: dict[str, Any] = {}  # By each key's present spelling. Some are AUTO.
+        self.places: dict[str, str] = {}  # Where each of those is, for messages.
+        self.refusals: list[str] = []
+        self._lines: dict[str, int | None] = {}
+        self._spellings: dict[str, str] = {}
+        self._block("", "", root, ROOT)
+        self._check_together()
+
+    def _place(self, key: str) -> str:
+        line = self._lines.get(key)
+        return key if line is None else f"{self.name}:{line}: {key}"
+
+    def _say(self, key: str, verdict: Verdict, note: str) -> None:
+        if verdict == "refused":
+            self.refusals.append(f"{self._place(key)}: {note}")
+            self.findings = [x for x in self.findings if x.key != key or x.verdict == "refused"]
+        self.findings.append(Finding(key, verdict, note))
+
+    def _entries(self, prefix: str, node: Node) -> Iterator[tuple[str, Entry]]:
+        """Each key with its path, apart from comments and repeats."""
+        seen: dict[str, Entry] = {}
+        for entry in node.entries:
+            key = prefix + entry.name
+            self._lines[key] = entry.line
+            first = seen.setdefault(entry.name, entry)
+            if entry.name.startswith(("_", "#", "//")) or entry.name in ("comment", "comments"):
+                if first is entry:
+                    self._say(key, "no effect", "a comment")
+            elif first is entry:
+                yield key, entry
+            elif repr(first.value) != repr(entry.value) and _may_matter(key):
+                self._say(key, "refused", f"line {first.line} gives it another value; keep one")
+
+    def _block(self, prefix: str, home: str, node: Node, block: Block) -> None:
+        """`prefix` is the path as written, and `home` is its present spelling."""
+        is_off = "enabled" in block.keys and kinds.word(node.get("enabled")) in ("false", "0")
+        for key, (name, value, _) in self._entries(prefix, node):
+            if is_off and name != "enabled":
+                self._ignore(key, value, f"{prefix}enabled is false")
+            elif name in block.keys:
+                self._key(key, home + name, value, block.keys[name])
+            elif block.others and not nearest(name, block.keys):
+                self._ignore(key, value, block.others.note)
+            else:
+                self._unknown(prefix, name, value, block)
+
+    def _key(self, key: str, path: str, value: Any, rule: Rule) -> None:
+        if value is None:
+            self._say(key, "no effect", "null counts as absent")
+        elif isinstance(rule, Honoured):
+            self._honour(key, rule.same_as or path, value, rule)
+        elif isinstance(rule, NoEffect):
+            self._ignore(key, value, rule.note)
+        elif isinstance(rule, Unsupported):
+            if _is_on(rule, value):
+                self._say(key, "refused", rule.note)
+            else:
+                self._say(key, "no effect", "asks for nothing that paramd lacks")
+        elif isinstance(value, Node) and not value:
+            self._say(key, "no effect", "an empty block")
+        elif isinstance(value, Node) and isinstance(rule, Choice):
+            self._choice(key, value, rule)
+        elif isinstance(value, Node) and isinstance(rule, Block):
+            self._block(f"{key}.", f"{rule.same_as or path}.", value, rule)
+        elif isinstance(rule, Block) and rule.shorthand in rule.keys:
+            inner = f"{rule.same_as or path}.{rule.shorthand}"
+            self._key(key, inner, value, rule.keys[rule.shorthand])
+        else:
+            self._say(key, "refused", f"must be a block in braces, not {value!r}")
+
+    def _honour(self, key: str, path: str, value: Any, rule: Honoured) -> None:
+        note = rule.note
+        if kinds.word(value) == AUTO and rule.auto_is_default:
+            self._say(key, "honoured", f'{note}; "auto" means the default')
+            return
+        if kinds.word(value) == AUTO and rule.auto:
+            value, note = AUTO, f'{note}; "auto" takes the trainer\'s value'
+        else:
+            try:
+                value = rule.kind(value)
+            except ValueError as expected:
+                self._say(key, "refused", f"must be {expected}, not {value!r}")
+                return
+        if self.values.setdefault(path, value) != value:
+            other = self._spellings[path]
+            self._say(key, "refused", f"contradicts {other}, which sets the same thing; keep one")
+            return
+        self._spellings[path], self.places[path] = key, self._place(key)
+        if value == "nvme":
+            note = "paramd has no NVMe offload, so this stays in the shards' host memory"
+        self._say(key, "honoured", note)
+
+    def _ignore(self, key: str, value: Any, note: str) -> None:
+        block, _, name = key.rpartition(".")
+        if name in _MAIN_KEYS and block != "autotuning.arg_mappings":
+            self._refuse_stray(key)
+        elif isinstance(value, Node) and value:
+            for inner, entry in self._entries(f"{key}.", value):
+                self._ignore(inner, entry.value, note)
+        else:
+            self._say(key, "no effect", note)
+
+    def _refuse_stray(self, key: str) -> None:
+        self._say(key, "refused", "belongs at the top level; is a brace misplaced?")
+
+    def _choice(self, key: str, node: Node, choice: Choice) -> None:
+        written = node.get("type")
+        name = next((x for x in choice.types if x.lower() == kinds.word(written)), None)
+        if name is None:
+            self._lines[f"{key}.type"] = next(
+                (entry.line for entry in node.entries if entry.name == "type"), self._lines[key]
+            )
+            problem = "is missing" if written is None else f"paramd has no {written!r}"
+            guess = nearest(str(written), choice.types)
+            hint = f"did you mean {guess}? The" if guess else "the"
+            types = ", ".join(choice.types)
+            self._say(f"{key}.type", "refused", f"{problem}; {hint} types are {types}")
+            for inner, entry in self._entries(f"{key}.", node):
+                if entry.name != "type":
+                    self._ignore(inner, entry.value, f"{key}.type is refused")
+            return
+        keys = {
+            "type": Honoured(lambda _: name, _TYPE_NOTES.get(name, f"DeepSpeed's {name}")),
+            "params": Block(choice.types[name], is_strict=True),
+            **choice.keys,
+        }
+        self._block(f"{key}.", f"{key}.", node, Block(keys, is_strict=True))
+        judged = {finding.key for finding in self.findings if finding.verdict != "no effect"}
+        for parameter in choice.required.get(name, ()):
+            if (path := f"{key}.params.{parameter}") not in judged:
+                self._lines.setdefault(path, self._lines[key])
+                self._say(path, "refused", f"is missing, and {name} needs it")
+
+    def _unknown(self, prefix: str, name: str, value: Any, block: Block) -> None:
+        key = prefix + name
+        guess = intended_path(prefix, name, block.keys)
+        if guess == key and "." in name:
+            note = "a dotted name is no key; write it as blocks in braces"
+        elif guess == key:
+            note = f"this type of {prefix.partition('.')[0]} does not take it"
+        elif guess:
+            note = f"not a DeepSpeed key; did you mean {guess}?"
+        else:
+            note = "not a DeepSpeed key"
+        if block.is_strict or (guess in RULES and _changes_results(RULES[guess], value)):
+            self._say(key, "refused", note)
+            return
+        self._say(key, "unknown", note)
+        if isinstance(value, Node):
+            for inner, entry in self._entries(f"{key}.", value):
+                if entry.name in _MAIN_KEYS:
+                    self._refuse_stray(inner)
+
+    def _check_together(self) -> None:
+        def refuse(path: str, note: str) -> None:
+            self._say(self._spellings[path], "refused", note)
+
+        get = self.values.get
+        if get("fp16.enabled") is True and get("bf16.enabled") is True:
+            refuse("bf16.enabled", "fp16 is enabled too; choose one")
+        autocast_dtype = get("torch_autocast.dtype")
+        if get("torch_autocast.enabled") and autocast_dtype not in ("float16", "bfloat16"):
+            refuse("torch_autocast.enabled", 'needs torch_autocast.dtype, "bf16" or "fp16"')
+        if get("optimizer.params.nesterov") and not get("optimizer.params.momentum"):
+            refuse("optimizer.params.nesterov", "needs a momentum")
+        per_rank = 1
+        for path in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
+            per_rank *= value if isinstance(value := get(path), int) else 1
+        if isinstance(batch := get("train_batch_size"), int) and batch % per_rank:
+            refuse(
+                "train_batch_size",
+                f"{batch} is no multiple of train_micro_batch_size_per_gpu times "
+                f"gradient_accumulation_steps, which is {per_rank}",
+            )
+
+
+def _is_on(rule: Unsupported, value: Any) -> bool:
+    try:
+        return value is not None and kinds.word(value) != AUTO and rule.is_on(value)
+    except ValueError:
+        return True
+
+
+def _changes_results(rule: Rule, value: Any) -> bool:
+    """Whether ignoring `value` under this rule could change what is trained."""
+    if isinstance(rule, Honoured):
+        return rule.changes_results
+    if isinstance(rule, Unsupported):
+        return _is_on(rule, value)
+    if isinstance(rule, Block):
+        inner = value if isinstance(value, Node) else Node((Entry(rule.shorthand, value, None),))
+        return any(
+            _changes_results(rule.keys[name], entry.value)
+            for entry in inner.entries
+            if (name := nearest(entry.name, rule.keys))
+        )
+    return isinstance(rule, Choice)
+
+
+def _may_matter(key: str) -> bool:
+    """False for a key that is, or is inside, one without effect."""
+    return not any(key == path or key.startswith(f"{path}.") for path in _WITHOUT_EFFECT)
+
+
+_WITHOUT_EFFECT = {path for path, _ in walk()} - {
+    path for path, rule in walk() if not isinstance(rule, NoEffect)
+}
+# A misplaced brace can bury one of these in a block that is ignored.
+_MAIN_KEYS = {"fp16", "bf16", "zero_optimization"} | {
+    name for name, rule in ROOT.keys.items() if isinstance(rule, Honoured | Choice)
+}
+_TYPE_NOTES = {
+    "Adam": "AdamW, as in DeepSpeed, unless adam_w_mode is false",
+    "OneCycle": "DeepSpeed's OneCycle, which also sets the betas unless cycle_momentum is false",
+}
