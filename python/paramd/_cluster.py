@@ -30,13 +30,15 @@ _Status = dict[str, Any]  # As paramctl prints it.
 
 
 class LocalCluster:
-    """Starts `shards` daemons on loopback, and restarts any that dies.
+    """Starts `shards` daemons on this machine, and restarts any that dies.
 
     Args:
         shards: How many daemons.
         data_dir: Where the jobs are kept. Closing snapshots them there, and a later cluster of any
             size brings them back. The default is a temporary folder, deleted on closing.
         device: "cpu" or "cuda:N" for every daemon, or a list with one for each.
+        host: The name or address of this machine at which the daemons listen and are reached.
+            Nothing is authenticated, so leave loopback only on a network that you trust.
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
         timeout: Seconds that starting may take, and stopping.
     """
@@ -47,6 +49,7 @@ class LocalCluster:
         data_dir: str | os.PathLike[str] | None = None,
         *,
         device: str | Sequence[str] = "cpu",
+        host: str = "127.0.0.1",
         daemon_args: Sequence[str] = (),
         timeout: float = 600,
     ) -> None:
@@ -54,11 +57,14 @@ class LocalCluster:
             raise ValueError(f"a cluster needs at least one shard, not {shards}")
         if isinstance(daemon_args, str):
             raise TypeError("daemon_args must be a list of arguments, not one string")
+        host = host.strip("[]")
+        if host in ("", "0.0.0.0", "::"):
+            raise ValueError(f"host must be one that trainers can connect to, not {host!r}")
         self._devices = list(device) if isinstance(device, list | tuple) else [device] * shards
         if len(self._devices) != shards:
             raise ValueError(f"there are {len(self._devices)} devices for {shards} shards")
         self._paramd = _find_program("paramd")
-        self._paramctl = _find_program("paramctl")
+        _find_program("paramctl")
         self._shard_count = shards
         self._daemon_args = list(daemon_args)
         self._timeout = timeout
@@ -67,7 +73,8 @@ class LocalCluster:
             tempfile.mkdtemp(prefix="paramd-") if data_dir is None else data_dir
         ).absolute()
         self._data_dir.mkdir(parents=True, exist_ok=True)
-        self._address = "127.0.0.1:0"
+        self._any_port = f"[{host}]:0" if ":" in host else f"{host}:0"
+        self._address = self._any_port
         self._daemons: list[_Daemon] = []
         self._deaths = [0] * shards  # Since the cluster was last ready.
         self._failure: str | None = None
@@ -106,6 +113,10 @@ class LocalCluster:
         """Also holds each daemon's log, as shard-N.log."""
         return self._data_dir
 
+    @property
+    def snapshot_dir(self) -> Path:
+        return self._data_dir / "snapshots"
+
     def wait_until_ready(self) -> None:
         """Returns once every shard is up, after a restart for instance."""
         self._wait_for(lambda status: status["ready"])
@@ -125,7 +136,7 @@ class LocalCluster:
         status = self._status()
         if status is not None and sum(not shard["spare"] for shard in status["shards"]) == shards:
             return
-        result = self._ask(self._timeout, "resize", str(shards))
+        result = ask(self._address, self._timeout, "resize", str(shards))
         if result.returncode != 0:
             raise Error(result.stderr.strip().removeprefix("paramctl: "))
 
@@ -146,8 +157,11 @@ class LocalCluster:
                 )
             time.sleep(_POLL_SECONDS)
 
-    def close(self) -> None:
-        """Stops the daemons. With a `data_dir`, raises unless every job was saved."""
+    def close(self, *, save: bool = True) -> None:
+        """Stops the daemons. With a `data_dir`, raises unless every job was saved.
+
+        Without `save` they are killed, and each job is left at its last snapshot.
+        """
         if self not in _open_clusters:
             return
         _open_clusters.remove(self)
@@ -156,7 +170,7 @@ class LocalCluster:
             if self._supervisor is not None:
                 self._supervisor.join()
             self._check_not_failed()
-            if not self._is_temporary:
+            if save and not self._is_temporary:
                 self._stop_gracefully()
         finally:
             self._kill_and_clean_up()
@@ -182,24 +196,14 @@ class LocalCluster:
         """Nothing while a daemon is dead, since the coordinator may not know yet."""
         if self._dead():
             return None
-        result = self._ask(1, "status")
+        result = ask(self._address, 1, "status")
         return json.loads(result.stdout) if result.returncode == 0 and not self._dead() else None
-
-    def _ask(self, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
-        # Asked by another process, because one that has used gRPC cannot fork trainers.
-        options = ["--address", self._address, "--timeout", str(min(timeout, 1e7)), "--json"]
-        return subprocess.run(
-            [self._paramctl, *options, *words],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
 
     def _spawn(self, index: int) -> _Daemon:
         options = {
-            "--listen": self._address if index == 0 else "127.0.0.1:0",
+            "--listen": self._address if index == 0 else self._any_port,
             "--data-dir": self._data_dir / f"shard-{index}",
-            "--snapshot-dir": self._data_dir / "snapshots",
+            "--snapshot-dir": self.snapshot_dir,
             "--shard-index": index,
             "--shards": self._shard_count,
         }
@@ -314,6 +318,17 @@ class _Daemon:
         for pipe in (self.process.stdin, self.process.stdout):
             if pipe is not None:
                 pipe.close()
+
+
+def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
+    """Runs `paramctl --json`, because a process that has used gRPC itself cannot fork trainers."""
+    options = ["--address", address, "--timeout", str(min(timeout, 1e7)), "--json"]
+    return subprocess.run(
+        [_find_program("paramctl"), *options, *words],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
 
 
 def _all_joined(status: _Status, shards: int) -> bool:

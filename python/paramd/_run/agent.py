@@ -1,0 +1,173 @@
+"""torch's elastic agent, with a cluster and with restarts that all nodes decide together."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Any
+from unittest import mock
+
+from torch.distributed import DistError, Store, TCPStore
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    Worker,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+from torch.distributed.launcher.api import LaunchConfig
+
+from paramd._run.attempt import Attempt
+from paramd._run.messages import RunError, say
+from paramd._run.progress import Progress
+from paramd._run.reaper import Reaper
+from paramd._run.run import Run
+from paramd._run.signals import StopSignals
+from paramd._run.verdict import Fault, Verdict, judge
+
+_SLACK_SECONDS = 15  # For another node to notice something and answer.
+
+
+class Agent(LocalElasticAgent):
+    """`run` raises RunError if the workers fail for good. Call `close` in any case."""
+
+    _attempt: Attempt | None = None
+    _before: Progress  # The attempt's start.
+
+    def __init__(
+        self, run: Run, config: LaunchConfig, signals: StopSignals, **torch_options: Any
+    ) -> None:
+        super().__init__(**torch_options)
+        self._run = run
+        self._config = config
+        self._signals = signals
+        self._restarts = 0
+        self._has_ended_for_all = False
+        self._workers_store: TCPStore | None = None
+        self._stop_seconds: int = getattr(self, "_shutdown_timeout", 30)
+        self._reaper = Reaper()
+
+    def close(self) -> None:
+        """Takes leave of the other nodes, which may go on if they need nothing of this one."""
+        self._reaper.close()
+        if (attempt := self._attempt) is None:
+            return
+        is_needed = self._run.has_shards or self._run.hosts_rendezvous
+        with contextlib.suppress(DistError):
+            if not self._has_ended_for_all:
+                if is_needed:
+                    attempt.abandon(f"node {attempt.node}, which the others need, has stopped")
+                else:
+                    attempt.fail([Fault.of_node(attempt.node, "has stopped")])
+            attempt.leave(self._stop_seconds + _SLACK_SECONDS if is_needed else 0)
+
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        if self._attempt is not None:
+            # If only a new node is the reason, workers elsewhere may fail for want of ours.
+            self._attempt.report([Fault.of_node(self._attempt.node, "left to admit a new node")])
+            self._attempt = None
+        # c10d would keep one store for the workers of all attempts, and hide it from late nodes.
+        with mock.patch.dict(os.environ, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
+            super()._rendezvous(worker_group)
+        self._renew_workers_store(worker_group)
+
+    def _assign_worker_ranks(
+        self, store: Store, group_rank: int, group_world_size: int, spec: WorkerSpec
+    ) -> list[Worker]:
+        """This is where the agent first holds a new round's store."""
+        self._signals.raise_from_now()
+        timeout = float(self._config.rdzv_configs["timeout"])
+        self._attempt = attempt = Attempt(store, group_rank, group_world_size, timeout)
+        self._restarts = max(attempt.gather("restarts", self._restarts))
+        self._run.agree(attempt)
+        workers: list[Worker] = super()._assign_worker_ranks(
+            attempt.store, group_rank, group_world_size, spec
+        )
+        return workers
+
+    def _renew_workers_store(self, group: WorkerGroup) -> None:
+        """In a used store, init_process_group would find the addresses of dead workers."""
+        attempt = self._attempt
+        assert attempt is not None
+        is_given_and_unused = bool(group.spec.master_port) and attempt.number == 0
+        if is_given_and_unused or not group.spec.rdzv_handler.use_agent_store:
+            return
+
+        def serve() -> int:
+            self._workers_store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+            return self._workers_store.port
+
+        group.master_port = attempt.broadcast("port", 0, serve)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self._before = self._run.prepare_workers()
+        self._remaining_restarts = worker_group.spec.max_restarts - self._restarts
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        self._reaper.watch(pids.values())  # Each worker leads a process group.
+        return pids
+
+    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+        super()._stop_workers(worker_group)
+        self._reaper.kill()
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        attempt = self._attempt
+        assert attempt is not None
+        self._reaper.forget_ended()
+        codes = self._exit_codes()
+        if any(codes.values()) or attempt.has_failed():
+            return self._end_attempt(attempt, worker_group)
+        if None in codes.values():
+            attempt.beat()
+        elif attempt.finish():
+            self._has_ended_for_all = True
+            self._reaper.watch([])  # What a script leaves running on purpose may stay.
+            result: RunResult = super()._monitor_workers(worker_group)
+            return result
+        elif attempt.seconds_of_silence() > self._exit_barrier_timeout:
+            self._has_ended_for_all = True
+            raise RunError("the workers here have finished, but another node has gone silent")
+        return RunResult(state=WorkerState.HEALTHY)
+
+    def _end_attempt(self, attempt: Attempt, group: WorkerGroup) -> RunResult:
+        # Noted before the other workers are stopped, whose exits then mean nothing.
+        failed = {rank: code for rank, code in self._exit_codes().items() if code}
+        noticed, started = time.time(), time.monotonic()
+        attempt.fail()
+        self._stop_workers(group)
+        if time.monotonic() - started < self._stop_seconds:
+            # So no SIGKILL was ours. A killed worker can be slower to exit than those it upsets.
+            codes = self._exit_codes()
+            failed |= {rank: code for rank, code in codes.items() if code == -signal.SIGKILL}
+        attempt.report(
+            [
+                Fault.of_worker(group.workers[rank].global_rank, code, noticed, self._log_of(rank))
+                for rank, code in failed.items()
+            ]
+        )
+        verdict = attempt.verdict(self._judge, self._stop_seconds + _SLACK_SECONDS)
+        if not verdict.restart:
+            self._has_ended_for_all = True
+            raise RunError(verdict.message, verdict.status)
+        say(verdict.message)
+        self._restarts += 1
+        self._remaining_restarts = 1  # torch's loop restarts only if some remain.
+        return RunResult(state=WorkerState.FAILED)
+
+    def _judge(self, faults: list[Fault]) -> Verdict:
+        after = self._run.progress()
+        return judge(faults, self._before, after, self._restarts, self._config.max_restarts)
+
+    def _exit_codes(self) -> dict[int, int | None]:
+        """By local rank."""
+        assert isinstance(self._pcontext, SubprocessContext)
+        return {rank: each.proc.poll() for rank, each in self._pcontext.subprocess_handlers.items()}
+
+    def _log_of(self, local_rank: int) -> str:
+        assert self._pcontext is not None
+        log = self._pcontext.stderrs[local_rank]
+        return "" if log == os.devnull else log

@@ -1,0 +1,34 @@
+"""Sets a worker's import hooks, then gives way to any sitecustomize that this one hides."""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+# Each function is called without arguments, right after the script has imported that module.
+AFTER_IMPORT = {
+    "deepspeed": "paramd._run.deepspeed_names:install",
+    "transformers.modeling_utils": "paramd._pretrained:install",
+    "transformers.trainer": "paramd.transformers.trainer:install",
+    "transformers.training_args": "paramd.transformers.arguments:install",
+}
+
+# Where such a package is not installed, the function fills each of its modules that is imported.
+STAND_INS = {"deepspeed": "paramd._run.deepspeed_names:fill"}
+
+
+def _start() -> None:
+    hooks = importlib.import_module("_paramd_import_hooks")
+    sys.meta_path.insert(0, hooks.ImportHooks(AFTER_IMPORT, STAND_INS))
+
+    sys.path.remove(os.path.dirname(__file__))
+    this = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__) is not None:
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,0 +1,121 @@
+"""The few names of DeepSpeed that ZeRO-3 scripts use around a trainer, made harmless."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import enum
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from paramd._native import Error
+
+_ZERO = "deepspeed.runtime.zero"
+_PARTITION = "deepspeed.runtime.zero.partition_parameters"
+_TRAINING_REMEDY = (
+    "Train with Transformers' Trainer, or call paramd.attach(model, optimizer) and keep a plain "
+    "PyTorch loop"
+)
+
+
+class _NoEffect(contextlib.nullcontext[None]):
+    def __init__(self, *arguments: object, **options: object) -> None:
+        super().__init__()
+
+
+class GatheredParameters(_NoEffect):
+    """Weights are always readable. Attached ones refuse writes by themselves."""
+
+
+class Init(_NoEffect):
+    """Weights move to the shards when the model is attached, not when it is built."""
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int | None = None,
+    verbose: bool = True,
+    timeout: datetime.timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Starts torch's default process group, unless it is there."""
+    if dist.is_initialized() or dist_init_required is False:
+        return
+    backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    dist.init_process_group(backend, init_method, timeout, world_size, rank)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("DeepSpeed")
+    for name in ("deepspeed", "deepscale"):
+        group.add_argument(f"--{name}", action="store_true", help="for the script to read")
+        group.add_argument(f"--{name}_config", metavar="FILE", help="a DeepSpeed config")
+    return parser
+
+
+def initialize(*arguments: object, **options: object) -> NoReturn:
+    raise Error(
+        f"deepspeed.initialize would train without paramd. {_TRAINING_REMEDY}. "
+        "To train with DeepSpeed itself, use torchrun instead of paramd-run."
+    )
+
+
+def install() -> None:
+    """Disarms the real package. Its GatheredParameters already leaves others' tensors alone."""
+    vars(sys.modules["deepspeed"]).update(initialize=initialize, init_distributed=init_distributed)
+    for name in (_ZERO, _PARTITION):
+        if name in sys.modules:
+            vars(sys.modules[name]).update(Init=Init)
+
+
+def fill(module: ModuleType) -> None:
+    """Makes `module` the stand-in for DeepSpeed's module of that name."""
+    name = module.__name__
+    offered: list[Any]
+    if name == "deepspeed":
+        offered = [add_config_arguments, init_distributed, initialize]
+        vars(module).update(zero=importlib.import_module(_ZERO))
+        importlib.import_module(_PARTITION)
+    elif name in (_ZERO, _PARTITION):
+        offered = [GatheredParameters, Init, ZeroParamStatus]
+    elif name == "deepspeed.runtime":
+        offered = []
+    else:
+        # Under the submodule's own name, `from ... import` would swallow the message.
+        raise ModuleNotFoundError(_refusal(name), name="deepspeed")
+
+    def refuse(attribute: str) -> NoReturn:
+        raise AttributeError(_refusal(f"{name}.{attribute}"))
+
+    vars(module).update({each.__name__: each for each in offered}, __getattr__=refuse)
+
+
+def _refusal(name: str) -> str:
+    if name.startswith("deepspeed.ops"):
+        remedy = "Use torch.optim.AdamW for FusedAdam or DeepSpeedCPUAdam; the shards run it fused"
+    else:
+        remedy = f"Remove its use, or install DeepSpeed if it is only a utility. {_TRAINING_REMEDY}"
+    return (
+        f"{name} is not available: DeepSpeed is not installed, and paramd-run stands in only for "
+        "zero.GatheredParameters, zero.Init, ZeroParamStatus, init_distributed and "
+        f"add_config_arguments. {remedy}."
+    )

@@ -1,0 +1,57 @@
+"""How far a cluster's jobs have come."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass
+
+from paramd._cluster import ask
+from paramd._run.messages import RunError, say
+
+_ANSWER_SECONDS = 10
+_PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator.
+
+
+@dataclass(frozen=True)
+class Progress:
+    epoch: int
+    ready: bool
+    steps: dict[str, int]  # By job.
+
+    def has_steps_beyond(self, earlier: Progress) -> bool:
+        return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
+
+    def lost_a_shard_since(self, earlier: Progress) -> bool:
+        return earlier.ready and (not self.ready or self.epoch != earlier.epoch)
+
+
+def read(address: str) -> Progress | None:
+    """None if the cluster does not answer."""
+    try:
+        return _read(address)
+    except RunError:
+        return None
+
+
+def wait_for_answer(address: str) -> Progress:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    if (progress := read(address)) is not None:
+        return progress
+    say(f"waiting for the cluster at {address}")
+    while True:
+        try:
+            return _read(address)
+        except RunError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
+def _read(address: str) -> Progress:
+    result = ask(address, _ANSWER_SECONDS, "status")
+    if result.returncode != 0:
+        raise RunError(result.stderr.strip().removeprefix("paramctl: "))
+    status = json.loads(result.stdout)
+    steps = {job["name"]: job["step"] for job in status["jobs"]}
+    return Progress(status["epoch"], status["ready"], steps)

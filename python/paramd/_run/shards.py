@@ -1,0 +1,96 @@
+"""The shards that a launcher starts itself, and their folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from paramd._cluster import LocalCluster
+from paramd._native import Error
+from paramd._run.messages import RunError, count, say
+from paramd._run.options import Options
+
+_MAX_DEFAULT_CPU_SHARDS = 8
+
+
+class Shards:
+    def __init__(self, options: Options, host: str) -> None:
+        cores = len(os.sched_getaffinity(0))
+        gpus = torch.cuda.device_count() if torch.version.cuda else 0
+        devices = choose_devices(options, cores, gpus)
+        arguments = daemon_arguments(options.shard_args, devices, cores, gpus)
+        self._is_ours = options.data_dir is None
+        self.data_dir = (options.data_dir or _new_folder()).absolute()
+        try:
+            self.cluster = LocalCluster(
+                len(devices), self.data_dir, device=devices, host=host, daemon_args=arguments
+            )
+        except BaseException as error:
+            self._remove_folder()
+            if not isinstance(error, Error | OSError | ValueError):
+                raise
+            chose_gpus = not options.shard_devices and gpus > 0
+            remedy = "; --shard-device cpu keeps them off the GPUs" if chose_gpus else ""
+            raise RunError(f"the shards did not start: {error}{remedy}") from None
+        self.address = self.cluster.address
+        self.description = (
+            f"{count(len(devices), 'shard')} ({', '.join(dict.fromkeys(devices))}) "
+            f"at {self.address}, with data in {self.data_dir}"
+        )
+
+    def stop(self, *, is_needed: bool) -> bool:
+        """Saves the jobs, if they are needed or the folder is the user's. False if that fails."""
+        keep = is_needed or not self._is_ours
+        try:
+            self.cluster.close(save=keep)
+        except Error as error:
+            if keep:
+                say(str(error))
+                return False
+        if not keep:
+            self._remove_folder()
+        return True
+
+    def _remove_folder(self) -> None:
+        if self._is_ours:
+            shutil.rmtree(self.data_dir, ignore_errors=True)
+
+
+def choose_devices(options: Options, cores: int, gpus: int) -> list[str]:
+    """One for each shard."""
+    workers = options.config.nproc_per_node
+    devices = options.shard_devices or [f"cuda:{index}" for index in range(min(workers, gpus))]
+    if devices in ([], ["cpu"]):
+        # A shard's update uses all of its cores, so more shards only help to receive gradients.
+        default = max(1, min(workers, cores // 2, _MAX_DEFAULT_CPU_SHARDS))
+        return ["cpu"] * (options.shards or default)
+    return [devices[index % len(devices)] for index in range(options.shards or len(devices))]
+
+
+def daemon_arguments(given: list[str], devices: list[str], cores: int, gpus: int) -> list[str]:
+    """Adds defaults for daemons that share the cores, and a GPU with a worker."""
+    defaults = {"--threads": max(1, cores // len(devices))}
+    # A GPU that does not exist is for the daemon to report.
+    shares = [
+        torch.cuda.get_device_properties(device).total_memory // 2 // devices.count(device)
+        for device in set(devices)
+        if device != "cpu" and int(device.removeprefix("cuda:")) < gpus
+    ]
+    if shares:
+        defaults["--gpu-memory-limit"] = min(shares)
+    named = {word.partition("=")[0] for word in given}
+    return [*given, *(f"{name}={value}" for name, value in defaults.items() if name not in named)]
+
+
+def _new_folder() -> Path:
+    # Checkpoints link to snapshot files, which needs one file system, and /tmp may be memory.
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="paramd-data-", dir=os.curdir))
+    except OSError:
+        folder = Path(tempfile.mkdtemp(prefix="paramd-data-"))
+    (folder / ".gitignore").write_text("*\n")
+    return folder
