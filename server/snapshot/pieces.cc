@@ -99,10 +99,8 @@ absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Ext
   return absl::OkStatus();
 }
 
-absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files,
-                                    std::span<const PieceMemory> pieces) {
-  Extents extents;
-  for (const PieceMemory& piece : pieces) extents.try_emplace({KindOf(piece.part), piece.tensor});
+// Fills the empty lists of `extents`.
+absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files, Extents extents) {
   for (int i = 0; i < files.size(); ++i) {
     if (files[i].content() == v1::SnapshotFile::BUFFERS) continue;
     RETURN_IF_ERROR(IndexFile(paths, files, i, extents));
@@ -148,7 +146,9 @@ absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& exte
 
 absl::StatusOr<Plan> PlanLoad(const JobPaths& paths, const Files& files,
                               std::span<const PieceMemory> pieces) {
-  ASSIGN_OR_RETURN(const Extents extents, FindExtents(paths, files, pieces));
+  Extents wanted;
+  for (const PieceMemory& piece : pieces) wanted.try_emplace({KindOf(piece.part), piece.tensor});
+  ASSIGN_OR_RETURN(const Extents extents, FindExtents(paths, files, std::move(wanted)));
   Plan plan(static_cast<std::size_t>(files.size()));
   for (const PieceMemory& piece : pieces) {
     RETURN_IF_ERROR(PlanPiece(piece, extents.at({KindOf(piece.part), piece.tensor}), plan));
@@ -171,6 +171,16 @@ absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
       }));
       if (meter) RETURN_IF_ERROR(meter(run.size()));
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadPlan(const JobPaths& paths, const Files& files, Plan plan, Stager stager,
+                      const Meter& meter) {
+  for (int i = 0; i < files.size(); ++i) {
+    const absl::Status status =
+        ReadCopies(paths, files[i], std::move(plan[static_cast<std::size_t>(i)]), stager, meter);
+    if (!status.ok()) return DataLoss(status.message());
   }
   return absl::OkStatus();
 }
@@ -220,12 +230,30 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
   absl::StatusOr<Plan> plan = PlanLoad(paths, files, pieces);
   // The code tells the caller whether its memory is intact, whatever is wrong with the files.
   if (!plan.ok()) return FailedPrecondition(plan.status().message());
-  for (int i = 0; i < files.size(); ++i) {
-    const absl::Status status =
-        ReadCopies(paths, files[i], std::move((*plan)[static_cast<std::size_t>(i)]), stager, meter);
-    if (!status.ok()) return DataLoss(status.message());
+  return ReadPlan(paths, files, *std::move(plan), std::move(stager), meter);
+}
+
+absl::StatusOr<PieceLoader> IndexPieces(const std::filesystem::path& root, const std::string& job,
+                                        const Files& files, std::span<const std::string> tensors) {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
+  Extents wanted;
+  for (const std::string& tensor : tensors) {
+    for (const v1::Part part : {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT}) {
+      wanted.try_emplace({KindOf(part), tensor});
+    }
   }
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(Extents extents, FindExtents(paths, files, std::move(wanted)));
+  return PieceLoader(
+      [paths, files, extents = std::move(extents)](const PieceMemory& piece, const Meter& meter) {
+        RETURN_IF_ERROR(ValidatePiece(piece));
+        const auto found =
+            extents.find(std::pair<std::string, std::string>(KindOf(piece.part), piece.tensor));
+        if (found == extents.end())
+          return InvalidArgument(Quoted(piece.tensor), " was not indexed");
+        Plan plan(static_cast<std::size_t>(files.size()));
+        RETURN_IF_ERROR(PlanPiece(piece, found->second, plan));
+        return ReadPlan(paths, files, std::move(plan), Stager(), meter);
+      });
 }
 
 }  // namespace paramd::snapshot

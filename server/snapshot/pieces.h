@@ -48,4 +48,13 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
                         std::span<const PieceMemory> pieces, Stager stager = Stager(),
                         const Meter& meter = {});
 
+// Fills one piece of host memory.
+using PieceLoader = std::function<absl::Status(const PieceMemory& piece, const Meter& meter)>;
+
+// For pieces of `tensors` that are loaded one by one: reads the verified files' headers only once.
+absl::StatusOr<PieceLoader> IndexPieces(
+    const std::filesystem::path& root, const std::string& job,
+    const google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files,
+    std::span<const std::string> tensors);
+
 }  // namespace paramd::snapshot

@@ -1,0 +1,137 @@
+#include "server/snapshot/portable.h"
+
+#include <memory>
+#include <system_error>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/dtype.h"
+#include "core/file.h"
+#include "core/file_stream.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/snapshot/buffers.h"
+#include "server/snapshot/layout.h"
+#include "server/snapshot/manifest.h"
+#include "server/snapshot/pool.h"
+
+namespace paramd::snapshot {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kPortableManifest = "paramd-snapshot.json";
+
+absl::StatusOr<v1::Manifest> DecodeManifestOf(const fs::path& path, const std::string& text) {
+  absl::StatusOr<v1::Manifest> manifest = DecodeManifest(text);
+  if (manifest.ok()) return manifest;
+  return absl::Status(manifest.status().code(),
+                      absl::StrCat(Printable(path), " ", manifest.status().message()));
+}
+
+// A link is as good as a copy, since no pool file is ever changed.
+absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored) {
+  ASSIGN_OR_RETURN(File source, OpenPoolFile(from, stored));
+  ASSIGN_OR_RETURN(const fs::path target, to.PoolFile(stored.name()));
+  std::error_code error;
+  fs::create_hard_link(source.path(), target, error);
+  if (!error) return absl::OkStatus();
+
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
+                   FileWriter::Create(target, stored.bytes()));
+  const auto read = [&](std::uint64_t offset, std::span<std::byte> into) {
+    return source.ReadAt(offset, into);
+  };
+  RETURN_IF_ERROR(writer->Append(stored.bytes(), read));
+  ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
+  if (digest.checksum != stored.checksum()) {
+    return DataLoss(Printable(source.path()),
+                    " is damaged: its checksum does not match the manifest's");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CopyPortable(const fs::path& root, const std::string& job, const std::string& name,
+                          const fs::path& into) {
+  ASSIGN_OR_RETURN(const JobPaths from, JobPaths::Of(root, job));
+  ASSIGN_OR_RETURN(const fs::path source, from.Manifest(name));
+  const absl::StatusOr<std::string> text = ReadFile(source, kMaxManifestBytes);
+  RETURN_IF_ERROR(Annotate(
+      text.status(), absl::StrCat("copying snapshot ", Quoted(name), " of job ", Quoted(job))));
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, DecodeManifestOf(source, *text));
+  if (manifest.job() != job || manifest.info().name() != name) {
+    return DataLoss(Printable(source), " is misplaced: it describes snapshot ",
+                    Quoted(manifest.info().name()), " of job ", Quoted(manifest.job()));
+  }
+
+  const fs::path target = into.has_filename() ? into : into.parent_path();
+  ASSIGN_OR_RETURN(const bool taken, Exists(target));
+  if (taken) return AlreadyExists(Printable(target), " exists already");
+  fs::path unfinished = ParentOf(target) / (kTemporaryPrefix + RandomHex());
+  absl::Cleanup withdraw = [&] { Remove(unfinished).IgnoreError(); };
+  ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
+  RETURN_IF_ERROR(CreateDirectories(to.pool()));
+  for (const v1::SnapshotFile& file : manifest.files()) RETURN_IF_ERROR(LinkOrCopy(from, to, file));
+  RETURN_IF_ERROR(SyncDirectory(to.pool()));
+  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, *text));
+  RETURN_IF_ERROR(SyncDirectory(unfinished));
+  RETURN_IF_ERROR(Rename(unfinished, target));
+  unfinished = target;
+  RETURN_IF_ERROR(SyncDirectory(ParentOf(target)));
+  std::move(withdraw).Cancel();
+  return absl::OkStatus();
+}
+
+bool LooksPortable(const fs::path& folder) {
+  if (Exists(folder / kPortableManifest).value_or(false)) return true;
+  // Without its manifest, a copy has nothing but the pool.
+  const auto entries = ListDirectory(folder);
+  return entries.ok() && entries->size() == 1 && folder / entries->front() == JobsDirectory(folder);
+}
+
+absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& folder) {
+  const fs::path path = folder / kPortableManifest;
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxManifestBytes));
+  ASSIGN_OR_RETURN(v1::Manifest manifest, DecodeManifestOf(path, text));
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(folder, manifest.job()));
+  for (const v1::SnapshotFile& file : manifest.files()) {
+    if (file.content() == v1::SnapshotFile::BUFFERS) {
+      ASSIGN_OR_RETURN(*manifest.mutable_state()->mutable_buffers(), LoadBuffers(paths, file));
+    } else {
+      RETURN_IF_ERROR(OpenPoolFile(paths, file).status());
+    }
+  }
+  return PortableReader(folder, std::move(manifest));
+}
+
+absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, const Meter& meter) {
+  ASSIGN_OR_RETURN(const v1::DType dtype, PartDType(manifest_.spec(), tensor, part));
+  const v1::TensorSpec& spec = TensorOf(manifest_.spec(), tensor);
+  if (!into.on_host() || into.size() != ElementCount(spec) * SizeOf(dtype)) {
+    return InvalidArgument(Quoted(spec.name()), " needs host memory for ", ElementCount(spec),
+                           " elements of ", DTypeName(dtype));
+  }
+  if (!load_) RETURN_IF_ERROR(VerifyAndIndex(meter));
+  const PieceMemory piece{.tensor = spec.name(),
+                          .part = part,
+                          .dtype = dtype,
+                          .offset = 0,
+                          .memory = into,
+                          .frozen = !spec.trainable()};
+  return Annotate(load_(piece, meter), Printable(folder_));
+}
+
+absl::Status PortableReader::VerifyAndIndex(const Meter& meter) {
+  for (const v1::SnapshotFile& file : manifest_.files()) {
+    if (file.content() == v1::SnapshotFile::BUFFERS) continue;
+    RETURN_IF_ERROR(VerifyFile(folder_, manifest_.job(), file, meter));
+  }
+  std::vector<std::string> names;
+  for (const v1::TensorSpec& tensor : manifest_.spec().tensors()) names.push_back(tensor.name());
+  ASSIGN_OR_RETURN(load_, IndexPieces(folder_, manifest_.job(), manifest_.files(), names));
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::snapshot

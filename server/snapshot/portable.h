@@ -1,0 +1,48 @@
+// One snapshot in a folder of its own, which needs no cluster. docs/importing.md specifies it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "core/spec.h"
+#include "paramd/v1/snapshot.pb.h"
+#include "server/snapshot/pieces.h"
+
+namespace paramd::snapshot {
+
+// Puts a snapshot of the snapshot directory `root` into the new folder `into`, by hard links where
+// the file system allows. The folder appears whole and is durable on return. A failure leaves
+// nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix.
+absl::Status CopyPortable(const std::filesystem::path& root, const std::string& job,
+                          const std::string& name, const std::filesystem::path& into);
+
+// Whether `folder` is such a copy, or what remains of one.
+bool LooksPortable(const std::filesystem::path& folder);
+
+// For one thread at a time.
+class PortableReader {
+ public:
+  // Reads the manifest and the buffers, and checks the other files' sizes.
+  static absl::StatusOr<PortableReader> Open(const std::filesystem::path& folder);
+
+  // Its state has the buffers.
+  const v1::Manifest& manifest() const { return manifest_; }
+
+  // Fills host memory with all of a master or a moment, in its PartDType. The first call verifies
+  // every file, and tells `meter` of that too.
+  absl::Status Read(TensorId tensor, v1::Part part, View into, const Meter& meter = {});
+
+ private:
+  PortableReader(std::filesystem::path folder, v1::Manifest manifest)
+      : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
+
+  absl::Status VerifyAndIndex(const Meter& meter);
+
+  std::filesystem::path folder_;
+  v1::Manifest manifest_;
+  PieceLoader load_;  // Empty until the files are verified.
+};
+
+}  // namespace paramd::snapshot
