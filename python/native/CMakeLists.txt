@@ -34,8 +34,10 @@ function(paramd_extension name)
   endif()
 endfunction()
 
-paramd_extension(_native SOURCES module.cc job_binding.cc tensors.cc torch_device.cc waiting.cc
-                 LINK paramd::client paramd::gpu)
+paramd_extension(_native
+  SOURCES module.cc cluster_binding.cc job_binding.cc snapshot_binding.cc tensors.cc
+          torch_device.cc waiting.cc
+  LINK paramd::client paramd::snapshot paramd::gpu)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc kernels/outputs.cc
@@ -48,5 +50,5 @@ if(PARAMD_TESTS AND PARAMD_HAS_CUDA)
   nanobind_add_module(emulated_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS)
   target_sources(emulated_native PRIVATE $<TARGET_OBJECTS:_native>)
   paramd_link_extension(emulated_native _native ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated
-                        paramd::client emulated_gpu)
+                        paramd::client paramd::snapshot emulated_gpu)
 endif()

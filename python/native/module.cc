@@ -9,7 +9,9 @@
 #include "absl/strings/str_format.h"
 #include "core/text.h"
 #include "paramd/v1/session.pb.h"
+#include "python/native/cluster_binding.h"
 #include "python/native/job_binding.h"
+#include "python/native/snapshot_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
 
@@ -140,6 +142,8 @@ void BindModule(nb::module_& module) {
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
   BindMessages(module);
   BindJob(module);
+  BindCluster(module);
+  BindSnapshots(module);
 }
 
 }  // namespace

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -173,7 +172,7 @@ def attach(
                 device=compute_device,
                 optimizer=adapter,
                 trainer_state=trainer_state,
-                max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm < math.inf else 0,
+                max_grad_norm=max_grad_norm,
                 max_consecutive_skips=max_consecutive_skips,
             )
     except BaseException:
@@ -194,7 +193,7 @@ def _integer_from_environment(variable: str, default: int) -> int:
 def _check_not_attached(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         weight = weight_of(parameter)
-        if weight is not None and not weight.weights.closed:
+        if weight is not None and not (weight.weights.closed or weight.weights.is_handed_over):
             raise Error(
                 f"parameter '{name}' is already attached to job '{weight.weights.job_name}'. "
                 "Close that job first, or attach a copy.deepcopy of the model"

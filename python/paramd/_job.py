@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import operator
 import os
 import threading
@@ -19,7 +20,7 @@ from paramd._buffers import Buffers, same_bits
 from paramd._device import Device
 from paramd._gradients import Gradients
 from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
-from paramd._modules import link_modules, load_plainly
+from paramd._modules import link_modules, load_plainly, loader_of
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._optimizer import OptimizerAdapter
 from paramd._slots import Slot, SlotLoop
@@ -58,7 +59,7 @@ class Job:
         device: Device,
         optimizer: OptimizerAdapter | None,
         trainer_state: TrainerState,
-        max_grad_norm: float,
+        max_grad_norm: float | None,
         max_consecutive_skips: int | None,
     ) -> None:
         self._native = native
@@ -67,7 +68,7 @@ class Job:
         self._layout = layout
         self._optimizer = optimizer
         self._trainer_state = trainer_state
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
         self._max_consecutive_skips = max_consecutive_skips
         self._consecutive_skips = 0
         self._buffers = Buffers(layout)
@@ -130,6 +131,17 @@ class Job:
     def traffic(self) -> dict[str, int]:
         """Counts of the bytes moved and the reads made since attaching."""
         return self._native.traffic
+
+    @property
+    def max_grad_norm(self) -> float:
+        """0 means no clipping. All ranks must have the same at each step."""
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        if limit is not None and not limit >= 0:
+            raise ValueError(f"max_grad_norm must be zero or more, not {limit}")
+        self._max_grad_norm = limit if limit and limit < math.inf else 0
 
     def add_items(self, count: int | Tensor) -> None:
         """Says that this rank's losses for the coming step are sums over `count` more items.
@@ -259,6 +271,19 @@ class Job:
     def __repr__(self) -> str:
         status = "closed" if self._weights.closed else f"at step {self._native.step}"
         return f"<paramd.Job '{self._name}', rank {self._rank}, {status}>"
+
+    @contextlib.contextmanager
+    def _handing_over(self) -> Iterator[None]:
+        """Lets the model be attached to another job, created from this one's weights."""
+        self._weights.is_handed_over = True
+        try:
+            yield
+        finally:
+            self._weights.is_handed_over = False
+        self.close()
+
+    def _reload_trainer_state(self) -> None:
+        self._load_trainer_state(self._native.read_state())
 
     def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
         loop = SlotLoop(
@@ -516,6 +541,12 @@ class Job:
                 "job.load_state_dict() commits new values",
                 min(changed),
             )
+
+
+def job_of(model: nn.Module) -> Job | None:
+    """The open job that the model, or one that it is part of, is attached to."""
+    job = getattr(loader_of(model), "__self__", None)
+    return job if isinstance(job, Job) and not job._weights.closed else None
 
 
 def _version(buffer: Tensor) -> int:

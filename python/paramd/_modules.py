@@ -106,6 +106,11 @@ def link_modules(model: nn.Module, load: Loader, poll: Callable[[], None] | None
         model.register_forward_pre_hook(link, prepend=True)
 
 
+def loader_of(model: nn.Module) -> Loader | None:
+    links = (vars(module).get("_paramd_link") for module in model.modules())
+    return next((link.load for link in links if link is not None), None)
+
+
 def load_state_dict(
     module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:

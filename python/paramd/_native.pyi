@@ -6,6 +6,7 @@ Ctrl-C.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Literal, TypeAlias, TypedDict
 
 import torch
@@ -19,6 +20,12 @@ class _SnapshotInfo(TypedDict):
     name: str
     step: int
     bytes: int
+
+class _SnapshotTensor(TypedDict):
+    names: list[str]
+    shape: list[int]
+    dtype: str
+    trainable: bool
 
 __version__: str
 
@@ -118,6 +125,28 @@ class SlotReport:
         trainer_state: bytes,
         changed_buffers: dict[str, torch.Tensor],
     ) -> None: ...
+
+# server/snapshot/portable.h has the contracts.
+class PortableSnapshot:
+    def __init__(self, folder: Path) -> None: ...
+    @staticmethod
+    def copy(snapshot_dir: Path, job: str, name: str, into: Path) -> None: ...
+    @staticmethod
+    def is_at(folder: Path) -> bool: ...
+    @property
+    def optimizer(self) -> _Optimizer | None: ...
+    @property
+    def weights_only(self) -> bool: ...
+    @property
+    def tensors(self) -> list[_SnapshotTensor]: ...
+    @property
+    def state(self) -> JobState: ...
+    def read(self, into: _TensorData) -> None: ...
+
+# These three need no attachment. A missing job has no state and no snapshots.
+def read_job_state(address: str, job: str) -> JobState | None: ...  # With rank 0's trainer state.
+def snapshot_names(address: str, job: str) -> list[str]: ...
+def delete_job(address: str, job: str) -> None: ...
 
 class Job:
     def __init__(

@@ -151,10 +151,11 @@ class TrainerState:
 
     def rewind_generators(self, state: _native.JobState) -> None:
         """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
-        if state.step == 0 and torch.initial_seed() != self._initial_seed:
+        has_stepped = state.step > state.first_step
+        if not has_stepped and torch.initial_seed() != self._initial_seed:
             torch.manual_seed(torch.initial_seed())  # The loop seeded after attaching.
             return
-        rank, generators, _ = _split(state.trainer_state if state.step > 0 else self._initial)
+        rank, generators, _ = _split(state.trainer_state if has_stepped else self._initial)
         if generators and rank == self._rank and self._optimizer is not None:
             _randomness.load(generators, self._device)
 
@@ -168,23 +169,26 @@ class TrainerState:
     ) -> None:
         self._stands_at = (state.step, state.trainer_state)
         skipped = last is not None and last.skipped
-        _, _, encoded = _split(state.trainer_state if state.step > 0 else self._initial)
+        has_stepped = state.step > state.first_step
+        _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
         self._positions = {}
         for name, value in objects.items():
             if name in saved["states"]:
                 own = saved["states"][name]
-                if isinstance(value, GradScaler) and own and state.step > 0:
-                    _update_scale(own, skipped)
+                if isinstance(value, GradScaler) and own and has_stepped:
+                    update_scale(own, skipped)
                 value.load_state_dict(own)
             elif name not in self._schedulers:
                 _logger.warning("the job has no state for stateful['%s']; it is left as is", name)
 
         if with_rates:
             self.set_rates([group.lr for group in state.groups] or self._initial_rates)
-        if state.step == 0:
+        if not has_stepped:
             for group, momenta in zip(self._groups(), self._initial_momenta, strict=True):
                 group.update(copy.deepcopy(momenta))
+            if state.step > 0:
+                self._start_schedulers_at(state.step)
             return
         # Slots step every scheduler, whatever a loop's habits were.
         pauses: dict[str, set[str]] = {
@@ -221,6 +225,20 @@ class TrainerState:
             else:
                 group["lr"] = rate
 
+    def _start_schedulers_at(self, step: int) -> None:
+        """For a job made from a checkpoint. One that the script has loaded is left where it is."""
+        fresh = []
+        for scheduler in self._schedulers.values():
+            if scheduler.last_epoch > 0:
+                self.set_rates([float(rate) for rate in scheduler.get_last_lr()])
+            else:
+                fresh.append(scheduler)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
+            for _ in range(step if fresh else 0):
+                for scheduler in fresh:
+                    scheduler.step()
+
     def _advance_schedulers(self, pauses: dict[str, set[str]], step: int, skipped: bool) -> None:
         for name, scheduler in self._schedulers.items():
             self._pauses[name] = pauses.get(name, set())
@@ -232,6 +250,12 @@ class TrainerState:
                     scheduler.step()
             elif not pauses[name] & ({"applied", "skipped"} if skipped else {"applied"}):
                 scheduler.step()
+
+
+def saved_objects(state: _native.JobState) -> dict[str, Any]:
+    """The states of the `stateful` objects that committed with the job's last step."""
+    _, _, encoded = _split(state.trainer_state)
+    return dict(_decode(encoded)["states"]) if encoded else {}
 
 
 def _follows_steps(value: Stateful) -> bool:
@@ -270,7 +294,7 @@ def _decode(encoded: bytes) -> Any:
     return torch.load(io.BytesIO(encoded), weights_only=True)
 
 
-def _update_scale(state: dict[str, Any], overflowed: bool) -> None:
+def update_scale(state: dict[str, Any], overflowed: bool) -> None:
     """GradScaler.update(), on its state dict."""
     scale = torch.tensor(state["scale"], dtype=torch.float32)
     clean_steps = torch.tensor(state["_growth_tracker"], dtype=torch.int32)

@@ -16,6 +16,7 @@ from paramd._device import Device
 from paramd._layout import Entry
 from paramd._lazy import LOCAL_GRAD, LazyTensor, user_attributes
 from paramd._native import Error, StepAborted
+from paramd._pretrained.deferred import DeferredParameter
 
 # The job's revision, and its step if that counts as a change.
 Position = tuple[int, int | None]
@@ -44,6 +45,7 @@ class Weights:
         self.device = device
         self.job_name = job_name
         self.closed = False
+        self.is_handed_over = False  # Another job may be created from these.
         self.generation = 0
         # Whether gradients may yet come from values read since the last change.
         self.forward_began = False
@@ -195,6 +197,7 @@ def _make_lazy(entry: Entry, weight: Weight) -> LazyTensor:
             f"the forward pass used parameter '{weight.name}' before paramd.attach; run it again"
         )
 
-    if other.requires_grad:
+    # No graph has used a deferred parameter, and asking would compute it.
+    if other.requires_grad and not isinstance(other, DeferredParameter):
         torch.autograd.graph.get_gradient_edge(other).node.register_prehook(refuse_old_graph)
     return parameter  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The values that a job is created with: the model's own, or those of files."""
+"""The values that a job is created with: the model's own, or those of files or a checkpoint."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from paramd._buffers import Buffers
 from paramd._layout import Layout
 from paramd._native import Error
 from paramd._optimizer import OptimizerAdapter
-from paramd._origins import weight_files
+from paramd._origins import snapshot, weight_files, zero
 from paramd._origins.model import has_values, of_model
 from paramd._origins.origin import Origin
 
@@ -21,7 +21,13 @@ def origin_of(layout: Layout, optimizer: OptimizerAdapter | None, weights: Path 
         to_be_filled += [buffer for _, buffer in Buffers(layout).items()]
     _check_nothing_stays_on_meta(layout, to_be_filled)
     origin = of_model(layout, optimizer)
-    if weights is not None:
+    if weights is None:
+        return origin
+    if snapshot.is_checkpoint(weights):
+        snapshot.fill(origin, weights, layout, optimizer)
+    elif zero.is_checkpoint(weights):
+        zero.fill(origin, weights, layout, optimizer)
+    else:
         weight_files.fill(origin, weights, layout)
     return origin
 

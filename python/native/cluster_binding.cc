@@ -1,0 +1,59 @@
+#include "python/native/cluster_binding.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "client/job.h"
+#include "core/status.h"
+#include "python/native/waiting.h"
+
+namespace paramd::python {
+namespace {
+
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): it misses literals.
+
+client::Patience Interruptible() {
+  client::Patience patience;
+  patience.interrupt = CheckSignals;
+  return patience;
+}
+
+std::optional<v1::JobState> ReadJobState(const std::string& address, const std::string& job) {
+  return Blocking([&]() -> absl::StatusOr<std::optional<v1::JobState>> {
+    const auto opened = client::Job::Open(
+        {.address = address, .name = job, .transport = "grpc", .patience = Interruptible()});
+    if (absl::IsNotFound(opened.status())) return std::nullopt;
+    RETURN_IF_ERROR(opened.status());
+    return (*opened)->ReadState();
+  });
+}
+
+std::vector<std::string> SnapshotNames(const std::string& address, const std::string& job) {
+  return Blocking([&]() -> absl::StatusOr<std::vector<std::string>> {
+    ASSIGN_OR_RETURN(const client::Admin admin, client::Admin::Connect(address, Interruptible()));
+    const absl::StatusOr<v1::SnapshotList> listed = admin.ListSnapshots(job);
+    std::vector<std::string> names;
+    if (absl::IsNotFound(listed.status())) return names;
+    RETURN_IF_ERROR(listed.status());
+    for (const v1::SnapshotInfo& info : listed->snapshots()) names.push_back(info.name());
+    return names;
+  });
+}
+
+void DeleteJob(const std::string& address, const std::string& job) {
+  Blocking([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const client::Admin admin, client::Admin::Connect(address, Interruptible()));
+    return admin.DeleteJob(job);
+  });
+}
+
+}  // namespace
+
+void BindCluster(nb::module_& module) {
+  module.def("read_job_state", &ReadJobState, "address"_a, "job"_a);
+  module.def("snapshot_names", &SnapshotNames, "address"_a, "job"_a);
+  module.def("delete_job", &DeleteJob, "address"_a, "job"_a);
+}
+
+}  // namespace paramd::python

@@ -1,0 +1,95 @@
+"""TrainingArguments that take a DeepSpeed config without DeepSpeed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from transformers import training_args
+
+from paramd._native import Error
+from paramd.deepspeed import Config, Given, Settings
+from paramd.transformers._patching import replaced
+
+_NAMES = {
+    "micro_batch": "per_device_train_batch_size",
+    "accumulation": "gradient_accumulation_steps",
+    "lr": "learning_rate",
+    "betas": "adam_beta1 and adam_beta2",
+    "eps": "adam_epsilon",
+    "total_steps": "the number of training steps",
+}
+
+
+def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
+    """The field keeps its value, since scripts ask it whether the weights are sharded."""
+    config_of(args)  # A bad one fails before the model is loaded.
+    with replaced(args, "deepspeed", None):
+        finish()
+
+
+@dataclasses.dataclass
+class TrainingArguments(training_args.TrainingArguments):
+    """For `paramd.transformers.Trainer`. To give a subclass's fields too, list this class first."""
+
+    def __post_init__(self) -> None:
+        _finish_without_deepspeed(self, super().__post_init__)
+
+
+def install() -> None:
+    """Makes all TrainingArguments of this process behave as ours."""
+    plain: Any = training_args.TrainingArguments
+    finish = plain.__post_init__
+    plain.__post_init__ = functools.wraps(finish)(
+        lambda args: _finish_without_deepspeed(args, functools.partial(finish, args))
+    )
+
+
+def config_of(args: Any) -> Config | None:
+    source = args.deepspeed
+    if isinstance(source, str) and source.startswith("{"):  # From a command line.
+        try:
+            source = json.loads(source)
+        except ValueError as error:
+            raise Error(f"the DeepSpeed config given as text is not JSON: {error}") from None
+    return Config.read(source) if source else None
+
+
+def resolve(config: Config, args: Any, total_steps: int | None = None) -> Settings:
+    return config.resolve(
+        Given(
+            micro_batch=args.per_device_train_batch_size,
+            accumulation=args.gradient_accumulation_steps,
+            world_size=args.world_size,
+            max_grad_norm=max(args.max_grad_norm or 0, 0),
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+            weight_decay=args.weight_decay,
+            total_steps=total_steps,
+            warmup_steps=None if total_steps is None else args.get_warmup_steps(total_steps),
+            fp16=args.fp16 or args.fp16_full_eval,
+            bf16=args.bf16 or args.bf16_full_eval,
+            names=_NAMES,
+        )
+    )
+
+
+def check_supported(args: Any) -> None:
+    if args.deepspeed_plugin is not None:
+        raise Error(
+            "these arguments have set up DeepSpeed itself. Start the script with paramd-run, or "
+            "use paramd.transformers.TrainingArguments"
+        )
+    refused = {
+        "fsdp": args.fsdp,
+        "parallelism_config": args.parallelism_config,
+        "auto_find_batch_size": args.auto_find_batch_size,
+        "several GPUs in one process; start one process for each": args.n_gpu > 1,
+    }
+    for what, is_asked_for in refused.items():
+        if is_asked_for:
+            raise Error(f"paramd's Trainer does not support {what}")

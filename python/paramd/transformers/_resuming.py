@@ -1,0 +1,105 @@
+"""What a checkpoint holds beside the job's state: the batch, the rates and the loss scale."""
+
+from __future__ import annotations
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paramd._native import Error
+from paramd._origins import zero
+from paramd.transformers._accelerator import ConfigScaler
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
+from paramd.transformers._progress import set_group_settings
+
+_logger = logging.getLogger("paramd")
+
+SCHEDULER_FILE = "scheduler.pt"
+
+
+def check_global_batch(trainer: Any, before: int, source: object) -> None:
+    """Trainer finds its place in the data by counting steps."""
+    args, now = trainer.args, trainer.get_total_train_batch_size(trainer.args)
+    if before == now:
+        return
+    accumulation, rest = divmod(before * args.gradient_accumulation_steps, now)
+    remedy = (
+        f"Set gradient_accumulation_steps={accumulation}"
+        if rest == 0
+        else "Choose a batch size and an accumulation that give the same"
+    )
+    raise Error(
+        f"{source} was trained with {before} samples a step, but {args.world_size} ranks would "
+        f"now take {now}, and so repeat or leave out data. {remedy}"
+    )
+
+
+def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epoch: int) -> None:
+    """On the same ranks, a new batch size is the user's own choice, as without paramd."""
+    args, state = trainer.args, trainer.state
+    tie = checkpoint.tie
+    ranks = tie.world_size if tie else len(list(checkpoint.folder.glob("rng_state*.pth")))
+    if ranks in (0, args.world_size) or args.ignore_data_skip:
+        return
+    if tie is not None:
+        check_global_batch(trainer, tie.global_batch, checkpoint.folder)
+        return
+    # Others' checkpoints do not record the batch, but it shows in how far the steps have got.
+    epochs = state.global_step / updates_per_epoch
+    has_length = hasattr(trainer.train_dataset, "__len__")
+    if not has_length or not math.isclose(epochs, state.epoch, rel_tol=1 / updates_per_epoch):
+        raise Error(
+            f"{checkpoint.folder} was trained on {ranks} ranks, and its global batch "
+            f"{'differs from' if has_length else 'may not be'} that of these {args.world_size}. "
+            "Keep the batch by changing gradient_accumulation_steps, or pass ignore_data_skip=True"
+        )
+
+
+def load_before_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
+    """A plain checkpoint's weights and moments go through the model and the optimizer."""
+    if checkpoint.kind is not Kind.PLAIN:
+        return
+    trainer._load_from_checkpoint(str(checkpoint.folder))
+    if (file := checkpoint.folder / OPTIMIZER_FILE).is_file():
+        trainer.optimizer.load_state_dict(_load(file, mmap=True))
+    else:
+        _logger.warning(
+            "%s holds only the model, so the optimizer and the schedule start afresh",
+            checkpoint.folder,
+        )
+
+
+def load_after_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
+    if checkpoint.kind is Kind.ZERO:
+        _follow_deepspeed(trainer, checkpoint.folder)
+    elif (checkpoint.folder / OPTIMIZER_FILE).is_file():
+        trainer.lr_scheduler.load_state_dict(_load(checkpoint.folder / SCHEDULER_FILE))
+        if checkpoint.tie is not None:
+            set_group_settings(trainer.optimizer, checkpoint.tie.groups)
+        if trainer.accelerator.scaler is not None:
+            trainer._load_scaler(str(checkpoint.folder))
+
+
+def _follow_deepspeed(trainer: Any, folder: Path) -> None:
+    progress, scheduler = zero.progress(folder), trainer.lr_scheduler
+    if hasattr(scheduler, "seek"):
+        scheduler.seek(progress.global_steps - progress.skipped_steps)
+    else:
+        file = folder / SCHEDULER_FILE
+        state = _load(file) if file.is_file() else progress.lr_scheduler
+        if not state or "last_epoch" not in state:
+            raise Error(f"{folder} has no state for a {type(scheduler).__name__}; use its config")
+        scheduler.load_state_dict(state)
+        rates = scheduler.get_last_lr()
+        for index, group in enumerate(trainer.optimizer.param_groups):
+            group["lr"] = rates[min(index, len(rates) - 1)]  # DeepSpeed drops empty groups.
+    scaler = trainer.accelerator.scaler
+    if isinstance(scaler, ConfigScaler) and progress.loss_scaler is not None:
+        scaler.scaler.load_deepspeed_state(progress.loss_scaler)
+
+
+def _load(file: Path, mmap: bool = False) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)

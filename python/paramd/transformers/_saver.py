@@ -1,0 +1,85 @@
+"""Finishes checkpoints in the background, while training goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from paramd._job import Job
+from paramd._native import Error
+from paramd.transformers import _checkpoints
+from paramd.transformers._checkpoints import Tie
+
+_logger = logging.getLogger("paramd")
+
+
+class Saver:
+    """Saves one checkpoint at a time. Older ones are deleted only once the new one is whole."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="paramd-checkpoint")
+        self._pending: list[Future[None]] = []
+
+    def begin(self, tie: Tie) -> None:
+        """Fixes the snapshot's contents."""
+        step = self._job.step
+        self._pending.append(self._thread.submit(self._await_snapshot, tie.snapshot, step))
+        self._job.snapshot(tie.snapshot, wait=False)
+
+    def finish(self, folder: Path, tie: Tie | None, rotate: Callable[[], None]) -> None:
+        """Call it once the trainer has written its part of the folder."""
+        snapshot = list(self._pending)
+
+        def complete() -> None:
+            for future in snapshot:
+                future.result()
+            if tie is not None and tie.snapshot_dir is not None:
+                tie.copy_snapshot(folder)
+            with self.deleting_snapshots_too(folder.parent):
+                rotate()
+
+        self._pending.append(self._thread.submit(complete))
+
+    def check(self) -> None:
+        """Raises if a checkpoint has failed, without waiting for one."""
+        if all(future.done() for future in self._pending):
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, []
+        errors = [error for future in pending if (error := future.exception())]
+        if errors:
+            raise errors[0]
+
+    @contextlib.contextmanager
+    def deleting_snapshots_too(self, output_dir: Path) -> Iterator[None]:
+        """Those of the checkpoints that the body deletes."""
+        before = self._snapshots_in(output_dir)
+        yield
+        gone = before - self._snapshots_in(output_dir)
+        snapshots = self._job.snapshots() if gone else []
+        # The newest is the job's head, or what a restarted Trainer takes its last step from.
+        for each in snapshots[:-1]:
+            if each.name in gone and each.step != self._job._native.step:
+                try:
+                    self._job.delete_snapshot(each.name)
+                except Error as error:
+                    _logger.warning("an old checkpoint's snapshot stays: %s", error)
+
+    def _snapshots_in(self, output_dir: Path) -> set[str]:
+        ties = map(_checkpoints.readable_tie_of, _checkpoints.folders_in(output_dir))
+        return {tie.snapshot for tie in ties if tie is not None and tie.job == self._job.name}
+
+    def _await_snapshot(self, name: str, step: int) -> None:
+        """Asking for the same snapshot twice takes it once, unless this call comes a step late."""
+        failure = None
+        try:
+            self._job._native.snapshot(name, True, False)
+        except Error as error:
+            failure = error
+        if not any(each.name == name and each.step == step for each in self._job.snapshots()):
+            raise failure or Error(f"snapshot '{name}' failed; see paramctl status")

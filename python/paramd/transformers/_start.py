@@ -1,0 +1,116 @@
+"""Decides how a call of train() starts: afresh, from a checkpoint, or at a job's last step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+import secrets
+import time
+from pathlib import Path
+
+from paramd import _native
+from paramd.transformers import _checkpoints
+from paramd.transformers._checkpoints import Checkpoint, Kind
+from paramd.transformers._progress import Position, position_in
+from paramd.transformers._ranks import on_first_rank
+
+_logger = logging.getLogger("paramd")
+
+# A restarted script makes the same calls in the same order, and so finds the same jobs.
+_calls = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    run: str
+    call: int
+    token: str  # Sets apart the snapshots that this attempt takes.
+    job: str
+    checkpoint: Checkpoint | None = None
+    # Where the job stands, if an earlier attempt at this run has got as far as this call.
+    position: Position | None = None
+    job_step: int | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """An earlier attempt finished this call, and has trained on since."""
+        return self.position is not None and self.position.call > self.call
+
+
+def cluster_address() -> str:
+    if address := os.environ.get("PARAMD_ADDRESS"):
+        return address
+    raise ValueError("no cluster: start the script with paramd-run, or set PARAMD_ADDRESS")
+
+
+def run_name() -> str:
+    return os.environ.get("PARAMD_JOB_NAME") or _new_run_name()
+
+
+@functools.cache
+def _new_run_name() -> str:
+    return on_first_rank(lambda: f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+
+
+def decide(
+    resume_from: str | os.PathLike[str] | bool | None,
+    output_dir: Path,
+    current_job: str | None,
+    is_trial: bool,
+) -> Start:
+    """`current_job` holds the Trainer's optimizer already. Every rank must call this."""
+    run, call = run_name(), next(_calls)
+
+    def on_rank_0() -> Start:
+        token = secrets.token_hex(4)
+        name = run if call == 0 else f"{run}-{call}"
+        # A restarted search may try other values, so a trial never goes on with an old job.
+        start = Start(run, call, token, job=f"{name}-{token}" if is_trial else name)
+        asked = Path(resume_from) if resume_from and not isinstance(resume_from, bool) else None
+        if not is_trial and (going_on := _going_on(start, asked, output_dir, current_job)):
+            return going_on
+        if not resume_from:
+            return dataclasses.replace(start, job=current_job or start.job)
+        if asked is None:
+            checkpoint = _checkpoints.open_last_checkpoint(output_dir, cluster_address())
+        else:
+            checkpoint = _checkpoints.open_checkpoint(asked, cluster_address())
+        return _resuming(start, checkpoint, current_job)
+
+    return on_first_rank(on_rank_0)
+
+
+def _going_on(
+    start: Start, asked: Path | None, output_dir: Path, current_job: str | None
+) -> Start | None:
+    """The job is newer than any checkpoint, including one that a restarted script has found."""
+    address = cluster_address()
+    folders = [*_checkpoints.folders_in(output_dir)[:2], *([asked] if asked else [])]
+    ties = filter(None, map(_checkpoints.readable_tie_of, folders))
+    in_cluster = [tie.job for tie in ties if tie.snapshot_dir is None]
+    for job in dict.fromkeys(filter(None, [start.job, current_job, *in_cluster])):
+        if (state := _native.read_job_state(address, job)) is None:
+            continue
+        position = position_in(state)
+        if position is not None and position.run == start.run and position.call >= start.call:
+            _logger.warning("job '%s' goes on after step %d", job, position.global_step + 1)
+            return dataclasses.replace(start, job=job, position=position, job_step=state.step)
+        if job == start.job and state.step == state.first_step:
+            _native.delete_job(address, job)  # Nothing says what it was created from.
+    return None
+
+
+def _resuming(start: Start, checkpoint: Checkpoint, current_job: str | None) -> Start:
+    job, tie = start.job, checkpoint.tie
+    if tie is not None and tie.job == current_job:
+        if tie.snapshot in _native.snapshot_names(cluster_address(), tie.job):
+            checkpoint = dataclasses.replace(checkpoint, kind=Kind.IN_CLUSTER)
+    if checkpoint.kind is Kind.IN_CLUSTER:
+        assert tie is not None
+        job = tie.job
+    elif checkpoint.kind is Kind.PLAIN:
+        job = current_job or job
+    return dataclasses.replace(start, job=job, checkpoint=checkpoint)

@@ -1,0 +1,385 @@
+"""The Trainer. It overrides private methods of Transformers' own, each as little as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import trainer as plain_module
+from transformers.trainer_utils import rotate_checkpoints
+
+from paramd._fuse import fuse
+from paramd._job import Job
+from paramd._native import Error, StepAborted
+from paramd.deepspeed import Config, Settings
+from paramd.transformers import (
+    _accelerator,
+    _arguments,
+    _checkpoints,
+    _configured,
+    _resuming,
+    _start,
+)
+from paramd.transformers._checkpoints import Kind, Tie
+from paramd.transformers._patching import replace, replaced
+from paramd.transformers._progress import Position, group_settings
+from paramd.transformers._ranks import barrier, on_first_rank
+from paramd.transformers._residence import Residence, move_in, move_in_to_evaluate, residence_of
+
+if TYPE_CHECKING:
+    _Plain = Any  # Its private methods have no types to keep to.
+else:
+    _Plain = plain_module.Trainer
+
+_logger = logging.getLogger("paramd")
+
+
+class _OnShards(_Plain):  # type: ignore[misc]
+    #: More arguments for `paramd.attach`, such as `cache_bytes`.
+    attach_options: Mapping[str, Any] = {}
+
+    _config: Config | None
+    _settings: Settings | None
+    _begun: _start.Start
+    _residence: Residence
+    _position: Position
+
+    @property
+    def job(self) -> Job | None:
+        """The model's job, once it has trained or been evaluated."""
+        residence = residence_of(self.model)
+        return residence and residence.job
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _arguments.check_supported(self.args)
+        self._config = _arguments.config_of(self.args)
+        self._settings = self._config and _arguments.resolve(self._config, self.args)
+        super().create_accelerator_and_postprocess()
+        _accelerator.take_over(
+            self.accelerator, lambda x: x is self.model or x is self.optimizer, self._take_step
+        )
+        if self._config is not None and self.args.process_index == 0:
+            self._config.log()
+        if self._settings is not None and self._settings.autocast_dtype is None:
+            # As under DeepSpeed, the weights themselves are 16-bit.
+            self.accelerator.native_amp = False
+            scaler = self._settings.loss_scaler()
+            self.accelerator.scaler = scaler and _accelerator.ConfigScaler(scaler)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> Any:
+        if self._settings is not None and self._settings.autocast_dtype is not None:
+            is_half = self._settings.autocast_dtype is torch.float16
+            kwargs["mixed_precision"] = "fp16" if is_half else "bf16"
+        return super()._build_accelerator_args(**kwargs)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The weights go to the shards instead, and the buffers move when they do."""
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        if self._dtype is not None and isinstance(data, Tensor) and data.is_floating_point():
+            return data.to(self._dtype)
+        return data
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        if self._settings is None or self._settings.autocast_dtype is not None:
+            return None
+        return self._settings.dtype or torch.float32
+
+    def _attach_arguments(self) -> dict[str, Any]:
+        args, settings = self.args, self._settings
+        return {
+            "rank": args.process_index,
+            "world_size": args.world_size,
+            "device": args.device,
+            "dtype": self._dtype,
+            "timeout": args.ddp_timeout,
+            "offload_weights": settings is not None and settings.offload_weights,
+            "offload_optimizer": settings is not None and settings.offload_optimizer,
+            **self.attach_options,
+        }
+
+    # Starting to train
+
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        before = residence_of(self.model)
+        if self.model_init is not None:  # The model is about to be replaced.
+            if before is not None and trial is not None and "PARAMD_SNAPSHOT_DIR" in os.environ:
+                before.delete()
+            before = None
+        keeps_job = before is not None and self.optimizer is not None
+        keeps_job = keeps_job and before.optimizer is _accelerator.unwrapped(self.optimizer)
+        self._begun = _start.decide(
+            resume_from_checkpoint,
+            Path(self.args.output_dir),
+            before.job.name if before and keeps_job else None,
+            is_trial=trial is not None,
+        )
+        with contextlib.ExitStack() as self._undo:
+            self._show_liger_flag = replace(self.args, "use_liger_kernel", False)
+            self._undo.callback(self._show_liger_flag)
+            # The checkpoint is loaded below, by what kind it is.
+            return super().train(None, trial, *args, **kwargs)
+
+    def _init_training_state(
+        self, max_steps: int, updates_per_epoch: int, epochs: int, _: Any, trial: Any
+    ) -> tuple[int, int]:
+        """Returns the epoch to start in, and how many of its batches to skip."""
+        start = self._begun
+        folder = start.checkpoint and str(start.checkpoint.folder)
+        place: tuple[int, int] = super()._init_training_state(
+            max_steps, updates_per_epoch, epochs, folder, trial
+        )
+        if start.checkpoint is not None:
+            _resuming.check_checkpoint_batch(self, start.checkpoint, updates_per_epoch)
+        if start.position is None:
+            return place
+        if start.is_over:
+            self.state.global_step = max_steps
+            return epochs, 0
+        _resuming.check_global_batch(self, start.position.global_batch, f"job '{start.job}'")
+        self.state.global_step = start.position.global_step
+        return start.position.epoch, start.position.update * self.args.gradient_accumulation_steps
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, _: Any) -> Any:
+        self._show_liger_flag()
+        if self.args.use_liger_kernel:
+            options = self.args.liger_kernel_config or {}
+            fuse(self.model, logits=not options.get("fused_linear_cross_entropy", True))
+        with contextlib.ExitStack() as stack:
+            if self._config is not None:
+                self._settings = _arguments.resolve(self._config, self.args, max_steps)
+                for name, method in _configured.methods(self, self._settings, _Plain).items():
+                    stack.enter_context(replaced(self, name, method))
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+        self._attach_to_train(self._begun)
+        return prepared
+
+    def _attach_to_train(self, start: _start.Start) -> None:
+        checkpoint, optimizer = start.checkpoint, _accelerator.unwrapped(self.optimizer)
+        if checkpoint is not None:
+            _resuming.load_before_attaching(self, checkpoint)
+        is_in_cluster = checkpoint is not None and checkpoint.kind is Kind.IN_CLUSTER
+        residence = residence_of(self.model)
+        if residence is None or residence.job.name != start.job:
+            residence = move_in(
+                self.model,
+                optimizer,
+                name=start.job,
+                resume=start.position is not None or is_in_cluster,
+                weights=checkpoint and checkpoint.weights,
+                **self._attach_arguments(),
+            )
+        self._residence, job = residence, residence.job
+        self._undo.callback(residence.saver.wait)
+        limit = (self._settings or self.args).max_grad_norm
+        job.max_grad_norm = max(limit or 0, 0)
+        if checkpoint is not None:
+            if is_in_cluster:
+                assert checkpoint.tie is not None
+                self._restore_on_all_ranks(checkpoint.tie.snapshot, weights_only=False)
+            _resuming.load_after_attaching(self, checkpoint)
+
+        batch = self.get_total_train_batch_size(self.args)
+        self._position = Position(start.run, start.call, batch)
+        self._job_step = job.step if start.job_step is None else start.job_step
+        self._earlier_seconds = 0.0
+        self._end_replay: Callable[[], None] | None = None
+        if start.position is not None and not start.is_over:
+            self._begin_replay()
+        residence.progress.follow(self, self._position)
+
+    def _restore_on_all_ranks(self, snapshot: str, weights_only: bool) -> None:
+        barrier()
+        self._residence.job.restore(snapshot, weights_only)
+        barrier()
+
+    def _begin_replay(self) -> None:
+        """See _progress.py."""
+        # The best model may have been loaded since the last step.
+        if snapshot := on_first_rank(self._snapshot_of_this_step):
+            self._restore_on_all_ranks(snapshot, weights_only=True)
+        stack = self._undo.enter_context(contextlib.ExitStack())
+        no_loss = torch.zeros((), device=self.args.device)
+        stack.enter_context(replaced(self, "training_step", lambda *_, **__: no_loss))
+        stack.enter_context(replaced(self.args, "ignore_data_skip", False))
+        self._end_replay = stack.close
+
+    def _snapshot_of_this_step(self) -> str | None:
+        job = self._residence.job
+        ours = (each for each in job.snapshots() if each.name.endswith(_SNAPSHOT_SUFFIX))
+        return next((each.name for each in ours if each.step == job.step), None)
+
+    def _run_epoch(self, **given: Any) -> None:
+        start, self._position.epoch = self._begun, given["epoch"]
+        is_first = given["epoch"] == given["epochs_trained"]
+        skipped = given["steps_trained_in_current_epoch"] if is_first else 0
+        self._position.update = skipped // self.args.gradient_accumulation_steps
+        if start.checkpoint is not None or start.position is not None:
+            given["resume_from_checkpoint"] = str(start.checkpoint and start.checkpoint.folder)
+        super()._run_epoch(**given)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._begun.checkpoint is not None:
+            super()._load_rng_state(checkpoint)
+
+    # A step
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """The shards clip."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        """Trainer asks before the step and logs after it, by when this holds the norm."""
+        self._grad_norm = torch.full((), torch.nan, dtype=torch.float64, device="cpu")
+        return self._grad_norm
+
+    def _take_step(self) -> bool:
+        residence, scaler = self._residence, self.accelerator.scaler
+        job = residence.job
+        if job.step != self._job_step:
+            raise StepAborted(
+                f"job '{job.name}' is at step {job.step}, not {self._job_step}, after a rollback "
+                "or a restore; run the script again to go on from there"
+            )
+        residence.saver.check()
+        if self._end_replay is not None:
+            self._end_replay()
+            self._end_replay = None
+            job._reload_trainer_state()
+            self._earlier_seconds = residence.progress.apply()
+        else:
+            assert residence.optimizer is not None
+            with replaced(residence.optimizer, "grad_scale", scaler and scaler.get_scale()):
+                residence.optimizer.step()
+            self._job_step += 1
+        self._position.update += 1
+        outcome = job.last
+        assert outcome is not None
+        self._grad_norm.fill_(outcome.grad_norm)
+        if scaler is not None:
+            _accelerator.update_scaler(scaler, outcome.skipped)
+        return outcome.skipped
+
+    # Evaluating
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, **kwargs: Any) -> Any:
+        if not training and not self.is_in_train and model is self.model:
+            self._attach_to_evaluate()
+        return super()._wrap_model(model, training, **kwargs)
+
+    def _attach_to_evaluate(self) -> None:
+        options = self._attach_arguments()
+        if self.args.fp16_full_eval or self.args.bf16_full_eval:
+            options["dtype"] = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
+        residence = residence_of(self.model)
+        if residence is None or options["dtype"] not in (None, residence.dtype):
+            move_in_to_evaluate(self.model, **options)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self.args, "use_liger_kernel", False):  # It would add Liger's own arguments.
+            return super().prediction_step(*args, **kwargs)
+
+    # Checkpoints
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args, saver = self.args, self._residence.saver
+        output_dir = Path(self._get_output_dir(trial=trial))
+        folder = output_dir / f"checkpoint-{self.state.global_step}"
+        tie = None if args.save_only_model else self._new_tie()
+        if args.should_save:
+            saver.wait()
+            with saver.deleting_snapshots_too(output_dir):
+                _checkpoints.clear(folder)
+            if tie is not None:
+                saver.begin(tie)
+        self._tie = tie
+        # Trainer would delete old checkpoints before this one's snapshot is durable.
+        with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
+            super()._save_checkpoint(model, trial)
+        if args.should_save:
+            rotate = functools.partial(
+                rotate_checkpoints,
+                str(output_dir),
+                args.save_total_limit,
+                self.state.best_model_checkpoint,
+                use_mtime=True,
+            )
+            saver.finish(folder, tie, rotate)
+
+    def _new_tie(self) -> Tie:
+        return Tie(
+            job=self._residence.job.name,
+            snapshot=self._snapshot_name("checkpoint"),
+            snapshot_dir=os.environ.get("PARAMD_SNAPSHOT_DIR"),
+            world_size=self.args.world_size,
+            global_batch=self._position.global_batch,
+            groups=group_settings(self.optimizer),
+        )
+
+    def _snapshot_name(self, purpose: str) -> str:
+        return f"{purpose}-{self.state.global_step}-{self._begun.token}{_SNAPSHOT_SUFFIX}"
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.args.should_save:
+            assert self._tie is not None
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _resuming.SCHEDULER_FILE))
+            self._tie.write(Path(output_dir))
+
+    def _finalize_training(self, trial: Any, samples: int, start_time: float) -> Any:
+        saver = self._residence.saver
+        saver.wait()
+        deleting = saver.deleting_snapshots_too(Path(self._get_output_dir(trial)))
+        with deleting if self.args.should_save else contextlib.nullcontext():
+            return super()._finalize_training(trial, samples, start_time - self._earlier_seconds)
+
+    def _load_best_model(self) -> None:
+        job, folder = self._residence.job, Path(self.state.best_model_checkpoint)
+        if self.state.best_global_step == self.state.global_step:
+            return
+
+        def find_best() -> str | None:
+            if self._snapshot_of_this_step() is None:
+                job.snapshot(self._snapshot_name("last"), weights_only=True)  # For a restart.
+            tie = _checkpoints.tie_of(folder)
+            is_ours = tie is not None and tie.job == job.name
+            names = {each.name for each in job.snapshots()}
+            return tie.snapshot if tie and is_ours and tie.snapshot in names else None
+
+        if snapshot := on_first_rank(find_best):
+            self._restore_on_all_ranks(snapshot, weights_only=True)
+        else:
+            barrier()
+            on_first_rank(super()._load_best_model)
+
+
+_SNAPSHOT_SUFFIX = "-trainer"
+
+
+class Trainer(_OnShards):
+    """`transformers.Trainer` on paramd. Before one of its subclasses, it is a mixin:
+
+    class MyTrainer(paramd.transformers.Trainer, Seq2SeqTrainer): ...
+    """
+
+
+def install() -> None:
+    """Makes every Trainer that this process imports from now on train on paramd."""
+    # Not `Trainer` itself, which could then no longer be listed before Seq2SeqTrainer.
+    installed = type("Trainer", (_OnShards,), {"__module__": plain_module.__name__})
+    vars(plain_module)["Trainer"] = installed
