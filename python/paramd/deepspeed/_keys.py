@@ -389,6 +389,8 @@ SYNONYMS = {
         ("micro_batch_size", "per_device_train_batch_size"), "train_micro_batch_size_per_gpu"
     ),
     "float16": "fp16",
+    "grad_accum_steps": "gradient_accumulation_steps",
+    "gradient_clip_val": "gradient_clipping",
     "gradient_checkpointing": "activation_checkpointing",
     "learning_rate": "optimizer.params.lr",
     "warmup_steps": "scheduler.params.warmup_num_steps",

@@ -163,7 +163,7 @@ class Review:
             "params": Block(choice.types[name], is_strict=True),
             **choice.keys,
         }
-        self._block(f"{key}.", f"{key}.", node, Block(keys, is_strict=True))
+        self._block(f"{key}.", f"{key}.", node, Block(keys))
         judged = {finding.key for finding in self.findings if finding.verdict != "no effect"}
         for parameter in choice.required.get(name, ()):
             if (path := f"{key}.params.{parameter}") not in judged:
@@ -181,7 +181,10 @@ class Review:
             note = f"not a DeepSpeed key; did you mean {guess}?"
         else:
             note = "not a DeepSpeed key"
-        if block.is_strict or (guess in RULES and _changes_results(RULES[guess], value)):
+        # Beside an optimizer's or a scheduler's type, any block is likely its parameters.
+        is_params = "params" in block.keys and isinstance(value, Node)
+        matters = guess and (guess not in RULES or _changes_results(RULES[guess], value))
+        if block.is_strict or is_params or matters:
             self._say(key, "refused", note)
             return
         self._say(key, "unknown", note)

@@ -98,10 +98,15 @@ def _parse(name: str, text: str) -> Node:
     try:
         root = parser.parse()
     except hjson.HjsonDecodeError as error:
-        problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        if error.pos >= len(text.rstrip()):
+        problem, line = error.msg, error.lineno
+        if problem.startswith(("Invalid control character", "Unterminated string")):
+            problem = "a string lacks its closing quote, or holds a tab"
+            line = text.count("\n", 0, error.pos - 1) + 1
+        elif error.pos >= len(text.rstrip()):
             problem = "the text ends too soon; is a closing bracket missing?"
-        raise Error(f"{name}:{error.lineno}: {problem}") from None
+        elif problem == "Extra data":
+            problem = "there is text outside the outermost braces, or one closing brace too many"
+        raise Error(f"{name}:{line}: {problem}") from None
     except IndexError:
         raise Error(f"{name}: a /* comment or a ''' string is never closed") from None
     except RecursionError:
