@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import paramd
+from paramctl import Paramctl
 from support import (
     DEADLINE,
     adamw,
@@ -74,6 +75,28 @@ def test_daemon_arguments_are_passed_on_and_a_fallback_is_logged(attach, caplog)
     assert route.fallback_reason
     assert [record.name for record in caplog.records] == ["paramd"]
     assert route.fallback_reason in caplog.text
+
+
+def test_every_shard_listens_on_the_given_host(attach):
+    with paramd.LocalCluster(2, host="127.0.0.2") as cluster:
+        shards = Paramctl(cluster).json("status")["shards"]
+        addresses = [cluster.address, *(shard["address"] for shard in shards)]
+        assert [address.split(":")[0] for address in addresses] == ["127.0.0.2"] * 3
+        attach(mlp(), address=cluster.address).close()
+    with pytest.raises(ValueError, match="trainers can connect to"):
+        paramd.LocalCluster(host="0.0.0.0")
+
+
+def test_closing_without_saving_leaves_a_job_at_its_last_snapshot(attach, tmp_path, job_name):
+    with paramd.LocalCluster(1, tmp_path) as cluster:
+        model, optimizer, job, _ = trainer(attach, mlp(), address=cluster.address)
+        train(model, optimizer, 1)
+        job.snapshot("safe")
+        train(model, optimizer, 1)
+        job.close()
+        cluster.close(save=False)
+    with paramd.LocalCluster(1, tmp_path) as cluster:
+        assert Paramctl(cluster).job(job_name)["step"] == 1
 
 
 def test_bad_start_gives_the_daemons_reason():

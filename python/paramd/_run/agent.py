@@ -9,7 +9,8 @@ import time
 from typing import Any
 from unittest import mock
 
-from torch.distributed import DistError, Store, TCPStore
+from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     Worker,
@@ -19,6 +20,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher.api import LaunchConfig
 
 from paramd._run.attempt import Attempt
@@ -29,7 +31,7 @@ from paramd._run.run import Run
 from paramd._run.signals import StopSignals
 from paramd._run.verdict import Fault, Verdict, judge
 
-_SLACK_SECONDS = 15  # For another node to notice something and answer.
+_SLACK_SECONDS = 15
 
 
 class Agent(LocalElasticAgent):
@@ -49,6 +51,8 @@ class Agent(LocalElasticAgent):
         self._has_ended_for_all = False
         self._workers_store: TCPStore | None = None
         self._stop_seconds: int = getattr(self, "_shutdown_timeout", 30)
+        # How long a live node may take to stop its workers and say so.
+        self._patience = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
         self._reaper = Reaper()
 
     def close(self) -> None:
@@ -63,7 +67,14 @@ class Agent(LocalElasticAgent):
                     attempt.abandon(f"node {attempt.node}, which the others need, has stopped")
                 else:
                     attempt.fail([Fault.of_node(attempt.node, "has stopped")])
-            attempt.leave(self._stop_seconds + _SLACK_SECONDS if is_needed else 0)
+            attempt.leave(self._patience if is_needed else 0)
+
+    def _invoke_run(self, role: str = "default") -> RunResult:
+        try:
+            return super()._invoke_run(role)
+        except (DistError, RendezvousConnectionError):
+            self._attempt = None  # Its store has gone, and torch logs a stack for each use.
+            raise
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         if self._attempt is not None:
@@ -128,7 +139,7 @@ class Agent(LocalElasticAgent):
             self._reaper.watch([])  # What a script leaves running on purpose may stay.
             result: RunResult = super()._monitor_workers(worker_group)
             return result
-        elif attempt.seconds_of_silence() > self._exit_barrier_timeout:
+        elif attempt.seconds_of_silence() > max(self._exit_barrier_timeout, self._patience):
             self._has_ended_for_all = True
             raise RunError("the workers here have finished, but another node has gone silent")
         return RunResult(state=WorkerState.HEALTHY)
@@ -149,7 +160,7 @@ class Agent(LocalElasticAgent):
                 for rank, code in failed.items()
             ]
         )
-        verdict = attempt.verdict(self._judge, self._stop_seconds + _SLACK_SECONDS)
+        verdict = attempt.verdict(self._judge, self._patience)
         if not verdict.restart:
             self._has_ended_for_all = True
             raise RunError(verdict.message, verdict.status)

@@ -9,8 +9,8 @@ import sys
 AFTER_IMPORT = {
     "deepspeed": "paramd._run.deepspeed_names:install",
     "transformers.modeling_utils": "paramd._pretrained:install",
-    "transformers.trainer": "paramd.transformers.trainer:install",
-    "transformers.training_args": "paramd.transformers.arguments:install",
+    "transformers.trainer": "paramd.transformers._trainer:install",
+    "transformers.training_args": "paramd.transformers._arguments:install",
 }
 
 # Where such a package is not installed, the function fills each of its modules that is imported.

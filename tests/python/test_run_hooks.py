@@ -1,0 +1,170 @@
+"""The workers' import hooks, and what becomes of DeepSpeed's names under them."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from unittest import mock
+
+import pytest
+
+import peer
+from paramd._run import bootstrap
+from paramd._run.bootstrap.sitecustomize import AFTER_IMPORT
+from support import DEADLINE
+
+
+@pytest.fixture
+def worker(tmp_path):
+    """Runs a script with a worker's PYTHONPATH, beside those files, and gives the printed lines."""
+
+    def run(script, files=None, environment=None):
+        for name, text in {"script.py": script, **(files or {})}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        with mock.patch.dict(os.environ, environment or {}):
+            variables = os.environ | {"PYTHONPATH": bootstrap.python_path()}
+        result = subprocess.run(
+            [sys.executable, "-u", "script.py"],
+            cwd=tmp_path,
+            env=variables,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE * 2,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    return run
+
+
+def hook_of(module):
+    return AFTER_IMPORT[module].split(":")[0]
+
+
+def path_of(module):
+    return f"{module.replace('.', '/')}.py"
+
+
+def hooked(module):
+    """A module, and a hook that reads it when it is itself imported, as real ones do."""
+    return {
+        path_of(module): f"print('{module}'); whole = True",
+        path_of(hook_of(module)): f"from {module} import whole\ndef install(): print('hook')",
+    }
+
+
+# These hide the real packages.
+FAKES = {
+    "paramd/__init__.py": "",
+    "transformers/__init__.py": "",
+    **hooked("transformers.training_args"),
+    **hooked("transformers.trainer"),
+    **hooked("transformers.modeling_utils"),
+}
+
+
+def test_each_hook_runs_once_right_after_its_module(worker):
+    script = """
+        import importlib.util, sys, transformers
+        importlib.util.find_spec("transformers.trainer")
+        print("paramd" in sys.modules)
+        import transformers.trainer
+        print(type(transformers.trainer.__spec__.loader).__name__)
+        from transformers import training_args, modeling_utils, trainer
+    """
+    assert worker(script, FAKES) == [
+        "False",
+        *("transformers.trainer", "hook", "SourceFileLoader"),
+        *("transformers.training_args", "hook"),
+        *("transformers.modeling_utils", "hook"),
+    ]
+
+
+def test_script_may_import_a_hooks_own_module_first(worker):
+    script = f"import {hook_of('transformers.trainer')}; print('after')"
+    assert worker(script, FAKES) == ["transformers.trainer", "hook", "after"]
+
+
+def test_failing_hook_fails_every_import_of_its_module(worker):
+    script = """
+        for _ in range(2):
+            try:
+                import transformers.modeling_utils
+            except ZeroDivisionError:
+                print("failed")
+    """
+    broken = {path_of(hook_of("transformers.modeling_utils")): "def install(): 1 / 0"}
+    assert worker(script, FAKES | broken) == ["transformers.modeling_utils", "failed"] * 2
+
+
+def test_hooks_reach_spawned_processes(worker):
+    script = """
+        import multiprocessing
+        def load():
+            import transformers.trainer
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=load).start()
+    """
+    assert worker(script, FAKES) == ["transformers.trainer", "hook"]
+
+
+def test_users_own_sitecustomize_still_runs(worker, tmp_path):
+    files = {"site/sitecustomize.py": "print('mine'); owner = 'user'"}
+    script = "import sitecustomize; print(sitecustomize.owner)"
+    assert worker(script, files, {"PYTHONPATH": str(tmp_path / "site")}) == ["mine", "user"]
+
+
+ZERO_SCRIPT = """
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, Init
+    import argparse, deepspeed, paramd, pytest, torch
+    from deepspeed import zero
+
+    parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+    args = parser.parse_args(["--deepspeed", "--deepspeed_config", "ds.json"])
+    assert (args.deepspeed, args.deepspeed_config) == (True, "ds.json")
+    assert ZeroParamStatus.NOT_AVAILABLE != ZeroParamStatus.AVAILABLE
+    for _ in range(2):
+        deepspeed.init_distributed(dist_backend="gloo")
+    assert torch.distributed.get_world_size() == 1
+
+    with deepspeed.zero.Init(config_dict_or_path={"zero_optimization": {"stage": 3}}), Init():
+        model = torch.nn.Linear(3, 2)
+    assert model.weight.shape == (2, 3) and not hasattr(model.weight, "ds_id")
+    with zero.GatheredParameters(model.weight, modifier_rank=0):
+        model.weight.data.fill_(2)
+    with paramd.attach(model, name=JOB):
+        with zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+            assert model.weight.sum() == 12
+            with pytest.raises(RuntimeError, match="weight.*load_state_dict"):
+                model.weight.data.zero_()
+    with pytest.raises(paramd.Error, match="would train without paramd.*paramd.attach"):
+        deepspeed.initialize(model=model, config={"train_batch_size": 1})
+"""
+
+STAND_IN_SCRIPT = """
+    with pytest.raises(ImportError, match="deepspeed.ops is not available.*torch.optim.AdamW"):
+        from deepspeed.ops.adam import FusedAdam
+    with pytest.raises(ImportError, match="DeepSpeedEngine is not available.*not installed"):
+        from deepspeed import DeepSpeedEngine
+    with pytest.raises(AttributeError, match="TiledLinear is not available"):
+        zero.TiledLinear
+
+    # PEFT asks Transformers.
+    import accelerate.utils, transformers.integrations.deepspeed
+    assert not accelerate.utils.is_deepspeed_available()
+    assert not transformers.integrations.deepspeed.is_deepspeed_available()
+"""
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_zero_3_names_are_harmless(worker, cluster, job_name, is_installed):
+    environment = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    environment["PARAMD_ADDRESS"] = cluster.address
+    script = ZERO_SCRIPT.replace("JOB", repr(job_name))
+    if is_installed:
+        environment = peer.environment() | environment
+        script += "    assert deepspeed.DeepSpeedEngine\n"
+    else:
+        script += STAND_IN_SCRIPT
+    worker(script, {"deepspeed/ds.json": "{}"}, environment)

@@ -1,0 +1,140 @@
+"""paramd-run on several nodes, which are launchers on loopback."""
+
+import socket
+
+import pytest
+
+from paramd._run import network
+from run_support import (
+    SCRIPT,
+    assert_trained_as_one_process,
+    data_dirs,
+    is_running,
+    launchers,
+    starts,
+)
+from support import DEADLINE, wait_until
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with launchers(tmp_path) as launch:
+        yield launch
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def static(port, node):
+    return ["--nnodes", 2, "--node-rank", node, "--master-addr", "127.0.0.1", "--master-port", port]
+
+
+def c10d(port, node, nodes=2):
+    """The rendezvous picks the node's rank."""
+    return ["--nnodes", nodes, "--rdzv_backend", "c10d", "--rdzv_endpoint", f"127.0.0.1:{port}"]
+
+
+def shell(program):
+    return ["--no-python", "sh", "-c", program]
+
+
+@pytest.mark.parametrize("rendezvous", [static, c10d])
+def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rendezvous):
+    nodes = [
+        launch(*rendezvous(port, node), SCRIPT, "kill:1:2", PARAMD_SNAPSHOT_DIR="inherited")
+        for node in range(2)
+    ]
+    for node in nodes:
+        assert node.ends_with(0).messages[1:] == [
+            "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)"
+        ]
+    assert_trained_as_one_process(tmp_path)
+    records = starts(tmp_path)
+    attempts = [(each["TORCHELASTIC_RESTART_COUNT"], each["step"]) for each in records]
+    assert attempts == [("0", 0), ("0", 0), ("1", 2), ("1", 2)]
+    assert len({(each["PARAMD_ADDRESS"], each["PARAMD_JOB_NAME"]) for each in records}) == 1
+    assert sum("PARAMD_SNAPSHOT_DIR" in each for each in records) == 2
+    assert data_dirs(tmp_path) == []
+
+
+def test_finished_node_is_restarted_and_a_failure_on_one_ends_all(launch, tmp_path, port):
+    # Neither worker would notice the other's end by itself.
+    first = "if [ -e finished ]; then touch again; sleep 300; else touch finished; fi"
+    second = """
+        if [ $TORCHELASTIC_RESTART_COUNT = 0 ]; then
+            until [ -e finished ]; do sleep 0.1; done; kill -9 $$
+        fi
+        until [ -e again ]; do sleep 0.1; done; exit 5
+    """
+    nodes = [launch(*static(port, node), *shell(text)) for node, text in enumerate([first, second])]
+    for node in nodes:
+        assert node.ends_with(5).messages[1:] == [
+            "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)",
+            "rank 1 exited with status 5 without a new step, so it is not restarted",
+        ]
+
+
+def test_node_can_be_replaced_but_the_one_with_the_shards_ends_the_run(launch, tmp_path, port):
+    def start(node, *options):
+        worker = 'echo "as $PARAMD_JOB_NAME"; touch $RANK-$TORCHELASTIC_RESTART_COUNT; sleep 300'
+        return launch(*static(port, node), *options, *shell(worker))
+
+    host, other = start(0), start(1, "--job-name", "named by one")
+    other.wait_for((tmp_path / "1-0").exists)
+    other.process.kill()
+    replacement = start(1)
+    replacement.wait_for((tmp_path / "1-1").exists)
+    host.wait_for((tmp_path / "0-1").exists)
+    assert "as named by one" in replacement.output
+
+    host.process.terminate()
+    assert host.ends_with(143).messages[1].startswith("node 1 was replaced; restarting")
+    assert replacement.ends_with(1).messages[-1] == "node 0, which the others need, has stopped"
+    assert data_dirs(tmp_path) == []
+
+
+def test_node_stops_its_workers_when_the_host_is_killed(launch, tmp_path, port):
+    host, other = (launch(*static(port, n), *shell("touch $RANK; sleep 300")) for n in range(2))
+    host.wait_for((tmp_path / "0").exists)
+    other.wait_for((tmp_path / "1").exists)
+    children = host.descendants() + other.descendants()
+    host.process.kill()
+    assert other.process.wait(DEADLINE) == 1
+    last_line = other.output.splitlines()[-1]
+    assert last_line.startswith(f"paramd-run: the rendezvous at 127.0.0.1:{port} failed: ")
+    wait_until(lambda: not any(map(is_running, children)))
+
+
+def test_late_node_joins_the_run_of_an_elastic_group(launch, tmp_path, port):
+    worker = shell('echo "as $PARAMD_JOB_NAME"; touch started; [ $WORLD_SIZE = 2 ] || sleep 300')
+    words = [*c10d(port, None, "1:2"), "--rdzv-conf", "last_call_timeout=1"]
+    host = launch(*words, "--local-addr", "127.0.0.2", *worker)
+    host.wait_for((tmp_path / "started").exists)
+    late = launch(*words, *worker).ends_with(0)
+    _, name, _ = host.ends_with(0).messages[0].split("'", 2)
+    assert f"as {name}\n" in late.output
+    assert " on the cluster at 127.0.0.2:" in late.messages[0]
+
+
+def test_nodes_that_differ_in_name_are_refused(launch, tmp_path, port):
+    nodes = [launch(*static(port, node), "--job-name", f"n{node}", SCRIPT) for node in range(2)]
+    for node in nodes:
+        assert node.ends_with(1).messages == ["the nodes differ in --job-name: 'n0', 'n1'"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_shards_listen_where_the_other_nodes_see_their_host():
+    assert network.most_public(["127.0.1.1", "0.0.0.0", "192.0.2.7"]) == "192.0.2.7"
+    assert network.most_public(["0.0.0.0", "127.0.0.3"]) == "127.0.0.3"
+
+
+def test_only_a_listening_socket_makes_a_host():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        assert network.listens_on(port)
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            assert not network.listens_on(client.getsockname()[1])
+    assert not network.listens_on(port)

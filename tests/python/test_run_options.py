@@ -1,0 +1,124 @@
+"""paramd-run's command line and defaults."""
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from paramd._run import shards
+from paramd._run.messages import RunError
+from paramd._run.options import parse
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    Path("s.py").touch()
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def options(line):
+    return parse(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "name the script"),
+        ("--shards 2", "name the script"),
+        ("--shards", "--shards: expected one argument"),
+        ("--shardz 2 s.py", "unrecognized arguments: --shardz"),
+        ("missing.py", "no script 'missing.py'"),
+        ("--no-python s.py", "no program 's.py'"),
+        ("--no-python -m s", "both"),
+        ("--shards 0 s.py", "--shards must be 1 to"),
+        ("--shards 1 --address h:1 s.py", "--shards is for shards that paramd-run starts"),
+        ("--data-dir d --address h:1 s.py", "--data-dir is for shards"),
+        ("--address host s.py", "--address must be HOST:PORT"),
+        ("--data-dir s.py s.py", "not a folder"),
+        ("--job-name '' s.py", "--job-name.* 1 to 80 bytes"),
+        (f"--job-name {'é' * 41} s.py", "1 to 80 bytes"),
+        ("--shard-device gpu s.py", "'gpu' is neither cpu nor cuda:N"),
+        ("--shards 3 --shard-device cpu,cpu s.py", "2 devices, but --shards is 3"),
+        ("""--shard-args "'" s.py""", "--shard-args.*No closing quotation"),
+        ("--nproc-per-node 0 s.py", "at least 1"),
+        ("--nproc-per-node many s.py", "nproc_per_node.*many"),
+        ("--nnodes two s.py", "--nnodes must be"),
+        ("--nnodes 2 --node-rank 2 s.py", "--node-rank is 2"),
+        ("--nnodes 2 --standalone s.py", "--standalone is for one node"),
+        ("--max-restarts -1 s.py", "max_restarts"),
+    ],
+)
+def test_bad_command_line_is_refused_with_the_cause(line, cause):
+    with pytest.raises(RunError, match=cause) as refusal:
+        options(line)
+    assert refusal.value.status == 2
+
+
+def test_torchruns_options_and_variables_are_kept(monkeypatch):
+    monkeypatch.setenv("PET_MAX_RESTARTS", "0")
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    given = options("--num_gpus=3 --master_port 1234 --run-path --no-python s.py --num_gpus 4")
+    assert (given.config.nproc_per_node, given.config.max_restarts) == (3, 0)
+    assert given.config.rdzv_endpoint == "127.0.0.1:1234"
+    assert given.command == [sys.executable, "-u", "s.py", "--num_gpus", "4"]
+    assert os.environ["OMP_NUM_THREADS"] == "5"
+    assert options("--nnodes 2 s.py").config.rdzv_endpoint == "127.0.0.1:29500"
+
+
+def test_inherited_address_yields_to_options(monkeypatch):
+    monkeypatch.setenv("PARAMD_ADDRESS", "inherited:1")
+    assert options("s.py").address == "inherited:1"
+    assert options("--address given:2 s.py").address == "given:2"
+    assert options("--shards 1 s.py").address is None
+    with pytest.raises(RunError, match=r"PARAMD_ADDRESS names a running cluster; add --shards"):
+        options("--data-dir d s.py")
+
+
+@pytest.mark.parametrize(
+    ("line", "cores", "gpus", "devices"),
+    [
+        ("--nproc-per-node 4", 1, 0, "cpu"),
+        ("--nproc-per-node 4", 4, 0, "cpu cpu"),
+        ("--nproc-per-node 1", 64, 0, "cpu"),
+        ("--nproc-per-node 2", 64, 8, "cuda:0 cuda:1"),
+        ("--nproc-per-node 2", 64, 1, "cuda:0"),
+        ("--nproc-per-node 2 --shards 3", 64, 8, "cuda:0 cuda:1 cuda:0"),
+        ("--nproc-per-node 2 --shard-device cpu", 64, 8, "cpu cpu"),
+        ("--shard-device cuda:6,cuda:7", 64, 8, "cuda:6 cuda:7"),
+    ],
+)
+def test_default_shards_follow_the_workers(line, cores, gpus, devices):
+    assert shards.choose_devices(options(f"{line} s.py"), cores, gpus) == devices.split()
+
+
+def test_shards_share_cores_and_leave_half_of_a_gpu_unless_told(monkeypatch):
+    gpu = SimpleNamespace(total_memory=1000)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert shards.daemon_arguments([], ["cuda:0", "cuda:0"], cores=8, gpus=1) == [
+        "--threads=4",
+        "--gpu-memory-limit=250",
+    ]
+    given = options("--shard-args '--threads 1' --shard-args=--gpu-memory-limit=9 s.py").shard_args
+    assert shards.daemon_arguments(given, ["cuda:0"], cores=8, gpus=1) == [
+        "--threads",
+        "1",
+        "--gpu-memory-limit=9",
+    ]
+
+
+def test_data_goes_to_the_temporary_folder_if_the_working_directory_takes_none(tmp_path):
+    given = options("s.py")
+    os.chdir("/proc")
+    started = shards.Shards(given, "127.0.0.1")
+    assert started.stop(is_needed=False)
+    assert started.data_dir.parent == tmp_path
+    assert not started.data_dir.exists()
