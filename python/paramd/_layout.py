@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from paramd import _native
 from paramd._lazy import LazyTensor
 from paramd._native import Error
+from paramd._pretrained.deferred import DeferredParameter, values_of
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _STORED_DTYPES = (
@@ -128,8 +129,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values` as the client takes them for a tensor of `dtype`. Masters keep full precision."""
-    if isinstance(values, LazyTensor):
-        values = values.clone()
+    values = values.clone() if isinstance(values, LazyTensor) else values_of(values)
     if dtype not in TRAINABLE_DTYPES:
         values = values.to(dtype)
     elif values.dtype not in TRAINABLE_DTYPES:
@@ -184,7 +184,7 @@ def _parameters_beside_statistics(model: nn.Module) -> set[int]:
 
 def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
     return (
-        type(tensor) in (Tensor, nn.Parameter, LazyTensor)
+        type(tensor) in (Tensor, nn.Parameter, LazyTensor, DeferredParameter)
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and dtype in _STORED_DTYPES
@@ -217,7 +217,7 @@ def _check_overlaps(model: nn.Module, entries: list[Entry]) -> None:
     tensors += [(name, buffer, False) for name, buffer in model.named_buffers()]
     spans = []
     for name, tensor, is_parameter in tensors:
-        has_memory = not isinstance(tensor, LazyTensor) and not tensor.is_meta
+        has_memory = not isinstance(tensor, LazyTensor | DeferredParameter) and not tensor.is_meta
         if has_memory and _is_storable(tensor, tensor.dtype) and tensor.numel() > 0:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize

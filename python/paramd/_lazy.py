@@ -234,7 +234,8 @@ def borrow(tensor: Tensor) -> Tensor:
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
     """What others have set on a tensor object."""
     ours = ("_source", "_is_whole", "_is_detached", "_gradient", "_is_param", "_private_copy")
-    return {name: value for name, value in vars(tensor).items() if name not in ours}
+    deferred = ("_recipe", "_recipe_name")
+    return {name: value for name, value in vars(tensor).items() if name not in ours + deferred}
 
 
 class _Cast:

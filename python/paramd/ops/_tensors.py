@@ -12,6 +12,7 @@ from torch._C import _to_dlpack as to_dlpack
 
 from paramd import _kernels
 from paramd._lazy import LazyTensor, borrow
+from paramd._pretrained.deferred import DeferredParameter, load
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,6 +32,9 @@ class Computed(Tensor):
         raise NotImplementedError
 
 
+_READABLE = (LazyTensor, Computed, DeferredParameter)
+
+
 def _objection(tensor: object) -> str | None:
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
@@ -40,7 +44,7 @@ def _objection(tensor: object) -> str | None:
         return f"is on {tensor.device}, not on the CPU or a CUDA GPU"
     if tensor.layout is not torch.strided or tensor.is_nested:
         return "is sparse or nested"
-    if type(tensor) not in _ORDINARY and not isinstance(tensor, LazyTensor | Computed):
+    if type(tensor) not in _ORDINARY and not isinstance(tensor, _READABLE):
         return f"is a {type(tensor).__name__}, whose memory the kernels cannot read"
     return None
 
@@ -67,7 +71,7 @@ def check(operation: str, **tensors: Tensor | None) -> None:
 def values(tensor: Tensor) -> Tensor:
     """An ordinary tensor to read from. For a parameter on the shards, it is good for one call."""
     if type(tensor) not in _ORDINARY:
-        tensor = tensor.computed() if isinstance(tensor, Computed) else borrow(tensor)
+        tensor = tensor.computed() if isinstance(tensor, Computed) else borrow(load(tensor))
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
