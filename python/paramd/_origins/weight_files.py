@@ -2,71 +2,97 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from paramd._buffers import Buffers
-from paramd._layout import Layout
+from paramd import _huggingface
+from paramd._buffers import Buffers, same_bits
+from paramd._layout import Layout, dtype_name
 from paramd._native import Error
+from paramd._origins.model import has_values
 from paramd._origins.origin import Origin
+from paramd._pretrained import conversions
+from paramd._pretrained.deferred import values_of
+from paramd._pretrained.recipes import Traced, read
 
 _logger = logging.getLogger("paramd")
 
 
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    """A parameter or a buffer, and what the files hold for it."""
+
+    names: list[str]
+    own: Tensor
+    saved: list[conversions.Converted] = dataclasses.field(default_factory=list)  # Several if tied.
+    is_loaded: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
 def fill(origin: Origin, path: Path, layout: Layout) -> None:
-    """Replaces every weight and buffer of `origin`."""
-    files = _Files(path, getattr(layout.model, "base_model_prefix", ""))
-    for index, entry in enumerate(layout.entries):
-        origin.values[index, "weight"] = files.take(entry.names, entry.parameter).detach
-    for key, buffer in Buffers(layout).items():
-        origin.buffers[key] = files.take([key], buffer).to(buffer.dtype).contiguous()
-    files.report_unused()
+    """Replaces the weights and buffers of `origin`, except new ones, which it names in warnings.
+
+    Only buffers are read here.
+    """
+    parameters = [_Slot(entry.names, entry.parameter) for entry in layout.entries]
+    buffers = [_Slot([key], buffer) for key, buffer in Buffers(layout).items()]
+    stored = _open(path)
+    checkpoint = _Checkpoint(path, layout.model, stored, parameters, buffers)
+    for index, slot in enumerate(parameters):
+        if slot.is_loaded:
+            origin.values[index, "weight"] = checkpoint.reader(slot)
+    for slot in buffers:
+        if slot.is_loaded:
+            origin.buffers[slot.name] = checkpoint.reader(slot)().to(slot.own.dtype).contiguous()
+    checkpoint.report()
 
 
-class _Files:
-    """A safetensors checkpoint. Its tensors are mapped, not read into memory."""
+class _Checkpoint:
+    """Matches saved tensors with a model's. Creating it refuses files that do not fit."""
 
-    def __init__(self, path: Path, base_prefix: str) -> None:
-        from safetensors import SafetensorError, safe_open  # Only weights= needs it.
-
+    def __init__(
+        self,
+        path: Path,
+        model: nn.Module,
+        stored: dict[str, Traced],
+        parameters: list[_Slot],
+        buffers: list[_Slot],
+    ) -> None:
         self._path = path
-        self._prefix = f"{base_prefix}." if base_prefix else ""
-        self._files: dict[str, Any] = {}
-        for file in _list_files(path):
-            try:
-                opened = safe_open(file, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise Error(f"cannot read {file} as safetensors: {error}") from None
-            for key in opened.keys():  # noqa: SIM118
-                if self._files.setdefault(key, opened) is not opened:
-                    raise Error(f"'{key}' is in more than one file of {path}")
-        self._unused = set(self._files)
+        self._slots = parameters + buffers
+        self._pretrained = _huggingface.Pretrained.inside(model)
+        self._match(stored)
+        used = {key for slot in self._slots for saved in slot.saved for key in saved.keys}
+        self._unused = stored.keys() - used
 
-    def take(self, names: Sequence[str], like: Tensor) -> Tensor:
-        """The tensor saved under any of `names`, with or without the base model's prefix."""
-        spellings = [
-            *names,
-            *(name.removeprefix(self._prefix) for name in names),
-            *(self._prefix + name for name in names),
-        ]
-        keys = [key for key in spellings if key in self._files]
-        if not keys:
-            raise Error(f"{self._path} has no tensor '{names[0]}'")
-        self._unused.difference_update(keys)
-        values: Tensor = self._files[keys[0]].get_tensor(keys[0])
-        if values.shape != like.shape:
-            raise Error(
-                f"'{keys[0]}' has shape {tuple(values.shape)} in {self._path}, "
-                f"but {tuple(like.shape)} in the model"
+        vocabulary = _vocabulary_tensors(model)
+        for slot in self._slots:
+            slot.is_loaded = bool(slot.saved) and all(
+                self._fits(slot, saved, id(slot.own) in vocabulary) for saved in slot.saved
             )
-        return values
+        self._check_rest_is_new(parameters, buffers)
 
-    def report_unused(self) -> None:
+    def reader(self, slot: _Slot) -> Callable[[], Tensor]:
+        return functools.partial(self._read, slot)
+
+    def report(self) -> None:
+        for slot in self._slots:
+            if not slot.is_loaded:
+                _logger.warning("%s, so it keeps the model's own values", self._difference(slot))
+            elif slot.saved[0].tensor.shape != slot.own.shape:
+                rows = min(len(slot.own), len(slot.saved[0].tensor))
+                _logger.warning("%s, so only %d rows are loaded", self._difference(slot), rows)
         if self._unused:
             _logger.warning(
                 "the model does not use %d tensors of %s, such as '%s'",
@@ -74,6 +100,129 @@ class _Files:
                 self._path,
                 min(self._unused),
             )
+
+    def _match(self, stored: dict[str, Traced]) -> None:
+        inner: dict[str, str] = {}
+        if self._pretrained is None:
+            available = {key: conversions.Converted(each, [key]) for key, each in stored.items()}
+        else:
+            inner = self._pretrained.inner_names(n for slot in self._slots for n in slot.names)
+            available = conversions.convert(self._pretrained.model, stored, inner.values())
+        for slot in self._slots:
+            names = [name for name in slot.names if name in available]
+            names = names or [inner[name] for name in slot.names if inner.get(name) in available]
+            slot.saved = [available[name] for name in dict.fromkeys(names)]
+
+    def _fits(self, slot: _Slot, saved: conversions.Converted, has_token_rows: bool) -> bool:
+        theirs, own = saved.tensor, slot.own
+        is_quantized = theirs.itemsize == 1 or not theirs.is_floating_point()
+        if is_quantized and isinstance(own, nn.Parameter) and own.is_floating_point():
+            raise Error(
+                f"'{saved.keys[0]}' is {dtype_name(theirs.dtype)} in {self._path}, but "
+                f"{dtype_name(own.dtype)} in the model; weights= does not dequantize"
+            )
+        if theirs.shape == own.shape:
+            return True
+        if not has_token_rows or theirs.ndim != own.ndim or theirs.shape[1:] != own.shape[1:]:
+            return False
+        return len(theirs) > len(own) or has_values(own)
+
+    def _check_rest_is_new(self, parameters: list[_Slot], buffers: list[_Slot]) -> None:
+        """A model that was built with values has random ones everywhere, so they prove nothing."""
+        loaded = [slot for slot in parameters if slot.is_loaded]
+        rest = [slot for slot in parameters if not slot.is_loaded]
+        has_chosen_values = not all(has_values(slot.own) for slot in loaded)
+        kin = {_kin(name) for slot in self._slots if slot.is_loaded for name in slot.names}
+        modules = {name.rpartition(".")[0] for slot in loaded for name in slot.names}
+
+        def is_new(slot: _Slot) -> bool:
+            is_parameter = isinstance(slot.own, nn.Parameter)
+            if is_parameter and has_chosen_values:
+                return True
+            if self._pretrained is not None and self._pretrained.may_be_new(slot.name):
+                return True
+            if slot.saved or (is_parameter and self._pretrained is not None):
+                return False
+            return _kin(slot.name) not in kin and slot.name.rpartition(".")[0] not in modules
+
+        for slot in rest + [slot for slot in buffers if not slot.is_loaded]:
+            if not has_values(slot.own):
+                raise Error(f"{self._difference(slot)}, and {self._remedy(slot)}")
+            if not is_new(slot):
+                raise Error(
+                    f"{self._difference(slot)}, and it does not look like a new head or adapter. "
+                    "If it is new, put the parameters that are to be loaded on the meta device"
+                )
+        if not has_chosen_values and _size(rest) > _size(loaded):
+            raise Error(
+                f"{self._difference(rest[0])}. Most of the model ({len(rest)} of "
+                f"{len(parameters)} parameters) would keep the values that it was built with"
+            )
+        if self._pretrained is not None:
+            self._pretrained.check_adapters_suit_other_weights(slot.name for slot in rest)
+
+    def _difference(self, slot: _Slot) -> str:
+        for saved in slot.saved:
+            if saved.tensor.shape != slot.own.shape:
+                return (
+                    f"'{slot.name}' has shape {tuple(saved.tensor.shape)} in {self._path}, "
+                    f"but {tuple(slot.own.shape)} in the model"
+                )
+        return f"{self._path} has no tensor '{slot.name}'"
+
+    def _remedy(self, slot: _Slot) -> str:
+        if not slot.saved and self._pretrained and self._pretrained.should_be_tied(slot.name):
+            return "it is not tied; call model.tie_weights() first"
+        return "the model has no values for it. If it is new or resized, initialise it first"
+
+    def _read(self, slot: _Slot) -> Tensor:
+        first, *others = slot.saved
+        values = read(first.tensor.recipe)
+        for other in others:
+            if not same_bits(values, read(other.tensor.recipe).to(values.dtype)):
+                raise Error(
+                    f"'{first.keys[0]}' and '{other.keys[0]}' differ in {self._path}, "
+                    "but are one tied parameter in the model"
+                )
+        if values.shape == slot.own.shape:
+            return values
+        if len(values) > len(slot.own):
+            return values[: len(slot.own)]
+        return torch.cat([values, values_of(slot.own).detach()[len(values) :].cpu()])
+
+
+def _size(slots: list[_Slot]) -> int:
+    return sum(slot.own.numel() for slot in slots)
+
+
+def _kin(name: str) -> str:
+    """The same for a tensor and its counterparts in the other layers of a stack."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+
+
+def _vocabulary_tensors(model: nn.Module) -> set[int]:
+    """Those with a row for each token, where the saved rows stay good after resizing."""
+    modules = _huggingface.vocabulary_modules(model)
+    if modules is None:
+        modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {id(parameter) for module in modules for parameter in module.parameters()}
+
+
+def _open(path: Path) -> dict[str, Traced]:
+    """Maps the files, and reads only their headers."""
+    from safetensors import SafetensorError, safe_open  # Only weights= needs it.
+
+    stored: dict[str, Traced] = {}
+    for file in _list_files(path):
+        try:
+            with safe_open(file, framework="pt") as opened:
+                tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise Error(f"cannot read {file} as safetensors: {error}") from None
+        if repeated := stored.keys() & tensors.keys():
+            raise Error(f"'{min(repeated)}' is in more than one file of {path}")
+        stored.update({key: Traced.of(values) for key, values in tensors.items()})
+    return stored
 
 
 def _list_files(path: Path) -> list[Path]:
