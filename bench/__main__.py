@@ -9,12 +9,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import elastic, fused_step, gather, kernels, optimizer, snapshot, step
+from bench import elastic, fused_step, gather, kernels, loading, optimizer, script, snapshot, step
 from bench.options import ROOT, BenchError, Options
 from bench.settings import CHECKPOINTERS, CONTENDERS
 
 SECTIONS = {
     "step": step.run,
+    "script": script.run,
+    "loading": loading.run,
     "optimizer": optimizer.run,
     "gather": gather.run,
     "snapshot": snapshot.run,
@@ -38,7 +40,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
-    contenders += [*CHECKPOINTERS, *elastic.CONTENDERS]
+    contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

@@ -69,7 +69,7 @@ def wait_for_steps(ranks: list[Rank], steps: int) -> None:
         time.sleep(0.02)
 
 
-def _remove_deepspeed_buffers(port: str) -> None:
+def remove_deepspeed_buffers(port: str) -> None:
     for path in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{os.getuid()}_*_{port}_*"):
         path.unlink()
 
@@ -110,7 +110,7 @@ def launch(
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(os.getpid()),
         }
-        stack.callback(_remove_deepspeed_buffers, environment["MASTER_PORT"])
+        stack.callback(remove_deepspeed_buffers, environment["MASTER_PORT"])
 
         shards: list[int] = []
         if contender.engine == "paramd":

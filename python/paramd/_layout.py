@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -73,7 +74,7 @@ class Layout:
             keys[id(value)].append(key)
 
         groups = _groups_by_parameter(model, optimizer)
-        uncast = _parameters_beside_statistics(model)
+        uncast = _parameters_beside_statistics(model) | _parameters_kept_in_float32(model, dtype)
         self.entries: list[Entry] = []
         for name, parameter in model.named_parameters():
             group = groups.get(id(parameter)) if parameter.requires_grad else None
@@ -180,6 +181,20 @@ def _parameters_beside_statistics(model: nn.Module) -> set[int]:
         if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
         for parameter in module.parameters(recurse=False)
     }
+
+
+def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """Those that a Transformers model says would overflow, as from_pretrained leaves them."""
+    kept: set[int] = set()
+    for module in model.modules():
+        if dtype is not None and (plan := getattr(type(module), "_get_dtype_plan", None)):
+            patterns = [glob.replace("*", ".*") for glob in plan(module, dtype)]
+            kept.update(
+                id(parameter)
+                for name, parameter in module.named_parameters()
+                if parameter.dtype is torch.float32 and any(re.search(x, name) for x in patterns)
+            )
+    return kept
 
 
 def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -25,8 +25,12 @@ def run(script, *arguments, ranks=2):
 if __name__ == "__main__":
     import runpy
 
+    import accelerate
     import deepspeed
 
+    # Accelerate knows no backend for DeepSpeed on CPUs, and would make every rank the only one.
+    backend = ("gloo", accelerate.DistributedType.MULTI_CPU)
+    accelerate.PartialState._prepare_backend = lambda *_: backend
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -3,10 +3,7 @@
 import copy
 import inspect
 import math
-import os
 import pickle
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -30,6 +27,7 @@ from fused_models import (
     tiny,
     with_random_norms,
 )
+from hub import download
 from support import adamw, in_threads, sgd, trainers
 
 
@@ -328,22 +326,6 @@ def test_a_loss_can_read_the_heads_weight_from_the_shards(attach, tied):
     torch.testing.assert_close(dict(job.state_dict()), expected)
     with torch.no_grad():
         torch.testing.assert_close(*losses())
-
-
-def download(name):
-    """In a process of its own, since the tests are offline."""
-    script = (
-        "import sys, huggingface_hub as hub;"
-        "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
-    )
-    command = [sys.executable, "-c", script, name, "*.safetensors", "*.json", "merges.txt"]
-    for offline in ("1", "0"):
-        result = subprocess.run(
-            command, env=os.environ | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
-        )
-        if result.returncode == 0:
-            return result.stdout.splitlines()[-1]
-    pytest.skip(f"{name} cannot be downloaded: {result.stderr.splitlines()[-1]}")
 
 
 def test_pretrained_distilgpt2_follows_the_unfused_curve(attach):

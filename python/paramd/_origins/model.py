@@ -11,6 +11,7 @@ from paramd._layout import Layout
 from paramd._lazy import LazyTensor
 from paramd._optimizer import OptimizerAdapter
 from paramd._origins.origin import Origin
+from paramd._weights import weight_of
 
 
 def of_model(layout: Layout, optimizer: OptimizerAdapter | None) -> Origin:
@@ -29,6 +30,8 @@ def of_model(layout: Layout, optimizer: OptimizerAdapter | None) -> Origin:
 
 
 def has_values(parameter: Tensor) -> bool:
+    if (weight := weight_of(parameter)) is not None:
+        return weight.weights.is_handed_over
     return not parameter.is_meta and not isinstance(parameter, LazyTensor)
 
 

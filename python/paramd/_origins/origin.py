@@ -14,7 +14,7 @@ from paramd._layout import Layout, for_upload
 if TYPE_CHECKING:
     from paramd._native import _Part, _TensorData
 
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES = 8 << 20
 
 
 @dataclasses.dataclass

@@ -98,7 +98,7 @@ def _warmup(updates: int, options: Mapping[str, Any]) -> tuple[int, int, float]:
         return position, length, 1.0
     if options["warmup_type"] == "linear":
         return position, length, position / length
-    return position, length, math.log(position + 1, length)
+    return position, length, 1 / math.log(length) * math.log(position + 1)
 
 
 def _between(start: float, end: float, share: float) -> float:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
+import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import training_args
 
 from paramd._native import Error
@@ -24,9 +25,15 @@ _NAMES = {
 }
 
 
+def _launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
     """The field keeps its value, since scripts ask it whether the weights are sharded."""
     config_of(args)  # A bad one fails before the model is loaded.
+    if _launched_ranks() > 1 and not torch.accelerator.is_available():
+        args.use_cpu = True  # Otherwise Accelerate makes every rank the only one.
     with replaced(args, "deepspeed", None):
         finish()
 
@@ -49,13 +56,7 @@ def install() -> None:
 
 
 def config_of(args: Any) -> Config | None:
-    source = args.deepspeed
-    if isinstance(source, str) and source.startswith("{"):  # From a command line.
-        try:
-            source = json.loads(source)
-        except ValueError as error:
-            raise Error(f"the DeepSpeed config given as text is not JSON: {error}") from None
-    return Config.read(source) if source else None
+    return Config.read(args.deepspeed) if args.deepspeed else None
 
 
 def resolve(config: Config, args: Any, total_steps: int | None = None) -> Settings:
@@ -83,6 +84,11 @@ def check_supported(args: Any) -> None:
         raise Error(
             "these arguments have set up DeepSpeed itself. Start the script with paramd-run, or "
             "use paramd.transformers.TrainingArguments"
+        )
+    if args.world_size < _launched_ranks():
+        raise Error(
+            f"{_launched_ranks()} ranks were started, but the arguments know of {args.world_size}; "
+            "without a GPU, pass use_cpu=True"
         )
     refused = {
         "fsdp": args.fsdp,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from paramd import _native
 from paramd._attach import attach
 from paramd._job import Job, job_of
+from paramd.transformers._accelerator import unwrapped
 from paramd.transformers._progress import KEY, Progress
 from paramd.transformers._ranks import barrier, on_first_rank
 from paramd.transformers._saver import Saver
@@ -30,6 +32,9 @@ class Residence:
     progress: Progress
     saver: Saver
 
+    def trains_with(self, optimizer: Optimizer | None) -> bool:
+        return optimizer is not None and unwrapped(optimizer) is self.optimizer
+
     def delete(self) -> None:
         """Every rank must call this."""
         self.job.close()
@@ -45,8 +50,13 @@ def residence_of(model: nn.Module) -> Residence | None:
 def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Residence:
     """A model that a Trainer has attached before brings its weights along."""
     previous, progress = residence_of(model), Progress()
+    attach_once = functools.cache(
+        lambda: attach(model, optimizer, stateful={KEY: progress}, **options)
+    )
     with previous.job._handing_over() if previous else contextlib.nullcontext():
-        job = attach(model, optimizer, stateful={KEY: progress}, **options)
+        # Rank 0's values count, as under DDP and DeepSpeed.
+        on_first_rank(lambda: attach_once().name)
+        job = attach_once()
     if previous is not None and previous.optimizer is None:
         previous.delete()
     residence = Residence(job, optimizer, options.get("dtype"), progress, Saver(job))

@@ -105,9 +105,9 @@ def _going_on(
 
 def _resuming(start: Start, checkpoint: Checkpoint, current_job: str | None) -> Start:
     job, tie = start.job, checkpoint.tie
-    if tie is not None and tie.job == current_job:
-        if tie.snapshot in _native.snapshot_names(cluster_address(), tie.job):
-            checkpoint = dataclasses.replace(checkpoint, kind=Kind.IN_CLUSTER)
+    at_hand = _native.snapshot_names(cluster_address(), current_job) if current_job else []
+    if tie is not None and tie.job == current_job and tie.snapshot in at_hand:
+        checkpoint = dataclasses.replace(checkpoint, kind=Kind.IN_CLUSTER)
     if checkpoint.kind is Kind.IN_CLUSTER:
         assert tie is not None
         job = tie.job

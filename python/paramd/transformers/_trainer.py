@@ -3,66 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import trainer as plain_module
-from transformers.trainer_utils import rotate_checkpoints
 
 from paramd._fuse import fuse
 from paramd._job import Job
-from paramd._native import Error, StepAborted
+from paramd._native import StepAborted
 from paramd.deepspeed import Config, Settings
 from paramd.transformers import (
     _accelerator,
     _arguments,
-    _checkpoints,
     _configured,
     _resuming,
     _start,
 )
-from paramd.transformers._checkpoints import Kind, Tie
+from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
+from paramd.transformers._checkpoints import Kind
 from paramd.transformers._patching import replace, replaced
-from paramd.transformers._progress import Position, group_settings
-from paramd.transformers._ranks import barrier, on_first_rank
-from paramd.transformers._residence import Residence, move_in, move_in_to_evaluate, residence_of
-
-if TYPE_CHECKING:
-    _Plain = Any  # Its private methods have no types to keep to.
-else:
-    _Plain = plain_module.Trainer
-
-_logger = logging.getLogger("paramd")
+from paramd.transformers._progress import Position
+from paramd.transformers._ranks import on_first_rank
+from paramd.transformers._residence import move_in, move_in_to_evaluate, residence_of
 
 
-class _OnShards(_Plain):  # type: ignore[misc]
+class _OnShards(CheckpointingTrainer):
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}
 
     _config: Config | None
     _settings: Settings | None
-    _begun: _start.Start
-    _residence: Residence
-    _position: Position
 
     @property
     def job(self) -> Job | None:
         """The model's job, once it has trained or been evaluated."""
         residence = residence_of(self.model)
-        return residence and residence.job
+        return None if residence is None else residence.job
 
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
         _arguments.check_supported(self.args)
         self._config = _arguments.config_of(self.args)
-        self._settings = self._config and _arguments.resolve(self._config, self.args)
+        self._settings = _arguments.resolve(self._config, self.args) if self._config else None
         super().create_accelerator_and_postprocess()
         _accelerator.take_over(
             self.accelerator, lambda x: x is self.model or x is self.optimizer, self._take_step
@@ -123,8 +110,7 @@ class _OnShards(_Plain):  # type: ignore[misc]
             if before is not None and trial is not None and "PARAMD_SNAPSHOT_DIR" in os.environ:
                 before.delete()
             before = None
-        keeps_job = before is not None and self.optimizer is not None
-        keeps_job = keeps_job and before.optimizer is _accelerator.unwrapped(self.optimizer)
+        keeps_job = before is not None and before.trains_with(self.optimizer)
         self._begun = _start.decide(
             resume_from_checkpoint,
             Path(self.args.output_dir),
@@ -165,7 +151,7 @@ class _OnShards(_Plain):  # type: ignore[misc]
         with contextlib.ExitStack() as stack:
             if self._config is not None:
                 self._settings = _arguments.resolve(self._config, self.args, max_steps)
-                for name, method in _configured.methods(self, self._settings, _Plain).items():
+                for name, method in _configured.methods(self, self._settings, PlainTrainer).items():
                     stack.enter_context(replaced(self, name, method))
             prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._attach_to_train(self._begun)
@@ -183,7 +169,7 @@ class _OnShards(_Plain):  # type: ignore[misc]
                 optimizer,
                 name=start.job,
                 resume=start.position is not None or is_in_cluster,
-                weights=checkpoint and checkpoint.weights,
+                weights=checkpoint.weights if checkpoint else None,
                 **self._attach_arguments(),
             )
         self._residence, job = residence, residence.job
@@ -205,11 +191,6 @@ class _OnShards(_Plain):  # type: ignore[misc]
             self._begin_replay()
         residence.progress.follow(self, self._position)
 
-    def _restore_on_all_ranks(self, snapshot: str, weights_only: bool) -> None:
-        barrier()
-        self._residence.job.restore(snapshot, weights_only)
-        barrier()
-
     def _begin_replay(self) -> None:
         """See _progress.py."""
         # The best model may have been loaded since the last step.
@@ -220,11 +201,6 @@ class _OnShards(_Plain):  # type: ignore[misc]
         stack.enter_context(replaced(self, "training_step", lambda *_, **__: no_loss))
         stack.enter_context(replaced(self.args, "ignore_data_skip", False))
         self._end_replay = stack.close
-
-    def _snapshot_of_this_step(self) -> str | None:
-        job = self._residence.job
-        ours = (each for each in job.snapshots() if each.name.endswith(_SNAPSHOT_SUFFIX))
-        return next((each.name for each in ours if each.step == job.step), None)
 
     def _run_epoch(self, **given: Any) -> None:
         start, self._position.epoch = self._begun, given["epoch"]
@@ -274,13 +250,15 @@ class _OnShards(_Plain):  # type: ignore[misc]
         self._grad_norm.fill_(outcome.grad_norm)
         if scaler is not None:
             _accelerator.update_scaler(scaler, outcome.skipped)
-        return outcome.skipped
+        # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
+        is_fused = self.optimizer.defaults.get("fused")
+        return outcome.skipped and not (is_fused and isinstance(scaler, torch.amp.GradScaler))
 
     # Evaluating
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **kwargs: Any) -> Any:
-        if not training and not self.is_in_train and model is self.model:
-            self._attach_to_evaluate()
+        if not training and model is self.model and self.job is None:
+            self._attach_to_evaluate()  # For a subclass with an evaluation loop of its own.
         return super()._wrap_model(model, training, **kwargs)
 
     def _attach_to_evaluate(self) -> None:
@@ -291,84 +269,19 @@ class _OnShards(_Plain):  # type: ignore[misc]
         if residence is None or options["dtype"] not in (None, residence.dtype):
             move_in_to_evaluate(self.model, **options)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_in_train:
+            self._attach_to_evaluate()
+        # The job has the dtype that these ask for, and its weights cannot be cast.
+        with (
+            replaced(self.args, "fp16_full_eval", False),
+            replaced(self.args, "bf16_full_eval", False),
+        ):
+            return super().evaluation_loop(*args, **kwargs)
+
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self.args, "use_liger_kernel", False):  # It would add Liger's own arguments.
             return super().prediction_step(*args, **kwargs)
-
-    # Checkpoints
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        args, saver = self.args, self._residence.saver
-        output_dir = Path(self._get_output_dir(trial=trial))
-        folder = output_dir / f"checkpoint-{self.state.global_step}"
-        tie = None if args.save_only_model else self._new_tie()
-        if args.should_save:
-            saver.wait()
-            with saver.deleting_snapshots_too(output_dir):
-                _checkpoints.clear(folder)
-            if tie is not None:
-                saver.begin(tie)
-        self._tie = tie
-        # Trainer would delete old checkpoints before this one's snapshot is durable.
-        with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
-            super()._save_checkpoint(model, trial)
-        if args.should_save:
-            rotate = functools.partial(
-                rotate_checkpoints,
-                str(output_dir),
-                args.save_total_limit,
-                self.state.best_model_checkpoint,
-                use_mtime=True,
-            )
-            saver.finish(folder, tie, rotate)
-
-    def _new_tie(self) -> Tie:
-        return Tie(
-            job=self._residence.job.name,
-            snapshot=self._snapshot_name("checkpoint"),
-            snapshot_dir=os.environ.get("PARAMD_SNAPSHOT_DIR"),
-            world_size=self.args.world_size,
-            global_batch=self._position.global_batch,
-            groups=group_settings(self.optimizer),
-        )
-
-    def _snapshot_name(self, purpose: str) -> str:
-        return f"{purpose}-{self.state.global_step}-{self._begun.token}{_SNAPSHOT_SUFFIX}"
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.args.should_save:
-            assert self._tie is not None
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _resuming.SCHEDULER_FILE))
-            self._tie.write(Path(output_dir))
-
-    def _finalize_training(self, trial: Any, samples: int, start_time: float) -> Any:
-        saver = self._residence.saver
-        saver.wait()
-        deleting = saver.deleting_snapshots_too(Path(self._get_output_dir(trial)))
-        with deleting if self.args.should_save else contextlib.nullcontext():
-            return super()._finalize_training(trial, samples, start_time - self._earlier_seconds)
-
-    def _load_best_model(self) -> None:
-        job, folder = self._residence.job, Path(self.state.best_model_checkpoint)
-        if self.state.best_global_step == self.state.global_step:
-            return
-
-        def find_best() -> str | None:
-            if self._snapshot_of_this_step() is None:
-                job.snapshot(self._snapshot_name("last"), weights_only=True)  # For a restart.
-            tie = _checkpoints.tie_of(folder)
-            is_ours = tie is not None and tie.job == job.name
-            names = {each.name for each in job.snapshots()}
-            return tie.snapshot if tie and is_ours and tie.snapshot in names else None
-
-        if snapshot := on_first_rank(find_best):
-            self._restore_on_all_ranks(snapshot, weights_only=True)
-        else:
-            barrier()
-            on_first_rank(super()._load_best_model)
-
-
-_SNAPSHOT_SUFFIX = "-trainer"
 
 
 class Trainer(_OnShards):

@@ -1,0 +1,115 @@
+"""The part of the Trainer that saves checkpoints, and loads the best one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import trainer as plain_module
+from transformers.trainer_utils import rotate_checkpoints
+
+from paramd.transformers import _checkpoints, _resuming
+from paramd.transformers._checkpoints import Tie
+from paramd.transformers._patching import replaced
+from paramd.transformers._progress import Position, group_settings
+from paramd.transformers._ranks import barrier, on_first_rank
+from paramd.transformers._residence import Residence
+from paramd.transformers._start import Start
+
+# Its private methods, which are overridden here, have no types to keep to.
+PlainTrainer: Any = plain_module.Trainer
+
+_SNAPSHOT_SUFFIX = "-trainer"
+
+
+class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
+    # Of the call of train() that is under way.
+    _begun: Start
+    _residence: Residence
+    _position: Position
+    _earlier_seconds: float  # Spent on it before a restart.
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args, saver = self.args, self._residence.saver
+        output_dir = Path(self._get_output_dir(trial=trial))
+        folder = output_dir / f"checkpoint-{self.state.global_step}"
+        tie = None if args.save_only_model else self._new_tie()
+        if args.should_save:
+            saver.wait()
+            with saver.deleting_snapshots_too(output_dir):
+                _checkpoints.clear(folder)
+            if tie is not None:
+                saver.begin(tie)
+        self._tie = tie
+        # Trainer would delete old checkpoints before this one's snapshot is durable.
+        with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
+            super()._save_checkpoint(model, trial)
+        if args.should_save:
+            rotate = functools.partial(
+                rotate_checkpoints,
+                str(output_dir),
+                args.save_total_limit,
+                self.state.best_model_checkpoint,
+                use_mtime=True,
+            )
+            saver.finish(folder, tie, rotate)
+
+    def _new_tie(self) -> Tie:
+        return Tie(
+            job=self._residence.job.name,
+            snapshot=self._snapshot_name("checkpoint"),
+            snapshot_dir=os.environ.get("PARAMD_SNAPSHOT_DIR"),
+            world_size=self.args.world_size,
+            global_batch=self._position.global_batch,
+            groups=group_settings(self.optimizer),
+        )
+
+    def _snapshot_name(self, purpose: str) -> str:
+        return f"{purpose}-{self.state.global_step}-{self._begun.token}{_SNAPSHOT_SUFFIX}"
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.args.should_save:
+            assert self._tie is not None
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _resuming.SCHEDULER_FILE))
+            self._tie.write(Path(output_dir))
+
+    def _finalize_training(self, trial: Any, samples: int, start_time: float) -> Any:
+        saver = self._residence.saver
+        saver.wait()
+        deleting = saver.deleting_snapshots_too(Path(self._get_output_dir(trial)))
+        with deleting if self.args.should_save else contextlib.nullcontext():
+            return super()._finalize_training(trial, samples, start_time - self._earlier_seconds)
+
+    def _load_best_model(self) -> None:
+        job, folder = self._residence.job, Path(self.state.best_model_checkpoint)
+        if self.state.best_global_step == self.state.global_step:
+            return
+
+        def find_best() -> str | None:
+            if self._snapshot_of_this_step() is None:
+                job.snapshot(self._snapshot_name("last"), weights_only=True)  # For a restart.
+            tie = _checkpoints.tie_of(folder)
+            is_ours = tie is not None and tie.job == job.name
+            names = {each.name for each in job.snapshots()}
+            return tie.snapshot if tie and is_ours and tie.snapshot in names else None
+
+        if snapshot := on_first_rank(find_best):
+            self._restore_on_all_ranks(snapshot, weights_only=True)
+        else:
+            barrier()
+            on_first_rank(super()._load_best_model)
+
+    def _restore_on_all_ranks(self, snapshot: str, weights_only: bool) -> None:
+        barrier()
+        self._residence.job.restore(snapshot, weights_only)
+        barrier()
+
+    def _snapshot_of_this_step(self) -> str | None:
+        job = self._residence.job
+        ours = (each for each in job.snapshots() if each.name.endswith(_SNAPSHOT_SUFFIX))
+        return next((each.name for each in ours if each.step == job.step), None)

@@ -1,0 +1,39 @@
+"""Compares the runs of Trainers."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+
+def trained(trainer, *args):
+    trainer.train(*args)
+    return trainer
+
+
+def weights_of(source):
+    """Of a Trainer, or of a folder that one saved."""
+    if isinstance(source, transformers.Trainer):
+        return {key: value.clone() for key, value in source.model.state_dict().items()}
+    return load_file(source / "model.safetensors")
+
+
+def history_of(source):
+    """What was logged, but for times."""
+    if isinstance(source, transformers.Trainer):
+        entries = source.state.log_history
+    else:
+        entries = json.loads((source / "trainer_state.json").read_text())["log_history"]
+    is_time = ("runtime", "second", "preparation_time")
+    return [{key: x for key, x in each.items() if not key.endswith(is_time)} for each in entries]
+
+
+def column(source, key):
+    return [entry[key] for entry in history_of(source) if key in entry]
+
+
+def assert_same_run(actual, expected, tolerance=2e-5):
+    limits = {"rtol": tolerance, "atol": tolerance}
+    torch.testing.assert_close(weights_of(actual), weights_of(expected), **limits)
+    torch.testing.assert_close(history_of(actual), history_of(expected), **limits, equal_nan=True)

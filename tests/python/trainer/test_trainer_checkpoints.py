@@ -1,0 +1,268 @@
+"""Checkpoints, resuming, the best model, and going on after a restart."""
+
+import contextlib
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import paramd
+from runs import assert_same_run, column, trained, weights_of
+from tiny_training import language_model
+
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+SCHEDULED = {"max_steps": 10, "warmup_steps": 6, "rows": 12, **SAVING}
+
+
+class Crash(Exception):
+    pass
+
+
+class CrashIn(transformers.TrainerCallback):
+    def __init__(self, event, step):
+        def crash(args, state, control, **_):
+            if state.global_step == step:
+                raise Crash
+
+        setattr(self, event, crash)
+
+
+def crash(trainer, event, step, *args):
+    trainer.add_callback(CrashIn(event, step))
+    with pytest.raises(Crash):
+        trainer.train(*args)
+    trainer.job.close()
+
+
+def checkpoints_in(folder):
+    return sorted(int(each.name.split("-")[1]) for each in folder.glob("checkpoint-*"))
+
+
+def assert_ends_alike(resumed, unbroken):
+    """A resumed Trainer's summary counts only its own steps, with paramd or without."""
+    torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), rtol=2e-5, atol=2e-5)
+    for key in ("loss", "learning_rate", "grad_norm"):
+        assert column(resumed, key) == pytest.approx(column(unbroken, key), rel=2e-5)
+
+
+@pytest.fixture(params=["copied", "in the cluster"])
+def where(request, start_anew, monkeypatch):
+    if request.param == "in the cluster":
+        monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    return request.param
+
+
+@pytest.mark.parametrize("step", [4, 6])
+def test_a_new_run_resumes_from_a_checkpoint(make, start_anew, job_name, tmp_path, where, step):
+    first = trained(make(language_model(dropout=0.1), **SCHEDULED))
+    first.job.close()
+    start_anew(job_name + "-resumed")
+    folder = tmp_path / "ours" / f"checkpoint-{step}"
+    resumed = trained(make(language_model(dropout=0.1), **SCHEDULED), folder)
+    assert resumed.job.name == (job_name + "-resumed" if where == "copied" else job_name)
+    assert resumed.job.step == 10
+    assert_ends_alike(resumed, trained(make.plain(language_model(dropout=0.1), **SCHEDULED)))
+
+
+def test_a_checkpoint_outlives_its_cluster_and_its_path(make, start_anew, ctl, tmp_path):
+    first = trained(make(**SCHEDULED))
+    unbroken, name = weights_of(first), first.job.name
+    first.job.close()
+    ctl.text("job", "delete", name)
+    moved = shutil.copytree(tmp_path / "ours" / "checkpoint-4", tmp_path / "a b'c")
+    shutil.rmtree(tmp_path / "ours")
+    torch.testing.assert_close(weights_of(trained(make(**SCHEDULED), moved)), unbroken)
+
+
+def test_the_same_trainer_goes_back_to_its_checkpoint_in_place(make, tmp_path):
+    ours = trained(make(**SCHEDULED))
+    job, unbroken = ours.job, weights_of(ours)
+    ours.train(tmp_path / "ours" / "checkpoint-4")
+    assert (ours.job, job.step) == (job, 10)
+    torch.testing.assert_close(weights_of(ours), unbroken)
+
+
+def test_a_plain_checkpoint_resumes_here_but_ours_is_refused_there(make, tmp_path):
+    plain = trained(make.plain(**SCHEDULED))
+    assert_ends_alike(trained(make(**SCHEDULED), tmp_path / "plain" / "checkpoint-4"), plain)
+    with pytest.raises((RuntimeError, pickle.UnpicklingError), match="weights_only"):
+        make.plain(**SCHEDULED).train(str(tmp_path / "ours" / "checkpoint-6"))
+
+
+def test_save_only_model_takes_no_snapshot_and_resuming_it_warns(make, tmp_path, caplog):
+    trained(make(**SAVING))  # Its optimizer must not be taken for the next run's.
+    ours = trained(make(save_only_model=True, learning_rate=0.02, **SAVING))
+    assert [each.name for each in ours.job.snapshots()] == ["auto-0"]
+    trained(make.plain(save_only_model=True, learning_rate=0.02, **SAVING))
+    resumed = trained(make(), tmp_path / "ours" / "checkpoint-4")
+    assert "holds only the model" in caplog.text
+    assert_same_run(resumed, trained(make.plain(), str(tmp_path / "plain" / "checkpoint-4")))
+
+
+def test_rotation_deletes_snapshots_with_their_checkpoints(make, tmp_path, where):
+    ours = trained(make(save_total_limit=2, **SCHEDULED))
+    assert checkpoints_in(tmp_path / "ours") == [8, 10]
+    assert [each.step for each in ours.job.snapshots()] == [0, 8, 10]
+
+
+def test_an_old_checkpoint_stays_until_the_next_is_whole(make, disk, tmp_path, monkeypatch):
+    class FillDisk(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 3:
+                ours._residence.saver.wait()
+                faults.enter_context(disk.fault("full"))
+
+    with paramd.LocalCluster(1) as cluster, contextlib.ExitStack() as faults:
+        monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
+        monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.data_dir / "snapshots"))
+        ours = make(save_total_limit=1, max_steps=4, trainer={"callbacks": [FillDisk()]}, **SAVING)
+        with pytest.raises(paramd.Error, match="No space left"):
+            ours.train()
+        ours.job.close()
+    assert checkpoints_in(tmp_path / "ours") == [2, 4]
+
+
+def test_resuming_passes_over_a_checkpoint_without_its_snapshot(make, ctl, tmp_path, caplog):
+    first = trained(make(**SAVING))
+    name, unbroken = first.job.name, weights_of(first)
+    first.job.close()
+    shutil.rmtree(tmp_path / "ours" / "checkpoint-6" / "paramd")
+    shutil.rmtree(tmp_path / "ours" / "checkpoint-4" / "paramd")
+    trained(make(**SAVING, output_dir=str(tmp_path / "other")), tmp_path / "ours" / "checkpoint-4")
+    ctl.text("job", "delete", name)
+    with pytest.raises(paramd.Error, match="checkpoint-6 lacks the optimizer's state"):
+        make(**SAVING).train(tmp_path / "ours" / "checkpoint-6")
+    resumed = trained(make(**SAVING), True)
+    assert f"resuming from {tmp_path}/ours/checkpoint-4" in caplog.text
+    torch.testing.assert_close(weights_of(resumed), unbroken)
+
+
+def test_another_global_batch_on_other_ranks_is_refused_with_the_remedy(make, tmp_path):
+    trained(make(gradient_accumulation_steps=2, **SAVING))
+    file = tmp_path / "ours" / "checkpoint-2" / "paramd.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"world_size": 2}))
+    with pytest.raises(paramd.Error, match=r"4 samples a step.*gradient_accumulation_steps=2"):
+        make().train(file.parent)
+
+
+def preferring(step):
+    """Arguments by which the best model is that step's."""
+
+    def build(make, **arguments):
+        def metrics(_):
+            return {"distance": abs(trainer.state.global_step - step)}
+
+        trainer = make(
+            eval_strategy="steps",
+            eval_steps=2,
+            load_best_model_at_end=True,
+            metric_for_best_model="distance",
+            greater_is_better=False,
+            trainer={"compute_metrics": metrics},
+            **SAVING | arguments,
+        )
+        return trainer
+
+    return build
+
+
+@pytest.mark.parametrize("arguments", [{"save_total_limit": 1}, {"save_only_model": True}, {}])
+def test_the_best_model_is_what_is_evaluated_and_exported(make, tmp_path, arguments):
+    ours = trained(preferring(2)(make, **arguments))
+    plain = trained(preferring(2)(make.plain, **arguments))
+    assert_same_run(ours, plain)
+    assert checkpoints_in(tmp_path / "ours") == checkpoints_in(tmp_path / "plain")
+    assert ours.evaluate()["eval_loss"] == pytest.approx(column(ours, "eval_loss")[0])
+    ours.job.export(tmp_path / "export")
+    best = weights_of(tmp_path / "ours" / "checkpoint-2")
+    torch.testing.assert_close(weights_of(tmp_path / "export"), best, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("event", "step"),
+    [
+        ("on_step_begin", 0),
+        ("on_substep_end", 3),
+        ("on_step_end", 3),  # The epoch's last step, which is short.
+        ("on_evaluate", 4),  # Before that step's checkpoint.
+        ("on_train_end", 8),  # After the best model is loaded.
+    ],
+)
+def test_a_restarted_run_is_the_unbroken_one(make, start_anew, tmp_path, event, step):
+    def build(make):
+        trainer = preferring(4)(
+            make,
+            model=language_model(dropout=0.1),
+            rows=10,
+            gradient_accumulation_steps=2,
+            max_steps=20,
+            warmup_steps=5,
+            logging_steps=3,
+            include_num_input_tokens_seen="all",
+        )
+        trainer.add_callback(transformers.EarlyStoppingCallback(2))
+        return trainer
+
+    crash(build(make), event, step)
+    start_anew()
+    found = transformers.trainer_utils.get_last_checkpoint(tmp_path / "ours")
+    restarted, plain = trained(build(make), found), trained(build(make.plain))
+    assert restarted.job.step == 8
+    assert_same_run(restarted, plain)
+    assert checkpoints_in(tmp_path / "ours") == [2, 4, 6, 8]
+    for last in ("checkpoint-4", "checkpoint-8"):
+        torch.testing.assert_close(*(weights_of(tmp_path / x / last) for x in ("ours", "plain")))
+
+
+def test_a_resumed_run_is_restarted_at_its_step_not_at_its_checkpoint(
+    make, start_anew, job_name, tmp_path, where
+):
+    first = trained(make(**SCHEDULED, output_dir=str(tmp_path / "first")))
+    unbroken = weights_of(first)
+    first.job.close()
+    folder = tmp_path / "first" / "checkpoint-4"
+    start_anew(job_name + "-resumed")
+    crash(make(**SCHEDULED), "on_step_end", 7, folder)
+    start_anew(job_name + "-resumed")
+    restarted = make(**SCHEDULED)
+    forwards = []
+    restarted.model.register_forward_hook(lambda *_: forwards.append(1))
+    torch.testing.assert_close(weights_of(trained(restarted, folder)), unbroken)
+    assert len(forwards) == 3
+
+
+def test_a_restart_in_the_second_call_of_train_does_not_repeat_the_first(make, start_anew):
+    crash(trained(make(max_steps=3)), "on_step_end", 2)
+    start_anew()
+    assert_same_run(trained(trained(make(max_steps=3))), trained(trained(make.plain(max_steps=3))))
+
+
+def test_a_long_log_comes_back_from_the_last_checkpoint(make, start_anew, monkeypatch):
+    monkeypatch.setattr("paramd.transformers._progress._LOG_BYTES", 400)
+    crash(make(**SCHEDULED), "on_step_end", 9)
+    start_anew()
+    assert_same_run(trained(make(**SCHEDULED)), trained(make.plain(**SCHEDULED)))
+
+
+def test_a_rollback_ends_the_run_and_a_restart_goes_on_from_the_snapshot(make, start_anew):
+    class RollBack(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 5:
+                broken._residence.saver.wait()
+                broken.job.restore(broken.job.snapshots()[-1].name)
+
+    broken = make(trainer={"callbacks": [RollBack()]}, **SCHEDULED)
+    with pytest.raises(paramd.StepAborted, match="is at step 4, not 5"):
+        broken.train()
+    broken.job.close()
+    start_anew()
+    assert_same_run(trained(make(**SCHEDULED)), trained(make.plain(**SCHEDULED)))
+
+
+def test_a_run_without_a_name_never_joins_an_old_job(make, monkeypatch, job_name):
+    trained(make()).job.close()
+    monkeypatch.delenv("PARAMD_JOB_NAME")
+    assert not trained(make()).job.name.startswith(job_name)
