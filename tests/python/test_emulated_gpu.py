@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import paramd
+from paramctl import Paramctl
 from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
 
 EMULATED = Path(__file__).parents[2] / "build" / "bin" / "emulated"
@@ -28,11 +29,6 @@ def gpu_cluster(monkeypatch):
     return lambda *args, **options: paramd.LocalCluster(*args, **{"device": "cuda:1"} | options)
 
 
-def paramctl(cluster, *words):
-    command = [paramd._cluster._find_program("paramctl"), "--address", cluster.address, *words]
-    return subprocess.check_output(command, text=True)
-
-
 @pytest.mark.parametrize("offload", [False, True])
 def test_gpu_shards_train_as_plain_pytorch_and_hand_over_to_cpu_shards(
     attach, gpu_cluster, tmp_path, offload
@@ -44,9 +40,9 @@ def test_gpu_shards_train_as_plain_pytorch_and_hand_over_to_cpu_shards(
         first = trainer(attach, reference, adamw, address=cluster.address, **options)
         train(first.model, first.optimizer, 2)
         assert first.job.routes[0].transport == ("shm" if offload else "grpc")
-        (job,) = json.loads(paramctl(cluster, "--json", "status"))["jobs"]
+        (job,) = Paramctl(cluster).json("status")["jobs"]
         assert job["gpu_reserved_bytes"] == (0 if offload else job["reserved_bytes"])
-        assert ("on GPUs" in paramctl(cluster, "status")) != offload
+        assert ("on GPUs" in Paramctl(cluster).text("status")) != offload
     with gpu_cluster(2, tmp_path, device=["cpu", "cuda:0"]) as cluster:
         second = trainer(attach, reference, adamw, address=cluster.address, resume=True)
         train(second.model, second.optimizer, range(2, 4))

@@ -104,7 +104,8 @@ class Progress:
         """Gives the Trainer what was last loaded. Returns how long it had been training."""
         trainer, saved = self._trainer, self._loaded
         vars(trainer.state).update(json.loads(saved["state"]))
-        trainer.state.log_history = _whole_log(*saved["log"], Path(trainer.args.output_dir))
+        left_out, tail = saved["log"]
+        trainer.state.log_history = _whole_log(left_out, tail, Path(trainer.args.output_dir))
         for callback, state in zip(
             _exportable(trainer), json.loads(saved["callbacks"]), strict=True
         ):

@@ -128,6 +128,6 @@ def test_conflicts_with_the_script_are_reported(make, caplog):
 
 def test_a_refused_key_fails_as_the_arguments_are_made(tmp_path):
     config = {"optimizer": {"type": "OneBitAdam"}}
-    with pytest.raises(paramd.Error, match="(?i)OneBitAdam"):
+    with pytest.raises(paramd.Error, match="OneBitAdam"):
         paramd.transformers.TrainingArguments(str(tmp_path), deepspeed=config)
     assert not transformers.integrations.is_deepspeed_zero3_enabled()
