@@ -160,9 +160,15 @@ def attach(
         ),
         notice=_log_notice,
     )
+    first_step = origin.step
     del origin  # It holds the files open, and the values that the job replaces.
     rates = trainer_state.rates()
     try:
+        if not resume and (found := native.read_state().first_step) != first_step:
+            raise Error(
+                f"job '{name}' exists, and was created at step {found}, not {first_step}; "
+                "pass resume=True to go on with it, or choose another name"
+            )
         with torch.inference_mode(False):
             job = Job(
                 native,
@@ -181,6 +187,15 @@ def attach(
         raise
     compute_device.return_freed_memory()
     return job
+
+
+def write_weights(job: Job, path: Path) -> None:
+    """Gives an existing job the weights that `attach(weights=path)` would, a few at a time."""
+    origin = origin_of(job._layout, None, path)
+    for batch in origin.batches(job._layout):
+        job._write(_native.Contents(batch, {}, []))
+    job._write(_native.Contents([], origin.buffers, []))
+    job._buffers.load(origin.buffers)
 
 
 def _integer_from_environment(variable: str, default: int) -> int:

@@ -6,6 +6,7 @@ import atexit
 import json
 import logging
 import os
+import secrets
 import select
 import shutil
 import subprocess
@@ -329,6 +330,10 @@ def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProces
         capture_output=True,
         text=True,
     )
+
+
+def new_run_name() -> str:
+    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
 def _all_joined(status: _Status, shards: int) -> bool:

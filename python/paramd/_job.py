@@ -7,7 +7,6 @@ import logging
 import math
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from paramd import _native
 from paramd._buffers import Buffers, same_bits
 from paramd._device import Device
+from paramd._follower import Follower
 from paramd._gradients import Gradients
 from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
 from paramd._modules import link_modules, load_plainly, loader_of
@@ -72,18 +72,14 @@ class Job:
         self._max_consecutive_skips = max_consecutive_skips
         self._consecutive_skips = 0
         self._buffers = Buffers(layout)
-        self._step_told: tuple[int, int] | None = None  # The revision and step at the last `step`.
         self._outcome_is_owed = False  # An interrupt hid from the caller that its step committed.
-        self._is_finishing = False  # The shards alone can say what became of the slot.
-        self._outages_seen = 0
         self._slots: weakref.ref[Generator[Slot]] | None = None
-        self._catch_up_lock = threading.RLock()
+        self._follower = Follower(native, name, optimizer is not None, trainer_state, self._buffers)
 
         revision, state = native.revision, native.read_state()
-        # The step and the encoded state that the trainer's objects stand at; unknown after slots.
-        self._committed: tuple[int, bytes] | None = (state.step, state.trainer_state)
+        self._follower.committed = (state.step, state.trainer_state)
         if state.step > 0:
-            self._load_trainer_state(state)
+            self._follower.load_trainer_state(state)
 
         # Nothing below can fail, so a failed attach leaves the model as it was.
         self._buffers.move_to_device()
@@ -94,12 +90,13 @@ class Job:
             name,
             layout.entries,
             follows_steps=optimizer is None,
-            on_change=self._catch_up,
-            on_abort=self._catch_up_on_missed_steps,
+            on_change=self._follower.catch_up,
+            on_abort=self._follower.catch_up_on_missed_steps,
         )
         self._weights.accept((revision, None if optimizer else state.step))
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)
+        self._follower.watch(self._weights, self._gradients)
         # Reading a weight polls too, but a forward pass may use a buffer first.
         poll = self._weights.poll if state.buffers else None
         link_modules(layout.model, self._load_into, poll)
@@ -114,8 +111,7 @@ class Job:
     @property
     def step(self) -> int:
         """How many steps have finished, skipped ones too."""
-        _, step = self._step_told = (self._native.revision, self._native.step)
-        return step
+        return self._follower.tell_step()
 
     @property
     def last(self) -> StepOutcome | None:
@@ -233,7 +229,7 @@ class Job:
         state = self._native.read_state()
         self._buffers.load(state.buffers)
         if not weights_only and not self._weights.in_slots:
-            self._load_trainer_state(state)
+            self._follower.load_trainer_state(state)
         return snapshot
 
     def snapshots(self) -> list[Snapshot]:
@@ -283,7 +279,7 @@ class Job:
         self.close()
 
     def _reload_trainer_state(self) -> None:
-        self._load_trainer_state(self._native.read_state())
+        self._follower.load_trainer_state(self._native.read_state())
 
     def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
         loop = SlotLoop(
@@ -302,7 +298,7 @@ class Job:
         finally:
             self._weights.in_slots = False
             self._weights.follows_steps = True  # Others may go on without this trainer.
-            self._committed = None
+            self._follower.committed = None
             self._weights.accept(None)
         self._weights.poll()
 
@@ -347,13 +343,13 @@ class Job:
             for name in ("grad_scale", "found_inf"):
                 vars(self._optimizer.optimizer).pop(name, None)
             if isinstance(error, StepAborted):
-                self._is_finishing = False
+                self._follower.is_finishing = False
                 self._gradients.mark_aborted()
                 self._trainer_state.mark_aborted()
                 if self._rank == 0:
                     self._buffers.revert()
                 self._weights.invalidate()
-                self._catch_up(is_announced=True)
+                self._follower.catch_up(is_announced=True)
                 with contextlib.suppress(StepAborted):
                     self._native.raise_rollback()  # This error tells of it.
             raise
@@ -366,8 +362,8 @@ class Job:
         scale = getattr(optimizer.optimizer, "grad_scale", None)
         loss_scale = (self._gradients.unscale_by or 1) if scale is None else float(scale)
         report = self._report(trainer_state, buffers, loss_scale)
-        assert self._committed is not None
-        step = self._committed[0]
+        assert self._follower.committed is not None
+        step = self._follower.committed[0]
         try:
             outcome = self._native.finish_step(report)
             self._mark_committed(outcome, trainer_state, buffers)
@@ -382,13 +378,13 @@ class Job:
                     self._gradients.mark_lost()
             raise
         finally:
-            self._is_finishing = self._native.in_mid_step
+            self._follower.is_finishing = self._native.in_mid_step
         return outcome
 
     def _mark_committed(
         self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
     ) -> None:
-        self._committed = (outcome.step, trainer_state)
+        self._follower.committed = (outcome.step, trainer_state)
         self._buffers.mark_committed(buffers)
         self._trainer_state.mark_committed(outcome, trainer_state)
         self._gradients.mark_applied(outcome.skipped)
@@ -412,77 +408,6 @@ class Job:
                 "their gradients overflowed or were NaN. Check the data and the learning rate, "
                 "prefer bfloat16 to float16, or raise max_consecutive_skips="
             )
-
-    def _catch_up(self, is_announced: bool = False) -> None:
-        """Follows an outage, or another's write or restore. It may run inside any forward or
-        backward pass. `is_announced` says that the loop is being told to compute job.step again."""
-        with self._catch_up_lock:
-            if self._weights.in_slots:  # The slot is void, and the next starts afresh.
-                self._weights.accept(self._weights.position())
-                return
-            self._native.rejoin()
-            position, state = self._weights.position(), self._native.read_state()
-            has_only_stepped = self._weights.follows_steps and self._weights.has_accepted_revision(
-                position
-            )
-            if self._committed is None or (self._optimizer is not None and has_only_stepped):
-                self._trainer_state.follow(state, self._native.last, everything=False)
-                self._committed = (state.step, state.trainer_state)
-            is_rolled_back = (
-                self._optimizer is not None and (state.step, state.trainer_state) != self._committed
-            )
-            if not self._weights.has_accepted(position):
-                self._weights.accept(position)
-                self._buffers.load(state.buffers)
-                if self._is_finishing and self._native.in_mid_step:
-                    return
-                cause = self._describe_change(state.step if is_rolled_back else None)
-                if self._optimizer and (self._weights.forward_began or self._gradients.any_sent()):
-                    # Backward may run to its end; optimizer.step() then tells the loop.
-                    self._gradients.abort_reason = (
-                        f"{cause} after this step's forward pass began; compute job.step again"
-                    )
-                    return
-                self._weights.invalidate()
-                if is_rolled_back and not is_announced and self._may_have_wrong_batch(state.step):
-                    self._gradients.abort_reason = (
-                        f"{cause}, perhaps after this batch was chosen; compute job.step again"
-                    )
-            if is_rolled_back and self._gradients.abort_reason is None:
-                self._load_trainer_state(state)
-            elif is_announced:
-                self._trainer_state.rewind_generators(state)
-
-    def _catch_up_on_missed_steps(self) -> None:
-        """A rank is refused, once, if the job has stepped since this trainer attached."""
-        with self._catch_up_lock:
-            if self._optimizer is None or self._weights.in_slots or self._native.in_mid_step:
-                return
-            self._gradients.mark_aborted()
-            self._weights.invalidate()
-            state = self._native.read_state()
-            if (state.step, state.trainer_state) != self._committed:
-                self._buffers.load(state.buffers)
-                self._load_trainer_state(state)
-
-    def _describe_change(self, restored_step: int | None) -> str:
-        outages, reason = self._native.outages
-        if outages != self._outages_seen:
-            self._outages_seen = outages
-            return reason
-        if restored_step is None:
-            return f"job '{self._name}' was written to or restored"
-        _logger.warning("job '%s' was restored to step %d", self._name, restored_step)
-        return f"job '{self._name}' was restored to step {restored_step}"
-
-    def _may_have_wrong_batch(self, restored_step: int) -> bool:
-        """Whether the loop ties its data to steps, and has not yet followed a restore."""
-        present = (self._native.revision, restored_step)
-        return self._trainer_state.may_choose_data() or self._step_told not in (None, present)
-
-    def _load_trainer_state(self, state: _native.JobState) -> None:
-        self._trainer_state.load(state, self._native.last)
-        self._committed = (state.step, state.trainer_state)
 
     def _load_into(
         self,

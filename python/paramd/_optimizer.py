@@ -230,6 +230,11 @@ class _StateIsRemote(defaultdict[Tensor, Any]):
     __missing__ = __setitem__ = __delitem__ = clear = pop = setdefault = update = refuse
 
 
+def is_attached(optimizer: Optimizer) -> bool:
+    """Or was, until its job was closed."""
+    return isinstance(optimizer.state, _StateIsRemote)
+
+
 def _kind_of(optimizer: Optimizer) -> _Optimizer:
     name = type(optimizer).__qualname__
     base = next((base for base in _KINDS if isinstance(optimizer, base)), None)

@@ -96,6 +96,14 @@ def test_a_copy_goes_on_as_the_job_does(saved, attach, make_model, make_optimize
             train(each.model, each.optimizer, range(3, 5))
 
 
+def test_an_imported_job_is_not_joined_by_accident(saved, attach):
+    _, folder = saved(mlp())
+    trainer(attach, mlp(), adamw, weights=folder)
+    with pytest.raises(paramd.Error, match="created at step 3, not 0; pass resume=True"):
+        trainer(attach, mlp(), adamw)
+    assert trainer(attach, mlp(), adamw, resume=True).job.step == 3
+
+
 def test_a_copy_is_linked_and_outlives_its_job(saved, source, attach, job_name):
     first, folder = saved(mlp())
     assert pool_file(folder).stat().st_nlink == 2

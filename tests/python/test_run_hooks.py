@@ -140,6 +140,11 @@ ZERO_SCRIPT = """
                 model.weight.data.zero_()
     with pytest.raises(paramd.Error, match="would train without paramd.*paramd.attach"):
         deepspeed.initialize(model=model, config={"train_batch_size": 1})
+
+    assert deepspeed.zero.Init()(torch.ones)(2).sum() == 2
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
+    kept_alive = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
+    assert kept_alive.is_zero3() and not is_deepspeed_zero3_enabled()
 """
 
 STAND_IN_SCRIPT = """
@@ -149,6 +154,7 @@ STAND_IN_SCRIPT = """
         from deepspeed import DeepSpeedEngine
     with pytest.raises(AttributeError, match="TiledLinear is not available"):
         zero.TiledLinear
+    assert deepspeed.utils.set_z3_leaf_modules(model, [torch.nn.Linear]) == []
 
     # PEFT asks Transformers.
     import accelerate.utils, transformers.integrations.deepspeed

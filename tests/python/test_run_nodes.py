@@ -48,7 +48,7 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
         for node in range(2)
     ]
     for node in nodes:
-        assert node.ends_with(0).messages[1:] == [
+        assert node.ends_with(0).messages[1:2] == [
             "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)"
         ]
     assert_trained_as_one_process(tmp_path)
@@ -57,7 +57,9 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
     assert attempts == [("0", 0), ("0", 0), ("1", 2), ("1", 2)]
     assert len({(each["PARAMD_ADDRESS"], each["PARAMD_JOB_NAME"]) for each in records}) == 1
     assert sum("PARAMD_SNAPSHOT_DIR" in each for each in records) == 2
-    assert data_dirs(tmp_path) == []
+    # Checkpoints that rank 0 wrote away from the shards would need their folder.
+    was_away = any(each["RANK"] == "0" and "PARAMD_SNAPSHOT_DIR" not in each for each in records)
+    assert len(data_dirs(tmp_path)) == was_away
 
 
 def test_finished_node_is_restarted_and_a_failure_on_one_ends_all(launch, tmp_path, port):

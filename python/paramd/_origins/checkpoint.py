@@ -50,7 +50,7 @@ class Checkpoint:
         thawed = []
         for index, saved in self._match(origin, layout).items():
             origin.values[index, "weight"] = saved.parts["weight"]
-            if layout.entries[index].group is None:
+            if layout.entries[index].group is None or not with_optimizer:
                 continue
             if saved.is_trained:
                 for part in ("first_moment", "second_moment"):

@@ -34,7 +34,7 @@ class GatheredParameters(_NoEffect):
     """Weights are always readable. Attached ones refuse writes by themselves."""
 
 
-class Init(_NoEffect):
+class Init(_NoEffect, contextlib.ContextDecorator):
     """Weights move to the shards when the model is attached, not when it is built."""
 
 
@@ -72,6 +72,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     return parser
 
 
+def set_z3_leaf_modules(model: torch.nn.Module, *arguments: object, **options: object) -> list[Any]:
+    """No module needs it: ranks may take different paths through any."""
+    return []
+
+
 def initialize(*arguments: object, **options: object) -> NoReturn:
     raise Error(
         f"deepspeed.initialize would train without paramd. {_TRAINING_REMEDY}. "
@@ -87,6 +92,13 @@ def install() -> None:
             vars(sys.modules[name]).update(Init=Init)
 
 
+def install_in_transformers() -> None:
+    """HfDeepSpeedConfig would make from_pretrained give the weights to rank 0 alone."""
+    vars(sys.modules["transformers.integrations.deepspeed"]).update(
+        set_hf_deepspeed_config=lambda config: None, dep_version_check=lambda package: None
+    )
+
+
 def fill(module: ModuleType) -> None:
     """Makes `module` the stand-in for DeepSpeed's module of that name."""
     name = module.__name__
@@ -94,9 +106,12 @@ def fill(module: ModuleType) -> None:
     if name == "deepspeed":
         offered = [add_config_arguments, init_distributed, initialize]
         vars(module).update(zero=importlib.import_module(_ZERO))
+        importlib.import_module("deepspeed.utils")
         importlib.import_module(_PARTITION)
     elif name in (_ZERO, _PARTITION):
         offered = [GatheredParameters, Init, ZeroParamStatus]
+    elif name == "deepspeed.utils":
+        offered = [set_z3_leaf_modules]
     elif name == "deepspeed.runtime":
         offered = []
     else:
@@ -116,6 +131,7 @@ def _refusal(name: str) -> str:
         remedy = f"Remove its use, or install DeepSpeed if it is only a utility. {_TRAINING_REMEDY}"
     return (
         f"{name} is not available: DeepSpeed is not installed, and paramd-run stands in only for "
-        "zero.GatheredParameters, zero.Init, ZeroParamStatus, init_distributed and "
+        "zero.GatheredParameters, zero.Init, ZeroParamStatus, set_z3_leaf_modules, "
+        "init_distributed and "
         f"add_config_arguments. {remedy}."
     )

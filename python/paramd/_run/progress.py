@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator.
 class Progress:
     epoch: int
     ready: bool
-    steps: dict[str, int]  # By job.
+    steps: dict[str, int]  # By job. 0 for one that is still at the step that it was created at.
 
     def has_steps_beyond(self, earlier: Progress) -> bool:
         return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
@@ -53,5 +53,5 @@ def _read(address: str) -> Progress:
     if result.returncode != 0:
         raise RunError(result.stderr.strip().removeprefix("paramctl: "))
     status = json.loads(result.stdout)
-    steps = {job["name"]: job["step"] for job in status["jobs"]}
+    steps = {job["name"]: job["step"] if job["last"] else 0 for job in status["jobs"]}
     return Progress(status["epoch"], status["ready"], steps)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import secrets
 import socket
-import time
 from typing import NamedTuple
 
+from paramd._cluster import new_run_name
 from paramd._run import network, progress
 from paramd._run.attempt import Attempt
 from paramd._run.messages import RunError, say
@@ -32,6 +31,8 @@ class Run:
         self._shards: Shards | None = None
         self._at_start: Progress | None = None
         self.hosts_rendezvous = False
+        # Rank 0 saves the checkpoints, and can copy snapshots into them only beside the shards.
+        self._has_had_rank_0_elsewhere = False
 
     @property
     def has_shards(self) -> bool:
@@ -48,6 +49,7 @@ class Run:
         name, address = attempt.broadcast("run", leader, lambda: self._propose(nodes))
         if self._options.job_name not in (None, name):
             raise RunError(f"--job-name is {self._options.job_name!r}, but the run is {name!r}")
+        self._has_had_rank_0_elsewhere |= attempt.node != 0
         is_first = not self._name
         # Nodes may know a given cluster by different addresses.
         self._name, self._address = name, self._options.address or address
@@ -58,6 +60,7 @@ class Run:
     def prepare_workers(self) -> Progress:
         """Sets the variables that workers inherit, and returns where they start from."""
         os.environ.update(PARAMD_ADDRESS=self._address, PARAMD_JOB_NAME=self._name)
+        os.environ["PARAMD_RUN_PID"] = str(os.getpid())
         if self._shards is not None:
             self._shards.cluster.wait_until_ready()
             os.environ["PARAMD_SNAPSHOT_DIR"] = str(self._shards.cluster.snapshot_dir)
@@ -80,11 +83,13 @@ class Run:
             if not succeeded and self._options.address is not None and self._has_steps():
                 self._say_how_to_go_on("the cluster keeps the committed steps")
             return True
-        is_needed = not succeeded and self._has_steps()
+        is_needed = (not succeeded or self._has_had_rank_0_elsewhere) and self._has_steps()
         if is_needed:
             say("saving the jobs")
         is_saved = self._shards.stop(is_needed=is_needed)
-        if is_needed:
+        if is_needed and succeeded:
+            say(f"to resume from this run's checkpoints, pass --data-dir {self._shards.data_dir}")
+        elif is_needed:
             what = "committed steps" if is_saved else "last snapshots"
             self._say_how_to_go_on(f"the {what} are in {self._shards.data_dir}")
         return is_saved
@@ -98,7 +103,9 @@ class Run:
             return True
         if self._shards is not None:
             return any(now.steps.values())
-        return now.has_steps_beyond(self._at_start) or now.steps.get(self._name, 0) > 0
+        return now.has_steps_beyond(self._at_start) or any(
+            step > 0 for job, step in now.steps.items() if job.startswith(self._name)
+        )
 
     def _say_how_to_go_on(self, state: str) -> None:
         command = self._options.command_to_go_on(
@@ -120,7 +127,7 @@ class Run:
         if self._name:
             return self._name, self._address
         names = [node.given_name for node in nodes if node.given_name]
-        name = names[0] if names else f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        name = names[0] if names else new_run_name()
         if self._options.address is not None:
             return name, self._options.address
         self._shards = Shards(self._options, self._host(nodes))

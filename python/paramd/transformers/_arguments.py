@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate import DistributedType
 from transformers import training_args
 
 from paramd._native import Error
@@ -99,3 +100,11 @@ def check_supported(args: Any) -> None:
     for what, is_asked_for in refused.items():
         if is_asked_for:
             raise Error(f"paramd's Trainer does not support {what}")
+
+
+def undo_claim_of_deepspeed(args: Any) -> None:
+    """Scripts that see a config often tell Accelerate by hand that DeepSpeed is running."""
+    state = args.distributed_state
+    if state is not None and state.distributed_type == DistributedType.DEEPSPEED:
+        hardware = "GPU" if args.device.type == "cuda" else args.device.type.upper()
+        state.distributed_type = DistributedType(f"MULTI_{hardware}" if state.backend else "NO")

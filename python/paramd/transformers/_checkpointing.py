@@ -13,18 +13,18 @@ from torch import nn
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
+from paramd._attach import write_weights
+from paramd._native import Error
 from paramd.transformers import _checkpoints, _resuming
 from paramd.transformers._checkpoints import Tie
 from paramd.transformers._patching import replaced
-from paramd.transformers._progress import Position, group_settings
+from paramd.transformers._progress import Position, group_settings, scheduler_state
 from paramd.transformers._ranks import barrier, on_first_rank
 from paramd.transformers._residence import Residence
-from paramd.transformers._start import Start
+from paramd.transformers._start import Start, cluster_address
 
 # Its private methods, which are overridden here, have no types to keep to.
 PlainTrainer: Any = plain_module.Trainer
-
-_SNAPSHOT_SUFFIX = "-trainer"
 
 
 class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
@@ -32,6 +32,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     _begun: Start
     _residence: Residence
     _position: Position
+    _step_token: str  # Of the call that committed the last step, perhaps before a restart.
     _earlier_seconds: float  # Spent on it before a restart.
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
@@ -41,10 +42,13 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         tie = None if args.save_only_model else self._new_tie()
         if args.should_save:
             saver.wait()
-            with saver.deleting_snapshots_too(output_dir):
-                _checkpoints.clear(folder)
-            if tie is not None:
-                saver.begin(tie)
+            if self._was_saved_before_restart(folder):
+                tie = _checkpoints.tie_of(folder)
+            else:
+                with saver.deleting_snapshots_too(output_dir):
+                    _checkpoints.clear(folder)
+                if tie is not None:
+                    saver.begin(tie)
         self._tie = tie
         # Trainer would delete old checkpoints before this one's snapshot is durable.
         with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
@@ -59,6 +63,11 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             )
             saver.finish(folder, tie, rotate)
 
+    def _was_saved_before_restart(self, folder: Path) -> bool:
+        """Then it stays whole, since it may be the only checkpoint."""
+        tie = _checkpoints.readable_tie_of(folder)
+        return tie is not None and tie.snapshot == self._snapshot_of_this_step()
+
     def _new_tie(self) -> Tie:
         return Tie(
             job=self._residence.job.name,
@@ -70,17 +79,21 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         )
 
     def _snapshot_name(self, purpose: str) -> str:
-        return f"{purpose}-{self.state.global_step}-{self._begun.token}{_SNAPSHOT_SUFFIX}"
+        return f"{purpose}-{self.state.global_step}-{self._step_token}-{self._begun.token}"
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.args.should_save:
             assert self._tie is not None
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _resuming.SCHEDULER_FILE))
+            torch.save(scheduler_state(self), Path(output_dir, _resuming.SCHEDULER_FILE))
             self._tie.write(Path(output_dir))
 
     def _finalize_training(self, trial: Any, samples: int, start_time: float) -> Any:
-        saver = self._residence.saver
+        saver, state = self._residence.saver, self.state
         saver.wait()
+        # Metrics and checkpoints may be on rank 0 alone, but loading the best takes every rank.
+        state.best_model_checkpoint, state.best_global_step = on_first_rank(
+            lambda: (state.best_model_checkpoint, state.best_global_step)
+        )
         deleting = saver.deleting_snapshots_too(Path(self._get_output_dir(trial)))
         with deleting if self.args.should_save else contextlib.nullcontext():
             return super()._finalize_training(trial, samples, start_time - self._earlier_seconds)
@@ -102,7 +115,16 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             self._restore_on_all_ranks(snapshot, weights_only=True)
         else:
             barrier()
-            on_first_rank(super()._load_best_model)
+            on_first_rank(lambda: self._load_weights_of(folder))
+
+    def _load_weights_of(self, folder: Path) -> None:
+        """ZeRO-3 saves no model file unless it is told to gather one."""
+        if any(folder.glob("*.safetensors")) or any(folder.glob("*_model*.bin")):
+            super()._load_best_model()
+        elif weights := _checkpoints.open_checkpoint(folder, cluster_address()).weights:
+            write_weights(self._residence.job, weights)
+        else:
+            raise Error(f"the best checkpoint, {folder}, has no weights")
 
     def _restore_on_all_ranks(self, snapshot: str, weights_only: bool) -> None:
         barrier()
@@ -110,6 +132,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         barrier()
 
     def _snapshot_of_this_step(self) -> str | None:
+        """The job may also have one of that step from before it went back to a checkpoint."""
         job = self._residence.job
-        ours = (each for each in job.snapshots() if each.name.endswith(_SNAPSHOT_SUFFIX))
+        ours = (each for each in job.snapshots() if f"-{self._step_token}-" in each.name)
         return next((each.name for each in ours if each.step == job.step), None)

@@ -45,7 +45,8 @@ class Tie:
     def copy_snapshot(self, folder: Path) -> None:
         """Makes the folder independent of the cluster."""
         assert self.snapshot_dir is not None
-        snapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, folder / SNAPSHOT_FOLDER)
+        if not (into := folder / SNAPSHOT_FOLDER).exists():
+            snapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, into)
 
 
 def tie_of(folder: Path) -> Tie | None:

@@ -15,7 +15,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -47,8 +49,9 @@ _SET_BY_ARGUMENTS = (
 class Position:
     """Of the step that is being taken."""
 
-    run: str
-    call: int  # Which of the run's calls of train().
+    series: str  # Names the calls of train() that a run makes for one output folder.
+    call: int
+    token: str  # Of the call that commits the step.
     global_batch: int
     epoch: int = 0
     update: int = 0  # In the epoch.
@@ -81,7 +84,8 @@ class Progress:
             return {}
         self.position.global_step = trainer.state.global_step
         left_out = ("log_history", *_OWN_TO_A_RANK, *_SET_BY_ARGUMENTS)
-        state = {key: value for key, value in vars(trainer.state).items() if key not in left_out}
+        fields = (field.name for field in dataclasses.fields(trainer.state))
+        state = {name: getattr(trainer.state, name) for name in fields if name not in left_out}
         scaler = trainer.accelerator.scaler
         return {
             "position": dataclasses.asdict(self.position),
@@ -93,7 +97,7 @@ class Progress:
             "loss": trainer._tr_loss.item(),
             "seconds": time.time() - self._started,
             "groups": group_settings(trainer.optimizer),
-            "scheduler": trainer.lr_scheduler.state_dict(),
+            "scheduler": scheduler_state(trainer),
             "scaler": None if scaler is None else scaler.state_dict(),
         }
 
@@ -119,6 +123,11 @@ class Progress:
         seconds: float = saved["seconds"]
         self._started = time.time() - seconds
         return seconds
+
+
+def scheduler_state(trainer: Any) -> Any:
+    """Without NumPy's scalars, which could not be loaded again."""
+    return tree_map_only(np.generic, lambda x: x.item(), trainer.lr_scheduler.state_dict())
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from paramd._origins import zero
 from paramd.transformers._accelerator import ConfigScaler
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
 from paramd.transformers._progress import set_group_settings
+from paramd.transformers._ranks import on_first_rank
 
 _logger = logging.getLogger("paramd")
 
@@ -42,7 +43,7 @@ def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epo
     args, state = trainer.args, trainer.state
     tie = checkpoint.tie
     ranks = tie.world_size if tie else len(list(checkpoint.folder.glob("rng_state*.pth")))
-    if ranks in (0, args.world_size) or args.ignore_data_skip:
+    if ranks == args.world_size or args.ignore_data_skip:
         return
     if tie is not None:
         check_global_batch(trainer, tie.global_batch, checkpoint.folder)
@@ -50,9 +51,11 @@ def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epo
     # Others' checkpoints do not record the batch, but it shows in how far the steps have got.
     epochs = state.global_step / updates_per_epoch
     has_length = hasattr(trainer.train_dataset, "__len__")
-    if not has_length or not math.isclose(epochs, state.epoch, rel_tol=1 / updates_per_epoch):
+    if (ranks > 0 and not has_length) or not math.isclose(
+        epochs, state.epoch, rel_tol=1 / updates_per_epoch
+    ):
         raise Error(
-            f"{checkpoint.folder} was trained on {ranks} ranks, and its global batch "
+            f"{checkpoint.folder} was trained on {ranks or 'some'} ranks, and its global batch "
             f"{'differs from' if has_length else 'may not be'} that of these {args.world_size}. "
             "Keep the batch by changing gradient_accumulation_steps, or pass ignore_data_skip=True"
         )
@@ -84,7 +87,7 @@ def load_after_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
 
 
 def _follow_deepspeed(trainer: Any, folder: Path) -> None:
-    progress, scheduler = zero.progress(folder), trainer.lr_scheduler
+    progress, scheduler = on_first_rank(lambda: zero.progress(folder)), trainer.lr_scheduler
     if hasattr(scheduler, "seek"):
         scheduler.seek(progress.global_steps - progress.skipped_steps)
     else:

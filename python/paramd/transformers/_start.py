@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
+import hashlib
 import logging
 import os
 import secrets
-import time
+import sys
+from collections import Counter
 from pathlib import Path
 
 from paramd import _native
+from paramd._cluster import new_run_name
 from paramd.transformers import _checkpoints
 from paramd.transformers._checkpoints import Checkpoint, Kind
 from paramd.transformers._progress import Position, position_in
@@ -19,15 +21,14 @@ from paramd.transformers._ranks import on_first_rank
 
 _logger = logging.getLogger("paramd")
 
-# A restarted script makes the same calls in the same order, and so finds the same jobs.
-_calls = itertools.count()
+_calls: Counter[str] = Counter()  # Of train(), by series.
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    run: str
+    series: str
     call: int
-    token: str  # Sets apart the snapshots that this attempt takes.
+    token: str  # Random. It sets apart what this call commits and saves.
     job: str
     checkpoint: Checkpoint | None = None
     # Where the job stands, if an earlier attempt at this run has got as far as this call.
@@ -52,7 +53,17 @@ def run_name() -> str:
 
 @functools.cache
 def _new_run_name() -> str:
-    return on_first_rank(lambda: f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+    return on_first_rank(new_run_name)
+
+
+def series_name(output_dir: Path) -> str:
+    """The same after a restart, even if the script then leaves out trainings that it has finished.
+
+    A worker may also start several scripts, which then differ at least in their arguments.
+    """
+    is_started_by_a_worker = os.environ.get("PARAMD_RUN_PID") not in (None, str(os.getppid()))
+    key = repr((str(output_dir), sys.argv if is_started_by_a_worker else None))
+    return f"{run_name()}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def decide(
@@ -62,16 +73,19 @@ def decide(
     is_trial: bool,
 ) -> Start:
     """`current_job` holds the Trainer's optimizer already. Every rank must call this."""
-    run, call = run_name(), next(_calls)
+    series = series_name(output_dir)
 
     def on_rank_0() -> Start:
-        token = secrets.token_hex(4)
-        name = run if call == 0 else f"{run}-{call}"
+        token, call = secrets.token_hex(4), _calls[series]
+        _calls[series] += 1
+        name = series if call == 0 else f"{series}-{call}"
         # A restarted search may try other values, so a trial never goes on with an old job.
-        start = Start(run, call, token, job=f"{name}-{token}" if is_trial else name)
+        start = Start(series, call, token, job=f"{name}-{token}" if is_trial else name)
         asked = Path(resume_from) if resume_from and not isinstance(resume_from, bool) else None
         if not is_trial and (going_on := _going_on(start, asked, output_dir, current_job)):
             return going_on
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            _logger.warning("no earlier attempt took a step for output_dir %s", output_dir)
         if not resume_from:
             return dataclasses.replace(start, job=current_job or start.job)
         if asked is None:
@@ -95,7 +109,7 @@ def _going_on(
         if (state := _native.read_job_state(address, job)) is None:
             continue
         position = position_in(state)
-        if position is not None and position.run == start.run and position.call >= start.call:
+        if position is not None and position.series == start.series and position.call >= start.call:
             _logger.warning("job '%s' goes on after step %d", job, position.global_step + 1)
             return dataclasses.replace(start, job=job, position=position, job_step=state.step)
         if job == start.job and state.step == state.first_step:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ from paramd.transformers._progress import Position
 from paramd.transformers._ranks import on_first_rank
 from paramd.transformers._residence import move_in, move_in_to_evaluate, residence_of
 
+_logger = logging.getLogger("paramd")
+
 
 class _OnShards(CheckpointingTrainer):
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
@@ -37,6 +39,7 @@ class _OnShards(CheckpointingTrainer):
 
     _config: Config | None
     _settings: Settings | None
+    _has_later_weights = False  # Than the last call of train() gave, before a restart.
 
     @property
     def job(self) -> Job | None:
@@ -48,6 +51,7 @@ class _OnShards(CheckpointingTrainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         _arguments.check_supported(self.args)
+        _arguments.undo_claim_of_deepspeed(self.args)
         self._config = _arguments.config_of(self.args)
         self._settings = _arguments.resolve(self._config, self.args) if self._config else None
         super().create_accelerator_and_postprocess()
@@ -69,7 +73,9 @@ class _OnShards(CheckpointingTrainer):
         return super()._build_accelerator_args(**kwargs)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The weights go to the shards instead, and the buffers move when they do."""
+        """The trained model's weights go to the shards instead, and its buffers move then."""
+        if self.model is not None and model is not self.model:
+            super()._move_model_to_device(model, device)
 
     def _prepare_input(self, data: Any) -> Any:
         data = super()._prepare_input(data)
@@ -105,11 +111,7 @@ class _OnShards(CheckpointingTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        before = residence_of(self.model)
-        if self.model_init is not None:  # The model is about to be replaced.
-            if before is not None and trial is not None and "PARAMD_SNAPSHOT_DIR" in os.environ:
-                before.delete()
-            before = None
+        before = residence_of(self.model) if self.model_init is None else None
         keeps_job = before is not None and before.trains_with(self.optimizer)
         self._begun = _start.decide(
             resume_from_checkpoint,
@@ -117,6 +119,8 @@ class _OnShards(CheckpointingTrainer):
             before.job.name if before and keeps_job else None,
             is_trial=trial is not None,
         )
+        self._has_later_weights = self._begun.is_over
+        vars(self).pop("_residence", None)  # It would keep a replaced model's job.
         with contextlib.ExitStack() as self._undo:
             self._show_liger_flag = replace(self.args, "use_liger_kernel", False)
             self._undo.callback(self._show_liger_flag)
@@ -183,7 +187,8 @@ class _OnShards(CheckpointingTrainer):
             _resuming.load_after_attaching(self, checkpoint)
 
         batch = self.get_total_train_batch_size(self.args)
-        self._position = Position(start.run, start.call, batch)
+        self._position = Position(start.series, start.call, start.token, batch)
+        self._step_token = start.position.token if start.position else start.token
         self._job_step = job.step if start.job_step is None else start.job_step
         self._earlier_seconds = 0.0
         self._end_replay: Callable[[], None] | None = None
@@ -244,6 +249,7 @@ class _OnShards(CheckpointingTrainer):
             with replaced(residence.optimizer, "grad_scale", scaler and scaler.get_scale()):
                 residence.optimizer.step()
             self._job_step += 1
+            self._step_token = self._position.token
         self._position.update += 1
         outcome = job.last
         assert outcome is not None
@@ -253,6 +259,13 @@ class _OnShards(CheckpointingTrainer):
         # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
         is_fused = self.optimizer.defaults.get("fused")
         return outcome.skipped and not (is_fused and isinstance(scaler, torch.amp.GradScaler))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        if self._has_later_weights and any(folder.glob("*.safetensors")):
+            _logger.warning("%s is kept as it was saved before the restart", folder)
+        else:
+            super().save_model(output_dir, _internal_call)
 
     # Evaluating
 
@@ -267,7 +280,7 @@ class _OnShards(CheckpointingTrainer):
             options["dtype"] = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
         residence = residence_of(self.model)
         if residence is None or options["dtype"] not in (None, residence.dtype):
-            move_in_to_evaluate(self.model, **options)
+            move_in_to_evaluate(self.model, Path(self.args.output_dir), **options)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:

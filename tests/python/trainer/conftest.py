@@ -1,5 +1,6 @@
 """Builds a plain Trainer and paramd's alike, in this process."""
 
+import collections
 import itertools
 
 import pytest
@@ -16,8 +17,9 @@ def start_anew(cluster, job_name, monkeypatch):
 
     def start_anew(run=job_name):
         monkeypatch.setenv("PARAMD_JOB_NAME", run)
-        monkeypatch.setattr(_start, "_calls", itertools.count())
+        monkeypatch.setattr(_start, "_calls", collections.Counter())
         monkeypatch.setattr(_residence, "_evaluations", itertools.count())
+        monkeypatch.setattr(_residence, "_jobs", {})
 
     monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
     monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.data_dir / "snapshots"))

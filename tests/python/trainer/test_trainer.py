@@ -2,11 +2,12 @@
 
 import copy
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-from accelerate.utils import AutocastKwargs
+from accelerate.utils import AutocastKwargs, DistributedType
 
 import paramd
 import paramd.transformers
@@ -133,13 +134,13 @@ def test_it_is_a_mixin_and_generates_in_evaluation(make):
     torch.testing.assert_close(weights_of(ours), weights_of(plain))
 
 
-def test_evaluating_first_uses_a_read_only_job_that_training_replaces(make, ctl, job_name):
+def test_evaluating_first_uses_a_read_only_job_that_training_replaces(make, ctl):
     ours, plain = make(), make.plain()
     assert ours.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"])
     assert ctl.job(ours.job.name)["trainable_elements"] == 0
     evaluation = ours.job.name
     assert_same_run(trained(ours), trained(plain))
-    assert (ours.job.name, ctl.job(evaluation)) == (job_name, None)
+    assert ctl.job(evaluation) is None
 
 
 def test_full_evaluation_in_bf16_follows_training_in_fp32(make):
@@ -159,11 +160,30 @@ def test_training_again_keeps_the_optimizer_and_a_new_trainer_takes_the_weights(
     assert_same_run(in_stages(make), in_stages(make.plain))
 
 
-def test_model_init_makes_a_job_for_each_model(make):
+def test_a_dropped_models_job_is_deleted_when_the_next_is_made(make, ctl):
     ours = trained(make(trainer={"model_init": lambda: language_model()}))
     first, weights = ours.job.name, weights_of(ours)
     assert trained(ours).job.name != first
     torch.testing.assert_close(weights_of(ours), weights)
+    assert ctl.job(first) is None
+
+
+def test_what_scripts_do_around_a_trainer(make):
+    class KeepsATensor(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            state.average = torch.zeros(2)
+
+    class ClaimsDeepSpeed(paramd.transformers.Trainer):
+        def __init__(self, args, **others):
+            args.distributed_state.distributed_type = DistributedType.DEEPSPEED
+            super().__init__(args=args, **others)
+
+    arguments = {"learning_rate": np.float64(0.01), "trainer": {"callbacks": [KeepsATensor()]}}
+    ours = trained(make(kind=ClaimsDeepSpeed, **arguments))
+    assert_same_run(ours, trained(make.plain(**arguments)))
+    teacher = torch.nn.Linear(2, 2)
+    ours._move_model_to_device(teacher, torch.device("meta"))
+    assert teacher.weight.is_meta
 
 
 def test_the_scripts_own_optimizer_and_groups_are_used(make):

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -62,7 +64,7 @@ def test_a_new_run_resumes_from_a_checkpoint(make, start_anew, job_name, tmp_pat
     start_anew(job_name + "-resumed")
     folder = tmp_path / "ours" / f"checkpoint-{step}"
     resumed = trained(make(language_model(dropout=0.1), **SCHEDULED), folder)
-    assert resumed.job.name == (job_name + "-resumed" if where == "copied" else job_name)
+    assert ("-resumed" in resumed.job.name) == (where == "copied")
     assert resumed.job.step == 10
     assert_ends_alike(resumed, trained(make.plain(language_model(dropout=0.1), **SCHEDULED)))
 
@@ -234,10 +236,71 @@ def test_a_resumed_run_is_restarted_at_its_step_not_at_its_checkpoint(
     assert len(forwards) == 3
 
 
-def test_a_restart_in_the_second_call_of_train_does_not_repeat_the_first(make, start_anew):
-    crash(trained(make(max_steps=3)), "on_step_end", 2)
+def test_a_restart_in_the_second_call_of_train_keeps_what_the_first_saved(
+    make, start_anew, tmp_path
+):
+    first = trained(make(max_steps=3))
+    first.save_model(tmp_path / "stage-1")
+    saved = weights_of(first)
+    crash(first, "on_step_end", 2)
     start_anew()
-    assert_same_run(trained(trained(make(max_steps=3))), trained(trained(make.plain(max_steps=3))))
+    restarted = trained(make(max_steps=3))
+    restarted.save_model(tmp_path / "stage-1")
+    assert_same_run(trained(restarted), trained(trained(make.plain(max_steps=3))))
+    assert torch.equal(
+        weights_of(tmp_path / "stage-1")["model.norm.weight"], saved["model.norm.weight"]
+    )
+
+
+def test_a_restarted_script_may_leave_out_what_it_has_finished(make, start_anew, tmp_path):
+    second = {"output_dir": str(tmp_path / "fold-1"), "rows": 12}
+    trained(make(output_dir=str(tmp_path / "fold-0")))
+    crash(make(**second), "on_step_end", 3)
+    start_anew()
+    assert_same_run(trained(make(**second)), trained(make.plain(**second)))
+
+
+def test_two_scripts_of_one_worker_get_two_jobs(make, start_anew, monkeypatch):
+    monkeypatch.setenv("PARAMD_RUN_PID", str(os.getpid()))
+    trained(make()).job.close()
+    start_anew()
+    monkeypatch.setattr("sys.argv", ["train.py", "--learning_rate=0.02"])
+    assert_same_run(trained(make(learning_rate=0.02)), trained(make.plain(learning_rate=0.02)))
+
+
+def test_a_restart_ignores_snapshots_from_before_a_resume(
+    make, start_anew, job_name, tmp_path, monkeypatch
+):
+    def resumed(name):
+        start_anew(job_name + name)
+        return make(**SCHEDULED | {"rows": 16, "save_steps": 5}, output_dir=str(tmp_path / name))
+
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    trained(make(**SCHEDULED)).job.close()
+    checkpoint = tmp_path / "ours" / "checkpoint-4"
+    unbroken = trained(resumed("unbroken"), checkpoint)
+    expected = weights_of(unbroken)
+    unbroken.job.close()
+    crash(resumed("broken"), "on_step_end", 8, checkpoint)
+    torch.testing.assert_close(weights_of(trained(resumed("broken"), checkpoint)), expected)
+
+
+def test_a_restart_never_clears_a_whole_checkpoint(make, start_anew, tmp_path):
+    crash(make(save_total_limit=1, **SAVING), "on_step_begin", 4)
+    start_anew()
+    restarted = make(save_total_limit=1, **SAVING)
+    restarted.model.save_pretrained = mock.Mock(side_effect=Crash)
+    with pytest.raises(Crash):
+        restarted.train()
+    assert checkpoints_in(tmp_path / "ours") == [4]
+    assert trained(make(), True).state.global_step == 6
+
+
+def test_a_best_checkpoint_without_a_model_file_is_loaded_from_its_snapshot(make, tmp_path):
+    expected = weights_of(trained(preferring(2)(make)))
+    (tmp_path / "ours" / "checkpoint-2" / "model.safetensors").unlink()
+    resumed = trained(preferring(2)(make), tmp_path / "ours" / "checkpoint-4")
+    torch.testing.assert_close(weights_of(resumed), expected, rtol=0, atol=0)
 
 
 def test_a_long_log_comes_back_from_the_last_checkpoint(make, start_anew, monkeypatch):

@@ -8,6 +8,7 @@ import sys
 # Each function is called without arguments, right after the script has imported that module.
 AFTER_IMPORT = {
     "deepspeed": "paramd._run.deepspeed_names:install",
+    "transformers.integrations.deepspeed": "paramd._run.deepspeed_names:install_in_transformers",
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",
     "transformers.training_args": "paramd.transformers._arguments:install",
