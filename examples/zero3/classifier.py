@@ -45,9 +45,9 @@ def main() -> None:
     parser = transformers.HfArgumentParser(kinds)
     parser.set_defaults(
         output_dir="out/classifier",
-        max_steps=24,
-        warmup_steps=2,
-        learning_rate=1e-4,
+        max_steps=30,
+        warmup_steps=10,
+        learning_rate=3e-4,
         save_strategy="no",
     )
     args, options = parser.parse_args_into_dataclasses()

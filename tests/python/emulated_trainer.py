@@ -71,12 +71,12 @@ device = native.Device(f"cuda:{GPU}", allocate)
 spec = native.JobSpec(
     [native.TensorSpec("w", [], [], [3], "float32", 0)], "sgd", 1, {}, False, False
 )
-initial = native.Contents([(0, "weight", numpy.float32([1, 2, 3]))], {}, [])
+origin = (lambda: [[(0, "weight", numpy.float32([1, 2, 3]))]], native.Contents([], {}, []), 0)
 policy = native.JobPolicy(
     snapshot_every_steps=None, snapshot_every_seconds=None, keep_snapshots=None, slot_timeout=None
 )
 job = native.Job(
-    address, "job", spec, device, initial, 0, 1, False, "auto", 0, 60, 60, policy, lambda _: None
+    address, "job", spec, device, *origin, 0, 1, False, "auto", 0, 60, 60, policy, lambda _: None
 )
 group = native.Group()
 group.lr = 0.5

@@ -71,7 +71,7 @@ def test_the_table_names_each_tier(model):
 def test_what_cannot_be_planned_says_why(model):
     limits = ["--gpu-memory-limit=1MiB", "--memory-limit=1MiB"]
     assert "does not fit shard 0: the job needs 4.0 MiB" in the_error(run("plan", model, *limits))
-    assert "not 'lion'" in the_error(run("plan", model, "--optimizer=lion"), status=2)
+    assert "not 'lamb'" in the_error(run("plan", model, "--optimizer=lamb"), status=2)
     assert "No such file" in the_error(run("plan", model / "missing"))
     (model / "model.safetensors").rename(model / "pytorch_model.bin")
     assert "no .safetensors file" in the_error(run("plan", model))

@@ -87,7 +87,7 @@ def test_a_terminal_shows_progress(attach, cluster, disk, verb, fault, activity)
 
 def large_layer():
     """More on each shard than the writer's buffers hold."""
-    return torch.nn.Sequential(torch.nn.Linear(8, 300_000), torch.nn.Linear(300_000, 4))
+    return torch.nn.Sequential(torch.nn.Linear(8, 600_000), torch.nn.Linear(600_000, 4))
 
 
 @pytest.mark.parametrize("daemon_args", [["--snapshot-memory", "1MiB"]])

@@ -94,9 +94,10 @@ def install() -> None:
 
 def install_in_transformers() -> None:
     """HfDeepSpeedConfig would make from_pretrained give the weights to rank 0 alone."""
-    vars(sys.modules["transformers.integrations.deepspeed"]).update(
-        set_hf_deepspeed_config=lambda config: None, dep_version_check=lambda package: None
-    )
+    names = vars(sys.modules["transformers.integrations.deepspeed"])
+    names["set_hf_deepspeed_config"] = lambda config: None
+    with contextlib.suppress(ImportError):  # Accelerate's own class does not need DeepSpeed.
+        names["HfDeepSpeedConfig"] = importlib.import_module("accelerate.utils").HfDeepSpeedConfig
 
 
 def fill(module: ModuleType) -> None:

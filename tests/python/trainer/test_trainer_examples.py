@@ -38,9 +38,9 @@ def test_a_classifier_with_new_labels_keeps_all_but_its_head(tmp_path, monkeypat
     before, after = weights_of(Path(pretrained)), weights_of(tmp_path / "ours")
     assert after.pop("classifier.weight").shape == (3, 384)
     assert after.pop("classifier.bias").shape == (3,)
-    # Adam moves a weight by about the rate, which sums to 0.0012 over the run.
+    # Adam moves a weight by about the rate, which sums to 0.005 over the run.
     for key, trained in after.items():
-        torch.testing.assert_close(trained.float(), before[key], rtol=1e-3, atol=0.003)
+        torch.testing.assert_close(trained.float(), before[key], rtol=1e-3, atol=0.012)
 
 
 def test_the_best_model_is_loaded_in_no_memory_and_saved_in_fp16(tmp_path):
