@@ -94,10 +94,14 @@ def install() -> None:
 
 def install_in_transformers() -> None:
     """HfDeepSpeedConfig would make from_pretrained give the weights to rank 0 alone."""
-    names = vars(sys.modules["transformers.integrations.deepspeed"])
-    names["set_hf_deepspeed_config"] = lambda config: None
-    with contextlib.suppress(ImportError):  # Accelerate's own class does not need DeepSpeed.
-        names["HfDeepSpeedConfig"] = importlib.import_module("accelerate.utils").HfDeepSpeedConfig
+    vars(sys.modules["transformers.integrations.deepspeed"]).update(
+        set_hf_deepspeed_config=lambda config: None, HfDeepSpeedConfig=_inert_config
+    )
+
+
+def _inert_config(config_file_or_dict: object) -> object:
+    """Accelerate's class needs no DeepSpeed. Importing it within the hook would be circular."""
+    return importlib.import_module("accelerate.utils").HfDeepSpeedConfig(config_file_or_dict)
 
 
 def fill(module: ModuleType) -> None:
