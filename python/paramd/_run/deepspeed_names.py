@@ -101,7 +101,8 @@ def install_in_transformers() -> None:
 
 def _inert_config(config_file_or_dict: object) -> object:
     """Accelerate's class needs no DeepSpeed. Importing it within the hook would be circular."""
-    return importlib.import_module("accelerate.utils").HfDeepSpeedConfig(config_file_or_dict)
+    module = importlib.import_module("accelerate.utils.deepspeed")
+    return module.HfDeepSpeedConfig(config_file_or_dict)
 
 
 def fill(module: ModuleType) -> None:
