@@ -21,9 +21,11 @@ from bench.settings import TRAINERS, WORKLOAD
 from bench.step import LOSS_TOLERANCE
 
 OURS, PEER = "paramd-run", "deepspeed"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 CONTENDERS = {
     OURS: [str(Path(sys.executable).with_name("paramd-run")), f"--shards={WORKLOAD.shards}"],
-    PEER: [sys.executable, "-m", "torch.distributed.run"],
+    PEER: TORCHRUN,
+    "deepspeed-huge-pages": ["env", "THP_MEM_ALLOC_ENABLE=1", *TORCHRUN],  # As paramd-run sets it.
 }
 CONFIG = {
     "zero_optimization": {"stage": 3, **STEP_CONTENDERS["zero3"].settings},
@@ -82,12 +84,12 @@ def run(options: Options) -> dict[str, Any] | None:
             seconds[contender] += timed
 
     ratios = []
-    if len(seconds) == len(CONTENDERS):
-        pairs = zip(losses[OURS], losses[PEER], strict=True)
+    for peer in [name for name in seconds if name != OURS and OURS in seconds]:
+        pairs = zip(losses[OURS], losses[peer], strict=True)
         if not all(math.isclose(ours, theirs, rel_tol=LOSS_TOLERANCE) for ours, theirs in pairs):
             raise BenchError(f"the losses disagree: {losses}")
-        speed = median(seconds[PEER]) / median(seconds[OURS])
-        ratios.append(Ratio(f"speed of {OURS} / {PEER}", speed, at_least=1.8))
+        speed = median(seconds[peer]) / median(seconds[OURS])
+        ratios.append(Ratio(f"speed of {OURS} / {peer}", speed, at_least=1.8))
     rows = [("", "s/step", "last loss")]
     rows += [(name, spread(each), f"{losses[name][-1]:.5f}") for name, each in seconds.items()]
     print_section("One script and config, with the 135M Llama", rows, ratios)

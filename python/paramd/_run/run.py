@@ -61,6 +61,8 @@ class Run:
         """Sets the variables that workers inherit, and returns where they start from."""
         os.environ.update(PARAMD_ADDRESS=self._address, PARAMD_JOB_NAME=self._name)
         os.environ["PARAMD_RUN_PID"] = str(os.getpid())
+        # Gradients are allocated anew at each step, and in small pages that is a tenth of its time.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         if self._shards is not None:
             self._shards.cluster.wait_until_ready()
             os.environ["PARAMD_SNAPSHOT_DIR"] = str(self._shards.cluster.snapshot_dir)

@@ -120,7 +120,7 @@ class _OnShards(CheckpointingTrainer):
             is_trial=trial is not None,
         )
         self._has_later_weights = self._begun.is_over
-        vars(self).pop("_residence", None)  # It would keep a replaced model's job.
+        self.__dict__.pop("_residence", None)  # It would keep a replaced model's job.
         with contextlib.ExitStack() as self._undo:
             self._show_liger_flag = replace(self.args, "use_liger_kernel", False)
             self._undo.callback(self._show_liger_flag)
