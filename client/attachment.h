@@ -21,7 +21,7 @@ namespace paramd::client {
 // the connection gone, and works out what the trainer has lost. Thread-safe.
 class Attachment {
  public:
-  // Without `wanted`, it takes the job as it is. Otherwise it may create it, from `initial`.
+  // Without `wanted`, it takes the job as it is. Otherwise it may create it, from `origin`.
   static absl::StatusOr<std::unique_ptr<Attachment>> Make(JobOptions options,
                                                           const v1::JobSpec* wanted,
                                                           const Origin& origin);

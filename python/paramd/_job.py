@@ -28,6 +28,7 @@ from paramd._stateful import TrainerState
 from paramd._weights import Weights, weight_of
 
 if TYPE_CHECKING:
+    from paramd._frameworks.residence import Residence
     from paramd._native import _TensorData
 
 _logger = logging.getLogger("paramd")
@@ -48,6 +49,8 @@ class Route(NamedTuple):
 
 class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
+
+    _residence: Residence | None = None  # What a framework's adapter knows of the job.
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ import torch
 import paramd
 from faults import FaultyDisk
 from paramctl import Paramctl
+from paramd._frameworks import residence
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -62,6 +63,22 @@ def attach(cluster, job_name):
     yield attach
     for job in jobs:
         job.close()
+
+
+@pytest.fixture
+def start_anew(cluster, job_name, monkeypatch):
+    """For a framework's adapter, each call stands for a new process: of this run, or of another."""
+
+    def start_anew(run=job_name):
+        monkeypatch.setenv("PARAMD_JOB_NAME", run)
+        monkeypatch.setattr(residence, "_readers", itertools.count())
+        monkeypatch.setattr(residence, "_loops", itertools.count())
+        monkeypatch.setattr(residence, "_jobs", {})
+
+    monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
+    monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.data_dir / "snapshots"))
+    start_anew()
+    return start_anew
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from paramd._cluster import ask
+from paramd._frameworks.names import is_loop_name
 from paramd._run.messages import RunError, say
 
 _ANSWER_SECONDS = 10
@@ -21,6 +22,11 @@ class Progress:
 
     def has_steps_beyond(self, earlier: Progress) -> bool:
         return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
+
+    def resumable(self) -> Progress:
+        """Without the jobs whose steps a restart would only take again."""
+        steps = {job: step for job, step in self.steps.items() if not is_loop_name(job)}
+        return Progress(self.epoch, self.ready, steps)
 
     def lost_a_shard_since(self, earlier: Progress) -> bool:
         return earlier.ready and (not self.ready or self.epoch != earlier.epoch)

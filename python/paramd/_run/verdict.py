@@ -49,9 +49,12 @@ def judge(
     if restarts >= max_restarts:
         spent = f", and --max-restarts {max_restarts} allows no more" if restarts else ""
         return Verdict(False, text + spent, cause.status)
-    if cause.is_accident or lost_a_shard or (after is not None and after.has_steps_beyond(before)):
+    if cause.is_accident or lost_a_shard or (after and after.resumable().has_steps_beyond(before)):
         text += f"; restarting the workers ({restarts + 1} of {max_restarts})"
         return Verdict(True, text, cause.status)
+    if after and after.has_steps_beyond(before):
+        text += ", and is not restarted, since its loop could not go on from the last step"
+        return Verdict(False, text, cause.status)
     return Verdict(False, f"{text} without a new step, so it is not restarted", cause.status)
 
 

@@ -12,9 +12,9 @@ import torch
 from accelerate import DistributedType
 from transformers import training_args
 
+from paramd._frameworks.patching import replaced
 from paramd._native import Error
 from paramd.deepspeed import Config, Given, Settings
-from paramd.transformers._patching import replaced
 
 _NAMES = {
     "micro_batch": "per_device_train_batch_size",

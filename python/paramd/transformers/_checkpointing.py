@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,16 @@ from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
 from paramd._attach import write_weights
+from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.patching import replaced
+from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._frameworks.rates import group_settings
+from paramd._frameworks.residence import Residence
+from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd.transformers import _checkpoints, _resuming
-from paramd.transformers._checkpoints import Tie
-from paramd.transformers._patching import replaced
-from paramd.transformers._progress import Position, group_settings, scheduler_state
-from paramd.transformers._ranks import barrier, on_first_rank
-from paramd.transformers._residence import Residence
-from paramd.transformers._start import Start, cluster_address
+from paramd.transformers._progress import Position, scheduler_state
+from paramd.transformers._start import Start
 
 # Its private methods, which are overridden here, have no types to keep to.
 PlainTrainer: Any = plain_module.Trainer
@@ -45,7 +46,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             if self._was_saved_before_restart(folder):
                 tie = _checkpoints.tie_of(folder)
             else:
-                with saver.deleting_snapshots_too(output_dir):
+                with self._deleting_snapshots_too(output_dir):
                     _checkpoints.clear(folder)
                 if tie is not None:
                     saver.begin(tie)
@@ -54,14 +55,18 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
             super()._save_checkpoint(model, trial)
         if args.should_save:
-            rotate = functools.partial(
-                rotate_checkpoints,
-                str(output_dir),
-                args.save_total_limit,
-                self.state.best_model_checkpoint,
-                use_mtime=True,
-            )
+            best = self.state.best_model_checkpoint
+            deleting = self._deleting_snapshots_too(output_dir)
+
+            def rotate() -> None:
+                with deleting:
+                    rotate_checkpoints(str(output_dir), args.save_total_limit, best, use_mtime=True)
+
             saver.finish(folder, tie, rotate)
+
+    def _deleting_snapshots_too(self, output_dir: Path) -> contextlib.AbstractContextManager[None]:
+        ties = functools.partial(_checkpoints.ties_in, output_dir)
+        return self._residence.saver.deleting_snapshots_too(ties)
 
     def _was_saved_before_restart(self, folder: Path) -> bool:
         """Then it stays whole, since it may be the only checkpoint."""
@@ -72,7 +77,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         return Tie(
             job=self._residence.job.name,
             snapshot=self._snapshot_name("checkpoint"),
-            snapshot_dir=os.environ.get("PARAMD_SNAPSHOT_DIR"),
+            snapshot_dir=snapshot_dir(),
             world_size=self.args.world_size,
             global_batch=self._position.global_batch,
             groups=group_settings(self.optimizer),
@@ -85,7 +90,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         if self.args.should_save:
             assert self._tie is not None
             torch.save(scheduler_state(self), Path(output_dir, _resuming.SCHEDULER_FILE))
-            self._tie.write(Path(output_dir))
+            _checkpoints.write_tie(self._tie, Path(output_dir))
 
     def _finalize_training(self, trial: Any, samples: int, start_time: float) -> Any:
         saver, state = self._residence.saver, self.state
@@ -94,7 +99,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         state.best_model_checkpoint, state.best_global_step = on_first_rank(
             lambda: (state.best_model_checkpoint, state.best_global_step)
         )
-        deleting = saver.deleting_snapshots_too(Path(self._get_output_dir(trial)))
+        deleting = self._deleting_snapshots_too(Path(self._get_output_dir(trial)))
         with deleting if self.args.should_save else contextlib.nullcontext():
             return super()._finalize_training(trial, samples, start_time - self._earlier_seconds)
 
@@ -112,7 +117,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             return tie.snapshot if tie and is_ours and tie.snapshot in names else None
 
         if snapshot := on_first_rank(find_best):
-            self._restore_on_all_ranks(snapshot, weights_only=True)
+            self._residence.restore(snapshot, weights_only=True)
         else:
             barrier()
             on_first_rank(lambda: self._load_weights_of(folder))
@@ -125,11 +130,6 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             write_weights(self._residence.job, weights)
         else:
             raise Error(f"the best checkpoint, {folder}, has no weights")
-
-    def _restore_on_all_ranks(self, snapshot: str, weights_only: bool) -> None:
-        barrier()
-        self._residence.job.restore(snapshot, weights_only)
-        barrier()
 
     def _snapshot_of_this_step(self) -> str | None:
         """The job may also have one of that step from before it went back to a checkpoint."""

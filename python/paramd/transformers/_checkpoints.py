@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import json
 import logging
 import re
-import shutil
 from pathlib import Path
-from typing import Any
 
-from paramd import _native
+from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd._origins import snapshot, zero
 
@@ -19,34 +16,13 @@ _logger = logging.getLogger("paramd")
 
 STATE_FILE = "trainer_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
-SNAPSHOT_FOLDER = "paramd"
-_TIE_FILE = "paramd.json"
-_FORMAT = 1
 # In place of optimizer.pt. Without the file, a plain Trainer would resume with a fresh optimizer.
 _NOTICE = b"The optimizer's state is in the snapshot that paramd.json names. Use paramd-run.\n"
 
 
-@dataclasses.dataclass(frozen=True)
-class Tie:
-    """Names a checkpoint's snapshot."""
-
-    job: str
-    snapshot: str
-    snapshot_dir: str | None  # If the trainer could see it.
-    world_size: int
-    global_batch: int
-    groups: list[dict[str, Any]]
-
-    def write(self, folder: Path) -> None:
-        (folder / OPTIMIZER_FILE).write_bytes(_NOTICE)
-        text = json.dumps({"format": _FORMAT} | dataclasses.asdict(self), indent=2)
-        (folder / _TIE_FILE).write_text(text + "\n", encoding="utf-8")
-
-    def copy_snapshot(self, folder: Path) -> None:
-        """Makes the folder independent of the cluster."""
-        assert self.snapshot_dir is not None
-        if not (into := folder / SNAPSHOT_FOLDER).exists():
-            snapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, into)
+def write_tie(tie: Tie, folder: Path) -> None:
+    (folder / OPTIMIZER_FILE).write_bytes(_NOTICE)
+    tie.write(folder)
 
 
 def tie_of(folder: Path) -> Tie | None:
@@ -57,13 +33,7 @@ def tie_of(folder: Path) -> Tie | None:
                 return None
     except (FileNotFoundError, NotADirectoryError):
         return None
-    try:
-        fields = json.loads((folder / _TIE_FILE).read_bytes())
-        if (version := fields.pop("format")) != _FORMAT:
-            raise ValueError(f"it has format {version}, and needs a newer paramd")
-        return Tie(**fields)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise Error(f"cannot read {folder / _TIE_FILE}: {error}") from None
+    return Tie.read(folder)
 
 
 def readable_tie_of(folder: Path) -> Tie | None:
@@ -73,12 +43,15 @@ def readable_tie_of(folder: Path) -> Tie | None:
         return None
 
 
+def ties_in(output_dir: Path) -> list[Tie]:
+    return [tie for tie in map(readable_tie_of, folders_in(output_dir)) if tie is not None]
+
+
 def clear(folder: Path) -> None:
     """Before a save over an old checkpoint, whose optimizer would not match the new weights."""
-    for name in (STATE_FILE, OPTIMIZER_FILE, _TIE_FILE, "latest"):
+    for name in (STATE_FILE, OPTIMIZER_FILE, "latest"):
         (folder / name).unlink(missing_ok=True)
-    if (folder / SNAPSHOT_FOLDER).exists():
-        shutil.rmtree(folder / SNAPSHOT_FOLDER)
+    Tie.remove_from(folder)
 
 
 def folders_in(output_dir: Path) -> list[Path]:
@@ -107,7 +80,8 @@ class Checkpoint:
     @property
     def weights(self) -> Path | None:
         """What to create a job from, if the checkpoint is of such a kind."""
-        return {Kind.COPIED: self.folder / SNAPSHOT_FOLDER, Kind.ZERO: self.folder}.get(self.kind)
+        copy = self.folder / snapshot.SUBFOLDER
+        return {Kind.COPIED: copy, Kind.ZERO: self.folder}.get(self.kind)
 
 
 def open_checkpoint(folder: Path, address: str) -> Checkpoint:
@@ -116,20 +90,8 @@ def open_checkpoint(folder: Path, address: str) -> Checkpoint:
     tie = tie_of(folder)
     if tie is None:
         return Checkpoint(folder, Kind.ZERO if zero.is_checkpoint(folder) else Kind.PLAIN)
-    if (folder / SNAPSHOT_FOLDER).is_dir():
-        return Checkpoint(folder, Kind.COPIED, tie)
-    reason = f"job '{tie.job}' of the cluster at {address} has no snapshot '{tie.snapshot}'"
-    if tie.snapshot_dir is not None:
-        try:
-            tie.copy_snapshot(folder)  # Its trainer ended before it could.
-            return Checkpoint(folder, Kind.COPIED, tie)
-        except (Error, OSError) as error:
-            reason += f", and {error}"
-    if tie.snapshot in _native.snapshot_names(address, tie.job):
-        return Checkpoint(folder, Kind.IN_CLUSTER, tie)
-    raise Error(
-        f"{folder} lacks the optimizer's state: {reason}. Use the cluster that wrote it, or "
-        "resume from an earlier checkpoint"
+    return Checkpoint(
+        folder, Kind.COPIED if tie.find_copy(folder, address) else Kind.IN_CLUSTER, tie
     )
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from paramd._native import Error
+from paramd.accelerate._optimizer import unwrapped
 from paramd.deepspeed import Settings
-from paramd.transformers._accelerator import unwrapped
 
 _logger = logging.getLogger("paramd")
 

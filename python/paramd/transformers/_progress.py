@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from paramd import _native
+from paramd._frameworks.rates import group_settings, set_group_settings
 from paramd._stateful import saved_objects
 
 _logger = logging.getLogger("paramd")
@@ -128,23 +128,6 @@ class Progress:
 def scheduler_state(trainer: Any) -> Any:
     """Without NumPy's scalars, which could not be loaded again."""
     return tree_map_only(np.generic, lambda x: x.item(), trainer.lr_scheduler.state_dict())
-
-
-def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """What a scheduler may have changed."""
-    return [
-        {
-            key: [float(beta) for beta in value] if key == "betas" else float(value)
-            for key, value in group.items()
-            if key in ("lr", "betas", "momentum")
-        }
-        for group in optimizer.param_groups
-    ]
-
-
-def set_group_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
-    for group, saved in zip(optimizer.param_groups, settings, strict=True):
-        group.update({key: tuple(x) if key == "betas" else x for key, x in saved.items()})
 
 
 def _exportable(trainer: Any) -> list[Any]:

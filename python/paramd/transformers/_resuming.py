@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.rates import set_group_settings
+from paramd._frameworks.scaling import ConfigScaler
 from paramd._native import Error
 from paramd._origins import zero
-from paramd.transformers._accelerator import ConfigScaler
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
-from paramd.transformers._progress import set_group_settings
-from paramd.transformers._ranks import on_first_rank
 
 _logger = logging.getLogger("paramd")
 
@@ -45,7 +45,7 @@ def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epo
     ranks = tie.world_size if tie else len(list(checkpoint.folder.glob("rng_state*.pth")))
     if ranks == args.world_size or args.ignore_data_skip:
         return
-    if tie is not None:
+    if tie is not None and tie.global_batch is not None:
         check_global_batch(trainer, tie.global_batch, checkpoint.folder)
         return
     # Others' checkpoints do not record the batch, but it shows in how far the steps have got.

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import hashlib
 import logging
 import os
 import secrets
-import sys
 from collections import Counter
 from pathlib import Path
 
 from paramd import _native
-from paramd._cluster import new_run_name
+from paramd._frameworks.names import cluster_address, series_name
+from paramd._frameworks.ranks import on_first_rank
 from paramd.transformers import _checkpoints
 from paramd.transformers._checkpoints import Checkpoint, Kind
 from paramd.transformers._progress import Position, position_in
-from paramd.transformers._ranks import on_first_rank
 
 _logger = logging.getLogger("paramd")
 
@@ -39,31 +36,6 @@ class Start:
     def is_over(self) -> bool:
         """An earlier attempt finished this call, and has trained on since."""
         return self.position is not None and self.position.call > self.call
-
-
-def cluster_address() -> str:
-    if address := os.environ.get("PARAMD_ADDRESS"):
-        return address
-    raise ValueError("no cluster: start the script with paramd-run, or set PARAMD_ADDRESS")
-
-
-def run_name() -> str:
-    return os.environ.get("PARAMD_JOB_NAME") or _new_run_name()
-
-
-@functools.cache
-def _new_run_name() -> str:
-    return on_first_rank(new_run_name)
-
-
-def series_name(output_dir: Path) -> str:
-    """The same after a restart, even if the script then leaves out trainings that it has finished.
-
-    A worker may also start several scripts, which then differ at least in their arguments.
-    """
-    is_started_by_a_worker = os.environ.get("PARAMD_RUN_PID") not in (None, str(os.getppid()))
-    key = repr((str(output_dir), sys.argv if is_started_by_a_worker else None))
-    return f"{run_name()}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def decide(

@@ -12,9 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import trainer as plain_module
 
+from paramd._frameworks.patching import replace, replaced
+from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.residence import move_in, move_in_to_read, residence_of
+from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scaler
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd._native import StepAborted
+from paramd.accelerate._optimizer import unwrapped
 from paramd.deepspeed import Config, Settings
 from paramd.transformers import (
     _accelerator,
@@ -25,10 +30,7 @@ from paramd.transformers import (
 )
 from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
 from paramd.transformers._checkpoints import Kind
-from paramd.transformers._patching import replace, replaced
-from paramd.transformers._progress import Position
-from paramd.transformers._ranks import on_first_rank
-from paramd.transformers._residence import move_in, move_in_to_evaluate, residence_of
+from paramd.transformers._progress import KEY, Position, Progress
 
 _logger = logging.getLogger("paramd")
 
@@ -64,7 +66,7 @@ class _OnShards(CheckpointingTrainer):
             # As under DeepSpeed, the weights themselves are 16-bit.
             self.accelerator.native_amp = False
             scaler = self._settings.loss_scaler()
-            self.accelerator.scaler = scaler and _accelerator.ConfigScaler(scaler)
+            self.accelerator.scaler = scaler and ConfigScaler(scaler)
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         if self._settings is not None and self._settings.autocast_dtype is not None:
@@ -112,7 +114,8 @@ class _OnShards(CheckpointingTrainer):
         **kwargs: Any,
     ) -> Any:
         before = residence_of(self.model) if self.model_init is None else None
-        keeps_job = before is not None and before.trains_with(self.optimizer)
+        optimizer = unwrapped(self.optimizer)
+        keeps_job = before is not None and optimizer is not None and before.optimizer is optimizer
         self._begun = _start.decide(
             resume_from_checkpoint,
             Path(self.args.output_dir),
@@ -162,7 +165,7 @@ class _OnShards(CheckpointingTrainer):
         return prepared
 
     def _attach_to_train(self, start: _start.Start) -> None:
-        checkpoint, optimizer = start.checkpoint, _accelerator.unwrapped(self.optimizer)
+        checkpoint, optimizer = start.checkpoint, unwrapped(self.optimizer)
         if checkpoint is not None:
             _resuming.load_before_attaching(self, checkpoint)
         is_in_cluster = checkpoint is not None and checkpoint.kind is Kind.IN_CLUSTER
@@ -172,6 +175,7 @@ class _OnShards(CheckpointingTrainer):
                 self.model,
                 optimizer,
                 name=start.job,
+                stateful={KEY: Progress()},
                 resume=start.position is not None or is_in_cluster,
                 weights=checkpoint.weights if checkpoint else None,
                 **self._attach_arguments(),
@@ -183,7 +187,7 @@ class _OnShards(CheckpointingTrainer):
         if checkpoint is not None:
             if is_in_cluster:
                 assert checkpoint.tie is not None
-                self._restore_on_all_ranks(checkpoint.tie.snapshot, weights_only=False)
+                self._residence.restore(checkpoint.tie.snapshot, weights_only=False)
             _resuming.load_after_attaching(self, checkpoint)
 
         batch = self.get_total_train_batch_size(self.args)
@@ -194,13 +198,13 @@ class _OnShards(CheckpointingTrainer):
         self._end_replay: Callable[[], None] | None = None
         if start.position is not None and not start.is_over:
             self._begin_replay()
-        residence.progress.follow(self, self._position)
+        residence.stateful[KEY].follow(self, self._position)
 
     def _begin_replay(self) -> None:
         """See _progress.py."""
         # The best model may have been loaded since the last step.
         if snapshot := on_first_rank(self._snapshot_of_this_step):
-            self._restore_on_all_ranks(snapshot, weights_only=True)
+            self._residence.restore(snapshot, weights_only=True)
         stack = self._undo.enter_context(contextlib.ExitStack())
         no_loss = torch.zeros((), device=self.args.device)
         stack.enter_context(replaced(self, "training_step", lambda *_, **__: no_loss))
@@ -243,11 +247,10 @@ class _OnShards(CheckpointingTrainer):
             self._end_replay()
             self._end_replay = None
             job._reload_trainer_state()
-            self._earlier_seconds = residence.progress.apply()
+            self._earlier_seconds = residence.stateful[KEY].apply()
         else:
             assert residence.optimizer is not None
-            with replaced(residence.optimizer, "grad_scale", scaler and scaler.get_scale()):
-                residence.optimizer.step()
+            step_unscaling(residence.optimizer, scaler)
             self._job_step += 1
             self._step_token = self._position.token
         self._position.update += 1
@@ -255,7 +258,7 @@ class _OnShards(CheckpointingTrainer):
         assert outcome is not None
         self._grad_norm.fill_(outcome.grad_norm)
         if scaler is not None:
-            _accelerator.update_scaler(scaler, outcome.skipped)
+            update_scaler(scaler, outcome.skipped)
         # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
         is_fused = self.optimizer.defaults.get("fused")
         return outcome.skipped and not (is_fused and isinstance(scaler, torch.amp.GradScaler))
@@ -280,7 +283,7 @@ class _OnShards(CheckpointingTrainer):
             options["dtype"] = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
         residence = residence_of(self.model)
         if residence is None or options["dtype"] not in (None, residence.dtype):
-            move_in_to_evaluate(self.model, Path(self.args.output_dir), **options)
+            move_in_to_read(self.model, **options)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:

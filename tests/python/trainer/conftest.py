@@ -1,30 +1,23 @@
 """Builds a plain Trainer and paramd's alike, in this process."""
 
 import collections
-import itertools
 
 import pytest
 import transformers
 
 import paramd.transformers
 import tiny_training
-from paramd.transformers import _residence, _start
+from paramd.transformers import _start
 
 
 @pytest.fixture
-def start_anew(cluster, job_name, monkeypatch):
-    """Each call stands for a new process: of this test's run, or of another."""
-
-    def start_anew(run=job_name):
-        monkeypatch.setenv("PARAMD_JOB_NAME", run)
+def start_anew(start_anew, monkeypatch):
+    def also_forget_calls(*args):
+        start_anew(*args)
         monkeypatch.setattr(_start, "_calls", collections.Counter())
-        monkeypatch.setattr(_residence, "_evaluations", itertools.count())
-        monkeypatch.setattr(_residence, "_jobs", {})
 
-    monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
-    monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.data_dir / "snapshots"))
-    start_anew()
-    return start_anew
+    also_forget_calls()
+    return also_forget_calls
 
 
 @pytest.fixture

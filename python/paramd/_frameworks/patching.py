@@ -1,4 +1,4 @@
-"""Changes an attribute for a while, where Transformers offers no other way in."""
+"""Changes an attribute for a while, where a framework offers no other way in."""
 
 from __future__ import annotations
 

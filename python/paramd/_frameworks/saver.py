@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from paramd._frameworks.tie import Tie
 from paramd._job import Job
 from paramd._native import Error
-from paramd.transformers import _checkpoints
-from paramd.transformers._checkpoints import Tie
 
 _logger = logging.getLogger("paramd")
 
@@ -39,8 +38,7 @@ class Saver:
                 future.result()
             if tie is not None and tie.snapshot_dir is not None:
                 tie.copy_snapshot(folder)
-            with self.deleting_snapshots_too(folder.parent):
-                rotate()
+            rotate()
 
         self._pending.append(self._thread.submit(complete))
 
@@ -56,23 +54,21 @@ class Saver:
             raise errors[0]
 
     @contextlib.contextmanager
-    def deleting_snapshots_too(self, output_dir: Path) -> Iterator[None]:
-        """Those of the checkpoints that the body deletes."""
-        before = self._snapshots_in(output_dir)
+    def deleting_snapshots_too(self, ties: Callable[[], Iterable[Tie]]) -> Iterator[None]:
+        """Those of the checkpoints that the body deletes. `ties` lists the checkpoints."""
+        before = {tie.snapshot for tie in ties() if tie.job == self._job.name}
         yield
-        gone = before - self._snapshots_in(output_dir)
-        snapshots = self._job.snapshots() if gone else []
-        # The newest is the job's head, or what a restarted Trainer takes its last step from.
+        self.delete(before - {tie.snapshot for tie in ties() if tie.job == self._job.name})
+
+    def delete(self, names: Collection[str]) -> None:
+        """Spares the job's head, and what a restarted trainer takes its last step from."""
+        snapshots = self._job.snapshots() if names else []
         for each in snapshots[:-1]:
-            if each.name in gone and each.step != self._job._native.step:
+            if each.name in names and each.step != self._job._native.step:
                 try:
                     self._job.delete_snapshot(each.name)
                 except Error as error:
                     _logger.warning("an old checkpoint's snapshot stays: %s", error)
-
-    def _snapshots_in(self, output_dir: Path) -> set[str]:
-        ties = map(_checkpoints.readable_tie_of, _checkpoints.folders_in(output_dir))
-        return {tie.snapshot for tie in ties if tie is not None and tie.job == self._job.name}
 
     def _await_snapshot(self, name: str, step: int) -> None:
         """Asking for the same snapshot twice takes it once, unless this call comes a step late."""

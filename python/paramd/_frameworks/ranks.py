@@ -1,4 +1,4 @@
-"""Agreement between a Trainer's ranks, over the process group that it keeps anyway."""
+"""Agreement between ranks, over the process group that a framework keeps anyway."""
 
 from __future__ import annotations
 

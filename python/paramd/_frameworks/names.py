@@ -1,0 +1,48 @@
+"""Where a script's cluster is, and what its jobs are called."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+import sys
+
+from paramd._cluster import new_run_name
+from paramd._frameworks.ranks import on_first_rank
+
+
+def cluster_address() -> str:
+    if address := os.environ.get("PARAMD_ADDRESS"):
+        return address
+    raise ValueError("no cluster: start the script with paramd-run, or set PARAMD_ADDRESS")
+
+
+def snapshot_dir() -> str | None:
+    """The shards', if this process can see it. Checkpoints then hold copies of their snapshots."""
+    return os.environ.get("PARAMD_SNAPSHOT_DIR")
+
+
+def series_name(output_dir: str | os.PathLike[str] = "") -> str:
+    """The same after a restart, even if the script then leaves out trainings that it has finished.
+
+    A worker may also start several scripts, which then differ at least in their arguments.
+    """
+    is_started_by_a_worker = os.environ.get("PARAMD_RUN_PID") not in (None, str(os.getppid()))
+    key = repr((str(output_dir), sys.argv if is_started_by_a_worker else None))
+    run = os.environ.get("PARAMD_JOB_NAME") or _new_run_name()
+    return f"{run}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def loop_name(number: int) -> str:
+    """For a job whose training loop a restart cannot take to the job's last step."""
+    return f"{series_name()}-loop-{number}"
+
+
+def is_loop_name(name: str) -> bool:
+    return re.search(r"-[0-9a-f]{8}-loop-\d+$", name) is not None
+
+
+@functools.cache
+def _new_run_name() -> str:
+    return on_first_rank(new_run_name)

@@ -1,0 +1,1 @@
+"""Accelerate, with the weights and the optimizer's state on paramd shards."""
