@@ -19,7 +19,7 @@ build: configure
 demo: build
 	$(BIN)/python examples/demo.py $${MODEL:+"--model=$$MODEL"} $${TEXT:+"--text=$$TEXT"}
 
-test: build .venv/peer/deepspeed
+test: build .venv/peer/deepspeed .venv/llamafactory/installed
 	cmake --build build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest tests/python
@@ -95,3 +95,10 @@ $(BIN)/uv: | packages
 
 .venv/peer/deepspeed: | .venv/peer.installed
 	$(BIN)/python scripts/uv_install.py --no-deps --target $(@D) deepspeed
+
+# LLaMA-Factory pins older releases of Transformers, Accelerate, PEFT and TRL.
+.venv/llamafactory/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/python scripts/uv_install.py --python $(@D)/bin/python --editable . --group llamafactory
+	@ln -sf ../../../build/bin/paramd ../../../build/bin/paramctl $(@D)/bin/
+	@touch $@

@@ -1,7 +1,8 @@
-"""Runs `uv pip install ARGS` for this interpreter, with pip's network settings.
+"""Runs `uv pip install ARGS` with pip's network settings.
 
 uv re-creates an environment from its cache in seconds, but ignores pip's configuration, which is
 where a machine behind a mirror or a proxy has these. uv's own variables win where they are set.
+Without `--python`, it installs for this interpreter.
 """
 
 import ast
@@ -45,7 +46,9 @@ def main() -> None:
             os.environ.setdefault(variable, separator.join(values))
     uv = str(Path(sys.executable).with_name("uv"))
     # Otherwise every trainer compiles torch and Transformers as it starts, all at the same time.
-    options = ["--python", sys.executable, "--compile-bytecode"]
+    options = ["--compile-bytecode"]
+    if "--python" not in sys.argv:
+        options += ["--python", sys.executable]
     os.execv(uv, [uv, "pip", "install", *options, *sys.argv[1:]])
 
 
