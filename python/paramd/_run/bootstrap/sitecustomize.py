@@ -8,6 +8,10 @@ import sys
 # Each function is called without arguments, right after the script has imported that module.
 AFTER_IMPORT = {
     "deepspeed": "paramd._run.deepspeed_names:install",
+    "llamafactory.hparams.parser": "paramd._run.llamafactory:install_in_parser",
+    "llamafactory.launcher": "paramd._run.llamafactory:install_in_launcher",
+    "llamafactory.model.loader": "paramd._run.llamafactory:install_in_loader",
+    "llamafactory.v1.launcher": "paramd._run.llamafactory:refuse_v1",
     "transformers.integrations.deepspeed": "paramd._run.deepspeed_names:install_in_transformers",
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",
