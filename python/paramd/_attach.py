@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from paramd import _huggingface, _native
 from paramd._device import Device, choose_device
-from paramd._job import Job
+from paramd._job import Job, clipping_limit
 from paramd._layout import TRAINABLE_DTYPES, Layout
 from paramd._native import Error
 from paramd._optimizer import OptimizerAdapter
@@ -104,8 +104,8 @@ def attach(
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     if dtype is not None and dtype not in TRAINABLE_DTYPES:
         raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+    max_grad_norm = clipping_limit(max_grad_norm)  # Before there is a job to leave behind.
     for option, value in (
-        ("max_grad_norm", max_grad_norm),
         ("cache_bytes", cache_bytes),
         ("slot_timeout", slot_timeout),
         ("snapshot_every_steps", snapshot_every_steps),
@@ -127,7 +127,8 @@ def attach(
     compute_device = Device(layout.device)
     adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
     trainer_state = TrainerState(stateful or {}, optimizer, rank, layout.device)
-    unexported = layout.unsaved_names | _huggingface.unexported_names(model, layout.entries)
+    aliases = [entry.names for entry in layout.entries]
+    unexported = layout.unsaved_names | _huggingface.unexported_names(model, aliases)
     spec = _native.JobSpec(
         tensors=[entry.spec(unexported) for entry in layout.entries],
         optimizer=adapter.kind if adapter else None,
@@ -164,14 +165,17 @@ def attach(
     del origin  # It holds the files open, and the values that the job replaces.
     rates = trainer_state.rates()
     try:
-        if not resume and (found := native.read_state().first_step) != first_step:
+        revision, state = native.revision, native.read_state()
+        if not resume and state.first_step != first_step:
             raise Error(
-                f"job '{name}' exists, and was created at step {found}, not {first_step}; "
-                "pass resume=True to go on with it, or choose another name"
+                f"job '{name}' exists, and was created at step {state.first_step}, not "
+                f"{first_step}; pass resume=True to go on with it, or choose another name"
             )
         with torch.inference_mode(False):
             job = Job(
                 native,
+                revision,
+                state,
                 name=name,
                 rank=rank,
                 layout=layout,

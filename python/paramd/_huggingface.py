@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from paramd._layout import Entry, dtype_name
+from paramd._layout import dtype_name
 from paramd._native import Error
 
 # What PEFT inserts into the name of a weight that it wraps.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
-def _is_pretrained_model(model: nn.Module) -> bool:
+def is_pretrained_model(model: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")  # Never imported just to ask.
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def export_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
     # Adapters rename the weights; with a config, from_pretrained would fill in random ones.
-    if not _is_pretrained_model(model) or hasattr(model, "peft_config"):
+    if not is_pretrained_model(model) or hasattr(model, "peft_config"):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -38,9 +38,12 @@ def export_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
     return files
 
 
-def unexported_names(model: Any, entries: list[Entry]) -> set[str]:
-    """The names that save_pretrained leaves out, mostly because loading ties them again."""
-    if not _is_pretrained_model(model):
+def unexported_names(model: Any, aliases: Iterable[list[str]]) -> set[str]:
+    """The names that save_pretrained leaves out, mostly because loading ties them again.
+
+    `aliases` has the names of each weight.
+    """
+    if not is_pretrained_model(model):
         return set()
     patterns = [
         f"{prefix}.{key}" if prefix else key
@@ -48,15 +51,15 @@ def unexported_names(model: Any, entries: list[Entry]) -> set[str]:
         for key in getattr(module, "_tied_weights_keys", None) or ()
     ]
     dropped = set(model._keys_to_ignore_on_save or ())
-    for entry in entries:
-        tied = [name for name in entry.names if any(re.search(key, name) for key in patterns)]
-        dropped.update(sorted(tied)[: len(entry.names) - 1])
+    for names in aliases:
+        tied = [name for name in names if any(re.search(key, name) for key in patterns)]
+        dropped.update(sorted(tied)[: len(names) - 1])
     return dropped
 
 
 def vocabulary_modules(model: nn.Module) -> list[nn.Module] | None:
     """Those that resize_token_embeddings changes. None if there is no Transformers model."""
-    owners: list[Any] = [module for module in model.modules() if _is_pretrained_model(module)]
+    owners: list[Any] = [module for module in model.modules() if is_pretrained_model(module)]
     found = []
     for owner in owners:
         for get in (owner.get_input_embeddings, owner.get_output_embeddings):
@@ -77,7 +80,7 @@ class Pretrained:
         """None unless there is exactly one, not counting its own parts."""
         found: list[Pretrained] = []
         for path, module in outermost.named_modules():
-            if _is_pretrained_model(module) and not (found and path.startswith(found[0].prefix)):
+            if is_pretrained_model(module) and not (found and path.startswith(found[0].prefix)):
                 found.append(cls(module, f"{path}." if path else ""))
         return found[0] if len(found) == 1 else None
 

@@ -9,6 +9,7 @@ import operator
 import os
 import weakref
 from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
@@ -23,8 +24,10 @@ from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, hos
 from paramd._modules import link_modules, load_plainly, loader_of
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._optimizer import OptimizerAdapter
+from paramd._peft.export import export_merged
 from paramd._slots import Slot, SlotLoop
 from paramd._stateful import TrainerState
+from paramd._twins import take_out
 from paramd._weights import Weights, weight_of
 
 if TYPE_CHECKING:
@@ -51,10 +54,13 @@ class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
     _residence: Residence | None = None  # What a framework's adapter knows of the job.
+    _has_lost_model = False  # The layout then has a twin of it.
 
     def __init__(
         self,
         native: _native.Job,
+        revision: int,
+        state: _native.JobState,
         *,
         name: str,
         rank: int,
@@ -65,6 +71,7 @@ class Job:
         max_grad_norm: float | None,
         max_consecutive_skips: int | None,
     ) -> None:
+        """`state` is the job's, read after `revision`."""
         self._native = native
         self._name = name
         self._rank = rank
@@ -79,7 +86,6 @@ class Job:
         self._slots: weakref.ref[Generator[Slot]] | None = None
         self._follower = Follower(native, name, optimizer is not None, trainer_state, self._buffers)
 
-        revision, state = native.revision, native.read_state()
         self._follower.committed = (state.step, state.trainer_state)
         if state.step > 0:
             self._follower.load_trainer_state(state)
@@ -102,7 +108,7 @@ class Job:
         self._follower.watch(self._weights, self._gradients)
         # Reading a weight polls too, but a forward pass may use a buffer first.
         poll = self._weights.poll if state.buffers else None
-        link_modules(layout.model, self._load_into, poll)
+        link_modules(layout.model, self._load_into, self._let_model_leave, poll)
         if optimizer is not None:
             optimizer.take_over(native, self._finish_step, self._write)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native)
@@ -138,9 +144,7 @@ class Job:
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
-        if limit is not None and not limit >= 0:
-            raise ValueError(f"max_grad_norm must be zero or more, not {limit}")
-        self._max_grad_norm = limit if limit and limit < math.inf else 0
+        self._max_grad_norm = clipping_limit(limit)
 
     def add_items(self, count: int | Tensor) -> None:
         """Says that this rank's losses for the coming step are sums over `count` more items.
@@ -243,18 +247,31 @@ class Job:
         """Refuses the job's head: the snapshot that was last taken or restored."""
         self._native.delete_snapshot(name)
 
-    def export(self, directory: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
-        """Writes the model as safetensors, with its config if it is from Transformers."""
+    def export(
+        self,
+        directory: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        *,
+        merge: bool = False,
+    ) -> None:
+        """Writes the model as safetensors, with its config if it is from Transformers.
+
+        With `merge`, it writes a PEFT model's base with the active adapters merged in.
+        """
         if dtype is not None and dtype not in TRAINABLE_DTYPES:
             raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
         self._layout.check_unchanged()
         if self._layout.local_keys:
+            remedy = "merge_and_unload()" if merge else "model.save_pretrained()"
             raise Error(
                 f"an export would lack '{self._layout.local_keys[0]}', which stays in this process "
-                "and not on the shards; save job.state_dict(), or use model.save_pretrained()"
+                f"and not on the shards; save job.state_dict(), or use {remedy}"
             )
         self._warn_of_uncommitted_buffers()
-        self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
+        if merge:
+            export_merged(self._layout, self._native, Path(directory), dtype)
+        else:
+            self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
 
     def close(self) -> None:
         """Detaches, and deletes nothing. The model has no weights until it is attached again."""
@@ -280,6 +297,12 @@ class Job:
         finally:
             self._weights.is_handed_over = False
         self.close()
+
+    def _let_model_leave(self) -> None:
+        self._weights.check_open("the model's weights")
+        self._weights.poll()
+        take_out(self._layout, self._native)
+        self._has_lost_model = True
 
     def _reload_trainer_state(self) -> None:
         self._follower.load_trainer_state(self._native.read_state())
@@ -317,6 +340,11 @@ class Job:
     ) -> _native.SlotReport:
         """Also sends the gradients that backward has not."""
         assert self._optimizer is not None
+        if self._has_lost_model:
+            raise Error(
+                f"the model left job '{self._name}' at merge_and_unload() or unload(), so a step "
+                "would not reach it; to train it further, attach it with a new optimizer"
+            )
         self._layout.check_unchanged()
         self._optimizer.check_unchanged()
         groups = self._optimizer.settings()
@@ -469,6 +497,13 @@ class Job:
                 "job.load_state_dict() commits new values",
                 min(changed),
             )
+
+
+def clipping_limit(limit: float | None) -> float:
+    """As the shards take it: 0 means none."""
+    if limit is not None and not limit >= 0:
+        raise ValueError(f"max_grad_norm must be zero or more, not {limit}")
+    return limit if limit and limit < math.inf else 0
 
 
 def job_of(model: nn.Module) -> Job | None:

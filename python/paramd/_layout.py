@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from paramd._native import Error
 from paramd._pretrained.deferred import DeferredParameter, values_of
 
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TYPES = (LazyTensor, Tensor, nn.Parameter, DeferredParameter)
 _STORED_DTYPES = (
     *TRAINABLE_DTYPES,
     torch.float64,
@@ -75,12 +76,14 @@ class Layout:
 
         groups = _groups_by_parameter(model, optimizer)
         uncast = _parameters_beside_statistics(model) | _parameters_kept_in_float32(model, dtype)
+        local = _biases_of_quantized_layers(model)
         self.entries: list[Entry] = []
         for name, parameter in model.named_parameters():
             group = groups.get(id(parameter)) if parameter.requires_grad else None
             is_cast = parameter.is_floating_point() and id(parameter) not in uncast
             target = dtype if dtype is not None and is_cast else parameter.dtype
-            if _goes_to_shards(name, parameter, target, is_trained=group is not None):
+            may_go = group is not None or id(parameter) not in local
+            if may_go and _goes_to_shards(name, parameter, target, is_trained=group is not None):
                 self.entries.append(Entry(parameter, keys[id(parameter)] or [name], target, group))
             elif parameter.device not in (device, torch.device("meta")):
                 raise Error(
@@ -113,15 +116,19 @@ class Layout:
 
     def check_unchanged(self) -> None:
         """Raises if parameters were added, removed or replaced. Wrapping a module is harmless."""
-        current = self.model.named_parameters(remove_duplicate=False)
-        for before, now in itertools.zip_longest(self._parameters, current):
-            if before is None or now is None or before[1] is not now[1]:
-                is_new = now is not None and all(now[1] is not old for _, old in self._parameters)
-                raise Error(
-                    f"parameter '{(now if is_new else before or now)[0]}' was added, removed or "
-                    "replaced after paramd.attach, so the job no longer matches the model. Resize "
-                    "embeddings, tie weights and add heads or adapters before attaching"
-                )
+        current = list(self.model.named_parameters(remove_duplicate=False))
+        before, now = _identities(self._parameters), _identities(current)
+        # A parametrization that comes and goes, as PEFT's on experts, changes their order.
+        if list(before.values()) == list(now.values()) or before == now:
+            return
+        known = set(before.values())
+        added = (name for name, identity in now.items() if identity not in known)
+        changed = (name for name in before | now if before.get(name) != now.get(name))
+        raise Error(
+            f"parameter '{next(added, None) or next(changed)}' was added, removed or replaced "
+            "after paramd.attach, so the job no longer matches the model. Resize embeddings, tie "
+            "weights and add heads or adapters before attaching"
+        )
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -140,6 +147,14 @@ def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def host_copy(values: Tensor) -> Tensor:
     return values.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+
+
+def _identities(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
+    """A frozen quantized one is known by its type, since each .to() of it makes another."""
+    return {
+        name: id(each) if type(each) in _PLAIN_TYPES or each.requires_grad else type(each)
+        for name, each in parameters
+    }
 
 
 def _check_wrappers(model: nn.Module) -> None:
@@ -183,6 +198,15 @@ def _parameters_beside_statistics(model: nn.Module) -> set[int]:
     }
 
 
+def _biases_of_quantized_layers(model: nn.Module) -> set[int]:
+    """bitsandbytes converts them in place, so frozen ones stay with their weights."""
+    return {
+        id(module._parameters.get("bias"))
+        for module in model.modules()
+        if type(module._parameters.get("weight")).__module__.startswith("bitsandbytes.")
+    }
+
+
 def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
     """Those that a Transformers model says would overflow, as from_pretrained leaves them."""
     kept: set[int] = set()
@@ -199,7 +223,7 @@ def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> 
 
 def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
     return (
-        type(tensor) in (Tensor, nn.Parameter, LazyTensor, DeferredParameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and dtype in _STORED_DTYPES

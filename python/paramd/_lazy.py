@@ -271,6 +271,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _convert
     if op is _aten.is_set_to.default:
         return _without_values
+    if op is _aten.set_.source_Tensor:
+        return _set
     if op.is_view and op.namespace == "aten":
         # Inference mode delivers reshape(), to() and the like whole, and they may have to copy.
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
@@ -313,6 +315,12 @@ def _detach(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Lazy
 def _without_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with torch._C._DisableTorchDispatch():
         return op(*args, **kwargs)
+
+
+def _set(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if args[0] is args[1]:  # Registering a parametrization does this, and it changes nothing.
+        return args[0]
+    return _compute_unless_written(_written_arguments(op), op, args, kwargs)
 
 
 def _decompose(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from paramd._lazy import LazyTensor
+from paramd._peft import tuners
+from paramd._peft.kinds import is_tuner
 from paramd._private_copies import PrivateCopy, private_copy_of
 from paramd._weights import weight_of
 
@@ -68,8 +70,9 @@ class Loader(Protocol):
 class _Link:
     """What an attached module knows of its job. It is also the model's forward pre-hook."""
 
-    def __init__(self, load: Loader, poll: Callable[[], None]) -> None:
+    def __init__(self, load: Loader, leave: Callable[[], None], poll: Callable[[], None]) -> None:
         self.load = load
+        self.leave = leave
         self._poll = poll
 
     @_disable_dynamo
@@ -82,7 +85,7 @@ class _Link:
 
 
 def _unlinked() -> _Link:
-    return _Link(load_plainly, lambda: None)
+    return _Link(load_plainly, lambda: None, lambda: None)
 
 
 def load_plainly(
@@ -91,19 +94,40 @@ def load_plainly(
     return type(module).load_state_dict(module, state_dict, *args, **kwargs)
 
 
-def link_modules(model: nn.Module, load: Loader, poll: Callable[[], None] | None) -> None:
-    """Routes load_state_dict() to `load`, and calls any `poll` before each forward pass."""
-    link = _Link(load, poll or (lambda: None))
+def link_modules(
+    model: nn.Module, load: Loader, leave: Callable[[], None], poll: Callable[[], None] | None
+) -> None:
+    """Routes load_state_dict() to `load`, and calls any `poll` before each forward pass.
+
+    `leave` must give the model ordinary weights, for PEFT to merge into.
+    """
+    link = _Link(load, leave, poll or (lambda: None))
     for module in model.modules():
+        unlink_module(module)  # From a job that has been closed.
         if any(weight_of(parameter) for parameter in module.parameters()):
             vars(module)["_paramd_link"] = link
-            for method in _OVERRIDES:
+            for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
                 vars(module)[method.__name__] = MethodType(method, module)
-    for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, _Link):  # Left by a job that has been closed.
-            del model._forward_pre_hooks[key]
     if poll is not None:
         model.register_forward_pre_hook(link, prepend=True)
+
+
+def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
+    """With `keep_job`, it behaves as a plain module, but `loader_of` still answers."""
+    link = vars(module).get("_paramd_link")
+    _remove_link(vars(module))
+    if keep_job and link is not None:
+        vars(module).update(_paramd_link=link, __getstate__=MethodType(__getstate__, module))
+
+
+def _remove_link(attributes: dict[str, Any]) -> None:
+    if attributes.pop("_paramd_link", None) is None:
+        return
+    for method in _OVERRIDES + tuners.OVERRIDES:
+        attributes.pop(method.__name__, None)
+    hooks = attributes["_forward_pre_hooks"]
+    for key in [key for key, hook in hooks.items() if isinstance(hook, _Link)]:
+        del hooks[key]
 
 
 def loader_of(model: nn.Module) -> Loader | None:
@@ -129,12 +153,8 @@ def _save_to_state_dict(
 
 def __getstate__(module: nn.Module) -> dict[str, Any]:
     state = dict(type(module).__getstate__(module))
-    for name in ("_paramd_link", *(method.__name__ for method in _OVERRIDES)):
-        state.pop(name, None)
-    hooks = state["_forward_pre_hooks"]
-    state["_forward_pre_hooks"] = type(hooks)(
-        (key, hook) for key, hook in hooks.items() if not isinstance(hook, _Link)
-    )
+    state["_forward_pre_hooks"] = state["_forward_pre_hooks"].copy()
+    _remove_link(state)
     return state
 
 

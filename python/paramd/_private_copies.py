@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from paramd._lazy import Source
-from paramd._weights import Weight, Weights
+from paramd._native import Error
+from paramd._weights import Position, Weight, Weights
 
 PrivateCopy = Callable[[], Tensor]
 
@@ -34,26 +35,46 @@ class _LiveCopy:
 
 
 class _StepCopy:
-    """All weights as of one step, for a model that others may train while it is being saved."""
+    """The weights as of one step, for a model that others may train while it is being saved.
+
+    Those that may be in training are copied together. The rest, such as an adapter's base, are
+    left until they are wanted.
+    """
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._values: list[Tensor] = []
-        self._position: object = None
+        self._values: dict[int, Tensor] = {}
+        self._position: Position | None = None
 
     def is_outdated(self) -> bool:
-        return bool(self._values) and self._position != self._weights.position()
+        return self._position not in (None, self._weights.position())
 
     def values(self, index: int) -> Tensor:
-        if not self._values:
-            self._weights.native.while_held(self._read)
+        if index not in self._values:
+            self._weights.native.while_held(lambda: self._read(index))
         return self._values[index]
 
-    def _read(self) -> None:
-        parameters = self._weights.parameters
-        values = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in parameters]
-        self._weights.native.read([(index, "weight", into) for index, into in enumerate(values)])
-        self._values, self._position = values, self._weights.position()
+    def _read(self, wanted: int) -> None:
+        weights, parameters = self._weights, self._weights.parameters
+        indices, position = {wanted}, self._position or weights.position()
+        if self._position is None:
+            updates = weights.native.read_state().tensor_steps
+            indices |= {n for n, each in enumerate(parameters) if each.requires_grad or updates[n]}
+        elif self.is_outdated() and (
+            weights.native.revision != position[0]
+            or weights.native.read_state().tensor_steps[wanted]
+        ):
+            raise Error(
+                f"parameter '{parameters[wanted]._source.name}' has changed since this state dict "
+                "was first read; take a new one, or use job.state_dict()"
+            )
+        values = {
+            index: torch.empty(parameters[index].shape, dtype=parameters[index].dtype, device="cpu")
+            for index in indices
+        }
+        weights.native.read([(index, "weight", into) for index, into in values.items()])
+        self._values.update(values)
+        self._position = position
 
 
 # By the id of what they copy, which they keep alive.

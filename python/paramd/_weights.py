@@ -76,6 +76,13 @@ class Weights:
             self._on_abort()
             raise
 
+    def check_open(self, wanted: str) -> None:
+        if self.closed:
+            raise Error(
+                f"cannot read {wanted}: job '{self.job_name}' is closed. "
+                "Take job.state_dict() before closing, or attach again with resume=True"
+            ) from None
+
     def position(self) -> Position:
         return self.native.revision, self.native.step if self.follows_steps else None
 
@@ -141,11 +148,7 @@ class Weight:
                 weights.native.raise_rollback()
             return values
         except Error as error:
-            if weights.closed:
-                raise Error(
-                    f"cannot read parameter '{self.name}': job '{weights.job_name}' is closed. "
-                    "Take job.state_dict() before closing, or attach again with resume=True"
-                ) from None
+            weights.check_open(f"parameter '{self.name}'")
             raise type(error)(f"cannot read parameter '{self.name}': {error}") from None
 
     def stage(self, values: Tensor) -> bool:

@@ -15,11 +15,11 @@ from torch import nn
 from transformers import core_model_loading
 
 import paramd
+from language_models import bert, gpt2, llama, logits, mixtral, t5, tokens, with_lora
 from paramd import _pretrained
 from paramd._pretrained import mappings, recipes
 from paramd._pretrained.deferred import DeferredParameter
 from support import assert_equal, assert_matches, sgd
-from test_transformers import bert, gpt2, llama, logits, mixtral, t5, tokens, with_lora
 
 CausalLM = hf.AutoModelForCausalLM
 Classifier = hf.AutoModelForSequenceClassification

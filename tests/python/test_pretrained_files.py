@@ -9,8 +9,8 @@ import transformers as hf
 from torch import nn
 
 import paramd
+from language_models import bert, llama, logits, mixtral, with_lora
 from support import assert_equal, mlp, sgd
-from test_transformers import bert, llama, logits, mixtral, with_lora
 
 
 def on_meta(build):

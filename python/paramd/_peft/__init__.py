@@ -1,0 +1,1 @@
+"""What PEFT's models need beyond lazy weights. Nothing here imports PEFT."""
