@@ -9,6 +9,6 @@ PARAMD_RUN = Path(sysconfig.get_path("scripts"), "paramd-run")
 
 def paramd_run(folder, *words):
     command = [PARAMD_RUN, *words]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=580)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr

@@ -1,6 +1,6 @@
 """Saves and loads the job's part of a checkpoint, for a job from `move_in_to_loop`.
 
-Every rank must call these.
+Every rank must call `save` and `load`.
 """
 
 from __future__ import annotations
@@ -24,25 +24,27 @@ _PREFIX = "checkpoint-"
 
 def save(residence: Residence, folder: Path, world_size: int) -> None:
     """Returns once the snapshot's contents are fixed. `residence.saver.wait()` awaits the rest."""
+    barrier()
+    on_first_rank(lambda: save_alone(residence, folder, world_size))
+
+
+def save_alone(residence: Residence, folder: Path, world_size: int) -> None:
+    """Rank 0's part of `save`. No step can commit without that rank, so it needs no other."""
     job, saver, optimizer = residence.job, residence.saver, residence.optimizer
     assert optimizer is not None
-
-    def begin() -> None:
-        saver.wait()
-        name = f"{_PREFIX}{job.step}-{secrets.token_hex(4)}"
-        tie = Tie(job.name, name, snapshot_dir(), world_size, None, group_settings(optimizer))
-        folder.mkdir(parents=True, exist_ok=True)
-        Tie.remove_from(folder)
-        saver.begin(tie)
-        tie.write(folder)
-        saver.finish(folder, tie, delete_copied_snapshots)
 
     def delete_copied_snapshots() -> None:
         if snapshot_dir() is not None:
             saver.delete({each.name for each in job.snapshots() if each.name.startswith(_PREFIX)})
 
-    barrier()
-    on_first_rank(begin)
+    saver.wait()
+    name = f"{_PREFIX}{job.step}-{secrets.token_hex(4)}"
+    tie = Tie(job.name, name, snapshot_dir(), world_size, None, group_settings(optimizer))
+    folder.mkdir(parents=True, exist_ok=True)
+    Tie.remove_from(folder)
+    saver.begin(tie)
+    tie.write(folder)
+    saver.finish(folder, tie, delete_copied_snapshots)
 
 
 def load(model: nn.Module, optimizer: Optimizer, folder: Path, **options: Any) -> Residence:

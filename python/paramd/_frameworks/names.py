@@ -34,6 +34,15 @@ def series_name(output_dir: str | os.PathLike[str] = "") -> str:
     return f"{run}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}"
 
 
+def reading_name(number: int) -> str:
+    """For a read-only job, which is of no use once its script has ended."""
+    return f"{series_name()}-reading-{number}"
+
+
+def is_reading_name(name: str, run: str) -> bool:
+    return re.fullmatch(rf"{re.escape(run)}-[0-9a-f]{{8}}-reading-\d+", name) is not None
+
+
 def loop_name(number: int) -> str:
     """For a job whose training loop a restart cannot take to the job's last step."""
     return f"{series_name()}-loop-{number}"

@@ -12,15 +12,8 @@ _ABSENT = object()
 def replace(owner: object, name: str, value: Any) -> Callable[[], None]:
     """Returns what undoes it, which may be called more than once."""
     before = vars(owner).get(name, _ABSENT)
-    vars(owner)[name] = value
-
-    def undo() -> None:
-        if before is _ABSENT:
-            vars(owner).pop(name, None)
-        else:
-            vars(owner)[name] = before
-
-    return undo
+    _put(owner, name, value)
+    return lambda: _put(owner, name, before)
 
 
 @contextlib.contextmanager
@@ -30,3 +23,15 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         undo()
+
+
+def _put(owner: object, name: str, value: Any) -> None:
+    """Past an instance's `__setattr__`."""
+    if not isinstance(owner, type):
+        vars(owner)[name] = value
+        if value is _ABSENT:
+            del vars(owner)[name]
+    elif value is not _ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from paramd import _native
 from paramd._attach import attach
-from paramd._frameworks.names import cluster_address, loop_name, series_name, snapshot_dir
+from paramd._frameworks.names import cluster_address, loop_name, reading_name, snapshot_dir
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
 from paramd._job import Job, job_of
@@ -32,7 +32,8 @@ _logger = logging.getLogger("paramd")
 
 _readers = itertools.count()
 _loops = itertools.count()
-_jobs: dict[str, weakref.ref[Job]] = {}  # Those that this process has attached.
+# Those that this process has attached, and whether each trains.
+_jobs: dict[str, tuple[weakref.ref[Job], bool]] = {}
 
 
 @dataclasses.dataclass
@@ -74,7 +75,7 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
     with previous.job._handing_over() if previous else contextlib.nullcontext():
         on_first_rank(lambda: attach_once().name)
         job = attach_once()
-    _jobs[job.name] = weakref.ref(job)
+    _jobs[job.name] = (weakref.ref(job), optimizer is not None)
     if previous is not None and previous.optimizer is None:
         previous.delete()
     stateful = options.get("stateful") or {}
@@ -84,7 +85,7 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
 
 def move_in_to_read(model: nn.Module, **options: Any) -> Residence:
     """Into a read-only job: one copy of a reference, reward or evaluated model for all ranks."""
-    own_name = f"{series_name()}-reading-{next(_readers)}"
+    own_name = reading_name(next(_readers))
     name = on_first_rank(lambda: own_name)
 
     def delete_what_an_earlier_attempt_left() -> None:
@@ -126,9 +127,11 @@ def _delete_abandoned_jobs() -> None:
     barrier()
 
     def delete() -> None:
-        for name in [name for name, job in _jobs.items() if job() is None]:
+        for name, (job, trains) in list(_jobs.items()):
+            if job() is not None:
+                continue
             with contextlib.suppress(Error):  # Another rank still has the model, or it is gone.
-                if snapshot_dir() is not None:  # Otherwise its checkpoints need its snapshots.
+                if not trains or snapshot_dir() is not None:  # Else checkpoints need its snapshots.
                     _native.delete_job(cluster_address(), name)
                 del _jobs[name]
 

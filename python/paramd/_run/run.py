@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from typing import NamedTuple
 
 from paramd._cluster import new_run_name
+from paramd._frameworks.names import is_reading_name
+from paramd._native import Error, delete_job
 from paramd._run import network, progress
 from paramd._run.attempt import Attempt
 from paramd._run.messages import RunError, say
@@ -82,6 +85,7 @@ class Run:
     def end(self, *, succeeded: bool) -> bool:
         """Call it when the workers are gone. False if jobs that should be kept were not saved."""
         if self._shards is None:
+            self._delete_read_only_jobs()
             if not succeeded and self._options.address is not None and self._has_steps():
                 self._say_how_to_go_on("the cluster keeps the committed steps")
             return True
@@ -95,6 +99,14 @@ class Run:
             what = "committed steps" if is_saved else "last snapshots"
             self._say_how_to_go_on(f"the {what} are in {self._shards.data_dir}")
         return is_saved
+
+    def _delete_read_only_jobs(self) -> None:
+        """Reference models would otherwise pile up in a cluster that outlives its runs."""
+        now = self.progress() if self._options.address and self._at_start is not None else None
+        for job in now.steps if now is not None and now.ready else ():
+            if is_reading_name(job, self._name):
+                with contextlib.suppress(Error):  # Another node still uses it, or has deleted it.
+                    delete_job(self._address, job)
 
     def _has_steps(self) -> bool:
         """In doubt it does."""

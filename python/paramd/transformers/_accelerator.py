@@ -8,26 +8,36 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from paramd._job import job_of
 from paramd.accelerate._optimizer import ShardedOptimizer, unwrapped
 
 
 def take_over(
-    accelerator: Any,
-    is_sharded: Callable[[nn.Module | Optimizer], bool],
-    take_step: Callable[[], bool],
+    trainer: Any, take_step: Callable[[], bool], attach_to_read: Callable[[nn.Module], None]
 ) -> None:
-    """Other models and optimizers that it is given are prepared as usual."""
+    """A reference or a teacher becomes a read-only job. Others are prepared as usual."""
+    accelerator = trainer.accelerator
     prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
-    def prepare_sharded_model(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_sharded(model):
-            return prepare_model(model, *args, **kwargs)
+    def prepare_sharded_model(
+        model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if model is not trainer.model and job_of(model) is None:
+            if not (evaluation_mode and _stands_apart(model, trainer.model)):
+                return prepare_model(model, device_placement, evaluation_mode)
+            attach_to_read(model)
         return prepare_model(model, device_placement=False, evaluation_mode=True)  # So no DDP.
 
     def prepare_sharded_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if is_sharded(optimizer):
+        if optimizer is trainer.optimizer:
             optimizer = ShardedOptimizer(unwrapped(optimizer), take_step)
         return prepare_optimizer(optimizer, *args, **kwargs)
 
     accelerator.prepare_model = prepare_sharded_model
     accelerator.prepare_optimizer = prepare_sharded_optimizer
+
+
+def _stands_apart(model: nn.Module, trained: nn.Module | None) -> bool:
+    """Whether it has parameters, and none of the trained model's: each can be in one job only."""
+    own = set(map(id, model.parameters()))
+    return bool(own) and (trained is None or own.isdisjoint(map(id, trained.parameters())))

@@ -41,7 +41,18 @@ def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
 
 @dataclasses.dataclass
 class TrainingArguments(training_args.TrainingArguments):
-    """For `paramd.transformers.Trainer`. To give a subclass's fields too, list this class first."""
+    """For `paramd.transformers.Trainer`. As a mixin, it comes after the other subclass."""
+
+    def __init_subclass__(cls) -> None:
+        """A dataclass takes each field from its first base, and this one has them all."""
+        ours, bases = TrainingArguments.__dataclass_fields__, cls.__mro__
+        for later in bases[bases.index(TrainingArguments) :]:
+            for name, field in getattr(later, "__dataclass_fields__", {}).items():
+                if ours.get(name, field) is not field:
+                    raise TypeError(
+                        f"list paramd's TrainingArguments after {later.__name__}, or that loses "
+                        f"its default for {name}"
+                    )
 
     def __post_init__(self) -> None:
         _finish_without_deepspeed(self, super().__post_init__)

@@ -23,6 +23,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from paramd import _native
 from paramd._frameworks.rates import group_settings, set_group_settings
 from paramd._stateful import saved_objects
+from paramd.transformers import _trl
 
 _logger = logging.getLogger("paramd")
 
@@ -33,6 +34,7 @@ _COUNTERS = (
     "_globalstep_last_logged",
     "_initial_global_step",
     "current_flos",
+    *_trl.COUNTERS,
 )
 _OWN_TO_A_RANK = ("is_local_process_zero", "is_world_process_zero")
 _SET_BY_ARGUMENTS = (
@@ -93,7 +95,7 @@ class Progress:
             "state": json.dumps(state),
             "callbacks": json.dumps([each.state() for each in _exportable(trainer)]),
             "log": self._log.tail(trainer.state.log_history),
-            "counters": {name: getattr(trainer, name) for name in _COUNTERS},
+            "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
             "loss": trainer._tr_loss.item(),
             "seconds": time.time() - self._started,
             "groups": group_settings(trainer.optimizer),

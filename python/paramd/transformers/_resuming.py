@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.rates import set_group_settings
 from paramd._frameworks.scaling import ConfigScaler
@@ -75,7 +76,7 @@ def load_before_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-def load_after_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
+def load_after_attaching(trainer: Any, checkpoint: Checkpoint, plain: type) -> None:
     if checkpoint.kind is Kind.ZERO:
         _follow_deepspeed(trainer, checkpoint.folder)
     elif (checkpoint.folder / OPTIMIZER_FILE).is_file():
@@ -84,6 +85,9 @@ def load_after_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
             set_group_settings(trainer.optimizer, checkpoint.tie.groups)
         if trainer.accelerator.scaler is not None:
             trainer._load_scaler(str(checkpoint.folder))
+    # A subclass's override may load state of its own.
+    with replaced(plain, "_load_optimizer_and_scheduler", lambda *_: None):
+        trainer._load_optimizer_and_scheduler(str(checkpoint.folder))
 
 
 def _follow_deepspeed(trainer: Any, folder: Path) -> None:

@@ -19,6 +19,7 @@ from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scal
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd._native import StepAborted
+from paramd.accelerate._accelerator import left_plain
 from paramd.accelerate._optimizer import unwrapped
 from paramd.deepspeed import Config, Settings
 from paramd.transformers import (
@@ -27,6 +28,7 @@ from paramd.transformers import (
     _configured,
     _resuming,
     _start,
+    _trl,
 )
 from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
 from paramd.transformers._checkpoints import Kind
@@ -56,10 +58,10 @@ class _OnShards(CheckpointingTrainer):
         _arguments.undo_claim_of_deepspeed(self.args)
         self._config = _arguments.config_of(self.args)
         self._settings = _arguments.resolve(self._config, self.args) if self._config else None
-        super().create_accelerator_and_postprocess()
-        _accelerator.take_over(
-            self.accelerator, lambda x: x is self.model or x is self.optimizer, self._take_step
-        )
+        with left_plain():
+            super().create_accelerator_and_postprocess()
+        _accelerator.take_over(self, self._take_step, self._attach_to_read)
+        _trl.attach_before_reference_passes(self, lambda: self._attach_to_read(self.model))
         if self._config is not None and self.args.process_index == 0:
             self._config.log()
         if self._settings is not None and self._settings.autocast_dtype is None:
@@ -80,6 +82,13 @@ class _OnShards(CheckpointingTrainer):
             super()._move_model_to_device(model, device)
 
     def _prepare_input(self, data: Any) -> Any:
+        if isinstance(data, dict) and any(map(_trl.keeps_its_dtype, data)):
+            return {
+                name: value.to(self.args.device)
+                if _trl.keeps_its_dtype(name) and isinstance(value, Tensor)
+                else self._prepare_input(value)
+                for name, value in data.items()
+            }
         data = super()._prepare_input(data)
         if self._dtype is not None and isinstance(data, Tensor) and data.is_floating_point():
             return data.to(self._dtype)
@@ -103,6 +112,9 @@ class _OnShards(CheckpointingTrainer):
             "offload_optimizer": settings is not None and settings.offload_optimizer,
             **self.attach_options,
         }
+
+    def _attach_to_read(self, model: nn.Module) -> None:
+        move_in_to_read(model, **self._attach_arguments())
 
     # Starting to train
 
@@ -162,6 +174,7 @@ class _OnShards(CheckpointingTrainer):
                     stack.enter_context(replaced(self, name, method))
             prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._attach_to_train(self._begun)
+        _trl.take_over_reference_sync(self, is_restarted=self._begun.position is not None)
         return prepared
 
     def _attach_to_train(self, start: _start.Start) -> None:
@@ -188,7 +201,7 @@ class _OnShards(CheckpointingTrainer):
             if is_in_cluster:
                 assert checkpoint.tie is not None
                 self._residence.restore(checkpoint.tie.snapshot, weights_only=False)
-            _resuming.load_after_attaching(self, checkpoint)
+            _resuming.load_after_attaching(self, checkpoint, PlainTrainer)
 
         batch = self.get_total_train_batch_size(self.args)
         self._position = Position(start.series, start.call, start.token, batch)

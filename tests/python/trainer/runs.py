@@ -25,7 +25,7 @@ def history_of(source):
         entries = source.state.log_history
     else:
         entries = json.loads((source / "trainer_state.json").read_text())["log_history"]
-    is_time = ("runtime", "second", "preparation_time")
+    is_time = ("time", "second")
     return [{key: x for key, x in each.items() if not key.endswith(is_time)} for each in entries]
 
 
@@ -37,3 +37,10 @@ def assert_same_run(actual, expected, tolerance=2e-5):
     limits = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(weights_of(actual), weights_of(expected), **limits)
     torch.testing.assert_close(history_of(actual), history_of(expected), **limits, equal_nan=True)
+
+
+def similarity(actual, expected, part):
+    """The cosine between the tensors with `part` in their names. It suits those that start at 0."""
+    keys = [key for key in expected if part in key]
+    flat = (torch.cat([each[key].float().flatten() for key in keys]) for each in (actual, expected))
+    return torch.cosine_similarity(*flat, dim=0).item()

@@ -1,4 +1,4 @@
-"""The examples of two failures that ZeRO-3's users report, on pretrained weights."""
+"""The examples of failures that ZeRO-3's users report, on pretrained weights."""
 
 import json
 import re
@@ -6,13 +6,16 @@ import runpy
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
+import fixed_answers
 from hub import download
 from launching import paramd_run
-from runs import column, weights_of
+from runs import column, similarity, weights_of
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "zero3"
 
@@ -68,3 +71,38 @@ def test_the_best_model_is_loaded_in_no_memory_and_saved_in_fp16(tmp_path):
     rows = torch.tensor(tokens[:32]).view(4, 8)
     loss = loaded.float()(rows, labels=rows, num_items_in_batch=rows.numel()).loss.item()
     assert loss == pytest.approx(min(column(folder, "eval_loss")), rel=0.01)
+
+
+@pytest.mark.timeout(900)
+def test_a_reward_model_and_a_policy_train_as_in_one_plain_process(tmp_path, monkeypatch):
+    pretrained = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    words = [str(EXAMPLES / "reward_model.py"), f"--model={pretrained}", "--max_steps=2"]
+    config = f"--deepspeed={EXAMPLES / 'ds_config_offload.json'}"
+    ours, plain = tmp_path / "ours", tmp_path / "plain"
+    launch = ["--nproc-per-node=2", fixed_answers.__file__]
+    paramd_run(
+        tmp_path, *launch, *words, config, "--per_device_train_batch_size=2", "--output_dir=ours"
+    )
+    monkeypatch.setattr(sys, "argv", [*words, f"--output_dir={plain}"])
+    fixed_answers.run()
+
+    for stage, key in (("reward", "loss"), ("policy", "reward")):
+        assert column(ours / stage, key) == pytest.approx(column(plain / stage, key), abs=0.15)
+        actual, expected = (
+            load_file(x / stage / "adapter_model.safetensors") for x in (ours, plain)
+        )
+        assert {key: x.shape for key, x in actual.items()} == {
+            k: x.shape for k, x in expected.items()
+        }
+        assert similarity(actual, expected, "lora_B") > 0.8
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ours / "reward")
+    texts = tokenizer(["The film was wonderful", "The film was awful"], return_tensors="pt")
+
+    def scores(folder):
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(
+            pretrained, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype=torch.float32
+        )
+        return peft.PeftModel.from_pretrained(base, folder / "reward")(**texts).logits
+
+    torch.testing.assert_close(scores(ours), scores(plain), rtol=0, atol=0.15)
