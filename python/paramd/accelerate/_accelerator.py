@@ -3,17 +3,383 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import torch
+from accelerate import accelerator as plain_module
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import AcceleratorState
+from accelerate.utils import DeepSpeedPlugin
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from paramd._frameworks.scaling import ConfigScaler
+from paramd._job import Job, job_of
+from paramd._native import Error
+from paramd._weights import weight_of
+from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state
+from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer
+from paramd.accelerate._optimizer import unwrapped
+
+PlainAccelerator: Any = plain_module.Accelerator
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# By argument: what it is called, and the variable that also asks for it.
+_REFUSED_PLUGINS = {
+    "fsdp_plugin": ("FSDP", "ACCELERATE_USE_FSDP"),
+    "megatron_lm_plugin": ("Megatron-LM", "ACCELERATE_USE_MEGATRON_LM"),
+    "parallelism_config": ("parallelism_config", "ACCELERATE_USE_PARALLELISM_CONFIG"),
+    "torch_tp_plugin": ("tensor parallelism", ""),
+}
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", None: "no"}
 
 _is_left_plain = ContextVar("paramd_accelerator_is_left_plain", default=False)
 
 
 @contextlib.contextmanager
 def left_plain() -> Iterator[None]:
-    """An Accelerator created inside acts as Accelerate's own, for a caller that has the job."""
+    """An Accelerator created inside acts as Accelerate's own, for a caller that has the job.
+
+    It ignores $ACCELERATE_USE_DEEPSPEED; see `_deepspeed.config_in_environment`.
+    """
     token = _is_left_plain.set(True)
     try:
-        yield
+        with _state.deepspeed_not_asked_for():
+            yield
     finally:
         _is_left_plain.reset(token)
+
+
+def _unless_plain(method: _Method) -> _Method:
+    plain = getattr(PlainAccelerator, method.__name__)
+
+    @functools.wraps(method)
+    def choose(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
+        return (plain if self._is_plain else method)(self, *args, **kwargs)
+
+    return cast(_Method, choose)
+
+
+def _collective(name: str) -> Callable[..., Any]:
+    plain = getattr(PlainAccelerator, name)
+
+    @functools.wraps(plain)
+    def method(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
+        for optimizer in self._sharded_optimizers() if self.use_distributed else ():
+            optimizer.step_if_norm_is_held()
+        return plain(self, *args, **kwargs)
+
+    return method
+
+
+class Accelerator(PlainAccelerator):  # type: ignore[misc]
+    """`accelerate.Accelerator` on the cluster at $PARAMD_ADDRESS. See docs/accelerate.md."""
+
+    #: More arguments for `paramd.attach`, such as `cache_bytes`.
+    attach_options: Mapping[str, Any] = {}
+
+    @functools.wraps(PlainAccelerator.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._is_plain = _is_left_plain.get()
+        if self._is_plain:
+            super().__init__(*args, **kwargs)
+            return
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        precision = given.get("mixed_precision") or os.environ.get(
+            "ACCELERATE_MIXED_PRECISION", "no"
+        )
+        _check_supported(given, str(precision))
+        new_plugins = _take_plugins(given)
+        if new_plugins is not None or _state.shown_plugins() is not None:
+            given["mixed_precision"] = "no"  # The config has the say.
+            if AcceleratorState._shared_state:
+                AcceleratorState._shared_state["_mixed_precision"] = "no"
+        if _state.has_only_cpu_ranks():
+            given["cpu"] = True
+        with _state.deepspeed_not_asked_for():
+            super().__init__(**given)
+        if self.num_processes < _state.launched_ranks():
+            raise Error(
+                f"{_state.launched_ranks()} ranks were started, but Accelerate's state knows of "
+                f"{self.num_processes}; without a GPU, create it with cpu=True"
+            )
+        self._is_preparing = False
+        self._new_models: dict[nn.Module, dict[str, Any]] = {}  # With their `attach` options.
+        self._made_of_dummies: dict[DummyOptim, LoopOptimizer] = {}
+        if new_plugins is not None:
+            _state.show_plugins(self.state, new_plugins)
+            for each in new_plugins.values() if isinstance(new_plugins, dict) else [new_plugins]:
+                _deepspeed.check(each, str(precision), is_logged=self.is_main_process)
+        if self._plugin is not None:
+            self._take_precision_from_config()
+
+    def job_of(self, model: nn.Module) -> Job | None:
+        """The job that holds a prepared model. `load_state` may move it to another."""
+        return job_of(model)
+
+    @property
+    def deepspeed_plugin(self) -> Any:
+        return self.state.deepspeed_plugin or _state.plugin_for_caller(self.state)
+
+    @property
+    def _plugin(self) -> Any:
+        return _state.selected_plugin(self.state)
+
+    def _take_precision_from_config(self) -> None:
+        """As under DeepSpeed, the weights themselves are 16-bit, unless it asks for autocast."""
+        settings = _deepspeed.precision_settings(self._plugin)
+        self.state._mixed_precision = _PRECISIONS[settings.autocast_dtype or settings.dtype]
+        self.native_amp = settings.autocast_dtype is not None
+        scaler = settings.loss_scaler()
+        self.scaler = scaler and ConfigScaler(scaler)
+
+    # Preparing
+
+    @_unless_plain
+    def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
+        with self._moving_in_afterwards():
+            if (plugin := self._plugin) is not None and any(map(_is_for_an_engine, args)):
+                _deepspeed.settle_batch(
+                    self, plugin, [x for x in args if isinstance(x, DataLoader)]
+                )
+            objects = [self.prepare_optimizer(x) if isinstance(x, DummyOptim) else x for x in args]
+            result = super().prepare(*objects, device_placement=device_placement)
+            prepared = [
+                self.prepare_scheduler(x) if isinstance(x, DummyScheduler) else x
+                for x in (result if len(args) > 1 else [result])
+            ]
+        return tuple(prepared) if len(args) > 1 else prepared[0]
+
+    @_unless_plain
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if self.verify_device_map(model):
+            raise Error("paramd does not support a device_map with several devices; leave it out")
+        is_placed = self.device_placement if device_placement is None else device_placement
+        with self._moving_in_afterwards():
+            options = self._attach_options(None if evaluation_mode else self._plugin)
+            self._new_models[model] = options | ({} if is_placed else {"device": None})
+            if self._plugin is not None and not evaluation_mode:
+                _deepspeed.cast_inputs_if_asked(model, self._plugin)
+            return super().prepare_model(
+                model, device_placement=False, evaluation_mode=True
+            )  # No DDP.
+
+    @_unless_plain
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        with self._moving_in_afterwards():
+            known = [x for x in self._optimizers if x.optimizer is optimizer]
+            if known or isinstance(optimizer, AcceleratedOptimizer):
+                return super().prepare_optimizer(known[0] if known else optimizer)
+            inner = _deepspeed.optimizer_for(optimizer, self._plugin, self.num_processes)
+            prepared = LoopOptimizer(inner, self.scaler, self._plugin)
+            if inner is not optimizer:
+                self._made_of_dummies[optimizer] = prepared
+            return super().prepare_optimizer(prepared)
+
+    @_unless_plain
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if not isinstance(scheduler, DummyScheduler):
+            _deepspeed.check_own_scheduler(self._plugin)
+            return super().prepare_scheduler(scheduler)
+        inner = unwrapped(self._made_of_dummies.get(scheduler.optimizer, scheduler.optimizer))
+        for optimizer in self._optimizers:
+            if optimizer.optimizer is inner:
+                return self._give_schedule(optimizer, scheduler)
+        raise Error("prepare a DummyScheduler's optimizer before it, or in the same call")
+
+    def _give_schedule(self, optimizer: LoopOptimizer, dummy: DummyScheduler | None) -> Any:
+        optimizer.schedule = _deepspeed.scheduler_for(
+            dummy, optimizer.optimizer, optimizer.plugin, self
+        )
+        self._schedulers.append(DeepSpeedSchedulerWrapper(optimizer.schedule, optimizer))
+        return self._schedulers[-1]
+
+    def _give_schedules_that_nobody_asked_for(self) -> None:
+        """DeepSpeed follows a config's scheduler even without a DummyScheduler."""
+        for optimizer in self._sharded_optimizers():
+            if optimizer.schedule is None and _deepspeed.has_scheduler(optimizer.plugin):
+                self._give_schedule(optimizer, None)
+
+    @contextlib.contextmanager
+    def _moving_in_afterwards(self) -> Iterator[None]:
+        """Once the outermost call is over, so that a model meets the optimizer that follows it."""
+        if self._is_preparing:
+            yield
+            return
+        self._is_preparing = True
+        try:
+            yield
+            self._move_in()
+        finally:
+            self._is_preparing = False
+            self._new_models.clear()
+
+    def _move_in(self) -> None:
+        waiting = [x for x in self._optimizers if isinstance(x, LoopOptimizer) and not x.residence]
+        trained = {optimizer: _jobs.models_of(optimizer, self._models) for optimizer in waiting}
+        all_trained = [model for models in trained.values() for model in models]
+        if len(set(all_trained)) < len(all_trained):
+            refuse_second_optimizer()
+        for optimizer, models in trained.items():
+            if models:
+                plugin = optimizer.plugin
+                options = self._attach_options(plugin)
+                residence = _jobs.move_in_to_train(models, optimizer, **options)
+                settings = plugin and _deepspeed.settings_of(plugin, self.num_processes)
+                optimizer.settle(residence, models, settings)
+        for model, options in self._new_models.items():
+            if model not in all_trained:
+                _jobs.move_in_untrained(model, **options)
+
+    def _attach_options(self, plugin: Any) -> dict[str, Any]:
+        options: dict[str, Any] = {
+            "rank": self.process_index,
+            "world_size": self.num_processes,
+            "device": self.device if self.device_placement else None,
+        }
+        if self.init_handler is not None and self.init_handler.timeout is not None:
+            options["timeout"] = self.init_handler.timeout.total_seconds()
+        if plugin is not None:
+            settings = _deepspeed.settings_of(plugin, self.num_processes)
+            options["dtype"] = settings.dtype
+            options["offload_weights"] = settings.offload_weights
+            options["offload_optimizer"] = settings.offload_optimizer
+        return options | dict(self.attach_options)
+
+    def _sharded_optimizers(self) -> list[LoopOptimizer]:
+        return [x for x in self._optimizers if isinstance(x, LoopOptimizer) and x.is_sharded]
+
+    # A step
+
+    @_unless_plain
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self._give_schedules_that_nobody_asked_for()
+        if len(optimizers := self._sharded_optimizers()) == 1:  # Else it may be for another.
+            optimizers[0].check_steps_are_taken()
+        for optimizer in optimizers:
+            optimizer.note_backward()
+        super().backward(loss, **kwargs)
+
+    @_unless_plain
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        optimizer = _clipping.optimizer_to_clip(listed, self._sharded_optimizers())
+        if optimizer is None:
+            return super().clip_grad_norm_(listed, max_norm, norm_type)
+        if optimizer.plugin is None:  # DeepSpeed ignores the arguments.
+            _clipping.check_clipping(optimizer, listed, float(max_norm), float(norm_type))
+        return optimizer.clip(float(max_norm), self.device)
+
+    @_unless_plain
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if any(map(weight_of, listed)):
+            raise Error("paramd does not support clip_grad_value_; use clip_grad_norm_")
+        super().clip_grad_value_(listed, clip_value)
+
+    @_unless_plain
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """The shards unscale theirs in the step."""
+        asked = self._optimizers if optimizer is None else optimizer
+        sharded = list(map(unwrapped, self._sharded_optimizers()))
+        listed = asked if isinstance(asked, list | tuple) else [asked]
+        super().unscale_gradients([each for each in listed if unwrapped(each) not in sharded])
+
+    @_unless_plain
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.use_distributed:
+            raise Error("paramd does not support join_uneven_inputs; keep even_batches=True")
+        return super().join_uneven_inputs(*args, **kwargs)
+
+    gather = _collective("gather")
+    gather_for_metrics = _collective("gather_for_metrics")
+    pad_across_processes = _collective("pad_across_processes")
+    reduce = _collective("reduce")
+    wait_for_everyone = _collective("wait_for_everyone")
+
+    def _check_no_step_is_owed(self, deed: str) -> None:
+        for optimizer in self._sharded_optimizers():
+            optimizer.check_no_step_is_owed(deed)
+
+    # Saving, loading and ending
+
+    @_unless_plain
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_no_step_is_owed("called save_state")
+        self._give_schedules_that_nobody_asked_for()
+        with _checkpoints.saving(self):
+            return super().save_state(*args, **kwargs)
+
+    @_unless_plain
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        self._give_schedules_that_nobody_asked_for()
+        with _checkpoints.loading(self, lambda optimizer: self._attach_options(optimizer.plugin)):
+            # The files are on their way to the shards, and would not fit on a GPU.
+            super().load_state(*args, **kwargs | {"map_location": "cpu"})
+
+    @_unless_plain
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._check_no_step_is_owed("called save_model")
+        on_each_node = self.project_configuration.save_on_each_node
+        # The other ranks would fetch a whole copy, and write nothing.
+        if self.is_local_main_process if on_each_node else self.is_main_process:
+            super().save_model(*args, **kwargs)
+
+    @_unless_plain
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
+        job = job_of(model) if self._plugin is not None and self.is_main_process else None
+        if job is not None and job._layout.model is model:
+            return job.state_dict()
+        return super().get_state_dict(model, unwrap)
+
+    @_unless_plain
+    def end_training(self) -> None:
+        self._check_no_step_is_owed("called end_training")
+        super().end_training()
+
+    @_unless_plain
+    def free_memory(self, *objects: Any) -> Any:
+        self._made_of_dummies.clear()
+        return super().free_memory(*objects)
+
+
+def install() -> None:
+    """Makes every Accelerator that this process imports from now on train on paramd."""
+    _state.install()
+    for module in (plain_module, sys.modules["accelerate"]):
+        vars(module)["Accelerator"] = Accelerator
+
+
+def _check_supported(given: Mapping[str, Any], precision: str) -> None:
+    for argument, (name, variable) in _REFUSED_PLUGINS.items():
+        if given.get(argument) is not None or _state.is_on(variable):
+            raise Error(f"paramd's Accelerator does not support {name}")
+    if precision.lower() == "fp8":
+        raise Error("paramd's Accelerator does not support fp8; use bf16")
+
+
+def _take_plugins(given: dict[str, Any]) -> Any:
+    """Out of the arguments. None if there are none, or if an earlier Accelerator's go on."""
+    named = [given.pop(name, None) for name in ("deepspeed_plugin", "deepspeed_plugins")]
+    if None not in named:
+        raise ValueError("pass either deepspeed_plugin or deepspeed_plugins, not both")
+    plugins = named[0] or named[1]
+    if plugins is None and _state.is_deepspeed_asked_for() and _state.shown_plugins() is None:
+        return DeepSpeedPlugin()
+    return plugins
+
+
+def _is_for_an_engine(prepared: object) -> bool:
+    return isinstance(prepared, nn.Module | torch.optim.Optimizer | DummyOptim)

@@ -1,0 +1,284 @@
+"""The optimizer that `prepare` returns to a loop, and the order of its clipping and its step."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from paramd._frameworks.residence import Residence
+from paramd._frameworks.scaling import step_unscaling, update_scaler
+from paramd._native import Error, StepAborted, StepOutcome
+from paramd._weights import weight_of
+from paramd.accelerate._norm import LateNorm
+from paramd.deepspeed import Settings
+
+_logger = logging.getLogger("paramd")
+
+_READ_EARLY = (
+    "clip_grad_norm_'s result was needed before optimizer.step(), and the shards know it only by "
+    "taking the step, so they took it then. But the script "
+)
+
+
+@dataclasses.dataclass
+class _Clip:
+    """From clip_grad_norm_ until the script's optimizer.step()."""
+
+    limit: float
+    guards: list[RemovableHandle]
+    norms: list[weakref.ref[LateNorm]] = dataclasses.field(default_factory=list)
+    outcome: StepOutcome | None = None  # Once the step is taken.
+    settings: list[dict[str, Any]] | None = None  # The groups', if it was taken early.
+
+
+class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """Acts as Accelerate's own for as long as none of its parameters is on the shards."""
+
+    def __init__(self, optimizer: Optimizer, scaler: Any, plugin: Any) -> None:
+        super().__init__(optimizer, device_placement=False, scaler=scaler)
+        self._is_accelerate_prepared = True
+        self.plugin = plugin  # The DeepSpeedPlugin that was selected, if any.
+        self.schedule: Any = None  # The config's, which follows the steps by itself.
+        self.residence: Residence | None = None
+        self.models: list[nn.Module] = []  # Those in its job.
+        self._settings: Settings | None = None
+        self._clip: _Clip | None = None
+        self._job_step = 0
+        self._whole_batches = 0  # Backward passes with sync_gradients, since the last step.
+        self._is_stepping = False
+        self._warned: set[str] = set()
+
+    @property
+    def is_sharded(self) -> bool:
+        """Not any more once its model has moved on to another job."""
+        return self.residence is not None and not self.residence.job._weights.closed
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def group_options(self) -> list[dict[str, Any]]:
+        return [
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            for group in self.param_groups
+        ]
+
+    def settle(
+        self, residence: Residence, models: list[nn.Module], settings: Settings | None
+    ) -> None:
+        self.optimizer.register_step_pre_hook(self._refuse_step_past_wrapper)
+        self.models, self._settings = models, settings
+        self.go_on_in(residence)
+
+    def go_on_in(self, residence: Residence) -> None:
+        """From the step that the job is at."""
+        self._end_clip()
+        self.residence, self._job_step, self._whole_batches = residence, residence.job.step, 0
+
+    def note_backward(self) -> None:
+        self._whole_batches += self.gradient_state.sync_gradients
+
+    def check_steps_are_taken(self) -> None:
+        """Before backward. DeepSpeed steps in that, so a loop written for it may never step."""
+        is_due = self._whole_batches >= self.gradient_state.num_steps
+        if self._settings is not None and is_due and self._has_gradients():
+            raise Error(
+                "DeepSpeed would have stepped in accelerator.backward(), but paramd steps in "
+                "optimizer.step(); call that after backward, and accumulate by the config's "
+                "gradient_accumulation_steps"
+            )
+
+    def check_no_step_is_owed(self, deed: str) -> None:
+        """Call it where the script shows that it will not step for the last clip_grad_norm_."""
+        if self._clip is None or (outcome := self._clip.outcome) is None:
+            return
+        if not outcome.skipped:
+            raise Error(
+                f"{_READ_EARLY}then {deed} without stepping. Only a step whose norm is not "
+                "finite can be left out"
+            )
+        self._conclude(outcome)
+
+    def clip(self, max_norm: float, device: torch.device) -> Tensor | None:
+        assert self.residence is not None
+        if self._settings is not None:
+            if max_norm != (limit := self._settings.max_grad_norm):
+                self._warn_once(
+                    f"as under DeepSpeed, the config's gradient_clipping of {limit} counts, and "
+                    f"not clip_grad_norm_'s {max_norm}"
+                )
+            if not self.gradient_state.sync_gradients:
+                last = self.residence.job.last
+                return last and torch.tensor(last.grad_norm, device=device)
+            max_norm = limit or torch.inf
+        elif not self.gradient_state.sync_gradients:
+            raise Error(
+                "clip_grad_norm_ was called in mid-accumulation, but the shards clip only a step's "
+                "whole gradient; put it under `if accelerator.sync_gradients:`"
+            )
+        earlier_limit = self._clip.limit if self._clip and self._settings is None else torch.inf
+        if self._clip is None:
+            trained = [each for each in self.parameters() if each.requires_grad]
+            self._clip = _Clip(
+                max_norm, [each.register_hook(self._on_gradient) for each in trained]
+            )
+        clip = self._clip
+        if clip.outcome is not None and max_norm < min(clip.limit, clip.outcome.grad_norm):
+            self.check_no_step_is_owed("clipped again")
+        clip.limit = min(clip.limit, max_norm)
+        norm = LateNorm.of(functools.partial(self._read_norm, clip, earlier_limit), device)
+        clip.norms.append(weakref.ref(norm))
+        return norm
+
+    def step_if_norm_is_held(self) -> None:
+        """Before a collective call, which a rank that has read the norm would never reach."""
+        clip = self._clip
+        if clip and clip.outcome is None and any(norm() is not None for norm in clip.norms):
+            self._step_early(clip)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if not self.is_sharded:
+            self._step_in_this_process(closure)
+            return
+        if not self.gradient_state.sync_gradients:
+            return
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        clip = self._clip
+        if clip is None or clip.outcome is None:
+            self._conclude(self._take_step())
+            return
+        if not clip.outcome.skipped and clip.settings != self.group_options():
+            raise Error(
+                f"{_READ_EARLY}then changed the optimizer's rates. Set them before "
+                "clip_grad_norm_, or use the norm after optimizer.step()"
+            )
+        self._conclude(clip.outcome)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        if self.gradient_state.sync_gradients:
+            self.check_no_step_is_owed("called zero_grad")
+            self._end_clip()
+            if self._settings is not None and not self._whole_batches:
+                return  # Under DeepSpeed, it never drops what has been accumulated.
+            self._whole_batches = 0
+        super().zero_grad(set_to_none)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has plain parameters, and no job."""
+        unsharded = {"residence": None, "models": [], "_settings": None, "_clip": None}
+        return dict(super().__getstate__()) | unsharded
+
+    def _take_step(self) -> StepOutcome:
+        assert self.residence is not None
+        job, clip = self.residence.job, self._clip
+        if job.step != self._job_step:
+            raise StepAborted(
+                f"job '{job.name}' is at step {job.step}, not {self._job_step}, after a rollback "
+                "or a restore; go on from a checkpoint with load_state"
+            )
+        limit = self._settings.max_grad_norm if self._settings else None
+        job.max_grad_norm = clip.limit if clip else limit
+        self._is_stepping = True
+        try:
+            step_unscaling(self.optimizer, self.scaler)
+        except StepAborted:
+            self._end_clip()
+            raise
+        finally:
+            self._is_stepping = False
+        self._job_step += 1
+        outcome = job.last
+        assert outcome is not None
+        if clip is not None:
+            clip.outcome = outcome
+        return outcome
+
+    def _conclude(self, outcome: StepOutcome) -> None:
+        self._end_clip()
+        self._whole_batches = 0
+        # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
+        is_unheard = self.defaults.get("fused") and isinstance(self.scaler, GradScaler)
+        self._is_overflow = outcome.skipped and not is_unheard
+        if self.scaler is not None:
+            update_scaler(self.scaler, outcome.skipped)
+        if self._settings is not None:
+            self.optimizer.zero_grad()
+        if self.schedule is not None and not outcome.skipped:
+            self.schedule.step()
+
+    def _read_norm(self, clip: _Clip, earlier_limit: float) -> float:
+        if clip.outcome is None:
+            if clip is not self._clip:
+                raise Error(
+                    "this gradient norm is unknown: the shards compute it in optimizer.step(), "
+                    "and its gradients were dropped without one"
+                )
+            self._step_early(clip)
+        assert clip.outcome is not None
+        norm = clip.outcome.grad_norm
+        return norm if clip.outcome.skipped else min(norm, earlier_limit)
+
+    def _step_early(self, clip: _Clip) -> None:
+        clip.settings = self.group_options()
+        self._take_step()
+        clip.guards += [model.register_forward_pre_hook(self._on_forward) for model in self.models]
+
+    def _end_clip(self) -> None:
+        clip, self._clip = self._clip, None
+        for guard in clip.guards if clip else ():
+            guard.remove()
+
+    def _has_gradients(self) -> bool:
+        return self.residence is not None and self.residence.job._gradients.any_sent()
+
+    def _on_forward(self, model: nn.Module, args: Any) -> None:
+        self.check_no_step_is_owed("ran the model")
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        self.check_no_step_is_owed("called backward again")
+        if self._clip is not None and self._has_gradients():
+            raise Error(
+                "a gradient came after clip_grad_norm_, but the shards clip only a step's whole "
+                "gradient; clip once, after the last backward pass"
+            )
+        self._end_clip()  # The script has dropped those gradients.
+
+    def _refuse_step_past_wrapper(self, *_: Any) -> None:
+        if self.is_sharded and not self._is_stepping:
+            raise Error("step the optimizer that prepare() returned, not the one that it was given")
+
+    def _step_in_this_process(self, closure: Callable[[], Any] | None) -> None:
+        if self.residence is not None:
+            refuse_second_optimizer()
+        if any(map(weight_of, self.parameters())):
+            raise Error(
+                "the optimizer has parameters of a prepared model, and others too. Put all that "
+                "it trains in modules, and pass those to prepare()"
+            )
+        self._warn_once("an optimizer has no prepared model, and so trains without paramd")
+        super().step(closure)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _logger.warning("%s", message)
+
+
+def refuse_second_optimizer() -> NoReturn:
+    raise Error(
+        "paramd does not support two optimizers for one model at a time; use parameter groups, or "
+        "prepare each optimizer's part as a model of its own"
+    )
