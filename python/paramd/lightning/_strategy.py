@@ -1,0 +1,312 @@
+"""The strategy. It keeps DDP's launcher, process group and samplers, but wraps no model."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _MockOptimizer
+from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from torch.optim import Optimizer
+
+from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
+from paramd._job import Job
+from paramd._native import Error
+from paramd.deepspeed import Config, Settings
+from paramd.deepspeed._source import Source
+from paramd.lightning import _checkpoints, _deepspeed
+from paramd.lightning._checkpoints import KEY, OPTIMIZER_STATES
+from paramd.lightning._precision import ShardPrecision
+from paramd.lightning._refusals import check_fit, refusal
+
+_DDP_ARGUMENTS = (
+    "accelerator",
+    "parallel_devices",
+    "cluster_environment",
+    "checkpoint_io",
+    "precision_plugin",
+    "process_group_backend",
+)
+
+
+class Strategy(DDPStrategy):
+    """Keeps the model's weights and its optimizer's state on paramd shards.
+
+    Args:
+        config: A DeepSpeed config, as a path or a dict.
+        address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
+        single_file_checkpoints: Puts the optimizer's state into each checkpoint's file, through
+            rank 0's memory, instead of into a snapshot beside it.
+        attach_options: More arguments for `paramd.attach`, such as `cache_bytes`.
+        timeout: How long a rank waits for the others.
+        arguments: Those of Lightning's DeepSpeedStrategy.
+    """
+
+    strategy_name = "paramd"
+
+    def __init__(
+        self,
+        config: Source | None = None,
+        *,
+        address: str | None = None,
+        single_file_checkpoints: bool = False,
+        attach_options: Mapping[str, Any] | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+        **arguments: Any,
+    ) -> None:
+        for_ddp = {name: arguments.pop(name) for name in _DDP_ARGUMENTS if name in arguments}
+        super().__init__(timeout=timeout, **for_ddp)
+        self._address = address
+        self._single_file_checkpoints = single_file_checkpoints
+        self._attach_options = dict(attach_options or {})
+        self._source = config
+        #: The DeepSpeed config, which may be edited until the Trainer runs.
+        self.config: dict[str, Any] | None = None
+        self._config: Config | None = None
+        self._settings: Settings | None = None
+        self._loaded: tuple[_PATH, dict[str, Any]] | None = None  # Until `setup` has used it.
+        if config is not None or arguments:
+            self.config = _deepspeed.config_tree(config, arguments)
+            _deepspeed.read_config(config, self.config)  # A bad one fails before any model loads.
+
+    @property
+    def job(self) -> Job | None:
+        """The model's job, once the Trainer has run."""
+        return None if self._residence is None else self._residence.job
+
+    @property
+    def precision_plugin(self) -> ShardPrecision:
+        plugin = self._precision_plugin
+        return plugin if isinstance(plugin, ShardPrecision) else ShardPrecision(Precision())
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        is_ready = plugin is None or isinstance(plugin, ShardPrecision)
+        self._precision_plugin = plugin if plugin is None or is_ready else ShardPrecision(plugin)
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _residence(self) -> Residence | None:
+        return None if self.lightning_module is None else residence_of(self.lightning_module)
+
+    # Setting up
+
+    def setup_environment(self) -> None:
+        trainer, self._loaded = self._module.trainer, None
+        if trainer.state.fn == "fit":
+            check_fit(trainer)
+            if self._layer_sync is not None:
+                raise refusal("sync_batchnorm", "each rank computes with its own statistics")
+        super().setup_environment()
+        self._address = on_first_rank(lambda: self._address or cluster_address())
+        if self.config is not None:
+            self._config = _deepspeed.read_config(self._source, self.config)
+            self._settings = _deepspeed.resolve(self._config, trainer)
+            self.precision_plugin.follow(self._settings, self.root_device)
+            if self.is_global_zero and self._source is not None:
+                self._config.log()
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Builds on the CPU, since the weights go to the shards and may not fit the device."""
+        with self.precision_plugin.tensor_init_context():
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        if self._residence is None:
+            self.precision_plugin.convert_module(self._module)
+        with self._in_cluster():
+            if trainer.state.fn == "fit":
+                self.setup_optimizers(trainer)
+                self._attach_to_train()
+            elif not self._can_stay():
+                move_in_to_read(self._module, **self._options())
+        self._loaded = None
+        # The parameters are as these ask by now, so they reach only buffers and metrics.
+        self.precision_plugin.convert_module(self._module)
+        self.model_to_device()
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        if self._config is None:
+            super().setup_optimizers(trainer)
+        else:
+            built = _deepspeed.optimization(self._config, trainer)
+            self.optimizers, self.lr_scheduler_configs = built
+        if len(self.optimizers) > 1:
+            raise refusal("several optimizers", "a job has one; use its parameter groups")
+        if not self.optimizers or isinstance(self.optimizers[0], _MockOptimizer):
+            raise refusal("fit() without an optimizer", "configure_optimizers() gave none")
+
+    def _attach_to_train(self) -> None:
+        module, optimizer, before = self._module, self.optimizers[0], self._residence
+        if self._loaded is not None and KEY in self._loaded[1]:
+            path, checkpoint = self._loaded
+            now = _checkpoints.resume(module, optimizer, Path(path), checkpoint, **self._options())
+        elif before is not None and before.optimizer is optimizer and self._can_stay():
+            now = before
+        else:
+            now = move_in_to_loop(module, optimizer, **self._options())
+            # Without the directory, the earlier job's checkpoints need its snapshots.
+            if before is not None and before.optimizer is not None and snapshot_dir() is not None:
+                before.delete()
+        self.precision_plugin.train_on(now.job, optimizer)
+        # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
+        for name in ("state_dict", "load_state_dict", "add_param_group"):
+            setattr(self._lightning_optimizers[0], name, getattr(optimizer, name))
+
+    def _can_stay(self) -> bool:
+        """Whether the model has a job that still matches it. configure_model may build anew."""
+        residence = self._residence
+        if residence is None or self.precision_plugin.dtype not in (None, residence.dtype):
+            return False
+        try:
+            residence.job._layout.check_unchanged()
+        except Error:
+            return False
+        return residence.job._layout.device == self.root_device
+
+    def _options(self) -> dict[str, Any]:
+        settings = self._settings
+        return {
+            "rank": self.global_rank,
+            "world_size": self.world_size,
+            "device": self.root_device,
+            "dtype": self.precision_plugin.dtype,
+            "timeout": None if self._timeout is None else self._timeout.total_seconds(),
+            "offload_weights": settings is not None and settings.offload_weights,
+            "offload_optimizer": settings is not None and settings.offload_optimizer,
+            **self._attach_options,
+        }
+
+    @contextlib.contextmanager
+    def _in_cluster(self) -> Iterator[None]:
+        """What makes and deletes jobs takes the address from the environment."""
+        assert self._address is not None
+        before = os.environ.get("PARAMD_ADDRESS")
+        os.environ["PARAMD_ADDRESS"] = self._address
+        try:
+            yield
+        finally:
+            del os.environ["PARAMD_ADDRESS"]
+            if before is not None:
+                os.environ["PARAMD_ADDRESS"] = before
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if (residence := self._residence) is not None:
+            residence.saver.check()
+
+    def teardown(self) -> None:
+        """The model stays attached, and so cannot move to the CPU as it otherwise would."""
+        assert self.cluster_environment is not None and self.accelerator is not None
+        self.cluster_environment.teardown()
+        self.accelerator.teardown()
+        self.checkpoint_io.teardown()
+        self._await_checkpoints()
+
+    # Saving
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """`save_checkpoint` decides where the state goes, once it knows the path."""
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None
+    ) -> None:
+        file, residence = self._local_file(self.broadcast(filepath)), self._residence
+        checkpoint, folder = dict(checkpoint), None
+        if checkpoint.get(OPTIMIZER_STATES):
+            if residence is None or residence.optimizer is not self.optimizers[0]:
+                raise Error(
+                    "this Trainer's optimizer is gone, since the model has moved to another job; "
+                    "save with weights_only=True, or with the Trainer that last ran fit()"
+                )
+            if file is not None and not self._single_file_checkpoints:
+                with self._in_cluster():
+                    checkpoint[KEY] = _checkpoints.begin_snapshot(residence, file, self.world_size)
+                folder = checkpoint[KEY]["folder"]
+                del checkpoint[OPTIMIZER_STATES]
+            elif self.is_global_zero:
+                checkpoint[OPTIMIZER_STATES] = [self.optimizers[0].state_dict()]
+        if not self.is_global_zero:
+            return
+        if file is not None and file.exists():
+            self._await_checkpoints()  # A whole checkpoint gives way only to another.
+        self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        if file is not None:
+            _checkpoints.once_whole(
+                residence, lambda: _checkpoints.remove_snapshots(residence, file, keep=folder)
+            )
+        if self._module.trainer.state.stage is None or self._module.trainer.interrupted:
+            self._await_checkpoints()  # No teardown follows.
+
+    def remove_checkpoint(self, filepath: _PATH) -> None:
+        file, residence = self._local_file(filepath), self._residence
+        if file is None:
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+
+            def remove() -> None:
+                file.unlink(missing_ok=True)
+                _checkpoints.remove_snapshots(residence, file)
+
+            _checkpoints.once_whole(residence, remove)
+
+    def _local_file(self, path: _PATH) -> Path | None:
+        """None if the checkpoint goes where no folder can lie beside it."""
+        is_local = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(path)
+        return Path(path).absolute() if is_local else None
+
+    def _await_checkpoints(self) -> None:
+        if (residence := self._residence) is not None:
+            residence.saver.wait()
+
+    # Loading. Lightning loads the weights before `setup`, and the optimizer's state after it.
+
+    def load_checkpoint(
+        self, checkpoint_path: _PATH, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if os.path.isdir(checkpoint_path):
+            raise refusal(
+                f"the checkpoint folder {checkpoint_path}",
+                "it loads files; if DeepSpeed wrote this one, lightning.pytorch.utilities."
+                "deepspeed.convert_zero_checkpoint_to_fp32_state_dict makes a file of its weights",
+            )
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        if KEY in checkpoint:
+            checkpoint[OPTIMIZER_STATES] = [{}]  # Or Lightning would take it for weights alone.
+        self._loaded = checkpoint_path, checkpoint
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._residence is not None and not self._can_stay():
+            with self._in_cluster():
+                move_in_to_read(self._module, **self._options())
+        self.barrier()  # An attached model's weights are those of all ranks.
+        super().load_model_state_dict(checkpoint, strict)
+        self.barrier()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if KEY not in checkpoint:
+            self.barrier()
+            super().load_optimizer_state_dict(checkpoint)
+            self.barrier()
+        elif self._loaded is not None:
+            raise refusal("restoring a checkpoint in mid-run", "use fit(ckpt_path=...)")
+        else:
+            _checkpoints.restore_groups(self.optimizers[0], checkpoint)
