@@ -9,12 +9,24 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench import elastic, fused_step, gather, kernels, loading, optimizer, script, snapshot, step
+from bench import (
+    elastic,
+    fused_step,
+    gather,
+    kernels,
+    loading,
+    lora,
+    optimizer,
+    script,
+    snapshot,
+    step,
+)
 from bench.options import ROOT, BenchError, Options
-from bench.settings import CHECKPOINTERS, CONTENDERS
+from bench.settings import CHECKPOINTERS, CONTENDERS, LORA_CONTENDERS
 
 SECTIONS = {
     "step": step.run,
+    "lora": lora.run,
     "script": script.run,
     "loading": loading.run,
     "optimizer": optimizer.run,
@@ -40,7 +52,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
-    contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS]
+    contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

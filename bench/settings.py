@@ -16,6 +16,7 @@ class Workload(NamedTuple):
     shards: int
     dtype: str = "float32"
     device: str = "cpu"
+    lora_rank: int = 0  # With one, only adapters on all linear layers train.
 
 
 SMOLLM2_135M = {
@@ -56,6 +57,16 @@ CONTENDERS = {
 }
 
 _ZERO3 = CONTENDERS["zero3"].settings
+
+LORA_WORKLOAD = WORKLOAD._replace(lora_rank=8)
+# With the default cache, which holds the base.
+LORA_CONTENDERS = {
+    "paramd-lora-shm": Contender("paramd", {"transport": "shm"}),
+    "paramd-lora-grpc": Contender("paramd", {"transport": "grpc"}),
+    "zero3-lora": Contender("zero3", _ZERO3),
+    "plain-lora": CONTENDERS["plain"],
+}
+
 CHECKPOINTERS = {
     "paramd-snapshot": CONTENDERS["paramd-shm"],
     "dcp-async": CONTENDERS["fsdp2-keep"],

@@ -11,7 +11,7 @@ from typing import Any
 from bench.launch import Round, run_round
 from bench.options import BenchError, Options
 from bench.report import Ratio, print_section, print_table, spread
-from bench.settings import CONTENDERS, TRAINERS, WORKLOAD
+from bench.settings import CONTENDERS, TRAINERS, WORKLOAD, Contender, Workload
 
 GIB = 1 << 30
 # Against ZeRO-3, and against FSDP2.
@@ -77,20 +77,24 @@ def ratios(results: Results) -> Iterator[Ratio]:
         )
 
 
-def run(options: Options) -> dict[str, Any] | None:
+def measure(
+    contenders: dict[str, Contender], workload: Workload, options: Options
+) -> tuple[Results, dict[str, Any]]:
+    """Each chosen contender's rounds, and its settings."""
     results: Results = defaultdict(list)
     settings = {}
-    for name in options.schedule(CONTENDERS):
-        settings[name] = CONTENDERS[name].settings | options.overrides
-        result = run_round(CONTENDERS[name]._replace(settings=settings[name]), WORKLOAD, options)
+    for name in options.schedule(contenders):
+        settings[name] = contenders[name].settings | options.overrides
+        result = run_round(contenders[name]._replace(settings=settings[name]), workload, options)
         results[name].append(result)
         first_name = next(iter(results))
         check_agreement(name, result, first_name, results[first_name][0])
-    if not results:
-        return None
+    return results, settings
 
-    rows = [("", "s/step", "trainer's private GiB", "shards' GiB", "total GiB", "last loss")]
-    rows += [
+
+def table(results: Results) -> list[tuple[str, ...]]:
+    head = ("", "s/step", "trainer's private GiB", "shards' GiB", "total GiB", "last loss")
+    rows = [
         (
             name,
             spread(step_seconds(rounds)),
@@ -101,9 +105,16 @@ def run(options: Options) -> dict[str, Any] | None:
         )
         for name, rounds in results.items()
     ]
+    return [head, *rows]
+
+
+def run(options: Options) -> dict[str, Any] | None:
+    results, settings = measure(CONTENDERS, WORKLOAD, options)
+    if not results:
+        return None
     comparisons = list(ratios(results))
     workload = f"{TRAINERS} trainers x {WORKLOAD.tokens_per_row} tokens, {WORKLOAD.shards} shards"
-    print_section(f"135M Llama, fp32, AdamW, clipping, {workload}", rows, comparisons)
+    print_section(f"135M Llama, fp32, AdamW, clipping, {workload}", table(results), comparisons)
     print(f"\n  The shards' target is 10% more, plus {SHARD_CONSTANT_BYTES >> 20} MiB a shard.\n")
     print_table([(name, json.dumps(chosen)) for name, chosen in settings.items()])
     return {

@@ -28,7 +28,13 @@ def new_model(workload: Workload) -> Any:
     config = LlamaConfig(**workload.llama, tie_word_embeddings=True, use_cache=False)
     torch.manual_seed(0)
     with torch.device(workload.device):
-        return AutoModelForCausalLM.from_config(config)
+        model = AutoModelForCausalLM.from_config(config)
+    if not workload.lora_rank:
+        return model
+    import peft
+
+    lora = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear")
+    return peft.get_peft_model(model, lora)
 
 
 def main() -> None:

@@ -365,11 +365,14 @@ def _compute_unless_written(
 
 
 def _write_error(target: LazyTensor, operation: str) -> Error:
-    return Error(
+    text = (
         f"{operation} would change parameter '{target._source.name}' in place, but it lives on the "
         "paramd shards. Make the change before paramd.attach or on a copy.deepcopy of the model, "
         "or write new values with job.load_state_dict()"
     )
+    if target.is_leaf and LOCAL_GRAD.__get__(target) is not None:
+        text += ". To train it, pass the optimizer to prepare() or to paramd.attach"
+    return Error(text)
 
 
 def _compute(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -20,8 +20,8 @@ from paramd._native import Error
 _ZERO = "deepspeed.runtime.zero"
 _PARTITION = "deepspeed.runtime.zero.partition_parameters"
 _TRAINING_REMEDY = (
-    "Train with Transformers' Trainer, or call paramd.attach(model, optimizer) and keep a plain "
-    "PyTorch loop"
+    "Train with Transformers' Trainer, Accelerate or Lightning, or call "
+    "paramd.attach(model, optimizer) and keep a plain PyTorch loop"
 )
 
 

@@ -17,6 +17,7 @@ from typing import NoReturn
 from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
 
+from paramd._run import accelerate_config
 from paramd._run.messages import RunError
 
 _DEFAULT_RESTARTS = 3
@@ -47,12 +48,13 @@ class Options:
 
 
 def parse(words: Sequence[str]) -> Options:
-    """Raises RunError for a bad command line. Like torchrun, it may set OMP_NUM_THREADS."""
+    """Raises RunError for a bad command line. Like torchrun, it may set variables."""
     args = _parse_up_to_script(_parser(), words)
     _choose_cluster(args)
     _check_script(args)
     try:
         _check_counts(args)
+        _follow_accelerate_config(args)
         _choose_rendezvous(args)
         config, program, arguments = torchrun.config_from_args(args)
     except (AssertionError, OSError, RuntimeError, ValueError) as error:
@@ -79,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.usage = "%(prog)s [--shards M | --address A] [torchrun's options] script.py ..."
     parser.description = "Runs an unchanged training script with its state in paramd's shards."
     parser.error = _refuse  # type: ignore[method-assign]
-    for name, default in (("max_restarts", _DEFAULT_RESTARTS), ("master_port", None)):
+    defaults = {"max_restarts": _DEFAULT_RESTARTS, "master_port": None, "nproc_per_node": None}
+    for name, default in defaults.items():
         if f"PET_{name.upper()}" not in os.environ:
             parser.set_defaults(**{name: default})
     for action in parser._actions:
@@ -127,6 +130,12 @@ def _parser() -> argparse.ArgumentParser:
         default=argparse.SUPPRESS,
         metavar="N",
         help="The deepspeed launcher's name for --nproc-per-node.",
+    )
+    add(
+        "--config-file",
+        "--config_file",
+        metavar="FILE",
+        help="The file of `accelerate launch`: its processes, precision and DeepSpeed settings.",
     )
     return parser
 
@@ -189,6 +198,23 @@ def _check_counts(args: argparse.Namespace) -> None:
     _, nodes = torchrun.parse_min_max_nnodes(args.nnodes)
     if args.rdzv_backend == "static" and nodes > 0 and not 0 <= args.node_rank < nodes:
         _refuse(f"--node-rank is {args.node_rank}, but --nnodes is {args.nnodes}")
+
+
+def _follow_accelerate_config(args: argparse.Namespace) -> None:
+    ranks = None
+    if args.config_file is not None:
+        try:
+            nodes, ranks, variables = accelerate_config.read(args.config_file)
+        except ValueError as error:
+            _refuse(f"--config-file {args.config_file}: {error}")
+        if nodes > 1 and args.nnodes in ("1", "1:1"):
+            _refuse(
+                f"--config-file {args.config_file} is for {nodes} machines; add --nnodes {nodes} "
+                "and torchrun's rendezvous options"
+            )
+        os.environ.update(variables)
+    if args.nproc_per_node is None:
+        args.nproc_per_node = str(ranks or 1)
 
 
 def _choose_rendezvous(args: argparse.Namespace) -> None:

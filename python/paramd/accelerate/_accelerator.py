@@ -20,11 +20,12 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, Du
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._job import Job, job_of
 from paramd._native import Error
 from paramd._weights import weight_of
-from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state
+from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state, _zero_checkpoints
 from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer
 from paramd.accelerate._optimizer import unwrapped
 
@@ -80,12 +81,12 @@ def _collective(name: str) -> Callable[..., Any]:
 
 
 class Accelerator(PlainAccelerator):  # type: ignore[misc]
-    """`accelerate.Accelerator` on the cluster at $PARAMD_ADDRESS. See docs/accelerate.md."""
+    """`accelerate.Accelerator` on the cluster at $PARAMD_ADDRESS. See docs/frameworks.md."""
 
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}
 
-    @functools.wraps(PlainAccelerator.__init__)
+    @functools.wraps(PlainAccelerator.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._is_plain = _is_left_plain.get()
         if self._is_plain:
@@ -169,9 +170,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             self._new_models[model] = options | ({} if is_placed else {"device": None})
             if self._plugin is not None and not evaluation_mode:
                 _deepspeed.cast_inputs_if_asked(model, self._plugin)
-            return super().prepare_model(
-                model, device_placement=False, evaluation_mode=True
-            )  # No DDP.
+            # In evaluation mode, Accelerate adds no DDP.
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     @_unless_plain
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -322,11 +322,18 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             return super().save_state(*args, **kwargs)
 
     @_unless_plain
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        def options_of(optimizer: LoopOptimizer) -> dict[str, Any]:
+            return self._attach_options(optimizer.plugin)
+
         self._give_schedules_that_nobody_asked_for()
-        with _checkpoints.loading(self, lambda optimizer: self._attach_options(optimizer.plugin)):
+        if folder := on_first_rank(lambda: _zero_checkpoints.find(self, input_dir)):
+            loading = _zero_checkpoints.loading(self, folder, options_of)
+        else:
+            loading = _checkpoints.loading(self, options_of)
+        with loading:
             # The files are on their way to the shards, and would not fit on a GPU.
-            super().load_state(*args, **kwargs | {"map_location": "cpu"})
+            super().load_state(input_dir, *args, **kwargs | {"map_location": "cpu"})
 
     @_unless_plain
     def save_model(self, *args: Any, **kwargs: Any) -> None:

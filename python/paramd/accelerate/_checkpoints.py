@@ -20,7 +20,6 @@ from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
-from paramd._origins import zero
 from paramd._weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 
@@ -40,6 +39,7 @@ def saving(accelerator: Any) -> Iterator[None]:
     def begin_snapshots(_models: Any, _weights: Any, folder: str) -> None:
         for index, optimizer in optimizers.items() if accelerator.is_main_process else ():
             _optimizer_file(folder, index).unlink(missing_ok=True)
+            Path(folder, "latest").unlink(missing_ok=True)  # It would lead to DeepSpeed's files.
             Tie.remove_from(_tie_folder(folder, index))
             if optimizer.is_sharded:
                 assert optimizer.residence is not None
@@ -166,11 +166,6 @@ def _tie_folder(folder: str, index: int) -> Path:
 def _has_snapshot(folder: str, index: int) -> bool:
     """False for a plain checkpoint, even one that was saved over one of ours."""
     if not (file := _optimizer_file(folder, index)).is_file():
-        if zero.is_checkpoint(Path(folder)):
-            raise Error(
-                f"load_state does not read {folder}, a checkpoint of DeepSpeed; start from it "
-                "with attach_options = {'weights': folder}"
-            )
         raise Error(f"{folder} is not a whole checkpoint: it has no {file.name}")
     with zipfile.ZipFile(file) as archive:
         pickled = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

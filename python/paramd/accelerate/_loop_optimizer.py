@@ -120,7 +120,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                 )
             if not self.gradient_state.sync_gradients:
                 last = self.residence.job.last
-                return last and torch.tensor(last.grad_norm, device=device)
+                return None if last is None else torch.tensor(last.grad_norm, device=device)
             max_norm = limit or torch.inf
         elif not self.gradient_state.sync_gradients:
             raise Error(
@@ -178,8 +178,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has plain parameters, and no job."""
-        unsharded = {"residence": None, "models": [], "_settings": None, "_clip": None}
-        return dict(super().__getstate__()) | unsharded
+        return dict(super().__getstate__(), residence=None, models=[], _settings=None, _clip=None)
 
     def _take_step(self) -> StepOutcome:
         assert self.residence is not None

@@ -24,7 +24,13 @@ from paramd.deepspeed._source import Node, Source, read
 _logger = logging.getLogger("paramd")
 
 _ARGUMENTS = frozenset(inspect.signature(DeepSpeedStrategy).parameters)
-_SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
+_SCALING = (
+    "loss_scale",
+    "initial_scale_power",
+    "loss_scale_window",
+    "hysteresis",
+    "min_loss_scale",
+)
 _OFFLOADS = {
     "offload_optimizer": ("offload_optimizer", "offload_optimizer_device"),
     "offload_param": ("offload_parameters", "offload_params_device"),

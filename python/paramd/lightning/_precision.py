@@ -54,7 +54,7 @@ class ShardPrecision(Precision):
             self._forward_context = contextlib.nullcontext
         if not isinstance(self.scaler, ConfigScaler):
             scaler = settings.loss_scaler()
-            self.scaler = scaler and ConfigScaler(scaler)
+            self.scaler = None if scaler is None else ConfigScaler(scaler)
 
     def train_on(self, job: Job, optimizer: Optimizer) -> None:
         self._job = job

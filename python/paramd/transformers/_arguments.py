@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from accelerate import DistributedType
 from transformers import training_args
 
 from paramd._frameworks.patching import replaced
 from paramd._native import Error
+from paramd.accelerate._deepspeed import config_in_environment
+from paramd.accelerate._state import deepspeed_not_asked_for, has_only_cpu_ranks, launched_ranks
 from paramd.deepspeed import Config, Given, Settings
 
 _NAMES = {
@@ -26,16 +26,12 @@ _NAMES = {
 }
 
 
-def _launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
 def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
     """The field keeps its value, since scripts ask it whether the weights are sharded."""
     config_of(args)  # A bad one fails before the model is loaded.
-    if _launched_ranks() > 1 and not torch.accelerator.is_available():
-        args.use_cpu = True  # Otherwise Accelerate makes every rank the only one.
-    with replaced(args, "deepspeed", None):
+    if has_only_cpu_ranks():
+        args.use_cpu = True
+    with replaced(args, "deepspeed", None), deepspeed_not_asked_for():
         finish()
 
 
@@ -68,7 +64,8 @@ def install() -> None:
 
 
 def config_of(args: Any) -> Config | None:
-    return Config.read(args.deepspeed) if args.deepspeed else None
+    source = args.deepspeed or config_in_environment()
+    return Config.read(source) if source else None
 
 
 def resolve(config: Config, args: Any, total_steps: int | None = None) -> Settings:
@@ -84,8 +81,8 @@ def resolve(config: Config, args: Any, total_steps: int | None = None) -> Settin
             weight_decay=args.weight_decay,
             total_steps=total_steps,
             warmup_steps=None if total_steps is None else args.get_warmup_steps(total_steps),
-            fp16=args.fp16 or args.fp16_full_eval,
-            bf16=args.bf16 or args.bf16_full_eval,
+            fp16=args.fp16 or args.fp16_full_eval or args.mixed_precision == "fp16",
+            bf16=args.bf16 or args.bf16_full_eval or args.mixed_precision == "bf16",
             names=_NAMES,
         )
     )
@@ -97,9 +94,9 @@ def check_supported(args: Any) -> None:
             "these arguments have set up DeepSpeed itself. Start the script with paramd-run, or "
             "use paramd.transformers.TrainingArguments"
         )
-    if args.world_size < _launched_ranks():
+    if args.world_size < launched_ranks():
         raise Error(
-            f"{_launched_ranks()} ranks were started, but the arguments know of {args.world_size}; "
+            f"{launched_ranks()} ranks were started, but the arguments know of {args.world_size}; "
             "without a GPU, pass use_cpu=True"
         )
     refused = {

@@ -41,7 +41,11 @@ def configured(build, config=CONFIG, seed=0, **options):
 
 def outcome(loop):
     weights = dict(loop.accelerator.get_state_dict(loop.model))
-    return {"weights": weights, "rates": loop.scheduler.get_last_lr(), "norm": float(loop.norms[-1])}
+    return {
+        "weights": weights,
+        "rates": loop.scheduler.get_last_lr(),
+        "norm": float(loop.norms[-1]),
+    }
 
 
 if __name__ == "__main__":

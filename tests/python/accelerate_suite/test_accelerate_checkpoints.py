@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 from accelerate.utils import ProjectConfiguration
-from loops import Loop, assert_close, decay, loader, seeded, weights_of
 from safetensors.torch import load_file, load_model
 from torch import nn
 
 import paramd
+from loops import Loop, assert_close, decay, loader, seeded, weights_of
 from support import adamw, batch_norm_net, mlp
 
 
@@ -68,9 +68,9 @@ def test_checkpoint_that_was_cut_short_is_refused(make, tmp_path):
     loop = Loop.of(make()).train(stop=1)
     loop.accelerator.save_state(tmp_path)
     loop.train(1, 2)
-    with loop.accelerator.register_save_state_pre_hook(lambda *_: 1 / 0):
-        with pytest.raises(ZeroDivisionError):
-            loop.accelerator.save_state(tmp_path)
+    failing = loop.accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
+    with failing, pytest.raises(ZeroDivisionError):
+        loop.accelerator.save_state(tmp_path)
     with pytest.raises(paramd.Error, match="not a whole checkpoint"):
         loop.accelerator.load_state(tmp_path)
 
@@ -120,7 +120,9 @@ def test_several_models_and_optimizers_resume(make, tmp_path):
         teacher = accelerator.prepare(mlp())
         both = nn.Sequential(mlp(), nn.Linear(4, 4))
         optimizer = adamw(both)
-        *_, optimizer, data, scheduler = accelerator.prepare(*both, optimizer, loader(), decay(optimizer))
+        *_, optimizer, data, scheduler = accelerator.prepare(
+            *both, optimizer, loader(), decay(optimizer)
+        )
         return [alone, Loop(accelerator, both, optimizer, data, scheduler)], teacher
 
     loops, teacher = prepare(make(), 0)
@@ -142,6 +144,10 @@ def test_saved_models_are_the_plain_ones(make, tmp_path):
         accelerator.save(accelerator.get_state_dict(model), folder / "state.pt")
         torch.save(accelerator.unwrap_model(model), folder / "whole.pt")
         whole = torch.load(folder / "whole.pt", weights_only=False)
-        return load_file(folder / "model.safetensors"), torch.load(folder / "state.pt"), whole.state_dict()
+        return (
+            load_file(folder / "model.safetensors"),
+            torch.load(folder / "state.pt"),
+            whole.state_dict(),
+        )
 
     assert_close(run(make, tmp_path / "ours"), run(make.plain, tmp_path / "plain"), 1e-4)

@@ -3,17 +3,17 @@
 import json
 from pathlib import Path
 
-import deepspeed_loop
 import pytest
 import torch
 from accelerate import DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
-from deepspeed_loop import CONFIG, SAVED_AT, configured, outcome
-from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
 
+import deepspeed_loop
 import paramd
 import peer
+from deepspeed_loop import CONFIG, SAVED_AT, configured, outcome
+from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
 from paramd.accelerate._deepspeed import config_in_environment
 from support import batch, sgd, train
 
@@ -51,7 +51,9 @@ def test_loop_goes_on_from_deepspeeds_checkpoint(make, by_deepspeed, precision):
 
 
 def test_fp16_loop_skips_overflows_and_resumes_with_its_masters_and_scale(make, tmp_path):
-    config = without("bf16") | {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}}
+    config = without("bf16") | {
+        "fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}
+    }
     loop = configured(make, config).train(stop=12)
     applied = sum(bool(norm.isfinite()) for norm in loop.norms)
     assert 1 < applied == loop.scheduler.scheduler.last_epoch < len(loop.norms)
@@ -88,7 +90,10 @@ def test_variables_may_name_a_file(make, monkeypatch, tmp_path):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     assert config_in_environment()["bf16"] == {"enabled": True}
     loop = Loop.of(make())
-    assert (loop.model[0].weight.dtype, loop.accelerator.gradient_accumulation_steps) == (torch.bfloat16, 2)
+    assert (loop.model[0].weight.dtype, loop.accelerator.gradient_accumulation_steps) == (
+        torch.bfloat16,
+        2,
+    )
 
 
 def test_scripts_see_the_plugin_but_libraries_that_would_start_deepspeed_do_not(make):
@@ -100,7 +105,9 @@ def test_scripts_see_the_plugin_but_libraries_that_would_start_deepspeed_do_not(
     with plugin.zero3_init_context_manager(enable=False):
         assert not plugin.is_zero3_init_enabled()
     in_trl = {"__name__": "trl.trainer.ppo_trainer", "accelerator": accelerator}
-    assert eval("accelerator.state.deepspeed_plugin or accelerator.deepspeed_plugin", in_trl) is None
+    assert (
+        eval("accelerator.state.deepspeed_plugin or accelerator.deepspeed_plugin", in_trl) is None
+    )
 
 
 def test_each_model_follows_the_plugin_that_is_selected(make):
@@ -160,7 +167,10 @@ def prepare_real_scheduler(make):
 @pytest.mark.parametrize(
     ("deed", "message"),
     [
-        (lambda make: Loop.of(make(deepspeed_plugin=DeepSpeedPlugin(CONFIG))), "pass an .*DummyOptim"),
+        (
+            lambda make: Loop.of(make(deepspeed_plugin=DeepSpeedPlugin(CONFIG))),
+            "pass an .*DummyOptim",
+        ),
         (prepare_real_scheduler, "pass an .*DummyScheduler"),
         (lambda make: configured(make, without("optimizer")), "DummyOptim needs"),
         (lambda make: configured(make, without("scheduler")), "DummyScheduler needs"),

@@ -6,19 +6,23 @@ import itertools
 
 import pytest
 import torch
-from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
 from torch import nn
 
 import paramd
+from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
 from paramd.accelerate._accelerator import left_plain
 from support import adamw, batch, batch_norm_net, loss_of, sgd
 
 
 def jobs_of(ctl, run):
-    return sorted(job["name"] for job in ctl.json("job", "list")["jobs"] if f"{run}-" in job["name"])
+    return sorted(
+        job["name"] for job in ctl.json("job", "list")["jobs"] if f"{run}-" in job["name"]
+    )
 
 
-@pytest.mark.parametrize("read", [lambda norm: norm, lambda norm: norm.item()], ids=["late", "early"])
+@pytest.mark.parametrize(
+    "read", [lambda norm: norm, lambda norm: norm.item()], ids=["late", "early"]
+)
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_loop_gives_the_plain_weights_and_norms(make, accumulation, read):
     plain = Loop.of(make.plain(gradient_accumulation_steps=accumulation)).train()
@@ -85,7 +89,9 @@ def test_one_optimizer_may_train_several_models(make, ctl, job_name, is_apart):
 def test_models_with_their_own_optimizers_train_against_each_other(make):
     def run(accelerator):
         maker, judge = seeded(), nn.Linear(4, 1)
-        maker, judge, for_maker, for_judge = accelerator.prepare(maker, judge, adamw(maker), sgd(judge))
+        maker, judge, for_maker, for_judge = accelerator.prepare(
+            maker, judge, adamw(maker), sgd(judge)
+        )
         norms = []
         for step in range(3):
             for model, optimizer, sign in ((judge, for_judge, 1), (maker, for_maker, -1)):
@@ -169,7 +175,11 @@ def test_every_way_to_read_the_norm_gives_its_value(make):
 
     def run(accelerator):
         each = iter(readers)
-        return Loop.of(accelerator, data=loader(2 * len(readers))).train(read=lambda x: next(each)(x)).norms
+        return (
+            Loop.of(accelerator, data=loader(2 * len(readers)))
+            .train(read=lambda x: next(each)(x))
+            .norms
+        )
 
     assert run(make()) == run(make.plain())
 

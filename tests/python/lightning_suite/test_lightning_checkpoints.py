@@ -6,10 +6,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
-from tiny_lightning import Regression, assert_same, batches, fit, weights
 
 import paramd
 from paramd.lightning import Strategy
+from tiny_lightning import Regression, assert_same, batches, fit, weights
 
 
 @pytest.fixture(params=["copied", "in the cluster"])
@@ -27,7 +27,9 @@ def save_one_epoch(path, strategy, **options):
 
 def test_a_new_process_resumes_exactly(snapshots, start_anew, job_name, tmp_path):
     (tmp_path / "first").mkdir()
-    save_one_epoch(tmp_path / "first/a.ckpt", Strategy(), precision="bf16-true").strategy.job.close()
+    save_one_epoch(
+        tmp_path / "first/a.ckpt", Strategy(), precision="bf16-true"
+    ).strategy.job.close()
     shutil.move(tmp_path / "first", tmp_path / "moved")
     start_anew(f"{job_name}-again")
     resumed = fit(Strategy(), ckpt_path=tmp_path / "moved/a.ckpt", precision="bf16-true")

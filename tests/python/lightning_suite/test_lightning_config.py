@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tiny_lightning import Regression, assert_same, fit
 
 import paramd
 from paramd.lightning import Strategy
+from tiny_lightning import Regression, assert_same, fit
 
 DECAY = {"warmup_num_steps": 3, "warmup_type": "linear", "warmup_min_lr": 0}
 

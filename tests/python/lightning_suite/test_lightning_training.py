@@ -4,10 +4,10 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import MixedPrecision
-from tiny_lightning import Regression, assert_same, batches, fit, network, new_trainer, weights
 
 import paramd
 from paramd.lightning import Strategy
+from tiny_lightning import Regression, assert_same, batches, fit, network, new_trainer, weights
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def stages(tmp_path_factory):
 def test_a_stage_equals_the_plain_one(stages, stage):
     ours, plain = stages / f"ours-{stage}", stages / f"plain-{stage}"
     close = {"rtol": 2e-4, "atol": 2e-4}
-    assert (files := list(plain.glob("*.safetensors")))
+    files = list(plain.glob("*.safetensors"))
+    assert files
     for file in files:
         torch.testing.assert_close(load_file(ours / file.name), load_file(file), **close)
     for key in ("loss", "grad_norm"):

@@ -131,3 +131,18 @@ def test_a_refused_key_fails_as_the_arguments_are_made(tmp_path):
     with pytest.raises(paramd.Error, match="OneBitAdam"):
         paramd.transformers.TrainingArguments(str(tmp_path), deepspeed=config)
     assert not transformers.integrations.is_deepspeed_zero3_enabled()
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_accelerates_variables_stand_for_a_config(make, monkeypatch, precision):
+    config = {"bf16": {"enabled": "auto"}, "gradient_clipping": "auto"}
+    config |= {"zero_optimization": {"stage": 3}}
+    expected = trained(make(deepspeed=config, bf16=precision == "bf16"))
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+    ours = trained(make())
+    assert ours.model.dtype is (torch.float32 if precision == "no" else torch.bfloat16)
+    assert_same_run(ours, expected, 0)
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3")
+    with pytest.raises(RuntimeError, match="gradient_accumulation_steps is 3"):
+        make()

@@ -7,11 +7,15 @@ import sys
 
 # Each function is called without arguments, right after the script has imported that module.
 AFTER_IMPORT = {
+    "accelerate": "paramd.accelerate._accelerator:install",
     "deepspeed": "paramd._run.deepspeed_names:install",
+    "lightning": "paramd.lightning._stand_in:install",
+    "lightning_fabric": "paramd._run.lightning_guards:guard_fabric",
     "llamafactory.hparams.parser": "paramd._run.llamafactory:install_in_parser",
     "llamafactory.launcher": "paramd._run.llamafactory:install_in_launcher",
     "llamafactory.model.loader": "paramd._run.llamafactory:install_in_loader",
     "llamafactory.v1.launcher": "paramd._run.llamafactory:refuse_v1",
+    "pytorch_lightning": "paramd._run.lightning_guards:guard_pytorch_lightning",
     "transformers.integrations.deepspeed": "paramd._run.deepspeed_names:install_in_transformers",
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",

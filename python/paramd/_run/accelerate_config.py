@@ -1,0 +1,91 @@
+"""The file of `accelerate launch --config_file`, as the variables that workers then read."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NamedTuple
+
+_DEEPSPEED_VARIABLES = {
+    "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
+    "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
+    "gradient_clipping": "ACCELERATE_GRADIENT_CLIPPING",
+    "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
+    "offload_param_device": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE",
+    "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
+}
+# These are for DeepSpeed's own launcher, or have no effect on paramd.
+_IDLE_DEEPSPEED_KEYS = (
+    "deepspeed_exclusion_filter",
+    "deepspeed_hostfile",
+    "deepspeed_inclusion_filter",
+    "deepspeed_moe_layer_cls_names",
+    "deepspeed_multinode_launcher",
+    "offload_optimizer_nvme_path",
+    "offload_param_nvme_path",
+    "zero3_init_flag",
+    "zero3_save_16bit_model",
+)
+_SUPPORTED_TYPES = ("DEEPSPEED", "MULTI_CPU", "MULTI_GPU", "NO")
+
+
+class AccelerateConfig(NamedTuple):
+    nodes: int
+    ranks_per_node: int | None
+    variables: dict[str, str]
+
+
+def read(path: str) -> AccelerateConfig:
+    """Raises ValueError, whatever is wrong."""
+    try:
+        module = importlib.import_module("accelerate.commands.config.config_args")
+        config = module.load_config_from_file(path)
+    except Exception as error:  # Its reader lets PyYAML's errors and its own slips through.
+        raise ValueError(f"it cannot be read as a config of Accelerate: {error}") from None
+    kind = config.distributed_type.value
+    if kind not in _SUPPORTED_TYPES or config.compute_environment.value != "LOCAL_MACHINE":
+        raise ValueError(f"paramd does not support its distributed_type, {kind}")
+    if config.parallelism_config:
+        raise ValueError("paramd does not support its parallelism_config")
+    if str(config.dynamo_config.get("dynamo_backend") or "no").lower() != "no":
+        raise ValueError("paramd does not support its dynamo_config")
+    nodes, ranks = (_count(config, name) for name in ("num_machines", "num_processes"))
+    if nodes < 1 or (ranks > 0 and ranks % nodes):
+        raise ValueError(f"its {ranks} processes cannot be divided among {nodes} machines")
+
+    variables = {"ACCELERATE_MIXED_PRECISION": _precision(config.mixed_precision)}
+    if config.use_cpu is True:
+        variables["ACCELERATE_USE_CPU"] = "true"
+    if config.debug is True:
+        variables["ACCELERATE_DEBUG_MODE"] = "true"
+    if config.gpu_ids not in (None, "all"):
+        variables["CUDA_VISIBLE_DEVICES"] = str(config.gpu_ids)
+    if kind == "DEEPSPEED":
+        variables |= _deepspeed_variables(config.deepspeed_config)
+    return AccelerateConfig(nodes, ranks // nodes if ranks > 0 else None, variables)
+
+
+def _count(config: Any, name: str) -> int:
+    try:
+        return int(str(getattr(config, name)))
+    except ValueError:
+        raise ValueError(f"its {name} is {getattr(config, name)!r}, not a whole number") from None
+
+
+def _precision(value: object) -> str:
+    precision = str(value or "no").lower()  # YAML reads a bare `no` as false.
+    if precision not in ("no", "bf16", "fp16"):
+        raise ValueError(f"paramd does not support its mixed_precision, {value}")
+    return precision
+
+
+def _deepspeed_variables(block: dict[str, Any]) -> dict[str, str]:
+    if unknown := sorted(block.keys() - _DEEPSPEED_VARIABLES.keys() - set(_IDLE_DEEPSPEED_KEYS)):
+        raise ValueError(f"its deepspeed_config has an unknown key, {unknown[0]}")
+    given = {key: block[key] for key in _DEEPSPEED_VARIABLES if block.get(key) is not None}
+    if "deepspeed_config_file" in given and len(given) > 1:
+        other = next(key for key in given if key != "deepspeed_config_file")
+        raise ValueError(
+            f"its {other} would be ignored beside deepspeed_config_file; move it there"
+        )
+    variables = {_DEEPSPEED_VARIABLES[key]: str(value) for key, value in given.items()}
+    return variables | {"ACCELERATE_USE_DEEPSPEED": "true"}

@@ -1,0 +1,85 @@
+"""paramd-run --config-file, which reads the file of `accelerate launch`."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from paramd._run.messages import RunError
+from paramd._run.options import parse
+
+ZERO3 = """
+compute_environment: LOCAL_MACHINE
+debug: false
+deepspeed_config:
+  deepspeed_multinode_launcher: standard
+  gradient_accumulation_steps: 4
+  offload_optimizer_device: cpu
+  offload_param_device: none
+  zero3_init_flag: true
+  zero_stage: 3
+distributed_type: DEEPSPEED
+gpu_ids: 2,3
+mixed_precision: bf16
+num_machines: 1
+num_processes: 2
+use_cpu: false
+"""
+
+
+@pytest.fixture(autouse=True)
+def _folder_with_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("s.py").touch()
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def options(text, *words, name="a.yaml"):
+    Path(name).write_text(text, encoding="utf-8")
+    return parse([f"--config_file={name}", *words, "s.py"])
+
+
+@pytest.mark.parametrize(
+    "text", [ZERO3, "\ufeff" + ZERO3.replace("\n", "\r\n")], ids=["", "Windows"]
+)
+def test_the_file_becomes_accelerates_variables(text):
+    assert options(text).config.nproc_per_node == 2
+    assert {key: x for key, x in os.environ.items() if key.startswith("ACCELERATE_")} == {
+        "ACCELERATE_USE_DEEPSPEED": "true",
+        "ACCELERATE_MIXED_PRECISION": "bf16",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4",
+        "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3",
+        "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "cpu",
+        "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "none",
+    }
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,3"
+
+
+def test_the_command_line_counts_first():
+    assert options(ZERO3, "--nproc-per-node=1").config.nproc_per_node == 1
+    text = json.dumps({"distributed_type": "MULTI_GPU", "num_machines": 2, "num_processes": 6})
+    assert options(text, "--nnodes=2", name="a.json").config.nproc_per_node == 3
+    assert parse(["s.py"]).config.nproc_per_node == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cause"),
+    [
+        ("DEEPSPEED", "FSDP", "distributed_type, FSDP"),
+        ("bf16", "fp8", "mixed_precision, fp8"),
+        ("num_machines: 1", "num_machines: 2", "add --nnodes 2"),
+        ("num_machines: 1", "num_machines: 3", "2 processes cannot be divided among 3"),
+        ("num_processes: 2", "num_processes: two", "num_processes is 'two'"),
+        ("zero_stage", "zero_stag", "unknown key, zero_stag"),
+        ("zero_stage: 3", "deepspeed_config_file: a", "gradient_accumulation_steps would be ig"),
+        ("debug: false", "dynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_config"),
+        ("debug: false", "debug: [", "cannot be read .* line"),
+        ("debug", "debog", "unknown keys.*debog"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_is_refused(before, after, cause):
+    with pytest.raises(RunError, match=f"(?s)--config-file a.yaml.*{cause}"):
+        options(ZERO3.replace(before, after))
