@@ -127,7 +127,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
 
     @property
     def deepspeed_plugin(self) -> Any:
-        return self.state.deepspeed_plugin or _state.plugin_for_caller(self.state)
+        return _state.plugin_for_caller(self.state)
 
     @property
     def _plugin(self) -> Any:

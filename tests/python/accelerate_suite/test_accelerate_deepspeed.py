@@ -174,7 +174,7 @@ def prepare_real_scheduler(make):
         (prepare_real_scheduler, "pass an .*DummyScheduler"),
         (lambda make: configured(make, without("optimizer")), "DummyOptim needs"),
         (lambda make: configured(make, without("scheduler")), "DummyScheduler needs"),
-        (lambda make: configured(make, CONFIG | {"train_batch_size": 5}), "train_batch_size is 5"),
+        (lambda make: configured(make, CONFIG | {"train_batch_size": 5}), "train_batch_size: 5"),
         (lambda make: configured(make, CONFIG | {"optimizer": {"type": "Lamb"}}), "Lamb"),
         (never_step, r"paramd steps in optimizer.step\(\)"),
     ],
