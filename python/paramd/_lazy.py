@@ -206,6 +206,9 @@ class LazyTensor(Tensor):
     # Only autocast's own casts stay lazy: one that a caller asks for is a copy that it owns.
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        # Accelerate calls the CPU cpu:0, to which Module.to() would copy every parameter.
+        if args and isinstance(args[0], torch.device) and args[0].type == "cpu":
+            args = ("cpu", *args[1:])
         return self._own(super().to(*args, **kwargs))
 
     def type(self, *args: Any, **kwargs: Any) -> Any:

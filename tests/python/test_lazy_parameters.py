@@ -193,7 +193,7 @@ def test_plain_tensor_given_a_parameters_data_fails_by_name(attach):
 def test_conversions_that_change_nothing_work_and_others_are_refused(attach):
     reference = mlp()
     model, optimizer, job, _ = trainer(attach, reference)
-    model.to("cpu").cpu().float().to(torch.float32)
+    model.to("cpu").to("cpu:0").cpu().float().to(torch.float32)
     model[0].weight.data = model[0].weight.data.contiguous()
     for convert in (model.half, model.double, lambda: model.to(torch.bfloat16)):
         with pytest.raises(paramd.Error, match=r"'0\.weight'.*dtype="):

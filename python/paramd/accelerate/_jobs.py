@@ -58,5 +58,11 @@ def move_in_untrained(model: nn.Module, **options: Any) -> None:
         model.to(options["device"])
 
 
+def stands_apart(model: nn.Module, trained: nn.Module | None) -> bool:
+    """Whether it has parameters, and none of the trained model's: each can be in one job only."""
+    own = _ids(model.parameters())
+    return bool(own) and (trained is None or own.isdisjoint(_ids(trained.parameters())))
+
+
 def _ids(parameters: Iterable[Tensor]) -> set[int]:
     return set(map(id, parameters))

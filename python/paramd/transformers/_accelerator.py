@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramd._job import job_of
+from paramd.accelerate._jobs import stands_apart
 from paramd.accelerate._optimizer import ShardedOptimizer, unwrapped
 
 
@@ -23,7 +24,7 @@ def take_over(
         model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         if model is not trainer.model and job_of(model) is None:
-            if not (evaluation_mode and _stands_apart(model, trainer.model)):
+            if not (evaluation_mode and stands_apart(model, trainer.model)):
                 return prepare_model(model, device_placement, evaluation_mode)
             attach_to_read(model)
         return prepare_model(model, device_placement=False, evaluation_mode=True)  # So no DDP.
@@ -35,9 +36,3 @@ def take_over(
 
     accelerator.prepare_model = prepare_sharded_model
     accelerator.prepare_optimizer = prepare_sharded_optimizer
-
-
-def _stands_apart(model: nn.Module, trained: nn.Module | None) -> bool:
-    """Whether it has parameters, and none of the trained model's: each can be in one job only."""
-    own = set(map(id, model.parameters()))
-    return bool(own) and (trained is None or own.isdisjoint(map(id, trained.parameters())))

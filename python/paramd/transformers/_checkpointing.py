@@ -36,7 +36,15 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     _step_token: str  # Of the call that committed the last step, perhaps before a restart.
     _earlier_seconds: float  # Spent on it before a restart.
 
+    @property
+    def _has_own_loop(self) -> bool:
+        """A subclass may replace train(), as TRL's PPOTrainer does. Its checkpoints are plain."""
+        return not hasattr(self, "_residence")
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self._has_own_loop:
+            super()._save_checkpoint(model, trial)
+            return
         args, saver = self.args, self._residence.saver
         output_dir = Path(self._get_output_dir(trial=trial))
         folder = output_dir / f"checkpoint-{self.state.global_step}"
@@ -87,7 +95,9 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         return f"{purpose}-{self.state.global_step}-{self._step_token}-{self._begun.token}"
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.args.should_save:
+        if self._has_own_loop:
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
             assert self._tie is not None
             torch.save(scheduler_state(self), Path(output_dir, _resuming.SCHEDULER_FILE))
             _checkpoints.write_tie(self._tie, Path(output_dir))

@@ -41,8 +41,8 @@ class _OnShards(CheckpointingTrainer):
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}
 
-    _config: Config | None
-    _settings: Settings | None
+    _config: Config | None = None
+    _settings: Settings | None = None
     _has_later_weights = False  # Than the last call of train() gave, before a restart.
 
     @property

@@ -1,9 +1,6 @@
 """LLaMA-Factory, in its own environment, under paramd-run and in one plain process."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -14,12 +11,11 @@ from safetensors.torch import load_file
 
 import tiny_trl
 from hub import download
+from older_releases import BIN, TWO_RANKS, run
 from runs import column, similarity
 
-BIN = Path(sys.prefix, "llamafactory", "bin")
 DRIVER = Path(__file__).with_name("llamafactory_runs.py")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "zero3" / "llamafactory"
-TWO_RANKS = [BIN / "paramd-run", "--nproc-per-node=2"]
 
 STAGES = {
     "pt": {"stage": "pt", "finetuning_type": "freeze", "freeze_trainable_layers": 1},
@@ -29,15 +25,6 @@ STAGES = {
     "kto": {"stage": "kto", "dataset": "tagged", "kto_rejected_weight": 2.0},
 }
 REFUSED = {"stage: ppo": {"stage": "ppo", "reward_model": "."}, "use_muon": {"use_muon": True}}
-
-
-def run(*command, cwd, cache, **variables):
-    assert BIN.is_dir(), "run `make test` once, which installs LLaMA-Factory"
-    environment = os.environ | {"HF_DATASETS_CACHE": str(cache)} | variables
-    result = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=580
-    )
-    assert result.returncode == 0, (result.stdout + result.stderr)[-20000:]
 
 
 def save_data(folder):

@@ -20,6 +20,7 @@ AFTER_IMPORT = {
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",
     "transformers.training_args": "paramd.transformers._arguments:install",
+    "trl.trainer.ppo_trainer": "paramd._run.trl_ppo:install",
 }
 
 # Where such a package is not installed, the function fills each of its modules that is imported.
