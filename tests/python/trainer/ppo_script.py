@@ -8,6 +8,7 @@ import datasets
 import peft
 import transformers
 import trl
+from torch.nn.parallel import DistributedDataParallel
 
 
 def run(models, output, adapters):
@@ -42,6 +43,8 @@ def run(models, output, adapters):
     trainer = trl.PPOTrainer(
         args, tokenizer, policy, reference, reward, rows, value, None, rows, peft_config=adapters
     )
+    if isinstance(wrapper := trainer.model, DistributedDataParallel):  # TRL's saving forgets it.
+        vars(wrapper).update(config=wrapper.module.config, policy=wrapper.module.policy)
     trainer.train()
     trainer.save_model()
     trainer.save_state()
