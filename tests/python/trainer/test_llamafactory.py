@@ -58,6 +58,7 @@ def stages(tmp_path_factory):
         "cutoff_len": 14,
         "do_train": True,
         "max_steps": 4,
+        "dataloader_drop_last": True,  # Two ranks would fill a short batch with repeats.
         "logging_steps": 1,
         "save_steps": 2,
         "learning_rate": 0.01,

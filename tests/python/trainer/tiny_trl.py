@@ -38,6 +38,7 @@ def save_models(folder):
     config = tiny_training.language_model().config
     config.update({"vocab_size": len(vocabulary), "pad_token_id": 0, "eos_token_id": 1})
     config.update({"initializer_range": 0.2, "num_labels": 1})
+    config.update({"summary_dropout_prob": 0.0})  # A value head's, which each rank draws apart.
     for name, kind in (("policy", "CausalLM"), ("reward", "SequenceClassification")):
         getattr(transformers, f"LlamaFor{kind}")(config).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
