@@ -125,13 +125,10 @@ class _OnShards(CheckpointingTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        before = residence_of(self.model) if self.model_init is None else None
-        optimizer = unwrapped(self.optimizer)
-        keeps_job = before is not None and optimizer is not None and before.optimizer is optimizer
         self._begun = _start.decide(
             resume_from_checkpoint,
             Path(self.args.output_dir),
-            before.job.name if before and keeps_job else None,
+            self._job_to_go_on_in(),
             is_trial=trial is not None,
         )
         self._has_later_weights = self._begun.is_over
@@ -141,6 +138,12 @@ class _OnShards(CheckpointingTrainer):
             self._undo.callback(self._show_liger_flag)
             # The checkpoint is loaded below, by what kind it is.
             return super().train(None, trial, *args, **kwargs)
+
+    def _job_to_go_on_in(self) -> str | None:
+        before = residence_of(self.model) if self.model_init is None else None
+        if before is None or before.optimizer is None:
+            return None
+        return before.job.name if before.optimizer is unwrapped(self.optimizer) else None
 
     def _init_training_state(
         self, max_steps: int, updates_per_epoch: int, epochs: int, _: Any, trial: Any
