@@ -23,6 +23,11 @@ from paramd._weights import Weights
 
 _aten = torch.ops.aten
 
+FRAMEWORKS_CLIP = (
+    "Under a framework, use its own clipping: Trainer's max_grad_norm, "
+    "accelerator.clip_grad_norm_, Lightning's gradient_clip_val, or the config's gradient_clipping"
+)
+
 
 class _State(enum.Enum):
     """What `.grad` would hold in plain PyTorch."""
@@ -240,8 +245,9 @@ class Gradient:
     def access_error(self) -> Error:
         return Error(
             f"the gradient of '{self.name}' is on the paramd shards, and cannot be read or changed "
-            "through .grad. To clip, pass max_grad_norm= to paramd.attach; job.last.grad_norm is "
-            "the norm. To see or change a gradient on its way, use parameter.register_hook()"
+            f"through .grad. To clip, pass max_grad_norm= to paramd.attach. {FRAMEWORKS_CLIP}. "
+            "job.last.grad_norm is the norm. To see or change a gradient on its way, use "
+            "parameter.register_hook()"
         )
 
     def _replace(self, state: _State) -> None:

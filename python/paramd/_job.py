@@ -19,7 +19,7 @@ from paramd import _native
 from paramd._buffers import Buffers, same_bits
 from paramd._device import Device
 from paramd._follower import Follower
-from paramd._gradients import Gradients
+from paramd._gradients import FRAMEWORKS_CLIP, Gradients
 from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
 from paramd._modules import link_modules, load_plainly, loader_of
 from paramd._native import Error, StepAborted, StepOutcome
@@ -144,6 +144,8 @@ class Job:
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
+        if self._residence is not None:
+            raise Error(f"this job's max_grad_norm cannot be set. {FRAMEWORKS_CLIP}")
         self._max_grad_norm = clipping_limit(limit)
 
     def add_items(self, count: int | Tensor) -> None:

@@ -58,6 +58,21 @@ def test_the_file_becomes_accelerates_variables(text):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,3"
 
 
+@pytest.mark.parametrize(
+    ("written", "shown"), [("[0, 1]", "0,1"), ("'[0,1]'", "0,1"), ("0", "0"), ("ALL", None)]
+)
+def test_gpus_may_be_written_in_several_ways(written, shown, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    options(ZERO3.replace("2,3", written))
+    assert os.environ.get("CUDA_VISIBLE_DEVICES") == shown
+
+
+def test_a_bare_no_is_a_word():
+    options("distributed_type: NO\nmixed_precision: no\ndynamo_config: no\n")
+    assert os.environ["ACCELERATE_MIXED_PRECISION"] == "no"
+    assert "ACCELERATE_USE_DEEPSPEED" not in os.environ
+
+
 def test_the_command_line_counts_first():
     assert options(ZERO3, "--nproc-per-node=1").config.nproc_per_node == 1
     text = json.dumps({"distributed_type": "MULTI_GPU", "num_machines": 2, "num_processes": 6})
@@ -76,6 +91,8 @@ def test_the_command_line_counts_first():
         ("zero_stage", "zero_stag", "unknown key, zero_stag"),
         ("zero_stage: 3", "deepspeed_config_file: a", "gradient_accumulation_steps would be ig"),
         ("debug: false", "dynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_config"),
+        ("debug: false", "dynamo_config: inductor", "dynamo_config is 'inductor', not a block"),
+        ("gpu_ids: 2,3", "gpu_ids: 2-3", "gpu_ids is '2-3'"),
         ("debug: false", "debug: [", "cannot be read .* line"),
         ("debug", "debog", "unknown keys.*debog"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from typing import Any, NamedTuple
 
 _DEEPSPEED_VARIABLES = {
@@ -41,12 +42,14 @@ def read(path: str) -> AccelerateConfig:
         config = module.load_config_from_file(path)
     except Exception as error:  # Its reader lets PyYAML's errors and its own slips through.
         raise ValueError(f"it cannot be read as a config of Accelerate: {error}") from None
-    kind = config.distributed_type.value
-    if kind not in _SUPPORTED_TYPES or config.compute_environment.value != "LOCAL_MACHINE":
+    kind = _choice(config.distributed_type)
+    if kind not in _SUPPORTED_TYPES:
         raise ValueError(f"paramd does not support its distributed_type, {kind}")
+    if (environment := _choice(config.compute_environment)) != "LOCAL_MACHINE":
+        raise ValueError(f"paramd does not support its compute_environment, {environment}")
     if config.parallelism_config:
         raise ValueError("paramd does not support its parallelism_config")
-    if str(config.dynamo_config.get("dynamo_backend") or "no").lower() != "no":
+    if _choice(_block(config, "dynamo_config").get("dynamo_backend")) != "NO":
         raise ValueError("paramd does not support its dynamo_config")
     nodes, ranks = (_count(config, name) for name in ("num_machines", "num_processes"))
     if nodes < 1 or (ranks > 0 and ranks % nodes):
@@ -57,11 +60,29 @@ def read(path: str) -> AccelerateConfig:
         variables["ACCELERATE_USE_CPU"] = "true"
     if config.debug is True:
         variables["ACCELERATE_DEBUG_MODE"] = "true"
-    if config.gpu_ids not in (None, "all"):
-        variables["CUDA_VISIBLE_DEVICES"] = str(config.gpu_ids)
+    if config.gpu_ids is not None and str(config.gpu_ids).lower() != "all":
+        variables["CUDA_VISIBLE_DEVICES"] = _gpu_ids(config.gpu_ids)
     if kind == "DEEPSPEED":
-        variables |= _deepspeed_variables(config.deepspeed_config)
+        variables |= _deepspeed_variables(_block(config, "deepspeed_config"))
     return AccelerateConfig(nodes, ranks // nodes if ranks > 0 else None, variables)
+
+
+def _choice(value: object) -> str:
+    return str(getattr(value, "value", value) or "NO").upper()  # YAML reads a bare `no` as false.
+
+
+def _block(config: Any, name: str) -> dict[str, Any]:
+    if not isinstance(block := getattr(config, name) or {}, dict):
+        raise ValueError(f"its {name} is {block!r}, not a block of keys and values")
+    return block
+
+
+def _gpu_ids(value: object) -> str:
+    """CUDA would take what it cannot read for no GPU at all."""
+    ids = [each.strip(" '") for each in str(value).strip("[]").split(",")]
+    if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in ids):
+        raise ValueError(f"its gpu_ids is {value!r}, not 'all' or a list such as 0,1")
+    return ",".join(ids)
 
 
 def _count(config: Any, name: str) -> int:
@@ -72,7 +93,7 @@ def _count(config: Any, name: str) -> int:
 
 
 def _precision(value: object) -> str:
-    precision = str(value or "no").lower()  # YAML reads a bare `no` as false.
+    precision = _choice(value).lower()
     if precision not in ("no", "bf16", "fp16"):
         raise ValueError(f"paramd does not support its mixed_precision, {value}")
     return precision

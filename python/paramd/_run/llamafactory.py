@@ -75,7 +75,7 @@ def install_in_parser() -> None:
             model_args, _, training_args, *_ = result = plain_get(*args, **kwargs)
         model_args.device_map = None  # It would load the whole model onto each rank's GPU.
         is_zero3 = bool(training_args.deepspeed) and Config.read(training_args.deepspeed).stage == 3
-        # As under ZeRO-3, it then makes no float32 copy of what is trained, and merges no adapter.
+        # As under ZeRO-3, it then makes no float32 copy of what is trained.
         adapter: Any = importlib.import_module("llamafactory.model.adapter")
         adapter.is_deepspeed_zero3_enabled = lambda: is_zero3
         return result
@@ -100,6 +100,15 @@ def install_in_loader() -> None:
             fuse(model, logits=finetuning_args.stage not in _STAGES_WITHOUT_LOGITS)
         return model
 
+    adapter: Any = sys.modules["llamafactory.model.adapter"]
+    plain_set_up_lora = adapter._setup_lora_tuning
+
+    def set_up_lora(*args: Any, **kwargs: Any) -> Any:
+        """Under ZeRO-3 it merges no earlier adapter, and so would ignore create_new_adapter."""
+        with replaced(adapter, "is_deepspeed_zero3_enabled", lambda: False):
+            return plain_set_up_lora(*args, **kwargs)
+
+    adapter._setup_lora_tuning = set_up_lora
     loader.load_model = load_model
     loader.apply_liger_kernel = lambda *_, **__: None
 

@@ -346,6 +346,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     @_unless_plain
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
+        self._check_no_step_is_owed("called get_state_dict")
         job = job_of(model) if self._plugin is not None and self.is_main_process else None
         if job is not None and job._layout.model is model:
             return job.state_dict()

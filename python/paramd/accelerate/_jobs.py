@@ -6,6 +6,7 @@ Every rank must call these, in the same order.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_
 from paramd._layout import _is_storable
 from paramd._weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
+
+_logger = logging.getLogger("paramd")
 
 
 def models_of(optimizer: LoopOptimizer, prepared: Sequence[nn.Module]) -> list[nn.Module]:
@@ -35,6 +38,12 @@ def move_in_to_train(
     """The models bring their weights along from any earlier jobs, which are deleted."""
     holder = models[0] if len(models) == 1 else nn.ModuleList(models)
     earlier = {each.job.name: each for each in map(residence_of, models) if each is not None}
+    for each in earlier.values():
+        if not _ids(each.job._layout.model.parameters()) <= _ids(holder.parameters()):
+            _logger.warning(
+                "a model that was prepared earlier shares parameters with this one, and cannot be "
+                "used any more. To keep it, prepare it after this one"
+            )
     first = residence_of(holder)  # The only one that move_in sees to.
     with contextlib.ExitStack() as stack:
         for each in earlier.values():

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -30,6 +31,16 @@ _READ_EARLY = (
     "clip_grad_norm_'s result was needed before optimizer.step(), and the shards know it only by "
     "taking the step, so they took it then. But the script "
 )
+_NEVER_STEPS = (
+    "DeepSpeed would have stepped in accelerator.backward(), but paramd steps in optimizer.step(); "
+    "call that after backward, and accumulate by the config's gradient_accumulation_steps"
+)
+_WAITS_ALONE = (
+    "this rank has used clip_grad_norm_'s result before optimizer.step(), and so waits for all "
+    "ranks to step. If another is waiting for it in a collective call, use the norm after the step"
+)
+_DROPS_BEFORE_A_FIRST_STEP = 2  # A loop may skip a bad batch, but one that only drops is refused.
+_SECONDS_BEFORE_HINT = 30.0
 
 
 @dataclasses.dataclass
@@ -57,6 +68,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._clip: _Clip | None = None
         self._job_step = 0
         self._whole_batches = 0  # Backward passes with sync_gradients, since the last step.
+        self._dropped_batches = 0
         self._is_stepping = False
         self._warned: set[str] = set()
 
@@ -93,11 +105,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """Before backward. DeepSpeed steps in that, so a loop written for it may never step."""
         is_due = self._whole_batches >= self.gradient_state.num_steps
         if self._settings is not None and is_due and self._has_gradients():
-            raise Error(
-                "DeepSpeed would have stepped in accelerator.backward(), but paramd steps in "
-                "optimizer.step(); call that after backward, and accumulate by the config's "
-                "gradient_accumulation_steps"
-            )
+            raise Error(_NEVER_STEPS)
 
     def check_no_step_is_owed(self, deed: str) -> None:
         """Call it where the script shows that it will not step for the last clip_grad_norm_."""
@@ -118,7 +126,8 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                     f"as under DeepSpeed, the config's gradient_clipping of {limit} counts, and "
                     f"not clip_grad_norm_'s {max_norm}"
                 )
-            if not self.gradient_state.sync_gradients:
+            has_just_stepped = not self._whole_batches and not self._has_gradients()
+            if has_just_stepped or not self.gradient_state.sync_gradients:
                 last = self.residence.job.last
                 return None if last is None else torch.tensor(last.grad_norm, device=device)
             max_norm = limit or torch.inf
@@ -174,11 +183,18 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             if self._settings is not None and not self._whole_batches:
                 return  # Under DeepSpeed, it never drops what has been accumulated.
             self._whole_batches = 0
+            self._check_drop()
         super().zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has plain parameters, and no job."""
         return dict(super().__getstate__(), residence=None, models=[], _settings=None, _clip=None)
+
+    def _check_drop(self) -> None:
+        if self._settings is not None and self.residence and self.residence.job.last is None:
+            self._dropped_batches += 1
+            if self._dropped_batches > _DROPS_BEFORE_A_FIRST_STEP:
+                raise Error(_NEVER_STEPS)
 
     def _take_step(self) -> StepOutcome:
         assert self.residence is not None
@@ -189,7 +205,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                 "or a restore; go on from a checkpoint with load_state"
             )
         limit = self._settings.max_grad_norm if self._settings else None
-        job.max_grad_norm = clip.limit if clip else limit
+        self.residence.clip_at(clip.limit if clip else limit)
         self._is_stepping = True
         try:
             step_unscaling(self.optimizer, self.scaler)
@@ -232,8 +248,15 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def _step_early(self, clip: _Clip) -> None:
         clip.settings = self.group_options()
-        self._take_step()
-        clip.guards += [model.register_forward_pre_hook(self._on_forward) for model in self.models]
+        hint = threading.Timer(_SECONDS_BEFORE_HINT, self._warn_once, [_WAITS_ALONE])
+        hint.start()
+        try:
+            self._take_step()
+        finally:
+            hint.cancel()
+        for model in self.models:
+            clip.guards.append(model.register_forward_pre_hook(self._on_forward))
+            clip.guards.append(model.register_state_dict_pre_hook(self._on_state_dict))
 
     def _end_clip(self) -> None:
         clip, self._clip = self._clip, None
@@ -245,6 +268,9 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def _on_forward(self, model: nn.Module, args: Any) -> None:
         self.check_no_step_is_owed("ran the model")
+
+    def _on_state_dict(self, *_: Any) -> None:
+        self.check_no_step_is_owed("took the model's state_dict")
 
     def _on_gradient(self, gradient: Tensor) -> None:
         self.check_no_step_is_owed("called backward again")

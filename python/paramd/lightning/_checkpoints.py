@@ -8,11 +8,12 @@ that a file is never paired with another save's optimizer.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,22 @@ from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.residence import Residence
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
+from paramd.lightning._refusals import refusal
 
 KEY = "paramd"
 OPTIMIZER_STATES = "optimizer_states"
+
+
+class _StateInSnapshot(MutableMapping[int, Any]):
+    """What on_load_checkpoint finds in place of the moments. It may only replace this."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise refusal(
+            "reading or editing the optimizer's state in on_load_checkpoint",
+            "it is in a snapshot; replace it as a whole, or save with single_file_checkpoints=True",
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = _refuse
 
 
 def _saves_of(file: Path) -> Path:
@@ -37,8 +51,10 @@ def begin_snapshot(residence: Residence, file: Path, world_size: int) -> dict[st
     assert residence.optimizer is not None
     name = on_first_rank(lambda: f"{residence.job.step}-{secrets.token_hex(4)}")
     loop_checkpoints.save(residence, _saves_of(file) / name, world_size)
+    # As in a state dict, so that a hook can put an empty state beside them.
+    numbers = itertools.count()
     groups = [
-        {key: value for key, value in group.items() if key != "params"}
+        group | {"params": [next(numbers) for _ in group["params"]]}
         for group in residence.optimizer.param_groups
     ]
     return {"folder": f"{_saves_of(file).name}/{name}", "param_groups": groups}
@@ -70,6 +86,16 @@ def once_whole(residence: Residence | None, action: Callable[[], None]) -> None:
         residence.saver.finish(Path(), None, action)
 
 
+def shown_optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {"state": _StateInSnapshot(), "param_groups": checkpoint[KEY]["param_groups"]}
+
+
+def wants_snapshot(checkpoint: Mapping[str, Any]) -> bool:
+    """False for a plain checkpoint, and if a hook has dropped or replaced the optimizer's state."""
+    states = checkpoint.get(OPTIMIZER_STATES) or ()
+    return any(isinstance(each.get("state"), _StateInSnapshot) for each in states)
+
+
 def resume(
     model: nn.Module,
     optimizer: Optimizer,
@@ -78,7 +104,7 @@ def resume(
     **options: Any,
 ) -> Residence:
     """Every rank must call it. Takes `attach`'s options."""
-    folder = file.resolve().parent / checkpoint[KEY]["folder"]  # last.ckpt may be a link.
+    folder = on_first_rank(lambda: _find_folder(file.resolve(), checkpoint[KEY]["folder"]))
     if not on_first_rank(lambda: Tie.is_in(folder)):
         raise Error(
             f"{file} has its optimizer's state in {folder}, which is missing. Copy that along with "
@@ -102,6 +128,12 @@ def resume(
     return residence
 
 
+def _find_folder(file: Path, named: str) -> Path:
+    """The file may have been renamed, with its folder or without."""
+    renamed = _saves_of(file) / Path(named).name
+    return renamed if Tie.is_in(renamed) else file.parent / named
+
+
 def _agree(saved: Tensor, current: Tensor) -> bool:
     """In the narrower dtype, since the run may go on in another precision."""
     dtype = min(saved.dtype, current.dtype, key=lambda each: each.itemsize)
@@ -109,5 +141,6 @@ def _agree(saved: Tensor, current: Tensor) -> bool:
 
 
 def restore_groups(optimizer: Optimizer, checkpoint: Mapping[str, Any]) -> None:
-    for group, saved in zip(optimizer.param_groups, checkpoint[KEY]["param_groups"], strict=True):
-        group.update(saved)
+    groups = checkpoint[OPTIMIZER_STATES][0]["param_groups"]
+    for group, saved in zip(optimizer.param_groups, groups, strict=True):
+        group.update(saved | {"params": group["params"]})

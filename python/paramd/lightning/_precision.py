@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from paramd._frameworks.residence import Residence
 from paramd._frameworks.scaling import ConfigScaler, Scaler, step_unscaling, update_scaler
-from paramd._job import Job
 from paramd.deepspeed import Settings
 from paramd.lightning._refusals import clipping_by_value, refusal
 
@@ -40,7 +40,7 @@ class ShardPrecision(Precision):
         self.dtype = _TRUE_DTYPES.get(plain.precision)  # None leaves the weights' as it is.
         self._plain = plain
         self._forward_context: Callable[[], Any] = plain.forward_context
-        self._job: Job | None = None
+        self._residence: Residence | None = None
         self._configured_norm = 0.0
         self._is_clipped = False
 
@@ -56,8 +56,8 @@ class ShardPrecision(Precision):
             scaler = settings.loss_scaler()
             self.scaler = None if scaler is None else ConfigScaler(scaler)
 
-    def train_on(self, job: Job, optimizer: Optimizer) -> None:
-        self._job = job
+    def train_on(self, residence: Residence, optimizer: Optimizer) -> None:
+        self._residence = residence
         self._forget_clipping()
         # A hook, since manual optimization may step the bare optimizer.
         optimizer.register_step_post_hook(self._forget_clipping)
@@ -106,8 +106,8 @@ class ShardPrecision(Precision):
             return
         if gradient_clip_algorithm != GradClipAlgorithmType.NORM:
             raise clipping_by_value()
-        assert self._job is not None
-        self._job.max_grad_norm = min(clip_val, self._job.max_grad_norm or clip_val)
+        assert self._residence is not None
+        self._residence.clip_at(min(clip_val, self._residence.job.max_grad_norm or clip_val))
         self._is_clipped = True
 
     def optimizer_step(  # type: ignore[override]
@@ -120,13 +120,14 @@ class ShardPrecision(Precision):
             self._forget_clipping()
             return None
         step_unscaling(optimizer, self.scaler)
-        assert self._job is not None and self._job.last is not None
-        update_scaler(self.scaler, self._job.last.skipped)
+        assert self._residence is not None and self._residence.job.last is not None
+        update_scaler(self.scaler, self._residence.job.last.skipped)
         return loss
 
     def _forget_clipping(self, *_: object) -> None:
-        assert self._job is not None
-        self._job.max_grad_norm, self._is_clipped = self._configured_norm, False
+        assert self._residence is not None
+        self._residence.clip_at(self._configured_norm)
+        self._is_clipped = False
 
     # Checkpoints
 

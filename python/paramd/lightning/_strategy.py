@@ -155,7 +155,7 @@ class Strategy(DDPStrategy):
 
     def _attach_to_train(self) -> None:
         module, optimizer, before = self._module, self.optimizers[0], self._residence
-        if self._loaded is not None and KEY in self._loaded[1]:
+        if self._loaded is not None and _checkpoints.wants_snapshot(self._loaded[1]):
             path, checkpoint = self._loaded
             now = _checkpoints.resume(module, optimizer, Path(path), checkpoint, **self._options())
         elif before is not None and before.optimizer is optimizer and self._can_stay():
@@ -165,7 +165,7 @@ class Strategy(DDPStrategy):
             # Without the directory, the earlier job's checkpoints need its snapshots.
             if before is not None and before.optimizer is not None and snapshot_dir() is not None:
                 before.delete()
-        self.precision_plugin.train_on(now.job, optimizer)
+        self.precision_plugin.train_on(now, optimizer)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
         for name in ("state_dict", "load_state_dict", "add_param_group"):
             setattr(self._lightning_optimizers[0], name, getattr(optimizer, name))
@@ -289,7 +289,7 @@ class Strategy(DDPStrategy):
             )
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if KEY in checkpoint:
-            checkpoint[OPTIMIZER_STATES] = [{}]  # Or Lightning would take it for weights alone.
+            checkpoint[OPTIMIZER_STATES] = [_checkpoints.shown_optimizer_state(checkpoint)]
         self._loaded = checkpoint_path, checkpoint
         return checkpoint
 
@@ -302,7 +302,7 @@ class Strategy(DDPStrategy):
         self.barrier()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if KEY not in checkpoint:
+        if not _checkpoints.wants_snapshot(checkpoint):
             self.barrier()
             super().load_optimizer_state_dict(checkpoint)
             self.barrier()

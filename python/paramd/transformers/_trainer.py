@@ -199,7 +199,7 @@ class _OnShards(CheckpointingTrainer):
         self._residence, job = residence, residence.job
         self._undo.callback(residence.saver.wait)
         limit = (self._settings or self.args).max_grad_norm
-        job.max_grad_norm = max(limit or 0, 0)
+        residence.clip_at(max(limit or 0, 0))
         if checkpoint is not None:
             if is_in_cluster:
                 assert checkpoint.tie is not None

@@ -154,6 +154,22 @@ def test_state_dict_is_a_copy_as_under_deepspeed(make):
     assert_close(dict(before), weights_of(seeded()), 0)
 
 
+def test_norm_after_the_step_is_that_steps(make):
+    loop = configured(make, CONFIG | {"gradient_accumulation_steps": 1})
+    loop.backward()
+    loop.optimizer.step()
+    job = loop.accelerator.job_of(loop.model)
+    assert loop.clip().item() == pytest.approx(job.last.grad_norm)
+    assert job.step == 1
+
+
+def only_drop_gradients(make):
+    loop = configured(make)
+    for _ in range(3):
+        loop.backward()
+        loop.optimizer.zero_grad()
+
+
 def never_step(make):
     loop = configured(make)
     for _ in range(3):
@@ -176,6 +192,7 @@ def prepare_real_scheduler(make):
         (lambda make: configured(make, without("scheduler")), "DummyScheduler needs"),
         (lambda make: configured(make, CONFIG | {"train_batch_size": 5}), "train_batch_size: 5"),
         (lambda make: configured(make, CONFIG | {"optimizer": {"type": "Lamb"}}), "Lamb"),
+        (only_drop_gradients, r"paramd steps in optimizer.step\(\)"),
         (never_step, r"paramd steps in optimizer.step\(\)"),
     ],
 )

@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import time
 
 import pytest
 import torch
@@ -140,6 +141,27 @@ def test_optimizer_of_loose_tensors_stays_in_the_process(make, caplog):
     assert "trains without paramd" in caplog.text
 
 
+def test_model_that_loses_its_job_to_one_that_shares_a_layer_is_warned_of(make, caplog):
+    accelerator, model = make(), seeded()
+    accelerator.prepare(nn.Sequential(model[0], nn.Linear(2, 2)))
+    Loop.of(accelerator, model)
+    assert "prepare it after this one" in caplog.text
+
+
+def test_long_wait_for_the_norm_names_its_cause(make, monkeypatch, caplog):
+    monkeypatch.setattr("paramd.accelerate._loop_optimizer._SECONDS_BEFORE_HINT", 0)
+    loop = Loop.of(make())
+
+    def wait_for_the_hint(*_):
+        while not caplog.text:
+            time.sleep(0.01)
+
+    loop.optimizer.optimizer.register_step_pre_hook(wait_for_the_hint)
+    loop.backward()
+    loop.clip().item()
+    assert "use the norm after the step" in caplog.text
+
+
 def test_accelerator_that_is_left_plain_makes_no_job(make, monkeypatch):
     plain = Loop.of(make.plain()).train().result()
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
@@ -228,6 +250,8 @@ def change_rate_and_step(loop):
         (lambda loop: loop.clip(0.01), "clipped again"),
         (lambda loop: loop.accelerator.save_state("unused"), "called save_state"),
         (lambda loop: loop.accelerator.end_training(), "called end_training"),
+        (lambda loop: loop.accelerator.get_state_dict(loop.model), "called get_state_dict"),
+        (lambda loop: loop.model.state_dict(), "took the model's state_dict"),
         (change_rate_and_step, "changed the optimizer's rates"),
     ],
 )
@@ -268,6 +292,15 @@ def prepare_two_optimizers(loop):
     loop.accelerator.prepare(model, sgd(model[0]), sgd(model[2]))
 
 
+def clip_by_attach_options(loop):
+    loop.accelerator.attach_options = {"max_grad_norm": 1}
+    Loop.of(loop.accelerator)
+
+
+def clip_by_the_job(loop):
+    loop.accelerator.job_of(loop.model).max_grad_norm = 1
+
+
 def step_with_a_loose_tensor(loop):
     model = seeded()
     optimizer = torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))])
@@ -289,6 +322,9 @@ def step_without_preparing_the_optimizer(loop):
         (lambda x: x.clip(0), "positive max_norm"),
         (lambda x: (x.clip(), x.backward()), "gradient came after clip_grad_norm_"),
         (lambda x: x.optimizer.optimizer.step(), r"that prepare\(\) returned"),
+        (lambda x: nn.utils.clip_grad_norm_(x.model.parameters(), 1), "accelerator.clip_grad_norm"),
+        (clip_by_attach_options, "attach_options cannot.*accelerator.clip_grad_norm_"),
+        (clip_by_the_job, "cannot be set.*accelerator.clip_grad_norm_"),
         (clip_in_mid_accumulation, "if accelerator.sync_gradients"),
         (read_norm_of_dropped_gradients, "norm is unknown"),
         (clip_with_a_stranger, "not in the optimizer"),

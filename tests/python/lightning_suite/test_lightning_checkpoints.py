@@ -117,16 +117,44 @@ def test_weights_alone_have_no_snapshot_and_do_not_resume(tmp_path):
         fit(Strategy(), ckpt_path=tmp_path / "out/a.ckpt")
 
 
-def test_weights_that_a_hook_edits_while_loading_count(tmp_path):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda checkpoint: checkpoint["state_dict"]["net.3.weight"].mul_(2),
+        lambda checkpoint: checkpoint.update(optimizer_states=[], lr_schedulers=[]),
+        lambda checkpoint: checkpoint["optimizer_states"][0].update(state={}),
+        lambda checkpoint: checkpoint["optimizer_states"][0]["param_groups"][0].update(lr=1e-3),
+    ],
+    ids=["weight", "no optimizer", "no moments", "rate"],
+)
+def test_what_a_hook_edits_while_loading_counts(tmp_path, edit):
     class Editing(Regression):
         def on_load_checkpoint(self, checkpoint):
-            checkpoint["state_dict"]["net.3.weight"] *= 2
+            edit(checkpoint)
 
     def run(strategy, name):
         save_one_epoch(tmp_path / name, strategy())
         return fit(strategy(), Editing(), tmp_path / name)
 
     assert_same(run(Strategy, "ours.ckpt"), run(lambda: "auto", "plain.ckpt"))
+
+
+def test_a_hook_that_edits_the_moments_is_refused(tmp_path):
+    class Editing(Regression):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"][0]["state"].clear()
+
+    save_one_epoch(tmp_path / "a.ckpt", Strategy())
+    with pytest.raises(paramd.Error, match="optimizer's state in on_load_checkpoint"):
+        fit(Strategy(), Editing(), tmp_path / "a.ckpt")
+
+
+@pytest.mark.parametrize("suffixes", [[""], ["", ".paramd"]])
+def test_a_renamed_checkpoint_resumes(tmp_path, suffixes):
+    save_one_epoch(tmp_path / "a.ckpt", Strategy())
+    for suffix in suffixes:
+        (tmp_path / f"a.ckpt{suffix}").rename(tmp_path / f"b.ckpt{suffix}")
+    assert_same(fit(Strategy(), ckpt_path=tmp_path / "b.ckpt"), fit())
 
 
 def test_what_cannot_be_resumed_or_saved_is_named(tmp_path):

@@ -23,6 +23,8 @@ STAGES = {
     "rm": {"stage": "rm", "dataset": "pairs"},
     "dpo": {"stage": "dpo", "dataset": "pairs", "finetuning_type": "full"},
     "kto": {"stage": "kto", "dataset": "tagged", "kto_rejected_weight": 2.0},
+    "lora": {},
+    "new-adapter": {"adapter_name_or_path": "plain-lora", "create_new_adapter": True},
 }
 REFUSED = {"stage: ppo": {"stage": "ppo", "reward_model": "."}, "use_muon": {"use_muon": True}}
 
@@ -74,8 +76,8 @@ def stages(tmp_path_factory):
         return [json.dumps(common | settings | case) for case in named]
 
     options = {"cwd": folder, "cache": folder / "cache"}
-    run(*TWO_RANKS, DRIVER, *recipes("ours", ours, STAGES | REFUSED), **options)
     run(BIN / "python", DRIVER, *recipes("plain", plain, STAGES), **options)
+    run(*TWO_RANKS, DRIVER, *recipes("ours", ours, STAGES | REFUSED), **options)
     return folder
 
 
