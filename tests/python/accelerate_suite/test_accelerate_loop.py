@@ -143,9 +143,21 @@ def test_optimizer_of_loose_tensors_stays_in_the_process(make, caplog):
 
 def test_model_that_loses_its_job_to_one_that_shares_a_layer_is_warned_of(make, caplog):
     accelerator, model = make(), seeded()
-    accelerator.prepare(nn.Sequential(model[0], nn.Linear(2, 2)))
+    probe = accelerator.prepare(nn.Sequential(model[0], nn.Linear(16, 1, bias=False)))
     Loop.of(accelerator, model)
     assert "prepare it after this one" in caplog.text
+    with pytest.raises(paramd.Error, match="closed"):
+        probe(torch.ones(8))
+
+
+def test_model_prepared_later_follows_the_layer_that_it_shares(make):
+    def run(accelerator):
+        loop = Loop.of(accelerator)
+        probe = accelerator.prepare(nn.Sequential(loop.model[0], nn.Linear(16, 1, bias=False)))
+        loop.train()
+        return {"output": probe(torch.ones(8)).detach()}
+
+    assert_close(run(make()), run(make.plain()))
 
 
 def test_long_wait_for_the_norm_names_its_cause(make, monkeypatch, caplog):
