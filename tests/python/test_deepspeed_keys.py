@@ -43,6 +43,8 @@ def scheduler(name="WarmupLR", **params):
         ("sparse_attention", {"mode": "fixed"}, {}),
         ("weight_quantization", {"post_init_quant": {"a": 4}}, {"enabled": False}),
         ("quantization", nested("subchannel.enabled", True), nested("subchannel.enabled", False)),
+        ("hifloat8.enabled", True, False),
+        ("low_precision", {"enabled": True}, {"enabled": False}),
         ("compression_training", nested("a.b.enabled", True), nested("a.b.enabled", False)),
     ],
 )

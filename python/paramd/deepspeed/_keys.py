@@ -374,6 +374,8 @@ ROOT = Block(
         "eigenvalue": _feature(_QUANTIZED),
         "quantize_training": _feature(_QUANTIZED),
         "quantization": Unsupported(_QUANTIZED, _enables_anything),
+        "hifloat8": _feature(_QUANTIZED),
+        "low_precision": Unsupported(_QUANTIZED, _enables_anything),
         "weight_quantization": Unsupported(_QUANTIZED, _is_filled),
         "compression_training": Unsupported("paramd does not compress models", _enables_anything),
         "sparse_attention": Unsupported("paramd does not replace attention", _is_filled),
