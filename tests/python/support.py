@@ -40,8 +40,8 @@ def sgd(model, **options):
 
 
 def adamw(model, **options):
-    # A large eps keeps Adam from magnifying rounding noise where a gradient is nearly zero.
-    return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, "eps": 1e-4} | options)
+    # Where a gradient is nearly zero, Adam multiplies its rounding noise by lr / eps.
+    return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, "eps": 0.01} | options)
 
 
 def batch(step, rank=0, world_size=1):
