@@ -79,6 +79,9 @@ def measure(llama: dict[str, Any], folder: str, *, adapt: bool = False) -> dict[
     from paramd import _pretrained
 
     size = _write_checkpoint(llama, Path(folder))
+    if adapt:  # PEFT's first use imports its quantizers, at a cost that no model's size changes.
+        layers: Any = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"]))
     _pretrained.install()
     load = transformers.LlamaForCausalLM.from_pretrained
     heads: list[torch.Tensor] = []
