@@ -20,7 +20,7 @@ CONFIG = {
     "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True},
     "optimizer": {
         "type": "AdamW",
-        "params": {"lr": "auto", "weight_decay": "auto", "eps": 1e-4, "torch_adam": True},
+        "params": {"lr": "auto", "weight_decay": "auto", "eps": 0.01, "torch_adam": True},
     },
     "scheduler": {
         "type": "WarmupDecayLR",
