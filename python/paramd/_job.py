@@ -22,11 +22,12 @@ from paramd._follower import Follower
 from paramd._gradients import FRAMEWORKS_CLIP, Gradients
 from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
 from paramd._modules import link_modules, load_plainly, loader_of
-from paramd._native import Error, StepAborted, StepOutcome
+from paramd._native import Error, StepOutcome
 from paramd._optimizer import OptimizerAdapter
 from paramd._peft.export import export_merged
 from paramd._slots import Slot, SlotLoop
 from paramd._stateful import TrainerState
+from paramd._stepper import Stepper
 from paramd._twins import take_out
 from paramd._weights import Weights, weight_of
 
@@ -54,7 +55,6 @@ class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
     _residence: Residence | None = None  # What a framework's adapter knows of the job.
-    _has_lost_model = False  # The layout then has a twin of it.
 
     def __init__(
         self,
@@ -78,11 +78,8 @@ class Job:
         self._layout = layout
         self._optimizer = optimizer
         self._trainer_state = trainer_state
-        self.max_grad_norm = max_grad_norm
-        self._max_consecutive_skips = max_consecutive_skips
-        self._consecutive_skips = 0
+        limit = clipping_limit(max_grad_norm)
         self._buffers = Buffers(layout)
-        self._outcome_is_owed = False  # An interrupt hid from the caller that its step committed.
         self._slots: weakref.ref[Generator[Slot]] | None = None
         self._follower = Follower(native, name, optimizer is not None, trainer_state, self._buffers)
 
@@ -106,11 +103,25 @@ class Job:
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)
         self._follower.watch(self._weights, self._gradients)
+        self._stepper = Stepper(
+            native=native,
+            name=name,
+            rank=rank,
+            layout=layout,
+            optimizer=optimizer,
+            weights=self._weights,
+            gradients=self._gradients,
+            buffers=self._buffers,
+            trainer_state=trainer_state,
+            follower=self._follower,
+            max_grad_norm=limit,
+            max_consecutive_skips=max_consecutive_skips,
+        )
         # Reading a weight polls too, but a forward pass may use a buffer first.
         poll = self._weights.poll if state.buffers else None
         link_modules(layout.model, self._load_into, self._let_model_leave, poll)
         if optimizer is not None:
-            optimizer.take_over(native, self._finish_step, self._write)
+            optimizer.take_over(native, self._stepper.finish_step, self._write)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native)
 
     @property
@@ -140,13 +151,13 @@ class Job:
     @property
     def max_grad_norm(self) -> float:
         """0 means no clipping. All ranks must have the same at each step."""
-        return self._max_grad_norm
+        return self._stepper.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
         if self._residence is not None:
             raise Error(f"this job's max_grad_norm cannot be set. {FRAMEWORKS_CLIP}")
-        self._max_grad_norm = clipping_limit(limit)
+        self._stepper.max_grad_norm = clipping_limit(limit)
 
     def add_items(self, count: int | Tensor) -> None:
         """Says that this rank's losses for the coming step are sums over `count` more items.
@@ -304,7 +315,7 @@ class Job:
         self._weights.check_open("the model's weights")
         self._weights.poll()
         take_out(self._layout, self._native)
-        self._has_lost_model = True
+        self._stepper.has_lost_model = True
 
     def _reload_trainer_state(self) -> None:
         self._follower.load_trainer_state(self._native.read_state())
@@ -316,8 +327,8 @@ class Job:
             self._gradients,
             self._buffers,
             self._trainer_state,
-            self._report_slot,
-            self._count_skips,
+            self._stepper.report_slot,
+            self._stepper.count_skips,
         )
         self._weights.take_part_in_steps()
         self._weights.in_slots = True
@@ -329,118 +340,6 @@ class Job:
             self._follower.committed = None
             self._weights.accept(None)
         self._weights.poll()
-
-    def _report_slot(self, slot: Slot) -> _native.SlotReport:
-        self._trainer_state.warn_of_what_slots_miss()
-        is_first = slot.index == 0
-        trainer_state = self._trainer_state.save(with_generators=False) if is_first else b""
-        buffers = self._buffers.changed() if is_first else {}
-        return self._report(trainer_state, buffers, self._trainer_state.loss_scale())
-
-    def _report(
-        self, trainer_state: bytes, buffers: dict[str, Tensor], loss_scale: float
-    ) -> _native.SlotReport:
-        """Also sends the gradients that backward has not."""
-        assert self._optimizer is not None
-        if self._has_lost_model:
-            raise Error(
-                f"the model left job '{self._name}' at merge_and_unload() or unload(), so a step "
-                "would not reach it; to train it further, attach it with a new optimizer"
-            )
-        self._layout.check_unchanged()
-        self._optimizer.check_unchanged()
-        groups = self._optimizer.settings()
-        self._gradients.flush()
-        return _native.SlotReport(
-            groups=groups,
-            max_grad_norm=self._max_grad_norm,
-            loss_scale=loss_scale,
-            items=1 if self._gradients.items is None else self._gradients.items,
-            trainer_state=trainer_state,
-            changed_buffers=buffers,
-        )
-
-    def _finish_step(self) -> None:
-        assert self._optimizer is not None
-        if self._weights.in_slots:
-            raise Error(
-                "job.slots() takes the steps itself; leave optimizer.step() out of its loop"
-            )
-        is_owed, self._outcome_is_owed = self._outcome_is_owed, False
-        if is_owed and self._gradients.any_applied() and not self._weights.forward_began:
-            return
-        try:
-            self._count_skips(self._commit(self._optimizer))
-        except BaseException as error:
-            # GradScaler removes these only after a step that returns, and would compound them.
-            for name in ("grad_scale", "found_inf"):
-                vars(self._optimizer.optimizer).pop(name, None)
-            if isinstance(error, StepAborted):
-                self._follower.is_finishing = False
-                self._gradients.mark_aborted()
-                self._trainer_state.mark_aborted()
-                if self._rank == 0:
-                    self._buffers.revert()
-                self._weights.invalidate()
-                self._follower.catch_up(is_announced=True)
-                with contextlib.suppress(StepAborted):
-                    self._native.raise_rollback()  # This error tells of it.
-            raise
-
-    def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
-        self._weights.poll()
-        self._weights.take_part_in_steps()
-        trainer_state = self._trainer_state.save()
-        buffers = self._buffers.changed() if self._rank == 0 else {}
-        scale = getattr(optimizer.optimizer, "grad_scale", None)
-        loss_scale = (self._gradients.unscale_by or 1) if scale is None else float(scale)
-        report = self._report(trainer_state, buffers, loss_scale)
-        assert self._follower.committed is not None
-        step = self._follower.committed[0]
-        try:
-            outcome = self._native.finish_step(report)
-            self._mark_committed(outcome, trainer_state, buffers)
-        except BaseException as error:
-            # The caller may try again, which must not finish a slot that has lost its gradients.
-            if not isinstance(error, StepAborted) and not self._native.in_mid_step:
-                last = self._native.last
-                if last is not None and last.step == step + 1:
-                    self._mark_committed(last, trainer_state, buffers)
-                    self._outcome_is_owed = True
-                else:
-                    self._gradients.mark_lost()
-            raise
-        finally:
-            self._follower.is_finishing = self._native.in_mid_step
-        return outcome
-
-    def _mark_committed(
-        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
-    ) -> None:
-        self._follower.committed = (outcome.step, trainer_state)
-        self._buffers.mark_committed(buffers)
-        self._trainer_state.mark_committed(outcome, trainer_state)
-        self._gradients.mark_applied(outcome.skipped)
-        self._weights.invalidate()
-
-    def _count_skips(self, outcome: StepOutcome) -> None:
-        if not outcome.skipped:
-            self._consecutive_skips = 0
-            return
-        self._consecutive_skips += 1
-        _logger.warning(
-            "job '%s' skipped step %d: the gradient norm is %s",
-            self._name,
-            outcome.step,
-            outcome.grad_norm,
-        )
-        limit = self._max_consecutive_skips
-        if limit is not None and self._consecutive_skips >= limit:
-            raise Error(
-                f"job '{self._name}' skipped {self._consecutive_skips} steps in a row because "
-                "their gradients overflowed or were NaN. Check the data and the learning rate, "
-                "prefer bfloat16 to float16, or raise max_consecutive_skips="
-            )
 
     def _load_into(
         self,

@@ -47,7 +47,7 @@ class Residence:
 
     def clip_at(self, limit: float | None) -> None:
         """The script may not set the job's limit, since its framework would overwrite that."""
-        self.job._max_grad_norm = clipping_limit(limit)
+        self.job._stepper.max_grad_norm = clipping_limit(limit)
 
     def restore(self, snapshot: str, weights_only: bool = False) -> None:
         barrier()

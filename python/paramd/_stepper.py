@@ -1,0 +1,155 @@
+"""Ends a trainer's part in a step: what it reports, and what it does with the outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from paramd import _native
+from paramd._buffers import Buffers
+from paramd._follower import Follower
+from paramd._gradients import Gradients
+from paramd._layout import Layout
+from paramd._native import Error, StepAborted, StepOutcome
+from paramd._optimizer import OptimizerAdapter
+from paramd._slots import Slot
+from paramd._stateful import TrainerState
+from paramd._weights import Weights
+
+_logger = logging.getLogger("paramd")
+
+
+@dataclass(kw_only=True)
+class Stepper:
+    """`finish_step` is optimizer.step() for a fixed rank; job.slots() calls the other two."""
+
+    native: _native.Job
+    name: str
+    rank: int
+    layout: Layout
+    optimizer: OptimizerAdapter | None
+    weights: Weights
+    gradients: Gradients
+    buffers: Buffers
+    trainer_state: TrainerState
+    follower: Follower
+    max_grad_norm: float  # 0 means no clipping.
+    max_consecutive_skips: int | None
+    has_lost_model: bool = False  # The layout then has a twin of it.
+    _consecutive_skips: int = 0
+    _outcome_is_owed: bool = False  # An interrupt hid from the caller that its step committed.
+
+    def finish_step(self) -> None:
+        assert self.optimizer is not None
+        if self.weights.in_slots:
+            raise Error(
+                "job.slots() takes the steps itself; leave optimizer.step() out of its loop"
+            )
+        is_owed, self._outcome_is_owed = self._outcome_is_owed, False
+        if is_owed and self.gradients.any_applied() and not self.weights.forward_began:
+            return
+        try:
+            self.count_skips(self._commit(self.optimizer))
+        except BaseException as error:
+            # GradScaler removes these only after a step that returns, and would compound them.
+            for name in ("grad_scale", "found_inf"):
+                vars(self.optimizer.optimizer).pop(name, None)
+            if isinstance(error, StepAborted):
+                self.follower.is_finishing = False
+                self.gradients.mark_aborted()
+                self.trainer_state.mark_aborted()
+                if self.rank == 0:
+                    self.buffers.revert()
+                self.weights.invalidate()
+                self.follower.catch_up(is_announced=True)
+                with contextlib.suppress(StepAborted):
+                    self.native.raise_rollback()  # This error tells of it.
+            raise
+
+    def report_slot(self, slot: Slot) -> _native.SlotReport:
+        self.trainer_state.warn_of_what_slots_miss()
+        is_first = slot.index == 0
+        trainer_state = self.trainer_state.save(with_generators=False) if is_first else b""
+        buffers = self.buffers.changed() if is_first else {}
+        return self._report(trainer_state, buffers, self.trainer_state.loss_scale())
+
+    def count_skips(self, outcome: StepOutcome) -> None:
+        if not outcome.skipped:
+            self._consecutive_skips = 0
+            return
+        self._consecutive_skips += 1
+        _logger.warning(
+            "job '%s' skipped step %d: the gradient norm is %s",
+            self.name,
+            outcome.step,
+            outcome.grad_norm,
+        )
+        limit = self.max_consecutive_skips
+        if limit is not None and self._consecutive_skips >= limit:
+            raise Error(
+                f"job '{self.name}' skipped {self._consecutive_skips} steps in a row because "
+                "their gradients overflowed or were NaN. Check the data and the learning rate, "
+                "prefer bfloat16 to float16, or raise max_consecutive_skips="
+            )
+
+    def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
+        self.weights.poll()
+        self.weights.take_part_in_steps()
+        trainer_state = self.trainer_state.save()
+        buffers = self.buffers.changed() if self.rank == 0 else {}
+        scale = getattr(optimizer.optimizer, "grad_scale", None)
+        loss_scale = (self.gradients.unscale_by or 1) if scale is None else float(scale)
+        report = self._report(trainer_state, buffers, loss_scale)
+        assert self.follower.committed is not None
+        step = self.follower.committed[0]
+        try:
+            outcome = self.native.finish_step(report)
+            self._mark_committed(outcome, trainer_state, buffers)
+        except BaseException as error:
+            # The caller may try again, which must not finish a slot that has lost its gradients.
+            if not isinstance(error, StepAborted) and not self.native.in_mid_step:
+                last = self.native.last
+                if last is not None and last.step == step + 1:
+                    self._mark_committed(last, trainer_state, buffers)
+                    self._outcome_is_owed = True
+                else:
+                    self.gradients.mark_lost()
+            raise
+        finally:
+            self.follower.is_finishing = self.native.in_mid_step
+        return outcome
+
+    def _report(
+        self, trainer_state: bytes, buffers: dict[str, Tensor], loss_scale: float
+    ) -> _native.SlotReport:
+        """Also sends the gradients that backward has not."""
+        assert self.optimizer is not None
+        if self.has_lost_model:
+            raise Error(
+                f"the model left job '{self.name}' at merge_and_unload() or unload(), so a step "
+                "would not reach it; to train it further, attach it with a new optimizer"
+            )
+        self.layout.check_unchanged()
+        self.optimizer.check_unchanged()
+        groups = self.optimizer.settings()
+        self.gradients.flush()
+        return _native.SlotReport(
+            groups=groups,
+            max_grad_norm=self.max_grad_norm,
+            loss_scale=loss_scale,
+            items=1 if self.gradients.items is None else self.gradients.items,
+            trainer_state=trainer_state,
+            changed_buffers=buffers,
+        )
+
+    def _mark_committed(
+        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
+    ) -> None:
+        self.follower.committed = (outcome.step, trainer_state)
+        self.buffers.mark_committed(buffers)
+        self.trainer_state.mark_committed(outcome, trainer_state)
+        self.gradients.mark_applied(outcome.skipped)
+        self.weights.invalidate()
