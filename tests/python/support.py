@@ -12,6 +12,8 @@ from torch import nn
 import paramd
 
 DEADLINE = 120
+# Where a gradient is nearly zero, Adam multiplies its rounding noise by lr / eps.
+ADAM_EPS = 0.01
 
 
 def mlp(width=16):
@@ -40,8 +42,7 @@ def sgd(model, **options):
 
 
 def adamw(model, **options):
-    # Where a gradient is nearly zero, Adam multiplies its rounding noise by lr / eps.
-    return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, "eps": 0.01} | options)
+    return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, "eps": ADAM_EPS} | options)
 
 
 def batch(step, rank=0, world_size=1):

@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 from loops import Loop, loader, seeded
+from support import ADAM_EPS
 
 SAVED_AT = 4
 CONFIG = {
@@ -20,7 +21,7 @@ CONFIG = {
     "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True},
     "optimizer": {
         "type": "AdamW",
-        "params": {"lr": "auto", "weight_decay": "auto", "eps": 0.01, "torch_adam": True},
+        "params": {"lr": "auto", "weight_decay": "auto", "eps": ADAM_EPS, "torch_adam": True},
     },
     "scheduler": {
         "type": "WarmupDecayLR",
