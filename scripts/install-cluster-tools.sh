@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs the programs that the cluster tests need and Debian lacks. Without them the tests skip.
+set -euo pipefail
+
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/paramd/cluster-tools
+packages=(etcd kubernetes-server kubernetes-client kubernetes-helm grpcurl docker-compose)
+# Written last, so that an interrupted install or a changed list starts afresh.
+stamp=$prefix/installed
+
+is_installed() { [[ -f $stamp && $(<"$stamp") == "${packages[*]}" ]]; }
+
+if is_installed; then
+  exit 0
+fi
+if ! command -v micromamba >/dev/null; then
+  echo "micromamba is not installed: the cluster tests will skip unless their tools are on PATH"
+  exit 0
+fi
+
+# All checkouts share the folder.
+mkdir -p "$(dirname "$prefix")"
+exec 9>"$prefix.lock"
+flock 9
+if ! is_installed; then
+  rm -rf "$prefix"
+  micromamba create -y -q -p "$prefix" -c conda-forge "${packages[@]}"
+  echo "${packages[*]}" >"$stamp"
+fi
