@@ -1,0 +1,16 @@
+{{- if .Values.podDisruptionBudget.enabled }}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "paramd.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "paramd.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: {{ int .Values.podDisruptionBudget.maxUnavailable }}
+  # While one shard is down all are unready and hold nothing unsaved, so they need not block a drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "paramd.shardLabels" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,21 @@
+{{- if not .Values.snapshots.existingClaim }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ include "paramd.snapshotClaim" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "paramd.labels" . | nindent 4 }}
+  annotations:
+    # It holds the only copy of every job. An install under the same name takes it over.
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+spec:
+  accessModes: [{{ .Values.snapshots.accessMode }}]
+  {{- with .Values.snapshots.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ quote .Values.snapshots.size }}
+{{- end }}

@@ -1,0 +1,166 @@
+{{- $name := include "paramd.name" . }}
+{{- $domain := include "paramd.shardDomain" . }}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- if .Values.gpu.enabled }}
+{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "paramd.labels" . | nindent 4 }}
+spec:
+  replicas: {{ int .Values.shards }}
+  serviceName: {{ $name }}-shards
+  # No pod is ready before all are up, so starting them in order would never end.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      {{- include "paramd.shardLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- $own := include "paramd.shardLabels" . | fromYaml }}
+        {{- merge $own (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "paramd.podSpec" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
+      {{- range $key := list "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" }}
+      {{- with get $.Values $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: paramd
+          {{- include "paramd.container" . | nindent 10 }}
+          command: [paramd]
+          {{- with .Values.extraArgs }}
+          args:
+            {{- range . }}
+            - {{ include "paramd.literal" . }}
+            {{- end }}
+          {{- end }}
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            - name: PARAMD_SHARD_INDEX
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+            - name: PARAMD_SHARDS
+              valueFrom:
+                configMapKeyRef: {name: {{ $name }}, key: shards}
+            - {name: PARAMD_ADVERTISE, value: "$(POD_NAME).{{ $domain }}:7070"}
+            - {name: PARAMD_COORDINATOR, value: "{{ $name }}-0.{{ $domain }}:7070"}
+            - {name: PARAMD_LISTEN, value: "[::]:7070"}
+            - {name: PARAMD_HEALTH_LISTEN, value: "[::]:7071"}
+            - {name: PARAMD_METRICS_LISTEN, value: "[::]:9090"}
+            - {name: PARAMD_DATA_DIR, value: /var/lib/paramd/catalog}
+            - {name: PARAMD_SNAPSHOT_DIR, value: /var/lib/paramd/snapshots}
+            - {name: PARAMD_LOG_FORMAT, value: {{ .Values.logFormat }}}
+            {{- if .Values.gpu.enabled }}
+            - {name: PARAMD_DEVICE, value: "cuda:0"}
+            {{- end }}
+            {{- if .Values.sharedMemory.enabled }}
+            - name: PARAMD_SHM_SOCKET_DIR
+              value: {{ include "paramd.literal" .Values.sharedMemory.hostPath }}
+            {{- end }}
+            # For `kubectl exec POD -- paramctl`, as is PARAMD_CREDENTIALS.
+            - {name: PARAMD_ADDRESS, value: "{{ $name }}-0.{{ $domain }}:7070"}
+            {{- if .Values.security.enabled }}
+            - {name: PARAMD_CREDENTIALS, value: /etc/paramd}
+            - {name: PARAMD_TLS_CERT, value: /etc/paramd/tls.crt}
+            - {name: PARAMD_TLS_KEY, value: /etc/paramd/tls.key}
+            - {name: PARAMD_TLS_CA, value: /etc/paramd/ca.crt}
+            - {name: PARAMD_MUTUAL_TLS, value: {{ quote .Values.security.mutualTls }}}
+            - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/token}
+            - {name: PARAMD_READ_ONLY_TOKEN_FILE, value: /etc/paramd/read-only-token}
+            {{- else }}
+            - {name: PARAMD_INSECURE, value: "true"}
+            {{- end }}
+            {{- range $variable, $value := .Values.extraEnv }}
+            - name: {{ quote $variable }}
+              value: {{ include "paramd.literal" $value }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 7070}
+            - {name: health, containerPort: 7071}
+            - {name: metrics, containerPort: 9090}
+          # The daemon answers before it restores, so no job is too large for this probe.
+          startupProbe:
+            grpc: {port: 7071}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          # The whole cluster is up, and every job is restored.
+          readinessProbe:
+            grpc: {port: 7071, service: ready}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          # Patient, since killing a shard costs every job its steps since the last snapshot.
+          livenessProbe:
+            grpc: {port: 7071}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 12
+          resources:
+            {{- toYaml $resources | nindent 12 }}
+          volumeMounts:
+            - {name: catalog, mountPath: /var/lib/paramd/catalog}
+            - {name: snapshots, mountPath: /var/lib/paramd/snapshots}
+            {{- if .Values.security.enabled }}
+            - {name: credentials, mountPath: /etc/paramd, readOnly: true}
+            {{- end }}
+            {{- if .Values.sharedMemory.enabled }}
+            - name: sockets
+              mountPath: {{ toJson .Values.sharedMemory.hostPath }}
+            {{- end }}
+      volumes:
+        - name: snapshots
+          persistentVolumeClaim:
+            claimName: {{ include "paramd.snapshotClaim" . | quote }}
+        {{- if .Values.security.enabled }}
+        # The daemon reloads these, so a rotation restarts nothing.
+        - name: credentials
+          projected:
+            defaultMode: 0440
+            sources:
+              - secret:
+                  name: {{ include "paramd.tlsSecret" . | quote }}
+                  items:
+                    - {key: ca.crt, path: ca.crt}
+                    - {key: tls.crt, path: tls.crt}
+                    - {key: tls.key, path: tls.key}
+              - secret:
+                  name: {{ include "paramd.tokenSecret" . | quote }}
+                  items:
+                    - {key: token, path: token}
+                    - {key: read-only-token, path: read-only-token}
+        {{- end }}
+        {{- if .Values.sharedMemory.enabled }}
+        - name: sockets
+          hostPath:
+            path: {{ toJson .Values.sharedMemory.hostPath }}
+            # One that the kubelet made would belong to root.
+            type: Directory
+        {{- end }}
+  volumeClaimTemplates:
+    - metadata:
+        name: catalog
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.catalog.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ quote .Values.catalog.size }}

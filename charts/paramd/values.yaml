@@ -1,0 +1,119 @@
+# docs/operations.md explains sizing, connecting, upgrading and resizing.
+
+# How many pods. Changing it restarts nothing, and moves no job until `paramctl resize`.
+shards: 2
+
+image:
+  # Build deploy/Dockerfile and push it where your nodes can pull it.
+  repository: paramd
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Of each shard. Jobs may reserve 90% of the memory limit, which is also the request by default.
+resources:
+  requests:
+    cpu: 1
+  limits:
+    memory: 4Gi
+
+# Gives each shard one GPU, and keeps the jobs there. It needs the CUDA image.
+gpu:
+  enabled: false
+  resource: nvidia.com/gpu
+
+# More daemon flags, such as --snapshot-every-seconds=300. They are passed as written.
+extraArgs: []
+# More variables for the daemon, by name, such as NCCL_DEBUG: INFO.
+extraEnv: {}
+# Or text.
+logFormat: json
+
+# A stopping pod waits until every changed job is saved. If this runs out first, the jobs return
+# to their previous snapshots.
+terminationGracePeriodSeconds: 600
+
+# Each pod's own volume. Kubernetes cannot change these after the install.
+catalog:
+  size: 1Gi
+  # Empty means the cluster's default.
+  storageClass: ""
+
+# The one volume that all shards share. `helm uninstall` keeps it.
+snapshots:
+  size: 100Gi
+  storageClass: ""
+  # ReadWriteOnce will do only if all shards are on one node.
+  accessMode: ReadWriteMany
+  # A claim of your own, instead of the three values above.
+  existingClaim: ""
+
+security:
+  # False means no encryption, and that whoever reaches the port can read and delete every job.
+  enabled: true
+  # Clients need a certificate as well as a token.
+  mutualTls: false
+  # What is not named here is generated once, and found again on upgrades. `helm template`, and so
+  # Argo CD, cannot find anything: name both there.
+  # A Secret with tls.crt, tls.key and ca.crt, such as cert-manager's.
+  tlsSecret: ""
+  # A Secret with token and read-only-token, each with one token on a line. With it, the Secrets
+  # for clients are yours to make too.
+  tokenSecret: ""
+
+# Lets a trainer on a shard's node map the weights, if it mounts this directory at the same path.
+# The directory must exist and be writable by the daemon's user. The baseline and restricted Pod
+# Security levels forbid it.
+sharedMemory:
+  enabled: false
+  hostPath: /run/paramd
+
+# Named snapshots on a schedule. Unlike the daemon's automatic ones, they stay until you delete them.
+snapshotCronJob:
+  enabled: false
+  schedule: "0 0 * * *"
+  # The names of the jobs to save.
+  jobs: []
+
+# Admits only the shards and pods with the label paramd.io/client: "true" to the gRPC port.
+networkPolicy:
+  enabled: false
+  # Label selectors: of the namespaces that clients may be in, and of those that may read the
+  # metrics. Empty means all.
+  clientNamespaces: {}
+  metricsNamespaces: {}
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  # Those that your Prometheus selects monitors by.
+  labels: {}
+
+podDisruptionBudget:
+  enabled: true
+  # An eviction loses nothing, but pauses all training. 0 refuses it while the cluster serves.
+  maxUnavailable: 1
+
+# Of all the chart's pods. Set the ids to null where the platform assigns them.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+# Of the shards' pods, as in a pod's spec.
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+affinity: {}
+tolerations: []
+priorityClassName: ""
+runtimeClassName: ""
+
+clusterDomain: cluster.local
