@@ -1,8 +1,10 @@
 """Elastic trainers fit a small network. One is slow, one is killed and one comes late.
 
 None of that changes a step's batch, so the result is that of one undisturbed trainer.
+With --join, this is a single trainer for a running cluster, as in deploy/trainer-job.yaml.
 """
 
+import argparse
 import multiprocessing
 import time
 
@@ -13,26 +15,36 @@ import paramd
 
 SLOTS_PER_STEP = 8
 STEPS = 60
+# A replaced pod saves every job, is scheduled and starts before it answers again.
+RECONNECT_SECONDS = 1800
 
 
-def attach(address: str, job_name: str) -> tuple[nn.Module, paramd.Job]:
+def attach(address: str | None, job_name: str, steps: int = STEPS) -> tuple[nn.Module, paramd.Job]:
     torch.set_num_threads(1)  # The trainers share this machine.
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Dropout(0.02), nn.Linear(64, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, eps=1e-4)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     return model, paramd.attach(
-        model, optimizer, name=job_name, address=address, resume=True, stateful={"lr": scheduler}
+        model,
+        optimizer,
+        name=job_name,
+        address=address,
+        resume=True,
+        stateful={"lr": scheduler},
+        reconnect_timeout=RECONNECT_SECONDS,
     )
 
 
-def train(address: str, job_name: str, who: str, seconds_per_slot: float) -> None:
+def train(
+    address: str | None, job_name: str, who: str, seconds_per_slot: float, steps: int = STEPS
+) -> None:
     """This is all that an elastic trainer is. It needs no rank."""
     inputs = torch.linspace(-3, 3, 1000).unsqueeze(1)
     sampler = paramd.SlotSampler(inputs, batch_size=16)
-    model, job = attach(address, job_name)
+    model, job = attach(address, job_name, steps)
     taken = 0
-    for slot in job.slots(per_step=SLOTS_PER_STEP, until_step=STEPS):
+    for slot in job.slots(per_step=SLOTS_PER_STEP, until_step=steps):
         x = inputs[sampler[slot]]
         nn.functional.mse_loss(model(x), x.sin()).backward()
         time.sleep(seconds_per_slot)
@@ -40,7 +52,7 @@ def train(address: str, job_name: str, who: str, seconds_per_slot: float) -> Non
     print(f"the {who} trainer took {taken} slots")
 
 
-def main() -> None:
+def disturb_a_run() -> None:
     context = multiprocessing.get_context("spawn")
     with paramd.LocalCluster(shards=2) as cluster:
 
@@ -64,6 +76,17 @@ def main() -> None:
         a, b = watched.state_dict(), expected.state_dict()
         difference = max((a[key] - b[key]).abs().max().item() for key in a)
         print(f"after {watched.step} steps, the weights differ by at most {difference:.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--join", metavar="JOB", help="train this job at $PARAMD_ADDRESS")
+    parser.add_argument("--steps", type=int, default=STEPS, help="with --join, where to stop")
+    options = parser.parse_args()
+    if options.join is None:
+        disturb_a_run()
+    else:
+        train(None, options.join, "joined", 0, options.steps)
 
 
 if __name__ == "__main__":

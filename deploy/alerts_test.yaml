@@ -1,0 +1,214 @@
+# promtool test rules alerts_test.yaml
+#
+# Beside the cluster or job at fault stand healthy ones that differ in one label, and must neither
+# fire nor hide the fault.
+rule_files: [alerts.yaml]
+tests:
+  - name: shard 0 vanishes, and another only restarts
+    interval: 1m
+    input_series:
+      - {series: 'paramd_build_info{namespace="a",service="x"}', values: 1x9 stale}
+      - {series: 'paramd_shards{namespace="a",service="x"}', values: 1x9 stale}
+      - {series: 'paramd_build_info{namespace="b",service="x"}', values: 1x90}
+      - {series: 'paramd_shards{namespace="b",service="x",instance="old"}', values: 2x9 stale}
+      - {series: 'paramd_shards{namespace="b",service="x",instance="new"}', values: _x13 2x80}
+      - {series: 'paramd_build_info{namespace="a",service="y"}', values: 1x90}
+      - {series: 'paramd_shards{namespace="a",service="y"}', values: 2x90}
+      - {series: 'paramd_build_info{shard="1"}', values: 1x90}
+      - {series: paramd_shards, values: 2x9 stale}
+    alert_rule_test:
+      - {alertname: ParamdCoordinatorDown, eval_time: 14m, exp_alerts: []}
+      - alertname: ParamdCoordinatorDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, service: x}
+            exp_annotations: &down {summary: "Shard 0 does not answer, so no job can step."}
+          - {exp_labels: {severity: critical}, exp_annotations: *down}
+      # A cluster with no daemon left is taken for uninstalled after an hour.
+      - alertname: ParamdCoordinatorDown
+        eval_time: 80m
+        exp_alerts: [{exp_labels: {severity: critical}, exp_annotations: *down}]
+
+  - name: a shard stays away, and a restore takes long
+    interval: 1m
+    input_series:
+      - {series: 'paramd_shards{service="x"}', values: 3x60}
+      - {series: 'paramd_shards_up{service="x"}', values: 3 1x59}
+      - {series: 'paramd_ready{service="x"}', values: 1 0x59}
+      - {series: 'paramd_job_usable{service="x",job_name="run"}', values: 1 0x59}
+      - {series: 'paramd_shards{service="y"}', values: 2x60}
+      - {series: 'paramd_shards_up{service="y"}', values: 2 1x3 2x55}
+      - {series: 'paramd_ready{service="y"}', values: 1 0x39 1x19}
+    alert_rule_test:
+      - {alertname: ParamdShardDown, eval_time: 5m, exp_alerts: []}
+      - alertname: ParamdShardDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, service: x}
+            exp_annotations: {summary: "Every job waits for missing shards: 2."}
+      - {alertname: ParamdJobUnusable, eval_time: 30m, exp_alerts: []}
+      - {alertname: ParamdRestoreSlow, eval_time: 34m, exp_alerts: []}
+      - alertname: ParamdRestoreSlow
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: y}
+            exp_annotations: {summary: "All shards are up, but the jobs are not back in memory."}
+      - {alertname: ParamdRestoreSlow, eval_time: 42m, exp_alerts: []}
+
+  - name: one shard's host memory fills, and another cluster's GPU
+    interval: 1m
+    input_series:
+      - {series: 'paramd_memory_reserved_bytes{instance="0",tier="host"}', values: 10x20}
+      - {series: 'paramd_memory_limit_bytes{instance="0",tier="host"}', values: 100x20}
+      - {series: 'paramd_memory_reserved_bytes{instance="1",tier="host"}', values: 95x20}
+      - {series: 'paramd_memory_limit_bytes{instance="1",tier="host"}', values: 100x20}
+      - {series: 'paramd_memory_reserved_bytes{service="y",tier="host"}', values: 90x20}
+      - {series: 'paramd_memory_limit_bytes{service="y",tier="host"}', values: 100x20}
+      - {series: 'paramd_memory_reserved_bytes{service="y",tier="gpu"}', values: 100x20}
+      - {series: 'paramd_memory_limit_bytes{service="y",tier="gpu"}', values: 100x20}
+    alert_rule_test:
+      - {alertname: ParamdMemoryNearlyFull, eval_time: 14m, exp_alerts: []}
+      - alertname: ParamdMemoryNearlyFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations: {summary: Jobs have reserved 95% of a shard's memory.}
+
+  - name: refusals go on, or come once
+    interval: 1m
+    input_series:
+      - {series: 'paramd_refused_calls_total{service="x"}', values: 0+1x30}
+      - {series: 'paramd_refused_calls_total{service="y"}', values: 0 50x29}
+    alert_rule_test:
+      - {alertname: ParamdCallsRefused, eval_time: 15m, exp_alerts: []}
+      - alertname: ParamdCallsRefused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: x}
+            exp_annotations:
+              summary: Calls keep coming with a missing, wrong or read-only token.
+
+  - name: one shard's certificate has 13 days left, until it is renewed
+    interval: 1m
+    input_series:
+      - series: 'paramd_certificate_expiry_timestamp_seconds{service="x",instance="0"}'
+        values: 1123200x20 9000000x9
+      - series: 'paramd_certificate_expiry_timestamp_seconds{service="x",instance="1"}'
+        values: 9000000x30
+      - {series: 'paramd_certificate_expiry_timestamp_seconds{service="y"}', values: 1296000x30}
+    alert_rule_test:
+      - alertname: ParamdCertificateExpiring
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: x}
+            exp_annotations: {summary: A shard's certificate has less than 14 days left.}
+      - {alertname: ParamdCertificateExpiring, eval_time: 22m, exp_alerts: []}
+
+  - name: a job is damaged in a ready cluster
+    interval: 1m
+    input_series:
+      - {series: 'paramd_shards{namespace="a"}', values: 1x10}
+      - {series: 'paramd_ready{namespace="a"}', values: 1x10}
+      - {series: 'paramd_job_usable{namespace="a",job_name="run"}', values: 1 0x9}
+      - {series: 'paramd_job_usable{namespace="a",job_name="other"}', values: 1x10}
+      - {series: 'paramd_shards{namespace="b"}', values: 1x10}
+      - {series: 'paramd_ready{namespace="b"}', values: 0x10}
+      - {series: 'paramd_job_usable{namespace="b",job_name="run"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: ParamdJobUnusable, eval_time: 5m, exp_alerts: []}
+      - alertname: ParamdJobUnusable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, job_name: run}
+            exp_annotations: {summary: Job run is offline or damaged.}
+
+  - name: a step waits, and another has no trainer left to wait
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_step_wait_seconds{job_name="run"}', values: 0+60x20}
+      - {series: 'paramd_job_trainers{job_name="run"}', values: 1x20}
+      - {series: 'paramd_job_step_wait_seconds{service="y",job_name="run"}', values: 0+60x20}
+      - {series: 'paramd_job_trainers{service="y",job_name="run"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: ParamdStepStalled, eval_time: 15m, exp_alerts: []}
+      - alertname: ParamdStepStalled
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: run}
+            exp_annotations: {summary: A step of run has waited 16m 0s.}
+
+  - name: a snapshot fails, and another job's counter only restarts
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_failed_snapshots_total{job_name="run"}', values: 0x4 1x40}
+      - {series: 'paramd_job_failed_snapshots_total{job_name="other"}', values: 3x2 0x40}
+    alert_rule_test:
+      - {alertname: ParamdSnapshotFailed, eval_time: 4m, exp_alerts: []}
+      - alertname: ParamdSnapshotFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: run}
+            exp_annotations: {summary: A snapshot of run failed in the last 30 minutes.}
+      - {alertname: ParamdSnapshotFailed, eval_time: 36m, exp_alerts: []}
+
+  - name: an old head matters only under unsaved steps
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="run"}', values: 3600+60x30}
+      - {series: 'paramd_job_unsaved_steps{job_name="run"}', values: 700x30}
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="idle"}', values: 90000+60x30}
+      - {series: 'paramd_job_unsaved_steps{job_name="idle"}', values: 0x30}
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="woken"}', values: 90000x15 0+60x14}
+      - {series: 'paramd_job_unsaved_steps{job_name="woken"}', values: 5x30}
+    alert_rule_test:
+      - {alertname: ParamdSnapshotStale, eval_time: 20m, exp_alerts: []}
+      - alertname: ParamdSnapshotStale
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_name: run}
+            exp_annotations: {summary: Losing a shard now would cost run 700 steps.}
+
+  - name: half of the steps are skipped, or a loss scaler's few, or none is taken
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_steps_total{job_name="run"}', values: 0+100x20}
+      - {series: 'paramd_job_skipped_steps_total{job_name="run"}', values: 0+50x20}
+      - {series: 'paramd_job_steps_total{job_name="scaled"}', values: 0+100x20}
+      - {series: 'paramd_job_skipped_steps_total{job_name="scaled"}', values: 0+1x20}
+      - {series: 'paramd_job_steps_total{job_name="idle"}', values: 9x20}
+      - {series: 'paramd_job_skipped_steps_total{job_name="idle"}', values: 9x20}
+    alert_rule_test:
+      - {alertname: ParamdStepsSkipped, eval_time: 10m, exp_alerts: []}
+      - alertname: ParamdStepsSkipped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: run}
+            exp_annotations: {summary: Job run skips 50% of its steps.}
+
+  - name: attempts are voided all the time, or by one rolling upgrade
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_void_attempts_total{job_name="run"}', values: 0+1x30}
+      - {series: 'paramd_job_void_attempts_total{job_name="upgraded"}', values: 0+1x8 8x21}
+    alert_rule_test:
+      - {alertname: ParamdAttemptsVoided, eval_time: 15m, exp_alerts: []}
+      - alertname: ParamdAttemptsVoided
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning, job_name: run}
+            exp_annotations: {summary: Job run keeps losing steps that it has begun.}
+
+  - name: ranks mostly wait, or mostly compute
+    interval: 1m
+    input_series:
+      - {series: 'paramd_job_phase_seconds_total{job_name="run",phase="waiting"}', values: 0+45x50}
+      - {series: 'paramd_job_phase_seconds_total{job_name="even",phase="waiting"}', values: 0+6x50}
+      - series: 'paramd_job_phase_seconds_total{job_name="even",phase="computing"}'
+        values: 0+54x50
+    alert_rule_test:
+      - {alertname: ParamdSlowTrainer, eval_time: 30m, exp_alerts: []}
+      - alertname: ParamdSlowTrainer
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: info, job_name: run}
+            exp_annotations: {summary: Ranks of run wait for the slowest 75% of the time.}
