@@ -1,0 +1,264 @@
+"""deploy/'s images, compose file and Job, as far as they run without a container engine."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+import paramd
+from certificates import Authority
+from faults import restart_shards
+from monitoring import DEPLOY, ROOT, do_without, program
+from paramctl import PARAMCTL, Paramctl
+from support import DEADLINE, wait_until
+
+PARAMD = PARAMCTL.with_name("paramd")
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+JOB = yaml.safe_load((DEPLOY / "trainer-job.yaml").read_text())
+SHARDS = ["shard-0", "shard-1"]
+USER = 65532
+
+
+def instructions(target, device):
+    """Those that make the image, after those of the stages that it is built on."""
+    stages = {}
+    for line in DOCKERFILE.replace("\\\n", "").replace("${DEVICE}", device).splitlines():
+        if match := re.fullmatch(r"FROM (\S+) AS (\S+)", line):
+            base, name = match.groups()
+            current = stages[name] = [f"FROM {base}"] if ":" in base else list(stages[base])
+        elif stages and line and not line.startswith("#"):
+            assert set(re.findall(r"--from=(\S+)", line)) <= stages.keys()
+            current.append(line)
+    return stages[target] if target else current
+
+
+class Container:
+    """The daemon's image, with only its programs and the packages that the Dockerfile derives."""
+
+    def __init__(self, root):
+        self._root = root
+        for folder in ("usr/lib", "usr/lib64", "usr/local/bin", "proc", "dev", "data", "snapshots"):
+            (root / folder).mkdir(parents=True)
+        for link in ("lib", "lib64"):
+            (root / link).symlink_to(f"usr/{link}")
+        script = [DEPLOY / "runtime-packages.sh", PARAMD, PARAMCTL]
+        self.packages = subprocess.check_output(script, text=True).split()
+        listing = subprocess.check_output(["dpkg-query", "--listfiles", *self.packages], text=True)
+        for file in map(Path, re.findall(r"^/.*\.so[.\d]*$", listing, re.MULTILINE)):
+            folder = root / file.parent.resolve().relative_to("/")
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, folder, follow_symlinks=False)
+        for each in (PARAMD, PARAMCTL):
+            shutil.copy(each, root / "usr/local/bin")
+
+    def command(self, words, environment, volumes=(), *, own_network=False):
+        root = self._root
+        steps = [
+            ["mount", "--bind", root, root],
+            ["mount", "-o", "remount,bind,ro", root],
+            *(["mount", "--rbind", f"/{name}", root / name] for name in ("proc", "dev")),
+            *(["mount", "--bind", folder, f"{root}{target}"] for folder, target in volumes),
+            [
+                *("exec", "env", "-i", "PATH=/usr/local/bin"),
+                *(f"{name}={value}" for name, value in environment.items()),
+                *(program("unshare"), f"--map-user={USER}", f"--map-group={USER}"),
+                *(f"--root={root}", *words),
+            ],
+        ]
+        script = "\n".join(shlex.join(map(str, step)) for step in steps)
+        network = ["--net"] if own_network else []
+        return ["unshare", "--map-root-user", "--mount", *network, "sh", "-ec", script]
+
+
+@pytest.fixture(scope="module")
+def container(tmp_path_factory):
+    program("dpkg-query")
+    probe = [program("unshare"), "--map-root-user", "--mount", "--net", "true"]
+    if subprocess.run(probe, capture_output=True).returncode != 0:
+        do_without("this system gives no user namespaces")
+    return Container(tmp_path_factory.mktemp("image"))
+
+
+@pytest.fixture(scope="module")
+def compose():
+    command = [program("docker-compose"), "--file", DEPLOY / "compose.yaml", "config"]
+    result = subprocess.run([*command, "--format", "json"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def start_shard(container, compose, tmp_path):
+    """Runs a service of the compose file in the image, and gives its process and address."""
+
+    def start_shard(name, *, own_network=False, **overrides):
+        service = compose["services"][name]
+        volumes = [(tmp_path / each["source"], each["target"]) for each in service["volumes"]]
+        for folder, _ in volumes:
+            folder.mkdir(exist_ok=True)
+        environment = {k: v for k, v in (service["environment"] | overrides).items() if v}
+        command = container.command(["paramd"], environment, volumes, own_network=own_network)
+        process = stack.enter_context(running(command))
+        line = process.stdout.readline()
+        assert line.startswith("paramd listening on ")
+        return process, line.split()[-1]
+
+    with contextlib.ExitStack() as stack:
+        yield start_shard
+
+
+def trainer_command(command, steps):
+    assert (command[0], command[-2]) == ("python", "--steps")
+    return [sys.executable, *command[1:-1], str(steps)]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_images_are_debians_and_run_as_the_charts_user(device):
+    daemon, trainer = instructions(None, device), instructions("trainer", device)
+    assert daemon == instructions("daemon", device)
+    assert daemon[-2:] == [f"USER {USER}:{USER}", 'ENTRYPOINT ["paramd"]']
+    assert f"USER {USER}:{USER}" in trainer
+    build = instructions("build", device)
+    assert daemon[0] == trainer[0] == build[0] == "FROM debian:12-slim"
+    assert any(line.startswith("RUN make build") for line in build)
+    assert any("nvcc" in line for line in build) == (device == "cuda")
+
+
+def test_the_build_context_has_all_that_the_build_reads():
+    context = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    assert [path for path in context if not (ROOT / path).exists()] == []
+
+    cmake = (ROOT / "CMakeLists.txt").read_text().partition("if(PARAMD_TESTS)")[0]
+    needed = re.search(r"foreach\(directory (.+)\)", cmake)[1].split()
+    needed += re.findall(r"(?:include|add_subdirectory)\(([\w/.]+)\)", cmake)
+    needed += re.findall(r"(?:COPY|RUN) (\w+/\S+)", DOCKERFILE)
+    for path in map(Path, needed):
+        assert any(path.is_relative_to(each) for each in context), path
+
+
+def test_what_the_images_copy_from_the_build_is_where_make_leaves_it():
+    copies = re.findall(r"^COPY --from=build (.+) \S+$", DOCKERFILE.replace("\\\n", ""), re.M)
+    sources = [Path(word).relative_to("/opt/paramd") for each in copies for word in each.split()]
+    written = re.findall(r"> (\S+)$", DOCKERFILE, re.MULTILINE)
+    assert {str(path) for path in sources if not (ROOT / path).exists()} == set(written)
+
+
+def test_the_images_tags_are_the_projects_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    text = "".join(path.read_text() for path in DEPLOY.iterdir())
+    assert set(re.findall(r"paramd(?:-trainer)?:(\d+\.[\d.]+)", text)) == {version}
+
+
+def test_run_time_packages_are_libraries_and_an_unreadable_program_is_an_error(container):
+    assert "libc6" in container.packages
+    assert [name for name in container.packages if name.endswith("-dev")] == []
+    script = DEPLOY / "runtime-packages.sh"
+    extensions = list((ROOT / "python" / "paramd").glob("*.so"))
+    assert "libgomp1" in subprocess.check_output([script, *extensions], text=True).split()
+    assert subprocess.run([script, PARAMD, DEPLOY / "Dockerfile"], capture_output=True).returncode
+
+
+def test_compose_keeps_its_shards_unexposed_and_its_addresses_agree(compose):
+    services = compose["services"]
+    for name in SHARDS:
+        assert "ports" not in services[name]
+        assert all(compose["networks"][each].get("internal") for each in services[name]["networks"])
+    for service in services.values():
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        binds = [each["source"] for each in service.get("volumes", []) if each["type"] == "bind"]
+        assert all(map(os.path.isfile, binds))
+
+    def address(name, variable):
+        return services[name]["environment"][variable].replace("0.0.0.0", name)
+
+    for name in SHARDS:
+        assert address(name, "PARAMD_ADVERTISE") == address(name, "PARAMD_LISTEN")
+    coordinator = address("shard-0", "PARAMD_LISTEN")
+    assert address("shard-1", "PARAMD_COORDINATOR") == coordinator
+    assert address("trainer", "PARAMD_ADDRESS") == coordinator
+    (scraped,) = yaml.safe_load((DEPLOY / "prometheus.yaml").read_text())["scrape_configs"]
+    targets = [address(name, "PARAMD_METRICS_LISTEN") for name in SHARDS]
+    assert scraped["static_configs"] == [{"targets": targets}]
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_the_daemon_starts_with_composes_own_settings(compose, start_shard, name):
+    flags = re.findall(r"--([a-z-]+)", subprocess.check_output([PARAMD, "--help"], text=True))
+    variables = {"PARAMD_" + flag.upper().replace("-", "_") for flag in flags}
+    assert compose["services"][name]["environment"].keys() <= variables
+
+    process, _ = start_shard(name, own_network=True)
+    process.terminate()
+    assert process.wait(DEADLINE) == 0
+
+
+def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(compose, container, start_shard):
+    services = compose["services"]
+    loopback = {
+        "PARAMD_LISTEN": "127.0.0.1:0",
+        "PARAMD_METRICS_LISTEN": "127.0.0.1:0",
+        "PARAMD_ADVERTISE": None,
+    }
+
+    def up():
+        first, address = start_shard("shard-0", **loopback)
+        second, _ = start_shard("shard-1", **loopback, PARAMD_COORDINATOR=address)
+        client = {"PARAMD_ADDRESS": address}
+        check = container.command(services["shard-0"]["healthcheck"]["test"][1:], client)
+        wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0)
+        return [first, second], client
+
+    shards, client = up()
+    command = trainer_command(services["trainer"]["command"], 5)
+    subprocess.run(command, cwd=ROOT, env=os.environ | client, check=True, timeout=DEADLINE)
+    for shard in shards:
+        shard.terminate()
+    assert [shard.wait(DEADLINE) for shard in shards] == [0, 0]
+
+    _, client = up()
+    listing = subprocess.check_output(container.command(["paramctl", "--json", "status"], client))
+    assert [(job["name"], job["step"]) for job in json.loads(listing)["jobs"]] == [("sine", 5)]
+
+
+def test_the_jobs_trainers_use_their_secret_and_outlast_a_restart(tmp_path, monkeypatch):
+    pod = JOB["spec"]["template"]["spec"]
+    (trainer,) = pod["containers"]
+    (secret,) = (volume["name"] for volume in pod["volumes"] if "secret" in volume)
+    (mount,) = (each["mountPath"] for each in trainer["volumeMounts"] if each["name"] == secret)
+    authority = Authority(tmp_path)
+    flags, credentials = authority.daemon_args(), authority.client
+    inherited = dict(os.environ)
+    monkeypatch.setenv("PARAMD_CREDENTIALS", str(credentials))
+
+    with paramd.LocalCluster(2, daemon_args=flags) as cluster, contextlib.ExitStack() as stack:
+        here = {"paramd:7070": cluster.address, mount: str(credentials)}
+        environment = inherited | {each["name"]: here[each["value"]] for each in trainer["env"]}
+        command = trainer_command(trainer["command"], 100)
+        pods = [
+            stack.enter_context(running(command, cwd=ROOT, env=environment))
+            for _ in range(JOB["spec"]["parallelism"])
+        ]
+        ctl = Paramctl(cluster)
+        wait_until(lambda: (job := ctl.job("sine")) and job["step"] > 0, DEADLINE)
+        restart_shards(cluster, [0], signal.SIGTERM)
+        assert [each.wait(DEADLINE) for each in pods] == [0] * len(pods)
+        assert ctl.job("sine")["step"] == 100
