@@ -75,7 +75,7 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
     {{- $_ := set $tokens $key $lines }}
     {{- /* Without the authority, a client would not use TLS. */}}
     {{- if $clientTls }}
-      {{- $first := b64dec $lines | trim | splitList "\n" | first | trim | b64enc }}
+      {{- $first := b64dec $lines | regexFind `(?m)^ *[^#\s]\S*` | trim | b64enc }}
       {{- $_ = set $secrets (printf "%s-%s" $name $role) (merge (dict "token" $first) $clientTls) }}
     {{- end }}
   {{- end }}

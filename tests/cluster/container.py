@@ -1,0 +1,134 @@
+"""Stands in for a container engine. The image is this machine's /usr and this checkout."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from .services import resolv_conf
+from .tools import DEADLINE, ROOT, spawn, tool
+
+_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"]
+_DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
+_PROGRAMS = sysconfig.get_path("scripts")
+
+
+def expand(text, env):
+    """Kubernetes' $(NAME) and $$."""
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)",
+        lambda match: "$" if match[0] == "$$" else env.get(match[1], match[0]),
+        text,
+    )
+
+
+def escape(text):
+    return text.replace("$", "$$")
+
+
+def _environment(api, pod, container):
+    metadata = pod["metadata"]
+    assert not pod["spec"]["enableServiceLinks"], "service links are not imitated"
+    fields = {"metadata.name": metadata["name"]}
+    fields |= {f"metadata.labels['{k}']": v for k, v in metadata.get("labels", {}).items()}
+    env = {}
+    for entry in container.get("env", []):
+        match entry.get("valueFrom"):
+            case None:
+                value = expand(entry.get("value", ""), env)
+            case {"fieldRef": {"fieldPath": field}}:
+                value = fields[field]
+            case {"configMapKeyRef": {"name": name, "key": key}}:
+                value = api.get("configmaps", metadata["namespace"], name)["data"][key]
+            case other:
+                raise NotImplementedError(other)
+        env[entry["name"]] = value
+    return env
+
+
+def _files(pod, container, address):
+    name = pod["metadata"]["name"]
+    files = {
+        "/etc/resolv.conf": resolv_conf(pod["metadata"]["namespace"]),
+        "/etc/hosts": f"127.0.0.1 localhost\n{address} {name}\n",
+        "/etc/passwd": "paramd:x:65532:65532::/nonexistent:/bin/false\n",
+    }
+    # The limit is shown as cgroup v2 would show it, but not enforced.
+    if limit := container["resources"].get("limits", {}).get("memory"):
+        unit = {"Mi": 1 << 20, "Gi": 1 << 30}[limit[-2:]]
+        files["/sys/fs/cgroup/memory.max"] = f"{int(limit[:-2]) * unit}\n"
+    return files
+
+
+def _mounts(container, volumes):
+    image = sorted({*_SYSTEM, str(ROOT), sys.prefix, sys.base_prefix})
+    mounts = [(path, path, True) for path in image if os.path.exists(path)]
+    mounts += [(path, path, False) for path in _DEVICES]
+    return mounts + [
+        (str(volumes[each["name"]]), each["mountPath"], each.get("readOnly", False))
+        for each in container.get("volumeMounts", [])
+    ]
+
+
+class Container:
+    """One run of a container, as process 1 of its own namespaces, in its pod's network."""
+
+    def __init__(self, api, pod, spec, sandbox, command=None):
+        env = _environment(api, pod, spec)
+        security = pod["spec"]["securityContext"] | spec["securityContext"]
+        assert security["readOnlyRootFilesystem"] and security["runAsUser"] != 0
+        folder = Path(tempfile.mkdtemp(prefix=f"{spec['name']}-", dir=sandbox.folder))
+        (folder / "root").mkdir()
+        description = {
+            "root": str(folder / "root"),
+            "files": _files(pod, spec, sandbox.address),
+            "mounts": _mounts(spec, sandbox.volumes),
+            "hostname": pod["metadata"]["name"],
+            "user": security["runAsUser"],
+            "group": security["runAsGroup"],
+            "extra_group": security.get("fsGroup", security["runAsGroup"]),
+            "command": command or [expand(w, env) for w in spec["command"] + spec.get("args", [])],
+            "env": {"PATH": f"{_PROGRAMS}:/usr/bin:/bin"} | env,
+        }
+        (folder / "spec.json").write_text(json.dumps(description))
+        self._log = folder / "log"
+        self._process = spawn(
+            "nsenter",
+            f"--net={sandbox.network}",
+            *[tool("unshare"), "--mount", "--uts", "--ipc", "--pid", "--kill-child"],
+            *[sys.executable, "-I", Path(__file__).with_name("container_init.py")],
+            folder / "spec.json",
+            log=self._log,
+        )
+
+    @property
+    def exit_code(self):
+        return self._process.poll()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def terminate(self):
+        """As process 1, the command misses a signal that it does not handle yet."""
+        if self.exit_code is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self._process.pid).children():
+                    child.send_signal(signal.SIGTERM)
+
+    def wait(self):
+        try:
+            return self._process.wait(DEADLINE)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()

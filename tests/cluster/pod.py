@@ -1,0 +1,148 @@
+"""Takes one pod through its life as the kubelet would, and reports it to the API server."""
+
+import concurrent.futures
+import contextlib
+import math
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from .api import ignoring_stale
+from .container import Container
+from .network import pod_network
+from .probes import Probes
+from .tools import CommandError
+from .volumes import NotYetError, Volumes
+
+
+class Sandbox(NamedTuple):
+    folder: Path
+    address: str
+    network: str
+    volumes: dict
+
+
+class Pod:
+    """It lives in a thread of its own. `life` is done once nothing of it runs."""
+
+    def __init__(self, api, manifest, folder):
+        metadata = manifest["metadata"]
+        self.namespace, self.name, self.uid = (metadata[k] for k in ("namespace", "name", "uid"))
+        self.manifest = manifest
+        self.sandbox = None
+        self._api, self._folder = api, folder
+        self._specs = {each["name"]: each for each in manifest["spec"]["containers"]}
+        self._runs = {name: [] for name in self._specs}
+        self._probes = {}
+        self._volumes = Volumes(api, manifest, folder / "volumes")
+        self._reported = None
+        self._kill_at = math.inf
+        self._terminated = False
+        thread = concurrent.futures.ThreadPoolExecutor(1)
+        self.life = thread.submit(self._live)
+        thread.shutdown(wait=False)
+
+    @property
+    def log(self):
+        return "".join(run.log for run in self._all_runs())
+
+    @property
+    def exit_codes(self):
+        """Of each run of each container. One that still runs has None."""
+        return [run.exit_code for run in self._all_runs()]
+
+    def stop(self, grace_seconds):
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+
+    def exec(self, *command):
+        """Like kubectl exec: with the first container's user, variables, volumes and network."""
+        spec = self.manifest["spec"]["containers"][0]
+        run = Container(self._api, self.manifest, spec, self.sandbox, list(map(str, command)))
+        if run.wait() != 0:
+            raise CommandError(run.log)
+        return run.log
+
+    def _all_runs(self):
+        return [run for runs in self._runs.values() for run in runs]
+
+    def _live(self):
+        self._folder.mkdir(parents=True)
+        if (volumes := self._wait_for_volumes()) is None:
+            return
+        with pod_network() as (address, network):
+            self.sandbox = Sandbox(self._folder, address, network, volumes)
+            try:
+                self._run_containers()
+            finally:
+                for run in self._all_runs():
+                    run.kill()
+
+    def _wait_for_volumes(self):
+        while self._kill_at == math.inf:
+            with contextlib.suppress(NotYetError):
+                return self._volumes.set_up()
+            time.sleep(0.2)
+        return None
+
+    def _run_containers(self):
+        for name in self._specs:
+            self._start(name)
+        while (status := self._status())["phase"] == "Running":
+            self._report(status)
+            time.sleep(0.2)
+            if self._kill_at < math.inf:
+                self._shut_down()
+                continue
+            with contextlib.suppress(NotYetError):
+                self._volumes.refresh()
+            for name in self._specs:
+                self._tend(name)
+        self._report(status)
+
+    def _start(self, name):
+        spec = self._specs[name]
+        self._runs[name].append(Container(self._api, self.manifest, spec, self.sandbox))
+        self._probes[name] = Probes(self.sandbox.address, spec)
+
+    def _tend(self, name):
+        runs = self._runs[name]
+        if runs[-1].exit_code is None:
+            self._probes[name].update()
+            if self._probes[name].failed:
+                runs[-1].kill()
+        elif self._restarts_after(runs[-1].exit_code):
+            time.sleep(min(len(runs), 3))  # A short back-off.
+            self._start(name)
+
+    def _shut_down(self):
+        for run in self._all_runs():
+            if time.monotonic() >= self._kill_at:
+                run.kill()
+            elif not self._terminated:
+                run.terminate()
+        self._terminated = True
+
+    def _restarts_after(self, code):
+        policy = "Never" if self._kill_at < math.inf else self.manifest["spec"]["restartPolicy"]
+        return policy == "Always" or (policy == "OnFailure" and code != 0)
+
+    def _status(self):
+        codes = {name: runs[-1].exit_code for name, runs in self._runs.items()}
+        if any(code is None or self._restarts_after(code) for code in codes.values()):
+            phase = "Running"
+        else:
+            phase = "Failed" if any(codes.values()) else "Succeeded"
+        ready = all(code is None and self._probes[name].ready for name, code in codes.items())
+        return {
+            "phase": phase,
+            "podIP": self.sandbox.address,
+            "podIPs": [{"ip": self.sandbox.address}],
+            "conditions": [{"type": "Ready", "status": str(ready)}],
+        }
+
+    def _report(self, status):
+        if status != self._reported:
+            body = {"metadata": {"uid": self.uid}, "status": status}
+            with ignoring_stale():
+                self._api.patch("pods", self.namespace, f"{self.name}/status", body)
+            self._reported = status

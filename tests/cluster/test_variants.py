@@ -1,0 +1,82 @@
+"""Releases with the other ways to secure and reach the shards, each with its pods running."""
+
+import base64
+import os
+import secrets
+
+import pytest
+
+from .release import Release, render
+from .tools import CommandError, wait_until
+from .trainer import Trainer
+
+
+@pytest.fixture
+def new_release(api, node, new_namespace):
+    releases = []
+
+    def new_release(level="restricted"):
+        releases.append(Release(api, new_namespace(level), node))
+        return releases[-1]
+
+    yield new_release
+    for release in releases:
+        release.uninstall()
+
+
+def test_mutual_tls_and_shared_memory(new_release, tmp_path):
+    release = new_release("privileged")
+    os.chown(tmp_path, 65532, 65532)
+    release.apply(
+        security={"mutualTls": True}, sharedMemory={"enabled": True, "hostPath": str(tmp_path)}
+    )
+    release.wait_until_ready()
+    trainer = Trainer(release, release.namespace, "run", shared_directory=str(tmp_path))
+    trainer.wait_for_progress()
+    (job,) = release.ctl("status")["jobs"]
+    assert [route["transport"] for route in job["trainers"][0]["routes"]] == ["shm", "shm"]
+    assert "paramd-1" in release.test()
+
+    trainer.pod.exec("mkdir", "/tmp/partial")
+    trainer.pod.exec("cp", "/etc/paramd/ca.crt", "/etc/paramd/token", "/tmp/partial")
+    with pytest.raises(CommandError, match="mutual-tls"):
+        trainer.pod.exec("paramctl", "--credentials", "/tmp/partial", "--timeout", 2, "status")
+    assert trainer.finish().startswith("the weights match")
+
+
+def test_secrets_and_a_claim_of_ones_own(api, new_release):
+    release = new_release()
+    issued = render(namespace=release.namespace)["Secret", "paramd-tls"]["data"]
+    files = {
+        key: base64.b64decode(issued[key]).decode() for key in ("ca.crt", "tls.crt", "tls.key")
+    }
+    api.create_secret(release.namespace, "issued", files)
+    tokens = {key: secrets.token_hex() + "\n" for key in ("token", "read-only-token")}
+    api.create_secret(release.namespace, "tokens", tokens)
+    spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    claim = {"metadata": {"name": "mine"}, "spec": spec}
+    api.create("persistentvolumeclaims", release.namespace, claim)
+
+    release.apply(
+        security={"tlsSecret": "issued", "tokenSecret": "tokens"},
+        snapshots={"existingClaim": "mine"},
+    )
+    assert "paramd-1" in release.test()
+    assert release.secrets().keys() == {"issued", "tokens"}
+    assert api.get("persistentvolumeclaims", release.namespace, "paramd-snapshots") is None
+
+
+def test_without_security_it_warns_and_works(new_release):
+    release = new_release()
+    assert "WARNING: security is off" in release.apply(shards=1, security={"enabled": False})
+    assert "paramd-0" in release.test()
+    assert release.secrets() == {}
+
+
+def test_a_bad_flag_ends_the_pod_with_one_line(new_release):
+    release = new_release()
+    release.apply(shards=1, extraArgs=["--keep-snapshots=$(POD_NAME)"])
+    wait_until(lambda: release.shard(0) and 1 in release.shard(0).exit_codes, "the pod to fail")
+    (line,) = set(release.shard(0).log.splitlines())
+    assert line.startswith("paramd: --keep-snapshots") and "$(POD_NAME)" in line
+    assert release.readiness() == [False]
