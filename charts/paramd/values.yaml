@@ -70,7 +70,7 @@ sharedMemory:
   enabled: false
   hostPath: /run/paramd
 
-# Named snapshots on a schedule. Unlike the daemon's automatic ones, they stay until you delete them.
+# Named snapshots on a schedule. Unlike the daemon's automatic ones, they are never pruned.
 snapshotCronJob:
   enabled: false
   schedule: "0 0 * * *"

@@ -15,7 +15,7 @@ import psutil
 from .services import resolv_conf
 from .tools import DEADLINE, ROOT, spawn, tool
 
-_SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"]
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"]
 _DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
 _PROGRAMS = sysconfig.get_path("scripts")
 
@@ -68,13 +68,15 @@ def _files(pod, container, address):
 
 
 def _mounts(container, volumes):
-    image = sorted({*_SYSTEM, str(ROOT), sys.prefix, sys.base_prefix})
+    image = {*_SYSTEM, str(ROOT), sys.prefix, sys.base_prefix}
     mounts = [(path, path, True) for path in image if os.path.exists(path)]
     mounts += [(path, path, False) for path in _DEVICES]
-    return mounts + [
+    mounts += [
         (str(volumes[each["name"]]), each["mountPath"], each.get("readOnly", False))
         for each in container.get("volumeMounts", [])
     ]
+    # Outer ones first: the checkout may be under a volume's path, such as /tmp.
+    return sorted(mounts, key=lambda mount: mount[1])
 
 
 class Container:

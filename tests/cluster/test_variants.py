@@ -24,14 +24,13 @@ def new_release(api, node, new_namespace):
         release.uninstall()
 
 
-def test_mutual_tls_and_shared_memory(new_release, tmp_path):
+def test_mutual_tls_and_shared_memory(new_release, tmp_path_factory):
+    sockets = str(tmp_path_factory.mktemp("shm"))  # A socket's path must be short.
     release = new_release("privileged")
-    os.chown(tmp_path, 65532, 65532)
-    release.apply(
-        security={"mutualTls": True}, sharedMemory={"enabled": True, "hostPath": str(tmp_path)}
-    )
+    os.chown(sockets, 65532, 65532)
+    release.apply(security={"mutualTls": True}, sharedMemory={"enabled": True, "hostPath": sockets})
     release.wait_until_ready()
-    trainer = Trainer(release, release.namespace, "run", shared_directory=str(tmp_path))
+    trainer = Trainer(release, release.namespace, "run", shared_directory=sockets)
     trainer.wait_for_progress()
     (job,) = release.ctl("status")["jobs"]
     assert [route["transport"] for route in job["trainers"][0]["routes"]] == ["shm", "shm"]

@@ -8,7 +8,7 @@ metadata:
     {{- include "paramd.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ int .Values.podDisruptionBudget.maxUnavailable }}
-  # While one shard is down all are unready and hold nothing unsaved, so they need not block a drain.
+  # While one shard is down all are unready and hold nothing unsaved, so a drain may go on.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -18,7 +18,7 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
   {{- $labels := dig "metadata" "labels" dict $found }}
   {{- $isOurs := hasPrefix "paramd-" (get $labels "helm.sh/chart") }}
   {{- if and $isOurs (eq (get $labels "app.kubernetes.io/instance") $.Release.Name) }}
-    {{- fail (printf "the Secret %s is this release's own: name a copy of its data instead" $named) }}
+    {{- fail (printf "the Secret %s is this release's own: name a copy instead" $named) }}
   {{- end }}
 {{- end }}
 

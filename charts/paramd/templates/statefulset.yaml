@@ -31,7 +31,8 @@ spec:
     spec:
       {{- include "paramd.podSpec" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
-      {{- range $key := list "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" }}
+      {{- range $key := list "nodeSelector" "affinity" "tolerations"
+            "priorityClassName" "runtimeClassName" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
