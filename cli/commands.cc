@@ -6,6 +6,7 @@
 #include "cli/json.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
+#include "cli/watch.h"
 #include "client/admin.h"
 #include "client/job.h"
 #include "core/status.h"
@@ -17,7 +18,7 @@ namespace {
 using client::Admin;
 
 absl::StatusOr<Admin> Connect(const Arguments& arguments) {
-  return Admin::Connect(arguments.address, arguments.patience);
+  return Admin::Connect(arguments.address, arguments.patience, arguments.credentials);
 }
 
 // The same for long work, whose progress is shown while a call waits for it.
@@ -42,12 +43,11 @@ absl::StatusOr<Admin> ConnectWithProgress(const Arguments& arguments) {
     }
     return arguments.patience.interrupt();
   };
-  return Admin::Connect(arguments.address, std::move(patience));
+  return Admin::Connect(arguments.address, std::move(patience), arguments.credentials);
 }
 
 std::string Answer(const Arguments& arguments, const Json& json, const std::string& text) {
-  if (!arguments.json) return text;
-  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+  return arguments.json ? Dump(json, /*indent=*/2) : text;
 }
 
 std::string SnapshotAnswer(const Arguments& arguments, const char* verb,
@@ -61,6 +61,11 @@ std::string SnapshotAnswer(const Arguments& arguments, const char* verb,
 }  // namespace
 
 absl::StatusOr<std::string> ShowStatus(const Arguments& arguments) {
+  if (arguments.wait) RETURN_IF_ERROR(AwaitRestored(arguments));
+  if (arguments.watch) {
+    RETURN_IF_ERROR(WatchStatus(arguments));
+    return "";
+  }
   ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
   return Answer(arguments, ToJson(cluster), StatusReport(cluster));
@@ -132,10 +137,11 @@ absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<client::Job> job,
-      client::Job::Open(
-          {.address = arguments.address, .name = arguments.job, .patience = arguments.patience}));
+  ASSIGN_OR_RETURN(const std::unique_ptr<client::Job> job,
+                   client::Job::Open({.address = arguments.address,
+                                      .name = arguments.job,
+                                      .patience = arguments.patience,
+                                      .credentials = arguments.credentials}));
   ProgressBar bar;
   client::ExportOptions options = arguments.export_options;
   options.progress = [&](std::uint64_t done, std::uint64_t total) {

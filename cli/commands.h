@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -13,11 +14,14 @@ namespace paramd::cli {
 // The command line. A command reads only the fields that it declares.
 struct Arguments {
   std::string address;
+  std::optional<std::string> credentials;
   bool json = false;
   client::Patience patience;
 
   std::string job;
   std::string snapshot;
+  bool wait = false;
+  bool watch = false;
   bool background = false;
   bool weights_only = false;
   std::uint32_t shards = 0;
@@ -26,7 +30,8 @@ struct Arguments {
   PlanOptions plan_options;
 };
 
-// Returns all that goes to standard output: text for people, or one JSON document.
+// Returns all that goes to standard output: text for people, or one JSON document. Only
+// `status --watch` writes there itself.
 using Command = absl::StatusOr<std::string> (*)(const Arguments& arguments);
 
 absl::StatusOr<std::string> ShowStatus(const Arguments& arguments);

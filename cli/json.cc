@@ -66,4 +66,8 @@ Json ToJson(const Message& message) {
   return object;
 }
 
+std::string Dump(const Json& json, int indent) {
+  return json.dump(indent, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace paramd::cli

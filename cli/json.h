@@ -11,4 +11,7 @@ using Json = nlohmann::ordered_json;
 // Protobuf's own JSON would quote 64-bit integers and leave out absent messages.
 Json ToJson(const google::protobuf::Message& message);
 
+// ASCII that ends with a newline. An `indent` of -1 makes it one line.
+std::string Dump(const Json& json, int indent);
+
 }  // namespace paramd::cli

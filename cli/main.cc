@@ -15,6 +15,7 @@
 #include "cli/terminal.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "transport/grpc/channel.h"
 
 namespace paramd::cli {
 namespace {
@@ -71,7 +72,7 @@ class Parser {
     app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
     app_.get_formatter()->label("Positionals", "Arguments");
     AddGlobalOptions(app_);
-    AddCommand(app_, "status", "Show the shards, the jobs and their trainers", ShowStatus);
+    AddStatusCommand();
     AddJobCommands();
     AddSnapshotCommands();
     AddExportCommand();
@@ -91,6 +92,7 @@ class Parser {
     if (command_ == nullptr) return UsageError("a command is required");
 
     CatchInterrupts();
+    transport::SilenceGrpc();
     const absl::StatusOr<std::string> output = command_(arguments_);
     if (!output.ok()) {
       Tell(std::string(output.status().message()));
@@ -124,6 +126,11 @@ class Parser {
     app.add_option("--address", arguments_.address,
                    "Shard 0 (default: $PARAMD_ADDRESS, else 127.0.0.1:7070)")
         ->type_name("HOST:PORT");
+    app.add_option_function<std::string>(
+           "--credentials", [this](const std::string& path) { arguments_.credentials = path; },
+           "Has ca.crt, token, and for mutual TLS tls.crt and tls.key (default: "
+           "$PARAMD_CREDENTIALS)")
+        ->type_name("DIR");
     app.add_flag("--json", arguments_.json, "Print one JSON document");
     app.add_option_function<double>(
            "--timeout", [this](double seconds) { SetTimeout(seconds); },
@@ -164,6 +171,14 @@ class Parser {
     return *app.add_option("NAME", arguments_.snapshot, description)
                 ->type_name("")
                 ->check([](const std::string& name) { return name.empty() ? "it is empty" : ""; });
+  }
+
+  void AddStatusCommand() {
+    CLI::App& app =
+        AddCommand(app_, "status", "Show the shards, the jobs and their trainers", ShowStatus);
+    app.add_flag("--wait", arguments_.wait,
+                 "First wait until all shards are up and all jobs loaded");
+    app.add_flag("--watch", arguments_.watch, "Show it anew each second, until Ctrl-C");
   }
 
   void AddJobCommands() {

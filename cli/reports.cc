@@ -91,13 +91,15 @@ std::string Fallbacks(const v1::TrainerStatus& trainer) {
 
 // Empty if there are none.
 std::string TrainersTable(const v1::ClusterStatus& cluster) {
-  Table table({{"TRAINER"}, {"JOB"}, {"RANK"}, {"TRANSPORT"}, {"FALLBACK"}});
+  Table table({{"TRAINER"}, {"JOB"}, {"RANK"}, {"LAST SLOT", kRight}, {"TRANSPORT"}, {"FALLBACK"}});
   bool any = false;
   for (const v1::JobStatus& job : cluster.jobs()) {
     for (const v1::TrainerStatus& trainer : job.trainers()) {
       std::string rank = trainer.elastic() ? "elastic" : "";
       if (trainer.has_rank()) rank = absl::StrCat(trainer.rank(), " of ", job.world_size());
-      table.Add({trainer.label(), job.name(), rank, Transports(trainer), Fallbacks(trainer)});
+      const std::string slot =
+          trainer.has_slot_seconds() ? absl::StrFormat("%.2f s", trainer.slot_seconds()) : "";
+      table.Add({trainer.label(), job.name(), rank, slot, Transports(trainer), Fallbacks(trainer)});
       any = true;
     }
   }

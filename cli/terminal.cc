@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "core/text.h"
 
 namespace paramd::cli {
@@ -21,6 +22,10 @@ void RecordSignal(int number) { caught_signal = number; }
 }  // namespace
 
 void Tell(const std::string& message) { std::cerr << "paramctl: " + Printable(message) + "\n"; }
+
+std::string InPlace(const std::string& lines) {
+  return "\x1b[H" + absl::StrReplaceAll(lines, {{"\n", "\x1b[K\n"}}) + "\x1b[J";
+}
 
 void CatchInterrupts() {
   struct sigaction action = {};

@@ -1,4 +1,4 @@
-// Standard error and Ctrl-C.
+// Standard error, the screen and Ctrl-C.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,9 @@ namespace paramd::cli {
 
 // Writes "paramctl: <message>" to standard error, as one line.
 void Tell(const std::string& message);
+
+// What draws `lines` over the whole screen, without a flicker.
+std::string InPlace(const std::string& lines);
 
 // From now on SIGINT, SIGTERM and SIGHUP only make CheckInterrupt fail, so that work in progress
 // can clean up. The same signal again ends the process.

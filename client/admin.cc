@@ -45,17 +45,37 @@ absl::Status ValidateNames(const Request& request) {
 
 }  // namespace
 
-absl::StatusOr<Admin> Admin::Connect(const std::string& address, Patience patience) {
+absl::StatusOr<Admin> Admin::Connect(const std::string& address, Patience patience,
+                                     const std::optional<std::string>& credentials) {
   RETURN_IF_ERROR(CheckNotForked());
-  ASSIGN_OR_RETURN(std::shared_ptr<grpc::Channel> channel, transport::NewChannel(address));
-  Patience connecting = patience;
-  connecting.timeout = patience.connect_timeout;
-  const Waiter waiter(connecting, [&] { return "no paramd answers at " + address; });
-  RETURN_IF_ERROR(waiter.Wait([&](std::chrono::milliseconds longest) {
-    return channel->WaitForConnected(After(longest)) ? std::optional(absl::OkStatus())
-                                                     : std::nullopt;
-  }));
-  return Admin(std::move(channel), std::move(patience));
+  ASSIGN_OR_RETURN(transport::Credentials found, transport::FindCredentials(credentials));
+  Admin admin(std::move(found), std::move(patience));
+  RETURN_IF_ERROR(admin.Dial(address));
+  return admin;
+}
+
+absl::Status Admin::Dial(const std::string& address) {
+  using Clock = std::chrono::steady_clock;
+  ASSIGN_OR_RETURN(channel_, transport::NewChannel(address, credentials_));
+  Clock::time_point dialled = Clock::now();
+  std::string cause;
+  Patience connecting = patience_;
+  connecting.timeout = patience_.connect_timeout;
+  const Waiter waiter(connecting, [&] {
+    return absl::StrCat("no paramd answers at ", address, cause.empty() ? "" : ": ", cause);
+  });
+  return waiter.Wait([&](std::chrono::milliseconds longest) -> std::optional<absl::Status> {
+    if (channel_->WaitForConnected(After(longest))) return absl::OkStatus();
+    const bool failed = channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
+    if (failed) cause = transport::ExplainConnectFailure(PeekStatus().status(), credentials_);
+    // A replaced pod has a new address. gRPC would wait 20 s for the old one, and up to two minutes
+    // before it looks up a missing name again. A new channel also reads rotated certificates.
+    if (Clock::now() - dialled > std::chrono::seconds(failed ? 1 : 5)) {
+      channel_ = transport::NewChannel(address, credentials_).value_or(channel_);
+      dialled = Clock::now();
+    }
+    return std::nullopt;
+  });
 }
 
 template <typename Response, typename Method, typename Request>

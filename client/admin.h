@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "client/patience.h"
 #include "paramd/v1/admin.pb.h"
+#include "transport/security/credentials.h"
 
 namespace grpc {
 class Channel;
@@ -17,8 +19,9 @@ namespace paramd::client {
 // The coordinator's one-shot calls; coordinator.proto has their contracts. Thread-safe.
 class Admin {
  public:
-  // `address` is shard 0's HOST:PORT.
-  static absl::StatusOr<Admin> Connect(const std::string& address, Patience patience = {});
+  // `address` is shard 0's HOST:PORT. `credentials` is a directory, as in JobOptions.
+  static absl::StatusOr<Admin> Connect(const std::string& address, Patience patience = {},
+                                       const std::optional<std::string>& credentials = {});
 
   absl::StatusOr<v1::ClusterStatus> GetStatus() const;
   absl::StatusOr<v1::History> GetHistory(const std::string& job) const;
@@ -41,17 +44,21 @@ class Admin {
   std::string DescribeWait(const std::string& job) const;
 
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+  const transport::Credentials& credentials() const { return credentials_; }
 
  private:
-  Admin(std::shared_ptr<grpc::Channel> channel, Patience patience)
-      : channel_(std::move(channel)), patience_(std::move(patience)) {}
+  Admin(transport::Credentials credentials, Patience patience)
+      : credentials_(std::move(credentials)), patience_(std::move(patience)) {}
+
+  absl::Status Dial(const std::string& address);
 
   template <typename Response, typename Method, typename Request>
   absl::StatusOr<Response> Call(Method method, const Request& request,
                                 const std::string& job) const;
 
-  std::shared_ptr<grpc::Channel> channel_;
+  transport::Credentials credentials_;
   Patience patience_;
+  std::shared_ptr<grpc::Channel> channel_;
 };
 
 // Words gRPC's UNIMPLEMENTED for a user who gave the wrong address. Other statuses pass.

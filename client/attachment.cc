@@ -87,7 +87,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then
   for (bool restarting = request_.rejoin();; std::this_thread::sleep_for(kRedialPause)) {
     RETURN_IF_ERROR(patience.interrupt());
     if (restarting) patience.connect_timeout = patience.reconnect_timeout;
-    ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience));
+    ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience, options_.credentials));
     auto connection = std::make_shared<Connection>(std::move(admin), options_);
     absl::Status status = connection->Attach(options_, request_);
     if (status.ok()) status = then(*connection);

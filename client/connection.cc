@@ -30,9 +30,11 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   addresses.at(0) = options.address;  // Known to work, whatever lies between.
   const Pace pace = Pace::For(spec_, options.device->id(), addresses.size(), options.world_size);
-  ASSIGN_OR_RETURN(router_,
-                   Router::Connect(spec_, addresses, session_.view()->stamp(), options.transport,
-                                   options.device, pace, session_.waiter()));
+  const transport::Caller caller{
+      session_.view()->stamp(), options.device,
+      [&](const transport::Completion& done) { return session_.waiter().Wait(done); },
+      pace.frame_bytes, admin_.credentials()};
+  ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
   fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
   slot_ = std::make_unique<Slot>(session_, *router_, options);
   AnnounceRoutes();

@@ -47,6 +47,9 @@ struct JobOptions {
   std::function<absl::StatusOr<Buffer>(std::size_t bytes)> allocate;
   Patience patience;
   v1::JobPolicy policy;
+  // A directory with any of ca.crt, tls.crt and tls.key, and token; see docs/security.md. The
+  // default is $PARAMD_CREDENTIALS, and an empty name means none.
+  std::optional<std::string> credentials;
 };
 
 // All the elements of one part of a tensor, row-major.

@@ -13,15 +13,11 @@ Router::Router(const v1::JobSpec& spec, std::uint32_t shard_count, const Pace& p
 
 absl::StatusOr<std::unique_ptr<Router>> Router::Connect(const v1::JobSpec& spec,
                                                         const std::vector<std::string>& addresses,
-                                                        const v1::Stamp& stamp,
                                                         const std::string& transport,
-                                                        std::shared_ptr<Device> device,
-                                                        const Pace& pace, const Waiter& waiter) {
+                                                        const transport::Caller& caller,
+                                                        const Pace& pace) {
   std::unique_ptr<Router> router(
       new Router(spec, static_cast<std::uint32_t>(addresses.size()), pace));
-  const transport::Caller caller{
-      stamp, std::move(device),
-      [&](const transport::Completion& done) { return waiter.Wait(done); }, pace.frame_bytes};
   for (const std::string& address : addresses) {
     ASSIGN_OR_RETURN(router->links_.emplace_back(), transport::Connect(address, transport, caller));
   }

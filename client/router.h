@@ -23,10 +23,9 @@ class Router {
  public:
   static absl::StatusOr<std::unique_ptr<Router>> Connect(const v1::JobSpec& spec,
                                                          const std::vector<std::string>& addresses,
-                                                         const v1::Stamp& stamp,
                                                          const std::string& transport,
-                                                         std::shared_ptr<Device> device,
-                                                         const Pace& pace, const Waiter& waiter);
+                                                         const transport::Caller& caller,
+                                                         const Pace& pace);
 
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);

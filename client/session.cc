@@ -47,7 +47,7 @@ Session::~Session() {
 void Session::Listen() {
   for (v1::CoordinatorMessage message; wire_->Read(message);) Receive(std::exchange(message, {}));
   const absl::Status status = wire_->Finish();
-  const bool refused = absl::IsUnimplemented(status) || absl::IsResourceExhausted(status);
+  const bool refused = absl::IsUnimplemented(status) || transport::IsRefusal(status);
   End(refused ? ExplainIfNoCoordinator(status)
               : Unavailable("lost the connection to the coordinator (", status.message(), ")"));
 }

@@ -6,29 +6,23 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <cmath>
 
-#include "absl/strings/numbers.h"
-#include "core/file.h"
-#include "core/limits.h"
+#include "core/cgroup.h"
 
 namespace paramd {
 
 std::uint64_t UsableMemoryBytes() {
-  auto bytes = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    std::uint64_t limit = 0;
-    if (absl::SimpleAtoi(ReadFile(path, 64 * kKiB).value_or(""), &limit)) {
-      bytes = std::min(bytes, limit);
-    }
-  }
-  return bytes;
+  const auto physical = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return std::min(physical, ReadCgroupLimits().memory_bytes.value_or(physical));
 }
 
 int UsableCores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  cpu_set_t mask;
+  const auto cores = static_cast<double>(sched_getaffinity(0, sizeof(mask), &mask) == 0
+                                             ? CPU_COUNT(&mask)
+                                             : sysconf(_SC_NPROCESSORS_ONLN));
+  return static_cast<int>(std::ceil(std::min(cores, ReadCgroupLimits().cores.value_or(cores))));
 }
 
 std::string HostName() {

@@ -69,6 +69,10 @@ absl::Status NotFound(const Parts&... parts) {
   return absl::NotFoundError(absl::StrCat(parts...));
 }
 template <typename... Parts>
+absl::Status PermissionDenied(const Parts&... parts) {
+  return absl::PermissionDeniedError(absl::StrCat(parts...));
+}
+template <typename... Parts>
 absl::Status ResourceExhausted(const Parts&... parts) {
   return absl::ResourceExhaustedError(absl::StrCat(parts...));
 }

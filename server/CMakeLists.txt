@@ -1,9 +1,9 @@
 paramd_library(snapshot DIRECTORIES snapshot LINK paramd::core)
-paramd_library(server DIRECTORIES . coordinator shard rpc
+paramd_library(server DIRECTORIES . coordinator monitoring rpc security shard EXCEPT flags.cc
   LINK paramd::snapshot paramd::transport paramd::service spdlog::spdlog ${ROCKSDB_LIBRARY}
-       ${GRPC_REFLECTION_LIBRARY})
+       ${GRPC_REFLECTION_LIBRARY} absl::time prometheus-cpp::pull)
 
-add_library(paramd_main OBJECT main.cc)
+add_library(paramd_main OBJECT flags.cc main.cc)
 target_link_libraries(paramd_main PUBLIC paramd::server CLI11::CLI11)
 add_executable(paramd)
 target_link_libraries(paramd PRIVATE paramd_main paramd::gpu)

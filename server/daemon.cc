@@ -1,21 +1,29 @@
 #include "server/daemon.h"
 
+#include <unistd.h>
+
+#include <cerrno>
+
 #include "core/host_device.h"
 #include "core/limits.h"
 #include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
+#include "server/monitoring/exporter.h"
+#include "server/monitoring/probes.h"
 #include "server/rpc/coordinator_service.h"
+#include "server/rpc/listening.h"
 #include "server/rpc/member.h"
+#include "server/security/exposure.h"
+#include "server/security/server_credentials.h"
 #include "transport/grpc/channel.h"
 #include "transport/service.h"
+#include "transport/shm/handover.h"
 
 namespace paramd::server {
 namespace {
+
+namespace fs = std::filesystem;
 
 absl::Status Validate(const DaemonOptions& options) {
   if (const auto limit = options.gpu_memory_limit_bytes) {
@@ -35,11 +43,16 @@ absl::Status Validate(const DaemonOptions& options) {
     return InvalidArgument("shard ", options.shard_index,
                            " needs --coordinator, shard 0's address");
   }
-  for (const std::string& address : {options.advertise, options.coordinator}) {
+  RETURN_IF_ERROR(transport::ParseAddress(options.listen).status());
+  for (const std::string& address :
+       {options.advertise, options.coordinator, options.health_listen, options.metrics_listen}) {
     if (!address.empty()) RETURN_IF_ERROR(transport::ParseAddress(address).status());
   }
   return absl::OkStatus();
 }
+
+// Of an address that Validate has passed.
+std::string HostOf(const std::string& address) { return transport::ParseAddress(address)->host; }
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "[::]"; }
 
@@ -55,14 +68,45 @@ TierBytes LimitsOf(const DaemonOptions& options) {
           .host = options.memory_limit_bytes.value_or(UsableMemoryBytes() / 10 * 9)};
 }
 
+// Where trainers reach the shard.
+std::string AdvertisedHost(const DaemonOptions& options) {
+  if (!options.advertise.empty()) return HostOf(options.advertise);
+  return IsWildcard(HostOf(options.listen)) ? HostName() : HostOf(options.listen);
+}
+
+// Whether anyone who can reach the machine could use the daemon, or listen in.
+absl::StatusOr<bool> IsExposed(const DaemonOptions& options) {
+  if (options.security.is_secure()) return false;
+  return IsBeyondLoopback(HostOf(options.listen));
+}
+
+// Otherwise the first snapshot or trainer would find out. A shard may start before the snapshot
+// directory exists.
+absl::Status CheckDirectories(const DaemonOptions& options) {
+  const auto is_writable = [](const fs::path& path) { return access(path.c_str(), W_OK) == 0; };
+  for (const fs::path& path : {options.data_dir, options.snapshot_dir}) {
+    if (!is_writable(path) && errno != ENOENT) return ErrnoError("cannot write to " + Quoted(path));
+  }
+  if (options.shm_socket_dir.empty()) return absl::OkStatus();
+  if (!options.shm_socket_dir.is_absolute()) {
+    return InvalidArgument("--shm-socket-dir must be absolute, since trainers use the same path");
+  }
+  return Annotate(transport::Offer::Make(options.shm_socket_dir).status(),
+                  "--shm-socket-dir " + Quoted(options.shm_socket_dir));
+}
+
 class DaemonImpl final : public Daemon {
  public:
-  DaemonImpl(const DaemonOptions& options, DataDir data_dir)
+  DaemonImpl(const DaemonOptions& options, DataDir data_dir, std::unique_ptr<Gate> gate)
       : data_dir_(std::move(data_dir)),
+        gate_(std::move(gate)),
+        credentials_(GuardedBy(*gate_)),
         admission_(options.max_connections),
         shard_(options.shard_index, DeviceOf(options), LimitsOf(options),
                options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8)),
-        shard_service_(transport::NewShardService(shard_, options.transports, admission_)) {}
+        ports_(shard_.device(), options.transports, options.shm_socket_dir),
+        shard_service_(transport::NewShardService(shard_, ports_, admission_,
+                                                  std::bind_front(&Gate::MayWrite, gate_.get()))) {}
 
   ~DaemonImpl() override {
     // Streams never end by themselves, so this only lets last messages out.
@@ -71,37 +115,16 @@ class DaemonImpl final : public Daemon {
   }
 
   absl::Status Listen(const DaemonOptions& options) {
-    ASSIGN_OR_RETURN(const transport::HostPort listen, transport::ParseAddress(options.listen));
-    if (options.shard_index == 0) RETURN_IF_ERROR(OpenCoordinator(options));
-
-    [[maybe_unused]] static const bool kPluginsEnabled = [] {
-      grpc::EnableDefaultHealthCheckService(true);
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-      return true;
-    }();
-    grpc::ServerBuilder builder;
-    transport::ConfigureServer(builder);
+    std::vector services = {shard_service_.get()};
+    if (options.shard_index == 0) {
+      RETURN_IF_ERROR(OpenCoordinator(options));
+      services.push_back(coordinator_.service.get());
+    }
     int port = 0;
-    builder.AddListeningPort(options.listen, grpc::InsecureServerCredentials(), &port);
-    builder.RegisterService(shard_service_.get());
-    if (coordinator_service_) builder.RegisterService(coordinator_service_.get());
-    server_ = builder.BuildAndStart();
-    if (!server_) {
-      return Unavailable("cannot listen on ", options.listen,
-                         ": the port is in use, or the host is not this machine");
-    }
-
-    const bool wildcard = IsWildcard(listen.host);
-    address_ = absl::StrCat(listen.host, ":", port);
-    Member::Options membership{options.coordinator, options.advertise, options.snapshot_dir};
-    if (coordinator_service_) {
-      membership.coordinator = wildcard ? absl::StrCat("127.0.0.1:", port) : address_;
-    }
-    if (membership.address.empty()) {
-      membership.address = wildcard ? absl::StrCat(HostName(), ":", port) : address_;
-    }
-    member_ = std::make_unique<Member>(std::move(membership), shard_, data_dir_);
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(server_, StartServer(options.listen, credentials_, services, port));
+    address_ = absl::StrCat(HostOf(options.listen), ":", port);
+    member_ = std::make_unique<Member>(Membership(options, port), shard_, data_dir_);
+    return StartMonitoring(options);
   }
 
   const std::string& address() const override { return address_; }
@@ -111,33 +134,101 @@ class DaemonImpl final : public Daemon {
  private:
   absl::Status OpenCoordinator(const DaemonOptions& options) {
     std::error_code unused;  // An empty result fails below.
-    const std::filesystem::path snapshot_dir = std::filesystem::absolute(
+    const fs::path snapshot_dir = fs::absolute(
         options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir, unused);
     ASSIGN_OR_RETURN(snapshot::Store store, snapshot::Store::Open(snapshot_dir));
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
-    ASSIGN_OR_RETURN(
-        coordinator_service_,
-        NewCoordinatorService(options.settings, std::move(catalog), std::move(store), admission_));
+    ASSIGN_OR_RETURN(coordinator_, StartCoordinator(options.settings, std::move(catalog),
+                                                    std::move(store), admission_, *gate_));
     return absl::OkStatus();
   }
 
+  Member::Options Membership(const DaemonOptions& options, int port) {
+    Member::Options membership{.coordinator = options.coordinator,
+                               .address = options.advertise,
+                               .snapshot_dir = options.snapshot_dir,
+                               .credentials = {options.security.tls, options.security.token_file},
+                               .on_standing = [this](bool restored) { SetReady(restored); }};
+    if (membership.address.empty()) {
+      membership.address = absl::StrCat(AdvertisedHost(options), ":", port);
+    }
+    if (coordinator_.service) {
+      const bool wildcard = IsWildcard(HostOf(options.listen));
+      membership.coordinator = wildcard ? absl::StrCat("127.0.0.1:", port) : address_;
+      if (gate_->tls()) membership.credentials.server_name = AdvertisedHost(options);
+    }
+    return membership;
+  }
+
+  absl::Status StartMonitoring(const DaemonOptions& options) {
+    if (!options.health_listen.empty()) {
+      ASSIGN_OR_RETURN(probes_, Probes::Listen(options.health_listen));
+    }
+    if (!options.metrics_listen.empty()) {
+      ASSIGN_OR_RETURN(exporter_,
+                       Exporter::Listen(options.metrics_listen, [this] { return Read(); }));
+    }
+    const auto announce = [](const char* what, const std::string& address, int port) {
+      Log({Severity::kInfo, absl::StrCat("serving ", what, " on ", HostOf(address), ":", port)});
+    };
+    if (probes_) announce("health", options.health_listen, probes_->port());
+    if (exporter_) announce("metrics", options.metrics_listen, exporter_->port());
+    return absl::OkStatus();
+  }
+
+  void SetReady(bool ready) {
+    ready_ = ready;
+    if (probes_) probes_->SetReady(ready);
+  }
+
+  Readings Read() {
+    Readings readings{.shard = shard_.index(),
+                      .ready = ready_,
+                      .reserved = shard_.reserved(),
+                      .limit = shard_.limit(),
+                      .meter = &ports_.meter(),
+                      .refused_calls = gate_->refused_calls()};
+    if (const auto tls = gate_->tls()) readings.certificate_expiry = tls->expiry;
+    if (coordinator_.service) readings.cluster = coordinator_.status();
+    return readings;
+  }
+
   DataDir data_dir_;
+  std::unique_ptr<Gate> gate_;
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   transport::Admission admission_;
   Shard shard_;
+  transport::PortRegistry ports_;
   std::unique_ptr<grpc::Service> shard_service_;
-  std::unique_ptr<grpc::Service> coordinator_service_;
+  RunningCoordinator coordinator_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Member> member_;
   std::string address_;
+  std::atomic<bool> ready_ = false;
+  std::unique_ptr<Probes> probes_;
+  std::unique_ptr<Exporter> exporter_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   RETURN_IF_ERROR(Validate(options));
+  ASSIGN_OR_RETURN(std::unique_ptr<Gate> gate,
+                   Gate::Open(options.security, AdvertisedHost(options)));
+  ASSIGN_OR_RETURN(const bool exposed, IsExposed(options));
+  if (exposed && !options.security.insecure) {
+    return InvalidArgument(options.listen,
+                           " is beyond loopback, which needs TLS (--tls-cert, --tls-key, --tls-ca) "
+                           "and either --token-file or --mutual-tls; or pass --insecure");
+  }
+  RETURN_IF_ERROR(CheckDirectories(options));
   ASSIGN_OR_RETURN(DataDir data_dir, DataDir::Open(options.data_dir));
-  auto daemon = std::make_unique<DaemonImpl>(options, std::move(data_dir));
+  auto daemon = std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate));
   RETURN_IF_ERROR(daemon->Listen(options));
+  if (exposed) {
+    Log({Severity::kWarning,
+         "--insecure: jobs are not safe from whoever can reach " + daemon->address()});
+  }
   return daemon;
 }
 

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "core/gpu.h"
 #include "server/coordinator/settings.h"
+#include "server/security/options.h"
 #include "transport/grpc/admission.h"
 #include "transport/kind.h"
 
@@ -18,6 +19,9 @@ namespace paramd::server {
 struct DaemonOptions {
   std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
   std::string advertise;                  // Default: where it listens.
+  std::string health_listen;              // Default: nowhere.
+  std::string metrics_listen;             // The same.
+  SecurityOptions security;
   std::filesystem::path data_dir;
   std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
   std::uint32_t shard_index = 0;
@@ -31,6 +35,7 @@ struct DaemonOptions {
   std::optional<int> threads;  // Default: one for each usable core.
   // Not NCCL, which listens on the machine's network by itself.
   std::set<transport::Kind> transports = {transport::Kind::kShm, transport::Kind::kCudaIpc};
+  std::filesystem::path shm_socket_dir;  // Default: abstract sockets.
 };
 
 // One shard server, and the coordinator too if it is shard 0.

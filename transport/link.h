@@ -12,6 +12,7 @@
 #include "core/placement.h"
 #include "paramd/v1/admin.pb.h"
 #include "transport/completion.h"
+#include "transport/security/credentials.h"
 
 namespace paramd::transport {
 
@@ -69,6 +70,7 @@ struct Caller {
   std::shared_ptr<Device> device;  // A transfer's memory is this device's, or the host's.
   Await await;
   std::size_t frame_bytes = 0;  // What it would like a frame to hold, where that can be chosen.
+  Credentials credentials;
 };
 
 // `transport` is a Kind's name, or "auto" for the fastest that can be had without NCCL.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -9,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "core/gpu.h"
 #include "transport/grpc/frame.h"
+#include "transport/kind.h"
 
 namespace paramd::transport {
 
@@ -37,12 +39,15 @@ class Port {
   virtual absl::Status Move(const v1::FrameHeader& /*request*/, const Gone& /*gone*/) {
     return FailedPrecondition("this stream has no communicator");
   }
+
+  Kind kind = Kind::kGrpc;  // Set by the registry, before any stream has the port.
 };
 
 // Those that make an offer put it into `result`.
 using OpenedPort = absl::StatusOr<std::shared_ptr<Port>>;
 OpenedPort OpenGrpcPort(std::shared_ptr<Device> device);
-OpenedPort OpenShmPort(Device& device, const Arena& weights, v1::FrameHeader::Result& result);
+OpenedPort OpenShmPort(Device& device, const Arena& weights,
+                       const std::filesystem::path& socket_dir, v1::FrameHeader::Result& result);
 OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes,
                            v1::FrameHeader::Result& result);
 OpenedPort OpenNcclPort(Gpu& gpu, v1::FrameHeader::Result& result);

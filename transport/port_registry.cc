@@ -9,6 +9,7 @@ OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const Hosted
   if (!request.join().empty()) return Join(request.join());
   ASSIGN_OR_RETURN(const Kind kind, ParseKind(request.transport()));
   ASSIGN_OR_RETURN(std::shared_ptr<Port> port, Make(kind, request, job, result));
+  port->kind = kind;
   if (kind == Kind::kGrpc) return port;
   result.set_join_token(RandomHex() + RandomHex());
   const MutexLock lock(mutex_);
@@ -23,7 +24,7 @@ OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request, c
   if (!offered_.contains(kind)) {
     return FailedPrecondition("the shard's --transports leaves out ", NameOf(kind));
   }
-  if (kind == Kind::kShm) return OpenShmPort(*device_, job.weights(), result);
+  if (kind == Kind::kShm) return OpenShmPort(*device_, job.weights(), socket_dir_, result);
   auto* const gpu = dynamic_cast<Gpu*>(device_.get());
   if (gpu == nullptr) return FailedPrecondition("the shard has no GPU");
   return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, request.slot_bytes(), result)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <set>
@@ -8,6 +9,7 @@
 #include "core/mutex.h"
 #include "transport/host.h"
 #include "transport/kind.h"
+#include "transport/meter.h"
 #include "transport/port.h"
 
 namespace paramd::transport {
@@ -15,11 +17,17 @@ namespace paramd::transport {
 // Answers Open requests: makes ports, and lets a trainer's other streams join them. Thread-safe.
 class PortRegistry {
  public:
-  PortRegistry(std::shared_ptr<Device> device, std::set<Kind> offered)
-      : device_(std::move(device)), offered_(std::move(offered)) {}
+  // It offers grpc whatever `offered` says. Without a `socket_dir`, shm's sockets are abstract.
+  PortRegistry(std::shared_ptr<Device> device, std::set<Kind> offered,
+               std::filesystem::path socket_dir = {})
+      : device_(std::move(device)),
+        offered_(std::move(offered)),
+        socket_dir_(std::move(socket_dir)) {}
 
   OpenedPort Open(const v1::FrameHeader::Open& request, const HostedJob& job,
                   v1::FrameHeader::Result& result);
+
+  Meter& meter() { return meter_; }
 
  private:
   OpenedPort Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job,
@@ -28,6 +36,8 @@ class PortRegistry {
 
   const std::shared_ptr<Device> device_;
   const std::set<Kind> offered_;
+  const std::filesystem::path socket_dir_;
+  Meter meter_;
 
   Mutex mutex_;
   std::map<std::string, std::weak_ptr<Port>> by_token_ ABSL_GUARDED_BY(mutex_);

@@ -48,6 +48,9 @@ Frame Responder::Answer(absl::StatusOr<Frame> request) {
 
 absl::Status Responder::Handle(Frame& request, Frame& reply) {
   const v1::FrameHeader& header = request.header;
+  if (!may_write_ && (header.has_scatter() || header.has_write())) {
+    return PermissionDenied("a read-only token cannot send tensors");
+  }
   if (header.has_open()) return Open(header, *reply.header.mutable_result());
   if (!port_) return FailedPrecondition("the stream's first frame must be an Open");
   if (header.has_accept()) return port_->Accept(gone_);
@@ -79,6 +82,7 @@ absl::Status Responder::Gather(HostedJob& job, const Frame& request, Frame& repl
   if (header.gather().in_place()) return absl::OkStatus();
   result.set_payload_bytes(TotalBytes(readable.ranges));
   if (result.payload_bytes() > port_->frame_bytes()) return PayloadTooLarge(*port_);
+  ports_.meter()[port_->kind].sent += result.payload_bytes();
   return port_->Deliver(request, readable.ranges, reply);
 }
 
@@ -86,6 +90,7 @@ absl::Status Responder::Upload(HostedJob& job, Frame& request) {
   const v1::FrameHeader& header = request.header;
   ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header, *port_));
   ASSIGN_OR_RETURN(const Buffer payload, port_->Receive(request, bytes));
+  ports_.meter()[port_->kind].received += bytes;
   ASSIGN_OR_RETURN(const Event consumed, WhenNotEarly(job, header, gone_, [&] {
                      return header.has_scatter() ? job.Scatter(header, payload.view)
                                                  : job.Write(header, payload.view);

@@ -12,8 +12,8 @@ namespace paramd::transport {
 // Answers the frames of one stream. `host` and `ports` outlive it.
 class Responder {
  public:
-  Responder(Host& host, PortRegistry& ports, Port::Gone gone)
-      : host_(host), ports_(ports), gone_(std::move(gone)) {}
+  Responder(Host& host, PortRegistry& ports, Port::Gone gone, bool may_write = true)
+      : host_(host), ports_(ports), gone_(std::move(gone)), may_write_(may_write) {}
 
   // Takes what Decode gave. An early request waits until it is due, or its trainer has gone.
   Frame Answer(absl::StatusOr<Frame> request);
@@ -27,6 +27,7 @@ class Responder {
   Host& host_;
   PortRegistry& ports_;
   const Port::Gone gone_;
+  const bool may_write_;
   std::uint64_t job_id_ = 0;
   std::shared_ptr<Port> port_;
 };

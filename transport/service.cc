@@ -14,8 +14,8 @@ using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 // Registered as generated code would do it, but on raw bytes.
 class ShardService final : public grpc::Service {
  public:
-  ShardService(Host& host, std::set<Kind> offered, Admission& admission)
-      : host_(host), admission_(admission), ports_(host.device(), std::move(offered)) {
+  ShardService(Host& host, PortRegistry& ports, Admission& admission, MayWrite may_write)
+      : host_(host), ports_(ports), admission_(admission), may_write_(std::move(may_write)) {
     using grpc::internal::BidiStreamingHandler;
     AddMethod(new grpc::internal::RpcServiceMethod(
         kExchangeMethod, grpc::internal::RpcMethod::BIDI_STREAMING,
@@ -27,7 +27,8 @@ class ShardService final : public grpc::Service {
   grpc::Status Exchange(grpc::ServerContext* context, RawStream* stream) {
     const auto ticket = admission_.Admit();
     if (!ticket.ok()) return ToGrpc(ticket.status());
-    Responder responder(host_, ports_, [context] { return context->IsCancelled(); });
+    Responder responder(
+        host_, ports_, [context] { return context->IsCancelled(); }, may_write_(*context));
     while (true) {
       grpc::ByteBuffer request;
       if (!stream->Read(&request) || !stream->Write(Encode(responder.Answer(Decode(request))))) {
@@ -37,15 +38,16 @@ class ShardService final : public grpc::Service {
   }
 
   Host& host_;
+  PortRegistry& ports_;
   Admission& admission_;
-  PortRegistry ports_;
+  const MayWrite may_write_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewShardService(Host& host, std::set<Kind> offered,
-                                               Admission& admission) {
-  return std::make_unique<ShardService>(host, std::move(offered), admission);
+std::unique_ptr<grpc::Service> NewShardService(Host& host, PortRegistry& ports,
+                                               Admission& admission, MayWrite may_write) {
+  return std::make_unique<ShardService>(host, ports, admission, std::move(may_write));
 }
 
 }  // namespace paramd::transport

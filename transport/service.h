@@ -1,18 +1,24 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <set>
 
 #include "grpcpp/impl/service_type.h"
 #include "transport/grpc/admission.h"
 #include "transport/host.h"
-#include "transport/kind.h"
+#include "transport/port_registry.h"
+
+namespace grpc {
+class ServerContext;
+}
 
 namespace paramd::transport {
 
-// The paramd.v1.Shard service, with one thread for each stream. `host` and `admission` outlive it.
-// It offers grpc whatever `offered` says.
-std::unique_ptr<grpc::Service> NewShardService(Host& host, std::set<Kind> offered,
-                                               Admission& admission);
+// Whether the caller's credentials allow more than reading.
+using MayWrite = std::function<bool(const grpc::ServerContext&)>;
+
+// The paramd.v1.Shard service, with one thread for each stream. The references outlive it.
+std::unique_ptr<grpc::Service> NewShardService(Host& host, PortRegistry& ports,
+                                               Admission& admission, MayWrite may_write);
 
 }  // namespace paramd::transport

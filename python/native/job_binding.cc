@@ -110,10 +110,11 @@ absl::StatusOr<client::Contents> UploadAll(const nb::callable& batches, const Co
   }
 }
 
-std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::JobSpec& spec,
-                            const TorchDevice& device, const nb::callable& batches,
-                            const Contents& rest, std::uint64_t first_step, std::uint32_t rank,
-                            std::uint32_t world_size, bool resume, std::string transport,
+std::unique_ptr<Job> Attach(std::string address, std::optional<std::string> credentials,
+                            std::string name, const v1::JobSpec& spec, const TorchDevice& device,
+                            const nb::callable& batches, const Contents& rest,
+                            std::uint64_t first_step, std::uint32_t rank, std::uint32_t world_size,
+                            bool resume, std::string transport,
                             std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
                             std::optional<double> reconnect_timeout_s, const v1::JobPolicy& policy,
                             const nb::callable& notice) {
@@ -124,7 +125,8 @@ std::unique_ptr<Job> Attach(std::string address, std::string name, const v1::Job
                              .resume = resume,
                              .transport = std::move(transport),
                              .patience = MakePatience(timeout_s, reconnect_timeout_s, notice),
-                             .policy = policy};
+                             .policy = policy,
+                             .credentials = std::move(credentials)};
   device.Configure(options);
   options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
   const auto read = [&](const client::Origin::Upload& upload) {
@@ -238,10 +240,10 @@ void BindJob(nb::module_& module) {
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
 
   nb::class_<Job>(module, "Job")
-      .def(nb::new_(&Attach), "address"_a, "name"_a, "spec"_a, "device"_a, "batches"_a, "rest"_a,
-           "first_step"_a, "rank"_a, "world_size"_a, "resume"_a, "transport"_a,
-           "cache_bytes"_a.none(), "timeout"_a.none(), "reconnect_timeout"_a.none(), "policy"_a,
-           "notice"_a)
+      .def(nb::new_(&Attach), "address"_a, "credentials"_a.none(), "name"_a, "spec"_a, "device"_a,
+           "batches"_a, "rest"_a, "first_step"_a, "rank"_a, "world_size"_a, "resume"_a,
+           "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(), "reconnect_timeout"_a.none(),
+           "policy"_a, "notice"_a)
       .def("fetch", &Fetch, "tensor"_a, "device"_a, "stream"_a.none())
       .def("scatter", &Scatter, "tensor"_a, "gradient"_a, "device"_a, "stream"_a.none())
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })

@@ -14,6 +14,7 @@
 #include "python/native/snapshot_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
+#include "transport/grpc/channel.h"
 
 namespace paramd::python {
 namespace {
@@ -140,6 +141,7 @@ void BindModule(nb::module_& module) {
   module.attr("__version__") = PARAMD_VERSION;
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
+  transport::SilenceGrpc();
   BindMessages(module);
   BindJob(module);
   BindCluster(module);

@@ -32,6 +32,7 @@ def attach(
     *,
     name: str,
     address: str | None = None,
+    credentials: str | os.PathLike[str] | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     resume: bool = False,
@@ -64,6 +65,8 @@ def attach(
             model is read-only.
         name: The job. Each model needs its own; all ranks give the same.
         address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
+        credentials: A folder with ca.crt, token, and for mutual TLS tls.crt and tls.key. The
+            default is $PARAMD_CREDENTIALS, and "" means none.
         rank: This trainer's. The default is $RANK, or 0.
         world_size: How many trainers make a step. The default is $WORLD_SIZE, or 1.
         resume: Allows joining a job that has finished steps.
@@ -140,6 +143,7 @@ def attach(
     origin = origin_of(layout, adapter, None if weights is None else Path(weights))
     native = _native.Job(
         address=address,
+        credentials=None if credentials is None else os.fspath(credentials),
         name=name,
         spec=spec,
         device=compute_device.native,

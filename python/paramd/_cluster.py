@@ -39,8 +39,9 @@ class LocalCluster:
             size brings them back. The default is a temporary folder, deleted on closing.
         device: "cpu" or "cuda:N" for every daemon, or a list with one for each.
         host: The name or address of this machine at which the daemons listen and are reached.
-            Nothing is authenticated, so leave loopback only on a network that you trust.
+            Beyond loopback, `daemon_args` must have credentials or "--insecure".
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
+        credentials: The folder with which to call daemons that `daemon_args` has secured.
         timeout: Seconds that starting may take, and stopping.
     """
 
@@ -52,6 +53,7 @@ class LocalCluster:
         device: str | Sequence[str] = "cpu",
         host: str = "127.0.0.1",
         daemon_args: Sequence[str] = (),
+        credentials: str | os.PathLike[str] = "",
         timeout: float = 600,
     ) -> None:
         if shards < 1:
@@ -64,10 +66,13 @@ class LocalCluster:
         self._devices = list(device) if isinstance(device, list | tuple) else [device] * shards
         if len(self._devices) != shards:
             raise ValueError(f"there are {len(self._devices)} devices for {shards} shards")
+        if wants_credentials(daemon_args) and not credentials:
+            raise ValueError("the daemons get TLS or tokens, so the cluster needs credentials=")
         self._paramd = _find_program("paramd")
         _find_program("paramctl")
         self._shard_count = shards
         self._daemon_args = list(daemon_args)
+        self._credentials = ("--credentials", os.fspath(credentials))
         self._timeout = timeout
         self._is_temporary = data_dir is None
         self._data_dir = Path(
@@ -79,6 +84,7 @@ class LocalCluster:
         self._daemons: list[_Daemon] = []
         self._deaths = [0] * shards  # Since the cluster was last ready.
         self._failure: str | None = None
+        self._refusal = ""  # Why paramctl last got no status.
         self._closing = threading.Event()
         self._supervisor: threading.Thread | None = None
         _open_clusters.add(self)
@@ -137,7 +143,7 @@ class LocalCluster:
         status = self._status()
         if status is not None and sum(not shard["spare"] for shard in status["shards"]) == shards:
             return
-        result = ask(self._address, self._timeout, "resize", str(shards))
+        result = ask(self._address, self._timeout, *self._credentials, "resize", str(shards))
         if result.returncode != 0:
             raise Error(result.stderr.strip().removeprefix("paramctl: "))
 
@@ -154,7 +160,7 @@ class LocalCluster:
             if time.monotonic() > deadline:
                 raise Error(
                     f"the cluster was not ready after {self._timeout} s: "
-                    f"{self._daemons[0].last_log_line()}"
+                    f"{self._refusal or self._daemons[0].last_log_line()}"
                 )
             time.sleep(_POLL_SECONDS)
 
@@ -197,7 +203,8 @@ class LocalCluster:
         """Nothing while a daemon is dead, since the coordinator may not know yet."""
         if self._dead():
             return None
-        result = ask(self._address, 1, "status")
+        result = ask(self._address, 1, *self._credentials, "status")
+        self._refusal = result.stderr.strip().removeprefix("paramctl: ")
         return json.loads(result.stdout) if result.returncode == 0 and not self._dead() else None
 
     def _spawn(self, index: int) -> _Daemon:
@@ -330,6 +337,16 @@ def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProces
         capture_output=True,
         text=True,
     )
+
+
+def flag_names(daemon_args: Sequence[str]) -> set[str]:
+    return {str(word).partition("=")[0] for word in daemon_args}
+
+
+def wants_credentials(daemon_args: Sequence[str]) -> bool:
+    """Whether daemons with these arguments, and this process's environment, would."""
+    inherited = os.environ.get("PARAMD_TLS_CA") or os.environ.get("PARAMD_TOKEN_FILE")
+    return bool(inherited or flag_names(daemon_args) & {"--tls-ca", "--token-file"})
 
 
 def new_run_name() -> str:

@@ -153,6 +153,7 @@ class Job:
         self,
         *,
         address: str,
+        credentials: str | None,
         name: str,
         spec: JobSpec,
         device: Device,

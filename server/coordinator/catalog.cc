@@ -71,8 +71,8 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::pa
   if (!absl::IsDataLoss(catalog.status())) return catalog;
   const std::string aside = absl::StrCat(directory.string(), ".damaged-", RandomHex());
   RETURN_IF_ERROR(Rename(directory, aside));
-  Log(Severity::kWarning, absl::StrCat(catalog.status().message(), "; it is now ", aside,
-                                       ", and a new one is built from the snapshots"));
+  Log({Severity::kWarning, absl::StrCat(catalog.status().message(), "; it is now ", aside,
+                                        ", and a new one is built from the snapshots")});
   return OpenIntact(directory);
 }
 

@@ -125,6 +125,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
     job.view.set_buffers_step(job.state.step());
   }
   job.voids_in_a_row = 0;
+  job.tally.CountStep(/*skipped=*/!apply);
   ++job.changes;
   stamp.set_attempt(stamp.attempt() + 1);
   job.view.set_discards(0);
@@ -132,6 +133,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   job.last_change = {};
   for (auto& [peer, trainer] : job.trainers) {
     trainer.missed_step = trainer.attached && !trainer.status.has_rank();
+    trainer.slot_began_at = job.cluster.uptime();
   }
   if (apply) {
     // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.

@@ -60,6 +60,12 @@ void Coordinator::Run() {
   std::erase_if(jobs_, [](const auto& entry) {
     return entry.second.presence == Job::Presence::kAbsent && entry.second.idle();
   });
+  for (auto& [name, job] : jobs_) job.tally.Enter(PhaseOfTime(job), cluster_.uptime());
+}
+
+bool Coordinator::restored() const {
+  return phase_ == Phase::kServing &&
+         std::ranges::none_of(jobs_, [](const auto& entry) { return entry.second.reviving; });
 }
 
 void Coordinator::OnTick() {
@@ -116,6 +122,7 @@ v1::ClusterStatus Coordinator::GetStatus() const {
   status.set_version(PARAMD_VERSION);
   status.set_epoch(cluster_.epoch.number());
   status.set_ready(phase_ == Phase::kServing);
+  status.set_restored(restored());
   const std::uint32_t highest = cluster_.members.empty() ? 0 : cluster_.members.rbegin()->first;
   for (std::uint32_t index = 0; index < std::max(cluster_.size, highest + 1); ++index) {
     const auto member = cluster_.members.find(index);

@@ -48,6 +48,9 @@ class Coordinator {
 
   void OnDiskDone(std::uint64_t id) { cluster_.OnDiskDone(id); }
 
+  // As in ClusterStatus.
+  bool restored() const;
+
   // The one-shot calls of coordinator.proto.
   v1::ClusterStatus GetStatus() const;
   absl::StatusOr<v1::SnapshotList> ListSnapshots(const std::string& job) const;

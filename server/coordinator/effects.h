@@ -35,7 +35,7 @@ class Effects {
   virtual void RecordStep(const std::string& job, const v1::StepOutcome& outcome) = 0;
   virtual void ForgetJob(const std::string& job) = 0;
 
-  virtual void Log(Severity severity, const std::string& message) = 0;
+  virtual void Log(const LogEntry& entry) = 0;
 };
 
 }  // namespace paramd::server

@@ -52,6 +52,11 @@ void Job::Dismiss(PeerId peer, const absl::Status& reason) {
   Remove(peer);
 }
 
+void Job::TimeSlot(PeerId peer) {
+  Trainer& trainer = trainers.at(peer);
+  trainer.status.set_slot_seconds((cluster.uptime() - trainer.slot_began_at).count());
+}
+
 void Job::Unload() {
   footprints.clear();
   claims.clear();
@@ -78,13 +83,14 @@ void Job::Forget() {
   policy = cluster.settings().policy;
   snapshots.Clear();
   snapshot_error.clear();
+  tally = {};
   cluster.effects().ForgetJob(name);
 }
 
 void Job::MarkDamaged(const std::string& cause) {
   view.set_damage(absl::StrCat("job ", Quoted(name), " is damaged: ", cause,
                                "; restore a snapshot, or delete the job"));
-  cluster.effects().Log(Severity::kError, view.damage());
+  cluster.effects().Log({Severity::kError, view.damage(), name});
 }
 
 v1::Command Job::NewCommand() const {
@@ -153,6 +159,8 @@ void Job::Void(const absl::Status& cause) {
   view.set_void_reason(std::string(reason.message()));
   Advance(/*wants_seen=*/view.writing());
   if (attempt.next_slot > 0) ++voids_in_a_row;
+  if (attempt.waiting_since || !view.writing()) tally.CountVoid();
+  for (auto& [peer, trainer] : trainers) trainer.slot_began_at = cluster.uptime();
   for (const auto& [index, slot] : std::exchange(attempt, {}).finished) {
     if (slot.request) Reply(*slot.request, reason);
   }
@@ -215,7 +223,7 @@ void Job::Record() {
 }
 
 void Job::Log(Severity severity, const std::string& message) {
-  cluster.effects().Log(severity, absl::StrCat("job ", Quoted(name), ": ", message));
+  cluster.effects().Log({severity, absl::StrCat("job ", Quoted(name), ": ", message), name});
 }
 
 }  // namespace paramd::server

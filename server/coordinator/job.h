@@ -13,6 +13,7 @@
 
 #include "core/tiers.h"
 #include "server/coordinator/cluster.h"
+#include "server/coordinator/tally.h"
 
 namespace paramd::server {
 
@@ -58,6 +59,7 @@ struct Trainer {
   v1::TrainerMessage::Heartbeat heartbeat;
   Seconds heard_at{};
   Seconds progressed_at{};
+  Seconds slot_began_at{};
 };
 
 // The open attempt at a step.
@@ -82,6 +84,7 @@ struct Save {
   v1::SnapshotInfo info;
   std::uint64_t changes = 0;  // The job's, at the cut.
   std::optional<absl::Status> outcome;
+  Seconds cut_at{};
   std::vector<std::function<void()>> waiters;  // For the outcome.
 };
 
@@ -130,6 +133,9 @@ class Job {
   // The first half of Dismiss, for one whose rank or slot is yet to be taken away. Had it learned
   // of the next attempt first, it could have scattered into it.
   void Fence(PeerId peer, const absl::Status& reason);
+
+  // Notes how long the trainer's slot has taken, for status.
+  void TimeSlot(PeerId peer);
 
   // The epoch is over: every operation and session ends with `reason`.
   void GoOffline(const absl::Status& reason);
@@ -194,6 +200,7 @@ class Job {
   Seconds scheduled_from{};
   std::string snapshot_error;
   std::optional<absl::Status> parked;  // How saving it for the end of the epoch went.
+  Tally tally;
 
   // The lanes come last, since their operations refer to the rest.
   Lane operations;  // On the live state: steps, cuts, writes, restores and holds.

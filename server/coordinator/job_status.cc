@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/text.h"
+#include "server/coordinator/snapshots.h"
 
 namespace paramd::server {
 namespace {
@@ -139,7 +140,13 @@ v1::JobStatus Describe(const Job& job) {
     shown.set_elastic(trainer.elastic.has_value());
   }
   status.set_head(job.snapshots.head());
+  if (const v1::SnapshotInfo* head = FindSnapshot(job, job.snapshots.head())) {
+    *status.mutable_head_info() = *head;
+  }
   status.set_snapshot_error(job.snapshot_error);
+  const Time now = job.cluster.now();
+  status.set_step_wait_seconds(Seconds(now - job.attempt.waiting_since.value_or(now)).count());
+  job.tally.Describe(job.cluster.uptime(), status);
   for (const auto& [id, round] : job.cluster.rounds) {
     if (round->job() != job.name) continue;
     if (const std::optional<v1::Progress> progress = round->Progress()) {
@@ -147,6 +154,14 @@ v1::JobStatus Describe(const Job& job) {
     }
   }
   return status;
+}
+
+const char* PhaseOfTime(const Job& job) {
+  if (!job.operations.idle()) return job.operations.current().phase;
+  if (job.presence != Job::Presence::kLoaded) return "offline";
+  if (job.attempt.next_slot > 0) return "computing";
+  if (!job.attempt.finished.empty()) return "waiting";
+  return job.claims.empty() ? "idle" : "computing";
 }
 
 }  // namespace paramd::server

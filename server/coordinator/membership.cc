@@ -49,9 +49,9 @@ absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
     return AlreadyExists("shard ", hello.index(), " is already served by ",
                          member->second.hello.address());
   }
-  cluster_.effects().Log(Severity::kInfo,
-                         absl::StrCat("shard ", hello.index(), " joined from ", hello.address(),
-                                      hello.index() < cluster_.size ? "" : ", as a spare"));
+  cluster_.effects().Log(
+      {Severity::kInfo, absl::StrCat("shard ", hello.index(), " joined from ", hello.address(),
+                                     hello.index() < cluster_.size ? "" : ", as a spare")});
   return absl::OkStatus();
 }
 
@@ -71,7 +71,7 @@ void Coordinator::OnShardGone(std::uint32_t shard) {
   cluster_.members.erase(shard);
   if (phase_ == Phase::kWaiting || shard >= cluster_.size) return;
   const std::string reason = absl::StrCat("shard ", shard, " was lost");
-  cluster_.effects().Log(Severity::kError, reason);
+  cluster_.effects().Log({Severity::kError, reason});
   EndEpoch(reason);
   AnswerResize(Unavailable(reason));
   DismissLeavers(Unavailable(reason, " before the jobs were saved"));
@@ -198,8 +198,8 @@ Task Coordinator::StartEpoch() {
             absl::StrCat("lost at step ", job.state.step(), ", since it has no snapshot"));
     job.Forget();
   }
-  cluster_.effects().Log(Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ",
-                                                       cluster_.size, " shards"));
+  cluster_.effects().Log({Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ",
+                                                        cluster_.size, " shards")});
   co_return absl::OkStatus();
 }
 

@@ -64,6 +64,7 @@ absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& c
   job.world_size = claim.world_size();
   job.claims[claim.rank()] = peer;
   trainer.status.set_rank(claim.rank());
+  trainer.slot_began_at = job.cluster.uptime();
   return absl::OkStatus();
 }
 
@@ -84,6 +85,7 @@ absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) 
       job.attempt.finished.try_emplace(rank, Attempt::Slot{finish}).first->second.request;
   if (waiting) job.Reply(*waiting, absl::CancelledError("the finish was repeated"));
   waiting = request;
+  job.TimeSlot(request.peer);
   CommitIfComplete(job);
   return absl::OkStatus();
 }

@@ -15,7 +15,10 @@ bool HeadIsCurrent(const Job& job) { return job.current_snapshots.contains(job.s
 void Settle(Job& job, Save& save, const absl::Status& status) {
   if (save.outcome) return;
   save.outcome = Annotate(status, "snapshot " + Quoted(save.info.name()) + " failed");
-  if (!status.ok()) {
+  if (status.ok()) {
+    job.tally.CountSnapshot(job.cluster.uptime() - save.cut_at);
+  } else {
+    job.tally.CountFailedSnapshot();
     job.snapshot_error = std::string(save.outcome->message());
     job.Log(Severity::kError, job.snapshot_error);
   }
@@ -116,6 +119,7 @@ void Cut(Job& job, v1::SnapshotInfo info) {
   auto round =
       std::make_unique<Round>(job.cluster, job.name, std::vector(job.cluster.size, command));
   const auto save = job.save = std::make_shared<Save>(Save{std::move(info), job.changes});
+  save->cut_at = job.cluster.uptime();
   job.archive.Enqueue({"snapshotting", Write(job, save, std::move(round), std::move(manifest)),
                        [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
 }

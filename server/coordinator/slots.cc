@@ -47,7 +47,7 @@ bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request
     const std::optional<std::uint32_t> index = NextFreeSlot(job, elastic.terms.per_step());
     if (!index) return false;
     elastic.slot = {job.view.stamp().attempt(), *index};
-    trainer.progressed_at = job.cluster.uptime();
+    trainer.progressed_at = trainer.slot_began_at = job.cluster.uptime();
     message.mutable_slot_grant()->set_index(*index);
   }
   job.Reply(request, std::move(message));
@@ -101,6 +101,7 @@ absl::Status FinishSlot(Job& job, PeerId peer, const v1::TrainerMessage::Finish&
     if (finish.attempt() != slot.attempt) return InvalidArgument("the slot has another attempt");
     RETURN_IF_ERROR(ValidateFinish(job, finish));
     job.attempt.finished[slot.index] = {finish};
+    job.TimeSlot(peer);
   }
   elastic->slot.reset();
   absl::Status status = is_void ? Aborted(job.view.void_reason()) : absl::OkStatus();

@@ -9,6 +9,7 @@
 #include "core/status.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
 #include "server/rpc/outbox.h"
+#include "server/security/read_only.h"
 #include "transport/grpc/channel.h"
 
 namespace paramd::server {
@@ -26,17 +27,26 @@ grpc::Status Respond(absl::StatusOr<Result> result, Result* response) {
 
 // The catalog only informs, so training goes on without it.
 void LogIfFailed(const absl::Status& status) {
-  if (!status.ok()) Log(Severity::kError, std::string(status.message()));
+  if (!status.ok()) Log({Severity::kError, std::string(status.message())});
+}
+
+// A refused Attach ends the session, as the coordinator's own refusals do.
+v1::CoordinatorMessage Refusal(const v1::TrainerMessage& request, const absl::Status& reason) {
+  v1::CoordinatorMessage refusal;
+  if (!request.has_attach()) refusal.set_id(request.id());
+  *refusal.mutable_error() = ToProto(reason);
+  return refusal;
 }
 
 class CoordinatorService final : public v1::Coordinator::Service, private Effects {
  public:
   CoordinatorService(const Settings& settings, std::unique_ptr<Catalog> catalog,
                      const Recollection& recollection, snapshot::Store store,
-                     transport::Admission& admission, std::uint64_t seed)
+                     transport::Admission& admission, Gate& gate, std::uint64_t seed)
       : catalog_(std::move(catalog)),
         store_(std::move(store)),
         admission_(admission),
+        gate_(gate),
         coordinator_(*this, settings, recollection, seed),
         ticker_([this](const std::stop_token& stop) {
           for (; !stop.stop_requested(); std::this_thread::sleep_for(Coordinator::kTick)) {
@@ -52,8 +62,14 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     Outbox<v1::CoordinatorMessage> outbox(*context, *stream);
     PeerId peer = 0;
     Feed([&] { trainers_[peer = ++last_peer_] = &outbox; });
+    const bool may_write = gate_.MayWrite(*context);
     for (v1::TrainerMessage message; stream->Read(&message);) {
-      Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
+      const absl::Status allowed = may_write ? absl::OkStatus() : RestrictToReading(message);
+      if (allowed.ok()) {
+        Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
+      } else {
+        outbox.Send(Refusal(message, allowed));
+      }
     }
     Feed([&] {
       trainers_.erase(peer);
@@ -76,7 +92,9 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     absl::Status joined;
     Feed([&] {
       joined = coordinator_.OnShardHello(message.hello());
-      if (joined.ok()) shards_[shard] = &outbox;
+      if (!joined.ok()) return;
+      shards_[shard] = &outbox;
+      TellStanding(outbox);
     });
     if (!joined.ok()) return ToGrpc(joined);
     while (stream->Read(&message)) Feed([&] { coordinator_.OnShardMessage(shard, message); });
@@ -89,10 +107,16 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
   grpc::Status GetStatus(ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
                          v1::ClusterStatus* response) override {
-    Feed([&] { *response = coordinator_.GetStatus(); });
-    response->set_snapshot_dir(store_.root());
-    response->set_snapshot_dir_id(store_.id());
+    *response = Status();
     return grpc::Status::OK;
+  }
+
+  v1::ClusterStatus Status() {
+    v1::ClusterStatus status;
+    Feed([&] { status = coordinator_.GetStatus(); });
+    status.set_snapshot_dir(store_.root());
+    status.set_snapshot_dir_id(store_.id());
+    return status;
   }
 
   grpc::Status GetHistory(ServerContext* context, const v1::JobRequest* request,
@@ -146,6 +170,15 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     coordinator_.SetTime(std::chrono::system_clock::now());
     event();
     coordinator_.Run();
+    if (restored_ == coordinator_.restored()) return;
+    restored_ = !restored_;
+    for (const auto& [index, outbox] : shards_) TellStanding(*outbox);
+  }
+
+  void TellStanding(Outbox<v1::Command>& shard) const {
+    v1::Command command;
+    command.mutable_standing()->set_restored(restored_);
+    shard.Send(command);
   }
 
   template <typename Method, typename Request, typename Result>
@@ -185,15 +218,15 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   }
   void ForgetJob(const std::string& job) override { LogIfFailed(catalog_->DeleteJob(job)); }
 
-  void Log(Severity severity, const std::string& message) override {
-    server::Log(severity, message);
-  }
+  void Log(const LogEntry& entry) override { server::Log(entry); }
 
   const std::unique_ptr<Catalog> catalog_;
   const snapshot::Store store_;
   transport::Admission& admission_;
+  Gate& gate_;
 
-  Mutex mutex_;  // Guards the next four; held by Feed.
+  Mutex mutex_;            // Guards the next five; held by Feed.
+  bool restored_ = false;  // As the shards were last told.
   PeerId last_peer_ = 0;
   std::map<PeerId, Outbox<v1::CoordinatorMessage>*> trainers_;
   std::map<std::uint32_t, Outbox<v1::Command>*> shards_;
@@ -206,14 +239,17 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<grpc::Service>> NewCoordinatorService(
-    const Settings& settings, std::unique_ptr<Catalog> catalog, snapshot::Store store,
-    transport::Admission& admission) {
+absl::StatusOr<RunningCoordinator> StartCoordinator(const Settings& settings,
+                                                    std::unique_ptr<Catalog> catalog,
+                                                    snapshot::Store store,
+                                                    transport::Admission& admission, Gate& gate) {
   ASSIGN_OR_RETURN(const Recollection recollection, catalog->Recall());
   std::random_device entropy;
   const std::uint64_t seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
-  return std::make_unique<CoordinatorService>(settings, std::move(catalog), recollection,
-                                              std::move(store), admission, seed);
+  auto service = std::make_unique<CoordinatorService>(settings, std::move(catalog), recollection,
+                                                      std::move(store), admission, gate, seed);
+  auto status = std::bind_front(&CoordinatorService::Status, service.get());
+  return RunningCoordinator{std::move(service), status};
 }
 
 }  // namespace paramd::server

@@ -17,14 +17,16 @@ namespace {
 
 constexpr std::chrono::milliseconds kRetryInterval(100);
 
-absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator) {
+absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator,
+                                        const transport::Credentials& credentials) {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
   v1::ClusterStatus status;
-  if (const grpc::Status result = coordinator.GetStatus(&context, {}, &status); !result.ok()) {
-    return Unavailable(result.error_message());
-  }
-  return status;
+  const absl::Status result = transport::FromGrpc(coordinator.GetStatus(&context, {}, &status));
+  if (result.ok()) return status;
+  // Refused credentials are worth another try too, since a rotation reaches each daemon in turn.
+  const std::string cause = transport::ExplainConnectFailure(result, credentials);
+  return cause.empty() ? Unavailable(result.message()) : Unavailable(cause);
 }
 
 v1::ShardMessage LeavingMessage() {
@@ -54,7 +56,7 @@ class Member::Connection {
   // Reports the failure of a command that wants no answer here, since nobody else would.
   void Answer(const v1::ShardMessage::Answer& answer) {
     if (answer.command_id() == 0) {
-      if (answer.has_error()) Log(Severity::kError, answer.error().message());
+      if (answer.has_error()) Log({Severity::kError, answer.error().message()});
       return;
     }
     v1::ShardMessage message;
@@ -70,7 +72,8 @@ class Member::Connection {
     finished_ = true;
     const absl::Status status = transport::FromGrpc(stream_->Finish());
     const bool refused = absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status);
-    return refused ? status : Unavailable("the connection was lost");
+    if (refused) return status;
+    return Unavailable(transport::IsRefusal(status) ? status.message() : "the connection was lost");
   }
 
   void Cancel() { context_.TryCancel(); }
@@ -85,12 +88,13 @@ class Member::Connection {
 absl::Status Member::Run() {
   for (absl::Status reported;;) {
     absl::Status status = Serve();
+    options_.on_standing(false);
     shard_.DropAll();
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
     if (!leaving_ && std::exchange(reported, status) != status) {
-      Log(Severity::kWarning, absl::StrCat("waiting for the coordinator at ", options_.coordinator,
-                                           ": ", status.message()));
+      Log({Severity::kWarning, absl::StrCat("waiting for the coordinator at ", options_.coordinator,
+                                            ": ", status.message())});
     }
     if (!leaving_) left_.WaitFor(mutex_, kRetryInterval);
     if (leaving_) return absl::OkStatus();
@@ -105,9 +109,11 @@ void Member::Leave() {
 }
 
 absl::Status Member::Serve() {
-  ASSIGN_OR_RETURN(const auto channel, transport::NewChannel(options_.coordinator));
-  const auto coordinator = v1::Coordinator::NewStub(channel);
-  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator));
+  // A new channel each time looks the coordinator's name up again.
+  const auto channel = transport::NewChannel(options_.coordinator, options_.credentials);
+  if (!channel.ok()) return Unavailable(channel.status().message());  // Files are being rotated.
+  const auto coordinator = v1::Coordinator::NewStub(*channel);
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator, options_.credentials));
   const std::filesystem::path snapshot_dir =
       options_.snapshot_dir.empty() ? cluster.snapshot_dir() : options_.snapshot_dir.string();
 
@@ -149,6 +155,10 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
     if (command.has_dismiss()) {
       const v1::Command::Dismiss& dismiss = command.dismiss();
       return dismiss.has_error() ? DataLoss(dismiss.error().message()) : absl::OkStatus();
+    }
+    if (command.has_standing()) {
+      options_.on_standing(command.standing().restored());
+      continue;
     }
     if (command.has_abandon_save()) {
       shard_.AbandonSave(command);

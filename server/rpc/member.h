@@ -10,6 +10,7 @@
 #include "core/mutex.h"
 #include "server/data_dir.h"
 #include "server/shard/shard.h"
+#include "transport/security/credentials.h"
 
 namespace paramd::server {
 
@@ -21,6 +22,9 @@ class Member {
     std::string coordinator;
     std::string address;                 // This shard's, for trainers.
     std::filesystem::path snapshot_dir;  // Empty means the coordinator's path.
+    transport::Credentials credentials;
+    // Hears whether the cluster is restored. It is not while this shard is no member.
+    std::function<void(bool)> on_standing;
   };
 
   Member(Options options, Shard& shard, DataDir& data_dir)

@@ -119,6 +119,11 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate
   return absl::OkStatus();
 }
 
+TierBytes Shard::reserved() {
+  const MutexLock lock(mutex_);
+  return Reserved();
+}
+
 TierBytes Shard::Reserved() const {
   TierBytes reserved;
   for (const auto& [id, entry] : jobs_) {

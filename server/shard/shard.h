@@ -43,6 +43,7 @@ class Shard final : public transport::Host {
 
   std::uint32_t index() const { return index_; }
   const TierBytes& limit() const { return limit_; }
+  TierBytes reserved();
 
  private:
   struct Entry {

@@ -84,5 +84,5 @@ def start_anew(cluster, job_name, monkeypatch):
 @pytest.fixture(autouse=True)
 def _repeatable(monkeypatch):
     torch.manual_seed(0)
-    for variable in ("RANK", "WORLD_SIZE", "PARAMD_ADDRESS"):
+    for variable in ("RANK", "WORLD_SIZE", "PARAMD_ADDRESS", "PARAMD_CREDENTIALS"):
         monkeypatch.delenv(variable, raising=False)

@@ -1,13 +1,18 @@
 """The paramd program as a process, and its services as any gRPC client sees them."""
 
 import contextlib
+import datetime
+import fcntl
+import json
 import os
-import queue
+import pty
 import random
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,23 +20,14 @@ import grpc
 import psutil
 import pytest
 import torch
-from google.protobuf import descriptor, descriptor_pool, message_factory
+from google.protobuf import descriptor, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
 
 import paramd
-
-PARAMD = Path(sys.executable).with_name("paramd")
-
-
-def run_paramd(*args):
-    return subprocess.run([PARAMD, *args], capture_output=True, text=True, timeout=60, check=False)
-
-
-def connect(address):
-    return grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+from daemons import PARAMD, Conversation, Daemon, Schema, connect, run_paramd, the_complaint
+from faults import restart_shards
+from paramctl import PARAMCTL, Paramctl
+from support import wait_until
 
 
 def linear():
@@ -60,14 +56,161 @@ def take_step(model, optimizer):
         (["--snapshot-every-seconds", "nan"], "--snapshot-every-seconds must be 0 or more"),
         (["--snapshot-every-steps", "-1"], "--snapshot-every-steps"),
         (["--keep-snapshots", "0"], "--keep-snapshots"),
+        (["--memory-limit=-1"], "--memory-limit"),
+        (["--log-format", "xml"], "--log-format"),
+        (["--health-listen", "7071"], "HOST:PORT"),
+        (["--metrics-listen", "9090"], "HOST:PORT"),
+        (["--shm-socket-dir", "sockets"], "must be absolute"),
+        (["--shm-socket-dir", "/no/such/folder"], "No such file"),
+        (["--shm-socket-dir", "/" + "x" * 100], "too long"),
         (["--colour"], "--colour"),
     ],
 )
 def test_a_bad_flag_ends_start_up_with_one_line(tmp_path, args, cause):
-    result = run_paramd("--data-dir", tmp_path, *args)
-    assert result.returncode == 1
-    assert cause in result.stderr
-    assert result.stderr.count("\n") == 1
+    assert cause in the_complaint(run_paramd("--data-dir", tmp_path, *args))
+
+
+def test_each_flag_has_a_variable():
+    text = run_paramd("--help").stdout
+    flags = set(re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE)) - {"--version"}
+    expected = {"PARAMD" + flag[1:].upper().replace("-", "_") for flag in flags}
+    assert "PARAMD_TLS_CERT" in expected
+    assert set(re.findall(r"Env:(\w+)", text)) == expected
+
+
+def test_a_variable_sets_its_flag_unless_that_is_given(tmp_path):
+    env = {"PARAMD_MEMORY_LIMIT": "3MiB", "PARAMD_SHARDS": "none", "PARAMD_THREADS": ""}
+    with Daemon(tmp_path, "--shards=1", env=env | {"PARAMD_MUTUAL_TLS": "false"}) as daemon:
+        (shard,) = Paramctl(daemon).json("status", "--wait")["shards"]
+    assert shard["limit_bytes"] == 3 * 2**20
+
+
+@pytest.mark.parametrize(
+    "name", ["SHARDS", "MEMORY_LIMIT", "DISK_TIMEOUT", "INSECURE", "TRANSPORTS"]
+)
+def test_a_bad_variable_is_named(tmp_path, name):
+    result = run_paramd("--data-dir", tmp_path, env={f"PARAMD_{name}": "several"})
+    assert f"(from PARAMD_{name})" in the_complaint(result)
+
+
+@pytest.mark.parametrize("flag", ["--data-dir", "--snapshot-dir"])
+def test_a_directory_that_has_become_unwritable_ends_start_up(tmp_path, flag):
+    folders = {"--data-dir": tmp_path / "data", "--snapshot-dir": tmp_path / "snapshots"}
+    args = [f"{name}={folder}" for name, folder in folders.items()]
+    with Daemon(tmp_path, *args):
+        pass
+    folders[flag].chmod(0o500)
+    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    result = subprocess.run([*as_user, PARAMD, *args], capture_output=True, text=True, timeout=60)
+    assert f"cannot write to '{folders[flag]}': Permission denied" in the_complaint(result)
+
+
+def test_a_busy_health_port_ends_start_up(cluster, tmp_path):
+    args = ["--data-dir", tmp_path, "--listen=127.0.0.1:0", "--health-listen", cluster.address]
+    assert f"cannot listen on {cluster.address}" in the_complaint(run_paramd(*args))
+
+
+def probe(daemon, service):
+    with connect(daemon.address_of("health")) as channel:
+        request = health_pb2.HealthCheckRequest(service=service)
+        answer = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
+    return answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_shards_are_live_at_once_but_ready_only_while_the_cluster_is_whole(tmp_path):
+    env = {"PARAMD_HEALTH_LISTEN": "127.0.0.1:0"}
+    with Daemon(tmp_path / "0", "--shards=2", env=env) as first:
+        assert (probe(first, ""), probe(first, "ready")) == (True, False)
+        assert "shard 1 has not joined" in Paramctl(first).error("status", "--wait", "--timeout=1")
+        env["PARAMD_COORDINATOR"] = first.address
+        with Daemon(tmp_path / "1", "--shard-index=1", env=env) as second:
+            assert Paramctl(first).json("status", "--wait")["restored"]
+            with Daemon(tmp_path / "2", "--shard-index=2", env=env) as spare:
+                wait_until(lambda: all(probe(each, "ready") for each in (first, second, spare)))
+                second.process.kill()
+                wait_until(lambda: not probe(first, "ready") and not probe(spare, "ready"))
+                assert probe(first, "")
+
+
+def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach):
+    with Daemon(tmp_path) as daemon:
+        attach(*linear(), address=daemon.address).close()
+    (file,) = (tmp_path / "data").glob("snapshots/jobs/*/files/masters-*")
+    with file.open("rb") as held:
+        # Opening a leased file waits for the holder, who hears of it by a harmless signal.
+        fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        with Daemon(tmp_path, "--health-listen=127.0.0.1:0") as daemon:
+            ctl = Paramctl(daemon)
+            wait_until(lambda: ctl.json("status")["ready"])
+            assert "jobs are still loading" in ctl.error("status", "--wait", "--timeout=1")
+            assert not probe(daemon, "ready")
+            held.close()
+            wait_until(lambda: probe(daemon, "ready"))
+            assert [job["phase"] for job in ctl.json("status")["jobs"]] == ["ready"]
+
+
+def test_json_logs_keep_names_as_text(tmp_path, attach):
+    name = 'a"}\\n{"level":"error" é'
+    with Daemon(tmp_path, "--log-format=json") as daemon:
+        attach(*linear(), address=daemon.address, name=name).close()
+    entries = [json.loads(line) for line in daemon.log().splitlines()]
+    assert {(entry["level"], entry["shard"]) for entry in entries} == {("info", 0)}
+    assert {entry.get("job") for entry in entries} == {None, name}
+    logged = datetime.datetime.fromisoformat(entries[-1]["time"])
+    assert abs(logged.timestamp() - time.time()) < 120
+    fatal = the_complaint(run_paramd("--log-format=json", "--data-dir", tmp_path, "--shards=0"))
+    assert json.loads(fatal)["level"] == "error"
+
+
+def test_shared_memory_is_handed_over_through_the_socket_directory(tmp_path, attach):
+    with (
+        tempfile.TemporaryDirectory() as sockets,  # Their paths must be short.
+        Daemon(tmp_path, "--shm-socket-dir", sockets) as daemon,
+    ):
+        before = os.stat(sockets).st_mtime_ns
+        time.sleep(0.02)
+        model, optimizer = linear()
+        expected = model.bias.detach() - 0.1
+        with attach(model, optimizer, address=daemon.address, transport="shm"):
+            take_step(model, optimizer)
+            torch.testing.assert_close(model.bias.clone(), expected)
+        assert os.stat(sockets).st_mtime_ns > before
+        assert os.listdir(sockets) == []
+
+
+def test_status_can_be_watched_through_a_restart(attach):
+    with paramd.LocalCluster(1) as cluster:
+        command = [PARAMCTL, "--address", cluster.address, "--json", "status", "--watch"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+            try:
+                statuses = map(json.loads, watcher.stdout)
+                assert next(statuses)["jobs"] == []
+                attach(*linear(), address=cluster.address, name="watched").close()
+                restart_shards(cluster, [0], signal.SIGTERM)
+                later = next(each for each in statuses if each["epoch"] == 2)
+            finally:
+                watcher.send_signal(signal.SIGINT)
+    assert [job["name"] for job in later["jobs"]] == ["watched"]
+    assert watcher.returncode == 0
+
+
+def test_a_watched_status_is_redrawn_in_place_on_a_terminal(cluster, attach):
+    attach(*linear(), name="red\x1b[31m")
+    screen, terminal = pty.openpty()
+    command = [PARAMCTL, "--address", cluster.address, "status", "--watch"]
+    with subprocess.Popen(command, stdout=terminal) as watcher:
+        os.close(terminal)
+        shown = b""
+        try:
+            while shown.count(b"\x1b[J") < 2:
+                shown += os.read(screen, 65536)
+        finally:
+            watcher.terminate()
+    os.close(screen)
+    assert shown.startswith(b"\x1b[Hparamd ")
+    assert rb"red\x1b[31m" in shown
+    assert b"\x1b[31m" not in shown
 
 
 def test_a_port_or_data_directory_in_use_is_refused(cluster, tmp_path):
@@ -94,7 +237,7 @@ def test_the_default_address_is_loopback():
 def test_health_and_reflection_answer(cluster):
     with connect(cluster.address) as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-        services = ProtoReflectionDescriptorDatabase(channel).get_services()
+        services = Schema(channel).service_names
     assert health.status == health_pb2.HealthCheckResponse.SERVING
     assert {"paramd.v1.Coordinator", "paramd.v1.Shard"} <= set(services)
 
@@ -208,34 +351,15 @@ class Garbler:
         )
 
 
-class Conversation:
-    """One bidirectional stream of raw bytes."""
-
-    def __init__(self, channel, method):
-        self.outgoing = queue.SimpleQueue()
-        self.incoming = channel.stream_stream(method)(iter(self.outgoing.get, None), timeout=60)
-
-    def send(self, message):
-        self.outgoing.put(message if isinstance(message, bytes) else message.SerializeToString())
-
-    def finish(self):
-        self.outgoing.put(None)
-        return list(self.incoming)
-
-
 def test_no_request_crashes_a_daemon_or_touches_another_job(attach):
     with (
         paramd.LocalCluster(1, daemon_args=["--memory-limit", "64MiB"]) as cluster,
         connect(cluster.address) as channel,
     ):
         pids = cluster.pids
-        pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
-
-        def message_type(name):
-            return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"paramd.v1.{name}"))
-
-        request, reply = message_type("TrainerMessage"), message_type("CoordinatorMessage")
-        frame = message_type("Frame")
+        schema = Schema(channel)
+        request, reply = schema["TrainerMessage"], schema["CoordinatorMessage"]
+        frame = schema["Frame"]
         bystander, optimizer = linear()
         expected = bystander.bias.detach() - 0.1
         attach(bystander, optimizer, address=cluster.address)
@@ -278,7 +402,7 @@ def test_no_request_crashes_a_daemon_or_touches_another_job(attach):
             for _ in range(20):
                 stranger.send(request(attach=garbler.fill(request().attach)))
             stranger.finish()
-            for method in pool.FindServiceByName("paramd.v1.Coordinator").methods:
+            for method in schema.methods("paramd.v1.Coordinator"):
                 garbled = garbler.fill(message_factory.GetMessageClass(method.input_type)())
                 call = channel.unary_unary(f"/paramd.v1.Coordinator/{method.name}")
                 with contextlib.suppress(grpc.RpcError):

@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "grpc/support/log.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/server_builder.h"
+#include "transport/grpc/bearer.h"
 
 namespace paramd::transport {
 namespace {
@@ -46,6 +49,12 @@ bool IsHost(const std::string& host) {
   });
 }
 
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Encryption(const TlsFiles& files) {
+  if (files.ca.empty()) return grpc::InsecureChannelCredentials();
+  ASSIGN_OR_RETURN(const Tls tls, ReadTls(files));
+  return grpc::SslCredentials({tls.ca, tls.key, tls.certificate});
+}
+
 }  // namespace
 
 absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
@@ -59,7 +68,8 @@ absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
   return parsed;
 }
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address,
+                                                          const Credentials& credentials) {
   ASSIGN_OR_RETURN(const HostPort peer, ParseAddress(address));
   KeepReceiveBuffersResident();
   grpc::ChannelArguments arguments;
@@ -71,8 +81,32 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& add
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  return grpc::CreateCustomChannel(absl::StrCat("dns:///", peer.host, ":", peer.port),
-                                   grpc::InsecureChannelCredentials(), arguments);
+  if (!credentials.server_name.empty()) arguments.SetSslTargetNameOverride(credentials.server_name);
+  ASSIGN_OR_RETURN(const auto encryption, Encryption(credentials.tls));
+  std::vector<std::unique_ptr<grpc::experimental::ClientInterceptorFactoryInterface>> interceptors;
+  if (!credentials.token_file.empty()) {
+    ASSIGN_OR_RETURN(interceptors.emplace_back(), NewBearer(credentials.token_file));
+  }
+  return grpc::experimental::CreateCustomChannelWithInterceptors(
+      absl::StrCat("dns:///", peer.host, ":", peer.port), encryption, arguments,
+      std::move(interceptors));
+}
+
+std::string ExplainConnectFailure(const absl::Status& status, const Credentials& credentials) {
+  const auto says = [&](const char* words) { return absl::StrContains(status.message(), words); };
+  if (says("DNS resolution failed")) return "the name does not resolve";
+  if (says("Peer name")) return "its certificate does not name that host";
+  if (says("handshake") || says("Handshake")) {
+    return absl::StrCat(
+        "the TLS handshake failed: it has no TLS, or its certificate has expired or is not signed "
+        "by ",
+        Quoted(credentials.tls.ca));
+  }
+  if (!says("Socket closed") && !says("reset by peer") && !says("Broken pipe")) return "";
+  if (credentials.tls.ca.empty()) {
+    return "it hangs up, as a daemon with TLS does on a caller without; see PARAMD_CREDENTIALS";
+  }
+  return "it hangs up, as a daemon with --mutual-tls does without a tls.crt that it trusts";
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
@@ -83,6 +117,10 @@ void ConfigureServer(grpc::ServerBuilder& builder) {
                              kPingIntervalMs / 2);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two daemons could share a port.
+}
+
+void SilenceGrpc() {
+  if (secure_getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/support/status.h"
+#include "transport/security/credentials.h"
 
 namespace grpc {
 class Channel;
@@ -23,9 +24,23 @@ absl::StatusOr<HostPort> ParseAddress(const std::string& address);
 
 // A connection of its own to HOST:PORT, made on first use. Its calls fail if the peer's process
 // stays silent for about a minute.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address);
+absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address,
+                                                          const Credentials& credentials = {});
+
+// For a user, from the error of a call that could not connect. Empty if nothing listens.
+std::string ExplainConnectFailure(const absl::Status& status, const Credentials& credentials);
 
 void ConfigureServer(grpc::ServerBuilder& builder);
+
+// gRPC's errors reach us as statuses; its own lines on standard error only repeat them, at great
+// length. This turns them off for the process, unless $GRPC_VERBOSITY is set.
+void SilenceGrpc();
+
+// Whether the daemon turned the call away, so that trying again is no use.
+inline bool IsRefusal(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
+         absl::IsResourceExhausted(status);
+}
 
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);

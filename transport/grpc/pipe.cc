@@ -4,6 +4,7 @@
 
 #include "core/status.h"
 #include "grpcpp/channel.h"
+#include "transport/grpc/channel.h"
 
 namespace paramd::transport {
 namespace {
@@ -72,8 +73,8 @@ void Pipe::Run() {
   bool ok = false;
   while (events_.Next(&tag, &ok)) {
     if (tag == &finished_tag) {
-      Fail(status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED
-               ? ResourceExhausted(peer_, ": ", status.error_message())
+      Fail(IsRefusal(FromGrpc(status))
+               ? Annotate(FromGrpc(status), peer_)
                : Unavailable("lost the connection to ", peer_, ": ", status.error_message()));
       events_.Shutdown();
       continue;

@@ -1,6 +1,7 @@
 #include "transport/shm/handover.h"
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <cstring>
@@ -14,12 +15,16 @@ namespace {
 constexpr int kBacklog = 16;
 constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 constexpr const char* kNamePrefix = "paramd-";
+constexpr std::size_t kLongestName = sizeof(sockaddr_un::sun_path) - 1;
 
-class AbstractAddress {
+bool IsPath(const std::string& name) { return name.starts_with('/'); }
+
+// A path ends with a zero, and an abstract name starts with one.
+class SocketAddress {
  public:
-  explicit AbstractAddress(const std::string& name)
+  explicit SocketAddress(const std::string& name)
       : length_(offsetof(sockaddr_un, sun_path) + 1 +
-                name.copy(&address_.sun_path[1], sizeof(address_.sun_path) - 1)) {}
+                name.copy(&address_.sun_path[IsPath(name) ? 0 : 1], kLongestName)) {}
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
   socklen_t length() const { return length_; }
@@ -50,16 +55,23 @@ absl::StatusOr<UniqueFd> NewSocket() {
 
 }  // namespace
 
-absl::StatusOr<Offer> Offer::Make() {
+absl::StatusOr<Offer> Offer::Make(const std::filesystem::path& directory) {
   Offer offer;
-  offer.socket_name_ = kNamePrefix + RandomHex();
+  offer.socket_name_ = directory / (kNamePrefix + RandomHex());
+  if (offer.socket_name_.size() > kLongestName) {
+    return InvalidArgument("the path ", Quoted(directory), " is too long to hold sockets");
+  }
   offer.token_ = RandomHex() + RandomHex();
   ASSIGN_OR_RETURN(offer.listener_, NewSocket());
-  const AbstractAddress address(offer.socket_name_);
+  const SocketAddress address(offer.socket_name_);
   if (bind(offer.listener_.get(), address.get(), address.length()) != 0 ||
       listen(offer.listener_.get(), kBacklog) != 0) {
     return ErrnoError("cannot listen on a Unix socket");
   }
+  if (directory.empty()) return offer;
+  offer.socket_file_ = {nullptr, [path = offer.socket_name_](void*) { unlink(path.c_str()); }};
+  // The trainer may be another user. The token guards the descriptors.
+  if (chmod(offer.socket_name_.c_str(), 0666) != 0) return ErrnoError("cannot share a Unix socket");
   return offer;
 }
 
@@ -84,13 +96,17 @@ absl::Status Offer::Send(std::array<int, 2> fds) const {
 }
 
 absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token) {
-  if (!socket_name.starts_with(kNamePrefix)) {
+  const std::string name =
+      IsPath(socket_name) ? socket_name.substr(socket_name.rfind('/') + 1) : socket_name;
+  if (!name.starts_with(kNamePrefix) || socket_name.size() > kLongestName) {
     return FailedPrecondition("the shard offered no socket of its own");
   }
   ASSIGN_OR_RETURN(UniqueFd connection, NewSocket());
-  const AbstractAddress address(socket_name);
+  const SocketAddress address(socket_name);
   if (connect(connection.get(), address.get(), address.length()) != 0) {
-    return FailedPrecondition("the shard is on another host, or in another network namespace");
+    return FailedPrecondition("the shard is on another host, or ",
+                              IsPath(socket_name) ? "its --shm-socket-dir is not mounted here"
+                                                  : "in another network namespace");
   }
   if (send(connection.get(), token.data(), token.size(), MSG_NOSIGNAL) < 0) {
     return ErrnoError("cannot write to the shard's Unix socket");

@@ -1,11 +1,13 @@
 // Passes file descriptors from a shard to a trainer on the same host.
 //
-// The shard names a one-time abstract Unix socket, and a token, on the trainer's gRPC stream. The
-// trainer connects and sends the token; the shard sends the descriptors to the connection that
-// has it. The stream orders these steps, so none of them blocks, and nothing touches a disk.
+// The shard names a one-time Unix socket, and a token, on the trainer's gRPC stream. The trainer
+// connects and sends the token; the shard sends the descriptors to the connection that has it. The
+// stream orders these steps, so none of them blocks.
 #pragma once
 
 #include <array>
+#include <filesystem>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -16,7 +18,9 @@ namespace paramd::transport {
 // The shard's side.
 class Offer {
  public:
-  static absl::StatusOr<Offer> Make();
+  // The socket is abstract, and so seen in one network namespace, unless a `directory` is given.
+  // That is an absolute path, which the trainer must have too.
+  static absl::StatusOr<Offer> Make(const std::filesystem::path& directory);
 
   const std::string& socket_name() const { return socket_name_; }
   const std::string& token() const { return token_; }
@@ -30,9 +34,10 @@ class Offer {
   UniqueFd listener_;
   std::string socket_name_;
   std::string token_;
+  std::shared_ptr<void> socket_file_;  // Removes it.
 };
 
-// The trainer's side. Fails unless the shard is on this host and in this network namespace.
+// The trainer's side. Fails unless the shard is on this host, and its socket is in sight.
 absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token);
 
 // Call once the shard says that it has sent them.

@@ -34,14 +34,15 @@ class ShmPort final : public RingPort {
 
 }  // namespace
 
-OpenedPort OpenShmPort(Device& device, const Arena& weights, v1::FrameHeader::Result& result) {
+OpenedPort OpenShmPort(Device& device, const Arena& weights,
+                       const std::filesystem::path& socket_dir, v1::FrameHeader::Result& result) {
   RETURN_IF_ERROR(Annotate(weights.export_fd.status(), "the shard cannot share its weights"));
   UniqueFd weights_fd(dup(*weights.export_fd));
   if (!weights_fd.valid()) return ErrnoError("the shard cannot share its weights");
   ASSIGN_OR_RETURN(SharedMemory shared,
                    CreateSharedMemory("paramd-ring", kShmRing.bytes(), Access::kReadWrite));
   ASSIGN_OR_RETURN(Buffer ring, device.Pin(std::move(shared.memory), Access::kReadWrite));
-  ASSIGN_OR_RETURN(Offer offer, Offer::Make());
+  ASSIGN_OR_RETURN(Offer offer, Offer::Make(socket_dir));
   result.set_shm_socket(offer.socket_name());
   result.set_shm_token(offer.token());
   return std::make_shared<ShmPort>(

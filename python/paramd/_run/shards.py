@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paramd._cluster import LocalCluster
+from paramd._cluster import LocalCluster, flag_names, wants_credentials
 from paramd._native import Error
 from paramd._run.messages import RunError, count, say
 from paramd._run.options import Options
@@ -23,11 +23,21 @@ class Shards:
         gpus = torch.cuda.device_count() if torch.version.cuda else 0
         devices = choose_devices(options, cores, gpus)
         arguments = daemon_arguments(options.shard_args, devices, cores, gpus)
+        credentials = _choose_credentials(arguments)
+        # Nodes trust their network already: so do torchrun's rendezvous and the collectives.
+        is_open = options.config.max_nodes > 1 and not credentials
+        if is_open and "--insecure" not in arguments:
+            arguments.append("--insecure")
         self._is_ours = options.data_dir is None
         self.data_dir = (options.data_dir or _new_folder()).absolute()
         try:
             self.cluster = LocalCluster(
-                len(devices), self.data_dir, device=devices, host=host, daemon_args=arguments
+                len(devices),
+                self.data_dir,
+                device=devices,
+                host=host,
+                daemon_args=arguments,
+                credentials=credentials,
             )
         except BaseException as error:
             self._remove_folder()
@@ -39,7 +49,8 @@ class Shards:
         self.address = self.cluster.address
         self.description = (
             f"{count(len(devices), 'shard')} ({', '.join(dict.fromkeys(devices))}) "
-            f"at {self.address}, with data in {self.data_dir}"
+            f"at {self.address}{' without authentication' if is_open else ''}, "
+            f"with data in {self.data_dir}"
         )
 
     def stop(self, *, is_needed: bool) -> bool:
@@ -82,8 +93,18 @@ def daemon_arguments(given: list[str], devices: list[str], cores: int, gpus: int
     ]
     if shares:
         defaults["--gpu-memory-limit"] = min(shares)
-    named = {word.partition("=")[0] for word in given}
+    named = flag_names(given)
     return [*given, *(f"{name}={value}" for name, value in defaults.items() if name not in named)]
+
+
+def _choose_credentials(arguments: list[str]) -> str:
+    """Leaves the workers the variable only if it is for these shards."""
+    if not wants_credentials(arguments):
+        os.environ.pop("PARAMD_CREDENTIALS", None)
+        return ""
+    if credentials := os.environ.get("PARAMD_CREDENTIALS"):
+        return credentials
+    raise RunError("the shards get TLS or tokens, so the run needs PARAMD_CREDENTIALS")
 
 
 def _new_folder() -> Path:

@@ -116,7 +116,7 @@ class Script : public testing::Test, private Effects {
   void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
   void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
   void ForgetJob(const std::string& /*job*/) override {}
-  void Log(Severity /*severity*/, const std::string& /*message*/) override {}
+  void Log(const LogEntry& /*entry*/) override {}
 
   std::deque<std::function<void()>> pending_;
   std::uint64_t last_id_ = 0;

@@ -159,10 +159,10 @@ void CoordinatorHost::RecordStep(const std::string& /*job*/, const v1::StepOutco
   world_.referee.OnCommit(outcome);
 }
 
-void CoordinatorHost::Log(server::Severity /*severity*/, const std::string& message) {
-  world_.journal.Trace("log: ", message);
+void CoordinatorHost::Log(const server::LogEntry& entry) {
+  world_.journal.Trace("log: ", entry.message);
   for (const auto& [words, path] : kLoggedPaths) {
-    if (message.find(words) != std::string::npos) world_.journal.Reach(path);
+    if (entry.message.find(words) != std::string::npos) world_.journal.Reach(path);
   }
 }
 

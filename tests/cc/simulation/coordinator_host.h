@@ -74,7 +74,7 @@ class CoordinatorHost final : private server::Effects {
   void RecordJob(const v1::CatalogEntry& entry) override { catalog_.jobs = {entry}; }
   void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override;
   void ForgetJob(const std::string& /*job*/) override { catalog_.jobs.clear(); }
-  void Log(server::Severity severity, const std::string& message) override;
+  void Log(const server::LogEntry& entry) override;
 
   World& world_;
   Process& process_;

@@ -22,9 +22,10 @@ void Serve(DeviceId device, const std::set<transport::Kind>& offered) {
   server::Shard shard(0, device.is_host() ? NewHostDevice(2) : OpenGpu(device.index).value(),
                       {.gpu = device.is_host() ? 0 : kMoreThanAnyGpu, .host = kGiB},
                       /*snapshot_bytes=*/0);
+  transport::PortRegistry ports(shard.device(), offered);
   transport::Admission admission;
-  const std::unique_ptr<grpc::Service> service =
-      transport::NewShardService(shard, offered, admission);
+  const std::unique_ptr<grpc::Service> service = transport::NewShardService(
+      shard, ports, admission, /*may_write=*/[](const auto&) { return true; });
   grpc::ServerBuilder builder;
   transport::ConfigureServer(builder);
   int port = 0;

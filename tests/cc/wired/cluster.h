@@ -71,7 +71,7 @@ class WiredCluster final : private server::Effects {
   void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
   void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
   void ForgetJob(const std::string& /*job*/) override {}
-  void Log(server::Severity /*severity*/, const std::string& /*message*/) override {}
+  void Log(const server::LogEntry& /*entry*/) override {}
 
   const snapshot::Store store_;
   std::vector<std::shared_ptr<server::Shard>> shards_;

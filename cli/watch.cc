@@ -1,0 +1,94 @@
+#include "cli/watch.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <iostream>
+#include <thread>
+
+#include "cli/json.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "client/waiter.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using client::Admin;
+
+// Asks for the status, and connects again after a failure.
+class Observer {
+ public:
+  explicit Observer(const Arguments& arguments) : arguments_(arguments) {}
+
+  absl::StatusOr<v1::ClusterStatus> Look() {
+    if (!admin_) {
+      ASSIGN_OR_RETURN(
+          admin_, Admin::Connect(arguments_.address, arguments_.patience, arguments_.credentials));
+    }
+    absl::StatusOr<v1::ClusterStatus> cluster = admin_->GetStatus();
+    if (!cluster.ok()) admin_.reset();
+    return cluster;
+  }
+
+ private:
+  const Arguments& arguments_;
+  std::optional<Admin> admin_;
+};
+
+bool MayPass(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+}
+
+std::string WhyNotRestored(const v1::ClusterStatus& cluster) {
+  for (const v1::ShardStatus& shard : cluster.shards()) {
+    if (!shard.up()) return absl::StrCat("shard ", shard.index(), " has not joined");
+  }
+  return cluster.ready() ? "jobs are still loading" : "the cluster is starting or stopping";
+}
+
+std::string Picture(const absl::StatusOr<v1::ClusterStatus>& cluster) {
+  const std::string text = cluster.ok() ? StatusReport(*cluster)
+                                        : Printable(std::string(cluster.status().message())) + "\n";
+  return isatty(STDOUT_FILENO) != 0 ? InPlace(text) : text + "\n";
+}
+
+}  // namespace
+
+absl::Status AwaitRestored(const Arguments& arguments) {
+  Observer observer(arguments);
+  std::string obstacle;
+  const client::Waiter waiter(arguments.patience, [&] { return obstacle; });
+  return waiter.Wait([&](std::chrono::milliseconds pause) -> std::optional<absl::Status> {
+    const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
+    if (cluster.ok() ? cluster->restored() : !MayPass(cluster.status())) return cluster.status();
+    obstacle = cluster.ok() ? WhyNotRestored(*cluster) : std::string(cluster.status().message());
+    std::this_thread::sleep_for(pause);
+    return std::nullopt;
+  });
+}
+
+absl::Status WatchStatus(const Arguments& arguments) {
+  Observer observer(arguments);
+  for (bool first = true;; first = false) {
+    const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
+    if (!CheckInterrupt().ok()) return absl::OkStatus();
+    if (!cluster.ok() && (first || !MayPass(cluster.status()))) return cluster.status();
+    if (!arguments.json) {
+      std::cout << Picture(cluster);
+    } else if (cluster.ok()) {
+      std::cout << Dump(ToJson(*cluster), /*indent=*/-1);
+    } else {
+      Tell(std::string(cluster.status().message()));
+    }
+    if (!(std::cout << std::flush)) return Unavailable("cannot write to standard output");
+    for (auto left = 1000ms; left > 0ms && CheckInterrupt().ok(); left -= 50ms) {
+      std::this_thread::sleep_for(50ms);
+    }
+  }
+}
+
+}  // namespace paramd::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "paramd/v1/admin.pb.h"
+#include "server/coordinator/settings.h"
+
+namespace paramd::server {
+
+// What a job has done, and where its time went. Times are the cluster's uptime.
+class Tally {
+ public:
+  void CountStep(bool skipped);
+  void CountVoid() { totals_.set_void_attempts(totals_.void_attempts() + 1); }
+  void CountSnapshot(Seconds duration);
+  void CountFailedSnapshot() { totals_.set_failed_snapshots(totals_.failed_snapshots() + 1); }
+
+  // The time from `now` on goes to `phase`.
+  void Enter(const char* phase, Seconds now);
+
+  void Describe(Seconds now, v1::JobStatus& status) const;
+
+ private:
+  v1::JobTotals totals_;
+  std::optional<Seconds> snapshot_duration_;
+  std::map<std::string, Seconds> past_phases_;
+  std::string phase_;
+  Seconds phase_began_{};
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,22 @@
+// paramd's command line and environment. docs/daemon.md describes them.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/daemon.h"
+
+namespace paramd::server {
+
+struct Flags {
+  DaemonOptions daemon;
+  std::string device = "cpu";
+  std::string log_format = "text";
+  bool exit_with_stdin = false;
+};
+
+// Nothing if it has printed the help or the version.
+absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv);
+
+}  // namespace paramd::server

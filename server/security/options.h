@@ -1,0 +1,21 @@
+// What an operator chooses about access. docs/security.md has the flags.
+#pragma once
+
+#include <filesystem>
+
+#include "transport/security/tls.h"
+
+namespace paramd::server {
+
+struct SecurityOptions {
+  transport::TlsFiles tls;
+  bool mutual_tls = false;
+  std::filesystem::path token_file;
+  std::filesystem::path read_only_token_file;
+  bool insecure = false;  // Allows listening beyond loopback all the same.
+
+  // Whether callers are both authenticated and unreadable to others.
+  bool is_secure() const { return !tls.ca.empty() && (mutual_tls || !token_file.empty()); }
+};
+
+}  // namespace paramd::server

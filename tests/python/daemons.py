@@ -1,0 +1,104 @@
+"""Runs the paramd program, and calls it as any gRPC client would."""
+
+import os
+import queue
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+from google.protobuf import descriptor_pool, message_factory
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+PARAMD = Path(sys.executable).with_name("paramd")
+NO_PROXY = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+def run_paramd(*args, env=None, **options):
+    return subprocess.run(
+        [PARAMD, *args],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env=os.environ | (env or {}),
+        **options,
+    )
+
+
+def the_complaint(result):
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    return result.stderr
+
+
+class Daemon:
+    """One that nothing restarts. It listens once this returns."""
+
+    def __init__(self, folder, *args, env=None, prefix=()):
+        folder.mkdir(exist_ok=True)
+        self._log = folder / "log"
+        defaults = {"PARAMD_LISTEN": "127.0.0.1:0", "PARAMD_DATA_DIR": str(folder / "data")}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*prefix, PARAMD, "--exit-with-stdin", *args],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=os.environ | defaults | (env or {}),
+            )
+        line = self.process.stdout.readline()
+        assert line.startswith("paramd listening on "), self.log()
+        self.address = line.split()[-1]
+
+    def log(self):
+        return self._log.read_text()
+
+    def address_of(self, service):
+        return re.search(rf"serving {service} on ([\d.:]+)", self.log())[1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self.process:
+            self.process.kill()
+
+
+def connect(address):
+    return grpc.insecure_channel(address, options=NO_PROXY)
+
+
+class Schema:
+    """The services and messages, as a daemon without tokens reflects them."""
+
+    def __init__(self, channel):
+        database = ProtoReflectionDescriptorDatabase(channel)
+        self._pool = descriptor_pool.DescriptorPool(database)
+        self.service_names = list(database.get_services())
+
+    def methods(self, service):
+        return self._pool.FindServiceByName(service).methods
+
+    def __getitem__(self, name):
+        descriptor = self._pool.FindMessageTypeByName(f"paramd.v1.{name}")
+        return message_factory.GetMessageClass(descriptor)
+
+
+class Conversation:
+    """One bidirectional stream of raw bytes."""
+
+    def __init__(self, channel, method, metadata=()):
+        self.outgoing = queue.SimpleQueue()
+        self.incoming = channel.stream_stream(method)(
+            iter(self.outgoing.get, None), timeout=60, metadata=metadata
+        )
+
+    def send(self, message):
+        self.outgoing.put(message if isinstance(message, bytes) else message.SerializeToString())
+
+    def finish(self):
+        self.outgoing.put(None)
+        return list(self.incoming)

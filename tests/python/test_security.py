@@ -1,0 +1,373 @@
+"""TLS and tokens, on real daemons."""
+
+import secrets
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import grpc
+import pytest
+import torch
+
+import paramd
+from certificates import SERVER, Authority
+from daemons import NO_PROXY, Conversation, Daemon, Schema, connect, run_paramd, the_complaint
+from faults import restart_shards
+from paramctl import Paramctl, run, the_error
+from support import assert_matches, mlp, sgd, train, trainer, wait_until, wide_mlp
+
+Code = grpc.StatusCode
+DENIED = Code.PERMISSION_DENIED.value[0]
+READING = {"GetStatus", "GetHistory", "ListSnapshots", "VerifySnapshot", "Session", "Exchange"}
+
+
+def secured_cluster(authority, *more, shards=2):
+    args = [*authority.daemon_args(), *more]
+    return paramd.LocalCluster(shards, daemon_args=args, credentials=authority.client)
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture(scope="module")
+def secured(authority):
+    with secured_cluster(authority, "--mutual-tls") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def schema(cluster):
+    with connect(cluster.address) as channel:
+        yield Schema(channel)
+
+
+@pytest.fixture
+def attach_with(attach, secured):
+    def attach_with(credentials):
+        return lambda *args, **options: attach(
+            *args, address=secured.address, credentials=credentials, **options
+        )
+
+    return attach_with
+
+
+def connect_with(address, folder, *, identify=True):
+    ca, key, chain = ((folder / name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt"))
+    credentials = grpc.ssl_channel_credentials(ca, *((key, chain) if identify else ()))
+    return grpc.secure_channel(address, credentials, options=NO_PROXY)
+
+
+def bearer(token):
+    return [("authorization", f"Bearer {token}")]
+
+
+def every_method(schema):
+    # The daemon serves health without reflecting its descriptor.
+    paths = ["/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"]
+    for service in set(schema.service_names) - {"grpc.health.v1.Health"}:
+        paths += [f"/{service}/{method.name}" for method in schema.methods(service)]
+    assert {"/paramd.v1.Coordinator/Join", "/paramd.v1.Shard/Exchange"} < set(paths)
+    return paths
+
+
+def code_of(channel, path, metadata=()):
+    """How a call with one empty message fares."""
+    call = channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=30)
+    try:
+        next(call, None)
+    except grpc.RpcError as error:
+        return error.code()
+    call.cancel()
+    return Code.OK
+
+
+def status_code(channel, token):
+    return code_of(channel, "/paramd.v1.Coordinator/GetStatus", bearer(token))
+
+
+@pytest.mark.parametrize("transport", ["grpc", "shm"])
+def test_training_is_the_same_under_mutual_tls_and_tokens(attach_with, authority, transport):
+    reference = wide_mlp()
+    model, optimizer, job, _ = trainer(
+        attach_with(authority.client), reference, transport=transport
+    )
+    train(model, optimizer, 3)
+    job.snapshot("three")
+    train(reference, sgd(reference), 3)
+    assert_matches(job, reference)
+
+
+def test_each_rpc_of_each_shard_refuses_a_missing_or_wrong_token(secured, authority, schema):
+    token = authority.token
+    wrong = [[], bearer(""), bearer(token[:-1]), bearer(token + "0"), [("authorization", token)]]
+    for shard in Paramctl(secured).json("--credentials", authority.reader, "status")["shards"]:
+        with connect_with(shard["address"], authority.client) as channel:
+            codes = {
+                code_of(channel, path, each) for path in every_method(schema) for each in wrong
+            }
+        assert codes == {Code.UNAUTHENTICATED}
+
+
+def test_no_rpc_is_reached_without_a_trusted_certificate(secured, authority, schema, tmp_path):
+    stranger = Authority(tmp_path)
+    (stranger.client / "ca.crt").write_bytes(authority.ca)
+    expired = authority.issue(tmp_path / "expired", days=-1)
+    for channel in (
+        connect(secured.address),
+        connect_with(secured.address, authority.client, identify=False),
+        connect_with(secured.address, stranger.client),
+        connect_with(secured.address, expired),
+    ):
+        with channel:
+            token = bearer(authority.token)
+            assert {code_of(channel, path, token) for path in every_method(schema)} == {
+                Code.UNAVAILABLE
+            }
+
+
+def test_exactly_the_writing_rpcs_refuse_a_read_only_token(secured, authority, schema):
+    with connect_with(secured.address, authority.client) as channel:
+        for path in every_method(schema):
+            writes = path.startswith("/paramd.") and path.rpartition("/")[2] not in READING
+            refusals = {Code.PERMISSION_DENIED, Code.UNAUTHENTICATED, Code.UNAVAILABLE}
+            as_reader = code_of(channel, path, bearer(authority.read_only_token))
+            assert {as_reader} & refusals == ({Code.PERMISSION_DENIED} if writes else set()), path
+            assert code_of(channel, path, bearer(authority.token)) not in refusals, path
+
+
+def test_a_read_only_stream_refuses_each_message_that_writes(
+    secured, authority, schema, attach_with, job_name
+):
+    request, reply, frame = schema["TrainerMessage"], schema["CoordinatorMessage"], schema["Frame"]
+    reference = mlp()
+    job = trainer(attach_with(authority.client), reference).job
+    kinds = {field.name for field in request.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    reading = {"attach", "hold", "release", "read_state", "seen", "routes", "heartbeat", "detach"}
+    token = bearer(authority.read_only_token)
+    with connect_with(secured.address, authority.client) as channel:
+        session = Conversation(channel, "/paramd.v1.Coordinator/Session", token)
+        session.send(request(id=1, attach={"job": job_name}))
+        stamp = reply.FromString(next(session.incoming)).view.stamp
+        assert reply.FromString(next(session.incoming)).HasField("attached")
+        for kind in kinds - reading:
+            session.send(request(id=2, **{kind: {}}))
+            assert reply.FromString(next(session.incoming)).error.code == DENIED, kind
+        session.finish()
+
+        exchange = Conversation(channel, "/paramd.v1.Shard/Exchange", token)
+        for header in ({"open": {"transport": "grpc"}}, {"scatter": {}}, {"write": {}}):
+            exchange.send(frame(header=header | {"stamp": stamp}))
+        codes = [frame.FromString(raw).header.result.error.code for raw in exchange.finish()]
+    assert codes == [0, DENIED, DENIED]
+    assert_matches(job, reference)
+
+
+def test_a_reader_evaluates_and_exports_but_changes_nothing(
+    secured, authority, attach_with, job_name, tmp_path
+):
+    reference = mlp()
+    trainer(attach_with(authority.client), reference)
+    attach, copy = attach_with(authority.reader), mlp()
+    job = attach(copy)
+    torch.testing.assert_close(copy(torch.ones(8)), reference(torch.ones(8)))
+    for change in (
+        lambda: job.load_state_dict(mlp().state_dict()),
+        lambda: job.snapshot("mine"),
+        lambda: trainer(attach, mlp()),
+        lambda: attach(mlp(), keep_snapshots=1),
+    ):
+        with pytest.raises(paramd.Error, match="read-only"):
+            change()
+    with pytest.raises(paramd.Error, match="there is no job 'new'"):
+        attach(mlp(), name="new")
+    assert_matches(job, reference)
+    env = {"PARAMD_CREDENTIALS": str(authority.reader), "PARAMD_ADDRESS": secured.address}
+    assert run("export", job_name, tmp_path, env=env).returncode == 0
+    assert "read-only" in the_error(run("job", "delete", job_name, env=env))
+
+
+def test_tokens_alone_guard_a_daemon_on_loopback(authority, schema, tmp_path, attach):
+    shutil.copy(authority.client / "token", tmp_path)
+    with Daemon(tmp_path, *authority.token_args()) as daemon, connect(daemon.address) as channel:
+        assert {code_of(channel, path) for path in every_method(schema)} == {Code.UNAUTHENTICATED}
+        with pytest.raises(paramd.Error, match="wants a token; see PARAMD_CREDENTIALS"):
+            attach(mlp(), address=daemon.address)
+        attach(mlp(), address=daemon.address, credentials=tmp_path).close()
+
+
+def test_a_shard_without_the_token_does_not_join(secured, authority, tmp_path):
+    (tmp_path / "tokens").write_text(secrets.token_hex(16))
+    args = [*authority.tls_args(), "--token-file", tmp_path / "tokens", "--shard-index=2"]
+    with Daemon(tmp_path, *args, "--coordinator", secured.address) as spare:
+        for token, cause in (
+            (None, "not know this token"),
+            (authority.read_only_token, "read-only"),
+        ):
+            if token:
+                (tmp_path / "tokens").write_text(token)
+            wait_until(lambda cause=cause: cause in spare.log())
+        status = Paramctl(secured).json("--credentials", authority.reader, "status")
+        assert len(status["shards"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "has no ca.crt"),
+        ({"token"}, "as a daemon with TLS does"),
+        ({"ca.crt", "token"}, "--mutual-tls"),
+        ({"ca.crt", "tls.crt"}, "both tls.crt and tls.key"),
+        ({"ca.crt", "tls.crt", "tls.key"}, "wants a token"),
+    ],
+)
+def test_a_client_is_told_what_it_lacks(secured, authority, tmp_path, files, cause):
+    for name in files:
+        shutil.copy(authority.client / name, tmp_path)
+    assert cause in Paramctl(secured).error("--credentials", tmp_path, "--timeout=2", "status")
+
+
+def test_a_client_refuses_a_daemon_that_it_cannot_trust(secured, cluster, authority, tmp_path):
+    def error(address, credentials):
+        options = ["--address", address, "--credentials", credentials, "--timeout=2"]
+        return the_error(run(*options, "status"))
+
+    assert "is not signed by" in error(secured.address, Authority(tmp_path).client)
+    assert "it has no TLS" in error(cluster.address, authority.client)
+    other_name = secured.address.replace("127.0.0.1", "localhost")
+    assert "does not name that host" in error(other_name, authority.client)
+    assert "No such file" in error(secured.address, tmp_path / "missing")
+
+
+def test_everything_rotates_under_a_running_job(attach, tmp_path):
+    old, new = Authority(tmp_path / "old"), Authority(tmp_path / "new")
+    reference = mlp()
+    with secured_cluster(old, "--mutual-tls") as cluster:
+        options = {"address": cluster.address, "credentials": old.client}
+        model, optimizer, job, _ = trainer(attach, reference, **options)
+        train(model, optimizer, 1)
+        old_token, stale = old.token, shutil.copytree(old.client, tmp_path / "stale")
+        shutil.copytree(new.directory, old.directory, dirs_exist_ok=True)
+
+        with connect_with(cluster.address, new.client) as channel:
+            assert status_code(channel, new.token) == Code.OK
+            assert status_code(channel, old_token) == Code.UNAUTHENTICATED
+        (stale / "ca.crt").write_bytes(new.ca)
+        with connect_with(cluster.address, stale) as channel:
+            assert status_code(channel, new.token) == Code.UNAVAILABLE
+        train(model, optimizer, range(1, 2))
+        job.snapshot("on the old connection")
+        for shard in (0, 1):  # The other shard, and the trainer, come back with the new files.
+            restart_shards(cluster, [shard], signal.SIGTERM)
+        train(model, optimizer, range(2, 3))
+        train(reference, sgd(reference), 3)
+        assert_matches(job, reference)
+        job.close()
+
+        logs = "".join(log.read_text() for log in cluster.data_dir.glob("*.log"))
+        assert "reloaded the certificates" in logs
+        commands = "".join(Path(f"/proc/{pid}/cmdline").read_text() for pid in cluster.pids)
+        key = (new.server / "tls.key").read_text().splitlines()[1]
+        assert not [each for each in (old_token, new.token, key) if each in logs + commands]
+
+
+def test_bad_files_in_a_rotation_leave_the_good_ones_in_force(tmp_path):
+    authority = Authority(tmp_path)
+    with Daemon(tmp_path, *authority.daemon_args()) as daemon:
+        shutil.copy(authority.client / "tls.key", authority.server)
+        (authority.server / "tokens").write_text("")
+        with connect_with(daemon.address, authority.client) as channel:
+            assert status_code(channel, authority.token) == Code.OK
+            assert status_code(channel, "") == Code.UNAUTHENTICATED
+        assert daemon.log().count("keeping the old certificates") == 1
+        assert daemon.log().count("keeping the old tokens") == 1
+
+
+@pytest.mark.parametrize(
+    "form", ["{0}\n{1}", "\ufeff{0}\r\n{1}\r\n", "# Team A\n\n  {0} \n\t{1}\n\n", "{0}\r{1}\r"]
+)
+def test_token_files_are_read_as_editors_save_them(tmp_path, form):
+    tokens = [secrets.token_urlsafe(24) for _ in range(2)]
+    (tmp_path / "token").write_bytes(form.format(*tokens).encode())
+    with Daemon(tmp_path, "--token-file", tmp_path / "token") as daemon:
+        assert Paramctl(daemon).json("--credentials", tmp_path, "status", "--wait")["ready"]
+        with connect(daemon.address) as channel:
+            codes = [status_code(channel, token) for token in [*tokens, "# Team A"]]
+    assert codes == [Code.OK, Code.OK, Code.UNAUTHENTICATED]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "holds no token"),
+        (b"\nhunter2\n", "line 2 of"),
+        (b"hunter2 hunter2 hunter2", "without spaces"),
+        (("hunter2" * 3).encode("utf-16"), "UTF-16"),
+    ],
+)
+def test_a_bad_token_file_is_refused_without_quoting_it(tmp_path, content, cause):
+    (tmp_path / "token").write_bytes(content)
+    complaint = the_complaint(
+        run_paramd("--data-dir", tmp_path, "--token-file", tmp_path / "token")
+    )
+    assert cause in complaint
+    assert "hunter2" not in complaint
+
+
+@pytest.mark.parametrize(
+    ("issued", "args", "cause"),
+    [
+        ({"days": -1}, [], "certificate has expired"),
+        ({"hosts": ["*.example"]}, [], "does not name '127.0.0.1'"),
+        ({"hosts": ["*.example"]}, ["--advertise=a.b.example:1"], "does not name 'a.b.example'"),
+        ({"usages": [SERVER]}, ["--mutual-tls"], "must also do for a client"),
+        ({"password": b"secret"}, [], "no unencrypted private key"),
+    ],
+)
+def test_a_certificate_that_cannot_work_ends_start_up(tmp_path, issued, args, cause):
+    authority = Authority(tmp_path)
+    authority.issue(authority.server, **issued)
+    assert cause in the_complaint(run_paramd("--data-dir", tmp_path, *authority.tls_args(), *args))
+
+
+def test_files_that_do_not_go_together_end_start_up(tmp_path):
+    own, other = Authority(tmp_path / "own"), Authority(tmp_path / "other")
+    ca, certificate, key = own.tls_args()
+    tokens, readers = own.token_args()
+    for args, cause in (
+        ([certificate, key], "go together"),
+        (["--mutual-tls"], "--mutual-tls needs"),
+        ([readers], "needs --token-file"),
+        (["--token-file", ""], "it is empty"),
+        ([tokens, "--read-only-token-file", own.server / "tokens"], "is also in --token-file"),
+        ([ca, certificate, other.tls_args()[2]], "is not the key of"),
+        ([other.tls_args()[0], certificate, key], "issuer"),
+        ([ca, "--tls-cert", own.server / "tokens", key], "holds no certificate"),
+    ):
+        assert cause in the_complaint(run_paramd("--data-dir", tmp_path, *args))
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "192.0.2.1"])
+def test_listening_beyond_loopback_needs_both_encryption_and_authentication(tmp_path, host):
+    authority = Authority(tmp_path)
+    args = ["--data-dir", tmp_path, f"--listen={host}:0", "--advertise=127.0.0.1:1"]
+    for given in ([], authority.tls_args(), authority.token_args()):
+        assert "or pass --insecure" in the_complaint(run_paramd(*args, *given))
+
+
+def test_credentials_or_insecure_allow_it(tmp_path):
+    isolated = ["unshare", "--net", "--map-root-user"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot make a network namespace")
+    authority = Authority(tmp_path)
+    args = ["--listen=0.0.0.0:0", "--advertise=127.0.0.1:1"]
+    for given in (authority.daemon_args(), [*authority.tls_args(), "--mutual-tls"], ["--insecure"]):
+        with Daemon(tmp_path, *args, *given, prefix=isolated) as daemon:
+            assert ("are not safe" in daemon.log()) == ("--insecure" in given)
+
+
+def test_a_secured_local_cluster_needs_credentials(authority):
+    with pytest.raises(ValueError, match="credentials="):
+        paramd.LocalCluster(1, daemon_args=authority.daemon_args())

@@ -1,0 +1,39 @@
+#include "transport/security/credentials.h"
+
+#include <dirent.h>
+
+#include <cstdlib>
+
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::transport {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<Credentials> FindCredentials(const std::optional<std::string>& directory) {
+  const char* const inherited = std::getenv("PARAMD_CREDENTIALS");
+  const std::string given = directory.value_or(inherited == nullptr ? "" : inherited);
+  if (given.empty()) return Credentials();
+  const std::string subject = "the credentials directory " + Quoted(given);
+  DIR* const listing = opendir(given.c_str());
+  if (listing == nullptr) return InvalidArgument(ErrnoError("cannot open " + subject).message());
+  closedir(listing);
+
+  const auto find = [&](const char* name) {
+    std::error_code unused;
+    const fs::path path = fs::absolute(given, unused) / name;
+    // A broken link is reported when it is read, not taken for a wish to do without.
+    return fs::exists(fs::symlink_status(path, unused)) ? path : fs::path();
+  };
+  Credentials found{{find("ca.crt"), find("tls.crt"), find("tls.key")}, find("token")};
+  if (found.tls.certificate.empty() != found.tls.key.empty()) {
+    return InvalidArgument(subject, " must have both tls.crt and tls.key, or neither");
+  }
+  if (found.tls.ca.empty() && (found.token_file.empty() || !found.tls.key.empty())) {
+    return InvalidArgument(subject, " has no ca.crt");
+  }
+  return found;
+}
+
+}  // namespace paramd::transport

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace paramd::transport {
+
+// A call carries its token as the metadata "authorization: Bearer TOKEN".
+inline constexpr const char* kAuthorizationKey = "authorization";
+inline constexpr const char* kBearerPrefix = "Bearer ";
+
+// One on each line; blank lines and those that start with '#' are skipped. No error quotes the
+// file's contents.
+absl::StatusOr<std::vector<std::string>> ReadTokens(const std::filesystem::path& path);
+
+// The same, but a file without any is an error.
+absl::StatusOr<std::vector<std::string>> ReadSomeTokens(const std::filesystem::path& path);
+
+}  // namespace paramd::transport
