@@ -25,6 +25,10 @@ class ApiError(Exception):
         self.status = status
 
 
+class NotYetError(Exception):
+    """Something that a pod refers to is missing, so the kubelet would try again."""
+
+
 @contextlib.contextmanager
 def ignoring_stale():
     """For a change to an object that may have gone, or given its name to another, meanwhile."""
@@ -98,6 +102,11 @@ class Api:
             if error.status != 404:
                 raise
             return None
+
+    def require(self, kind, namespace, name):
+        if found := self.get(kind, namespace, name):
+            return found
+        raise NotYetError(f"{kind}/{name} is missing")
 
     def list(self, kind, namespace=None):
         return json.loads(self.request("GET", _path(kind, namespace)))["items"]

@@ -46,7 +46,7 @@ def _environment(api, pod, container):
             case {"fieldRef": {"fieldPath": field}}:
                 value = fields[field]
             case {"configMapKeyRef": {"name": name, "key": key}}:
-                value = api.get("configmaps", metadata["namespace"], name)["data"][key]
+                value = api.require("configmaps", metadata["namespace"], name)["data"][key]
             case other:
                 raise NotImplementedError(other)
         env[entry["name"]] = value

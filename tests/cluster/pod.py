@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from .api import ignoring_stale
+from .api import NotYetError, ignoring_stale
 from .container import Container
 from .network import pod_network
 from .probes import Probes
 from .tools import CommandError
-from .volumes import NotYetError, Volumes
+from .volumes import Volumes
 
 
 class Sandbox(NamedTuple):
@@ -96,7 +96,8 @@ class Pod:
             with contextlib.suppress(NotYetError):
                 self._volumes.refresh()
             for name in self._specs:
-                self._tend(name)
+                with contextlib.suppress(NotYetError):
+                    self._tend(name)
         self._report(status)
 
     def _start(self, name):

@@ -65,17 +65,29 @@ def test_secrets_and_a_claim_of_ones_own(api, new_release):
     assert api.get("persistentvolumeclaims", release.namespace, "paramd-snapshots") is None
 
 
-def test_without_security_it_warns_and_works(new_release):
+def test_an_insecure_release_warns_and_can_be_secured_later(api, new_release):
     release = new_release()
-    assert "WARNING: security is off" in release.apply(shards=1, security={"enabled": False})
-    assert "paramd-0" in release.test()
+    assert "WARNING: security is off" in release.apply(security={"enabled": False})
+    assert "paramd-1" in release.test()
     assert release.secrets() == {}
 
+    release.apply(security={})
+    wait_until(lambda: release.readiness() == [False, False], "the rollout to stall")
+    api.kubectl("-n", release.namespace, "delete", "pods", "--all", "--wait=false")
+    release.wait_until_ready()
+    with pytest.raises(CommandError, match="TLS"):
+        release.shard(0).exec("paramctl", "--credentials", "", "--timeout", 1, "status")
 
-def test_a_bad_flag_ends_the_pod_with_one_line(new_release):
+
+def test_a_bad_flag_stops_the_rollout_with_one_line_until_a_rollback(new_release):
     release = new_release()
-    release.apply(shards=1, extraArgs=["--keep-snapshots=$(POD_NAME)"])
-    wait_until(lambda: release.shard(0) and 1 in release.shard(0).exit_codes, "the pod to fail")
-    (line,) = set(release.shard(0).log.splitlines())
+    release.apply()
+    release.wait_until_ready()
+    release.apply(extraArgs=["--keep-snapshots=$(POD_NAME)"])
+    wait_until(lambda: 1 in release.shard(1).exit_codes, "the new pod to fail")
+    (line,) = set(release.shard(1).log.splitlines())
     assert line.startswith("paramd: --keep-snapshots") and "$(POD_NAME)" in line
-    assert release.readiness() == [False]
+
+    release.helm("rollback", "paramd")
+    release.wait_until_ready()
+    assert release.shard(0).exit_codes == [None]

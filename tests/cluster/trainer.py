@@ -17,13 +17,14 @@ class Trainer:
         }
         if shared_directory:
             volumes[shared_directory] = {"name": "shm", "hostPath": {"path": shared_directory}}
-        address = f"paramd.{release.namespace}.svc.cluster.local:7070"
+        # The short names that the example and the docs use.
+        host = "paramd" if namespace == release.namespace else f"paramd.{release.namespace}.svc"
         container = {
             "name": "trainer",
             "image": "trainer",
             "command": ["python", str(Path(__file__).with_name("trainer_script.py")), escape(job)],
             "env": [
-                {"name": "PARAMD_ADDRESS", "value": address},
+                {"name": "PARAMD_ADDRESS", "value": f"{host}:7070"},
                 {"name": "PARAMD_CREDENTIALS", "value": "/etc/paramd"},
             ],
             "volumeMounts": [{"name": v["name"], "mountPath": path} for path, v in volumes.items()],

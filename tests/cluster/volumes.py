@@ -5,9 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-
-class NotYetError(Exception):
-    """Something that the pod refers to is missing, so the kubelet would try again."""
+from .api import NotYetError
 
 
 def provision(api, folder):
@@ -60,26 +58,20 @@ class Volumes:
             path = self._folder / volume["name"]
             path.mkdir(parents=True, exist_ok=True)
         else:
-            claim = self._get(
-                "persistentvolumeclaims", volume["persistentVolumeClaim"]["claimName"]
-            )
+            name = volume["persistentVolumeClaim"]["claimName"]
+            claim = self._api.require("persistentvolumeclaims", self._namespace, name)
             if claim["status"]["phase"] != "Bound":
-                raise NotYetError(f"{claim['metadata']['name']} is not bound")
+                raise NotYetError(f"{name} is not bound")
             bound = self._api.get("persistentvolumes", None, claim["spec"]["volumeName"])
             path = Path(bound["spec"]["hostPath"]["path"])
         os.chown(path, 0, self._group)
         path.chmod(0o2770)
         return path
 
-    def _get(self, kind, name):
-        if found := self._api.get(kind, self._namespace, name):
-            return found
-        raise NotYetError(f"{kind}/{name} is missing")
-
     def _project(self, name, sources, mode):
         files = {}
         for source in sources:
-            data = self._get("secrets", source["name"])["data"]
+            data = self._api.require("secrets", self._namespace, source["name"])["data"]
             for item in source.get("items") or [{"key": key, "path": key} for key in data]:
                 files[item["path"]] = base64.b64decode(data[item["key"]])
         if files == self._written.get(name):
