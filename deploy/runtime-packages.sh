@@ -10,8 +10,14 @@ fi
 listing=$(ldd "$@")
 if grep 'not found' <<<"$listing" >&2; then exit 1; fi
 
-awk '$2 == "=>" { print $3 }' <<<"$listing" | sort -u | while read -r library; do
-  path=$(realpath "$library")
-  # /lib is a link to /usr/lib, and dpkg knows each file by only one of its two names.
-  dpkg-query --search "$path" 2>/dev/null || dpkg-query --search "${path#/usr}"
-done | cut -d: -f1 | sort -u
+mapfile -t libraries < <(awk '$2 == "=>" { print $3 }' <<<"$listing" | xargs realpath | sort -u)
+
+# /lib is a link to /usr/lib, and dpkg knows each file by only one of its two names.
+owners=$(dpkg-query --search "${libraries[@]}" "${libraries[@]#/usr}" 2>/dev/null || true)
+for library in "${libraries[@]}"; do
+  if ! grep -qF "${library#/usr}" <<<"$owners"; then
+    echo "$library belongs to no package" >&2
+    exit 1
+  fi
+done
+cut -d: -f1 <<<"$owners" | sort -u

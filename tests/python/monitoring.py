@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 WITH_METRICS = ["--metrics-listen", "127.0.0.1:0"]
-HOSTILE_NAME = 'a"b\\n\\{x="1"} 2 # é <b>$x'
 
 
 def do_without(reason):
@@ -56,7 +56,11 @@ class Scrape:
 @contextlib.contextmanager
 def failing_snapshots(cluster, job):
     """Puts a file in the place of the job's folder, which stops root too."""
-    folder = cluster.snapshot_dir / "jobs" / job.name / "files"
+    (folder,) = (
+        each / "files"
+        for each in (cluster.snapshot_dir / "jobs").iterdir()
+        if urllib.parse.unquote(each.name) == job.name
+    )
     aside = folder.rename(folder.with_name("aside"))
     folder.touch()
     try:

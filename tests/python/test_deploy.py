@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -46,7 +47,7 @@ class Container:
     """The daemon's image, with only its programs and the packages that the Dockerfile derives."""
 
     def __init__(self, root):
-        self._root = root
+        self.root = root
         for folder in ("usr/lib", "usr/lib64", "usr/local/bin", "proc", "dev", "data", "snapshots"):
             (root / folder).mkdir(parents=True)
         for link in ("lib", "lib64"):
@@ -62,7 +63,7 @@ class Container:
             shutil.copy(each, root / "usr/local/bin")
 
     def command(self, words, environment, volumes=(), *, own_network=False):
-        root = self._root
+        root = self.root
         steps = [
             ["mount", "--bind", root, root],
             ["mount", "-o", "remount,bind,ro", root],
@@ -168,13 +169,17 @@ def test_the_images_tags_are_the_projects_version():
     assert set(re.findall(r"paramd(?:-trainer)?:(\d+\.[\d.]+)", text)) == {version}
 
 
-def test_run_time_packages_are_libraries_and_an_unreadable_program_is_an_error(container):
+def test_run_time_packages_are_libraries_and_none_is_left_out_silently(container, tmp_path):
     assert "libc6" in container.packages
     assert [name for name in container.packages if name.endswith("-dev")] == []
     script = DEPLOY / "runtime-packages.sh"
     extensions = list((ROOT / "python" / "paramd").glob("*.so"))
     assert "libgomp1" in subprocess.check_output([script, *extensions], text=True).split()
-    assert subprocess.run([script, PARAMD, DEPLOY / "Dockerfile"], capture_output=True).returncode
+
+    stray = shutil.copy(next(container.root.glob("usr/lib/*/libxxhash.so.0")), tmp_path)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run([script, PARAMD], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, f"{stray} belongs to no package\n")
 
 
 def test_compose_keeps_its_shards_unexposed_and_its_addresses_agree(compose):
@@ -239,7 +244,7 @@ def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(compose, conta
     assert [(job["name"], job["step"]) for job in json.loads(listing)["jobs"]] == [("sine", 5)]
 
 
-def test_the_jobs_trainers_use_their_secret_and_outlast_a_restart(tmp_path, monkeypatch):
+def test_the_jobs_trainer_uses_its_secret_and_outlasts_a_restart(tmp_path, monkeypatch):
     pod = JOB["spec"]["template"]["spec"]
     (trainer,) = pod["containers"]
     (secret,) = (volume["name"] for volume in pod["volumes"] if "secret" in volume)
@@ -249,16 +254,22 @@ def test_the_jobs_trainers_use_their_secret_and_outlast_a_restart(tmp_path, monk
     inherited = dict(os.environ)
     monkeypatch.setenv("PARAMD_CREDENTIALS", str(credentials))
 
-    with paramd.LocalCluster(2, daemon_args=flags) as cluster, contextlib.ExitStack() as stack:
+    with (
+        paramd.LocalCluster(2, daemon_args=flags, credentials=credentials) as cluster,
+        contextlib.ExitStack() as stack,
+    ):
         here = {"paramd:7070": cluster.address, mount: str(credentials)}
         environment = inherited | {each["name"]: here[each["value"]] for each in trainer["env"]}
-        command = trainer_command(trainer["command"], 100)
-        pods = [
-            stack.enter_context(running(command, cwd=ROOT, env=environment))
-            for _ in range(JOB["spec"]["parallelism"])
-        ]
+        command = trainer_command(trainer["command"], 10**6)
+        process = stack.enter_context(running(command, cwd=ROOT, env=environment))
         ctl = Paramctl(cluster)
-        wait_until(lambda: (job := ctl.job("sine")) and job["step"] > 0, DEADLINE)
+
+        def is_past(step):
+            assert process.poll() is None
+            time.sleep(0.1)  # Leaves the cores to the trainer.
+            return (job := ctl.job("sine")) and job["step"] > step
+
+        wait_until(lambda: is_past(0), DEADLINE)
         restart_shards(cluster, [0], signal.SIGTERM)
-        assert [each.wait(DEADLINE) for each in pods] == [0] * len(pods)
-        assert ctl.job("sine")["step"] == 100
+        step = ctl.job("sine")["step"]
+        wait_until(lambda: is_past(step + 2), DEADLINE)

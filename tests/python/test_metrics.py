@@ -14,7 +14,7 @@ import torch
 
 import paramd
 from faults import restart_shards
-from monitoring import HOSTILE_NAME, WITH_METRICS, Scrape, failing_snapshots, metrics_address
+from monitoring import WITH_METRICS, Scrape, failing_snapshots, metrics_address
 from paramctl import PARAMCTL, Paramctl
 from support import (
     DEADLINE,
@@ -141,7 +141,7 @@ def test_a_failed_snapshot_is_counted_and_saves_no_step(attach, cluster, of_job)
     model, optimizer, job, _ = trainer(attach, mlp())
     train(model, optimizer, 2)
     age, duration = of_job("snapshot_age_seconds"), of_job("snapshot_duration_seconds")
-    with failing_snapshots(cluster, job), pytest.raises(paramd.Error, match="Not a directory"):
+    with failing_snapshots(cluster, job), pytest.raises(paramd.Error, match="not a directory"):
         job.snapshot("lost")
     assert (of_job("failed_snapshots_total"), of_job("snapshots_total")) == (1, 1)
     assert (of_job("unsaved_steps"), of_job("snapshot_duration_seconds")) == (2, duration)
@@ -219,20 +219,18 @@ def test_a_steps_bytes_are_counted_under_its_transport(attach, cluster, transpor
     assert set(moved.values()) == {0}
 
 
-@pytest.mark.parametrize("name", [HOSTILE_NAME, "ends in \\", "two\nparamd_ready 0\n", "\x1b[2J\r"])
+@pytest.mark.parametrize("name", ['a"b\\n{x="1"} 2 # é', "ends in \\", "two\nparamd_ready 0\n"])
 def test_a_jobs_name_is_only_ever_a_labels_value(attach, cluster, ctl, name):
     model, optimizer, job, _ = trainer(attach, mlp(), name=name)
     train(model, optimizer, 2)
     metrics = Scrape(cluster)
     assert metrics("paramd_ready") == 1
-    # Control characters are spelled out, as in logs.
-    shown = "".join(each if each >= " " else f"\\x{ord(each):02x}" for each in name)
-    assert metrics("paramd_job_step", job_name=shown) == 2
+    assert metrics("paramd_job_step", job_name=name) == 2
 
     job.close()
     wait_until(lambda: not ctl.job(name)["trainers"])
     ctl.text("job", "delete", name)
-    assert not [each for each in Scrape(cluster).samples if each.labels.get("job_name") == shown]
+    assert not [each for each in Scrape(cluster).samples if each.labels.get("job_name") == name]
 
 
 def test_a_lost_shard_a_spare_and_a_job_that_stays_offline(attach, job_name):

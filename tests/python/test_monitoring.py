@@ -1,6 +1,7 @@
 """deploy/'s alerts and dashboard, and docs/monitoring.md, under a real Prometheus."""
 
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -13,7 +14,6 @@ import paramd
 from certificates import Authority
 from monitoring import (
     DEPLOY,
-    HOSTILE_NAME,
     ROOT,
     WITH_METRICS,
     Scrape,
@@ -35,6 +35,7 @@ TARGETS = [
 ]
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 
+HOSTILE_NAME = 'a"b\\n\n\r\0{x="1"} 2 # é {{ .Value }} \\'
 # One cluster is scraped under each of these, as if it were four.
 CLUSTERS = [
     {"namespace": "a", "service": "x"},
@@ -94,22 +95,21 @@ def run_prometheus(folder, targets):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """With TLS, so that every metric is there."""
-    authority = Authority(tmp_path_factory.mktemp("credentials"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PARAMD_CREDENTIALS", str(authority.client))
-        with paramd.LocalCluster(
-            2, daemon_args=[*WITH_METRICS, *authority.daemon_args()]
-        ) as cluster:
-            yield cluster
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("credentials"))
 
 
 @pytest.fixture(scope="module")
-def job(cluster):
-    def attach(model, optimizer, **options):
-        return paramd.attach(model, optimizer, address=cluster.address, **options)
+def cluster(authority):
+    """With TLS, so that every metric is there."""
+    flags = [*WITH_METRICS, *authority.daemon_args()]
+    with paramd.LocalCluster(2, daemon_args=flags, credentials=authority.client) as cluster:
+        yield cluster
 
+
+@pytest.fixture(scope="module")
+def job(cluster, authority):
+    attach = functools.partial(paramd.attach, address=cluster.address, credentials=authority.client)
     model, optimizer, job, _ = trainer(attach, mlp(), name=HOSTILE_NAME)
     with job:
         train(model, optimizer, 3)
@@ -154,7 +154,7 @@ def test_the_certificates_expiry_is_a_time_that_prometheus_can_count_down_to(pro
 
 
 def test_the_manual_lists_just_the_metrics_and_alerts_that_exist(cluster, job):
-    served = {sample.name for sample in Scrape(cluster).samples}
+    served = metrics_in(" ".join(sample.name for sample in Scrape(cluster).samples))
     assert metrics_in(MANUAL) == served
     assert metrics_in(" ".join(rule["expr"] for rule in ALERTS.values())) <= served
     severities = {name: rule["labels"]["severity"] for name, rule in ALERTS.items()}
