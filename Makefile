@@ -9,7 +9,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
-.PHONY: configure packages lint-packages
+.PHONY: configure packages lint-packages cluster-tools sanitize-build
 .PRECIOUS: .venv/%.installed
 
 build: configure
@@ -23,6 +23,12 @@ test: build .venv/peer/deepspeed .venv/llamafactory/installed
 	cmake --build build
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest tests/python
+	$(BIN)/python -m pytest tests/cluster
+
+# Kubernetes and Prometheus. Without them, `make test` skips the tests that need them.
+cluster-tools: packages
+	@scripts/install-packages.sh cluster
+	@scripts/install-cluster-tools.sh
 
 soak: build
 	cmake --build build --target faulty_disk
@@ -38,14 +44,16 @@ gpu-bundle: build
 test-gpu-bundle: gpu-bundle
 	$(BIN)/python out/gpu-bundle/run.py --cpu --report out/rehearsal.md || { cat out/rehearsal.md; false; }
 
-# ThreadSanitizer is for the emulated kernels. GCC 12's needs addresses that are not randomised.
-sanitize: packages
+sanitize-build: packages
 	cmake -S . -B build/sanitize -G Ninja -DPARAMD_SANITIZE=address,undefined -DPARAMD_PYTHON=OFF \
 	  $(CMAKE_FLAGS)
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel 2
 	cmake -S . -B build/threads -G Ninja -DPARAMD_SANITIZE=thread -DPARAMD_PYTHON=OFF $(CMAKE_FLAGS)
 	cmake --build build/threads --target kernel_tests
+
+# ThreadSanitizer is for the emulated kernels. GCC 12's needs addresses that are not randomised.
+sanitize: sanitize-build
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel 2
 	setarch -R ctest --test-dir build/threads --output-on-failure --no-tests=error --parallel 2 \
 	  -R '^(kernels|kernels-emulated|emulation)$$'
 

@@ -11,10 +11,11 @@ case "${1:-}" in
       protobuf-compiler protobuf-compiler-grpc xz-utils
     )
     ;;
+  cluster) packages=(iproute2 prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   lint) packages=(clang-format-19 clang-tidy-19 git) ;;
   *)
-    echo "usage: $0 build|fuzz|lint" >&2
+    echo "usage: $0 build|cluster|fuzz|lint" >&2
     exit 2
     ;;
 esac

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import fcntl
 import json
 import os
 import pty
@@ -132,22 +131,18 @@ def test_shards_are_live_at_once_but_ready_only_while_the_cluster_is_whole(tmp_p
                 assert probe(first, "")
 
 
-def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach):
+def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach, disk):
     with Daemon(tmp_path) as daemon:
         attach(*linear(), address=daemon.address).close()
-    (file,) = (tmp_path / "data").glob("snapshots/jobs/*/files/masters-*")
-    with file.open("rb") as held:
-        # Opening a leased file waits for the holder, who hears of it by a harmless signal.
-        fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        with Daemon(tmp_path, "--health-listen=127.0.0.1:0") as daemon:
+    with contextlib.ExitStack() as stack:
+        with disk.fault("stall-reads"):
+            daemon = stack.enter_context(Daemon(tmp_path, "--health-listen=127.0.0.1:0"))
             ctl = Paramctl(daemon)
-            wait_until(lambda: ctl.json("status")["ready"])
+            wait_until(disk.has_stalled)
             assert "jobs are still loading" in ctl.error("status", "--wait", "--timeout=1")
             assert not probe(daemon, "ready")
-            held.close()
-            wait_until(lambda: probe(daemon, "ready"))
-            assert [job["phase"] for job in ctl.json("status")["jobs"]] == ["ready"]
+        wait_until(lambda: probe(daemon, "ready"))
+        assert [job["phase"] for job in ctl.json("status")["jobs"]] == ["ready"]
 
 
 def test_json_logs_keep_names_as_text(tmp_path, attach):

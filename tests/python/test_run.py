@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from certificates import Authority
 from run_support import (
     SCRIPT,
     assert_trained_as_one_process,
@@ -35,6 +37,7 @@ def launch(folder):
 
 def test_killed_rank_is_restarted_and_a_failed_run_goes_on_by_the_printed_command(launch, folder):
     inherited = {"PARAMD_JOB_NAME": "old", "PARAMD_SNAPSHOT_DIR": "old", "PARAMD_ADDRESS": "old:1"}
+    inherited["PARAMD_CREDENTIALS"] = "old"
     words = ["--shards", 2, "--nproc_per_node=2", SCRIPT, "kill:1:2", "exit:1:2"]
     first = launch(*words, **inherited).ends_with(7)
     assert first.messages[1:3] == [
@@ -159,3 +162,11 @@ def test_shards_that_do_not_start_give_the_daemons_reason(launch, folder):
     (message,) = launch("--shard-args=--no-such-option", SCRIPT).ends_with(1).messages
     assert re.match("the shards did not start: .*--no-such-option", message)
     assert list(folder.iterdir()) == []
+
+
+def test_shards_that_are_secured_are_called_with_the_given_credentials(launch, folder):
+    authority = Authority(folder / "secrets")
+    words = [f"--shard-args={shlex.join(authority.daemon_args())}", SCRIPT]
+    assert "needs PARAMD_CREDENTIALS" in launch(*words).ends_with(1).output
+    launch(*words, PARAMD_CREDENTIALS=str(authority.client)).ends_with(0)
+    assert_trained_as_one_process(folder)

@@ -51,6 +51,7 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
         assert node.ends_with(0).messages[1:2] == [
             "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)"
         ]
+    assert sum("without authentication" in node.messages[0] for node in nodes) == 1
     assert_trained_as_one_process(tmp_path)
     records = starts(tmp_path)
     attempts = [(each["TORCHELASTIC_RESTART_COUNT"], each["step"]) for each in records]

@@ -69,6 +69,7 @@ class Run:
         if self._shards is not None:
             self._shards.cluster.wait_until_ready()
             os.environ["PARAMD_SNAPSHOT_DIR"] = str(self._shards.cluster.snapshot_dir)
+            os.environ["PARAMD_CREDENTIALS"] = self._shards.credentials
         elif self._options.address is None:
             os.environ.pop("PARAMD_SNAPSHOT_DIR", None)
         now = progress.wait_for_answer(self._address)

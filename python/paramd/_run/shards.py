@@ -23,9 +23,9 @@ class Shards:
         gpus = torch.cuda.device_count() if torch.version.cuda else 0
         devices = choose_devices(options, cores, gpus)
         arguments = daemon_arguments(options.shard_args, devices, cores, gpus)
-        credentials = _choose_credentials(arguments)
+        self.credentials = _choose_credentials(arguments)
         # Nodes trust their network already: so do torchrun's rendezvous and the collectives.
-        is_open = options.config.max_nodes > 1 and not credentials
+        is_open = options.config.max_nodes > 1 and not self.credentials
         if is_open and "--insecure" not in arguments:
             arguments.append("--insecure")
         self._is_ours = options.data_dir is None
@@ -37,7 +37,7 @@ class Shards:
                 device=devices,
                 host=host,
                 daemon_args=arguments,
-                credentials=credentials,
+                credentials=self.credentials,
             )
         except BaseException as error:
             self._remove_folder()
@@ -98,9 +98,8 @@ def daemon_arguments(given: list[str], devices: list[str], cores: int, gpus: int
 
 
 def _choose_credentials(arguments: list[str]) -> str:
-    """Leaves the workers the variable only if it is for these shards."""
+    """Empty if the shards want none: then the variable is meant for another cluster."""
     if not wants_credentials(arguments):
-        os.environ.pop("PARAMD_CREDENTIALS", None)
         return ""
     if credentials := os.environ.get("PARAMD_CREDENTIALS"):
         return credentials

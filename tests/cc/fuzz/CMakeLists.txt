@@ -25,7 +25,8 @@ set(patterns kernels/optimizer.cc kernels/cpu/copy.cc kernels/cpu/optimizer.cc
     server/coordinator/*.cc server/shard/*.cc tests/cc/wired/*.cc)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-list(FILTER sources EXCLUDE REGEX "(catalog|channel|checkpoint|dialer|link|pipe|service)\\.cc$")
+list(FILTER sources EXCLUDE REGEX
+     "transport/security/|(bearer|catalog|channel|checkpoint|dialer|link|pipe|service)\\.cc$")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(fuzzed PUBLIC PARAMD_VERSION="${PROJECT_VERSION}"
