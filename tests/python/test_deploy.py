@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import paramd
@@ -157,6 +158,8 @@ def test_the_build_context_has_all_that_the_build_reads():
 
 
 def test_what_the_images_copy_from_the_build_is_where_make_leaves_it():
+    if sys.version_info[:2] != (3, 11) or torch.version.cuda is None:
+        pytest.skip("the images have Debian 12's Python, and a torch with CUDA")
     copies = re.findall(r"^COPY --from=build (.+) \S+$", DOCKERFILE.replace("\\\n", ""), re.M)
     sources = [Path(word).relative_to("/opt/paramd") for each in copies for word in each.split()]
     written = re.findall(r"> (\S+)$", DOCKERFILE, re.MULTILINE)

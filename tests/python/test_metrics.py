@@ -7,15 +7,17 @@ import signal
 import socket
 import subprocess
 import time
+import types
 
 import psutil
 import pytest
 import torch
 
 import paramd
+from certificates import Authority
 from faults import restart_shards
 from monitoring import WITH_METRICS, Scrape, failing_snapshots, metrics_address
-from paramctl import PARAMCTL, Paramctl
+from paramctl import PARAMCTL, Paramctl, run
 from support import (
     DEADLINE,
     adamw,
@@ -233,7 +235,7 @@ def test_a_jobs_name_is_only_ever_a_labels_value(attach, cluster, ctl, name):
     assert not [each for each in Scrape(cluster).samples if each.labels.get("job_name") == name]
 
 
-def test_a_lost_shard_a_spare_and_a_job_that_stays_offline(attach, job_name):
+def test_a_spare_is_not_counted_and_a_damaged_job_comes_back_unusable(attach, job_name):
     with paramd.LocalCluster(3, daemon_args=WITH_METRICS) as cluster:
         cluster.resize(2)
         model, optimizer, job, _ = trainer(attach, mlp(), address=cluster.address)
@@ -249,6 +251,36 @@ def test_a_lost_shard_a_spare_and_a_job_that_stays_offline(attach, job_name):
         assert after("paramd_epoch") > before("paramd_epoch")
         assert (after("paramd_ready"), after("paramd_job_usable", job_name=job_name)) == (1, 0)
         assert after("paramd_job_steps_total", job_name=job_name) == 0
+
+
+def test_a_cluster_that_misses_a_shard_is_not_ready(tmp_path):
+    flags = ["--data-dir", tmp_path, "--listen", "127.0.0.1:0", "--shards", "2", *WITH_METRICS]
+    alone = types.SimpleNamespace(data_dir=tmp_path)
+    with (
+        (tmp_path / "shard-0.log").open("w") as log,
+        subprocess.Popen([PARAMD, *flags], stdout=subprocess.PIPE, stderr=log) as daemon,
+    ):
+        try:
+            assert daemon.stdout.readline().startswith(b"paramd listening")
+            wait_until(lambda: Scrape(alone)("paramd_shards_up") == 1)
+            metrics = Scrape(alone)
+            assert (metrics("paramd_shards"), metrics("paramd_ready")) == (2, 0)
+        finally:
+            daemon.kill()
+
+
+def test_refused_calls_are_counted_and_no_token_is_shown(tmp_path):
+    authority = Authority(tmp_path)
+    flags = [*WITH_METRICS, *authority.daemon_args()]
+    with paramd.LocalCluster(1, daemon_args=flags, credentials=authority.client) as cluster:
+        as_reader = ["--address", cluster.address, "--credentials", authority.reader]
+        assert run(*as_reader, "status").returncode == 0
+        assert Scrape(cluster)("paramd_refused_calls_total") == 0
+        assert run(*as_reader, "resize", 1).returncode == 1
+        metrics = Scrape(cluster)
+    assert metrics("paramd_refused_calls_total") == 1
+    assert authority.token not in metrics.text
+    assert authority.read_only_token not in metrics.text
 
 
 def test_metrics_are_off_unless_asked_for(cluster, cluster_of):
