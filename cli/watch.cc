@@ -2,10 +2,12 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <iostream>
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "cli/json.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
@@ -19,29 +21,36 @@ namespace {
 using namespace std::chrono_literals;
 using client::Admin;
 
-// Asks for the status, and connects again after a failure.
+// Asks for the status without waiting long, and connects again after a failure.
 class Observer {
  public:
-  explicit Observer(const Arguments& arguments) : arguments_(arguments) {}
+  explicit Observer(Arguments arguments) : arguments_(std::move(arguments)) {
+    client::Patience& patience = arguments_.patience;
+    patience.timeout = patience.connect_timeout = std::min(patience.timeout, 3000ms);
+  }
 
   absl::StatusOr<v1::ClusterStatus> Look() {
+    absl::StatusOr<v1::ClusterStatus> cluster = Ask();
+    if (cluster.ok()) return cluster;
+    admin_.reset();
+    if (!absl::IsDeadlineExceeded(cluster.status())) return cluster;
+    // Without "gave up after 3 s: ", since the caller does not.
+    const absl::string_view message = cluster.status().message();
+    return Unavailable(message.substr(message.find(": ") + 2));
+  }
+
+ private:
+  absl::StatusOr<v1::ClusterStatus> Ask() {
     if (!admin_) {
       ASSIGN_OR_RETURN(
           admin_, Admin::Connect(arguments_.address, arguments_.patience, arguments_.credentials));
     }
-    absl::StatusOr<v1::ClusterStatus> cluster = admin_->GetStatus();
-    if (!cluster.ok()) admin_.reset();
-    return cluster;
+    return admin_->GetStatus();
   }
 
- private:
-  const Arguments& arguments_;
+  Arguments arguments_;
   std::optional<Admin> admin_;
 };
-
-bool MayPass(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-}
 
 std::string WhyNotRestored(const v1::ClusterStatus& cluster) {
   for (const v1::ShardStatus& shard : cluster.shards()) {
@@ -51,8 +60,10 @@ std::string WhyNotRestored(const v1::ClusterStatus& cluster) {
 }
 
 std::string Picture(const absl::StatusOr<v1::ClusterStatus>& cluster) {
-  const std::string text = cluster.ok() ? StatusReport(*cluster)
-                                        : Printable(std::string(cluster.status().message())) + "\n";
+  const std::string text =
+      absl::FormatTime("%F %T %Z\n", absl::Now(), absl::LocalTimeZone()) +
+      (cluster.ok() ? StatusReport(*cluster)
+                    : Printable(std::string(cluster.status().message())) + "\n");
   return isatty(STDOUT_FILENO) != 0 ? InPlace(text) : text + "\n";
 }
 
@@ -64,7 +75,8 @@ absl::Status AwaitRestored(const Arguments& arguments) {
   const client::Waiter waiter(arguments.patience, [&] { return obstacle; });
   return waiter.Wait([&](std::chrono::milliseconds pause) -> std::optional<absl::Status> {
     const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
-    if (cluster.ok() ? cluster->restored() : !MayPass(cluster.status())) return cluster.status();
+    if (cluster.ok() ? cluster->restored() : !absl::IsUnavailable(cluster.status()))
+      return cluster.status();
     obstacle = cluster.ok() ? WhyNotRestored(*cluster) : std::string(cluster.status().message());
     std::this_thread::sleep_for(pause);
     return std::nullopt;
@@ -76,7 +88,7 @@ absl::Status WatchStatus(const Arguments& arguments) {
   for (bool first = true;; first = false) {
     const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
     if (!CheckInterrupt().ok()) return absl::OkStatus();
-    if (!cluster.ok() && (first || !MayPass(cluster.status()))) return cluster.status();
+    if (!cluster.ok() && (first || !absl::IsUnavailable(cluster.status()))) return cluster.status();
     if (!arguments.json) {
       std::cout << Picture(cluster);
     } else if (cluster.ok()) {

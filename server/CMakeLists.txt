@@ -1,7 +1,7 @@
 paramd_library(snapshot DIRECTORIES snapshot LINK paramd::core)
 paramd_library(server DIRECTORIES . coordinator monitoring rpc security shard EXCEPT flags.cc
   LINK paramd::snapshot paramd::transport paramd::service spdlog::spdlog ${ROCKSDB_LIBRARY}
-       ${GRPC_REFLECTION_LIBRARY} absl::time prometheus-cpp::pull)
+       ${GRPC_REFLECTION_LIBRARY} absl::time prometheus-cpp::core PkgConfig::MICROHTTPD)
 
 add_library(paramd_main OBJECT flags.cc main.cc)
 target_link_libraries(paramd_main PUBLIC paramd::server CLI11::CLI11)

@@ -11,10 +11,10 @@
 #include "core/text.h"
 #include "server/monitoring/exporter.h"
 #include "server/monitoring/probes.h"
+#include "server/rpc/addresses.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/listening.h"
 #include "server/rpc/member.h"
-#include "server/security/exposure.h"
 #include "server/security/server_credentials.h"
 #include "transport/grpc/channel.h"
 #include "transport/service.h"
@@ -77,7 +77,7 @@ std::string AdvertisedHost(const DaemonOptions& options) {
 // Whether anyone who can reach the machine could use the daemon, or listen in.
 absl::StatusOr<bool> IsExposed(const DaemonOptions& options) {
   if (options.security.is_secure()) return false;
-  return IsBeyondLoopback(HostOf(options.listen));
+  return IsBeyondLoopback(options.listen);
 }
 
 // Otherwise the first snapshot or trainer would find out. A shard may start before the snapshot
@@ -147,7 +147,7 @@ class DaemonImpl final : public Daemon {
     Member::Options membership{.coordinator = options.coordinator,
                                .address = options.advertise,
                                .snapshot_dir = options.snapshot_dir,
-                               .credentials = {options.security.tls, options.security.token_file},
+                               .credentials = gate_->OwnCredentials(),
                                .on_standing = [this](bool restored) { SetReady(restored); }};
     if (membership.address.empty()) {
       membership.address = absl::StrCat(AdvertisedHost(options), ":", port);
@@ -213,8 +213,9 @@ class DaemonImpl final : public Daemon {
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   RETURN_IF_ERROR(Validate(options));
-  ASSIGN_OR_RETURN(std::unique_ptr<Gate> gate,
-                   Gate::Open(options.security, AdvertisedHost(options)));
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Gate> gate,
+      Gate::Open(options.security, transport::WithoutBrackets(AdvertisedHost(options))));
   ASSIGN_OR_RETURN(const bool exposed, IsExposed(options));
   if (exposed && !options.security.insecure) {
     return InvalidArgument(options.listen,

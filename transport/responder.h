@@ -12,7 +12,7 @@ namespace paramd::transport {
 // Answers the frames of one stream. `host` and `ports` outlive it.
 class Responder {
  public:
-  Responder(Host& host, PortRegistry& ports, Port::Gone gone, bool may_write = true)
+  Responder(Host& host, PortRegistry& ports, Port::Gone gone, bool may_write)
       : host_(host), ports_(ports), gone_(std::move(gone)), may_write_(may_write) {}
 
   // Takes what Decode gave. An early request waits until it is due, or its trainer has gone.

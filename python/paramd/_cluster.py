@@ -27,6 +27,14 @@ _POLL_SECONDS = 0.02
 # A shard is given up when it dies this often without the cluster being ready in between.
 _MAX_DEATHS = 5
 
+# Flags that cannot be right for several daemons at once, or that the cluster's arguments decide.
+_NOT_INHERITED = {
+    "PARAMD_ADVERTISE",
+    "PARAMD_DEVICE",
+    "PARAMD_HEALTH_LISTEN",
+    "PARAMD_METRICS_LISTEN",
+}
+
 _Status = dict[str, Any]  # As paramctl prints it.
 
 
@@ -290,6 +298,7 @@ class _Daemon:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,
+                env={name: os.environ[name] for name in os.environ.keys() - _NOT_INHERITED},
                 start_new_session=True,  # The terminal's Ctrl-C is for the parent to handle.
             )
 

@@ -132,7 +132,8 @@ Task Create(Job& job, Request request, v1::JobSpec spec, std::shared_ptr<Lease> 
 
 Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   if (!job.trainers.contains(request.peer)) co_return Withdrawn();
-  if (job.presence == Presence::kAbsent && attach.has_spec() && !attach.rejoin()) {
+  if (job.presence == Presence::kAbsent && attach.has_spec() && !attach.rejoin() &&
+      !attach.read_only()) {
     Adopt(attach.policy(), job.policy);
     const auto lease = job.trainers.at(request.peer).lease = std::make_shared<Lease>();
     Task create = Create(job, request, std::move(*attach.mutable_spec()), lease);
@@ -247,7 +248,8 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
     return status.ok() ? std::nullopt : std::optional(status);
   };
   Trainer& trainer = job.trainers.at(request.peer);
-  trainer.heard_at = job.cluster.uptime();
+  // A reader cannot hold up a restore for ever by sending heartbeats alone.
+  if (!trainer.read_only || !job.AwaitsSeenOf(trainer)) trainer.heard_at = job.cluster.uptime();
   if (message.has_detach()) {
     Release(job, request.peer, message.detach().in_mid_step(), "detached in mid-step");
     job.Remove(request.peer);
@@ -292,7 +294,11 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       trainer.seen_serial = message.seen().serial();
       return absl::OkStatus();
     case Message::kRoutes:
-      if (message.ByteSizeLong() > kMiB) return InvalidArgument("the routes are too long");
+      // Every status carries them.
+      if (std::cmp_greater(message.routes().routes_size(), job.cluster.size) ||
+          message.ByteSizeLong() > job.cluster.size * kKiB) {
+        return InvalidArgument("the routes are too long");
+      }
       *trainer.status.mutable_routes() = message.routes().routes();
       return absl::OkStatus();
     default:
@@ -350,6 +356,7 @@ void Attach(Job& job, const Request& request, const Message::Attach& attach) {
   trainer.status.set_label(attach.label());
   trainer.id = attach.trainer_id();
   trainer.rejoined = attach.rejoin();
+  trainer.read_only = attach.read_only();
   job.operations.Enqueue({job.presence == Presence::kAbsent ? "creating" : "attaching",
                           JoinOrCreate(job, request, attach),
                           [&job, request](const absl::Status& status) {
@@ -367,6 +374,13 @@ void HandleTrainerMessage(Job& job, PeerId peer, const Message& message) {
 void HandleTrainerGone(Job& job, PeerId peer) {
   Release(job, peer, /*may_have_scattered=*/true, "was lost");
   job.Remove(peer);
+}
+
+void DismissReadOnlySessions(Job& job) {
+  for (auto next = job.trainers.begin(); next != job.trainers.end();) {
+    const auto& [peer, trainer] = *next++;
+    if (trainer.read_only) job.Dismiss(peer, Unavailable("the cluster is stopping"));
+  }
 }
 
 void DismissStalledTrainers(Job& job) {

@@ -20,4 +20,7 @@ void HandleTrainerGone(Job& job, PeerId peer);
 // Ends the sessions of trainers that are silent, or whose open slot makes no progress.
 void DismissStalledTrainers(Job& job);
 
+// So that none of their holds comes before a final snapshot.
+void DismissReadOnlySessions(Job& job);
+
 }  // namespace paramd::server

@@ -52,6 +52,10 @@ void Job::Dismiss(PeerId peer, const absl::Status& reason) {
   Remove(peer);
 }
 
+bool Job::AwaitsSeenOf(const Trainer& trainer) const {
+  return trainer.attached && view.wants_seen() && trainer.seen_serial < view.serial();
+}
+
 void Job::TimeSlot(PeerId peer) {
   Trainer& trainer = trainers.at(peer);
   trainer.status.set_slot_seconds((cluster.uptime() - trainer.slot_began_at).count());
@@ -70,6 +74,8 @@ void Job::Unload() {
 }
 
 void Job::GoOffline(const absl::Status& reason) {
+  const auto in_mid_step = [](const auto& entry) { return entry.second.heartbeat.in_mid_step(); };
+  if (attempt.waiting_since || std::ranges::any_of(trainers, in_mid_step)) tally.CountVoid();
   while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
   for (Lane* lane : {&operations, &archive, &checks}) lane->Cancel(reason);
   Unload();

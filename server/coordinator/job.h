@@ -51,6 +51,7 @@ struct Trainer {
   bool attached = false;
   bool rejoined = false;
   bool may_train = false;
+  bool read_only = false;    // By its token.
   bool missed_step = false;  // One committed between its attach and its claim.
   std::uint64_t seen_serial = 0;
   std::shared_ptr<Lease> lease;
@@ -133,6 +134,9 @@ class Job {
   // The first half of Dismiss, for one whose rank or slot is yet to be taken away. Had it learned
   // of the next attempt first, it could have scattered into it.
   void Fence(PeerId peer, const absl::Status& reason);
+
+  // Whether a change of the weights waits for the trainer's Seen.
+  bool AwaitsSeenOf(const Trainer& trainer) const;
 
   // Notes how long the trainer's slot has taken, for status.
   void TimeSlot(PeerId peer);

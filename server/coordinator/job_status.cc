@@ -29,9 +29,9 @@ std::string DescribeOperation(const Job& job, const Lane::Operation& operation) 
   std::vector<std::string> awaited;
   if (!job.operations.idle() && &operation == &job.operations.current()) {
     for (const auto& [peer, trainer] : job.trainers) {
-      const bool behind =
-          trainer.attached && job.view.wants_seen() && trainer.seen_serial < job.view.serial();
-      if (peer == operation.peer || behind) awaited.push_back(Quoted(trainer.status.label()));
+      if (peer == operation.peer || job.AwaitsSeenOf(trainer)) {
+        awaited.push_back(Quoted(trainer.status.label()));
+      }
     }
   }
   return absl::StrCat(operation.phase, " for ", Since(job, operation.started),

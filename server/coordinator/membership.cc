@@ -4,6 +4,7 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/coordinator/access.h"
 #include "server/coordinator/coordinator.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
@@ -90,7 +91,10 @@ void Coordinator::RunMembership() {
   const bool size_changes = resizing_ && resizing_->shards != cluster_.size;
   if (phase_ == Phase::kServing && (someone_leaves || size_changes)) {
     phase_ = Phase::kStopping;
-    for (auto& [name, job] : jobs_) job.operations.Enqueue({"stopping", Park(job)});
+    for (auto& [name, job] : jobs_) {
+      DismissReadOnlySessions(job);
+      job.operations.Enqueue({"stopping", Park(job)});
+    }
   } else if (phase_ == Phase::kServing) {
     AnswerResizeIfLoaded();
   } else if (phase_ == Phase::kStopping) {
@@ -198,8 +202,9 @@ Task Coordinator::StartEpoch() {
             absl::StrCat("lost at step ", job.state.step(), ", since it has no snapshot"));
     job.Forget();
   }
-  cluster_.effects().Log({Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ",
-                                                        cluster_.size, " shards")});
+  cluster_.effects().Log(
+      {Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ", cluster_.size,
+                                     cluster_.size == 1 ? " shard" : " shards")});
   co_return absl::OkStatus();
 }
 

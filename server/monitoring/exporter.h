@@ -5,25 +5,31 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "prometheus/exposer.h"
 #include "server/monitoring/metrics.h"
+
+struct MHD_Daemon;
 
 namespace paramd::server {
 
-// Serves /metrics over plain HTTP.
+// Serves /metrics over plain HTTP. Not by prometheus-cpp's own server, which Debian builds without
+// IPv6.
 class Exporter {
  public:
-  // `read` is called on the exporter's threads, for as long as it lives.
-  static absl::StatusOr<std::unique_ptr<Exporter>> Listen(const std::string& address,
-                                                          std::function<Readings()> read);
+  using Read = std::function<Readings()>;
 
-  int port() const { return exposer_.GetListeningPorts().front(); }
+  // `read` is called on the exporter's thread, for as long as it lives.
+  static absl::StatusOr<std::unique_ptr<Exporter>> Listen(const std::string& address, Read read);
+  Exporter(const Exporter&) = delete;
+  Exporter& operator=(const Exporter&) = delete;
+  ~Exporter();
+
+  int port() const;
 
  private:
-  Exporter(const std::string& address, std::function<Readings()> read);
+  explicit Exporter(Read read) : read_(std::move(read)) {}
 
-  std::shared_ptr<prometheus::Collectable> source_;
-  prometheus::Exposer exposer_;
+  Read read_;
+  MHD_Daemon* server_ = nullptr;
 };
 
 }  // namespace paramd::server

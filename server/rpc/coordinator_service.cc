@@ -68,6 +68,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
       if (allowed.ok()) {
         Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
       } else {
+        gate_.CountRefusal();
         outbox.Send(Refusal(message, allowed));
       }
     }

@@ -110,9 +110,9 @@ void Member::Leave() {
 
 absl::Status Member::Serve() {
   // A new channel each time looks the coordinator's name up again.
-  const auto channel = transport::NewChannel(options_.coordinator, options_.credentials);
-  if (!channel.ok()) return Unavailable(channel.status().message());  // Files are being rotated.
-  const auto coordinator = v1::Coordinator::NewStub(*channel);
+  ASSIGN_OR_RETURN(const auto channel,
+                   transport::NewChannel(options_.coordinator, options_.credentials));
+  const auto coordinator = v1::Coordinator::NewStub(channel);
   ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator, options_.credentials));
   const std::filesystem::path snapshot_dir =
       options_.snapshot_dir.empty() ? cluster.snapshot_dir() : options_.snapshot_dir.string();

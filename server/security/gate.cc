@@ -73,34 +73,44 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(const SecurityOptions& options,
     const auto read = [options, host] { return ReadOwnTls(options, host); };
     ASSIGN_OR_RETURN(gate->tls_, Rotating<transport::Tls>::Open("certificates", read));
   }
-  if (!options.token_file.empty()) {
-    const auto read = [options] { return ReadBothTokenFiles(options); };
-    ASSIGN_OR_RETURN(gate->tokens_, Rotating<Tokens>::Open("tokens", read));
-  }
+  if (!options.token_file.empty()) RETURN_IF_ERROR(gate->OpenTokens(options));
   return gate;
 }
 
-absl::StatusOr<Gate::Tokens> Gate::ReadBothTokenFiles(const SecurityOptions& options) {
-  Tokens tokens;
-  ASSIGN_OR_RETURN(tokens.writers, transport::ReadSomeTokens(options.token_file));
-  if (options.read_only_token_file.empty()) return tokens;
-  ASSIGN_OR_RETURN(tokens.readers, transport::ReadTokens(options.read_only_token_file));
-  if (std::ranges::find_first_of(tokens.readers, tokens.writers) != tokens.readers.end()) {
+absl::Status Gate::OpenTokens(const SecurityOptions& options) {
+  const auto read_writers = std::bind_front(transport::ReadSomeTokens, options.token_file);
+  ASSIGN_OR_RETURN(writers_, Rotating<Tokens>::Open("tokens", read_writers));
+  const std::filesystem::path& path = options.read_only_token_file;
+  if (path.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Tokens readers, transport::ReadTokens(path));
+  const Tokens writers = writers_->Get();
+  if (std::ranges::find_first_of(readers, writers) != readers.end()) {
     return InvalidArgument("a token of --read-only-token-file is also in --token-file");
   }
-  return tokens;
+  const auto read_readers = [path]() -> absl::StatusOr<Tokens> {
+    absl::StatusOr<Tokens> tokens = transport::ReadTokens(path);
+    return absl::IsNotFound(tokens.status()) ? Tokens() : tokens;  // Deleting it revokes them.
+  };
+  ASSIGN_OR_RETURN(readers_, Rotating<Tokens>::Open("read-only tokens", read_readers));
+  return absl::OkStatus();
+}
+
+transport::Credentials Gate::OwnCredentials() {
+  transport::Credentials own;
+  if (tls_) own.tls = [this] { return tls_->Get(); };
+  if (writers_) own.token = [this] { return writers_->Get().front(); };
+  return own;
 }
 
 Gate::Role Gate::RoleOf(std::string_view authorization) {
-  if (!tokens_) return Role::kWriter;
+  if (!writers_) return Role::kWriter;
   const absl::string_view scheme = transport::kBearerPrefix;
   if (!absl::StartsWithIgnoreCase({authorization.data(), authorization.size()}, scheme)) {
     return Role::kNone;
   }
   const std::string_view token = authorization.substr(scheme.size());
-  const Tokens tokens = tokens_->Get();
-  if (Holds(tokens.writers, token)) return Role::kWriter;
-  return Holds(tokens.readers, token) ? Role::kReader : Role::kNone;
+  if (readers_ && Holds(readers_->Get(), token)) return Role::kReader;
+  return Holds(writers_->Get(), token) ? Role::kWriter : Role::kNone;
 }
 
 absl::Status Gate::Admit(std::string_view method, std::string_view authorization) {
@@ -108,7 +118,7 @@ absl::Status Gate::Admit(std::string_view method, std::string_view authorization
   if (role == Role::kWriter || (role == Role::kReader && OnlyReads(method))) {
     return absl::OkStatus();
   }
-  ++refused_calls_;
+  CountRefusal();
   if (role == Role::kReader) return PermissionDenied("the token is read-only");
   return absl::UnauthenticatedError(authorization.empty()
                                         ? "the daemon wants a token; see PARAMD_CREDENTIALS"

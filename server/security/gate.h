@@ -10,6 +10,7 @@
 
 #include "server/security/options.h"
 #include "server/security/rotating.h"
+#include "transport/security/credentials.h"
 
 namespace grpc {
 class ServerContext;
@@ -30,8 +31,12 @@ class Gate {
 
   // For a stream that both kinds of token may open.
   bool MayWrite(const grpc::ServerContext& call);
+  void CountRefusal() { ++refused_calls_; }
 
-  bool checks_tokens() const { return tokens_ != nullptr; }
+  // With which this daemon calls another. The gate outlives them.
+  transport::Credentials OwnCredentials();
+
+  bool checks_tokens() const { return writers_ != nullptr; }
   bool checks_certificates() const { return mutual_tls_; }
   std::optional<transport::Tls> tls();
   std::uint64_t refused_calls() const { return refused_calls_; }
@@ -39,19 +44,17 @@ class Gate {
  private:
   enum class Role : std::uint8_t { kNone, kReader, kWriter };
 
-  struct Tokens {
-    std::vector<std::string> writers;
-    std::vector<std::string> readers;
-    bool operator==(const Tokens&) const = default;
-  };
+  using Tokens = std::vector<std::string>;
 
   Gate() = default;
 
-  static absl::StatusOr<Tokens> ReadBothTokenFiles(const SecurityOptions& options);
+  absl::Status OpenTokens(const SecurityOptions& options);
   Role RoleOf(std::string_view authorization);
 
   std::unique_ptr<Rotating<transport::Tls>> tls_;
-  std::unique_ptr<Rotating<Tokens>> tokens_;
+  // Apart, so that a fault in one file cannot keep a token of the other alive.
+  std::unique_ptr<Rotating<Tokens>> writers_;
+  std::unique_ptr<Rotating<Tokens>> readers_;
   bool mutual_tls_ = false;
   std::atomic<std::uint64_t> refused_calls_ = 0;
 };

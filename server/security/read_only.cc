@@ -15,7 +15,7 @@ absl::Status RestrictToReading(v1::TrainerMessage& message) {
         return PermissionDenied(
             "the token is read-only; leave the job's snapshots and timeouts be");
       }
-      message.mutable_attach()->set_rejoin(true);
+      message.mutable_attach()->set_read_only(true);
       return absl::OkStatus();
     case Message::kHold:
     case Message::kRelease:

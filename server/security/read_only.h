@@ -6,7 +6,7 @@
 namespace paramd::server {
 
 // Screens a message in the Session of a read-only token. One that passes changes no job: its Attach
-// is made one that never creates.
+// is marked as read-only.
 absl::Status RestrictToReading(v1::TrainerMessage& message);
 
 }  // namespace paramd::server

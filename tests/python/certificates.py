@@ -61,9 +61,17 @@ class Authority:
         (self.client / "token").write_text(self.token + "\n")
         (self.reader / "token").write_text(self.read_only_token + "\n")
 
-    def issue(self, folder, hosts=("127.0.0.1",), days=30, usages=(SERVER, CLIENT), password=None):
+    def issue(
+        self,
+        folder,
+        hosts=("127.0.0.1",),
+        days=30,
+        usages=(SERVER, CLIENT),
+        password=None,
+        key=None,
+    ):
         """Writes ca.crt, tls.crt and tls.key."""
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = key or ec.generate_private_key(ec.SECP256R1())
         certificate = (
             _unsigned(_subject("holder"), self._name, key, days)
             .add_extension(x509.SubjectAlternativeName(map(_alternative_name, hosts)), False)

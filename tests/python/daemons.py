@@ -57,7 +57,7 @@ class Daemon:
         return self._log.read_text()
 
     def address_of(self, service):
-        return re.search(rf"serving {service} on ([\d.:]+)", self.log())[1]
+        return re.search(rf"serving {service} on ([\d.:\[\]]+)", self.log())[1]
 
     def __enter__(self):
         return self

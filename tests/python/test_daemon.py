@@ -25,6 +25,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import paramd
 from daemons import PARAMD, Conversation, Daemon, Schema, connect, run_paramd, the_complaint
 from faults import restart_shards
+from monitoring import get
 from paramctl import PARAMCTL, Paramctl
 from support import wait_until
 
@@ -145,6 +146,23 @@ def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach, disk):
         assert [job["phase"] for job in ctl.json("status")["jobs"]] == ["ready"]
 
 
+@pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="the kernel has no IPv6")
+def test_every_port_may_be_ipv6(tmp_path):
+    args = [f"--{port}listen=[::1]:0" for port in ("", "health-", "metrics-")]
+    with Daemon(tmp_path, *args) as daemon:
+        wait_until(lambda: probe(daemon, "ready"))
+        assert "\nparamd_shards_up 1" in get(f"http://{daemon.address_of('metrics')}/metrics")
+
+
+def test_a_local_cluster_does_not_inherit_what_is_meant_for_one_daemon(cluster, monkeypatch):
+    monkeypatch.setenv("PARAMD_METRICS_LISTEN", cluster.address)
+    monkeypatch.setenv("PARAMD_DEVICE", "cuda:99")
+    monkeypatch.setenv("PARAMD_MEMORY_LIMIT", "3MiB")
+    with paramd.LocalCluster(1) as other:
+        (shard,) = Paramctl(other).json("status")["shards"]
+    assert (shard["device"], shard["limit_bytes"]) == ("cpu", 3 * 2**20)
+
+
 def test_json_logs_keep_names_as_text(tmp_path, attach):
     name = 'a"}\\n{"level":"error" é'
     with Daemon(tmp_path, "--log-format=json") as daemon:
@@ -203,7 +221,7 @@ def test_a_watched_status_is_redrawn_in_place_on_a_terminal(cluster, attach):
         finally:
             watcher.terminate()
     os.close(screen)
-    assert shown.startswith(b"\x1b[Hparamd ")
+    assert re.match(rb"\x1b\[H\d{4}-[^\n]+\nparamd ", shown)
     assert rb"red\x1b[31m" in shown
     assert b"\x1b[31m" not in shown
 

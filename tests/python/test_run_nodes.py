@@ -43,10 +43,8 @@ def shell(program):
 
 @pytest.mark.parametrize("rendezvous", [static, c10d])
 def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rendezvous):
-    nodes = [
-        launch(*rendezvous(port, node), SCRIPT, "kill:1:2", PARAMD_SNAPSHOT_DIR="inherited")
-        for node in range(2)
-    ]
+    inherited = {"PARAMD_SNAPSHOT_DIR": "inherited", "PARAMD_CREDENTIALS": "inherited"}
+    nodes = [launch(*rendezvous(port, node), SCRIPT, "kill:1:2", **inherited) for node in range(2)]
     for node in nodes:
         assert node.ends_with(0).messages[1:2] == [
             "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)"

@@ -1,14 +1,17 @@
 """TLS and tokens, on real daemons."""
 
+import contextlib
 import secrets
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import grpc
 import pytest
 import torch
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 import paramd
 from certificates import SERVER, Authority
@@ -189,6 +192,62 @@ def test_a_reader_evaluates_and_exports_but_changes_nothing(
     assert "read-only" in the_error(run("job", "delete", job_name, env=env))
 
 
+@contextlib.contextmanager
+def obstinate_reader(cluster, authority, schema, job, *, hold):
+    """Sends heartbeats, but never a Seen or a Release."""
+    request, reply = schema["TrainerMessage"], schema["CoordinatorMessage"]
+    with connect_with(cluster.address, authority.reader) as channel:
+        token = bearer(authority.read_only_token)
+        session = Conversation(channel, "/paramd.v1.Coordinator/Session", token)
+        requests = [{"attach": {"job": job, "resume": True}}, *([{"hold": {}}] if hold else [])]
+        for number, fields in enumerate(requests, 1):
+            session.send(request(id=number, **fields))
+            while reply.FromString(next(session.incoming)).id != number:
+                pass
+        done = threading.Event()
+
+        def beat():
+            while not done.wait(0.1):
+                session.send(request(heartbeat={}))
+
+        threading.Thread(target=beat).start()
+        try:
+            yield
+        finally:
+            done.set()
+            session.outgoing.put(None)
+
+
+def test_a_reader_blocks_neither_a_restore_nor_a_final_snapshot(authority, schema, attach):
+    reference = mlp()
+    with secured_cluster(authority, "--trainer-timeout=2", shards=1) as cluster:
+        options = {"address": cluster.address, "credentials": authority.client, "name": "run"}
+        model, optimizer, job, _ = trainer(attach, reference, **options)
+        train(model, optimizer, 1)
+        with obstinate_reader(cluster, authority, schema, "run", hold=False):
+            job.restore("auto-0")
+        train(model, optimizer, 2)
+        with obstinate_reader(cluster, authority, schema, "run", hold=True):
+            restart_shards(cluster, [0], signal.SIGTERM)
+        train(reference, sgd(reference), 2)
+        assert_matches(job, reference)
+
+
+def test_each_token_file_is_revoked_whatever_the_state_of_the_other(tmp_path):
+    authority, new = Authority(tmp_path), secrets.token_hex(16)
+    writers, readers = authority.server / "tokens", authority.server / "read-only-tokens"
+    with Daemon(tmp_path, *authority.token_args()) as daemon, connect(daemon.address) as channel:
+        readers.write_text("a typo")
+        writers.write_text(new)
+        assert status_code(channel, authority.token) == Code.UNAUTHENTICATED
+        assert status_code(channel, authority.read_only_token) == Code.OK
+        readers.unlink()
+        assert status_code(channel, authority.read_only_token) == Code.UNAUTHENTICATED
+        readers.write_text(new)
+        resize = code_of(channel, "/paramd.v1.Coordinator/Resize", bearer(new))
+        assert resize == Code.PERMISSION_DENIED
+
+
 def test_tokens_alone_guard_a_daemon_on_loopback(authority, schema, tmp_path, attach):
     shutil.copy(authority.client / "token", tmp_path)
     with Daemon(tmp_path, *authority.token_args()) as daemon, connect(daemon.address) as channel:
@@ -285,6 +344,21 @@ def test_bad_files_in_a_rotation_leave_the_good_ones_in_force(tmp_path):
         assert daemon.log().count("keeping the old tokens") == 1
 
 
+def test_a_shard_rejoins_with_its_last_good_files(tmp_path):
+    authority = Authority(tmp_path / "first")
+    own = shutil.copytree(authority.server, tmp_path / "own")
+    args = [arg.replace(str(authority.server), str(own)) for arg in authority.daemon_args()]
+    with (
+        secured_cluster(authority, "--mutual-tls", shards=1) as cluster,
+        Daemon(tmp_path, *args, "--shard-index=1", "--coordinator", cluster.address),
+    ):
+        (own / "tls.key").unlink()
+        (own / "tokens").unlink()
+        restart_shards(cluster, [0], signal.SIGTERM)
+        ask = ["--credentials", authority.reader, "status"]
+        wait_until(lambda: len(Paramctl(cluster).json(*ask)["shards"]) == 2)
+
+
 @pytest.mark.parametrize(
     "form", ["{0}\n{1}", "\ufeff{0}\r\n{1}\r\n", "# Team A\n\n  {0} \n\t{1}\n\n", "{0}\r{1}\r"]
 )
@@ -323,6 +397,7 @@ def test_a_bad_token_file_is_refused_without_quoting_it(tmp_path, content, cause
         ({"hosts": ["*.example"]}, [], "does not name '127.0.0.1'"),
         ({"hosts": ["*.example"]}, ["--advertise=a.b.example:1"], "does not name 'a.b.example'"),
         ({"usages": [SERVER]}, ["--mutual-tls"], "must also do for a client"),
+        ({"key": rsa.generate_private_key(65537, 1024)}, [], "too weak"),
         ({"password": b"secret"}, [], "no unencrypted private key"),
     ],
 )

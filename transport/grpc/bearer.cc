@@ -27,17 +27,17 @@ class AddToken final : public intercept::Interceptor {
 
 class Bearer final : public intercept::ClientInterceptorFactoryInterface {
  public:
-  Bearer(std::filesystem::path file, std::string token)
-      : file_(std::move(file)), token_(std::move(token)) {}
+  Bearer(TokenSource source, std::string token)
+      : source_(std::move(source)), token_(std::move(token)) {}
 
   intercept::Interceptor* CreateClientInterceptor(intercept::ClientRpcInfo* /*call*/) override {
     const MutexLock lock(mutex_);
-    if (const auto tokens = ReadSomeTokens(file_); tokens.ok()) token_ = tokens->front();
+    token_ = source_().value_or(token_);
     return new AddToken(token_);
   }
 
  private:
-  const std::filesystem::path file_;
+  const TokenSource source_;
   Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_);
 };
@@ -45,9 +45,9 @@ class Bearer final : public intercept::ClientInterceptorFactoryInterface {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<intercept::ClientInterceptorFactoryInterface>> NewBearer(
-    const std::filesystem::path& token_file) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadSomeTokens(token_file));
-  return std::make_unique<Bearer>(token_file, tokens.front());
+    TokenSource source) {
+  ASSIGN_OR_RETURN(std::string first, source());
+  return std::make_unique<Bearer>(std::move(source), std::move(first));
 }
 
 }  // namespace paramd::transport

@@ -1,16 +1,19 @@
 #pragma once
 
-#include <filesystem>
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "grpcpp/support/client_interceptor.h"
 
 namespace paramd::transport {
 
-// Adds the file's first token to each call of a channel. While the file is unreadable, as in the
-// middle of a rotation, it adds the last one that it read.
+using TokenSource = std::function<absl::StatusOr<std::string>()>;
+
+// Adds a token to each call of a channel. While the source fails, as in the middle of a rotation,
+// it adds the last one that it gave.
 absl::StatusOr<std::unique_ptr<grpc::experimental::ClientInterceptorFactoryInterface>> NewBearer(
-    const std::filesystem::path& token_file);
+    TokenSource source);
 
 }  // namespace paramd::transport

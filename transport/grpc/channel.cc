@@ -42,20 +42,26 @@ void KeepReceiveBuffersResident() {
 }
 
 bool IsHost(const std::string& host) {
-  const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
-  const std::string name = bracketed ? host.substr(1, host.size() - 2) : host;
+  const std::string name = WithoutBrackets(host);
+  const bool bracketed = name != host;
   return !name.empty() && std::ranges::all_of(name, [&](char c) {
     return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_' || (bracketed && c == ':');
   });
 }
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Encryption(const TlsFiles& files) {
-  if (files.ca.empty()) return grpc::InsecureChannelCredentials();
-  ASSIGN_OR_RETURN(const Tls tls, ReadTls(files));
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Encryption(
+    const Credentials& credentials) {
+  if (!credentials.tls) return grpc::InsecureChannelCredentials();
+  ASSIGN_OR_RETURN(const Tls tls, credentials.tls());
   return grpc::SslCredentials({tls.ca, tls.key, tls.certificate});
 }
 
 }  // namespace
+
+std::string WithoutBrackets(const std::string& host) {
+  const bool bracketed = host.size() > 2 && host.front() == '[' && host.back() == ']';
+  return bracketed ? host.substr(1, host.size() - 2) : host;
+}
 
 absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
   const std::size_t colon = address.rfind(':');
@@ -82,10 +88,10 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& add
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   if (!credentials.server_name.empty()) arguments.SetSslTargetNameOverride(credentials.server_name);
-  ASSIGN_OR_RETURN(const auto encryption, Encryption(credentials.tls));
+  ASSIGN_OR_RETURN(const auto encryption, Encryption(credentials));
   std::vector<std::unique_ptr<grpc::experimental::ClientInterceptorFactoryInterface>> interceptors;
-  if (!credentials.token_file.empty()) {
-    ASSIGN_OR_RETURN(interceptors.emplace_back(), NewBearer(credentials.token_file));
+  if (credentials.token) {
+    ASSIGN_OR_RETURN(interceptors.emplace_back(), NewBearer(credentials.token));
   }
   return grpc::experimental::CreateCustomChannelWithInterceptors(
       absl::StrCat("dns:///", peer.host, ":", peer.port), encryption, arguments,
@@ -97,13 +103,11 @@ std::string ExplainConnectFailure(const absl::Status& status, const Credentials&
   if (says("DNS resolution failed")) return "the name does not resolve";
   if (says("Peer name")) return "its certificate does not name that host";
   if (says("handshake") || says("Handshake")) {
-    return absl::StrCat(
-        "the TLS handshake failed: it has no TLS, or its certificate has expired or is not signed "
-        "by ",
-        Quoted(credentials.tls.ca));
+    return "the TLS handshake failed: it has no TLS, or its certificate has expired or is not "
+           "signed by a trusted authority";
   }
   if (!says("Socket closed") && !says("reset by peer") && !says("Broken pipe")) return "";
-  if (credentials.tls.ca.empty()) {
+  if (!credentials.tls) {
     return "it hangs up, as a daemon with TLS does on a caller without; see PARAMD_CREDENTIALS";
   }
   return "it hangs up, as a daemon with --mutual-tls does without a tls.crt that it trusts";

@@ -21,6 +21,7 @@ struct HostPort {
 };
 
 absl::StatusOr<HostPort> ParseAddress(const std::string& address);
+std::string WithoutBrackets(const std::string& host);
 
 // A connection of its own to HOST:PORT, made on first use. Its calls fail if the peer's process
 // stays silent for about a minute.

@@ -6,10 +6,19 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/security/tokens.h"
 
 namespace paramd::transport {
+namespace {
 
 namespace fs = std::filesystem;
+
+absl::StatusOr<std::string> ReadFirstToken(const fs::path& path) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadSomeTokens(path));
+  return tokens.front();
+}
+
+}  // namespace
 
 absl::StatusOr<Credentials> FindCredentials(const std::optional<std::string>& directory) {
   const char* const inherited = std::getenv("PARAMD_CREDENTIALS");
@@ -26,13 +35,17 @@ absl::StatusOr<Credentials> FindCredentials(const std::optional<std::string>& di
     // A broken link is reported when it is read, not taken for a wish to do without.
     return fs::exists(fs::symlink_status(path, unused)) ? path : fs::path();
   };
-  Credentials found{{find("ca.crt"), find("tls.crt"), find("tls.key")}, find("token")};
-  if (found.tls.certificate.empty() != found.tls.key.empty()) {
+  const TlsFiles tls{find("ca.crt"), find("tls.crt"), find("tls.key")};
+  const fs::path token = find("token");
+  if (tls.certificate.empty() != tls.key.empty()) {
     return InvalidArgument(subject, " must have both tls.crt and tls.key, or neither");
   }
-  if (found.tls.ca.empty() && (found.token_file.empty() || !found.tls.key.empty())) {
+  if (tls.ca.empty() && (token.empty() || !tls.key.empty())) {
     return InvalidArgument(subject, " has no ca.crt");
   }
+  Credentials found;
+  if (!tls.ca.empty()) found.tls = std::bind_front(ReadTls, tls);
+  if (!token.empty()) found.token = std::bind_front(ReadFirstToken, token);
   return found;
 }
 

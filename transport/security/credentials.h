@@ -1,6 +1,6 @@
 #pragma once
 
-#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -9,12 +9,12 @@
 
 namespace paramd::transport {
 
-// What a caller trusts and presents. The certificates are read for each channel, and the token for
-// each call, so all may be rotated.
+// What a caller trusts and presents. Either source may be absent. They are asked again and again,
+// from any thread, so that what they give may be rotated.
 struct Credentials {
-  TlsFiles tls;
-  std::filesystem::path token_file;  // Its first is presented. Empty means none.
-  std::string server_name;           // What the peer's certificate names, if not the dialled host.
+  std::function<absl::StatusOr<Tls>()> tls;            // For each channel.
+  std::function<absl::StatusOr<std::string>()> token;  // For each call.
+  std::string server_name;  // What the peer's certificate names, if not the dialled host.
 };
 
 // Those of a directory laid out like a Kubernetes Secret: any of ca.crt, tls.crt with tls.key, and

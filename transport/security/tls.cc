@@ -68,6 +68,8 @@ absl::Status CheckChain(const Tls& tls, int purpose) {
   const Owned<X509_STORE_CTX, X509_STORE_CTX_free> check(X509_STORE_CTX_new());
   X509_STORE_CTX_init(check.get(), trusted.get(), chain.at(0).get(), untrusted);
   X509_STORE_CTX_set_purpose(check.get(), purpose);
+  // Debian's OpenSSL would not use weaker keys, such as RSA of 1,024 bits.
+  X509_VERIFY_PARAM_set_auth_level(X509_STORE_CTX_get0_param(check.get()), 2);
   if (X509_verify_cert(check.get()) == 1) return absl::OkStatus();
   return InvalidArgument(X509_verify_cert_error_string(X509_STORE_CTX_get_error(check.get())));
 }
@@ -97,14 +99,16 @@ absl::Status CheckValidForServer(const Tls& tls, const std::string& host) {
   const auto clear_errors = ClearErrorsLater();
   RETURN_IF_ERROR(CheckChain(tls, X509_PURPOSE_SSL_SERVER));
   const Certificate certificate = std::move(ParseCertificates(tls.certificate).at(0));
-  const std::string name(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-  const absl::string_view relative = absl::StripSuffix(name, ".");
-  if (X509_check_ip_asc(certificate.get(), name.c_str(), 0) == 1 ||
-      X509_check_host(certificate.get(), relative.data(), relative.size(),
-                      X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS, nullptr) == 1) {
+  // As in gRPC, the common name counts only where there is no alternative name of any kind.
+  const bool has_names = X509_get_ext_by_NID(certificate.get(), NID_subject_alt_name, -1) >= 0;
+  const unsigned flags =
+      X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS | (has_names ? X509_CHECK_FLAG_NEVER_CHECK_SUBJECT : 0);
+  const absl::string_view relative = absl::StripSuffix(host, ".");
+  if (X509_check_ip_asc(certificate.get(), host.c_str(), 0) == 1 ||
+      X509_check_host(certificate.get(), relative.data(), relative.size(), flags, nullptr) == 1) {
     return absl::OkStatus();
   }
-  return InvalidArgument("it does not name ", Quoted(name), ", where this shard is reached");
+  return InvalidArgument("it does not name ", Quoted(host), ", where this shard is reached");
 }
 
 absl::Status CheckValidForClient(const Tls& tls) {

@@ -29,7 +29,8 @@ struct Tls {
 // Fails unless each file is what it should be, and the key is the certificate's.
 absl::StatusOr<Tls> ReadTls(const TlsFiles& files);
 
-// Whether a peer with the same authorities would accept the certificate, today.
+// Whether a peer with the same authorities would accept the certificate, today. An IPv6
+// address has no brackets here.
 absl::Status CheckValidForServer(const Tls& tls, const std::string& host);
 absl::Status CheckValidForClient(const Tls& tls);
 

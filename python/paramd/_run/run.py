@@ -33,6 +33,7 @@ class Run:
         self._address = ""
         self._shards: Shards | None = None
         self._at_start: Progress | None = None
+        self._is_open = False  # The run's own shards want no credentials.
         self.hosts_rendezvous = False
         # Rank 0 saves the checkpoints, and can copy snapshots into them only beside the shards.
         self._has_had_rank_0_elsewhere = False
@@ -49,9 +50,10 @@ class Run:
             range(len(nodes)),
             key=lambda index: (not nodes[index].has_agreed, not nodes[index].hosts_rendezvous),
         )
-        name, address = attempt.broadcast("run", leader, lambda: self._propose(nodes))
+        name, address, is_open = attempt.broadcast("run", leader, lambda: self._propose(nodes))
         if self._options.job_name not in (None, name):
             raise RunError(f"--job-name is {self._options.job_name!r}, but the run is {name!r}")
+        self._is_open = is_open
         self._has_had_rank_0_elsewhere |= attempt.node != 0
         is_first = not self._name
         # Nodes may know a given cluster by different addresses.
@@ -66,10 +68,11 @@ class Run:
         os.environ["PARAMD_RUN_PID"] = str(os.getpid())
         # Gradients are allocated anew at each step, and in small pages that is a tenth of its time.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        if self._is_open:
+            os.environ.pop("PARAMD_CREDENTIALS", None)
         if self._shards is not None:
             self._shards.cluster.wait_until_ready()
             os.environ["PARAMD_SNAPSHOT_DIR"] = str(self._shards.cluster.snapshot_dir)
-            os.environ["PARAMD_CREDENTIALS"] = self._shards.credentials
         elif self._options.address is None:
             os.environ.pop("PARAMD_SNAPSHOT_DIR", None)
         now = progress.wait_for_answer(self._address)
@@ -138,15 +141,15 @@ class Run:
             options.job_name, bool(options.address), bool(self._name), self.hosts_rendezvous, ip
         )
 
-    def _propose(self, nodes: list[_Node]) -> tuple[str, str]:
+    def _propose(self, nodes: list[_Node]) -> tuple[str, str, bool]:
         if self._name:
-            return self._name, self._address
+            return self._name, self._address, self._is_open
         names = [node.given_name for node in nodes if node.given_name]
         name = names[0] if names else new_run_name()
         if self._options.address is not None:
-            return name, self._options.address
+            return name, self._options.address, False
         self._shards = Shards(self._options, self._host(nodes))
-        return name, self._shards.address
+        return name, self._shards.address, not self._shards.credentials
 
     def _host(self, nodes: list[_Node]) -> str:
         config = self._options.config

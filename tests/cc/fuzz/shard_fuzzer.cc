@@ -96,7 +96,7 @@ class Player {
   // Only gRPC's port, which needs no socket of its own. A trainer that has gone is never kept
   // waiting for a stamp.
   transport::PortRegistry ports_{SharedDevice(), {}};
-  transport::Responder responder_{shard_, ports_, /*gone=*/[] { return true; }};
+  transport::Responder responder_{shard_, ports_, /*gone=*/[] { return true; }, /*may_write=*/true};
   std::uint64_t job_id_ = 0;
   google::protobuf::RepeatedPtrField<v1::SnapshotFile> saved_;
 };
