@@ -59,6 +59,16 @@ std::string WhyNotRestored(const v1::ClusterStatus& cluster) {
   return cluster.ready() ? "jobs are still loading" : "the cluster is starting or stopping";
 }
 
+absl::Status CheckJobs(const v1::ClusterStatus& cluster) {
+  for (const v1::JobStatus& job : cluster.jobs()) {
+    if (job.phase() == "damaged") return FailedPrecondition(job.detail());
+    if (job.phase() == "offline") {
+      return FailedPrecondition("job ", Quoted(job.name()), " is offline: ", job.detail());
+    }
+  }
+  return absl::OkStatus();
+}
+
 std::string Picture(const absl::StatusOr<v1::ClusterStatus>& cluster) {
   const std::string text =
       absl::FormatTime("%F %T %Z\n", absl::Now(), absl::LocalTimeZone()) +
@@ -75,8 +85,8 @@ absl::Status AwaitRestored(const Arguments& arguments) {
   const client::Waiter waiter(arguments.patience, [&] { return obstacle; });
   return waiter.Wait([&](std::chrono::milliseconds pause) -> std::optional<absl::Status> {
     const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
-    if (cluster.ok() ? cluster->restored() : !absl::IsUnavailable(cluster.status()))
-      return cluster.status();
+    if (cluster.ok() && cluster->restored()) return CheckJobs(*cluster);
+    if (!cluster.ok() && !absl::IsUnavailable(cluster.status())) return cluster.status();
     obstacle = cluster.ok() ? WhyNotRestored(*cluster) : std::string(cluster.status().message());
     std::this_thread::sleep_for(pause);
     return std::nullopt;

@@ -5,7 +5,8 @@
 
 namespace paramd::cli {
 
-// Fails once the timeout has passed, with what the cluster is waiting for.
+// Fails once the timeout has passed, with what the cluster is waiting for; or at once if a job
+// could not be restored.
 absl::Status AwaitRestored(const Arguments& arguments);
 
 // Prints the status each second until Ctrl-C: in place on a terminal, and as JSON, a line each.

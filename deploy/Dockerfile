@@ -34,7 +34,8 @@ RUN groupadd --gid 65532 paramd \
     && useradd --uid 65532 --gid 65532 --home-dir /tmp --no-log-init paramd \
     && install -d -o paramd -g paramd /data /snapshots
 COPY --from=build /opt/paramd/build/bin/paramd /opt/paramd/build/bin/paramctl /usr/local/bin/
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and runs no ldconfig.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM runtime AS trainer
 COPY --from=build /opt/paramd/trainer.packages /tmp/

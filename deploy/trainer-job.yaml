@@ -1,5 +1,5 @@
 # Elastic trainers for a release of charts/paramd that is named "paramd", in its namespace.
-# Change `parallelism` while they run, or delete their pods: the result stays the same.
+# Change `parallelism` while they run, or evict their pods: the result stays the same.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 prefix=${XDG_CACHE_HOME:-$HOME/.cache}/paramd/cluster-tools
-packages=(etcd kubernetes-server kubernetes-client kubernetes-helm grpcurl docker-compose)
+packages=(etcd kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 grpcurl docker-compose)
 # Written last, so that an interrupted install or a changed list starts afresh.
 stamp=$prefix/installed
 
@@ -23,6 +23,6 @@ exec 9>"$prefix.lock"
 flock 9
 if ! is_installed; then
   rm -rf "$prefix"
-  micromamba create -y -q -p "$prefix" -c conda-forge "${packages[@]}"
+  micromamba create -y -q -p "$prefix" --override-channels -c conda-forge "${packages[@]}"
   echo "${packages[*]}" >"$stamp"
 fi

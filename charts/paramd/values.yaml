@@ -45,7 +45,7 @@ catalog:
 snapshots:
   size: 100Gi
   storageClass: ""
-  # ReadWriteOnce will do only if all shards are on one node.
+  # ReadWriteOnce keeps all shards on one node, unless you set `affinity`.
   accessMode: ReadWriteMany
   # A claim of your own, instead of the three values above.
   existingClaim: ""
@@ -106,13 +106,13 @@ podSecurityContext:
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault
+nodeSelector: {}
+tolerations: []
 
 # Of the shards' pods, as in a pod's spec.
 podLabels: {}
 podAnnotations: {}
-nodeSelector: {}
 affinity: {}
-tolerations: []
 priorityClassName: ""
 runtimeClassName: ""
 

@@ -49,6 +49,10 @@ client::Patience MakePatience(std::optional<double> timeout_s,
   patience.reconnect_timeout = reconnect_timeout_s
                                    ? Milliseconds(*reconnect_timeout_s)
                                    : std::min(patience.reconnect_timeout, patience.timeout);
+  // One that is given covers the first connection too, as for a trainer that starts in an upgrade.
+  if (reconnect_timeout_s) {
+    patience.connect_timeout = std::max(patience.connect_timeout, patience.reconnect_timeout);
+  }
   patience.interrupt = CheckSignals;
   patience.notice = [held = Hold(notice)](const std::string& message) {
     const nb::gil_scoped_acquire locked;

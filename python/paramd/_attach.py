@@ -83,7 +83,8 @@ def attach(
             would fit. The trainer that creates the job decides.
         offload_optimizer: The same for the masters, the moments and the gradient sums.
         timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
-        reconnect_timeout: Seconds to wait for a coordinator that has gone. The default is 60.
+        reconnect_timeout: Seconds to wait for a coordinator that has gone, or is yet to come. The
+            default is $PARAMD_RECONNECT_TIMEOUT, else 60, and 10 for the first connection.
         slot_timeout: Seconds that a trainer may spend in mid-step without using a weight, before
             it counts as hung. 0 allows any. This and the last three default to the daemon's.
         max_consecutive_skips: This many skipped steps in a row are an error. None allows any.
@@ -103,6 +104,8 @@ def attach(
         )
     rank = _integer_from_environment("RANK", 0) if rank is None else rank
     world_size = _integer_from_environment("WORLD_SIZE", 1) if world_size is None else world_size
+    if reconnect_timeout is None and os.environ.get("PARAMD_RECONNECT_TIMEOUT"):
+        reconnect_timeout = _integer_from_environment("PARAMD_RECONNECT_TIMEOUT", 0)
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     if dtype is not None and dtype not in TRAINABLE_DTYPES:

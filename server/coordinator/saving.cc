@@ -140,18 +140,32 @@ bool IsSameRequest(const v1::SnapshotInfo& existing, const v1::SnapshotInfo& wan
          existing.weights_only() == wanted.weights_only();
 }
 
+bool Satisfies(const Job& job, const v1::SnapshotInfo& existing, const v1::SnapshotInfo& wanted) {
+  return IsSameRequest(existing, wanted) && job.current_snapshots.contains(existing.name());
+}
+
+// A job can be at one step in several states, so the usual name may be taken.
+void ChooseName(const Job& job, v1::SnapshotInfo& wanted) {
+  wanted.set_name(absl::StrCat("step-", job.state.step()));
+  for (int count = 2;; ++count) {
+    const v1::SnapshotInfo* taken = FindSnapshot(job, wanted.name());
+    if (taken == nullptr || Satisfies(job, *taken, wanted)) return;
+    wanted.set_name(absl::StrCat("step-", job.state.step(), "-", count));
+  }
+}
+
 // Sets `save` to the snapshot that answers the request: a new one, or the same one asked for
 // before.
 Task CutOnRequest(Job& job, v1::SnapshotInfo wanted, std::shared_ptr<Save>& save) {
   CO_RETURN_IF_ERROR(job.CheckUsable());
-  if (wanted.name().empty()) wanted.set_name(absl::StrCat("step-", job.state.step()));
+  if (wanted.name().empty()) ChooseName(job, wanted);
   CO_RETURN_IF_ERROR(ValidateName("snapshot", wanted.name()));
   const bool is_under_way = job.save && !job.save->outcome && job.save->changes == job.changes &&
                             IsSameRequest(job.save->info, wanted);
   if (!is_under_way) {
     CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
     if (const v1::SnapshotInfo* taken = FindSnapshot(job, wanted.name())) {
-      if (!IsSameRequest(*taken, wanted) || !job.current_snapshots.contains(wanted.name())) {
+      if (!Satisfies(job, *taken, wanted)) {
         co_return AlreadyExists("job ", Quoted(job.name), " already has a snapshot ",
                                 Quoted(wanted.name()), ", of step ", taken->step(),
                                 "; delete it or choose another name");

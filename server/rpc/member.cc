@@ -1,5 +1,6 @@
 #include "server/rpc/member.h"
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 
@@ -15,7 +16,9 @@
 namespace paramd::server {
 namespace {
 
-constexpr std::chrono::milliseconds kRetryInterval(100);
+// Each try looks a name up, so the pause grows while nothing changes.
+constexpr std::chrono::milliseconds kFirstPause(100);
+constexpr std::chrono::milliseconds kLongestPause(1000);
 
 absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator,
                                         const transport::Credentials& credentials) {
@@ -70,7 +73,7 @@ class Member::Connection {
   absl::Status Finish() {
     const MutexLock lock(write_mutex_);
     finished_ = true;
-    const absl::Status status = transport::FromGrpc(stream_->Finish());
+    absl::Status status = transport::FromGrpc(stream_->Finish());
     const bool refused = absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status);
     if (refused) return status;
     return Unavailable(transport::IsRefusal(status) ? status.message() : "the connection was lost");
@@ -86,17 +89,19 @@ class Member::Connection {
 };
 
 absl::Status Member::Run() {
-  for (absl::Status reported;;) {
+  std::chrono::milliseconds pause = kFirstPause;
+  for (absl::Status reported;; pause = std::min(pause * 11 / 10, kLongestPause)) {
     absl::Status status = Serve();
     options_.on_standing(false);
     shard_.DropAll();
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
     if (!leaving_ && std::exchange(reported, status) != status) {
+      pause = kFirstPause;
       Log({Severity::kWarning, absl::StrCat("waiting for the coordinator at ", options_.coordinator,
                                             ": ", status.message())});
     }
-    if (!leaving_) left_.WaitFor(mutex_, kRetryInterval);
+    if (!leaving_) left_.WaitFor(mutex_, pause);
     if (leaving_) return absl::OkStatus();
   }
 }

@@ -34,6 +34,16 @@ def test_only_what_must_change_is_generated_again(api, release):
     assert upgrade() == {"paramd-ca", "paramd-tls", *clients}
 
 
+def test_an_upgrade_after_a_rotation_can_be_rolled_back(api, release):
+    release.apply()
+    new = "the-token-after-the-rotation"
+    api.patch("secrets", release.namespace, "paramd-tokens", {"stringData": {"token": new}})
+    release.apply()
+    release.apply(logFormat="text")
+    release.helm("rollback", "paramd")
+    assert release.secrets()["paramd-tokens"]["token"] == new
+
+
 def test_clients_get_the_authority_of_a_certificate_that_comes_later(api, release):
     notes = release.apply(security={"tlsSecret": "issued"})
     assert "the Secret issued is missing" in notes

@@ -65,6 +65,15 @@ def test_the_schema_refuses(values, culprit):
         render(values)
 
 
+def test_a_volume_for_one_node_keeps_the_shards_together():
+    pod = shard_pod(render({"snapshots": {"accessMode": "ReadWriteOnce"}}))
+    (rule,) = pod["spec"]["affinity"]["podAffinity"][
+        "requiredDuringSchedulingIgnoredDuringExecution"
+    ]
+    assert rule["labelSelector"]["matchLabels"] == pod["metadata"]["labels"]
+    assert "affinity" not in shard_pod(render())["spec"]
+
+
 def test_the_count_of_shards_is_not_in_the_pods():
     two, five = render(), render({"shards": 5})
     assert five["StatefulSet", "paramd"]["spec"]["replicas"] == 5

@@ -222,6 +222,7 @@ def test_a_token_is_rotated_without_a_restart(api, release, trainer, grpcurl):
     wait_until(lambda: not is_accepted(old, 0) and not is_accepted(old, 1), "the old one's end")
     trainer.wait_for_progress()
     assert [pod.exit_codes for pod in shards] == [[None], [None]]
+    assert not [pod.name for pod in release.node.pods() if old in pod.log]
 
 
 def test_the_run_ends_on_an_unbroken_runs_weights(trainer):

@@ -1,5 +1,6 @@
 """The paramd program as a process, and its services as any gRPC client sees them."""
 
+import concurrent.futures
 import contextlib
 import datetime
 import json
@@ -144,6 +145,34 @@ def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach, disk):
             assert not probe(daemon, "ready")
         wait_until(lambda: probe(daemon, "ready"))
         assert [job["phase"] for job in ctl.json("status")["jobs"]] == ["ready"]
+
+
+def test_a_job_that_no_longer_fits_fails_the_wait_but_not_the_probe(tmp_path, attach):
+    with Daemon(tmp_path) as daemon:
+        attach(*linear(), address=daemon.address, name="run").close()
+    with Daemon(tmp_path, "--memory-limit=1MiB", "--health-listen=127.0.0.1:0") as daemon:
+        assert "job 'run' is offline" in Paramctl(daemon).error("status", "--wait")
+        wait_until(lambda: probe(daemon, "ready"))
+
+
+def test_a_snapshot_without_a_name_can_always_be_taken(attach, ctl, job_name):
+    model, optimizer = linear()
+    job = attach(model, optimizer)
+    names = [ctl.json("snapshot", "create", job_name)["name"] for _ in range(2)]
+    job.load_state_dict(linear()[0].state_dict())
+    names += [ctl.json("snapshot", "create", job_name)["name"] for _ in range(2)]
+    assert names == ["step-0", "step-0", "step-0-2", "step-0-2"]
+
+
+def test_a_trainer_may_start_long_before_the_cluster(tmp_path, attach, monkeypatch):
+    with Daemon(tmp_path) as daemon:
+        address = daemon.address
+    monkeypatch.setenv("PARAMD_RECONNECT_TIMEOUT", "100")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        attached = pool.submit(attach, *linear(), address=address)
+        time.sleep(11)  # Past the usual limit.
+        with Daemon(tmp_path, "--listen", address):
+            assert attached.result().step == 0
 
 
 @pytest.mark.skipif(not Path("/proc/net/if_inet6").exists(), reason="the kernel has no IPv6")

@@ -12,6 +12,8 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 3
+      # Or one pod that cannot start would keep all later ones from running.
+      activeDeadlineSeconds: 3600
       template:
         metadata:
           labels:

@@ -31,11 +31,20 @@ spec:
     spec:
       {{- include "paramd.podSpec" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
-      {{- range $key := list "nodeSelector" "affinity" "tolerations"
-            "priorityClassName" "runtimeClassName" }}
+      {{- range $key := list "affinity" "priorityClassName" "runtimeClassName" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- if and (eq .Values.snapshots.accessMode "ReadWriteOnce") (not .Values.affinity) }}
+      # The snapshot volume attaches to one node only.
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "paramd.shardLabels" . | nindent 18 }}
       {{- end }}
       containers:
         - name: paramd
@@ -101,7 +110,7 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
-          # The whole cluster is up, and every job is restored.
+          # The whole cluster is up, and has loaded every job that it can.
           readinessProbe:
             grpc: {port: 7071, service: ready}
             periodSeconds: 2

@@ -1,4 +1,4 @@
-# Passes if a client with the read-only token finds the cluster restored.
+# Passes if a client with the read-only token finds the cluster up, and every job usable.
 apiVersion: v1
 kind: Pod
 metadata:
