@@ -76,7 +76,21 @@ policy = native.JobPolicy(
     snapshot_every_steps=None, snapshot_every_seconds=None, keep_snapshots=None, slot_timeout=None
 )
 job = native.Job(
-    address, "job", spec, device, *origin, 0, 1, False, "auto", 0, 60, 60, policy, lambda _: None
+    address,
+    None,
+    "job",
+    spec,
+    device,
+    *origin,
+    0,
+    1,
+    False,
+    "auto",
+    0,
+    60,
+    60,
+    policy,
+    lambda _: None,
 )
 group = native.Group()
 group.lr = 0.5

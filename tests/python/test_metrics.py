@@ -246,7 +246,8 @@ def test_a_spare_is_not_counted_and_a_damaged_job_comes_back_unusable(attach, jo
 
         (cluster.snapshot_dir / "jobs" / job_name / "HEAD").write_text("damaged")
         restart_shards(cluster, [0], signal.SIGKILL)
-        Paramctl(cluster).text("status", "--wait")
+        assert "is offline" in Paramctl(cluster).error("status", "--wait")
+        wait_until(lambda: Scrape(cluster)("paramd_ready") == 1)
         after = Scrape(cluster)
         assert after("paramd_epoch") > before("paramd_epoch")
         assert (after("paramd_ready"), after("paramd_job_usable", job_name=job_name)) == (1, 0)

@@ -317,6 +317,7 @@ def test_a_resize_outlasts_the_coordinator(attach, cluster, ctl):
     attach(mlp())
     assert ctl.json("resize", 1)
     restart_shards(cluster, [0], signal.SIGKILL)
+    wait_until(lambda: len(ctl.json("status")["shards"]) == 2)  # Readiness needs no spare.
     assert [shard["spare"] for shard in ctl.json("status")["shards"]] == [False, True]
 
 
