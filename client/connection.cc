@@ -36,7 +36,7 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
       pace.frame_bytes, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
   fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
-  slot_ = std::make_unique<Slot>(session_, *router_, options);
+  slot_ = std::make_unique<Slot>(spec_, session_, *router_, options);
   AnnounceRoutes();
   return absl::OkStatus();
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 
 #include "core/dtype.h"
 #include "core/status.h"
@@ -23,12 +22,12 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
       pace_(router.pace()),
       allocate_(options.allocate ? options.allocate
                                  : std::bind_front(&Device::Allocate, options.device)),
+      model_fits_(ModelBytes(spec) <= options.cache_bytes),
       cache_(options.cache_bytes),
       forecast_(spec) {
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));
   }
-  model_fits_ = std::reduce(bytes_.begin(), bytes_.end()) <= options.cache_bytes;
 }
 
 absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, bool holds_step, Stream* stream) {

@@ -65,7 +65,7 @@ class Fetcher {
   const Pace pace_;
   const decltype(JobOptions::allocate) allocate_;
   std::vector<std::size_t> bytes_;  // By tensor.
-  bool model_fits_ = false;
+  const bool model_fits_;
 
   Mutex mutex_;
   Cache cache_ ABSL_GUARDED_BY(mutex_);

@@ -38,7 +38,7 @@ struct JobOptions {
   // Without it, joining a job that has finished steps is an error.
   bool resume = false;
   std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
-  // The most that is kept of fetched weights. Weights read straight from shared memory cost none.
+  // Bounds the copies of weights (mapped ones are free) and, in what is left, sums of gradients.
   std::size_t cache_bytes = kGiB;
   // Where fetched weights are put, and where gradients may be. The default is the host.
   std::shared_ptr<Device> device;

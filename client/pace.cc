@@ -8,16 +8,20 @@
 
 namespace paramd::client {
 
+std::size_t ModelBytes(const v1::JobSpec& spec) {
+  std::size_t bytes = 0;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    bytes += ElementCount(tensor) * SizeOf(tensor.dtype());
+  }
+  return bytes;
+}
+
 Pace Pace::For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std::size_t trainers) {
   if (device.is_host()) return {2 * kMiB, 16 * kMiB, 32 * kMiB};  // Little memory in flight.
 
   // A GPU that a shard shares with a trainer switches between them for each frame, at 0.3 ms there
   // and back. So a model travels in about eight batches, and a shard's part of each in one frame.
-  std::size_t model_bytes = 0;
-  for (const v1::TensorSpec& tensor : spec.tensors()) {
-    model_bytes += ElementCount(tensor) * SizeOf(tensor.dtype());
-  }
-  const std::size_t batch = std::clamp(model_bytes / 8, 16 * kMiB, 256 * kMiB);
+  const std::size_t batch = std::clamp(ModelBytes(spec) / 8, 16 * kMiB, 256 * kMiB);
   // The trainer queues kernels several layers ahead of the one that runs, and must not be held
   // back.
   const std::size_t ahead = std::max(4 * batch, 512 * kMiB);

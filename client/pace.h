@@ -8,6 +8,9 @@
 
 namespace paramd::client {
 
+// Of all the weights, each in its own dtype.
+std::size_t ModelBytes(const v1::JobSpec& spec);
+
 // How much a trainer moves at once, and how far it runs ahead.
 struct Pace {
   static Pace For(const v1::JobSpec& spec, DeviceId device, std::size_t shards,

@@ -1,6 +1,9 @@
 #include "client/slot.h"
 
+#include <algorithm>
+
 #include "core/status.h"
+#include "transport/kind.h"
 
 namespace paramd::client {
 namespace {
@@ -15,14 +18,25 @@ bool Committed(const v1::Stamp& stamp, const v1::JobView& view) {
   return view.commit().job_id() == stamp.job_id() && view.commit().attempt() == stamp.attempt();
 }
 
+// Weights have the first claim on the cache, since a byte of them saves more traffic. Within one
+// host there is no traffic to save.
+std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size_t cache_bytes) {
+  const bool crosses_network = std::ranges::any_of(router.routes(), [](const v1::Route& route) {
+    return route.transport() == NameOf(transport::Kind::kGrpc) ||
+           route.transport() == NameOf(transport::Kind::kNccl);
+  });
+  return crosses_network ? cache_bytes - std::min(cache_bytes, ModelBytes(spec)) : 0;
+}
+
 }  // namespace
 
-Slot::Slot(Session& session, Router& router, const JobOptions& options)
+Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options)
     : session_(session),
       router_(router),
       rank_(options.rank),
       world_size_(options.world_size),
-      pace_(router.pace()) {}
+      pace_(router.pace()),
+      sums_(options.device, RoomForSums(spec, router, options.cache_bytes)) {}
 
 void Slot::Succeed(Slot& earlier, const absl::Status& cause) {
   const JobView view = session_.view();
@@ -103,18 +117,22 @@ absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
     // The attempt is void. Finish says so; failing here would break off backward for nothing.
     if (open.void_reason || open.stamp.attempt() != view->stamp().attempt())
       return absl::OkStatus();
-    if (stream != batch_.stream) Flush(open);
     open.tensors.insert(gradient.tensor);
-    batch_.stream = stream;
-    batch_.ready = stream != nullptr ? stream->Record() : Event();
-    batch_.bytes += gradient.memory.view.size();
-    batch_.gradients.push_back(std::move(gradient));
-    if (batch_.bytes < pace_.batch_bytes && batch_.gradients.size() < kBatchTensors) {
-      return absl::OkStatus();
-    }
-    Flush(open);
+    ASSIGN_OR_RETURN(std::optional<TensorData> due, sums_.Add(std::move(gradient), stream));
+    if (!due || !Enqueue(open, *std::move(due), stream)) return absl::OkStatus();
   }
   return Drain(pace_.unacknowledged_bytes);
+}
+
+bool Slot::Enqueue(Contribution& open, TensorData gradient, Stream* stream) {
+  if (stream != batch_.stream) Flush(open);
+  batch_.stream = stream;
+  batch_.ready = stream != nullptr ? stream->Record() : Event();
+  batch_.bytes += gradient.memory.view.size();
+  batch_.gradients.push_back(std::move(gradient));
+  if (batch_.bytes < pace_.batch_bytes && batch_.gradients.size() < kBatchTensors) return false;
+  Flush(open);
+  return true;
 }
 
 void Slot::Flush(Contribution& open) {
@@ -151,6 +169,7 @@ absl::Status Slot::Drain(std::size_t bytes) {
 void Slot::Reset(std::uint64_t discards) {
   const MutexLock lock(mutex_);
   open_.reset();
+  sums_.Clear();
   batch_ = {};
   discards_ = discards;
   finishing_ = leased_ = false;
@@ -215,6 +234,8 @@ absl::StatusOr<v1::TrainerMessage> Slot::PrepareFinish(const SlotReport& report)
   if (request.ByteSizeLong() > kMaxBufferBytes + kMaxSpecBytes) {
     return InvalidArgument("the trainer's state and buffers are far past their limits");
   }
+  ASSIGN_OR_RETURN(std::vector<TensorData> rest, sums_.TakeRest());
+  for (TensorData& sum : rest) Enqueue(open, std::move(sum), nullptr);
   Flush(open);
   finish.set_attempt(open.stamp.attempt());
   finish.mutable_chunk_counts()->Assign(open.chunk_counts.begin(), open.chunk_counts.end());

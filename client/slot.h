@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "client/local_sums.h"
 #include "client/pace.h"
 #include "client/router.h"
 #include "client/session.h"
@@ -19,7 +20,7 @@ namespace paramd::client {
 // The contracts are those of Job's calls.
 class Slot {
  public:
-  Slot(Session& session, Router& router, const JobOptions& options);
+  Slot(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options);
 
   // Takes over from the slot of a connection that `cause` has ended. What that one had scattered
   // is lost, unless its step committed.
@@ -75,6 +76,9 @@ class Slot {
   // The outcome of a step that committed just as the connection was lost.
   std::optional<v1::StepOutcome> TakeOwedOutcome();
   Contribution& Open(const v1::JobView& view) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Says whether that filled the batch, and sent it.
+  bool Enqueue(Contribution& open, TensorData gradient, Stream* stream)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Flush(Contribution& open) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until no more than `bytes` are unacknowledged, or only the latest batch is.
   absl::Status Drain(std::size_t bytes);
@@ -101,6 +105,7 @@ class Slot {
   bool succeeded_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<Contribution> open_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t discards_ ABSL_GUARDED_BY(mutex_) = 0;  // Since the last commit.
+  LocalSums sums_ ABSL_GUARDED_BY(mutex_);
   Batch batch_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<const Sent>> sent_ ABSL_GUARDED_BY(mutex_);
   std::size_t sent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

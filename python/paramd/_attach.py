@@ -76,7 +76,8 @@ def attach(
         dtype: What the floating-point parameters compute in. Trained ones keep float32 masters.
         device: What the model computes on; its buffers move there. The default is where it is.
         transport: How tensors move. "auto" takes shared memory or CUDA IPC where it can.
-        cache_bytes: The most that this process keeps of fetched weights. The default is 1 GiB.
+        cache_bytes: The most that this process keeps of fetched weights and, in the room that they
+            leave, of gradients summed over micro-batches. The default is 1 GiB.
         weights: What to create the job from, instead of the model: a safetensors file or folder,
             or a checkpoint of ZeRO or of paramd, which also brings its moments and step count.
         offload_weights: Shards with a GPU keep the weights in pinned host memory, even if they

@@ -20,6 +20,7 @@ from support import (
     train,
     trainer,
     trainers,
+    wide_mlp,
 )
 
 
@@ -360,3 +361,21 @@ def test_read_only_model_passes_gradients_to_its_input(attach):
     rows = batch(0).requires_grad_()
     actual, expected = (torch.autograd.grad(loss_of(net, rows), rows) for net in (model, reference))
     assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_summing_micro_batches_in_the_trainer_changes_no_bit(attach, job_name, dtype):
+    start = wide_mlp()
+    results = []
+    for cache_bytes in (0, 1 << 30):
+        options = {"name": f"{job_name}-{cache_bytes}", "cache_bytes": cache_bytes, "dtype": dtype}
+        model, optimizer, job, _ = trainer(attach, start, transport="grpc", **options)
+        for step, micro_batches in enumerate([4, 4, 2, 5, 3, 3]):
+            for index in range(micro_batches):
+                loss_of(model, batch(10 * step + index)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append((job.state_dict(masters=True), job.traffic["scattered_bytes"]))
+    (apart, bytes_apart), (summed, bytes_summed) = results
+    assert_equal(summed, apart)
+    assert bytes_summed < bytes_apart

@@ -202,7 +202,8 @@ def test_frozen_base_has_no_optimizer_state_and_is_fetched_once(attach, ctl):
     adapters = bytes_of(trained_parameters(model))
     base = bytes_of(model.parameters()) - adapters
     assert job.traffic["gathered_bytes"] == base + 4 * adapters
-    assert job.traffic["scattered_bytes"] == 4 * 2 * adapters  # Two micro-batches a step.
+    # The first step's two micro-batches go apart; later ones are summed first.
+    assert job.traffic["scattered_bytes"] == (2 + 3) * adapters
     assert len(optimizer.state_dict()["state"]) == len(trained_parameters(model))
     status = ctl.job(job.name)
     assert status["trainable_elements"] == adapters // 4

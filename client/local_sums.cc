@@ -1,0 +1,77 @@
+#include "client/local_sums.h"
+
+#include <utility>
+
+#include "core/dtype.h"
+#include "core/status.h"
+
+namespace paramd::client {
+
+LocalSums::LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes)
+    : device_(std::move(device)), capacity_bytes_(capacity_bytes), free_bytes_(capacity_bytes) {}
+
+LocalSums::~LocalSums() {
+  for (const auto& [tensor, sum] : sums_) sum.ready.Wait().IgnoreError();
+}
+
+absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, Stream* stream) {
+  const View values = gradient.memory.view;
+  if (capacity_bytes_ == 0 || values.size() == 0 || values.device() != device_->id()) {
+    return gradient;
+  }
+  Sum& sum = sums_[gradient.tensor];
+  ++sum.seen;
+  const std::size_t count = values.size() / SizeOf(gradient.dtype);
+  const std::size_t sum_bytes = count * sizeof(float);
+  // Two 16-bit gradients are no larger than their sum.
+  const bool pays = sum.expected * values.size() > sum_bytes;
+  const bool is_first = sum.seen == 1 && pays && Provide(sum, sum_bytes);
+  if (!is_first && !sum.is_held) return gradient;
+
+  if (stream == nullptr && !own_stream_) own_stream_ = device_->NewStream();
+  Stream& adding = stream != nullptr ? *stream : *own_stream_;
+  adding.WaitFor(sum.ready);
+  adding.Accumulate({{values.KernelArgument(), KernelType(gradient.dtype),
+                      sum.memory.view.KernelArgument<float>(), count, is_first}});
+  if (stream != nullptr) adding.Retain(gradient.memory.owner);
+  sum.ready = adding.Record();
+  if (stream == nullptr) RETURN_IF_ERROR(sum.ready.Wait());
+
+  sum.is_held = sum.seen < sum.expected;
+  if (sum.is_held) return std::nullopt;
+  return TensorData{gradient.tensor, v1::WEIGHT, v1::F32, sum.memory};
+}
+
+bool LocalSums::Provide(Sum& sum, std::size_t bytes) {
+  if (sum.memory.owner) return sum.memory.owner.use_count() == 1;
+  if (bytes > free_bytes_) return false;
+  absl::StatusOr<Buffer> memory = device_->Allocate(bytes);
+  if (!memory.ok()) {
+    free_bytes_ = 0;  // The device is full, and the trainer needs it more.
+    return false;
+  }
+  free_bytes_ -= bytes;
+  sum.memory = *std::move(memory);
+  return true;
+}
+
+absl::StatusOr<std::vector<TensorData>> LocalSums::TakeRest() {
+  std::vector<TensorData> rest;
+  for (auto& [tensor, sum] : sums_) {
+    if (sum.seen > 0) sum.expected = sum.seen;
+    if (!sum.is_held) continue;
+    RETURN_IF_ERROR(sum.ready.Wait());
+    rest.push_back({tensor, v1::WEIGHT, v1::F32, sum.memory});
+  }
+  Clear();
+  return rest;
+}
+
+void LocalSums::Clear() {
+  for (auto& [tensor, sum] : sums_) {
+    sum.seen = 0;
+    sum.is_held = false;
+  }
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/job.h"
+#include "core/device.h"
+
+namespace paramd::client {
+
+// Adds up a slot's gradients of each tensor, so that one sum crosses the network instead of one
+// gradient for each micro-batch. It adds as a shard does, in float32 and in the order given.
+//
+// A tensor is expected as often as in the last slot that had it, and its sum leaves with the last
+// of those gradients, while backward still runs. A wrong guess only costs time. Not thread-safe.
+class LocalSums {
+ public:
+  LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes);
+  LocalSums(const LocalSums&) = delete;
+  LocalSums& operator=(const LocalSums&) = delete;
+  ~LocalSums();
+
+  // What to send now: the gradient itself, a sum that it completes, or nothing. It is ready on
+  // `stream`, or at once if that is null.
+  absl::StatusOr<std::optional<TensorData>> Add(TensorData gradient, Stream* stream);
+
+  // Ends the slot. Returns the sums that got fewer gradients than expected, ready at once.
+  absl::StatusOr<std::vector<TensorData>> TakeRest();
+
+  // Drops the slot's sums.
+  void Clear();
+
+ private:
+  struct Sum {
+    std::uint64_t expected = 0;
+    std::uint64_t seen = 0;
+    bool is_held = false;  // `memory` has gradients that have not been sent.
+    Buffer memory;         // Kept from slot to slot.
+    Event ready;
+  };
+
+  // Whether `sum` has, or now gets, memory that no transfer still reads.
+  bool Provide(Sum& sum, std::size_t bytes);
+
+  const std::shared_ptr<Device> device_;
+  const std::size_t capacity_bytes_;
+  std::size_t free_bytes_;
+  std::unique_ptr<Stream> own_stream_;
+  absl::flat_hash_map<TensorId, Sum> sums_;
+};
+
+}  // namespace paramd::client
