@@ -1,20 +1,16 @@
 // paramctl's command line.
 #include <algorithm>
 #include <chrono>
-#include <cstdint>
 #include <cstdlib>
 #include <exception>
 #include <iostream>
-#include <map>
-#include <optional>
 #include <string>
 
 #include "CLI/CLI.hpp"
-#include "absl/strings/numbers.h"
 #include "cli/commands.h"
+#include "cli/options.h"
 #include "cli/terminal.h"
 #include "core/limits.h"
-#include "core/text.h"
 #include "transport/grpc/channel.h"
 
 namespace paramd::cli {
@@ -22,46 +18,6 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kUsageError = 2;
-
-// CLI11 wraps a negative size round to a huge one.
-std::string CheckSize(const std::string& bytes) {
-  std::int64_t value = 0;
-  return absl::SimpleAtoi(bytes, &value) && value > 0 ? "" : "it must be a positive size";
-}
-
-void AddSize(CLI::App& app, const std::string& name, std::uint64_t& bytes,
-             const std::string& description) {
-  app.add_option(name, bytes, description)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CheckSize)
-      ->type_name("SIZE");
-}
-
-// `listing` is how help and errors name the `choices`.
-template <typename Value, typename Target>
-void AddChoice(CLI::App& app, const std::string& name, Target& target,
-               const std::map<std::string, Value>& choices, const std::string& listing,
-               const std::string& fallback) {
-  const auto choose = [=, &target](const std::string& word) {
-    if (!choices.contains(word)) {
-      throw CLI::ValidationError(name + " is " + listing + ", not " + Quoted(word));
-    }
-    target = choices.at(word);
-  };
-  app.add_option_function<std::string>(name, choose, listing + " (default: " + fallback + ")")
-      ->type_name("NAME");
-}
-
-void AddDType(CLI::App& app, std::optional<v1::DType>& dtype) {
-  AddChoice<v1::DType>(app, "--dtype", dtype,
-                       {{"float32", v1::F32},
-                        {"fp32", v1::F32},
-                        {"bfloat16", v1::BF16},
-                        {"bf16", v1::BF16},
-                        {"float16", v1::F16},
-                        {"fp16", v1::F16}},
-                       "float32, bfloat16 or float16", "each weight's own");
-}
 
 // Declares the commands, and collects the one that is chosen with its arguments.
 class Parser {
@@ -248,30 +204,8 @@ class Parser {
   }
 
   void AddPlanCommand() {
-    PlanOptions& options = arguments_.plan_options;
-    CLI::App& app =
-        AddCommand(app_, "plan", "Show what a model would reserve on each shard", ShowPlan);
-    app.add_option("MODEL", arguments_.directory, "A folder of safetensors, or one such file")
-        ->required()
-        ->type_name("");
-    AddDType(app, options.dtype);
-    AddChoice<v1::Optimizer>(app, "--optimizer", options.optimizer,
-                             {{"adamw", v1::ADAM},
-                              {"adam", v1::ADAM},
-                              {"lion", v1::LION},
-                              {"adagrad", v1::ADAGRAD},
-                              {"sgd", v1::SGD},
-                              {"sgd-momentum", v1::SGD_MOMENTUM},
-                              {"none", v1::NO_OPTIMIZER}},
-                             "adamw, adam, lion, adagrad, sgd, sgd-momentum or none", "adamw");
-    app.add_option("--shards", options.shards, "How many shards (default: 1)")
-        ->check(CLI::Range(1U, kMaxShards).description(""))
-        ->type_name("N");
-    app.add_flag("--offload-weights", options.offload_weights, "Keep the weights in host memory");
-    app.add_flag("--offload-optimizer", options.offload_optimizer,
-                 "Keep the optimizer's state in host memory");
-    AddSize(app, "--gpu-memory-limit", options.limit.gpu, "Each shard's (default: none)");
-    AddSize(app, "--memory-limit", options.limit.host, "The same for host memory");
+    CLI::App& app = AddCommand(app_, "plan", "Work out a model's memory and step time", ShowPlan);
+    AddPlanOptions(app, arguments_.directory, arguments_.plan_options);
     app.footer(
         "It reads only the files' headers, and needs no cluster. A shard without a GPU keeps\n"
         "both columns in host memory.");

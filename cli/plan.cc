@@ -7,8 +7,17 @@
 namespace paramd::cli {
 namespace {
 
+absl::StatusOr<std::vector<safetensors::Tensor>> TensorsOf(const std::filesystem::path& model,
+                                                           std::uint64_t parameters) {
+  if (parameters == 0 && model.empty()) return InvalidArgument("give a MODEL or --parameters");
+  if (parameters == 0) return ListCheckpoint(model);
+  return std::vector<safetensors::Tensor>{
+      {.name = "all", .dtype = v1::BF16, .shape = {static_cast<std::int64_t>(parameters)}}};
+}
+
 absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const PlanOptions& options) {
-  ASSIGN_OR_RETURN(const std::vector<safetensors::Tensor> tensors, ListCheckpoint(model));
+  ASSIGN_OR_RETURN(const std::vector<safetensors::Tensor> tensors,
+                   TensorsOf(model, options.parameters));
   const bool trains = options.optimizer != v1::NO_OPTIMIZER;
   v1::JobSpec spec;
   spec.set_optimizer(options.optimizer);
@@ -34,9 +43,16 @@ const char* JsonName(Tier tier) { return tier == Tier::kDevice ? "gpu" : "host";
 absl::StatusOr<Plan> MakePlan(const std::filesystem::path& model, const PlanOptions& options) {
   ASSIGN_OR_RETURN(const v1::JobSpec spec, SpecOf(model, options));
   Plan plan{.tensors = static_cast<std::uint64_t>(spec.tensors_size())};
+  std::uint64_t trainable_bytes = 0;
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     plan.elements += ElementCount(tensor);
-    if (tensor.trainable()) plan.trainable_elements += ElementCount(tensor);
+    if (!tensor.trainable()) continue;
+    plan.trainable_elements += ElementCount(tensor);
+    trainable_bytes += ElementCount(tensor) * SizeOf(tensor.dtype());
+  }
+  if (options.training.tokens > 0) {
+    ASSIGN_OR_RETURN(plan.step, EstimateStep(plan.trainable_elements, trainable_bytes,
+                                             options.shards, options.training));
   }
   const Placement placement(spec, options.shards);
   for (std::uint32_t shard = 0; shard < options.shards; ++shard) {
@@ -58,10 +74,18 @@ Json ToJson(const Plan& plan) {
                       {"gpu_bytes", tiers.bytes.gpu},
                       {"host_bytes", tiers.bytes.host}});
   }
+  Json step;
+  if (plan.step) {
+    step = {{"seconds", plan.step->seconds},
+            {"compute_seconds", plan.step->compute_seconds},
+            {"gathered_bytes", plan.step->gathered_bytes},
+            {"scattered_bytes", plan.step->scattered_bytes}};
+  }
   return {{"tensors", plan.tensors},
           {"elements", plan.elements},
           {"trainable_elements", plan.trainable_elements},
-          {"shards", shards}};
+          {"shards", shards},
+          {"step", step}};
 }
 
 }  // namespace paramd::cli

@@ -1,4 +1,5 @@
-// `paramctl plan`: what a model would reserve on each shard, worked out as the shards would.
+// `paramctl plan`: what a model would reserve on each shard, worked out as the shards would, and
+// how long its steps would take.
 #pragma once
 
 #include <cstdint>
@@ -10,18 +11,21 @@
 
 #include "absl/status/statusor.h"
 #include "cli/json.h"
+#include "cli/step_time.h"
 #include "core/tiers.h"
 
 namespace paramd::cli {
 
 struct PlanOptions {
-  std::optional<v1::DType> dtype;  // Default: each tensor's own.
+  std::uint64_t parameters = 0;    // If not 0, a model of this size stands in for the files.
+  std::optional<v1::DType> dtype;  // Default: each tensor's own, or BF16 without files.
   v1::Optimizer optimizer = v1::ADAM;
   std::uint32_t shards = 1;
   bool offload_weights = false;
   bool offload_optimizer = false;
   TierBytes limit = {std::numeric_limits<std::uint64_t>::max(),
                      std::numeric_limits<std::uint64_t>::max()};
+  Training training;  // Without tokens, there is no estimate.
 };
 
 struct Plan {
@@ -34,6 +38,7 @@ struct Plan {
   std::uint64_t elements = 0;
   std::uint64_t trainable_elements = 0;
   std::vector<Shard> shards;
+  std::optional<StepTime> step;
 };
 
 // Every float32, bfloat16 and float16 tensor of the model counts as trained.

@@ -188,8 +188,19 @@ std::string PlanReport(const Plan& plan) {
     total.host += tiers.bytes.host;
   }
   table.Add({"all", "", "", FormatBytes(total.gpu), FormatBytes(total.host)});
-  return absl::StrCat(FormatCount(plan.elements), " parameters in ", plan.tensors, " tensors, ",
-                      FormatCount(plan.trainable_elements), " trained\n\n", table.ToString());
+  std::string report =
+      absl::StrCat(FormatCount(plan.elements), " parameters",
+                   plan.tensors > 1 ? absl::StrCat(" in ", plan.tensors, " tensors") : "", ", ",
+                   FormatCount(plan.trainable_elements), " trained\n\n", table.ToString());
+  if (plan.step) {
+    absl::StrAppendFormat(&report,
+                          "\nA step takes about %.1f s, and its arithmetic alone %.1f s.\n"
+                          "In it each trainer gathers %s and scatters %s.\n",
+                          plan.step->seconds, plan.step->compute_seconds,
+                          FormatBytes(plan.step->gathered_bytes),
+                          FormatBytes(plan.step->scattered_bytes));
+  }
+  return report;
 }
 
 }  // namespace paramd::cli

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from support import adamw
+from support import adamw, batch, loss_of, wide_mlp
 from test_cli import Paramctl, run, the_error
 
 MEBI = 1 << 20
@@ -81,3 +81,72 @@ def test_what_cannot_be_planned_says_why(model):
         assert "weight_map of file names" in the_error(run("plan", model))
     index.write_text('{"weight_map": {"w": "gone.safetensors"}}', encoding="utf-8-sig")
     assert "gone.safetensors" in the_error(run("plan", model))
+
+
+@pytest.mark.parametrize("size", ["7B", "7b", "7000M", "0.007T", "7e9"])
+def test_a_size_stands_in_for_files(size):
+    planned = plan("--parameters", size, "--shards=7")
+    assert planned["elements"] == 7 * 10**9
+    assert planned["shards"][0]["gpu_bytes"] == pytest.approx(18e9, rel=1e-4)
+    assert planned["step"] is None
+
+
+# 2 GB of weights, which take 2 s over the link. Forward takes 1 s and backward 2.
+TRAINING = ["--parameters=1B", "--tokens=500", "--tflops=1", "--link-gbps=8"]
+
+
+@pytest.mark.parametrize(
+    ("words", "seconds", "gathered", "scattered"),
+    [
+        (["--cache=1"], 2 + 2, 4, 2),
+        (["--cache=1", "--micro-batches=3"], 3 * (2 + 2), 12, 6),
+        (["--cache=1", "--trainers=4", "--shards=2"], 4 + 4, 4, 2),
+        (["--cache=1", "--trainers=4", "--shards=4", "--colocated"], 1.5 + 3, 4, 2),
+        (["--cache=1GB", "--micro-batches=2"], 2 + 2 + 1 + 2, 5, 4),
+        (["--cache=2GB", "--micro-batches=4"], 2 + 3 + 4 * 2, 2, 8),
+        (["--cache=6GB", "--micro-batches=4"], 2 + 3 + 3 * 2 + 4, 2, 4),
+        (["--cache=6GB", "--micro-batches=2"], 2 + 1 + 2 * 2, 2, 4),
+        (["--cache=1", "--colocated"], 1 + 2, 4, 2),
+    ],
+)
+def test_a_pass_takes_as_long_as_its_arithmetic_or_its_link(words, seconds, gathered, scattered):
+    step = plan(*TRAINING, *words)["step"]
+    assert step["seconds"] == pytest.approx(seconds)
+    assert step["gathered_bytes"] == pytest.approx(gathered * 1e9)
+    assert step["scattered_bytes"] == pytest.approx(scattered * 1e9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("micro_batches", [1, 2, 3])
+def test_the_estimated_traffic_is_a_real_trainers(attach, tmp_path, dtype, micro_batches):
+    model = wide_mlp()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    words = [f"--dtype={str(dtype).removeprefix('torch.')}", f"--micro-batches={micro_batches}"]
+    planned = plan(tmp_path, *words, *TRAINING[1:])["step"]
+    optimizer = adamw(model)
+    job = attach(model, optimizer, dtype=dtype, transport="grpc")
+    for step in range(2):
+        before = job.traffic
+        for _ in range(micro_batches):
+            loss_of(model, batch(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for counter in ("gathered_bytes", "scattered_bytes"):
+        assert job.traffic[counter] - before[counter] == planned[counter]
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ([], 1, "give a MODEL or --parameters"),
+        (["model", "--parameters=7B"], 2, "excludes"),
+        *(([f"--parameters={size}"], 2, "such as 7B") for size in ("7GB", "B", "-1", "nan", "18T")),
+        (["--parameters=7B", "--tokens=1"], 2, "--tokens requires"),
+        (["--parameters=7B", "--trainers=2"], 2, "--trainers requires --tokens"),
+        ([*TRAINING[:-1], "--link-gbps=nan"], 2, "--link-gbps must be from"),
+        ([*TRAINING, "--colocated", "--shards=2"], 1, "as many trainers as shards, not 1 and 2"),
+        ([*TRAINING, "--optimizer=none"], 1, "nothing is trained"),
+    ],
+)
+def test_what_cannot_be_estimated_says_why(words, status, message):
+    assert message in the_error(run("plan", *words), status=status)
