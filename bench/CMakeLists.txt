@@ -8,3 +8,6 @@ foreach(name optimizer gather)
   endif()
 endforeach()
 add_dependencies(gather_bench paramd)
+
+add_executable(light_trainer light_trainer.cc)
+target_link_libraries(light_trainer PRIVATE paramd::client CLI11::CLI11)

@@ -16,17 +16,23 @@ from bench import (
     kernels,
     loading,
     lora,
+    network,
     optimizer,
+    scale,
     script,
     snapshot,
     step,
+    tls,
 )
 from bench.options import ROOT, BenchError, Options
-from bench.settings import CHECKPOINTERS, CONTENDERS, LORA_CONTENDERS
+from bench.settings import CHECKPOINTERS, CONTENDERS, LORA_CONTENDERS, NETWORK_CONTENDERS
 
 SECTIONS = {
     "step": step.run,
     "lora": lora.run,
+    "tls": tls.run,
+    "network": network.run,
+    "scale": scale.run,
     "script": script.run,
     "loading": loading.run,
     "optimizer": optimizer.run,
@@ -53,6 +59,7 @@ def setting(text: str) -> tuple[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
+    contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

@@ -26,6 +26,8 @@ MAX_GRAD_NORM = 1.0
 Step = Callable[[torch.Tensor], tuple[float, float]]
 # Begins a checkpoint in a new folder, on every rank. Returns a call that waits for its end.
 Save = Callable[[Path], Callable[[], object]]
+# Is told before each micro-batch whether it is the step's last.
+Announce = Callable[[bool], None]
 
 
 class Engine(NamedTuple):
@@ -42,13 +44,28 @@ def _join_group(model: Any) -> None:
     )
 
 
-def _torch_engine(model: nn.Module) -> Engine:
+def _backward(
+    model: nn.Module, tokens: torch.Tensor, micro_batches: int, announce: Announce | None = None
+) -> torch.Tensor:
+    """Returns the mean loss."""
+    losses = []
+    for index, rows in enumerate(tokens.chunk(micro_batches), 1):
+        if announce:
+            announce(index == micro_batches)
+        loss = model(input_ids=rows, labels=rows).loss / micro_batches
+        loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
+def _torch_engine(
+    model: nn.Module, micro_batches: int = 1, announce: Announce | None = None
+) -> Engine:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)
 
     def step(tokens: torch.Tensor) -> tuple[float, float]:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+        loss = _backward(model, tokens, micro_batches, announce)
         norm = nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -84,6 +101,7 @@ def fsdp2(
     layers_per_unit: int,
     prefetch: int,
     offload: bool = False,
+    micro_batches: int = 1,
 ) -> Engine:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -105,7 +123,12 @@ def fsdp2(
         for i, head in enumerate(heads):
             head.set_modules_to_forward_prefetch(heads[i + 1 :][:prefetch])
             head.set_modules_to_backward_prefetch(heads[:i][::-1][:prefetch])
-    return _torch_engine(model)
+
+    def hold_until(is_last: bool) -> None:
+        model.set_reshard_after_backward(is_last)
+        model.set_requires_gradient_sync(is_last)
+
+    return _torch_engine(model, micro_batches, None if reshard_after_forward else hold_until)
 
 
 def zero3(
@@ -154,7 +177,7 @@ def _await_snapshot(name: str) -> None:
         time.sleep(0.05)
 
 
-def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
+def paramd(model: nn.Module, dtype: torch.dtype, micro_batches: int = 1, **settings: Any) -> Engine:
     from paramd import attach
 
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
@@ -163,8 +186,7 @@ def paramd(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
     )
 
     def step(tokens: torch.Tensor) -> tuple[float, float]:
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
+        loss = _backward(model, tokens, micro_batches)
         optimizer.step()
         optimizer.zero_grad()
         assert job.last is not None

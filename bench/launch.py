@@ -4,19 +4,18 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bench import memory
-from bench.options import ROOT, BenchError, Options, child_environment
+from bench import hosts, memory, shards
+from bench.options import ROOT, BenchError, Options, child_environment, python_module
 from bench.settings import Contender, Workload
 
 # The first step allocates the optimizer's state; in the second, prefetchers first use their trace.
@@ -32,6 +31,7 @@ class Round:
     norms: list[float]
     peaks: memory.Peaks
     elements: int
+    link_bytes: float  # Of rank 0's host, in a timed step.
 
 
 class Rank:
@@ -61,12 +61,12 @@ class Rank:
         self.process.communicate()
 
 
-def wait_for_steps(ranks: list[Rank], steps: int) -> None:
+def wait_for_steps(ranks: list[Rank], steps: int, poll_seconds: float = 0.02) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while min(len(rank.records()) for rank in ranks) < steps:
         if time.monotonic() > deadline:
             raise BenchError(f"the trainers did not reach step {steps} in {PATIENCE_SECONDS} s")
-        time.sleep(0.02)
+        time.sleep(poll_seconds)
 
 
 def remove_deepspeed_buffers(port: str) -> None:
@@ -82,7 +82,8 @@ class Team:
     folder: Path
 
     def by_step(self) -> list[tuple[Any, ...]]:
-        return list(zip(*(rank.records() for rank in self.ranks), strict=True))
+        """The steps that every rank has reported."""
+        return list(zip(*(rank.records() for rank in self.ranks), strict=False))
 
 
 def step_ends(by_step: list[tuple[Any, ...]]) -> list[float]:
@@ -90,14 +91,18 @@ def step_ends(by_step: list[tuple[Any, ...]]) -> list[float]:
     return [max(record["end"] for record in records) for records in by_step]
 
 
-@contextmanager
 def launch(
     module: str, arguments: dict[str, Any], contender: Contender, workload: Workload, cores: int
+) -> AbstractContextManager[Team]:
+    """Starts trainers that are a Python module, and tells them the contender and the workload."""
+    described = {"engine": contender.engine, "settings": contender.settings, "workload": workload}
+    return start_team(python_module(module, **described, **arguments), contender, workload, cores)
+
+
+@contextmanager
+def start_team(
+    command: list[str], contender: Contender, workload: Workload, cores: int
 ) -> Iterator[Team]:
-    """Starts the contender's trainers, which get `arguments` as JSON."""
-    arguments = arguments | {"settings": contender.settings, "workload": workload}
-    command = [sys.executable, "-m", module, f"--engine={contender.engine}"]
-    command += [f"--{name}={json.dumps(value)}" for name, value in arguments.items()]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         environment = child_environment(max(1, cores // contender.processes)) | {
@@ -112,19 +117,29 @@ def launch(
         }
         stack.callback(remove_deepspeed_buffers, environment["MASTER_PORT"])
 
-        shards: list[int] = []
-        if contender.engine == "paramd":
-            from paramd import LocalCluster
+        sites: list[hosts.Host] = []
+        if contender.link:
+            count = contender.processes + (workload.shards if contender.shards_apart else 0)
+            sites = stack.enter_context(hosts.network(count, contender.link))
+            environment["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
 
-            cluster = stack.enter_context(LocalCluster(workload.shards, device=workload.device))
+        cluster = shards.Cluster("", [])
+        if contender.engine == "paramd":
+            cluster = stack.enter_context(
+                shards.on_hosts(sites[-workload.shards :], folder)
+                if sites
+                else shards.on_this_host(workload, folder if contender.secured else None)
+            )
             environment["PARAMD_ADDRESS"] = cluster.address
-            shards = list(cluster.pids)
+            environment["PARAMD_CREDENTIALS"] = str(folder) if contender.secured else ""
 
         ranks = []
-        for index in map(str, range(contender.processes)):
-            ranks.append(Rank(command, environment | {"RANK": index, "LOCAL_RANK": index}, folder))
+        for index in range(contender.processes):
+            own = {"RANK": str(index), "LOCAL_RANK": str(index)}
+            with sites[index].entered() if sites else nullcontext():
+                ranks.append(Rank(command, environment | own, folder))
             stack.callback(ranks[-1].stop)
-        yield Team(ranks, shards, environment.get("PARAMD_ADDRESS", ""), folder)
+        yield Team(ranks, cluster.pids, cluster.address, folder)
 
 
 def run_round(contender: Contender, workload: Workload, options: Options) -> Round:
@@ -139,10 +154,12 @@ def run_round(contender: Contender, workload: Workload, options: Options) -> Rou
         by_step = team.by_step()
 
     ends = step_ends(by_step)
+    moved = [records[0]["link_bytes"] for records in by_step]
     return Round(
         seconds=[end - start for start, end in pairwise(ends[WARM_UP_STEPS - 1 : timed_until])],
         losses=[fmean(record["loss"] for record in records) for records in by_step],
         norms=[records[0]["norm"] for records in by_step],
         peaks=peaks,
         elements=by_step[0][0]["elements"],
+        link_bytes=(moved[timed_until - 1] - moved[WARM_UP_STEPS - 1]) / options.steps,
     )

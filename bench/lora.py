@@ -1,13 +1,12 @@
 """The step of bench/step.py, with a frozen base and LoRA on all its linear layers."""
 
-from dataclasses import asdict
 from statistics import median
 from typing import Any
 
 from bench.options import Options
 from bench.report import Ratio, print_section
 from bench.settings import LORA_CONTENDERS, LORA_WORKLOAD
-from bench.step import measure, step_seconds, table
+from bench.step import measure, record, step_seconds, table
 
 PEER = "zero3-lora"
 
@@ -23,8 +22,4 @@ def run(options: Options) -> dict[str, Any] | None:
         if name.startswith("paramd") and PEER in seconds
     ]
     print_section(f"135M Llama with LoRA of rank {LORA_WORKLOAD.lora_rank}", table(results), ratios)
-    return {
-        "settings": settings,
-        "rounds": {name: list(map(asdict, rounds)) for name, rounds in results.items()},
-        "ratios": list(map(asdict, ratios)),
-    }
+    return record(results, settings, ratios)

@@ -45,6 +45,15 @@ def child_environment(threads: int) -> dict[str, str]:
     }
 
 
+def python_module(module: str, **arguments: Any) -> list[str]:
+    """The command that runs it. Arguments other than strings go as JSON."""
+    command = [sys.executable, "-m", module]
+    for name, value in arguments.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        command.append(f"--{name.replace('_', '-')}={text}")
+    return command
+
+
 def run_for_json(command: Sequence[str], threads: int) -> Any:
     """Returns the JSON on the last line that the command prints."""
     if not Path(command[0]).exists():

@@ -6,6 +6,8 @@ The peers have their own defaults, except where a short trial on a CPU with gloo
 
 from typing import Any, NamedTuple
 
+from bench.hosts import Link
+
 TRAINERS = 2
 
 
@@ -34,6 +36,9 @@ class Contender(NamedTuple):
     engine: str  # A function of engines.py.
     settings: dict[str, Any]  # Its keyword arguments.
     processes: int = TRAINERS
+    secured: bool = False  # paramd's shards want TLS and a token.
+    link: Link | None = None  # With one, each trainer has a host, and shares it with a shard.
+    shards_apart: bool = False  # Unless the shards have hosts of their own.
 
 
 CONTENDERS = {
@@ -65,6 +70,29 @@ LORA_CONTENDERS = {
     "paramd-lora-grpc": Contender("paramd", {"transport": "grpc"}),
     "zero3-lora": Contender("zero3", _ZERO3),
     "plain-lora": CONTENDERS["plain"],
+}
+
+TLS_CONTENDERS = {
+    "paramd-tls": CONTENDERS["paramd-grpc"]._replace(secured=True),
+    "paramd-grpc": CONTENDERS["paramd-grpc"],
+}
+
+LINKS = (Link(gbps=1, round_trip_ms=1), Link(gbps=0.4, round_trip_ms=10))
+MICRO_BATCHES = 4
+NETWORK_WORKLOAD = WORKLOAD._replace(
+    llama=SMOLLM2_135M | {"vocab_size": 8192, "num_hidden_layers": 5}, rows=TRAINERS * MICRO_BATCHES
+)
+# The lean ones hold about a layer at a time. The others hold the weights and the gradients from
+# the first micro-batch to the last.
+_ROOMY = {"micro_batches": MICRO_BATCHES, "cache_bytes": 256 << 20}
+_FSDP2 = CONTENDERS["fsdp2"].settings | {"micro_batches": MICRO_BATCHES}
+NETWORK_CONTENDERS = {
+    "net-one-host": Contender("paramd", _ROOMY),
+    "net-paramd": Contender("paramd", _ROOMY),
+    "net-paramd-apart": Contender("paramd", _ROOMY, shards_apart=True),
+    "net-paramd-lean": Contender("paramd", _ROOMY | {"cache_bytes": 32 << 20}),
+    "net-fsdp2": Contender("fsdp2", _FSDP2 | {"reshard_after_forward": False}),
+    "net-fsdp2-lean": Contender("fsdp2", _FSDP2),
 }
 
 CHECKPOINTERS = {

@@ -108,6 +108,14 @@ def table(results: Results) -> list[tuple[str, ...]]:
     return [head, *rows]
 
 
+def record(results: Results, settings: dict[str, Any], comparisons: list[Ratio]) -> dict[str, Any]:
+    return {
+        "settings": settings,
+        "rounds": {name: list(map(asdict, rounds)) for name, rounds in results.items()},
+        "ratios": list(map(asdict, comparisons)),
+    }
+
+
 def run(options: Options) -> dict[str, Any] | None:
     results, settings = measure(CONTENDERS, WORKLOAD, options)
     if not results:
@@ -117,8 +125,4 @@ def run(options: Options) -> dict[str, Any] | None:
     print_section(f"135M Llama, fp32, AdamW, clipping, {workload}", table(results), comparisons)
     print(f"\n  The shards' target is 10% more, plus {SHARD_CONSTANT_BYTES >> 20} MiB a shard.\n")
     print_table([(name, json.dumps(chosen)) for name, chosen in settings.items()])
-    return {
-        "settings": settings,
-        "rounds": {name: list(map(asdict, rounds)) for name, rounds in results.items()},
-        "ratios": list(map(asdict, comparisons)),
-    }
+    return record(results, settings, comparisons)

@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from bench import engines
+from bench import engines, hosts
 from bench.settings import Workload
 
 
@@ -35,6 +36,12 @@ def new_model(workload: Workload) -> Any:
 
     lora = peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear")
     return peft.get_peft_model(model, lora)
+
+
+def link_bytes() -> int:
+    """Sent and received so far, if the trainer is on a host of its own."""
+    link = psutil.net_io_counters(pernic=True).get(hosts.INTERFACE)
+    return link.bytes_sent + link.bytes_recv if link else 0
 
 
 def main() -> None:
@@ -70,7 +77,8 @@ def main() -> None:
             if index in waits:
                 waits.pop(index)()
             record = {"end": time.monotonic(), "blocked": blocked, "loss": loss, "norm": norm}
-            report.write(json.dumps(record | {"elements": elements}) + "\n")
+            record |= {"elements": elements, "link_bytes": link_bytes()}
+            report.write(json.dumps(record) + "\n")
     sys.stdin.read()  # Stays, with its memory, until the last rank has been measured.
 
 
