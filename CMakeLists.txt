@@ -1,11 +1,20 @@
 cmake_minimum_required(VERSION 3.25)
-project(paramd VERSION 0.1.0 LANGUAGES CXX)
+project(paramd VERSION 0.1.0 LANGUAGES NONE)
 
 option(PARAMD_CUDA "Build for GPUs, if a CUDA toolkit is found" ON)
 option(PARAMD_PYTHON "Build the Python extension" ON)
 option(PARAMD_TESTS "Build the tests and the benchmarks" ON)
 option(PARAMD_WERROR "Treat warnings as errors" OFF)
 set(PARAMD_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+include(CheckLanguage)
+include(cmake/Require.cmake)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE) # Or a compiler that was installed since would not be looked for.
+  check_language(CXX)
+endif()
+paramd_require("a C++ compiler" CMAKE_CXX_COMPILER)
+enable_language(CXX)
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
@@ -24,3 +33,4 @@ if(PARAMD_TESTS)
   add_subdirectory(tests/cc)
   add_subdirectory(bench)
 endif()
+include(cmake/Install.cmake)

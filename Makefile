@@ -9,7 +9,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
-.PHONY: configure packages lint-packages cluster-tools sanitize-build
+.PHONY: wheel test-packages configure packages lint-packages cluster-tools sanitize-build
 .PRECIOUS: .venv/%.installed
 
 build: configure
@@ -35,8 +35,23 @@ soak: build
 	SOAK_FAULTS=$${SOAK_FAULTS:-200} $(BIN)/python -m pytest -s tests/python/test_soak.py
 
 bench: build .venv/bench.installed
-	cmake --build build --target optimizer_bench gather_bench
+	cmake --build build --target optimizer_bench gather_bench light_trainer
 	$(BIN)/python -m bench $(BENCH_FLAGS)
+
+# With the same compiler and flags as `build`, a package's objects come from ccache.
+LIKE_BUILD = CXX=$${CXX:-c++} CMAKE_ARGS='$(CMAKE_FLAGS)'
+
+# The extensions must share torch's OpenMP, or there would be two pools of threads.
+wheel: .venv/dev.installed .venv/wheel.installed
+	@scripts/install-packages.sh wheel
+	rm -rf out/wheel
+	$(LIKE_BUILD) $(BIN)/uv build --wheel --no-build-isolation --python $(BIN)/python \
+	  --out-dir out/wheel/bare
+	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir out/wheel out/wheel/bare/*.whl
+	rm -r out/wheel/bare
+
+test-packages: build wheel
+	$(LIKE_BUILD) $(BIN)/python -m pytest tests/packages
 
 gpu-bundle: build
 	$(BIN)/python scripts/gpu_bundle/build.py out/gpu-bundle
@@ -82,7 +97,7 @@ format: .venv/dev.installed lint-packages
 	$(BIN)/ruff format
 
 clean:
-	rm -rf build python/paramd/*.so
+	rm -rf build build-* python/paramd/*.so
 
 configure: .venv/dev.installed
 	cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$$PWD/$(BIN)/python" $(CMAKE_FLAGS)

@@ -1,16 +1,22 @@
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(absl REQUIRED)
-find_package(Protobuf REQUIRED) # Module mode: Debian ships no config file.
-find_package(nlohmann_json REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(prometheus-cpp REQUIRED)
-pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
-pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
-pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
-find_library(ROCKSDB_LIBRARY rocksdb REQUIRED)
-find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/LibraryDependencies.cmake)
+
+# For the programs and the build itself.
+find_package(spdlog QUIET)
+find_package(CLI11 QUIET)
+find_package(prometheus-cpp QUIET)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(MICROHTTPD QUIET IMPORTED_TARGET libmicrohttpd)
+endif()
+find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection)
+find_library(ROCKSDB_LIBRARY rocksdb)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
+
+paramd_require(${PARAMD_LIBRARY_NEEDS}
+               spdlog spdlog_FOUND
+               CLI11 CLI11_FOUND
+               prometheus-cpp prometheus-cpp_FOUND
+               libmicrohttpd MICROHTTPD_FOUND
+               grpc++_reflection GRPC_REFLECTION_LIBRARY
+               RocksDB ROCKSDB_LIBRARY
+               protoc Protobuf_PROTOC_EXECUTABLE
+               grpc_cpp_plugin GRPC_CPP_PLUGIN)

@@ -11,7 +11,8 @@ add_custom_command(
 
 add_library(paramd_proto STATIC ${messages})
 add_library(paramd::proto ALIAS paramd_proto)
-target_include_directories(paramd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(paramd_proto SYSTEM PUBLIC
+                           $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(paramd_proto PUBLIC protobuf::libprotobuf)
 
 # The data plane has no generated service: transport/grpc/frame.h encodes its frames.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs those Debian packages of a group that are missing.
+# Installs those Debian packages of a group that are missing. With --list, it only names the group's.
 set -euo pipefail
 
 case "${1:-}" in
@@ -11,14 +11,20 @@ case "${1:-}" in
       libmicrohttpd-dev protobuf-compiler protobuf-compiler-grpc xz-utils
     )
     ;;
-  cluster) packages=(iproute2 prometheus) ;;
+  cluster) packages=(iproute2 jq prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   lint) packages=(clang-format-19 clang-tidy-19 git) ;;
+  wheel) packages=(patchelf) ;;
   *)
-    echo "usage: $0 build|cluster|fuzz|lint" >&2
+    echo "usage: $0 build|cluster|fuzz|lint|wheel [--list]" >&2
     exit 2
     ;;
 esac
+
+if [[ ${2:-} == --list ]]; then
+  echo "${packages[*]}"
+  exit 0
+fi
 
 if ! command -v dpkg-query >/dev/null; then
   echo "This is not Debian, so install the equivalents of these yourself: ${packages[*]}" >&2

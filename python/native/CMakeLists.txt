@@ -1,4 +1,5 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+paramd_require("Python 3.11 or later, with its headers" Python_FOUND)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -13,6 +14,12 @@ if(PARAMD_BUNDLE_PYTHON_INCLUDE)
   set_target_properties(bundle_nanobind PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()
 
+# An editable install finds the extensions among the sources.
+set(extension_dir ${PROJECT_SOURCE_DIR}/python/paramd)
+if(SKBUILD)
+  set(extension_dir ${CMAKE_CURRENT_BINARY_DIR})
+endif()
+
 function(paramd_link_extension target name directory)
   target_link_libraries(${target} PRIVATE ${ARGN})
   # So that its CUDA runtime and torch's stay apart.
@@ -25,7 +32,7 @@ endfunction()
 function(paramd_extension name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
   nanobind_add_module(${name} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${ARG_SOURCES})
-  paramd_link_extension(${name} ${name} ${PROJECT_SOURCE_DIR}/python/paramd ${ARG_LINK})
+  paramd_link_extension(${name} ${name} ${extension_dir} ${ARG_LINK})
   if(PARAMD_BUNDLE_PYTHON_INCLUDE)
     add_library(bundle${name} MODULE EXCLUDE_FROM_ALL ${ARG_SOURCES})
     set_target_properties(bundle${name} PROPERTIES PREFIX "" SUFFIX .cpython-312-x86_64-linux-gnu.so

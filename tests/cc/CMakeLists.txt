@@ -1,4 +1,5 @@
-find_package(GTest REQUIRED)
+find_package(GTest QUIET)
+paramd_require(GoogleTest GTest_FOUND)
 
 # paramd_add_test(name program [environment...])
 function(paramd_add_test name program)
