@@ -1,0 +1,225 @@
+"""Runs the examples of the README and of docs/ as they are written, and follows their links."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers
+
+import paramd
+import paramd.accelerate
+import paramd.lightning
+from language_models import gpt2, llama, tokens, train
+from monitoring import ROOT, do_without, program
+from support import adamw, assert_equal
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "deploy/README.md"])
+}
+STEPS = 3
+NOT_RUN = {
+    r'device="cuda|--device cuda': "it needs a GPU",
+    r"^(make|\.venv/|.*build/bin/|pip |cmake )": "it builds or tests the project, as CI does",
+    r"^docker ": "it needs a container engine",
+    r"^(helm|kubectl) ": "tests/cluster does the same to a control plane of its own",
+    r"node0": "it needs other hosts; test_security.py and test_run_nodes.py do the same on one",
+    r"--watch": "it never ends; test_cli.py and test_metrics.py do the same",
+    r"llamafactory-cli": "LLaMA-Factory's own tests run this, in its environment",
+}
+TRAINER_SCRIPT = """
+import sys, torch, transformers
+parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+(arguments,) = parser.parse_args_into_dataclasses(
+    [*sys.argv[1:], "--output_dir=out", "--max_steps=2", "--use_cpu"]
+)
+model = transformers.AutoModelForCausalLM.from_pretrained("Llama-3.2-1B")
+rows = [{"input_ids": row, "labels": row} for row in torch.arange(64).view(16, 4)]
+transformers.Trainer(model, arguments, train_dataset=rows).train()
+"""
+# A script is quicker than a person, and than a daemon that it has just started.
+PATIENT = """paramctl() {
+  for _ in {1..60}; do command paramctl "$@" && return; sleep 0.5; done; false
+}"""
+ACCELERATE_CONFIG = """
+distributed_type: DEEPSPEED
+num_processes: 2
+deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 1}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+
+
+def why_not_run(code):
+    reasons = (why for pattern, why in NOT_RUN.items() if re.search(pattern, code, re.MULTILINE))
+    return next(reasons, None)
+
+
+def cases(examples):
+    """One for each different example, named after the first page that has it."""
+    pages = {code: page for page, code in reversed(examples)}
+    return [
+        pytest.param(
+            page, code, id=page, marks=[pytest.mark.skip(why)] if (why := why_not_run(code)) else []
+        )
+        for code, page in reversed(pages.items())
+    ]
+
+
+def shell_scripts():
+    """A page's commands go on from one another. Those of DeepSpeed's days are left out."""
+    for page in PAGES:
+        runnable = ""
+        for code in blocks(page, "sh"):
+            if why_not_run(code):
+                yield page, code
+            else:
+                runnable += re.sub(r".*# Before\.\n| +# After\.", "", code)
+        if runnable:
+            yield page, runnable
+
+
+@pytest.fixture
+def own_cluster(tmp_path, monkeypatch):
+    """The examples all call their job run1."""
+    monkeypatch.chdir(tmp_path)
+    with paramd.LocalCluster(1, tmp_path) as cluster:
+        monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
+        yield cluster
+
+
+def trained_job():
+    model = gpt2()
+    optimizer = adamw(model)
+    job = paramd.attach(model, optimizer, name="run1")
+    train(model, optimizer, STEPS)
+    return job
+
+
+class Loader(list):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def users_names():
+    """What the examples take for granted."""
+    model = llama()
+    optimizer = adamw(model)
+    loader = Loader({"input_ids": tokens(step), "labels": tokens(step)} for step in range(STEPS))
+    return {
+        **{
+            module.__name__: module
+            for module in (accelerate, lightning, paramd, torch, transformers)
+        },
+        "AutoModelForSequenceClassification": transformers.AutoModelForSequenceClassification,
+        "model": model,
+        "config": model.config,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.LinearLR(optimizer),
+        "loader": loader,
+        "batch_for": lambda step, rank: loader[step],
+        "dataset": [{"input_ids": row, "labels": row} for row in torch.randint(101, (128, 4))],
+        "collate": torch.utils.data.default_collate,
+        "rank": 0,
+        "total_steps": STEPS,
+    }
+
+
+@pytest.mark.parametrize(
+    ("page", "code"), cases([(page, code) for page in PAGES for code in blocks(page, "python")])
+)
+def test_python_example(page, code, own_cluster, monkeypatch, capsys):
+    names = users_names()
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 3}}')
+    names["model"].save_pretrained("checkpoints/base")
+    names["model"].save_pretrained("out/checkpoint-500")
+    if "before-decay" in code:
+        with trained_job() as job:
+            job.snapshot("before-decay")
+            weight = job.state_dict()["transformer.wte.weight"]
+    if "accelerator." in code:
+        monkeypatch.setenv("PARAMD_JOB_NAME", "run1")
+        accelerator = names["accelerator"] = paramd.accelerate.Accelerator()
+        model, names["optimizer"] = accelerator.prepare(names["model"], names["optimizer"])
+        accelerator.backward(model(**names["loader"][0]).loss)
+        names["job"] = accelerator.job_of(model)
+
+    exec(compile(code, page, "exec"), names)
+
+    if "flat" in names:
+        assert_equal(names["flat"], weight.flatten())
+    elif "job" in names:
+        with names["job"] as job:
+            assert job.step == (STEPS if ".backward()" in code else int("accelerator." in code))
+    elif "trainer" in names:
+        assert isinstance(names["trainer"].strategy, paramd.lightning.Strategy)
+    elif "MyTrainer" in names:
+        assert issubclass(names["MyTrainer"], transformers.Seq2SeqTrainer)
+    else:
+        assert "fused with rope" in capsys.readouterr().out
+
+
+def on_a_network_of_its_own(script):
+    """So that the fixed ports are free, and the daemons end with the script."""
+    unshare = [program("unshare"), "--map-root-user", "--net", "--pid", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
+        do_without("this system gives no user namespaces")
+    return [*unshare, "bash", "-ec", f"{program('ip')} link set lo up\n{PATIENT}\n{script}"]
+
+
+@pytest.mark.parametrize(("page", "script"), cases(list(shell_scripts())))
+def test_shell_examples(page, script, own_cluster):
+    trained_job().close()
+    llama().save_pretrained("Llama-3.2-1B")
+    Path("train.py").write_text(TRAINER_SCRIPT)
+    Path("zero3.yaml").write_text(ACCELERATE_CONFIG)
+    config = {"zero_optimization": {"stage": 3}, "train_batch_size": "auto"}
+    Path("ds.json").write_text(json.dumps(config))
+    if "jq " in script:
+        program("jq")
+    environment = os.environ | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
+    command = ["bash", "-eo", "pipefail", "-c", script]
+    if re.search(r"^paramd ", script, re.MULTILINE):
+        command = on_a_network_of_its_own(script)
+    if re.search(r"^paramd(-run)? ", script, re.MULTILINE):
+        del environment["PARAMD_ADDRESS"]
+
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    for shown in blocks(page, "text"):
+        assert shown in result.stdout
+
+
+def anchors(text):
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!\w+:)([^)]+)\)", PAGES[page]):
+        file, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / file if file else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path.read_text()), target
+    assert page == "README.md" or f"({page})" in PAGES["README.md"]
+
+
+def test_the_plot_shows_the_current_figures():
+    drawn = subprocess.check_output([sys.executable, ROOT / "scripts" / "plot.py"], text=True)
+    assert drawn == (ROOT / "docs" / "step.svg").read_text(), "run scripts/plot.py > docs/step.svg"
