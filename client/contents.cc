@@ -1,8 +1,7 @@
 #include "client/contents.h"
 
-#include <xxhash.h>
-
 #include "absl/strings/str_join.h"
+#include "core/checksum.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -11,9 +10,9 @@ namespace paramd::client {
 namespace {
 
 std::string Hash(const void* data, std::size_t size) {
-  const XXH128_hash_t hash = XXH3_128bits(data, size);
-  return absl::StrCat(absl::Hex(hash.high64, absl::kZeroPad16),
-                      absl::Hex(hash.low64, absl::kZeroPad16));
+  Checksum checksum;
+  checksum.Add({static_cast<const std::byte*>(data), size});
+  return checksum.Hex();
 }
 
 bool IsValue(v1::Part part) { return part == v1::WEIGHT || part == v1::MASTER; }

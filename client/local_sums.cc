@@ -7,12 +7,14 @@
 
 namespace paramd::client {
 
-LocalSums::LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes)
-    : device_(std::move(device)), capacity_bytes_(capacity_bytes), free_bytes_(capacity_bytes) {}
+LocalSums::LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes,
+                     std::size_t backlog_bytes)
+    : device_(std::move(device)),
+      capacity_bytes_(capacity_bytes),
+      backlog_bytes_(backlog_bytes),
+      free_bytes_(capacity_bytes) {}
 
-LocalSums::~LocalSums() {
-  for (const auto& [tensor, sum] : sums_) sum.ready.Wait().IgnoreError();
-}
+LocalSums::~LocalSums() { ReleaseAddends(0).IgnoreError(); }
 
 absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, Stream* stream) {
   const View values = gradient.memory.view;
@@ -33,13 +35,22 @@ absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, St
   adding.WaitFor(sum.ready);
   adding.Accumulate({{values.KernelArgument(), KernelType(gradient.dtype),
                       sum.memory.view.KernelArgument<float>(), count, is_first}});
-  if (stream != nullptr) adding.Retain(gradient.memory.owner);
   sum.ready = adding.Record();
-  if (stream == nullptr) RETURN_IF_ERROR(sum.ready.Wait());
-
   sum.is_held = sum.seen < sum.expected;
+  addends_.push_back({std::move(gradient.memory), sum.ready});
+  addend_bytes_ += values.size();
+  RETURN_IF_ERROR(ReleaseAddends(stream != nullptr ? backlog_bytes_ : 0));
   if (sum.is_held) return std::nullopt;
   return TensorData{gradient.tensor, v1::WEIGHT, v1::F32, sum.memory};
+}
+
+absl::Status LocalSums::ReleaseAddends(std::size_t bytes) {
+  while (!addends_.empty() && (addend_bytes_ > bytes || addends_.front().added.Reached())) {
+    RETURN_IF_ERROR(addends_.front().added.Wait());
+    addend_bytes_ -= addends_.front().memory.view.size();
+    addends_.pop_front();
+  }
+  return absl::OkStatus();
 }
 
 bool LocalSums::Provide(Sum& sum, std::size_t bytes) {
@@ -56,12 +67,11 @@ bool LocalSums::Provide(Sum& sum, std::size_t bytes) {
 }
 
 absl::StatusOr<std::vector<TensorData>> LocalSums::TakeRest() {
+  RETURN_IF_ERROR(ReleaseAddends(0));
   std::vector<TensorData> rest;
   for (auto& [tensor, sum] : sums_) {
     if (sum.seen > 0) sum.expected = sum.seen;
-    if (!sum.is_held) continue;
-    RETURN_IF_ERROR(sum.ready.Wait());
-    rest.push_back({tensor, v1::WEIGHT, v1::F32, sum.memory});
+    if (sum.is_held) rest.push_back({tensor, v1::WEIGHT, v1::F32, sum.memory});
   }
   Clear();
   return rest;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -19,7 +20,8 @@ namespace paramd::client {
 // of those gradients, while backward still runs. A wrong guess only costs time. Not thread-safe.
 class LocalSums {
  public:
-  LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes);
+  // Add waits rather than let more than `backlog_bytes` of gradients queue on streams.
+  LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes, std::size_t backlog_bytes);
   LocalSums(const LocalSums&) = delete;
   LocalSums& operator=(const LocalSums&) = delete;
   ~LocalSums();
@@ -43,14 +45,25 @@ class LocalSums {
     Event ready;
   };
 
+  // A gradient that a stream may still read.
+  struct Addend {
+    Buffer memory;
+    Event added;
+  };
+
+  // Lets go of those that have been added, and waits for more until at most `bytes` are left.
+  absl::Status ReleaseAddends(std::size_t bytes);
   // Whether `sum` has, or now gets, memory that no transfer still reads.
   bool Provide(Sum& sum, std::size_t bytes);
 
   const std::shared_ptr<Device> device_;
   const std::size_t capacity_bytes_;
+  const std::size_t backlog_bytes_;
   std::size_t free_bytes_;
   std::unique_ptr<Stream> own_stream_;
   absl::flat_hash_map<TensorId, Sum> sums_;
+  std::deque<Addend> addends_;
+  std::size_t addend_bytes_ = 0;
 };
 
 }  // namespace paramd::client

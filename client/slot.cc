@@ -36,7 +36,8 @@ Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, const JobO
       rank_(options.rank),
       world_size_(options.world_size),
       pace_(router.pace()),
-      sums_(options.device, RoomForSums(spec, router, options.cache_bytes)) {}
+      sums_(options.device, RoomForSums(spec, router, options.cache_bytes),
+            pace_.unacknowledged_bytes) {}
 
 void Slot::Succeed(Slot& earlier, const absl::Status& cause) {
   const JobView view = session_.view();
@@ -163,6 +164,7 @@ absl::Status Slot::Drain(std::size_t bytes) {
       const absl::Status status = session_.waiter().Wait(part);
       if (!absl::IsAborted(status)) RETURN_IF_ERROR(status);
     }
+    session_.CountTransfer();  // A long upload is no hang.
   }
 }
 

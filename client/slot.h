@@ -42,7 +42,6 @@ class Slot {
 
   // No step can commit until this trainer finishes.
   bool holds_step() const { return leased_ || (claimed_ && !finishing_); }
-  bool elastic() const { return elastic_; }
   bool in_mid_step() const;
   std::uint64_t scattered_bytes() const { return scattered_bytes_; }
 

@@ -18,6 +18,7 @@ inline constexpr std::uint64_t kMaxJobElements = std::uint64_t{1} << 44;
 inline constexpr std::size_t kMaxSpecBytes = 32 * kMiB;
 inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // All of a job's model buffers.
 inline constexpr std::size_t kMaxTrainerStateBytes = kMiB;
+inline constexpr std::size_t kMaxAllTrainerStatesBytes = 256 * kMiB;  // In equal shares.
 inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
 inline constexpr std::uint32_t kMaxSlots = 4096;
 inline constexpr std::uint32_t kMaxShards = 1024;

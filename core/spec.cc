@@ -189,7 +189,7 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
       return FailedPrecondition(Quoted(a.name()), " is tied differently in the job and in ",
                                 other_name);
     }
-    if (match >= Match::kWeights && a.dtype() != b.dtype()) {
+    if (a.dtype() != b.dtype()) {
       return differs(Quoted(a.name()), DTypeName(a.dtype()), DTypeName(b.dtype()));
     }
     if (match == Match::kAll && Role(a) != Role(b)) {

@@ -29,8 +29,7 @@ absl::Status ValidateBuffers(const google::protobuf::RepeatedPtrField<v1::ModelB
 // The rest takes validated specs.
 
 enum class Match : std::uint8_t {
-  kShapes,   // Names and shapes.
-  kWeights,  // Also dtypes: all that a reader depends on.
+  kWeights,  // Names, shapes and dtypes: all that a reader depends on.
   kAll,      // Also what is trained, and how.
 };
 

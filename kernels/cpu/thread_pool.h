@@ -20,8 +20,6 @@ class ThreadPool final : public Threads {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool() override;
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
-
  private:
   // Lives on its caller's stack.
   struct Launch {

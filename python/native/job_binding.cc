@@ -284,7 +284,6 @@ void BindJob(nb::module_& module) {
           "name"_a)
       .def("export", &Export, "directory"_a, "dtype"_a.none())
       .def("close", &Close)
-      .def_prop_ro("created", &Job::created)
       .def_prop_ro("step", &Job::step)
       .def_prop_ro("last", &Job::last)
       .def_prop_ro("in_mid_step", &Job::in_mid_step)

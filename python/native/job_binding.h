@@ -4,7 +4,7 @@
 
 namespace paramd::python {
 
-// Defines Contents and Job.
+// Defines Job, and the types of its arguments.
 void BindJob(nanobind::module_& module);
 
 }  // namespace paramd::python

@@ -233,12 +233,14 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
 
 void SendState(Job& job, const Request& request, std::uint32_t rank) {
   v1::CoordinatorMessage message;
+  // Set aside, so that each rank does not copy the states of all.
+  google::protobuf::RepeatedPtrField<std::string> all;
+  all.Swap(job.state.mutable_trainer_states());
   v1::JobState& state = *message.mutable_state() = job.state;
-  if (const int count = state.trainer_states_size(); count > 0) {
-    state.mutable_trainer_states()->SwapElements(
-        0, std::cmp_less(rank, count) ? static_cast<int>(rank) : 0);
-    state.mutable_trainer_states()->DeleteSubrange(1, count - 1);
+  if (!all.empty()) {
+    state.add_trainer_states(all[std::cmp_less(rank, all.size()) ? static_cast<int>(rank) : 0]);
   }
+  all.Swap(job.state.mutable_trainer_states());
   job.Reply(request, std::move(message));
 }
 

@@ -22,27 +22,28 @@ constexpr double kClipEpsilon = 1e-6;
 std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& settings) {
   std::vector<std::pair<std::string, double>> values = {{"max_grad_norm", settings.max_grad_norm()},
                                                         {"the loss scale", settings.loss_scale()}};
-  for (int i = 0; i < settings.groups_size(); ++i) {
-    const v1::Group& group = settings.groups(i);
-    const auto add = [&](const char* name, auto value) {
-      values.emplace_back(absl::StrCat(name, " of group ", i), static_cast<double>(value));
-    };
-    add("lr", group.lr());
-    add("weight_decay", group.weight_decay());
-    add("beta1", group.beta1());
-    add("beta2", group.beta2());
-    add("eps", group.eps());
-    add("decoupled_decay", group.decoupled_decay());
-    add("momentum", group.momentum());
-    add("nesterov", group.nesterov());
+  const google::protobuf::Descriptor& fields = *v1::Group::descriptor();
+  const google::protobuf::Reflection& read = *v1::Group::GetReflection();
+  for (int index = 0; const v1::Group& group : settings.groups()) {
+    for (int i = 0; i < fields.field_count(); ++i) {
+      const google::protobuf::FieldDescriptor* field = fields.field(i);
+      const bool is_bool = field->type() == google::protobuf::FieldDescriptor::TYPE_BOOL;
+      values.emplace_back(
+          absl::StrCat(field->name(), " of group ", index),
+          is_bool ? static_cast<double>(read.GetBool(group, field)) : read.GetDouble(group, field));
+    }
+    ++index;
   }
   return values;
 }
 
 absl::Status CheckAgreement(const Attempt& attempt) {
   const char* const holder = attempt.next_slot > 0 ? "slot" : "rank";
-  const auto first = Flatten(attempt.finished.at(0).finish.settings());
+  const Finish::Settings& settings = attempt.finished.at(0).finish.settings();
+  const std::string bytes = settings.SerializeAsString();
   for (const auto& [rank, slot] : attempt.finished) {
+    if (slot.finish.settings().SerializeAsString() == bytes) continue;
+    const auto first = Flatten(settings);
     const auto other = Flatten(slot.finish.settings());
     const auto [a, b] = std::ranges::mismatch(first, other);
     if (a != first.end()) {
@@ -55,12 +56,16 @@ absl::Status CheckAgreement(const Attempt& attempt) {
 }
 
 // The tensors that got a gradient from any slot, in order.
-std::vector<TensorId> TensorsWithGradient(const Attempt& attempt) {
-  std::set<TensorId> tensors;
-  for (const auto& [rank, slot] : attempt.finished) {
-    tensors.insert(slot.finish.tensors().begin(), slot.finish.tensors().end());
+std::vector<TensorId> TensorsWithGradient(const Job& job) {
+  std::vector<bool> has_gradient(job.spec.tensors_size());
+  for (const auto& [rank, slot] : job.attempt.finished) {
+    for (const TensorId tensor : slot.finish.tensors()) has_gradient[tensor] = true;
   }
-  return {tensors.begin(), tensors.end()};
+  std::vector<TensorId> tensors;
+  for (TensorId tensor = 0; tensor < has_gradient.size(); ++tensor) {
+    if (has_gradient[tensor]) tensors.push_back(tensor);
+  }
+  return tensors;
 }
 
 std::vector<v1::Command> SealCommands(const Job& job, const std::vector<TensorId>& tensors) {
@@ -161,7 +166,7 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
   }
   if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();  // Voided while queued.
   job.attempt.sealed = true;
-  const std::vector<TensorId> tensors = TensorsWithGradient(job.attempt);
+  const std::vector<TensorId> tensors = TensorsWithGradient(job);
   Answers answers;
   Task seal = job.cluster.AskEach(job.name, SealCommands(job, tensors), &answers);
   const absl::Status status = co_await seal;
@@ -201,9 +206,12 @@ absl::Status ValidateFinish(const Job& job, const Finish& finish) {
       return InvalidArgument(Quoted(TensorOf(job.spec, tensor).name()), " is frozen");
     }
   }
-  if (finish.trainer_state().size() > kMaxTrainerStateBytes) {
+  // Every rank's state goes into a manifest, but only one elastic slot's.
+  const std::size_t states = job.attempt.next_slot > 0 ? 1 : std::max(job.world_size, 1U);
+  const std::size_t limit = std::min(kMaxTrainerStateBytes, kMaxAllTrainerStatesBytes / states);
+  if (finish.trainer_state().size() > limit) {
     return InvalidArgument("the trainer's state has ", FormatBytes(finish.trainer_state().size()),
-                           ", but the limit is ", FormatBytes(kMaxTrainerStateBytes));
+                           ", but the limit is ", FormatBytes(limit));
   }
   return ValidateBufferChanges(job.state.buffers(), finish.changed_buffers());
 }

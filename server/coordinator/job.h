@@ -208,7 +208,7 @@ class Job {
 
   // The lanes come last, since their operations refer to the rest.
   Lane operations;  // On the live state: steps, cuts, writes, restores and holds.
-  Lane archive;     // Writing and deleting snapshots. Only the first lane adds to it.
+  Lane archive;     // Writing and deleting snapshots. While the first is busy, only it adds any.
   Lane checks;      // Verifying them.
 
  private:

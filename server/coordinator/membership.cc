@@ -29,8 +29,7 @@ StoredJobs ScanAndSweep(const snapshot::Store& store) {
   return jobs;
 }
 
-v1::SnapshotList IndexOf(snapshot::StoredJob stored) {
-  std::ranges::stable_sort(stored.snapshots, {}, &v1::SnapshotInfo::created_unix_ms);
+v1::SnapshotList IndexOf(const snapshot::StoredJob& stored) {
   v1::SnapshotList list;
   list.mutable_snapshots()->Add(stored.snapshots.begin(), stored.snapshots.end());
   // A crash can come between a job's first manifest and its first head.

@@ -80,6 +80,21 @@ def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
     assert_matches(job, reference)
 
 
+def test_micro_batches_are_summed_before_they_cross_the_network(attach):
+    model = wide_mlp().to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model)
+    job = attach(model, optimizer, transport="grpc")
+    for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
+        for micro_batches in (3, 3, 2):
+            for index in range(micro_batches):
+                (loss_of(each, batch(index).to(DEVICE)) / micro_batches).backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+    assert_matches(job, reference)
+    model_bytes = sum(parameter.nbytes for parameter in reference.parameters())
+    assert job.traffic["scattered_bytes"] == (3 + 1 + 1) * model_bytes
+
+
 def test_a_model_moves_to_the_device_with_its_buffers_and_back_to_a_snapshot(attach):
     model = batch_norm_net()
     reference, optimizer = plain_copy(model), adamw(model)

@@ -92,6 +92,16 @@ TEST_F(MicroBatches, TheStreamMayChangeAndLagBehind) {
   EXPECT_EQ(Step(trainer, 2, one.get()), ModelBytes());
 }
 
+TEST_F(MicroBatches, NoGradientOutlivesItsStep) {
+  const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+  const Trainer trainer = AttachWithCache(2 * ModelBytes());
+  Step(trainer, 2);
+  const Buffer gradient = OnDevice(Ramp(Size(kLarge)));
+  for (int i = 0; i < 2; ++i) ASSERT_OK(trainer->Scatter(kLarge, v1::F32, gradient, stream.get()));
+  ASSERT_OK(trainer->Step(Report()));
+  EXPECT_EQ(gradient.owner.use_count(), 1);
+}
+
 TEST_F(MicroBatches, WithinAHostNothingIsHeldBack) {
   transport_ = "shm";
   const Trainer trainer = AttachWithCache(2 * ModelBytes());

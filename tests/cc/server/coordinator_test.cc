@@ -146,6 +146,39 @@ TEST_F(Script, WhenTheCreatorDiesTheNextTrainerCreates) {
   EXPECT_NE(views_[1].stamp().job_id(), views_[2].stamp().job_id());
 }
 
+TEST_F(Script, RanksMustAgreeOnEverySettingOfAGroup) {
+  StartJob();
+  const google::protobuf::Descriptor& group = *v1::Group::descriptor();
+  for (int i = 0; i < group.field_count(); ++i) {
+    const std::string& name = group.field(i)->name();
+    const bool is_bool = group.field(i)->type() == google::protobuf::FieldDescriptor::TYPE_BOOL;
+    const auto finish = [&](const std::string& value) {
+      const std::string others = name == "momentum" ? "" : " momentum: 0.5";
+      const std::string attempt = absl::StrCat("attempt: ", views_[1].stamp().attempt());
+      return absl::StrReplaceAll(
+          kFinish, {{"lr: 1", absl::StrCat(name, ": ", value, others)}, {"attempt: 1", attempt}});
+    };
+    const std::uint64_t first = Say(1, finish(is_bool ? "true" : "0.25"));
+    Say(2, finish(is_bool ? "false" : "0.5"));
+    Settle();
+    EXPECT_THAT(ErrorOf(first), HasSubstr("disagree: " + name + " of group 0"));
+  }
+  EXPECT_EQ(commands_[v1::Command::kApply], 0);
+}
+
+TEST_F(Script, StatesThatNoManifestCouldHoldTogetherAreRefused) {
+  StartJob();
+  Lose(1);
+  Lose(2);
+  Say(3, kAttach);
+  Settle();
+  Say(3, "claim { rank: 0 world_size: 4096 }");
+  const std::string state = absl::StrCat("attempt: ", views_[3].stamp().attempt(),
+                                         " trainer_state: '", std::string(65 * kKiB, 'x'), "'");
+  const std::uint64_t finish = Say(3, absl::StrReplaceAll(kFinish, {{"attempt: 1", state}}));
+  EXPECT_THAT(ErrorOf(finish), HasSubstr("has 65.0 KiB, but the limit is 64.0 KiB"));
+}
+
 TEST_F(Script, ARepeatedFinishGetsTheRecordedOutcomeAndAppliesNothing) {
   StartJob();
   Say(1, kFinish);
