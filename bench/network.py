@@ -19,7 +19,8 @@ from bench.settings import (
 from bench.step import measure, record, step_seconds
 
 ONE_HOST = "net-one-host"
-PEERS = {"net-paramd-lean": "net-fsdp2-lean"}  # Otherwise net-fsdp2.
+# On the same hosts, and holding as much.
+PEERS = {"net-paramd": "net-fsdp2", "net-paramd-lean": "net-fsdp2-lean"}
 
 
 def estimate(contender: Contender, unhindered: list[Round]) -> float:
@@ -53,7 +54,7 @@ def run_on(link: hosts.Link, options: Options) -> dict[str, Any] | None:
     seconds = {name: median(step_seconds(rounds)) for name, rounds in results.items()}
     ratios = []
     for name in (name for name in results if name.startswith("net-paramd")):
-        if (peer := PEERS.get(name, "net-fsdp2")) in results:
+        if (peer := PEERS.get(name, "")) in results:
             ratios.append(Ratio(f"speed of {name} / {peer}", seconds[peer] / seconds[name]))
         if ONE_HOST in results:
             contender = contenders[name]._replace(settings=settings[name])

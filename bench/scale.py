@@ -86,11 +86,13 @@ def of_trainers(count: int, options: Options) -> Figures:
         return {"trainers": count, "ms/step": 1000 * median(intervals(team))} | resources(team)
 
 
-def grow(title: str, small: Figures, large: Figures, at_most: float | None = None) -> Any:
-    """The first figure is the work, whose growth is the target of the others."""
+def grow(title: str, small: Figures, large: Figures, flat: tuple[str, ...] = ()) -> Any:
+    """The first figure is the work. The others may grow as it does, unless they end in `flat`."""
     work, *others = small
+    growth = large[work] / small[work]
     ratios = [
-        Ratio(n, large[n] / small[n], at_most=at_most or large[work] / small[work]) for n in others
+        Ratio(name, large[name] / small[name], at_most=FLAT if name.endswith(flat) else growth)
+        for name in others
     ]
     print_section(title, [(n, f"{small[n]:.5g}", f"{large[n]:.5g}") for n in small], ratios)
     return {"small": small, "large": large, "ratios": list(map(asdict, ratios))}
@@ -106,7 +108,7 @@ def model(options: Options) -> Any:
 
 def tensors(options: Options) -> Any:
     small, large = (of_tensors(count, options) for count in (5_000, 50_000))
-    return grow("More tensors, on 1 trainer and 2 shards", small, large)
+    return grow("More tensors, on 1 trainer and 2 shards", small, large, ("threads", "descriptors"))
 
 
 def trainers(options: Options) -> Any:
@@ -116,7 +118,7 @@ def trainers(options: Options) -> Any:
 
 def steps(options: Options) -> Any:
     results = {}
-    # Each is sampled between two automatic snapshots, and the second while the trainers still run.
+    # The second and the third are sampled: between two snapshots, while the trainers go on.
     marks = [1, 1_250, 10_250, 10_450]
     for transport in ("grpc", "shm"):
         command = python_module(
@@ -130,7 +132,7 @@ def steps(options: Options) -> Any:
                 pace = 1000 * intervals(team)[1 + index] / (marks[index] - marks[index - 1])
                 samples.append({"step": marks[index], "ms/step": pace} | figures)
         early, late = samples
-        results[transport] = grow(f"A long run over {transport}", early, late, FLAT)
+        results[transport] = grow(f"A long run over {transport}", early, late, tuple(late))
     return results
 
 

@@ -1,5 +1,6 @@
 """The step of bench/step.py over gRPC, with TLS and a token beside without."""
 
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -10,9 +11,9 @@ from bench.step import measure, record, step_seconds, table
 
 
 def run(options: Options) -> dict[str, Any] | None:
-    if options.only and not TLS_CONTENDERS.keys() <= set(options.only):
+    if options.only and "paramd-tls" not in options.only:
         return None
-    results, settings = measure(TLS_CONTENDERS, WORKLOAD, options)
+    results, settings = measure(TLS_CONTENDERS, WORKLOAD, replace(options, only=[]))
     secured, plain = (median(step_seconds(results[name])) for name in TLS_CONTENDERS)
     ratios = [Ratio("time of a step with TLS / without", secured / plain)]
     print_section("135M Llama over gRPC", table(results), ratios)
