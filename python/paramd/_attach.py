@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from paramd import _huggingface, _native
 from paramd._device import Device, choose_device
 from paramd._job import Job, clipping_limit
-from paramd._layout import TRAINABLE_DTYPES, Layout
+from paramd._layout import Layout, check_dtype
 from paramd._native import Error
 from paramd._optimizer import OptimizerAdapter
 from paramd._origins import origin_of
@@ -105,12 +105,11 @@ def attach(
         )
     rank = _integer_from_environment("RANK", 0) if rank is None else rank
     world_size = _integer_from_environment("WORLD_SIZE", 1) if world_size is None else world_size
-    if reconnect_timeout is None and os.environ.get("PARAMD_RECONNECT_TIMEOUT"):
-        reconnect_timeout = _integer_from_environment("PARAMD_RECONNECT_TIMEOUT", 0)
+    if reconnect_timeout is None:
+        reconnect_timeout = reconnect_timeout_from_environment()
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
-    if dtype is not None and dtype not in TRAINABLE_DTYPES:
-        raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+    check_dtype(dtype)
     max_grad_norm = clipping_limit(max_grad_norm)  # Before there is a job to leave behind.
     for option, value in (
         ("cache_bytes", cache_bytes),
@@ -204,10 +203,17 @@ def attach(
 def write_weights(job: Job, path: Path) -> None:
     """Gives an existing job the weights that `attach(weights=path)` would, a few at a time."""
     origin = origin_of(job._layout, None, path)
-    for batch in origin.batches(job._layout):
-        job._write(_native.Contents(batch, {}, []))
+    job._write_batches(origin.batches(job._layout))
     job._write(_native.Contents([], origin.buffers, []))
     job._buffers.load(origin.buffers)
+
+
+def reconnect_timeout_from_environment() -> int | None:
+    if not os.environ.get("PARAMD_RECONNECT_TIMEOUT"):
+        return None
+    if (seconds := _integer_from_environment("PARAMD_RECONNECT_TIMEOUT", 0)) <= 0:
+        raise ValueError(f"$PARAMD_RECONNECT_TIMEOUT must be more than zero, not {seconds}")
+    return seconds
 
 
 def _integer_from_environment(variable: str, default: int) -> int:

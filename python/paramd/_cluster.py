@@ -6,7 +6,6 @@ import atexit
 import json
 import logging
 import os
-import secrets
 import select
 import shutil
 import subprocess
@@ -356,10 +355,6 @@ def wants_credentials(daemon_args: Sequence[str]) -> bool:
     """Whether daemons with these arguments, and this process's environment, would."""
     inherited = os.environ.get("PARAMD_TLS_CA") or os.environ.get("PARAMD_TOKEN_FILE")
     return bool(inherited or flag_names(daemon_args) & {"--tls-ca", "--token-file"})
-
-
-def new_run_name() -> str:
-    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
 def _all_joined(status: _Status, shards: int) -> bool:

@@ -8,7 +8,7 @@ import math
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -20,7 +20,7 @@ from paramd._buffers import Buffers, same_bits
 from paramd._device import Device
 from paramd._follower import Follower
 from paramd._gradients import FRAMEWORKS_CLIP, Gradients
-from paramd._layout import TRAINABLE_DTYPES, Layout, dtype_name, for_upload, host_copy
+from paramd._layout import Layout, check_dtype, dtype_name, for_upload, host_copy
 from paramd._modules import link_modules, load_plainly, loader_of
 from paramd._native import Error, StepOutcome
 from paramd._optimizer import OptimizerAdapter
@@ -271,8 +271,7 @@ class Job:
 
         With `merge`, it writes a PEFT model's base with the active adapters merged in.
         """
-        if dtype is not None and dtype not in TRAINABLE_DTYPES:
-            raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+        check_dtype(dtype)
         self._layout.check_unchanged()
         if self._layout.local_keys:
             remedy = "merge_and_unload()" if merge else "model.save_pretrained()"
@@ -385,8 +384,21 @@ class Job:
         self._native.write(contents)
         self._after_own_change()
 
+    def _write_batches(self, batches: Iterable[list[_TensorData]]) -> None:
+        """Invalidates once, since that visits every parameter. `batches` may read the weights."""
+        try:
+            for batch in batches:
+                self._weights.poll()
+                self._native.write(_native.Contents(batch, {}, []))
+                self._weights.accept(self._weights.position())
+        finally:
+            self._invalidate()
+
     def _after_own_change(self) -> None:
         self._weights.accept(self._weights.position())
+        self._invalidate()
+
+    def _invalidate(self) -> None:
         self._weights.invalidate()
         self._gradients.mark_overwritten()
 

@@ -131,6 +131,11 @@ class Layout:
         )
 
 
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in TRAINABLE_DTYPES:
+        raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

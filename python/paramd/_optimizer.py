@@ -48,10 +48,11 @@ class OptimizerAdapter:
         self.kind = _kind_of(optimizer)
         self._entries = layout.entries
         self._members = self._current_members()
+        members = {each for ids in self._members for each in ids}
         self._frozen = [
             (name, parameter)
             for name, parameter in layout.model.named_parameters()
-            if not parameter.requires_grad and any(id(parameter) in ids for ids in self._members)
+            if not parameter.requires_grad and id(parameter) in members
         ]
         self._no_state = _StateIsRemote()
         self.settings()

@@ -45,6 +45,7 @@ class _StepCopy:
         self._weights = weights
         self._values: dict[int, Tensor] = {}
         self._position: Position | None = None
+        self._updates: tuple[Position, list[int]] | None = None
 
     def is_outdated(self) -> bool:
         return self._position not in (None, self._weights.position())
@@ -54,15 +55,21 @@ class _StepCopy:
             self._weights.native.while_held(lambda: self._read(index))
         return self._values[index]
 
+    def _update_counts(self) -> list[int]:
+        """By tensor. The job's whole state comes with them, so they are read once a step."""
+        position = self._weights.position()
+        if self._updates is None or self._updates[0] != position:
+            self._updates = (position, self._weights.native.read_state().tensor_steps)
+        return self._updates[1]
+
     def _read(self, wanted: int) -> None:
         weights, parameters = self._weights, self._weights.parameters
         indices, position = {wanted}, self._position or weights.position()
         if self._position is None:
-            updates = weights.native.read_state().tensor_steps
+            updates = self._update_counts()
             indices |= {n for n, each in enumerate(parameters) if each.requires_grad or updates[n]}
         elif self.is_outdated() and (
-            weights.native.revision != position[0]
-            or weights.native.read_state().tensor_steps[wanted]
+            weights.native.revision != position[0] or self._update_counts()[wanted]
         ):
             raise Error(
                 f"parameter '{parameters[wanted]._source.name}' has changed since this state dict "

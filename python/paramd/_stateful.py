@@ -10,7 +10,7 @@ import pickle
 import struct
 import warnings
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch.amp import GradScaler
@@ -53,11 +53,7 @@ class TrainerState:
         self._optimizer = optimizer
         self._rank = rank
         self._device = device
-        self._schedulers = {
-            name: value
-            for name, value in objects.items()
-            if isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
-        }
+        self._schedulers = {name: value for name, value in objects.items() if _is_schedule(value)}
         # The loop's habits: after which kinds of step each scheduler has been seen to stand still.
         self._pauses: dict[str, set[str]] = {name: set() for name in self._schedulers}
         self._positions: dict[str, int] = {}  # Each scheduler's, at the last step.
@@ -258,9 +254,13 @@ def saved_objects(state: _native.JobState) -> dict[str, Any]:
     return dict(_decode(encoded)["states"]) if encoded else {}
 
 
+def _is_schedule(value: Stateful) -> TypeGuard[LRScheduler]:
+    """A scheduler whose rates depend on the step alone."""
+    return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+
+
 def _follows_steps(value: Stateful) -> bool:
-    is_scheduler = isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
-    return is_scheduler or isinstance(value, GradScaler)
+    return _is_schedule(value) or isinstance(value, GradScaler)
 
 
 def _is_scaler_in_use(value: Any) -> bool:

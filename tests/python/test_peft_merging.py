@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 
 import peft
 import pytest
@@ -148,6 +149,23 @@ def test_all_ranks_may_export_several_files_over_an_earlier_export(attach, tmp_p
         *("config.json", "generation_config.json", "model.safetensors.index.json"),
         *(f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)),
     }
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_next_export_removes_what_a_killed_merge_left_but_spares_a_live_one(
+    attach, tmp_path, merge
+):
+    job, folder = trainer(attach, adapted("linear")[1]).job, tmp_path / "export"
+
+    def export_meanwhile(_):
+        (live,) = folder.glob(".*")
+        shutil.copytree(live, f"{live}0")  # As a kill leaves it: nobody holds the lock.
+        job.export(folder, merge=merge)
+        assert list(folder.glob(".*")) == [live]
+        return torch.ones(1)
+
+    weight_folder.write_folder(folder, {"x": torch.ones(1)}, export_meanwhile, {})
+    assert not list(folder.glob(".*"))
 
 
 def test_export_holds_one_layer_at_a_time(attach, tmp_path):

@@ -25,13 +25,20 @@ CausalLM = hf.AutoModelForCausalLM
 Classifier = hf.AutoModelForSequenceClassification
 
 
+def uninstall():
+    if _pretrained._plain_load is not None:
+        hf.modeling_utils.convert_and_load_state_dict_in_model = _pretrained._plain_load
+        del hf.PreTrainedModel._apply
+        _pretrained._plain_load = None
+
+
 @pytest.fixture(autouse=True)
 def _uninstalled(monkeypatch, tmp_path):
     monkeypatch.setattr(mappings, "_SMALLEST_BYTES", 1)  # Tiny weights get scratch files too.
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    _pretrained.uninstall()
+    uninstall()
     yield
-    _pretrained.uninstall()
+    uninstall()
 
 
 @pytest.fixture
@@ -45,7 +52,7 @@ def computed(monkeypatch):
 def both(function):
     """The results with and without paramd, having checked that they drew the same numbers."""
     results, generators = [], []
-    for switch in (_pretrained.uninstall, _pretrained.install):
+    for switch in (uninstall, _pretrained.install):
         switch()
         torch.manual_seed(1)
         results.append(function())
@@ -148,7 +155,7 @@ def test_installing_twice_is_undone_once(tmp_path):
     _pretrained.install()
     _pretrained.install()
     assert is_deferred(CausalLM.from_pretrained(tmp_path, dtype=torch.float16))
-    _pretrained.uninstall()
+    uninstall()
     assert not is_deferred(CausalLM.from_pretrained(tmp_path, dtype=torch.float16))
     assert not is_deferred(CausalLM.from_pretrained(tmp_path).half())
 
@@ -345,7 +352,7 @@ def test_resized_tied_embeddings_train_and_load_without_paramd(attach, tmp_path)
         net(ids, labels=ids).loss.backward()
         optimizer.step()
     model.save_pretrained(tmp_path / "trained")
-    _pretrained.uninstall()
+    uninstall()
     loaded = CausalLM.from_pretrained(tmp_path / "trained")
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert loaded.lm_head.weight.shape == (104, 32)
@@ -381,7 +388,7 @@ def test_attached_experts_save_for_plain_transformers(attach, tmp_path, how):
     model, plain = load_both(mixtral(), tmp_path / "base")
     job = attach(model, sgd(model))
     (job.export if how == "export" else model.save_pretrained)(tmp_path / "saved")
-    _pretrained.uninstall()
+    uninstall()
     loaded, report = CausalLM.from_pretrained(tmp_path / "saved", output_loading_info=True)
     assert not any(report.values())
     assert_equal(logits(loaded), logits(plain))

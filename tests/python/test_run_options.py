@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from paramd._run import shards
+from paramd._frameworks import names
+from paramd._run import progress, shards
 from paramd._run.messages import RunError
 from paramd._run.options import parse
 
@@ -44,8 +45,8 @@ def options(line):
         ("--data-dir d --address h:1 s.py", "--data-dir is for shards"),
         ("--address host s.py", "--address must be HOST:PORT"),
         ("--data-dir s.py s.py", "not a folder"),
-        ("--job-name '' s.py", "--job-name.* 1 to 80 bytes"),
-        (f"--job-name {'é' * 41} s.py", "1 to 80 bytes"),
+        ("--job-name '' s.py", "--job-name.* 1 to 56 bytes"),
+        (f"--job-name {'é' * 29} s.py", "1 to 56 bytes"),
         ("--shard-device gpu s.py", "'gpu' is neither cpu nor cuda:N"),
         ("--shards 3 --shard-device cpu,cpu s.py", "2 devices, but --shards is 3"),
         ("""--shard-args "'" s.py""", "--shard-args.*No closing quotation"),
@@ -122,3 +123,31 @@ def test_data_goes_to_the_temporary_folder_if_the_working_directory_takes_none(t
     assert started.stop(is_needed=False)
     assert started.data_dir.parent == tmp_path
     assert not started.data_dir.exists()
+
+
+def test_longest_run_name_leaves_room_for_the_suffixes():
+    os.environ["PARAMD_JOB_NAME"] = options(f"--job-name {'x' * 56} s.py").job_name
+    assert len(names.reading_name(99_999)) <= 80
+    os.environ["PARAMD_JOB_NAME"] += "x"
+    with pytest.raises(ValueError, match="PARAMD_JOB_NAME may have 56 bytes"):
+        names.series_name()
+
+
+@pytest.mark.parametrize(("value", "seconds"), [("", 60), ("5", 5), ("1800", 1800)])
+def test_the_wait_for_a_cluster_follows_the_reconnect_timeout(monkeypatch, value, seconds):
+    os.environ["PARAMD_RECONNECT_TIMEOUT"] = value
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda time: setattr(clock, "now", clock.now + time)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "ask", lambda *_: SimpleNamespace(returncode=1, stderr="silent"))
+    with pytest.raises(RunError, match="silent"):
+        progress.wait_for_answer("127.0.0.1:1")
+    assert clock.now == pytest.approx(seconds, abs=1)
+
+
+@pytest.mark.parametrize("value", ["soon", "0"])
+def test_bad_reconnect_timeout_is_refused(value):
+    os.environ["PARAMD_RECONNECT_TIMEOUT"] = value
+    with pytest.raises(RunError, match="PARAMD_RECONNECT_TIMEOUT must be"):
+        progress.wait_for_answer("127.0.0.1:1")

@@ -10,6 +10,8 @@ import torch
 from torch.optim import lr_scheduler
 
 import paramd
+from paramd._attach import write_weights
+from paramd._origins import origin
 from support import (
     adamw,
     assert_close,
@@ -376,6 +378,40 @@ def test_read_only_model_saves_one_step_and_the_latest(attach, tmp_path):
         torch.save(state, tmp_path / "saved")
         assert_equal(torch.load(tmp_path / "saved"), expected)
     assert job.step == 2
+
+
+def test_frozen_entries_of_an_outdated_state_dict_share_one_read_of_the_state(attach):
+    class Spy:
+        reads = 0
+
+        def __getattr__(self, name):
+            self.reads += name == "read_state"
+            return getattr(job._native, name)
+
+    reference, reader = mlp(), mlp()
+    for each in (reference, reader):
+        each.requires_grad_(False)[0].requires_grad_(True)
+    model, optimizer, _, _ = trainer(attach, reference)
+    job = attach(reader)
+    saved = reader.state_dict()
+    saved["0.weight"].data_ptr()
+    train(model, optimizer, 1)
+    job.state_dict()  # It learns of the step.
+    job._weights.native = spy = Spy()
+    for entry in saved.values():
+        entry.data_ptr()
+    assert spy.reads == 1
+
+
+def test_write_in_batches_invalidates_once(attach, tmp_path, monkeypatch):
+    monkeypatch.setattr(origin, "_BATCH_BYTES", 1)
+    model, optimizer, job, _ = trainer(attach, mlp())
+    train(model, optimizer, 1)
+    wanted, before = mlp().state_dict(), job._weights.generation
+    safetensors.torch.save_file(wanted, tmp_path / "model.safetensors")
+    write_weights(job, tmp_path)
+    assert job._weights.generation == before + 2  # For the weights, and for the buffers.
+    assert_equal(job.state_dict(), wanted)
 
 
 def test_state_dict_sees_another_trainers_write(attach, tmp_path):

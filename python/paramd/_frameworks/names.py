@@ -6,10 +6,15 @@ import functools
 import hashlib
 import os
 import re
+import secrets
 import sys
+import time
 
-from paramd._cluster import new_run_name
 from paramd._frameworks.ranks import on_first_rank
+
+# A job's name may have 80. The longest suffix is a Trainer's trial's: -SERIES-CALL-TOKEN, with 8
+# bytes each for the series and the token, and room for 5 digits.
+MAX_RUN_NAME_BYTES = 56
 
 
 def cluster_address() -> str:
@@ -23,6 +28,10 @@ def snapshot_dir() -> str | None:
     return os.environ.get("PARAMD_SNAPSHOT_DIR")
 
 
+def new_run_name() -> str:
+    return f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
 def series_name(output_dir: str | os.PathLike[str] = "") -> str:
     """The same after a restart, even if the script then leaves out trainings that it has finished.
 
@@ -30,7 +39,9 @@ def series_name(output_dir: str | os.PathLike[str] = "") -> str:
     """
     is_started_by_a_worker = os.environ.get("PARAMD_RUN_PID") not in (None, str(os.getppid()))
     key = repr((str(output_dir), sys.argv if is_started_by_a_worker else None))
-    run = os.environ.get("PARAMD_JOB_NAME") or _new_run_name()
+    run = os.environ.get("PARAMD_JOB_NAME") or _shared_run_name()
+    if len(os.fsencode(run)) > MAX_RUN_NAME_BYTES:
+        raise ValueError(f"$PARAMD_JOB_NAME may have {MAX_RUN_NAME_BYTES} bytes, but is {run!r}")
     return f"{run}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}"
 
 
@@ -53,5 +64,5 @@ def is_loop_name(name: str) -> bool:
 
 
 @functools.cache
-def _new_run_name() -> str:
+def _shared_run_name() -> str:
     return on_first_rank(new_run_name)

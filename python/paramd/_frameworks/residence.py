@@ -24,7 +24,6 @@ from paramd._attach import attach
 from paramd._frameworks.names import cluster_address, loop_name, reading_name, snapshot_dir
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
-from paramd._gradients import FRAMEWORKS_CLIP
 from paramd._job import Job, clipping_limit, job_of
 from paramd._native import Error
 from paramd._optimizer import is_attached
@@ -69,8 +68,6 @@ def residence_of(model: nn.Module) -> Residence | None:
 
 def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Residence:
     """Takes `attach`'s options. A model that has moved in before brings its weights along."""
-    if "max_grad_norm" in options:
-        raise Error(f"attach_options cannot have max_grad_norm. {FRAMEWORKS_CLIP}")
     previous = residence_of(model)
     _delete_abandoned_jobs()
     is_fresh = not options.get("resume") and options.get("weights") is None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from paramd._frameworks.names import is_loop_name
 from paramd._frameworks.tie import Tie
 from paramd._job import Job
 from paramd._native import Error
@@ -61,10 +62,11 @@ class Saver:
         self.delete(before - {tie.snapshot for tie in ties() if tie.job == self._job.name})
 
     def delete(self, names: Collection[str]) -> None:
-        """Spares the job's head, and what a restarted trainer takes its last step from."""
+        """Spares the job's head, and what a restarted Trainer takes its last step from."""
+        spared_step = None if is_loop_name(self._job.name) else self._job._native.step
         snapshots = self._job.snapshots() if names else []
         for each in snapshots[:-1]:
-            if each.name in names and each.step != self._job._native.step:
+            if each.name in names and each.step != spared_step:
                 try:
                     self._job.delete_snapshot(each.name)
                 except Error as error:

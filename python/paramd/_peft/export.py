@@ -72,11 +72,11 @@ class _Merged:
         self.plain = _unloaded(twin_of(base, lambda tensor: tensor), merge=False)
         vars(self.plain).pop("peft_config", None)
         self._unmerged = self.plain.state_dict(keep_vars=True)
-        self._paths = {
-            f"{path}.{key}": path
+        self._keys = {
+            path: list(self.plain.get_submodule(path).state_dict(prefix=f"{path}.", keep_vars=True))
             for path in self._layers
-            for key in self.plain.get_submodule(path).state_dict(keep_vars=True)
         }
+        self._paths = {key: path for path, keys in self._keys.items() for key in keys}
         if renamed := self._paths.keys() - self._unmerged.keys():
             raise _unmergeable(f"the model saves '{min(renamed)}' under another name")
         self.plan: dict[str, Tensor] = {}
@@ -115,7 +115,7 @@ class _Merged:
     def _merge(self, path: str) -> dict[str, Tensor]:
         layer = _unloaded(twin_of(self._layers[path], self._copy), merge=True)
         merged: dict[str, Tensor] = layer.state_dict(prefix=f"{path}.")
-        planned = {key: self.plan[key].shape for key, own in self._paths.items() if own == path}
+        planned = {key: self.plan[key].shape for key in self._keys[path]}
         if {key: values.shape for key, values in merged.items()} != planned:
             raise _unmergeable(f"merging changes the weights' names or shapes in '{path}'")
         return merged

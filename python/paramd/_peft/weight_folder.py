@@ -10,12 +10,13 @@ import json
 import os
 import re
 import struct
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from paramd._peft.staging import locked, staging_in
 
 MAX_FILE_BYTES = 5_000_000_000
 _INDEX = "model.safetensors.index.json"
@@ -53,12 +54,15 @@ def write_folder(
         index = {"metadata": {"total_size": size}, "weight_map": places}
         texts = texts | {_INDEX: json.dumps(index, indent=2)}
         order.append(_INDEX)
-    with tempfile.TemporaryDirectory(prefix=".paramd-merge-", dir=folder) as staging:
+    with staging_in(folder) as staging:
         for name, text in texts.items():
-            Path(staging, name).write_text(text, encoding="utf-8")
+            (staging / name).write_text(text, encoding="utf-8")
         for name, part in zip(names, parts, strict=True):
-            _write_file(Path(staging, name), part, read)
-        _publish(Path(staging), folder, order)
+            _write_file(staging / name, part, read)
+        for name in order:
+            _sync(staging / name)
+        with locked(folder):
+            _publish(staging, folder, order)
 
 
 def _split(plan: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -91,8 +95,6 @@ def _write_file(path: Path, plan: dict[str, Tensor], read: Callable[[str], Tenso
 
 
 def _publish(staging: Path, folder: Path, names: list[str]) -> None:
-    for name in names:
-        _sync(staging / name)
     replaced = (name for name in names if _WEIGHT_FILE.fullmatch(name) and (folder / name).exists())
     if _INDEX in names and not all(_is_same(staging / name, folder / name) for name in replaced):
         # A crash among the renames must not leave an index over a mix of old and new weights.
@@ -109,7 +111,7 @@ def _publish(staging: Path, folder: Path, names: list[str]) -> None:
 def _is_same(new: Path, old: Path) -> bool:
     try:
         return filecmp.cmp(new, old, shallow=False)
-    except FileNotFoundError:  # Another rank is publishing.
+    except FileNotFoundError:  # Another rank is publishing, on a file system without locks.
         return False
 
 

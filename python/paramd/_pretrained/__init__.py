@@ -36,17 +36,6 @@ def install() -> None:
     modeling.PreTrainedModel._apply = _apply
 
 
-def uninstall() -> None:
-    """Models that were loaded meanwhile go on working."""
-    global _plain_load
-    if _plain_load is None:
-        return
-    modeling: Any = importlib.import_module("transformers.modeling_utils")
-    modeling.convert_and_load_state_dict_in_model = _plain_load
-    del modeling.PreTrainedModel._apply
-    _plain_load = None
-
-
 def _load(
     plain_load: Callable[..., Any],
     model: nn.Module,

@@ -17,11 +17,11 @@ from typing import NoReturn
 from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
 
+from paramd._frameworks.names import MAX_RUN_NAME_BYTES
 from paramd._run import accelerate_config
 from paramd._run.messages import RunError
 
 _DEFAULT_RESTARTS = 3
-_MAX_NAME_BYTES = 80
 _MAX_SHARDS = 1024
 _USAGE_STATUS = 2
 
@@ -231,9 +231,9 @@ def _choose_rendezvous(args: argparse.Namespace) -> None:
 
 
 def _job_name(text: str) -> str:
-    if not text.isprintable() or not 0 < len(text.encode()) <= _MAX_NAME_BYTES:
+    if not text.isprintable() or not 0 < len(text.encode()) <= MAX_RUN_NAME_BYTES:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not 1 to {_MAX_NAME_BYTES} bytes of printable UTF-8"
+            f"{text!r} is not 1 to {MAX_RUN_NAME_BYTES} bytes of printable UTF-8"
         )
     return text
 

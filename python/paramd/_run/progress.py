@@ -6,12 +6,13 @@ import json
 import time
 from dataclasses import dataclass
 
+from paramd._attach import reconnect_timeout_from_environment
 from paramd._cluster import ask
 from paramd._frameworks.names import is_loop_name
 from paramd._run.messages import RunError, say
 
 _ANSWER_SECONDS = 10
-_PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator.
+_PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator by default.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ def read(address: str) -> Progress | None:
 
 
 def wait_for_answer(address: str) -> Progress:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    try:
+        deadline = time.monotonic() + (reconnect_timeout_from_environment() or _PATIENCE_SECONDS)
+    except ValueError as error:
+        raise RunError(str(error)) from None
     if (progress := read(address)) is not None:
         return progress
     say(f"waiting for the cluster at {address}")

@@ -7,8 +7,7 @@ import os
 import socket
 from typing import NamedTuple
 
-from paramd._cluster import new_run_name
-from paramd._frameworks.names import is_reading_name
+from paramd._frameworks.names import is_reading_name, new_run_name
 from paramd._native import Error, delete_job
 from paramd._run import network, progress
 from paramd._run.attempt import Attempt

@@ -20,6 +20,7 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, Du
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from paramd._frameworks.options import script_options
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._job import Job, job_of
@@ -248,12 +249,10 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         }
         if self.init_handler is not None and self.init_handler.timeout is not None:
             options["timeout"] = self.init_handler.timeout.total_seconds()
-        if plugin is not None:
-            settings = _deepspeed.settings_of(plugin, self.num_processes)
+        settings = None if plugin is None else _deepspeed.settings_of(plugin, self.num_processes)
+        if settings is not None:
             options["dtype"] = settings.dtype
-            options["offload_weights"] = settings.offload_weights
-            options["offload_optimizer"] = settings.offload_optimizer
-        return options | dict(self.attach_options)
+        return options | script_options(settings, self.attach_options)
 
     def _sharded_optimizers(self) -> list[LoopOptimizer]:
         return [x for x in self._optimizers if isinstance(x, LoopOptimizer) and x.is_sharded]
@@ -315,11 +314,11 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     # Saving, loading and ending
 
     @_unless_plain
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         self._check_no_step_is_owed("called save_state")
         self._give_schedules_that_nobody_asked_for()
-        with _checkpoints.saving(self):
-            return super().save_state(*args, **kwargs)
+        with _checkpoints.saving(self, output_dir):
+            return super().save_state(output_dir, *args, **kwargs)
 
     @_unless_plain
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,11 @@ _MARK = f"{__name__}.{LoadThisCheckpointUnderParamdRun.__name__}"
 
 
 @contextlib.contextmanager
-def saving(accelerator: Any) -> Iterator[None]:
+def saving(accelerator: Any, output_dir: str | None) -> Iterator[None]:
     """Around the plain save_state, after which the folder is whole. Rank 0 may call it alone."""
     optimizers = _with_jobs(accelerator)
+    at_risk = _folders_at_risk(accelerator, output_dir) if accelerator.is_main_process else []
+    before = {index: _snapshots_of(at_risk, index) for index in optimizers}
 
     def begin_snapshots(_models: Any, _weights: Any, folder: str) -> None:
         for index, optimizer in optimizers.items() if accelerator.is_main_process else ():
@@ -53,9 +55,14 @@ def saving(accelerator: Any) -> Iterator[None]:
         _optimizers_stood_in_for(accelerator),
     ):
         yield
-    for optimizer in optimizers.values():
+    for index, optimizer in optimizers.items():
         assert optimizer.residence is not None
         optimizer.residence.saver.wait()
+        if before[index] and optimizer.is_sharded:
+            # The script may have copied a folder to one beside it, as "last" to "best".
+            with contextlib.suppress(OSError):  # In doubt they stay.
+                needed = _snapshots_of(at_risk[0].parent.iterdir(), index)
+                optimizer.residence.saver.delete(before[index] - needed)
 
 
 @contextlib.contextmanager
@@ -155,11 +162,29 @@ def _optimizers_stood_in_for(accelerator: Any) -> contextlib.AbstractContextMana
     return replaced(accelerator, "_optimizers", shown)
 
 
+def _folders_at_risk(accelerator: Any, output_dir: str | None) -> list[Path]:
+    """Those that save_state may overwrite or rotate away. They have one parent."""
+    project = accelerator.project_configuration
+    if not project.automatic_checkpoint_naming:
+        return [] if output_dir is None else [Path(output_dir).resolve()]
+    if project.total_limit is None:
+        return []
+    return list(Path(accelerator.project_dir, "checkpoints").glob("*"))
+
+
+def _snapshots_of(folders: Iterable[Path], index: int) -> set[str]:
+    names = set()
+    for folder in folders:
+        with contextlib.suppress(Error):  # It is no checkpoint of ours.
+            names.add(Tie.read(_tie_folder(folder, index)).snapshot)
+    return names
+
+
 def _optimizer_file(folder: str, index: int) -> Path:
     return Path(folder, f"optimizer_{index}.bin" if index else "optimizer.bin")
 
 
-def _tie_folder(folder: str, index: int) -> Path:
+def _tie_folder(folder: str | Path, index: int) -> Path:
     return Path(folder, f"optimizer_{index}" if index else "")
 
 

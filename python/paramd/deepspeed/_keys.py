@@ -214,7 +214,12 @@ _FP16: dict[str, Rule] = {
     "hysteresis": _scaling(kinds.whole(0), "overflows before the scale halves"),
     "consecutive_hysteresis": _scaling(kinds.flag, "counts only overflows in a row"),
     "min_loss_scale": _scaling(kinds.number, "an overflow at this scale ends the run"),
-    "auto_cast": NoEffect("casting the inputs is up to the trainer"),
+    "auto_cast": Honoured(
+        kinds.flag,
+        "casts a model's inputs under Accelerate; the Trainer and Lightning do so anyway",
+        auto_is_default=True,
+        changes_results=False,
+    ),
     "fp16_master_weights_and_grads": Unsupported(_FLOAT32),
 }
 _BF16: dict[str, Rule] = {

@@ -56,8 +56,6 @@ class _Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    micro_batch: int
-    accumulation: int
     max_grad_norm: float  # 0 for no clipping.
     dtype: torch.dtype | None  # None if neither fp16 nor bf16 is on.
     autocast_dtype: torch.dtype | None
@@ -111,7 +109,7 @@ class Resolver:
         self._conflicts: list[str] = []
 
     def settings(self) -> Settings:
-        micro_batch, accumulation = self._batch()
+        self._check_batch()
         clipping = self._agree("gradient_clipping", "max_grad_norm")
         dtype = self._dtype()
         autocast_dtype = None
@@ -121,6 +119,7 @@ class Resolver:
         if dtype == torch.float16:
             scaling = self._under("fp16.")
             scaling.pop("enabled", None)
+            scaling.pop("auto_cast", None)
         elif autocast_dtype == torch.float16:
             scaling = dict(_AUTOCAST_SCALING)
         optimizer, scheduler = self._recipe("optimizer"), self._recipe("scheduler")
@@ -128,8 +127,6 @@ class Resolver:
             heading = f'{self._name} does not fit the run; "auto" takes the trainer\'s value:'
             raise Error("\n  ".join([heading, *self._conflicts]))
         return Settings(
-            micro_batch=micro_batch,
-            accumulation=accumulation,
             max_grad_norm=_DEFAULT_CLIPPING if clipping is None else float(clipping),
             dtype=dtype,
             autocast_dtype=autocast_dtype,
@@ -168,7 +165,7 @@ class Resolver:
             )
         return written
 
-    def _batch(self) -> tuple[int, int]:
+    def _check_batch(self) -> None:
         micro_batch = self._agree(_MICRO_BATCH, "micro_batch")
         accumulation = self._agree(_ACCUMULATION, "accumulation")
         batch = self._values.get("train_batch_size", AUTO)
@@ -178,7 +175,7 @@ class Resolver:
                     f"nothing gives the batch size: set {_MICRO_BATCH}, train_batch_size or "
                     + self._called("micro_batch")
                 )
-            return micro_batch, accumulation or 1
+            return
         ranks = self._given.world_size or 1
         if micro_batch is None:
             micro_batch = max(1, batch // (ranks * (accumulation or 1)))
@@ -197,7 +194,6 @@ class Resolver:
             product = " x ".join(f"{self._called(name)} {n}" for name, n in factors.items())
             place = self._places["train_batch_size"]
             self._conflicts.append(f"{place} is {batch}, but {product} is {per_rank * ranks}")
-        return micro_batch, accumulation
 
     def _dtype(self) -> torch.dtype | None:
         earlier = len(self._conflicts)

@@ -18,6 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
 from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.options import check_attach_options, script_options
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
 from paramd._job import Job
@@ -69,6 +70,7 @@ class Strategy(DDPStrategy):
         self._address = address
         self._single_file_checkpoints = single_file_checkpoints
         self._attach_options = dict(attach_options or {})
+        check_attach_options(self._attach_options)
         self._source = config
         #: The DeepSpeed config, which may be edited until the Trainer runs.
         self.config: dict[str, Any] | None = None
@@ -182,16 +184,13 @@ class Strategy(DDPStrategy):
         return residence.job._layout.device == self.root_device
 
     def _options(self) -> dict[str, Any]:
-        settings = self._settings
         return {
             "rank": self.global_rank,
             "world_size": self.world_size,
             "device": self.root_device,
             "dtype": self.precision_plugin.dtype,
             "timeout": None if self._timeout is None else self._timeout.total_seconds(),
-            "offload_weights": settings is not None and settings.offload_weights,
-            "offload_optimizer": settings is not None and settings.offload_optimizer,
-            **self._attach_options,
+            **script_options(self._settings, self._attach_options),
         }
 
     @contextlib.contextmanager

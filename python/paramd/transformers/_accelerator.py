@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
 from paramd._job import job_of
 from paramd.accelerate._jobs import stands_apart
-from paramd.accelerate._optimizer import ShardedOptimizer, unwrapped
+from paramd.accelerate._optimizer import unwrapped
+
+
+class ShardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """`take_step` returns whether the step was skipped."""
+
+    def __init__(self, optimizer: Optimizer, take_step: Callable[[], bool]) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._take_step = take_step
+        self._is_accelerate_prepared = True
+
+    def step(self, closure: None = None) -> None:
+        if self.gradient_state.sync_gradients:
+            self._is_overflow = self._take_step()
 
 
 def take_over(

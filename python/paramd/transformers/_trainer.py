@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import trainer as plain_module
 
+from paramd._frameworks.options import check_attach_options, script_options
 from paramd._frameworks.patching import replace, replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import move_in, move_in_to_read, residence_of
@@ -101,16 +102,14 @@ class _OnShards(CheckpointingTrainer):
         return self._settings.dtype or torch.float32
 
     def _attach_arguments(self) -> dict[str, Any]:
-        args, settings = self.args, self._settings
+        args = self.args
         return {
             "rank": args.process_index,
             "world_size": args.world_size,
             "device": args.device,
             "dtype": self._dtype,
             "timeout": args.ddp_timeout,
-            "offload_weights": settings is not None and settings.offload_weights,
-            "offload_optimizer": settings is not None and settings.offload_optimizer,
-            **self.attach_options,
+            **script_options(self._settings, self.attach_options),
         }
 
     def _attach_to_read(self, model: nn.Module) -> None:
@@ -125,6 +124,7 @@ class _OnShards(CheckpointingTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        check_attach_options(self.attach_options)
         self._begun = _start.decide(
             resume_from_checkpoint,
             Path(self.args.output_dir),

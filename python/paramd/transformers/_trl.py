@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from paramd import _native
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._job import Job, job_of
 from paramd._origins.origin import Origin
@@ -66,5 +65,4 @@ def _write_mixture(job: Job, model: nn.Module, reference: nn.Module, share: floa
         weight = weight_of(old)
         assert weight is not None  # TRL trains no quantized model without adapters.
         origin.values[weight.index, "weight"] = functools.partial(mixture, old, new)
-    for batch in origin.batches(job._layout):
-        job._write(_native.Contents(batch, {}, []))
+    job._write_batches(origin.batches(job._layout))

@@ -75,7 +75,32 @@ def test_checkpoint_that_was_cut_short_is_refused(make, tmp_path):
         loop.accelerator.load_state(tmp_path)
 
 
-def test_checkpoints_rotate_with_their_snapshots(make, tmp_path):
+def checkpoint_steps(loop):
+    snapshots = loop.accelerator.job_of(loop.model).snapshots()
+    return [each.step for each in snapshots if each.name.startswith("checkpoint")]
+
+
+def test_overwritten_checkpoint_loses_its_snapshot_unless_a_copy_needs_it(
+    make, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    loop = Loop.of(make())
+    for index in range(4):
+        loop.train(index, index + 1).accelerator.save_state(tmp_path / "last")
+        loop.accelerator.save_state(output_dir=tmp_path / "last")
+        if index == 1:
+            shutil.copytree(tmp_path / "last", tmp_path / "best")
+            best = weights_of(loop.model)
+    assert checkpoint_steps(loop) == [2, 4]
+    loop.accelerator.load_state(tmp_path / "best")
+    assert_close(weights_of(loop.model), best, 0)
+
+
+@pytest.mark.parametrize("has_copies", [True, False])
+def test_checkpoints_rotate_with_their_snapshots(make, tmp_path, monkeypatch, has_copies):
+    if not has_copies:
+        monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+
     def project():
         return ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
 
@@ -84,8 +109,7 @@ def test_checkpoints_rotate_with_their_snapshots(make, tmp_path):
         loop.train(index, index + 1).accelerator.save_state()
     kept = sorted(folder.name for folder in (tmp_path / "checkpoints").iterdir())
     assert kept == ["checkpoint_2", "checkpoint_3"]
-    snapshots = loop.accelerator.job_of(loop.model).snapshots()
-    assert [each.step for each in snapshots if each.name.startswith("checkpoint")] == [4]
+    assert checkpoint_steps(loop) == ([4] if has_copies else [3, 4])
     expected = loop.train(4).result()
     make.restart()
     loop = Loop.of(make(project_config=project()))

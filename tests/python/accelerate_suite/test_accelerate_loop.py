@@ -376,3 +376,11 @@ def test_loop_does_not_train_on_after_a_rollback(make):
     job.restore("early")
     with pytest.raises(paramd.StepAborted, match="at step 1, not 2"):
         loop.train(2)
+
+
+@pytest.mark.parametrize("option", ["address", "credentials"])
+def test_attach_options_cannot_choose_the_cluster(make, option):
+    accelerator = make()
+    accelerator.attach_options = {option: ""}
+    with pytest.raises(paramd.Error, match=rf"cannot have {option}.*PARAMD_{option.upper()}"):
+        Loop.of(accelerator)

@@ -1,0 +1,34 @@
+"""The arguments of `attach` that come from a script's config and its `attach_options`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from paramd._gradients import FRAMEWORKS_CLIP
+from paramd._native import Error
+
+if TYPE_CHECKING:
+    from paramd.deepspeed import Settings
+
+# With the remedies. Jobs are also found and deleted, and those calls read only the variables.
+_REFUSED = {
+    "max_grad_norm": FRAMEWORKS_CLIP,
+    "address": "Set $PARAMD_ADDRESS, or use paramd-run --address",
+    "credentials": "Set $PARAMD_CREDENTIALS",
+}
+
+
+def check_attach_options(attach_options: Mapping[str, Any]) -> None:
+    for name, remedy in _REFUSED.items():
+        if name in attach_options:
+            raise Error(f"attach_options cannot have {name}. {remedy}")
+
+
+def script_options(settings: Settings | None, attach_options: Mapping[str, Any]) -> dict[str, Any]:
+    check_attach_options(attach_options)
+    return {
+        "offload_weights": settings is not None and settings.offload_weights,
+        "offload_optimizer": settings is not None and settings.offload_optimizer,
+        **attach_options,
+    }
