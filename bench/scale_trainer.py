@@ -41,7 +41,7 @@ def main() -> None:
         mark()
         for until in arguments.marks:
             while job.step < until:
-                torch.cat([layer(rows) for layer in model]).square().mean().backward()  # type: ignore[no-untyped-call]
+                torch.cat([layer(rows) for layer in model]).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
             mark()

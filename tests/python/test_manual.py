@@ -204,6 +204,22 @@ def test_shell_examples(page, script, own_cluster):
         assert shown in result.stdout
 
 
+def test_the_sizing_table_is_what_plan_estimates():
+    rows = re.findall(r"^\| (\d+B \|.*) \|$", PAGES["docs/sizing.md"], re.MULTILINE)
+    assert rows
+    for row in rows:
+        size, count, memory, micro_batches, cache, *seconds, arithmetic = row.split(" | ")
+        for gbps, step in zip((25, 100, 400), seconds, strict=True):
+            flags = (
+                f"--parameters={size} --shards={count} --trainers={count} --cache={cache} "
+                f"--micro-batches={micro_batches} --tokens=8192 --tflops=400 --link-gbps={gbps}"
+            )
+            paramctl = Path(sysconfig.get_path("scripts"), "paramctl")
+            plan = subprocess.check_output([paramctl, "plan", *flags.split()], text=True)
+            assert f"about {step} s, and its arithmetic alone {arithmetic} s" in plan
+            assert f" {memory} " in plan
+
+
 def anchors(text):
     prose = re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
     titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
