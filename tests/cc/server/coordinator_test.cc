@@ -61,15 +61,15 @@ class Script : public testing::Test, private Effects {
   }
 
   // Trainers 1 and 2 hold ranks 0 and 1 of a new job.
-  void StartJob() {
+  void StartJob(const std::string& attach = kAttach) {
     Join(0);
     Join(1);
-    Say(1, kAttach);
+    Say(1, attach);
     Settle();
     Say(1, "end_write {}");
     See(1);
     Settle();
-    Say(2, kAttach);
+    Say(2, attach);
     Say(1, "claim { rank: 0 world_size: 2 }");
     Say(2, "claim { rank: 1 world_size: 2 }");
     Settle();
@@ -147,16 +147,15 @@ TEST_F(Script, WhenTheCreatorDiesTheNextTrainerCreates) {
 }
 
 TEST_F(Script, RanksMustAgreeOnEverySettingOfAGroup) {
-  StartJob();
+  StartJob(absl::StrReplaceAll(kAttach, {{"SGD", "SGD_MOMENTUM"}}));
   const google::protobuf::Descriptor& group = *v1::Group::descriptor();
   for (int i = 0; i < group.field_count(); ++i) {
     const std::string& name = group.field(i)->name();
     const bool is_bool = group.field(i)->type() == google::protobuf::FieldDescriptor::TYPE_BOOL;
     const auto finish = [&](const std::string& value) {
-      const std::string others = name == "momentum" ? "" : " momentum: 0.5";
       const std::string attempt = absl::StrCat("attempt: ", views_[1].stamp().attempt());
       return absl::StrReplaceAll(
-          kFinish, {{"lr: 1", absl::StrCat(name, ": ", value, others)}, {"attempt: 1", attempt}});
+          kFinish, {{"lr: 1", absl::StrCat(name, ": ", value)}, {"attempt: 1", attempt}});
     };
     const std::uint64_t first = Say(1, finish(is_bool ? "true" : "0.25"));
     Say(2, finish(is_bool ? "false" : "0.5"));
