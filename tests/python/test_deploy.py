@@ -151,7 +151,8 @@ def test_the_build_context_has_all_that_the_build_reads():
 
     cmake = (ROOT / "CMakeLists.txt").read_text().partition("if(PARAMD_TESTS)")[0]
     needed = re.search(r"foreach\(directory (.+)\)", cmake)[1].split()
-    needed += re.findall(r"(?:include|add_subdirectory)\(([\w/.]+)\)", cmake)
+    needed += re.findall(r"include\((\w+/[\w/.]+)\)", cmake)  # The others are CMake's own.
+    needed += re.findall(r"add_subdirectory\(([\w/.]+)\)", cmake)
     needed += re.findall(r"(?:COPY|RUN) (\w+/\S+)", DOCKERFILE)
     for path in map(Path, needed):
         assert any(path.is_relative_to(each) for each in context), path
