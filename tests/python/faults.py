@@ -21,6 +21,7 @@ class FaultyDisk:
     def __init__(self, folder):
         self._folder = folder
         library = PARAMCTL.resolve().with_name("libfaulty_disk.so")
+        assert library.exists(), "run: cmake --build build --target faulty_disk"
         self.environment = {"LD_PRELOAD": str(library), "FAULTY_DISK": str(folder)}
 
     @contextlib.contextmanager
