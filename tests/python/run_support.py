@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import subprocess
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -12,9 +11,9 @@ import psutil
 import torch
 
 import run_script
+from launching import PARAMD_RUN
 from support import DEADLINE, adamw, assert_close, mlp, train, wait_until
 
-PARAMD_RUN = Path(sysconfig.get_path("scripts")) / "paramd-run"
 SCRIPT = run_script.__file__
 
 

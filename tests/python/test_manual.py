@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 
+import paramctl
 import paramd
 import paramd.accelerate
 import paramd.lightning
@@ -214,8 +215,7 @@ def test_the_sizing_table_is_what_plan_estimates():
                 f"--parameters={size} --shards={count} --trainers={count} --cache={cache} "
                 f"--micro-batches={micro_batches} --tokens=8192 --tflops=400 --link-gbps={gbps}"
             )
-            paramctl = Path(sysconfig.get_path("scripts"), "paramctl")
-            plan = subprocess.check_output([paramctl, "plan", *flags.split()], text=True)
+            plan = paramctl.run("plan", *flags.split(), check=True).stdout
             assert f"about {step} s, and its arithmetic alone {arithmetic} s" in plan
             assert f" {memory} " in plan
 
