@@ -95,10 +95,17 @@ def test_ctrl_c_keeps_the_steps_and_only_the_name_continues_them(launch, folder)
 
 
 def test_two_runs_share_a_host_and_leave_nothing_when_terminated_or_killed(launch, folder):
-    worker = 'sleep 300 & echo "$PARAMD_JOB_NAME $MASTER_PORT" >"$0.part"; mv "$0.part" "$0"; wait'
+    # Only built-ins beside sleep, so that a worker's processes have settled once it is ready.
+    worker = """
+        sleep 300 &
+        until read -r program </proc/$!/comm && [ "$program" = sleep ]; do :; done
+        echo "$PARAMD_JOB_NAME $MASTER_PORT" >"$0"
+        : >"$0.ready"
+        wait
+    """
     runs = {name: launch("--no-python", "sh", "-c", worker, name) for name in ("term", "kill")}
     for name, launcher in runs.items():
-        launcher.wait_for((folder / name).exists)
+        launcher.wait_for((folder / f"{name}.ready").exists)
     assert len({word for name in runs for word in (folder / name).read_text().split()}) == 4
     children = [child for launcher in runs.values() for child in launcher.descendants()]
     assert sum(child.name() == "sleep" for child in children) == 2
