@@ -6,7 +6,7 @@ add_library(paramd::base ALIAS paramd_base)
 target_link_libraries(paramd_base PUBLIC paramd::kernels absl::statusor absl::strings absl::str_format
                       PRIVATE protobuf::libprotobuf)
 
-paramd_library(core DIRECTORIES . EXCEPT ${base_sources}
+paramd_library(core DIRECTORIES . snapshot EXCEPT ${base_sources}
   LINK paramd::base paramd::proto absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
        PkgConfig::XXHASH)
 

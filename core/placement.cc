@@ -80,11 +80,4 @@ std::span<const Piece> Placement::PiecesOf(TensorId tensor) const {
   return pieces().subspan(first_piece_[tensor], first_piece_[tensor + 1] - first_piece_[tensor]);
 }
 
-const Piece* Placement::Find(TensorId tensor, std::uint32_t shard) const {
-  for (const Piece& piece : PiecesOf(tensor)) {
-    if (piece.shard == shard) return &piece;
-  }
-  return nullptr;
-}
-
 }  // namespace paramd

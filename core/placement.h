@@ -46,9 +46,6 @@ class Placement {
   // In order of offset, at most one for each shard. An empty tensor has none.
   std::span<const Piece> PiecesOf(TensorId tensor) const;
 
-  // Null if the shard holds nothing of the tensor.
-  const Piece* Find(TensorId tensor, std::uint32_t shard) const;
-
   std::span<const Piece> pieces() const { return pieces_; }
   const Footprint& footprint(std::uint32_t shard) const { return footprints_[shard]; }
 

@@ -44,7 +44,7 @@ endfunction()
 paramd_extension(_native
   SOURCES module.cc cluster_binding.cc job_binding.cc snapshot_binding.cc tensors.cc
           torch_device.cc waiting.cc
-  LINK paramd::client paramd::snapshot paramd::gpu)
+  LINK paramd::client paramd::gpu)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc kernels/outputs.cc
@@ -57,5 +57,5 @@ if(PARAMD_TESTS AND PARAMD_HAS_CUDA)
   nanobind_add_module(emulated_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS)
   target_sources(emulated_native PRIVATE $<TARGET_OBJECTS:_native>)
   paramd_link_extension(emulated_native _native ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/emulated
-                        paramd::client paramd::snapshot emulated_gpu)
+                        paramd::client emulated_gpu)
 endif()

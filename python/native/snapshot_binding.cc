@@ -10,7 +10,7 @@
 #include "core/dtype.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
-#include "server/snapshot/portable.h"
+#include "core/snapshot/portable.h"
 
 namespace paramd::python {
 namespace {

@@ -126,7 +126,7 @@ class SlotReport:
         changed_buffers: dict[str, torch.Tensor],
     ) -> None: ...
 
-# server/snapshot/portable.h has the contracts.
+# core/snapshot/portable.h has the contracts.
 class PortableSnapshot:
     def __init__(self, folder: Path) -> None: ...
     @staticmethod

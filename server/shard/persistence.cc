@@ -5,7 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/status.h"
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/pieces.h"
 
 namespace paramd::server {
 namespace {

@@ -10,10 +10,10 @@
 #include "core/file.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/snapshot/buffers.h"
-#include "server/snapshot/layout.h"
-#include "server/snapshot/manifest.h"
-#include "server/snapshot/pool.h"
+#include "core/snapshot/buffers.h"
+#include "core/snapshot/layout.h"
+#include "core/snapshot/manifest.h"
+#include "core/snapshot/pool.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -22,49 +22,13 @@ namespace fs = std::filesystem;
 
 constexpr const char* kIdFile = "id";
 constexpr std::size_t kIdDigits = 16;
-constexpr std::size_t kMaxSmallFileBytes = 64 * kKiB;
-
-absl::Status WithFileName(const fs::path& path, const absl::Status& status) {
-  return {status.code(), absl::StrCat(Printable(path), " ", status.message())};
-}
-
-absl::Status NoSuchSnapshot(const std::string& job, const std::string& name) {
-  return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name));
-}
-
-// Empty if the job has none.
-absl::StatusOr<std::string> ReadHead(const JobPaths& paths) {
-  const absl::StatusOr<std::string> text = ReadFile(paths.head(), kMaxSmallFileBytes);
-  if (absl::IsNotFound(text.status())) return "";
-  RETURN_IF_ERROR(text.status());
-  absl::StatusOr<std::string> head = DecodeHead(*text);
-  if (!head.ok()) return WithFileName(paths.head(), head.status());
-  return head;
-}
-
-// Without the buffers.
-absl::StatusOr<v1::Manifest> ReadManifest(const JobPaths& paths, const std::string& job,
-                                          const std::string& name) {
-  ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
-  const absl::StatusOr<std::string> text = ReadFile(path, kMaxManifestBytes);
-  if (absl::IsNotFound(text.status())) {
-    return NotFound(NoSuchSnapshot(job, name).message(), ": there is no ", Printable(path));
-  }
-  RETURN_IF_ERROR(text.status());
-  absl::StatusOr<v1::Manifest> manifest = DecodeManifest(*text);
-  if (!manifest.ok()) return WithFileName(path, manifest.status());
-  if (manifest->job() != job || manifest->info().name() != name) {
-    return DataLoss(Printable(path), " is misplaced: it describes snapshot ",
-                    Quoted(manifest->info().name()), " of job ", Quoted(manifest->job()));
-  }
-  return manifest;
-}
+constexpr std::size_t kMaxIdFileBytes = 64 * kKiB;
 
 absl::StatusOr<fs::path> ExistingManifest(const JobPaths& paths, const std::string& job,
                                           const std::string& name) {
   ASSIGN_OR_RETURN(fs::path path, paths.Manifest(name));
   ASSIGN_OR_RETURN(const bool exists, Exists(path));
-  if (!exists) return NoSuchSnapshot(job, name);
+  if (!exists) return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name));
   return path;
 }
 
@@ -84,8 +48,8 @@ absl::StatusOr<StoredJob> ScanJob(const JobPaths& paths, const std::string& name
   job.head_status = head.status();
   ASSIGN_OR_RETURN(const std::vector<std::string> snapshots, ListSnapshots(paths));
   for (const std::string& snapshot : snapshots) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(paths, name, snapshot);
-    job.snapshots.push_back(manifest.ok() ? manifest->info() : v1::SnapshotInfo());
+    const absl::StatusOr<ManifestFile> file = ReadManifest(paths, name, snapshot);
+    job.snapshots.push_back(file.ok() ? file->manifest.info() : v1::SnapshotInfo());
     job.snapshots.back().set_name(snapshot);
   }
   std::ranges::stable_sort(job.snapshots, {}, [](const v1::SnapshotInfo& info) {
@@ -125,7 +89,7 @@ void Withdraw(const JobPaths& paths, const std::string& name, const fs::path& ma
 
 absl::StatusOr<std::string> ReadDirectoryId(const fs::path& root) {
   const fs::path path = root / kIdFile;
-  ASSIGN_OR_RETURN(std::string id, ReadFile(path, kMaxSmallFileBytes));
+  ASSIGN_OR_RETURN(std::string id, ReadFile(path, kMaxIdFileBytes));
   absl::StripAsciiWhitespace(&id);
   if (id.size() != kIdDigits || id.find_first_not_of("0123456789abcdef") != std::string::npos) {
     return DataLoss(Printable(path), " is damaged: remove it, and shard 0 makes another");
@@ -196,7 +160,8 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
 
 absl::StatusOr<v1::Manifest> Store::Read(const std::string& job, const std::string& name) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
-  ASSIGN_OR_RETURN(v1::Manifest manifest, ReadManifest(paths, job, name));
+  ASSIGN_OR_RETURN(ManifestFile stored, ReadManifest(paths, job, name));
+  v1::Manifest manifest = std::move(stored.manifest);
   for (const v1::SnapshotFile& file : manifest.files()) {
     if (file.content() != v1::SnapshotFile::BUFFERS) continue;
     ASSIGN_OR_RETURN(*manifest.mutable_state()->mutable_buffers(), LoadBuffers(paths, file));
@@ -226,9 +191,9 @@ absl::Status Store::Sweep(const std::string& job) const {
   ASSIGN_OR_RETURN(const std::vector<std::string> snapshots, ListSnapshots(paths));
   absl::flat_hash_set<std::string> named;
   for (const std::string& snapshot : snapshots) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(paths, job, snapshot);
-    if (!manifest.ok()) return absl::OkStatus();  // It may need any of the files.
-    for (const v1::SnapshotFile& file : manifest->files()) named.insert(file.name());
+    const absl::StatusOr<ManifestFile> stored = ReadManifest(paths, job, snapshot);
+    if (!stored.ok()) return absl::OkStatus();  // It may need any of the files.
+    for (const v1::SnapshotFile& file : stored->manifest.files()) named.insert(file.name());
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(paths.pool()));
   for (const std::string& entry : entries) {

@@ -52,7 +52,7 @@ paramd_host_test(kernels paramd::kernels)
 target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
                                     kernels/cpu_threading.cc)
 paramd_host_test(core paramd::core)
-paramd_host_test(snapshot paramd::snapshot)
+paramd_host_test(snapshot paramd::server)
 paramd_host_test(server paramd::server)
 add_subdirectory(simulation)
 paramd_device_test(device paramd::core)

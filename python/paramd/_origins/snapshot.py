@@ -1,4 +1,4 @@
-"""Portable copies of paramd's own snapshots. server/snapshot/portable.h knows the format."""
+"""Portable copies of paramd's own snapshots. core/snapshot/portable.h knows the format."""
 
 from __future__ import annotations
 

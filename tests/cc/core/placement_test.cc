@@ -41,7 +41,7 @@ TEST(Placement, PiecesTileEveryTensorAndNeverShareMemory) {
       for (const Piece& piece : placement.PiecesOf(id)) {
         ASSERT_EQ(piece.offset, covered);
         ASSERT_GT(piece.count, 0);
-        ASSERT_EQ(placement.Find(id, piece.shard), &piece);
+        ASSERT_EQ(std::ranges::count(placement.PiecesOf(id), piece.shard, &Piece::shard), 1);
         ASSERT_GE(piece.weight_at, weights_end[piece.shard]);
         if (placement.PiecesOf(id).size() > 1) {
           ASSERT_EQ(piece.weight_at % kPageBytes, 0);

@@ -21,8 +21,8 @@ endif()
 # What the fuzzers reach. The project's own libraries would add the training kernels, the client
 # halves of the transports and all that serves gRPC, and take far longer to build.
 set(patterns kernels/optimizer.cc kernels/cpu/copy.cc kernels/cpu/optimizer.cc
-    kernels/cpu/thread_pool.cc core/*.cc transport/*.cc transport/*/*.cc server/snapshot/*.cc
-    server/coordinator/*.cc server/shard/*.cc tests/cc/wired/*.cc)
+    kernels/cpu/thread_pool.cc core/*.cc core/snapshot/*.cc transport/*.cc transport/*/*.cc
+    server/snapshot/*.cc server/coordinator/*.cc server/shard/*.cc tests/cc/wired/*.cc)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX

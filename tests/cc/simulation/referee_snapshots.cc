@@ -3,9 +3,9 @@
 #include <span>
 
 #include "core/file.h"
-#include "server/snapshot/layout.h"
-#include "server/snapshot/manifest.h"
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/layout.h"
+#include "core/snapshot/manifest.h"
+#include "core/snapshot/pieces.h"
 #include "tests/cc/simulation/referee.h"
 
 namespace paramd::simulation {

@@ -1,4 +1,4 @@
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/pieces.h"
 
 #include <algorithm>
 #include <array>

@@ -5,8 +5,8 @@
 #include <limits>
 
 #include "absl/strings/str_replace.h"
-#include "server/snapshot/envelope.h"
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/envelope.h"
+#include "core/snapshot/pieces.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/scratch.h"
 

@@ -46,7 +46,7 @@ TEST_P(Conformance, ASixteenBitWeightIsItsMasterRounded) {
   ASSERT_OK(link_->Write(stamp_, v1::WEIGHT, {Whole(kHalfId, {1.001F, -2})}, {}).Wait());
   Advance(0, 0);
   EXPECT_EQ(Read(kHalfId, v1::MASTER), std::vector<float>({1.001F, -2}));
-  const Transfer half{placement_.Find(kHalfId, 0), v1::BF16, Share<std::uint16_t>({0, 0})};
+  const Transfer half{PieceOf(kHalfId), v1::BF16, Share<std::uint16_t>({0, 0})};
   ASSERT_OK(link_->Gather(stamp_, v1::WEIGHT, {half}, {}).Wait());
   const auto* bits = half.memory.view.KernelArgument<std::uint16_t>();
   EXPECT_EQ(std::vector(bits, bits + 2), std::vector<std::uint16_t>({0x3f80, 0xc000}));
@@ -54,7 +54,7 @@ TEST_P(Conformance, ASixteenBitWeightIsItsMasterRounded) {
 
 TEST_P(Conformance, GradientsSumOverSlotsCallsAndDtypes) {
   const Completion first = Scatter(stamp_, {Whole(kLargeId, Ramp(kLarge, 2))}, 0);
-  const Transfer ones{placement_.Find(kSmallId, 0), v1::BF16,
+  const Transfer ones{PieceOf(kSmallId), v1::BF16,
                       Share(std::vector<std::uint16_t>(kSmall, 0x3f80))};
   ASSERT_OK(Scatter(stamp_,
                     {ones, Whole(kSmallId, Ramp(kSmall)), Whole(kSmallId, Ramp(kSmall, 0)),
@@ -92,9 +92,9 @@ TEST_P(Conformance, AReadOfAnOldVersionPassesOnlyWhereNothingChanged) {
   Step({kSmallId}, {1});
   EXPECT_TRUE(Fails(link_->Gather(old, v1::WEIGHT, {Whole(kSmallId, Ramp(kSmall))}, {}).Wait(),
                     StatusCode::kAborted, "'t1' has changed"));
-  EXPECT_TRUE(Fails(link_->Confirm(old, {placement_.Find(kSmallId, 0)}).Wait(),
+  EXPECT_TRUE(Fails(link_->Confirm(old, {PieceOf(kSmallId)}).Wait(),
                     StatusCode::kAborted, "'t1' has changed"));
-  EXPECT_OK(link_->Confirm(old, {placement_.Find(kFrozenId, 0)}).Wait());
+  EXPECT_OK(link_->Confirm(old, {PieceOf(kFrozenId)}).Wait());
 }
 
 TEST_P(Conformance, EarlyRequestsWaitForTheirStamp) {
@@ -161,7 +161,7 @@ TEST_P(Conformance, MemoryIsTouchedOnlyAfterItsEventAndThenLetGo) {
 }
 
 TEST_P(Conformance, ALostShardFailsWaitingAndLaterCalls) {
-  const Completion waiting = link_->Confirm(Ahead(1, 1), {placement_.Find(kSmallId, 0)});
+  const Completion waiting = link_->Confirm(Ahead(1, 1), {PieceOf(kSmallId)});
   shard_.reset();
   EXPECT_TRUE(Fails(waiting.Wait(), StatusCode::kUnavailable, address_));
   EXPECT_TRUE(Fails(Scatter(stamp_, {Whole(kLargeId, Ramp(kLarge))}).Wait(),
@@ -169,7 +169,7 @@ TEST_P(Conformance, ALostShardFailsWaitingAndLaterCalls) {
 }
 
 TEST_P(Conformance, ADroppedJobFailsWaitingCalls) {
-  const Completion waiting = link_->Confirm(Ahead(1, 1), {placement_.Find(kSmallId, 0)});
+  const Completion waiting = link_->Confirm(Ahead(1, 1), {PieceOf(kSmallId)});
   v1::Command drop;
   drop.mutable_drop();
   ASSERT_OK(Run(drop));

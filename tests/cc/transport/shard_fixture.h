@@ -140,8 +140,10 @@ class ShardFixture : public testing::Test {
     ASSERT_OK(Run(apply));
   }
 
+  const Piece* PieceOf(TensorId tensor) const { return &placement_.PiecesOf(tensor).front(); }
+
   Transfer Whole(TensorId tensor, std::vector<float> values) const {
-    return {placement_.Find(tensor, 0), v1::F32, CopyTo(*device_, Share(std::move(values)))};
+    return {PieceOf(tensor), v1::F32, CopyTo(*device_, Share(std::move(values)))};
   }
 
   Completion Scatter(const v1::Stamp& stamp, std::vector<Transfer> gradients,
@@ -150,7 +152,7 @@ class ShardFixture : public testing::Test {
   }
 
   std::vector<float> Read(TensorId tensor, v1::Part part = v1::WEIGHT) {
-    const Transfer into = Whole(tensor, std::vector<float>(placement_.Find(tensor, 0)->count));
+    const Transfer into = Whole(tensor, std::vector<float>(PieceOf(tensor)->count));
     EXPECT_OK(link_->Gather(stamp_, part, {into}, {}).Wait());
     return ValuesOf(into.memory);
   }

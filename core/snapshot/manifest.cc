@@ -1,17 +1,24 @@
-#include "server/snapshot/manifest.h"
+#include "core/snapshot/manifest.h"
 
 #include <optional>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "core/file.h"
 #include "core/spec.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "google/protobuf/util/json_util.h"
-#include "server/snapshot/envelope.h"
-#include "server/snapshot/layout.h"
+#include "core/snapshot/envelope.h"
 
 namespace paramd::snapshot {
 namespace {
+
+constexpr std::size_t kMaxHeadBytes = 64 * kKiB;
+
+absl::Status WithFileName(const std::filesystem::path& path, const absl::Status& status) {
+  return {status.code(), absl::StrCat(Printable(path), " ", status.message())};
+}
 
 absl::Status ValidateState(const v1::JobSpec& spec, const v1::JobState& state) {
   if (!state.tensor_steps().empty() && state.tensor_steps_size() != spec.tensors_size()) {
@@ -92,6 +99,28 @@ absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text) {
   return manifest;
 }
 
+absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadFile(path, kMaxManifestBytes));
+  absl::StatusOr<v1::Manifest> manifest = DecodeManifest(text);
+  if (!manifest.ok()) return WithFileName(path, manifest.status());
+  return ManifestFile{std::move(text), *std::move(manifest)};
+}
+
+absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::string& job,
+                                          const std::string& name) {
+  ASSIGN_OR_RETURN(const std::filesystem::path path, paths.Manifest(name));
+  absl::StatusOr<ManifestFile> file = ReadManifestFile(path);
+  if (absl::IsNotFound(file.status())) {
+    return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name), ": there is no ",
+                    Printable(path));
+  }
+  if (file.ok() && (file->manifest.job() != job || file->manifest.info().name() != name)) {
+    return DataLoss(Printable(path), " is misplaced: it describes snapshot ",
+                    Quoted(file->manifest.info().name()), " of job ", Quoted(file->manifest.job()));
+  }
+  return file;
+}
+
 std::string EncodeHead(const std::string& snapshot) {
   return Seal(absl::StrCat("\"", EscapeName(snapshot), "\""));
 }
@@ -103,6 +132,15 @@ absl::StatusOr<std::string> DecodeHead(const std::string& text) {
     if (name) return *name;
   }
   return DataLoss("is damaged: it names no snapshot");
+}
+
+absl::StatusOr<std::string> ReadHead(const JobPaths& paths) {
+  const absl::StatusOr<std::string> text = ReadFile(paths.head(), kMaxHeadBytes);
+  if (absl::IsNotFound(text.status())) return "";
+  RETURN_IF_ERROR(text.status());
+  absl::StatusOr<std::string> head = DecodeHead(*text);
+  if (!head.ok()) return WithFileName(paths.head(), head.status());
+  return head;
 }
 
 }  // namespace paramd::snapshot

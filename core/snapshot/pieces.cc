@@ -1,4 +1,4 @@
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/pieces.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,8 +11,8 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/snapshot/layout.h"
-#include "server/snapshot/pool.h"
+#include "core/snapshot/layout.h"
+#include "core/snapshot/pool.h"
 
 namespace paramd::snapshot {
 namespace {

@@ -13,7 +13,7 @@
 #include "core/file.h"
 #include "core/safetensors.h"
 #include "paramd/v1/snapshot.pb.h"
-#include "server/snapshot/layout.h"
+#include "core/snapshot/layout.h"
 
 namespace paramd::snapshot {
 

@@ -1,4 +1,4 @@
-#include "server/snapshot/buffers.h"
+#include "core/snapshot/buffers.h"
 
 #include <cstring>
 #include <optional>
@@ -9,7 +9,7 @@
 #include "core/spec.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/snapshot/pool.h"
+#include "core/snapshot/pool.h"
 
 namespace paramd::snapshot {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/snapshot/pool.h"
+#include "core/snapshot/pool.h"
 
 #include <algorithm>
 #include <functional>

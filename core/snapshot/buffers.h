@@ -3,7 +3,7 @@
 
 #include "absl/status/statusor.h"
 #include "paramd/v1/snapshot.pb.h"
-#include "server/snapshot/layout.h"
+#include "core/snapshot/layout.h"
 
 namespace paramd::snapshot {
 

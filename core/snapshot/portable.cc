@@ -1,4 +1,4 @@
-#include "server/snapshot/portable.h"
+#include "core/snapshot/portable.h"
 
 #include <memory>
 #include <system_error>
@@ -10,10 +10,10 @@
 #include "core/file_stream.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/snapshot/buffers.h"
-#include "server/snapshot/layout.h"
-#include "server/snapshot/manifest.h"
-#include "server/snapshot/pool.h"
+#include "core/snapshot/buffers.h"
+#include "core/snapshot/layout.h"
+#include "core/snapshot/manifest.h"
+#include "core/snapshot/pool.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -21,13 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kPortableManifest = "paramd-snapshot.json";
-
-absl::StatusOr<v1::Manifest> DecodeManifestOf(const fs::path& path, const std::string& text) {
-  absl::StatusOr<v1::Manifest> manifest = DecodeManifest(text);
-  if (manifest.ok()) return manifest;
-  return absl::Status(manifest.status().code(),
-                      absl::StrCat(Printable(path), " ", manifest.status().message()));
-}
 
 // A link is as good as a copy, since no pool file is ever changed.
 absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored) {
@@ -56,15 +49,7 @@ absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::Snap
 absl::Status CopyPortable(const fs::path& root, const std::string& job, const std::string& name,
                           const fs::path& into) {
   ASSIGN_OR_RETURN(const JobPaths from, JobPaths::Of(root, job));
-  ASSIGN_OR_RETURN(const fs::path source, from.Manifest(name));
-  const absl::StatusOr<std::string> text = ReadFile(source, kMaxManifestBytes);
-  RETURN_IF_ERROR(Annotate(
-      text.status(), absl::StrCat("copying snapshot ", Quoted(name), " of job ", Quoted(job))));
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, DecodeManifestOf(source, *text));
-  if (manifest.job() != job || manifest.info().name() != name) {
-    return DataLoss(Printable(source), " is misplaced: it describes snapshot ",
-                    Quoted(manifest.info().name()), " of job ", Quoted(manifest.job()));
-  }
+  ASSIGN_OR_RETURN(const ManifestFile source, ReadManifest(from, job, name));
 
   const fs::path target = into.has_filename() ? into : into.parent_path();
   ASSIGN_OR_RETURN(const bool taken, Exists(target));
@@ -73,9 +58,11 @@ absl::Status CopyPortable(const fs::path& root, const std::string& job, const st
   absl::Cleanup withdraw = [&] { Remove(unfinished).IgnoreError(); };
   ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
   RETURN_IF_ERROR(CreateDirectories(to.pool()));
-  for (const v1::SnapshotFile& file : manifest.files()) RETURN_IF_ERROR(LinkOrCopy(from, to, file));
+  for (const v1::SnapshotFile& file : source.manifest.files()) {
+    RETURN_IF_ERROR(LinkOrCopy(from, to, file));
+  }
   RETURN_IF_ERROR(SyncDirectory(to.pool()));
-  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, *text));
+  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, source.text));
   RETURN_IF_ERROR(SyncDirectory(unfinished));
   RETURN_IF_ERROR(Rename(unfinished, target));
   unfinished = target;
@@ -92,9 +79,8 @@ bool LooksPortable(const fs::path& folder) {
 }
 
 absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& folder) {
-  const fs::path path = folder / kPortableManifest;
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxManifestBytes));
-  ASSIGN_OR_RETURN(v1::Manifest manifest, DecodeManifestOf(path, text));
+  ASSIGN_OR_RETURN(ManifestFile stored, ReadManifestFile(folder / kPortableManifest));
+  v1::Manifest manifest = std::move(stored.manifest);
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(folder, manifest.job()));
   for (const v1::SnapshotFile& file : manifest.files()) {
     if (file.content() == v1::SnapshotFile::BUFFERS) {

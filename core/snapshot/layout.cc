@@ -1,4 +1,4 @@
-#include "server/snapshot/layout.h"
+#include "core/snapshot/layout.h"
 
 #include <algorithm>
 #include <charconv>

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/spec.h"
 #include "paramd/v1/snapshot.pb.h"
-#include "server/snapshot/pieces.h"
+#include "core/snapshot/pieces.h"
 
 namespace paramd::snapshot {
 

@@ -1,11 +1,13 @@
-// The text of manifests and heads. Decoding errors go on from the file's name: "is damaged: ...".
+// The files of manifests and heads. Decoding errors go on from the file's name: "is damaged: ...".
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "core/limits.h"
+#include "core/snapshot/layout.h"
 #include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
@@ -18,7 +20,22 @@ absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest);
 // The result has a valid spec, a step count for each tensor, and files with plain names.
 absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text);
 
+struct ManifestFile {
+  std::string text;
+  v1::Manifest manifest;
+};
+
+// Errors name the file. NOT_FOUND if it is missing.
+absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path);
+
+// The same for one in the snapshot directory, which must describe the snapshot that it is named for.
+absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::string& job,
+                                          const std::string& name);
+
 std::string EncodeHead(const std::string& snapshot);
 absl::StatusOr<std::string> DecodeHead(const std::string& text);
+
+// Empty if the job has none.
+absl::StatusOr<std::string> ReadHead(const JobPaths& paths);
 
 }  // namespace paramd::snapshot

@@ -1,4 +1,4 @@
-#include "server/snapshot/envelope.h"
+#include "core/snapshot/envelope.h"
 
 #include <charconv>
 #include <cstdint>
