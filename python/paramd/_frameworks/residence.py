@@ -53,6 +53,9 @@ class Residence:
         self.job.restore(snapshot, weights_only)
         barrier()
 
+    def holds_checkpoints(self) -> bool:
+        return _holds_checkpoints(self.optimizer is not None)
+
     def delete(self) -> None:
         self.saver.wait()
         self.job.close()
@@ -115,13 +118,18 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
                     name,
                     state.step,
                 )
-            if has_steps and snapshot_dir() is None:  # Its checkpoints need its snapshots.
+            if _holds_checkpoints(has_steps):
                 name = loop_name(next(_loops))
             else:
                 _native.delete_job(cluster_address(), name)
         return name
 
     return move_in(model, optimizer, name=on_first_rank(free_name), **options)
+
+
+def _holds_checkpoints(trains: bool) -> bool:
+    """Whether a job must be kept: checkpoints that could not copy its snapshots only name them."""
+    return trains and snapshot_dir() is None
 
 
 def _delete_abandoned_jobs() -> None:
@@ -135,7 +143,7 @@ def _delete_abandoned_jobs() -> None:
             if job() is not None:
                 continue
             with contextlib.suppress(Error):  # Another rank still has the model, or it is gone.
-                if not trains or snapshot_dir() is not None:  # Else checkpoints need its snapshots.
+                if not _holds_checkpoints(trains):
                     _native.delete_job(cluster_address(), name)
                 del _jobs[name]
 

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paramd._frameworks.names import snapshot_dir
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
 from paramd._layout import _is_storable
 from paramd._weights import weight_of
@@ -53,7 +52,7 @@ def move_in_to_train(
     for each in earlier.values():
         if each.optimizer is None and each is first:
             continue
-        if each.optimizer is None or snapshot_dir() is not None:  # Else checkpoints need it.
+        if not each.holds_checkpoints():
             each.delete()
     return residence
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
-from paramd._frameworks.names import snapshot_dir
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import move_in_to_loop
@@ -50,7 +49,7 @@ def loading(
     [optimizer], [model] = optimizers, accelerator._models
     progress, before = on_first_rank(lambda: zero.progress(folder)), optimizer.residence
     assert before is not None
-    is_needed = before.job.step > 0 and snapshot_dir() is None  # By its own checkpoints.
+    is_needed = before.job.step > 0 and before.holds_checkpoints()
     options = options_of(optimizer) | {"weights": folder}
     optimizer.go_on_in(move_in_to_loop(model, optimizer.optimizer, **options))
     if not is_needed:

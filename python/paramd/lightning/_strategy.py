@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.names import cluster_address
 from paramd._frameworks.options import check_attach_options, script_options
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
@@ -164,8 +164,11 @@ class Strategy(DDPStrategy):
             now = before
         else:
             now = move_in_to_loop(module, optimizer, **self._options())
-            # Without the directory, the earlier job's checkpoints need its snapshots.
-            if before is not None and before.optimizer is not None and snapshot_dir() is not None:
+            if (
+                before is not None
+                and before.optimizer is not None
+                and not before.holds_checkpoints()
+            ):
                 before.delete()
         self.precision_plugin.train_on(now, optimizer)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
