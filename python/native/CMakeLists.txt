@@ -42,8 +42,8 @@ function(paramd_extension name)
 endfunction()
 
 paramd_extension(_native
-  SOURCES module.cc cluster_binding.cc job_binding.cc snapshot_binding.cc tensors.cc
-          torch_device.cc waiting.cc
+  SOURCES module.cc cluster_binding.cc export_binding.cc job_binding.cc snapshot_binding.cc
+          tensors.cc torch_device.cc waiting.cc
   LINK paramd::client paramd::gpu)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "paramd/v1/session.pb.h"
 #include "python/native/cluster_binding.h"
+#include "python/native/export_binding.h"
 #include "python/native/job_binding.h"
 #include "python/native/snapshot_binding.h"
 #include "python/native/tensors.h"
@@ -146,6 +147,7 @@ void BindModule(nb::module_& module) {
   BindJob(module);
   BindCluster(module);
   BindSnapshots(module);
+  BindExportFolder(module);
 }
 
 }  // namespace

@@ -8,9 +8,9 @@
 
 #include "absl/strings/ascii.h"
 #include "core/dtype.h"
+#include "core/snapshot/portable.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
-#include "core/snapshot/portable.h"
 
 namespace paramd::python {
 namespace {

@@ -193,7 +193,7 @@ def test_failed_export_names_the_cause_and_keeps_the_earlier_one(attach, tmp_pat
         job.export(tmp_path / "export", merge=True)
     assert {path: path.read_bytes() for path in (tmp_path / "export").iterdir()} == earlier
 
-    with pytest.raises(paramd.Error, match=r"cannot export to .*config\.json"):
+    with pytest.raises(paramd.Error, match=r"cannot .*config\.json"):
         job.export(tmp_path / "export" / "config.json", merge=True)
     model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(paramd.Error, match=r"holds an adapter.*a second time"):

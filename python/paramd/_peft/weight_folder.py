@@ -1,26 +1,21 @@
-"""Writes a folder of safetensors from tensors that are never all in memory.
-
-The names and the order of publishing are those of client/export_folder.h.
-"""
+"""Writes a folder of safetensors from tensors that are never all in memory."""
 
 from __future__ import annotations
 
-import filecmp
+import contextlib
 import json
 import os
-import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from paramd._peft.staging import locked, staging_in
+from paramd._native import ExportFolder
 
 MAX_FILE_BYTES = 5_000_000_000
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -42,27 +37,30 @@ def write_folder(
 
     What was there is replaced only once all is written. Several ranks may write the same at once.
     """
-    folder.mkdir(parents=True, exist_ok=True)
     parts = _split(plan)
-    names = [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))]
-    if len(parts) == 1:
-        names = ["model.safetensors"]
-    order = [*texts, *names]  # The file that a loader opens first comes last.
-    if len(parts) > 1:
-        places = {key: name for name, part in zip(names, parts, strict=True) for key in part}
-        size = sum(each.nbytes for each in plan.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        texts = texts | {_INDEX: json.dumps(index, indent=2)}
-        order.append(_INDEX)
-    with staging_in(folder) as staging:
+    names = [ExportFolder.weight_file_name(index, len(parts)) for index in range(len(parts))]
+    with contextlib.closing(ExportFolder(folder)) as export:
         for name, text in texts.items():
-            (staging / name).write_text(text, encoding="utf-8")
+            with _staged(export, name) as file:
+                file.write(text.encode())
         for name, part in zip(names, parts, strict=True):
-            _write_file(staging / name, part, read)
-        for name in order:
-            _sync(staging / name)
-        with locked(folder):
-            _publish(staging, folder, order)
+            with _staged(export, name) as file:
+                _write_weights(file, part, read)
+        if len(parts) > 1:
+            places = {key: name for name, part in zip(names, parts, strict=True) for key in part}
+            size = sum(each.nbytes for each in plan.values())
+            index = {"metadata": {"total_size": size}, "weight_map": places}
+            with _staged(export, ExportFolder.INDEX_NAME) as file:
+                file.write(json.dumps(index, indent=2).encode())
+        export.publish()
+
+
+@contextlib.contextmanager
+def _staged(export: ExportFolder, name: str) -> Iterator[BinaryIO]:
+    with export.stage(name).open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _split(plan: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -77,7 +75,7 @@ def _split(plan: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     return parts
 
 
-def _write_file(path: Path, plan: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
+def _write_weights(file: BinaryIO, plan: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for key in sorted(plan, key=lambda key: -plan[key].itemsize):  # So that each is aligned.
@@ -87,37 +85,7 @@ def _write_file(path: Path, plan: dict[str, Tensor], read: Callable[[str], Tenso
         header[key] = {"dtype": _DTYPES[like.dtype], "shape": like.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        first = file.write(struct.pack("<Q", len(text)) + text)
-        for key in plan:
-            file.seek(first + starts[key])
-            file.write(read(key).contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def _publish(staging: Path, folder: Path, names: list[str]) -> None:
-    replaced = (name for name in names if _WEIGHT_FILE.fullmatch(name) and (folder / name).exists())
-    if _INDEX in names and not all(_is_same(staging / name, folder / name) for name in replaced):
-        # A crash among the renames must not leave an index over a mix of old and new weights.
-        (folder / _INDEX).unlink(missing_ok=True)
-        _sync(folder)
-    for name in names:
-        (staging / name).replace(folder / name)
-    for path in folder.iterdir():
-        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in names:
-            path.unlink(missing_ok=True)
-    _sync(folder)
-
-
-def _is_same(new: Path, old: Path) -> bool:
-    try:
-        return filecmp.cmp(new, old, shallow=False)
-    except FileNotFoundError:  # Another rank is publishing, on a file system without locks.
-        return False
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    first = file.write(struct.pack("<Q", len(text)) + text)
+    for key in plan:
+        file.seek(first + starts[key])
+        file.write(read(key).contiguous().view(-1).view(torch.uint8).numpy().data)
