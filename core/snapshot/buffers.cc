@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "core/limits.h"
+#include "core/snapshot/pool.h"
 #include "core/spec.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "core/snapshot/pool.h"
 
 namespace paramd::snapshot {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "paramd/v1/snapshot.pb.h"
 #include "core/snapshot/layout.h"
+#include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
 

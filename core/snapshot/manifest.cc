@@ -5,11 +5,11 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "core/file.h"
+#include "core/snapshot/envelope.h"
 #include "core/spec.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "google/protobuf/util/json_util.h"
-#include "core/snapshot/envelope.h"
 
 namespace paramd::snapshot {
 namespace {

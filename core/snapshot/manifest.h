@@ -28,7 +28,7 @@ struct ManifestFile {
 // Errors name the file. NOT_FOUND if it is missing.
 absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path);
 
-// The same for one in the snapshot directory, which must describe the snapshot that it is named for.
+// The same in the snapshot directory, where it must also be the manifest of that snapshot.
 absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::string& job,
                                           const std::string& name);
 

@@ -9,10 +9,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/dtype.h"
 #include "core/limits.h"
-#include "core/status.h"
-#include "core/text.h"
 #include "core/snapshot/layout.h"
 #include "core/snapshot/pool.h"
+#include "core/status.h"
+#include "core/text.h"
 
 namespace paramd::snapshot {
 namespace {

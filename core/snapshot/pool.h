@@ -12,8 +12,8 @@
 #include "absl/status/statusor.h"
 #include "core/file.h"
 #include "core/safetensors.h"
-#include "paramd/v1/snapshot.pb.h"
 #include "core/snapshot/layout.h"
+#include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
 

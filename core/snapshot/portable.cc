@@ -8,12 +8,12 @@
 #include "core/dtype.h"
 #include "core/file.h"
 #include "core/file_stream.h"
-#include "core/status.h"
-#include "core/text.h"
 #include "core/snapshot/buffers.h"
 #include "core/snapshot/layout.h"
 #include "core/snapshot/manifest.h"
 #include "core/snapshot/pool.h"
+#include "core/status.h"
+#include "core/text.h"
 
 namespace paramd::snapshot {
 namespace {

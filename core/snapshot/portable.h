@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "core/snapshot/pieces.h"
 #include "core/spec.h"
 #include "paramd/v1/snapshot.pb.h"
-#include "core/snapshot/pieces.h"
 
 namespace paramd::snapshot {
 

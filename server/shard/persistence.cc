@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "core/status.h"
 #include "core/snapshot/pieces.h"
+#include "core/status.h"
 
 namespace paramd::server {
 namespace {

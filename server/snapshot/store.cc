@@ -8,12 +8,12 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "core/file.h"
-#include "core/status.h"
-#include "core/text.h"
 #include "core/snapshot/buffers.h"
 #include "core/snapshot/layout.h"
 #include "core/snapshot/manifest.h"
 #include "core/snapshot/pool.h"
+#include "core/status.h"
+#include "core/text.h"
 
 namespace paramd::snapshot {
 namespace {

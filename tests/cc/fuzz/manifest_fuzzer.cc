@@ -2,10 +2,10 @@
 // reason, or load; and what loads must survive being saved and restored again.
 #include "core/checksum.h"
 #include "core/file.h"
-#include "google/protobuf/util/json_util.h"
-#include "inputs.pb.h"
 #include "core/snapshot/envelope.h"
 #include "core/snapshot/manifest.h"
+#include "google/protobuf/util/json_util.h"
+#include "inputs.pb.h"
 #include "tests/cc/fuzz/fuzzer.h"
 #include "tests/cc/fuzz/mutator.h"
 #include "tests/cc/fuzz/sandbox.h"

@@ -92,8 +92,8 @@ TEST_P(Conformance, AReadOfAnOldVersionPassesOnlyWhereNothingChanged) {
   Step({kSmallId}, {1});
   EXPECT_TRUE(Fails(link_->Gather(old, v1::WEIGHT, {Whole(kSmallId, Ramp(kSmall))}, {}).Wait(),
                     StatusCode::kAborted, "'t1' has changed"));
-  EXPECT_TRUE(Fails(link_->Confirm(old, {PieceOf(kSmallId)}).Wait(),
-                    StatusCode::kAborted, "'t1' has changed"));
+  EXPECT_TRUE(Fails(link_->Confirm(old, {PieceOf(kSmallId)}).Wait(), StatusCode::kAborted,
+                    "'t1' has changed"));
   EXPECT_OK(link_->Confirm(old, {PieceOf(kFrozenId)}).Wait());
 }
 
