@@ -163,6 +163,19 @@ STAND_IN_SCRIPT = """
 """
 
 
+@pytest.mark.parametrize(
+    "line", ["import transformers.modeling_utils", "from paramd.transformers import Trainer"]
+)
+def test_old_transformers_is_refused_by_its_version(worker, line):
+    files = {
+        "transformers/__init__.py": "__version__ = '4.57.1'",
+        "transformers/modeling_utils.py": "",
+    }
+    script = f"try:\n    {line}\nexcept ImportError as error:\n    print(error)"
+    (message,) = worker(script, files)
+    assert message.startswith("paramd needs Transformers 5 or later, but this is 4.57.1")
+
+
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_zero_3_names_are_harmless(worker, cluster, job_name, is_installed):
     environment = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -25,11 +25,21 @@ _logger = logging.getLogger("paramd")
 _plain_load: Callable[..., Any] | None = None
 
 
+def check_transformers_version() -> None:
+    version = importlib.import_module("transformers").__version__
+    if int(version.partition(".")[0]) < 5:
+        raise ImportError(  # Transformers' lazy imports would hide a RuntimeError.
+            f"paramd needs Transformers 5 or later, but this is {version}; "
+            "run: pip install 'transformers>=5'"
+        )
+
+
 def install() -> None:
     """Does nothing if it is installed already."""
     global _plain_load
     if _plain_load is not None:
         return
+    check_transformers_version()
     modeling: Any = importlib.import_module("transformers.modeling_utils")
     _plain_load = modeling.convert_and_load_state_dict_in_model
     modeling.convert_and_load_state_dict_in_model = functools.partial(_load, _plain_load)

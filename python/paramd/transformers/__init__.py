@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paramd._pretrained import check_transformers_version
+
 if TYPE_CHECKING:
     from paramd.transformers._arguments import TrainingArguments
     from paramd.transformers._trainer import Trainer
@@ -18,5 +20,6 @@ def __getattr__(name: str) -> Any:
     # Late, and after Transformers' own modules: importing those makes paramd-run import ours.
     if name not in _HOMES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    check_transformers_version()
     importlib.import_module("transformers.trainer")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
