@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 
+#include "client/export.h"
 #include "client/export_folder.h"
 #include "python/native/waiting.h"
 
@@ -38,6 +39,7 @@ class Folder {
 }  // namespace
 
 void BindExportFolder(nb::module_& module) {
+  module.attr("MAX_EXPORT_FILE_BYTES") = client::ExportOptions().max_file_bytes;
   nb::class_<Folder>(module, "ExportFolder")
       .def(nb::init<const std::filesystem::path&>(), "directory"_a)
       .def_static("weight_file_name", &client::WeightFileName, "index"_a, "count"_a)

@@ -7,6 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "core/limits.h"
+#include "core/machine.h"
 #include "core/text.h"
 #include "paramd/v1/session.pb.h"
 #include "python/native/cluster_binding.h"
@@ -140,6 +142,9 @@ void BindMessages(nb::module_& module) {
 void BindModule(nb::module_& module) {
   nb::set_leak_warnings(false);  // A job that is still attached at exit is no fault.
   module.attr("__version__") = PARAMD_VERSION;
+  module.attr("MAX_SHARDS") = kMaxShards;
+  module.def("usable_cores", &UsableCores);
+  module.def("usable_memory_bytes", &UsableMemoryBytes);
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
   transport::SilenceGrpc();

@@ -29,6 +29,13 @@ class _SnapshotTensor(TypedDict):
 
 __version__: str
 
+MAX_SHARDS: int
+MAX_EXPORT_FILE_BYTES: int
+
+# Of the machine, or of the cgroup if that allows less.
+def usable_cores() -> int: ...
+def usable_memory_bytes() -> int: ...
+
 class Error(RuntimeError): ...
 class StepAborted(Error): ...
 

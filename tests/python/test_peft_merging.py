@@ -139,7 +139,7 @@ def test_all_ranks_may_export_several_files_over_an_earlier_export(attach, tmp_p
     _, reference = adapted("linear")
     team = trainers(attach, reference)
     team[0].job.export(tmp_path, merge=True)
-    monkeypatch.setattr(weight_folder, "MAX_FILE_BYTES", 40_000)
+    monkeypatch.setattr(weight_folder, "MAX_EXPORT_FILE_BYTES", 40_000)
     for _ in range(2):
         train_all(team, reference.train(), steps=1)
         in_threads(lambda each: each.job.export(tmp_path, merge=True), team)
@@ -193,7 +193,7 @@ def test_failed_export_names_the_cause_and_keeps_the_earlier_one(attach, tmp_pat
         job.export(tmp_path / "export", merge=True)
     assert {path: path.read_bytes() for path in (tmp_path / "export").iterdir()} == earlier
 
-    with pytest.raises(paramd.Error, match=r"cannot .*config\.json"):
+    with pytest.raises(paramd.Error, match=r"config\.json is not a directory"):
         job.export(tmp_path / "export" / "config.json", merge=True)
     model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(paramd.Error, match=r"holds an adapter.*a second time"):

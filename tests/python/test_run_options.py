@@ -101,15 +101,17 @@ def test_default_shards_follow_the_workers(line, cores, gpus, devices):
     assert shards.choose_devices(options(f"{line} s.py"), cores, gpus) == devices.split()
 
 
-def test_shards_share_cores_and_leave_half_of_a_gpu_unless_told(monkeypatch):
+def test_shards_share_cores_and_memory_and_leave_half_of_a_gpu_unless_told(monkeypatch):
     gpu = SimpleNamespace(total_memory=1000)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    assert shards.daemon_arguments([], ["cuda:0", "cuda:0"], cores=8, gpus=1) == [
+    assert shards.daemon_arguments([], ["cuda:0", "cuda:0"], cores=8, memory=2000, gpus=1) == [
         "--threads=4",
+        "--memory-limit=900",
         "--gpu-memory-limit=250",
     ]
+    monkeypatch.setenv("PARAMD_MEMORY_LIMIT", "1GiB")
     given = options("--shard-args '--threads 1' --shard-args=--gpu-memory-limit=9 s.py").shard_args
-    assert shards.daemon_arguments(given, ["cuda:0"], cores=8, gpus=1) == [
+    assert shards.daemon_arguments(given, ["cuda:0"], cores=8, memory=2000, gpus=1) == [
         "--threads",
         "1",
         "--gpu-memory-limit=9",

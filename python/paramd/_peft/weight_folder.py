@@ -13,9 +13,8 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from paramd._native import ExportFolder
+from paramd._native import MAX_EXPORT_FILE_BYTES, ExportFolder
 
-MAX_FILE_BYTES = 5_000_000_000
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -67,7 +66,7 @@ def _split(plan: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     parts: list[dict[str, Tensor]] = [{}]
     size = 0
     for key, like in plan.items():
-        if parts[-1] and size + like.nbytes > MAX_FILE_BYTES:
+        if parts[-1] and size + like.nbytes > MAX_EXPORT_FILE_BYTES:
             parts.append({})
             size = 0
         parts[-1][key] = like

@@ -18,11 +18,11 @@ from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
 
 from paramd._frameworks.names import MAX_RUN_NAME_BYTES
+from paramd._native import MAX_SHARDS
 from paramd._run import accelerate_config
 from paramd._run.messages import RunError
 
 _DEFAULT_RESTARTS = 3
-_MAX_SHARDS = 1024
 _USAGE_STATUS = 2
 
 
@@ -160,8 +160,8 @@ def _choose_cluster(args: argparse.Namespace) -> None:
         args.address = os.environ.get("PARAMD_ADDRESS") or None
         source, remedy = "PARAMD_ADDRESS", "add --shards to start some all the same"
     if args.address is None:
-        if args.shards is not None and not 1 <= args.shards <= _MAX_SHARDS:
-            _refuse(f"--shards must be 1 to {_MAX_SHARDS}, not {args.shards}")
+        if args.shards is not None and not 1 <= args.shards <= MAX_SHARDS:
+            _refuse(f"--shards must be 1 to {MAX_SHARDS}, not {args.shards}")
         if args.shards is not None and len(args.shard_device) not in (0, 1, args.shards):
             _refuse(
                 f"--shard-device names {len(args.shard_device)} devices, "

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from paramd._cluster import LocalCluster, flag_names, wants_credentials
-from paramd._native import Error
+from paramd._native import Error, usable_cores, usable_memory_bytes
 from paramd._run.messages import RunError, count, say
 from paramd._run.options import Options
 
@@ -19,10 +19,12 @@ _MAX_DEFAULT_CPU_SHARDS = 8
 
 class Shards:
     def __init__(self, options: Options, host: str) -> None:
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_cores()
         gpus = torch.cuda.device_count() if torch.version.cuda else 0
         devices = choose_devices(options, cores, gpus)
-        arguments = daemon_arguments(options.shard_args, devices, cores, gpus)
+        arguments = daemon_arguments(
+            options.shard_args, devices, cores, usable_memory_bytes(), gpus
+        )
         self.credentials = _choose_credentials(arguments)
         # Nodes trust their network already: so do torchrun's rendezvous and the collectives.
         is_open = options.config.max_nodes > 1 and not self.credentials
@@ -82,9 +84,14 @@ def choose_devices(options: Options, cores: int, gpus: int) -> list[str]:
     return [devices[index % len(devices)] for index in range(options.shards or len(devices))]
 
 
-def daemon_arguments(given: list[str], devices: list[str], cores: int, gpus: int) -> list[str]:
-    """Adds defaults for daemons that share the cores, and a GPU with a worker."""
-    defaults = {"--threads": max(1, cores // len(devices))}
+def daemon_arguments(
+    given: list[str], devices: list[str], cores: int, memory: int, gpus: int
+) -> list[str]:
+    """Adds defaults for daemons that share the cores and the memory, and a GPU with a worker."""
+    defaults = {
+        "--threads": max(1, cores // len(devices)),
+        "--memory-limit": memory // 10 * 9 // len(devices),
+    }
     # A GPU that does not exist is for the daemon to report.
     shares = [
         torch.cuda.get_device_properties(device).total_memory // 2 // devices.count(device)
@@ -93,8 +100,12 @@ def daemon_arguments(given: list[str], devices: list[str], cores: int, gpus: int
     ]
     if shares:
         defaults["--gpu-memory-limit"] = min(shares)
-    named = flag_names(given)
+    named = flag_names(given) | {flag for flag in defaults if os.environ.get(_variable_of(flag))}
     return [*given, *(f"{name}={value}" for name, value in defaults.items() if name not in named)]
+
+
+def _variable_of(flag: str) -> str:
+    return "PARAMD_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
 def _choose_credentials(arguments: list[str]) -> str:
