@@ -136,7 +136,7 @@ def test_a_failed_copy_leaves_nothing(saved, source, job_name):
     _, folder = saved(mlp())
     with pytest.raises(paramd.Error, match="paramd exists already"):
         snapshot.copy(source[1], job_name, "Saved/1", folder)
-    with pytest.raises(paramd.Error, match=r"snapshot 'other' of job .*No such file"):
+    with pytest.raises(paramd.Error, match=r"has no snapshot 'other': there is no "):
         snapshot.copy(source[1], job_name, "other", folder.with_name("second"))
     (path := pool_file(source[1] / "jobs" / job_name)).unlink()
     with pytest.raises(paramd.Error, match=f"{path.name} is missing"):
