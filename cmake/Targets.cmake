@@ -1,3 +1,25 @@
+# Instrumenting the headers' templates is most of a sanitized build, so that is done once for each
+# folder of a target. Two files of one folder therefore cannot define the same private name.
+function(paramd_sanitize_by_folder target)
+  if(NOT PARAMD_SANITIZE)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # Such a unit names its files in full, which would keep checkouts from sharing the cache.
+  target_compile_options(${target} PRIVATE -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  # GCC mistakes a coroutine in an included file for one in a header.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    if(NOT folder STREQUAL cpu) # Highway's sources include themselves.
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
+endfunction()
+
 # paramd_library(name DIRECTORIES dirs... [EXCEPT files...] LINK libraries...)
 # Defines paramd::<name> from the sources in the given directories.
 function(paramd_library name)
@@ -12,4 +34,5 @@ function(paramd_library name)
   target_include_directories(paramd_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_compile_definitions(paramd_${name} PUBLIC PARAMD_VERSION="${PROJECT_VERSION}")
   target_link_libraries(paramd_${name} PUBLIC ${ARG_LINK})
+  paramd_sanitize_by_folder(paramd_${name})
 endfunction()

@@ -22,6 +22,7 @@ function(paramd_suite name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cc)
   add_library(${name}_suite OBJECT ${sources})
   target_link_libraries(${name}_suite PUBLIC ${ARGN} GTest::gmock)
+  paramd_sanitize_by_folder(${name}_suite)
 endfunction()
 
 # A suite that needs only the host.
@@ -69,7 +70,9 @@ add_custom_target(kernel_tests)
 add_dependencies(kernel_tests kernels_test)
 add_subdirectory(wired)
 add_subdirectory(power_loss)
-add_subdirectory(fuzz)
+if(NOT PARAMD_SANITIZE OR PARAMD_SANITIZE MATCHES fuzzer)
+  add_subdirectory(fuzz)
+endif()
 add_subdirectory(format)
 
 # For the Python tests.

@@ -4,7 +4,7 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/inputs.proto
   DEPENDS inputs.proto paramd::proto)
 
-# The fuzzers' own code. Only `make fuzz` links it, but every build compiles it, so it cannot rot.
+# The fuzzers' own code. Only `make fuzz` links it, but a plain build compiles it, so it cannot rot.
 add_library(fuzz_support OBJECT fuzzer.cc mutator.cc sandbox.cc inputs.pb.cc)
 target_include_directories(fuzz_support SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 set(fuzzers coordinator manifest safetensors shard)
@@ -31,16 +31,7 @@ add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(fuzzed PUBLIC PARAMD_VERSION="${PROJECT_VERSION}"
                            PRIVATE HWY_COMPILE_ONLY_STATIC)
-# Instrumenting the headers' templates is most of the build, so that is done once for each folder.
-# Two files of one folder therefore cannot define the same private name.
-set_target_properties(fuzzed PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(source ${sources})
-  cmake_path(GET source PARENT_PATH folder)
-  cmake_path(GET folder FILENAME folder)
-  if(NOT folder STREQUAL cpu) # Highway's sources include themselves.
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-  endif()
-endforeach()
+paramd_sanitize_by_folder(fuzzed)
 option(PARAMD_FUZZ_OPTIMIZE "Build the fuzzers slowly, to run fast" OFF)
 if(NOT PARAMD_FUZZ_OPTIMIZE)
   target_compile_options(fuzzed PUBLIC -O0)
