@@ -83,8 +83,9 @@ fuzz: packages
 
 CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
 
-# clang-tidy needs the generated headers, which `build` makes.
+# clang-tidy needs the generated headers.
 lint: build lint-packages
+	cmake --build build --target tests/cc/fuzz/inputs.pb.h
 	$(CXX_FILES) | xargs -0 clang-format-19 --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

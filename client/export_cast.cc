@@ -16,7 +16,7 @@
 namespace paramd::client {
 namespace {
 
-constexpr std::size_t kChunkElements = 64 * kKiB;
+constexpr std::size_t kCastElements = 64 * kKiB;
 
 void Convert(const void* values, v1::DType from, void* into, v1::DType to, std::size_t count) {
   kernels::cpu::ThreadPool this_thread(1);
@@ -48,7 +48,7 @@ absl::Status AppendAs(const std::string& tensor, std::span<const std::byte> valu
   if (from == to) return writer.Append(values);
   std::vector<std::uint16_t> converted;
   while (!values.empty()) {
-    const std::size_t count = std::min(kChunkElements, values.size() / SizeOf(from));
+    const std::size_t count = std::min(kCastElements, values.size() / SizeOf(from));
     converted.resize(count * SizeOf(to) / sizeof(std::uint16_t));
     Convert(values.data(), from, converted.data(), to, count);
     if (to != v1::F32) {

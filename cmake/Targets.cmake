@@ -1,5 +1,5 @@
 # Instrumenting the headers' templates is most of a sanitized build, so that is done once for each
-# folder of a target. Two files of one folder therefore cannot define the same private name.
+# folder of a target. The other files of a folder therefore see a file's private names.
 function(paramd_sanitize_by_folder target)
   if(NOT PARAMD_SANITIZE)
     return()
