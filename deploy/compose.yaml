@@ -58,6 +58,7 @@ services:
     command: [python, examples/elastic.py, --join, sine, --steps, "100000"]
     environment:
       PARAMD_ADDRESS: shard-0:7070
+      PARAMD_RECONNECT_TIMEOUT: "1800"
     tmpfs: [/tmp]
     networks: [cluster]
     init: true # As process 1, Python would ignore SIGTERM.

@@ -35,6 +35,7 @@ spec:
           env:
             - {name: PARAMD_ADDRESS, value: "paramd:7070"}
             - {name: PARAMD_CREDENTIALS, value: /etc/paramd}
+            # A replaced pod saves every job, is scheduled and starts before it answers again.
             - {name: PARAMD_RECONNECT_TIMEOUT, value: "1800"}
           resources:
             requests: {cpu: "1", memory: 1Gi}

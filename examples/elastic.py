@@ -15,8 +15,6 @@ import paramd
 
 SLOTS_PER_STEP = 8
 STEPS = 60
-# A replaced pod saves every job, is scheduled and starts before it answers again.
-RECONNECT_SECONDS = 1800
 
 
 def attach(address: str | None, job_name: str, steps: int = STEPS) -> tuple[nn.Module, paramd.Job]:
@@ -26,13 +24,7 @@ def attach(address: str | None, job_name: str, steps: int = STEPS) -> tuple[nn.M
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, eps=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     return model, paramd.attach(
-        model,
-        optimizer,
-        name=job_name,
-        address=address,
-        resume=True,
-        stateful={"lr": scheduler},
-        reconnect_timeout=RECONNECT_SECONDS,
+        model, optimizer, name=job_name, address=address, resume=True, stateful={"lr": scheduler}
     )
 
 

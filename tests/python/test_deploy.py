@@ -263,7 +263,9 @@ def test_the_jobs_trainer_uses_its_secret_and_outlasts_a_restart(tmp_path, monke
         contextlib.ExitStack() as stack,
     ):
         here = {"paramd:7070": cluster.address, mount: str(credentials)}
-        environment = inherited | {each["name"]: here[each["value"]] for each in trainer["env"]}
+        environment = inherited | {
+            each["name"]: here.get(each["value"], each["value"]) for each in trainer["env"]
+        }
         command = trainer_command(trainer["command"], 10**6)
         process = stack.enter_context(running(command, cwd=ROOT, env=environment))
         ctl = Paramctl(cluster)
