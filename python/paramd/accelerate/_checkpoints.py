@@ -7,6 +7,7 @@ what the shards hold.
 from __future__ import annotations
 
 import contextlib
+import logging
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd._weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
+
+_logger = logging.getLogger("paramd")
 
 
 class LoadThisCheckpointUnderParamdRun:
@@ -59,9 +62,11 @@ def saving(accelerator: Any, output_dir: str | None) -> Iterator[None]:
         assert optimizer.residence is not None
         optimizer.residence.saver.wait()
         if before[index] and optimizer.is_sharded:
-            # The script may have copied a folder to one beside it, as "last" to "best".
-            with contextlib.suppress(OSError):  # In doubt they stay.
-                needed = _snapshots_of(at_risk[0].parent.iterdir(), index)
+            try:
+                needed = _snapshots_needed(accelerator, at_risk[0].parent, index)
+            except (Error, OSError) as error:
+                _logger.warning("old checkpoints' snapshots stay: %s", error)
+            else:
                 optimizer.residence.saver.delete(before[index] - needed)
 
 
@@ -177,6 +182,19 @@ def _snapshots_of(folders: Iterable[Path], index: int) -> set[str]:
     for folder in folders:
         with contextlib.suppress(Error):  # It is no checkpoint of ours.
             names.add(Tie.read(_tie_folder(folder, index)).snapshot)
+    return names
+
+
+def _snapshots_needed(accelerator: Any, parent: Path, index: int) -> set[str]:
+    """By the checkpoints in `parent` and by their copies, as "best" of "last". Raises in doubt."""
+    folders = list(parent.iterdir())
+    if accelerator.project_configuration.automatic_checkpoint_naming:
+        folders += parent.parent.iterdir()  # Accelerate allows no copy among those it rotates.
+    names = set()
+    for tie_folder in (_tie_folder(folder, index) for folder in folders):
+        with contextlib.suppress(PermissionError):  # Another user's, as lost+found.
+            if Tie.is_in(tie_folder):
+                names.add(Tie.read(tie_folder).snapshot)
     return names
 
 

@@ -96,6 +96,35 @@ def test_overwritten_checkpoint_loses_its_snapshot_unless_a_copy_needs_it(
     assert_close(weights_of(loop.model), best, 0)
 
 
+def test_copy_in_the_project_keeps_the_snapshot_of_a_rotated_checkpoint(
+    make, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
+    loop = Loop.of(make(project_config=project))
+    loop.train(0, 1).accelerator.save_state()
+    shutil.copytree(tmp_path / "checkpoints" / "checkpoint_0", tmp_path / "best")
+    best = weights_of(loop.model)
+    for index in range(1, 4):
+        loop.train(index, index + 1).accelerator.save_state()
+    assert checkpoint_steps(loop) == [1, 4]
+    loop.accelerator.load_state(tmp_path / "best")
+    assert_close(weights_of(loop.model), best, 0)
+
+
+def test_no_snapshot_is_deleted_beside_a_copy_that_cannot_be_read(
+    make, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    loop = Loop.of(make())
+    loop.train(0, 1).accelerator.save_state(tmp_path / "last")
+    shutil.copytree(tmp_path / "last", tmp_path / "best")
+    (tmp_path / "best" / "paramd.json").write_text("")
+    loop.train(1, 2).accelerator.save_state(tmp_path / "last")
+    assert checkpoint_steps(loop) == [1, 2]
+    assert f"snapshots stay: cannot read {tmp_path / 'best'}" in caplog.text
+
+
 @pytest.mark.parametrize("has_copies", [True, False])
 def test_checkpoints_rotate_with_their_snapshots(make, tmp_path, monkeypatch, has_copies):
     if not has_copies:
