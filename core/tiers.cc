@@ -29,7 +29,8 @@ absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& foot
   if (!has_gpu) {
     return ResourceExhausted("the job needs ", FormatBytes(footprint.total()), " here, but only ",
                              DescribeFree(free.host, limit.host),
-                             " limit is free; add shards, delete a job or raise --memory-limit");
+                             " limit is free; add shards on more hosts, delete a job or raise "
+                             "--memory-limit");
   }
   const auto describe = [](std::uint64_t bytes, const char* what, bool offloaded) {
     return absl::StrCat(FormatBytes(bytes), offloaded ? " of offloaded " : " of ", what);
@@ -39,8 +40,8 @@ absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& foot
       " and ", describe(footprint.state_bytes, "optimizer state", spec.offload_optimizer()),
       " here, but only ", DescribeFree(free.gpu, limit.gpu), " GPU limit and ",
       DescribeFree(free.host, limit.host),
-      " host limit are free; add shards, delete a job, or raise --gpu-memory-limit or "
-      "--memory-limit");
+      " host limit are free; add shards on more GPUs or hosts, delete a job, or raise "
+      "--gpu-memory-limit or --memory-limit");
 }
 
 }  // namespace paramd

@@ -48,6 +48,7 @@ def options(line):
         ("--job-name '' s.py", "--job-name.* 1 to 56 bytes"),
         (f"--job-name {'é' * 29} s.py", "1 to 56 bytes"),
         ("--shard-device gpu s.py", "'gpu' is neither cpu nor cuda:N"),
+        ("--shard-device cuda:0,cpu s.py", "all on the CPU or all on GPUs"),
         ("--shards 3 --shard-device cpu,cpu s.py", "2 devices, but --shards is 3"),
         ("""--shard-args "'" s.py""", "--shard-args.*No closing quotation"),
         ("--nproc-per-node 0 s.py", "at least 1"),

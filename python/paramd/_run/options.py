@@ -249,6 +249,8 @@ def _devices(text: str) -> list[str]:
     for device in devices:
         if not re.fullmatch(r"cpu|cuda:[0-9]+", device):
             raise argparse.ArgumentTypeError(f"{device!r} is neither cpu nor cuda:N")
+    if "cpu" in devices and len(set(devices)) > 1:
+        raise argparse.ArgumentTypeError("the shards must be all on the CPU or all on GPUs")
     return devices
 
 
