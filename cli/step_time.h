@@ -14,7 +14,7 @@ struct Training {
   std::uint32_t trainers = 1;
   double tflops = 0;
   double link_gbps = 0;
-  std::uint64_t cache_bytes = kGiB;
+  std::uint64_t cache_bytes = kDefaultCacheBytes;
   bool colocated = false;  // Each trainer shares a host with one shard.
 };
 

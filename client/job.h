@@ -39,7 +39,7 @@ struct JobOptions {
   bool resume = false;
   std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
   // Bounds the copies of weights (mapped ones are free) and, in what is left, sums of gradients.
-  std::size_t cache_bytes = kGiB;
+  std::size_t cache_bytes = kDefaultCacheBytes;
   // Where fetched weights are put, and where gradients may be. The default is the host.
   std::shared_ptr<Device> device;
   // Allocates them instead of the device, on the thread that calls Fetch. They are used on that

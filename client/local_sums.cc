@@ -78,6 +78,7 @@ absl::StatusOr<std::vector<TensorData>> LocalSums::TakeRest() {
 }
 
 void LocalSums::Clear() {
+  ReleaseAddends(addend_bytes_).IgnoreError();  // Does not wait: the stream may be stuck.
   for (auto& [tensor, sum] : sums_) {
     sum.seen = 0;
     sum.is_held = false;

@@ -63,8 +63,6 @@ class Stream {
 
   // Later work starts only once `event`, of any stream, is reached.
   virtual void WaitFor(Event event) = 0;
-  // Keeps `owner` until the work queued so far has run.
-  virtual void Retain(Owner owner) = 0;
   virtual Event Record() = 0;
 };
 

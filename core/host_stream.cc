@@ -126,10 +126,6 @@ class HostStream final : public Stream {
     queue_->Push([this, event = std::move(event)] { queue_->Note(event.Wait()); });
   }
 
-  void Retain(Owner owner) override {
-    queue_->Push([owner = std::move(owner)] {});
-  }
-
   Event Record() override { return Event(std::make_shared<HostEvent>(queue_)); }
 
  private:

@@ -10,6 +10,8 @@ inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kGiB = 1024 * kMiB;
 
+inline constexpr std::size_t kDefaultCacheBytes = kGiB;  // Of a trainer.
+
 inline constexpr std::size_t kMaxNameBytes = 80;  // Of a job or a snapshot.
 inline constexpr std::size_t kMaxTensorNameBytes = 1024;
 inline constexpr int kMaxTensors = 200'000;

@@ -1,7 +1,5 @@
 #include "core/cuda/stream.h"
 
-#include <deque>
-
 #include "kernels/cuda/optimizer.h"
 
 namespace paramd::cuda {
@@ -50,11 +48,11 @@ class CudaStream final : public Stream {
       : context_(std::move(context)), queue_{native, context_->multiprocessors()}, owned_(owned) {}
 
   ~CudaStream() override {
+    if (!owned_) return;
     const CurrentGpu current = context_->MakeCurrent();
-    const MutexLock lock(mutex_);
     // Errors are ignored: at exit, the runtime may be gone already.
-    if (owned_ || !retained_.empty()) cudaStreamSynchronize(queue_.stream);
-    if (owned_) cudaStreamDestroy(queue_.stream);
+    cudaStreamSynchronize(queue_.stream);
+    cudaStreamDestroy(queue_.stream);
   }
 
   void Copy(View to, View from) override {
@@ -99,15 +97,8 @@ class CudaStream final : public Stream {
     }
   }
 
-  void Retain(Owner owner) override {
-    Event done = Record();
-    const MutexLock lock(mutex_);
-    retained_.emplace_back(std::move(done), std::move(owner));
-  }
-
   Event Record() override {
     const CurrentGpu current = context_->MakeCurrent();
-    ReleaseFinished();
     return Event(std::make_shared<CudaEvent>(context_, queue_.stream));
   }
 
@@ -118,20 +109,9 @@ class CudaStream final : public Stream {
     context_->Note(call());
   }
 
-  void ReleaseFinished() {
-    std::vector<Owner> finished;  // Dropped after the lock.
-    const MutexLock lock(mutex_);
-    for (; !retained_.empty() && retained_.front().first.Reached(); retained_.pop_front()) {
-      finished.push_back(std::move(retained_.front().second));
-    }
-  }
-
   const std::shared_ptr<Context> context_;
   const kernels::cuda::Queue queue_;
   const bool owned_;
-
-  Mutex mutex_;
-  std::deque<std::pair<Event, Owner>> retained_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

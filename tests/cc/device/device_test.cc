@@ -14,24 +14,17 @@ namespace {
 using absl::StatusCode;
 using kernels::FloatType;
 
-TEST(Streams, WaitForOneAnotherAndRetainMemory) {
+TEST(Streams, WaitForOneAnother) {
+  const Buffer source = OnDevice({7});
   const Buffer middle = OnDevice({0});
   const Buffer target = OnDevice({0});
-  std::weak_ptr<const void> source_alive;
-  std::unique_ptr<Stream> producer = TestDevice()->NewStream();
+  const std::unique_ptr<Stream> producer = TestDevice()->NewStream();
   const std::unique_ptr<Stream> consumer = TestDevice()->NewStream();
-  {
-    const Buffer source = OnDevice({7});
-    source_alive = source.owner;
-    producer->Copy(middle.view, source.view);
-    producer->Retain(source.owner);
-  }
+  producer->Copy(middle.view, source.view);
   consumer->WaitFor(producer->Record());
   consumer->Copy(target.view, middle.view);
   ASSERT_OK(consumer->Record().Wait());
   EXPECT_EQ(ValuesOf(target)[0], 7);
-  producer.reset();
-  EXPECT_TRUE(source_alive.expired());
 }
 
 TEST(Streams, WaitForTheHostsAndTheHostsForThem) {
