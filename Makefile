@@ -9,7 +9,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
-.PHONY: wheel test-packages configure packages lint-packages cluster-tools sanitize-build
+.PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
 build: configure
@@ -84,8 +84,10 @@ fuzz: packages
 CXX_FILES := git ls-files -z --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
 
 # clang-tidy needs the generated headers.
-lint: build lint-packages
+lint-build: lint-packages build
 	cmake --build build --target tests/cc/fuzz/inputs.pb.h
+
+lint: lint-build
 	$(CXX_FILES) | xargs -0 clang-format-19 --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
