@@ -13,15 +13,19 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 import paramd
 from bench import engines
-from bench.kernel_cases import QWEN2_05B, Sizes
+from bench.kernel_cases import QWEN2_05B, Sizes, cpu_multiplies
 from bench.options import BenchError, Options
 from bench.report import Ratio, print_section, spread
 
 CONTENDERS = ["fused", "unfused"]
-CPU_BATCHES = [(1, 16), (1, 128), (2, 512)]  # Rows, and tokens in each.
+# Rows, and tokens in each.
+CPU_BATCHES = {
+    torch.float32: [(1, 16), (1, 128), (1, 256)],
+    torch.bfloat16: [(1, 16), (1, 128), (2, 512)],
+}
 
 
-def new_model(sizes: Sizes, device: str) -> Any:
+def new_model(sizes: Sizes, device: str, dtype: torch.dtype) -> Any:
     config = Qwen2Config(
         vocab_size=sizes.vocabulary,
         hidden_size=sizes.hidden,
@@ -34,17 +38,21 @@ def new_model(sizes: Sizes, device: str) -> Any:
     )
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def compare(
-    sizes: Sizes, device: str, batches: list[tuple[int, int]], steps: int
+    sizes: Sizes,
+    device: str,
+    batches: list[tuple[int, int]],
+    steps: int,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> dict[str, Any]:
     """The two take their steps in turn, after one each that is not timed."""
-    models = {"unfused": new_model(sizes, device)}
+    models = {"unfused": new_model(sizes, device, dtype)}
     models["fused"] = copy.deepcopy(models["unfused"])
     paramd.fuse(models["fused"])
-    step_of = {name: engines.plain(model, torch.bfloat16).step for name, model in models.items()}
+    step_of = {name: engines.plain(model, dtype).step for name, model in models.items()}
     milliseconds: dict[str, dict[str, list[float]]] = {}
     for rows, length in batches:
         samples = milliseconds[f"{rows} x {length}"] = defaultdict(list)
@@ -69,7 +77,7 @@ def compare(
         for batch, each in milliseconds.items()
     ]
     print_section(
-        f"A step of {sizes.name}'s shape, bf16, AdamW, ms",
+        f"A step of {sizes.name}'s shape, {dtype}, AdamW, ms",
         [("tokens", *CONTENDERS), *table],
         ratios,
     )
@@ -79,4 +87,10 @@ def compare(
 def run(options: Options) -> dict[str, Any] | None:
     if options.only:
         return None
-    return compare(QWEN2_05B, "cpu", CPU_BATCHES, options.rounds * options.steps)
+    results, steps = {}, options.rounds * options.steps
+    for dtype, batches in CPU_BATCHES.items():
+        if cpu_multiplies(dtype):
+            results[str(dtype)] = compare(QWEN2_05B, "cpu", batches, steps, dtype)
+        else:
+            print(f"\nfused-step: skipped in {dtype}, since torch has no fast product for this CPU")
+    return results

@@ -42,6 +42,11 @@ class Case:
     moved_elements: int  # The fewest that two separate passes read and write; 0 if products rule.
 
 
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Without AVX-512, torch's bfloat16 products are up to 100 times slower than float32's."""
+    return dtype is not torch.bfloat16 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)

@@ -16,7 +16,7 @@ import torch
 import torch._dynamo  # Or the first case would be charged with its memory.
 
 from bench import memory
-from bench.kernel_cases import QWEN2_05B, Trial, agree, cases, fingerprint
+from bench.kernel_cases import QWEN2_05B, Trial, agree, cases, cpu_multiplies, fingerprint
 from bench.options import BenchError, Options, run_for_json
 from bench.report import Ratio, print_section, spread
 
@@ -38,6 +38,8 @@ def measure(contender: str, dtype: torch.dtype, only: list[str]) -> dict[str, An
     results = {}
     for name, case in cases(QWEN2_05B, dtype, "cpu").items():
         if (only and name not in only) or contender not in ("ops", *targets(name)):
+            continue
+        if name == HEAD and not cpu_multiplies(dtype):
             continue
         function = case.paramd if contender == "ops" else case.eager
         torch.manual_seed(0)
@@ -91,14 +93,16 @@ def run_dtype(dtype: str, options: Options) -> dict[str, Any] | None:
             for peer, target in targets(name).items()
             if samples.keys() >= {"ops", peer}
         ]
-    rows.append(
-        [f"{HEAD}, extra MiB", *(str(extra_bytes.get(each, 0) >> 20 or "") for each in CONTENDERS)]
-    )
+    if extra_bytes:
+        mebibytes = (str(extra_bytes.get(each, 0) >> 20 or "") for each in CONTENDERS)
+        rows.append([f"{HEAD}, extra MiB", *mebibytes])
     if extra_bytes.keys() >= {"ops", "eager"}:
         share = extra_bytes["ops"] / extra_bytes["eager"]
         ratios.append(Ratio(f"{HEAD}: extra memory / eager", share, at_most=0.2))
     title = f"Kernels at {QWEN2_05B.name}'s sizes, forward plus backward, {dtype}"
     print_section(title, rows, ratios)
+    if not cpu_multiplies(getattr(torch, dtype)):
+        print(f"\n{HEAD}: skipped, since torch has no fast {dtype} product for this CPU")
     return {
         "milliseconds": milliseconds,
         "extra_bytes": extra_bytes,
