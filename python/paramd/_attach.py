@@ -56,7 +56,7 @@ def attach(
     """Moves a model's parameters and its optimizer's state to the shards, or joins them there.
 
     The first trainer to attach creates the job from its own values. Afterwards the model and the
-    optimizer are used as before, and `optimizer.step()` waits for all ranks. If this raises,
+    optimizer are used as before, and `optimizer.step()` waits for all ranks. If they are refused,
     neither has changed.
 
     Args:
@@ -198,14 +198,6 @@ def attach(
         raise
     compute_device.return_freed_memory()
     return job
-
-
-def write_weights(job: Job, path: Path) -> None:
-    """Gives an existing job the weights that `attach(weights=path)` would, a few at a time."""
-    origin = origin_of(job._layout, None, path)
-    job._write_batches(origin.batches(job._layout))
-    job._write(_native.Contents([], origin.buffers, []))
-    job._buffers.load(origin.buffers)
 
 
 def reconnect_timeout_from_environment() -> int | None:

@@ -139,7 +139,7 @@ class LocalCluster:
         """Moves the running jobs to that many shards. Daemons past the new count idle as spares."""
         if shards < 1:
             raise ValueError(f"a cluster needs at least one shard, not {shards}")
-        self._check_not_failed()
+        self._check_open()
         for index in range(len(self._daemons), shards):
             self._deaths.append(0)
             self._daemons.append(self._spawn(index))
@@ -152,14 +152,12 @@ class LocalCluster:
             return
         result = ask(self._address, self._timeout, *self._credentials, "resize", str(shards))
         if result.returncode != 0:
-            raise Error(result.stderr.strip().removeprefix("paramctl: "))
+            raise Error(result.stderr)
 
     def _wait_for(self, condition: Callable[[_Status], bool]) -> None:
         deadline = time.monotonic() + self._timeout
         while True:
-            self._check_not_failed()
-            if self._closing.is_set():
-                raise Error("the cluster is closed")
+            self._check_open()
             if self._supervisor is None and (dead := self._dead()):
                 raise Error(dead[0].describe_exit())
             if (status := self._status()) is not None and condition(status):
@@ -195,6 +193,11 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        self._check_not_failed()
+        if self._closing.is_set():
+            raise Error("the cluster is closed")
+
     def _check_not_failed(self) -> None:
         if self._failure is not None:
             raise Error(self._failure)
@@ -211,7 +214,7 @@ class LocalCluster:
         if self._dead():
             return None
         result = ask(self._address, 1, *self._credentials, "status")
-        self._refusal = result.stderr.strip().removeprefix("paramctl: ")
+        self._refusal = result.stderr
         return json.loads(result.stdout) if result.returncode == 0 and not self._dead() else None
 
     def _spawn(self, index: int) -> _Daemon:
@@ -339,12 +342,14 @@ class _Daemon:
 def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
     """Runs `paramctl --json`, because a process that has used gRPC itself cannot fork trainers."""
     options = ["--address", address, "--timeout", str(min(timeout, 1e7)), "--json"]
-    return subprocess.run(
+    result = subprocess.run(
         [_find_program("paramctl"), *options, *words],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
+    result.stderr = result.stderr.strip().removeprefix("paramctl: ")
+    return result
 
 
 def flag_names(daemon_args: Sequence[str]) -> set[str]:

@@ -8,7 +8,7 @@ import math
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -32,8 +32,8 @@ from paramd._twins import take_out
 from paramd._weights import Weights, weight_of
 
 if TYPE_CHECKING:
-    from paramd._frameworks.residence import Residence
     from paramd._native import _TensorData
+    from paramd._origins.origin import Origin
 
 _logger = logging.getLogger("paramd")
 
@@ -54,7 +54,7 @@ class Route(NamedTuple):
 class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
-    _residence: Residence | None = None  # What a framework's adapter knows of the job.
+    _residence: object = None  # For _frameworks, the only outsider to use the private names here.
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Job:
         if state.step > 0:
             self._follower.load_trainer_state(state)
 
-        # Nothing below can fail, so a failed attach leaves the model as it was.
+        # Nothing below refuses, so a refused attach leaves the model as it was.
         self._buffers.move_to_device()
         self._buffers.load(state.buffers)
         self._weights = Weights(
@@ -384,15 +384,18 @@ class Job:
         self._native.write(contents)
         self._after_own_change()
 
-    def _write_batches(self, batches: Iterable[list[_TensorData]]) -> None:
-        """Invalidates once, since that visits every parameter. `batches` may read the weights."""
+    def _write_from(self, origin: Origin) -> None:
+        """Its weights, a few at a time, and its buffers. It may read the present weights."""
         try:
-            for batch in batches:
+            for batch in origin.batches(self._layout):
                 self._weights.poll()
                 self._native.write(_native.Contents(batch, {}, []))
                 self._weights.accept(self._weights.position())
         finally:
-            self._invalidate()
+            self._invalidate()  # Once, since it visits every parameter.
+        if origin.buffers:
+            self._write(_native.Contents([], origin.buffers, []))
+            self._buffers.load(origin.buffers)
 
     def _after_own_change(self) -> None:
         self._weights.accept(self._weights.position())

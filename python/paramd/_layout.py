@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -111,7 +110,7 @@ class Layout:
         return {
             self._buffer_keys.get(path, path): (module, attribute)
             for path, module, attribute in _persistent_buffers(self.model)
-            if (buffer := module._buffers[attribute]) is None or _is_storable(buffer, buffer.dtype)
+            if (buffer := module._buffers[attribute]) is None or is_storable(buffer, buffer.dtype)
         }
 
     def check_unchanged(self) -> None:
@@ -226,7 +225,7 @@ def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> 
     return kept
 
 
-def _is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
+def is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
@@ -241,13 +240,13 @@ def _goes_to_shards(name: str, parameter: Tensor, dtype: torch.dtype, is_trained
     if parameter.is_inference():
         raise Error(f"parameter '{name}' was made in inference mode; build the model outside it")
     if not is_trained:
-        return _is_storable(parameter, dtype)
+        return is_storable(parameter, dtype)
     if dtype not in TRAINABLE_DTYPES:
         raise Error(
             f"parameter '{name}' is {dtype_name(dtype)}, but only float32, bfloat16 and float16 "
             "can be trained; convert it or freeze it"
         )
-    if not _is_storable(parameter, dtype):
+    if not is_storable(parameter, dtype):
         raise Error(
             f"parameter '{name}' is a {type(parameter).__name__} with layout {parameter.layout}, "
             "but only a dense nn.Parameter can be trained; freeze it, and it stays in this process"
@@ -262,17 +261,22 @@ def _check_overlaps(model: nn.Module, entries: list[Entry]) -> None:
     spans = []
     for name, tensor, is_parameter in tensors:
         has_memory = not isinstance(tensor, LazyTensor | DeferredParameter) and not tensor.is_meta
-        if has_memory and _is_storable(tensor, tensor.dtype) and tensor.numel() > 0:
+        if has_memory and is_storable(tensor, tensor.dtype) and tensor.numel() > 0:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
             spans.append((tensor.data_ptr(), tensor.data_ptr() + extent, name, is_parameter))
-    spans.sort(key=lambda span: span[0])
-    for first, second in itertools.pairwise(spans):
-        if second[0] < first[1] and (first[3] or second[3]):
+    # The furthest end so far and its owner: of any tensor, and of a parameter. Buffers may overlap.
+    of_any = of_parameters = (0, "")
+    for start, end, name, is_parameter in sorted(spans, key=lambda span: span[0]):
+        reach, other = of_any if is_parameter else of_parameters
+        if start < reach:
             raise Error(
-                f"'{first[2]}' and '{second[2]}' are separate tensors that share memory. To tie "
+                f"'{other}' and '{name}' are separate tensors that share memory. To tie "
                 "them, use one nn.Parameter in both places; otherwise .clone() one"
             )
+        of_any = max(of_any, (end, name))
+        if is_parameter:
+            of_parameters = (end, name)
 
 
 def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:

@@ -14,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from paramd import _native
-from paramd._layout import Layout, for_upload
+from paramd._layout import Entry, Layout, for_upload
 from paramd._native import Error
 from paramd.optim import Lion
 
@@ -90,9 +90,21 @@ class OptimizerAdapter:
                         f"the optimizer state of '{entry.name}' needs a tensor '{key}' of shape "
                         f"{tuple(entry.parameter.shape)}"
                     )
-                moments.append((index, part, for_upload(saved[key], torch.float32)))
+                values = self._in_place_of_meta(entry, saved) if saved[key].is_meta else saved[key]
+                if values is not None:
+                    moments.append((index, part, for_upload(values, torch.float32)))
             steps[index] = int(saved.get("step", 1))
         return moments, steps
+
+    def _in_place_of_meta(self, entry: Entry, saved: Mapping[str, Any]) -> Tensor | None:
+        """Adagrad makes its state at once, on its parameters' device. None stands for zeros."""
+        if self.kind != "adagrad" or int(saved["step"]) != 0:
+            raise Error(
+                f"the optimizer state of '{entry.name}' is on the meta device, and has no values; "
+                "load it after paramd.attach"
+            )
+        initial = self.optimizer.defaults["initial_accumulator_value"]
+        return torch.full(entry.parameter.shape, float(initial), device="cpu") if initial else None
 
     def take_over(
         self,

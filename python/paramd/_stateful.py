@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeGuard
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
 from paramd import _native, _randomness
 from paramd._native import Error, StepOutcome
@@ -78,7 +78,7 @@ class TrainerState:
         if not self._objects:
             return b""
         for name, position in self._positions.items():
-            if self._schedulers[name].last_epoch == position:
+            if _position_of(self._schedulers[name]) == position:
                 self._pauses[name].add(self._last_kind)
         states = {name: value.state_dict() for name, value in self._objects.items()}
         try:
@@ -117,7 +117,7 @@ class TrainerState:
             )
 
     def scheduler_positions(self) -> dict[str, int]:
-        return {name: value.last_epoch for name, value in self._schedulers.items()}
+        return {name: _position_of(value) for name, value in self._schedulers.items()}
 
     def load(self, state: _native.JobState, last: StepOutcome | None) -> None:
         """Puts everything where it was when the loop began step `state.step`."""
@@ -225,7 +225,7 @@ class TrainerState:
         """For a job made from a checkpoint. One that the script has loaded is left where it is."""
         fresh = []
         for scheduler in self._schedulers.values():
-            if scheduler.last_epoch > 0:
+            if _position_of(scheduler) > 0:
                 self.set_rates([float(rate) for rate in scheduler.get_last_lr()])
             else:
                 fresh.append(scheduler)
@@ -242,7 +242,7 @@ class TrainerState:
                 # The job has never seen this scheduler: replay it from the start.
                 scheduler.load_state_dict(_decode(_split(self._initial)[2])["states"][name])
                 self.set_rates(self._initial_rates)
-                for _ in range(step - scheduler.last_epoch):
+                for _ in range(step - _position_of(scheduler)):
                     scheduler.step()
             elif not pauses[name] & ({"applied", "skipped"} if skipped else {"applied"}):
                 scheduler.step()
@@ -257,6 +257,13 @@ def saved_objects(state: _native.JobState) -> dict[str, Any]:
 def _is_schedule(value: Stateful) -> TypeGuard[LRScheduler]:
     """A scheduler whose rates depend on the step alone."""
     return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+
+
+def _position_of(scheduler: LRScheduler) -> int:
+    """How often it has been stepped. A chain keeps no count of its own."""
+    if isinstance(scheduler, ChainedScheduler):
+        return _position_of(scheduler._schedulers[0])
+    return scheduler.last_epoch
 
 
 def _follows_steps(value: Stateful) -> bool:

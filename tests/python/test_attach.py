@@ -130,10 +130,17 @@ def share_memory(model):
     model[2].bias.data = model[0].bias.data[4:8]
 
 
+def share_memory_past_a_view(model):
+    model.register_buffer("flat", torch.zeros(12))
+    model.register_buffer("front", model.flat[1:3])
+    model[2].bias.data = model.flat[8:]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (share_memory, r"'0\.bias' and '2\.bias'.*share memory"),
+        (share_memory_past_a_view, r"'flat' and '2\.bias'.*share memory"),
         (lambda model: model[2].double(), r"'2\.weight' is float64"),
         (lambda model: model.append(nn.LazyLinear(3)), r"'3\.weight' has no shape"),
         (lambda model: setattr(model[0], "bias", Quantized(torch.ones(16))), "is a Quantized"),
@@ -210,6 +217,34 @@ def test_packed_experts_load_from_a_file(attach, tmp_path):
     attach(model, sgd(model), weights=tmp_path / "experts.safetensors")
     x = torch.randn(2, 5)
     assert_equal(model(x, 1), reference(x, 1))
+
+
+@pytest.mark.parametrize("initial", [0, 0.5])
+def test_adagrad_starts_on_a_meta_model(attach, tmp_path, initial):
+    reference = mlp()
+    safetensors.torch.save_file(reference.state_dict(), tmp_path / "mlp.safetensors")
+    (tmp_path / "._mlp.safetensors").write_text("Left by macOS.")
+    with torch.device("meta"):
+        model = mlp()
+    options = {"initial_accumulator_value": initial, "eps": 0.01}
+    optimizer = torch.optim.Adagrad(model.parameters(), **options)
+    job = attach(model, optimizer, weights=tmp_path)
+    train(model, optimizer, 3)
+    train(reference, torch.optim.Adagrad(reference.parameters(), **options), 3)
+    assert_matches(job, reference)
+
+
+def test_a_model_of_many_split_tensors_stays_within_the_limit_on_mappings(attach):
+    count, shards = 2100, 8
+    model = nn.ParameterList(
+        nn.Parameter(torch.full((2**18,), index % 251, dtype=torch.uint8), requires_grad=False)
+        for index in range(count)
+    )
+    with paramd.LocalCluster(shards) as cluster:
+        job = attach(model, address=cluster.address, transport="shm")
+        assert [int(each[-1]) for each in model] == [index % 251 for index in range(count)]
+        assert job.traffic["mapped_reads"] == 16_384 // shards
+        job.close()
 
 
 def test_sharded_files_fill_a_meta_model_and_its_buffers(attach, tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import paramd
-from paramd.deepspeed import Config, _keys
+from paramd.deepspeed import _keys
+from paramd.deepspeed._config import Config
 
 
 def nested(path, value):

@@ -10,7 +10,9 @@ import torch
 
 import paramd
 import peer
-from paramd.deepspeed import Config, Given, _keys, _optimizers
+from paramd.deepspeed import _keys, _optimizers
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._settings import Given
 
 UPDATES = 24
 CYCLE = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.05, "cycle_first_step_size": 5}

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import paramd
-from paramd.deepspeed import Config
 from paramd.deepspeed.__main__ import main
+from paramd.deepspeed._config import Config
 
 DATA = Path(__file__).parents[1] / "data" / "deepspeed"
 TEXT = (DATA / "literal.json").read_text()

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import paramd
-from paramd.deepspeed import Config, Given, LossScaler
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._scaler import LossScaler
+from paramd.deepspeed._settings import Given
 
 DATA = Path(__file__).parents[1] / "data" / "deepspeed"
 EARLY = Given(

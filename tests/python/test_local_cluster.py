@@ -41,6 +41,8 @@ def test_closing_leaves_no_daemon_and_no_temporary_folder():
         assert os.getpgid(0) not in map(os.getpgid, pids)
     cluster.close()
     assert not any(map(is_running, pids))
+    with pytest.raises(paramd.Error, match="the cluster is closed"):
+        cluster.resize(4)
     assert not cluster.data_dir.exists()
 
 

@@ -10,8 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import paramd
-from paramd._attach import write_weights
-from paramd._origins import origin
+from paramd._origins import origin, origin_of
 from support import (
     adamw,
     assert_close,
@@ -232,6 +231,9 @@ SCHEDULES = {
         [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.ExponentialLR(optimizer, 0.8)],
         [4],
     ),
+    "chained": lambda optimizer: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.ExponentialLR(optimizer, 0.8)]
+    ),
 }
 
 
@@ -251,7 +253,8 @@ def test_schedule_goes_on_after_a_resume(attach, schedule, was_stateful):
 
     model, optimizer, scheduler = scheduled(mlp(), schedule)
     job = attach(model, optimizer, stateful={"scheduler": scheduler}, resume=True)
-    assert scheduler.last_epoch == job.step == 4
+    counting = scheduler._schedulers[0] if schedule == "chained" else scheduler
+    assert counting.last_epoch == job.step == 4
     train(model, optimizer, range(4, 10), scheduler=scheduler)
     train(reference, plain, 10, scheduler=plain_scheduler)
     assert_matches(job, reference)
@@ -409,7 +412,7 @@ def test_write_in_batches_invalidates_once(attach, tmp_path, monkeypatch):
     train(model, optimizer, 1)
     wanted, before = mlp().state_dict(), job._weights.generation
     safetensors.torch.save_file(wanted, tmp_path / "model.safetensors")
-    write_weights(job, tmp_path)
+    job._write_from(origin_of(job._layout, None, tmp_path))
     assert job._weights.generation == before + 2  # For the weights, and for the buffers.
     assert_equal(job.state_dict(), wanted)
 

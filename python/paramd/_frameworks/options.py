@@ -9,13 +9,16 @@ from paramd._gradients import FRAMEWORKS_CLIP
 from paramd._native import Error
 
 if TYPE_CHECKING:
-    from paramd.deepspeed import Settings
+    from paramd.deepspeed._settings import Settings
 
 # With the remedies. Jobs are also found and deleted, and those calls read only the variables.
 _REFUSED = {
     "max_grad_norm": FRAMEWORKS_CLIP,
     "address": "Set $PARAMD_ADDRESS, or use paramd-run --address",
     "credentials": "Set $PARAMD_CREDENTIALS",
+    "name": "Set $PARAMD_JOB_NAME",
+    "weights": "Load the model with from_pretrained, or resume from a checkpoint",
+    **dict.fromkeys(("rank", "world_size", "resume", "stateful"), "The framework decides it"),
 }
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
+
+from paramd._native import Error
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -21,3 +25,17 @@ def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 def set_group_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
     for group, saved in zip(optimizer.param_groups, settings, strict=True):
         group.update({key: tuple(x) if key == "betas" else x for key, x in saved.items()})
+
+
+def set_deepspeed_rates(optimizer: Optimizer, rates: Sequence[float], checkpoint: Path) -> None:
+    """DeepSpeed drops the groups that train nothing, so `rates` may leave them out."""
+    groups = optimizer.param_groups
+    if len(rates) != len(groups):
+        groups = [group for group in groups if any(x.requires_grad for x in group["params"])]
+    if len(rates) != len(groups):
+        raise Error(
+            f"{checkpoint} has {len(rates)} parameter groups, but the optimizer trains "
+            f"{len(groups)}"
+        )
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate

@@ -13,6 +13,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,19 +22,26 @@ from torch.optim import Optimizer
 
 from paramd import _native
 from paramd._attach import attach
-from paramd._frameworks.names import cluster_address, loop_name, reading_name, snapshot_dir
+from paramd._frameworks.names import (
+    CHECKPOINT_PREFIX,
+    cluster_address,
+    loop_name,
+    reading_name,
+    snapshot_dir,
+)
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
 from paramd._job import Job, clipping_limit, job_of
-from paramd._native import Error
+from paramd._native import Error, StepAborted
 from paramd._optimizer import is_attached
+from paramd._origins import origin_of
+from paramd._origins.origin import Origin
 
 _logger = logging.getLogger("paramd")
 
 _readers = itertools.count()
 _loops = itertools.count()
-# Those that this process has attached, and whether each trains.
-_jobs: dict[str, tuple[weakref.ref[Job], bool]] = {}
+_jobs: dict[str, weakref.ref[Job]] = {}  # Those that this process has attached.
 
 
 @dataclasses.dataclass
@@ -43,6 +51,47 @@ class Residence:
     dtype: torch.dtype | None
     stateful: Mapping[str, Any]
     saver: Saver
+    expected_step: int = 0  # Where the framework's own count has the job.
+
+    @property
+    def model(self) -> nn.Module:
+        return self.job._layout.model
+
+    @property
+    def is_open(self) -> bool:
+        return not self.job._weights.closed
+
+    def has_gradients(self) -> bool:
+        return self.job._gradients.any_sent()
+
+    def still_suits(self, device: torch.device) -> bool:
+        """Whether the model has the parameters that moved in, and computes on that device."""
+        try:
+            self.job._layout.check_unchanged()
+        except Error:
+            return False
+        return self.job._layout.device == device
+
+    def check_step(self, remedy: str) -> None:
+        if (step := self.job.step) != self.expected_step:
+            raise StepAborted(
+                f"job '{self.job.name}' is at step {step}, not {self.expected_step}, after a "
+                f"rollback or a restore; {remedy}"
+            )
+
+    def reload_trainer_state(self) -> None:
+        self.job._reload_trainer_state()
+
+    def write(self, origin: Origin) -> None:
+        self.job._write_from(origin)
+
+    def write_weights_of(self, path: Path) -> None:
+        """Those that `attach(weights=path)` would give a new job."""
+        self.write(origin_of(self.job._layout, None, path))
+
+    def handing_over(self) -> contextlib.AbstractContextManager[None]:
+        """Within it the model may move into another job. This one is then closed."""
+        return self.job._handing_over()
 
     def clip_at(self, limit: float | None) -> None:
         """The script may not set the job's limit, since its framework would overwrite that."""
@@ -53,11 +102,11 @@ class Residence:
         self.job.restore(snapshot, weights_only)
         barrier()
 
-    def holds_checkpoints(self) -> bool:
-        return _holds_checkpoints(self.optimizer is not None)
-
-    def delete(self) -> None:
+    def retire(self) -> None:
+        """Deletes the job, unless a checkpoint needs it."""
         self.saver.wait()
+        if on_first_rank(lambda: _holds_checkpoints(self.job.name)):
+            return
         self.job.close()
         _jobs.pop(self.job.name, None)
         barrier()
@@ -65,8 +114,8 @@ class Residence:
 
 
 def residence_of(model: nn.Module) -> Residence | None:
-    job = job_of(model)
-    return None if job is None else job._residence
+    residence = getattr(job_of(model), "_residence", None)
+    return residence if isinstance(residence, Residence) else None
 
 
 def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Residence:
@@ -79,15 +128,16 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
     if options["rank"] != 0:  # Rank 0's values count, as under DDP and DeepSpeed.
         options |= {"resume": True, "weights": None}
     attach_once = functools.cache(lambda: attach(model, optimizer, **options))
-    with previous.job._handing_over() if previous else contextlib.nullcontext():
+    with previous.handing_over() if previous else contextlib.nullcontext():
         on_first_rank(lambda: attach_once().name)
         job = attach_once()
-    _jobs[job.name] = (weakref.ref(job), optimizer is not None)
+    _jobs[job.name] = weakref.ref(job)
     if previous is not None and previous.optimizer is None:
-        previous.delete()
+        previous.retire()
     stateful = options.get("stateful") or {}
-    job._residence = Residence(job, optimizer, options.get("dtype"), stateful, Saver(job))
-    return job._residence
+    residence = Residence(job, optimizer, options.get("dtype"), stateful, Saver(job))
+    job._residence = residence
+    return residence
 
 
 def move_in_to_read(model: nn.Module, **options: Any) -> Residence:
@@ -110,15 +160,14 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
     def free_name() -> str:
         name = own_name
         while (state := _native.read_job_state(cluster_address(), name)) is not None:
-            has_steps = state.step > state.first_step
-            if has_steps:
+            if state.step > state.first_step:
                 _logger.warning(
                     "an earlier attempt took job '%s' to step %d, but this loop can only go on "
                     "from a checkpoint that the script loads",
                     name,
                     state.step,
                 )
-            if _holds_checkpoints(has_steps):
+            if _is_worth_keeping(name):
                 name = loop_name(next(_loops))
             else:
                 _native.delete_job(cluster_address(), name)
@@ -127,9 +176,18 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
     return move_in(model, optimizer, name=on_first_rank(free_name), **options)
 
 
-def _holds_checkpoints(trains: bool) -> bool:
+def _holds_checkpoints(job: str) -> bool:
     """Whether a job must be kept: checkpoints that could not copy its snapshots only name them."""
-    return trains and snapshot_dir() is None
+    return snapshot_dir() is None and any(
+        name.startswith(CHECKPOINT_PREFIX)
+        for name in _native.snapshot_names(cluster_address(), job)
+    )
+
+
+def _is_worth_keeping(job: str) -> bool:
+    """For one that nothing replaces. In a cluster that outlives the run, its steps count too."""
+    state = _native.read_job_state(cluster_address(), job) if snapshot_dir() is None else None
+    return state is not None and (state.step > state.first_step or _holds_checkpoints(job))
 
 
 def _delete_abandoned_jobs() -> None:
@@ -139,11 +197,11 @@ def _delete_abandoned_jobs() -> None:
     barrier()
 
     def delete() -> None:
-        for name, (job, trains) in list(_jobs.items()):
+        for name, job in list(_jobs.items()):
             if job() is not None:
                 continue
             with contextlib.suppress(Error):  # Another rank still has the model, or it is gone.
-                if not _holds_checkpoints(trains):
+                if not _is_worth_keeping(name):
                     _native.delete_job(cluster_address(), name)
                 del _jobs[name]
 

@@ -62,7 +62,7 @@ class Saver:
         self.delete(before - {tie.snapshot for tie in ties() if tie.job == self._job.name})
 
     def delete(self, names: Collection[str]) -> None:
-        """Spares the job's head, and what a restarted Trainer takes its last step from."""
+        """Spares the newest, and what a restarted Trainer takes its last step from."""
         spared_step = None if is_loop_name(self._job.name) else self._job._native.step
         snapshots = self._job.snapshots() if names else []
         for each in snapshots[:-1]:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from paramd._frameworks.patching import replaced
 from paramd._stateful import update_scale
-from paramd.deepspeed import LossScaler
+from paramd.deepspeed._scaler import LossScaler
 
 
 class ConfigScaler:

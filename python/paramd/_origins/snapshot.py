@@ -19,7 +19,7 @@ from paramd._origins.origin import Origin
 if TYPE_CHECKING:
     from paramd._native import _Part
 
-SUBFOLDER = "paramd"  # Where a Transformers checkpoint keeps its copy.
+SUBFOLDER = "paramd"  # Where a framework's checkpoint keeps its copy.
 
 
 def copy(

@@ -232,12 +232,13 @@ def _list_files(path: Path) -> list[Path]:
         raise FileNotFoundError(f"weights: there is no file or folder {path}")
     if (path / "model.safetensors").is_file():
         return [path / "model.safetensors"]
-    if indexes := sorted(path.glob("*.safetensors.index.json")):
+    # macOS leaves a "._" file beside each one that it copies.
+    if indexes := sorted(path.glob("[!.]*.safetensors.index.json")):
         try:
             names = json.loads(indexes[0].read_text(encoding="utf-8"))["weight_map"].values()
             return [path / name for name in sorted(set(names))]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Error(f"{indexes[0]} is not a safetensors index: {error!r}") from None
-    if files := sorted(path.glob("*.safetensors")):
+    if files := sorted(path.glob("[!.]*.safetensors")):
         return files
     raise Error(f"{path} has no .safetensors file")

@@ -69,9 +69,8 @@ class Files:
         return [self.optimizer, *map(self._load_optimizer, range(1, len(self._optimizer_paths)))]
 
     def models(self) -> list[File]:
-        """By rank. Below stage 3, only rank 0 has one."""
-        count = len(self._optimizer_paths) if self.is_stage_3 else 1
-        files = [self.model, *map(self._load_model, range(1, count))]
+        """By rank, for stage 3."""
+        files = [self.model, *map(self._load_model, range(1, len(self._optimizer_paths)))]
         for file in files[1:]:
             if file.content.get("global_steps") != self.model.content.get("global_steps"):
                 raise Error(f"{file.path} and {self.model.path.name} are of different steps")

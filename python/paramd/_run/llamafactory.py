@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from paramd._frameworks.patching import replaced
 from paramd._fuse import fuse
 from paramd._native import Error
-from paramd.deepspeed import Config
+from paramd.deepspeed._config import Config
 
 # These bring an optimizer, a backward pass or a launcher of their own.
 _REFUSED_SWITCHES = (

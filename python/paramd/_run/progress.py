@@ -61,7 +61,7 @@ def wait_for_answer(address: str) -> Progress:
 def _read(address: str) -> Progress:
     result = ask(address, _ANSWER_SECONDS, "status")
     if result.returncode != 0:
-        raise RunError(result.stderr.strip().removeprefix("paramctl: "))
+        raise RunError(result.stderr)
     status = json.loads(result.stdout)
     steps = {job["name"]: job["step"] if job["last"] else 0 for job in status["jobs"]}
     return Progress(status["epoch"], status["ready"], steps)

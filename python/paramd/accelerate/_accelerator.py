@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from paramd._frameworks.options import script_options
 from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.residence import residence_of
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._job import Job, job_of
 from paramd._native import Error
@@ -346,9 +347,9 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
         self._check_no_step_is_owed("called get_state_dict")
-        job = job_of(model) if self._plugin is not None and self.is_main_process else None
-        if job is not None and job._layout.model is model:
-            return job.state_dict()
+        home = residence_of(model) if self._plugin is not None and self.is_main_process else None
+        if home is not None and home.model is model:
+            return home.job.state_dict()
         return super().get_state_dict(model, unwrap)
 
     @_unless_plain

@@ -83,7 +83,7 @@ def loading(
             optimizer = optimizers[index]
             if optimizer.is_sharded:
                 assert optimizer.residence is not None
-                holder, options = optimizer.residence.job._layout.model, options_of(optimizer)
+                holder, options = optimizer.residence.model, options_of(optimizer)
                 residence = loop_checkpoints.load(
                     holder, optimizer.optimizer, _tie_folder(folder, index), **options
                 )

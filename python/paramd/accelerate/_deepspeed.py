@@ -18,12 +18,11 @@ from torch.utils._pytree import tree_map_only
 
 from paramd._native import Error
 from paramd.accelerate._state import is_deepspeed_asked_for
-from paramd.deepspeed import Config, Given, Settings
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._settings import ACCUMULATION, MICRO_BATCH, Given, Settings
 
 _logger = logging.getLogger("paramd")
 
-_MICRO_BATCH = "train_micro_batch_size_per_gpu"
-_ACCUMULATION = "gradient_accumulation_steps"
 _NAMES = {
     "world_size": "the number of ranks",
     "lr": "DummyOptim's lr",
@@ -61,7 +60,7 @@ def check(plugin: Any, mixed_precision: str, is_logged: bool) -> None:
 def precision_settings(plugin: Any) -> Settings:
     """Only the dtypes and the loss scaler count. Scripts may still change the rest."""
     config = _written(plugin)
-    for key in ("train_batch_size", _MICRO_BATCH):
+    for key in ("train_batch_size", MICRO_BATCH):
         config.pop(key, None)
     return Config.read(config).resolve(Given(micro_batch=1))
 
@@ -70,20 +69,20 @@ def settle_batch(accelerator: Any, plugin: Any, loaders: Sequence[Any]) -> None:
     """Gives the Accelerator the config's accumulation, and the config its "auto" batch sizes."""
     config, ranks = plugin.deepspeed_config, accelerator.num_processes
     own = accelerator.gradient_accumulation_steps
-    _fill(config, {_ACCUMULATION: own})
-    if (accumulation := config[_ACCUMULATION]) != own:
+    _fill(config, {ACCUMULATION: own})
+    if (accumulation := config[ACCUMULATION]) != own:
         if own != 1:
             _logger.warning(
                 "the config's %s, %s, replaces the Accelerator's %d",
-                _ACCUMULATION,
+                ACCUMULATION,
                 accumulation,
                 own,
             )
         accelerator.gradient_accumulation_steps = accumulation
     if sizes := [loader.batch_size for loader in loaders if loader.batch_size]:
         size = min(sizes) if plugin.is_train_batch_min else max(sizes)
-        _fill(config, {_MICRO_BATCH: size // ranks if accelerator.split_batches else size})
-    if isinstance(micro_batch := config.get(_MICRO_BATCH), int):
+        _fill(config, {MICRO_BATCH: size // ranks if accelerator.split_batches else size})
+    if isinstance(micro_batch := config.get(MICRO_BATCH), int):
         _fill(config, {"train_batch_size": micro_batch * accumulation * ranks})
 
 
@@ -91,7 +90,7 @@ def settings_of(plugin: Any, ranks: int, values: dict[str, Any] | None = None) -
     """`values` stand for "auto", by dotted path."""
     config = _written(plugin)
     _fill(config, values or {})
-    has_batch = any(config.get(key, "auto") != "auto" for key in ("train_batch_size", _MICRO_BATCH))
+    has_batch = any(config.get(key, "auto") != "auto" for key in ("train_batch_size", MICRO_BATCH))
     given = Given(micro_batch=None if has_batch else 1, world_size=ranks, names=_NAMES)
     return Config.read(config).resolve(given)
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
-from paramd._layout import _is_storable
+from paramd._layout import is_storable
 from paramd._weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 
@@ -38,7 +38,7 @@ def move_in_to_train(
     holder = models[0] if len(models) == 1 else nn.ModuleList(models)
     earlier = {each.job.name: each for each in map(residence_of, models) if each is not None}
     for each in earlier.values():
-        if not _ids(each.job._layout.model.parameters()) <= _ids(holder.parameters()):
+        if not _ids(each.model.parameters()) <= _ids(holder.parameters()):
             _logger.warning(
                 "a model that was prepared earlier shares parameters with this one, and cannot be "
                 "used any more. To keep it, prepare it after this one"
@@ -47,20 +47,18 @@ def move_in_to_train(
     with contextlib.ExitStack() as stack:
         for each in earlier.values():
             if each is not first:
-                stack.enter_context(each.job._handing_over())
+                stack.enter_context(each.handing_over())
         residence = move_in_to_loop(holder, optimizer.optimizer, **options)
     for each in earlier.values():
-        if each.optimizer is None and each is first:
-            continue
-        if not each.holds_checkpoints():
-            each.delete()
+        if each.optimizer is not None or each is not first:
+            each.retire()
     return residence
 
 
 def move_in_untrained(model: nn.Module, **options: Any) -> None:
     """A model stays in this process if it has nothing for the shards, or shares with another."""
     parameters = list(model.parameters())
-    if not any(map(weight_of, parameters)) and any(_is_storable(x, x.dtype) for x in parameters):
+    if not any(map(weight_of, parameters)) and any(is_storable(x, x.dtype) for x in parameters):
         move_in_to_read(model, **options)
     elif options["device"] is not None:
         model.to(options["device"])

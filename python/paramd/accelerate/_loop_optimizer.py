@@ -23,7 +23,7 @@ from paramd._frameworks.scaling import step_unscaling, update_scaler
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._weights import weight_of
 from paramd.accelerate._norm import LateNorm
-from paramd.deepspeed import Settings
+from paramd.deepspeed._settings import Settings
 
 _logger = logging.getLogger("paramd")
 
@@ -66,7 +66,6 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.models: list[nn.Module] = []  # Those in its job.
         self._settings: Settings | None = None
         self._clip: _Clip | None = None
-        self._job_step = 0
         self._whole_batches = 0  # Backward passes with sync_gradients, since the last step.
         self._dropped_batches = 0
         self._is_stepping = False
@@ -75,7 +74,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     @property
     def is_sharded(self) -> bool:
         """Not any more once its model has moved on to another job."""
-        return self.residence is not None and not self.residence.job._weights.closed
+        return self.residence is not None and self.residence.is_open
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
@@ -96,7 +95,8 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def go_on_in(self, residence: Residence) -> None:
         """From the step that the job is at."""
         self._end_clip()
-        self.residence, self._job_step, self._whole_batches = residence, residence.job.step, 0
+        self.residence, self._whole_batches = residence, 0
+        residence.expected_step = residence.job.step
 
     def note_backward(self) -> None:
         self._whole_batches += self.gradient_state.sync_gradients
@@ -199,11 +199,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def _take_step(self) -> StepOutcome:
         assert self.residence is not None
         job, clip = self.residence.job, self._clip
-        if job.step != self._job_step:
-            raise StepAborted(
-                f"job '{job.name}' is at step {job.step}, not {self._job_step}, after a rollback "
-                "or a restore; go on from a checkpoint with load_state"
-            )
+        self.residence.check_step("go on from a checkpoint with load_state")
         limit = self._settings.max_grad_norm if self._settings else None
         self.residence.clip_at(clip.limit if clip else limit)
         self._is_stepping = True
@@ -214,7 +210,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             raise
         finally:
             self._is_stepping = False
-        self._job_step += 1
+        self.residence.expected_step += 1
         outcome = job.last
         assert outcome is not None
         if clip is not None:
@@ -264,7 +260,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             guard.remove()
 
     def _has_gradients(self) -> bool:
-        return self.residence is not None and self.residence.job._gradients.any_sent()
+        return self.residence is not None and self.residence.has_gradients()
 
     def _on_forward(self, model: nn.Module, args: Any) -> None:
         self.check_no_step_is_owed("ran the model")

@@ -12,6 +12,7 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.rates import set_deepspeed_rates
 from paramd._frameworks.residence import move_in_to_loop
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._native import Error
@@ -25,7 +26,10 @@ def find(accelerator: Any, input_dir: str | None) -> Path | None:
         folder = Path(input_dir).expanduser()
     elif accelerator.project_configuration.automatic_checkpoint_naming:
         saved = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_[0-9]*")
-        folder = max(saved, key=lambda x: int(re.findall(r"\d+", x.name)[0]), default=Path())
+        newest = max(saved, key=lambda x: int(re.findall(r"\d+", x.name)[0]), default=None)
+        if newest is None:
+            return None
+        folder = newest
     else:
         return None
     latest, optimizer = folder / "latest", folder / "optimizer.bin"
@@ -49,11 +53,9 @@ def loading(
     [optimizer], [model] = optimizers, accelerator._models
     progress, before = on_first_rank(lambda: zero.progress(folder)), optimizer.residence
     assert before is not None
-    is_needed = before.job.step > 0 and before.holds_checkpoints()
     options = options_of(optimizer) | {"weights": folder}
     optimizer.go_on_in(move_in_to_loop(model, optimizer.optimizer, **options))
-    if not is_needed:
-        before.delete()
+    before.retire()
     _follow(optimizer, progress, folder)
 
     own = [x for x in accelerator._schedulers if not isinstance(x, DeepSpeedSchedulerWrapper)]
@@ -74,17 +76,6 @@ def _follow(optimizer: LoopOptimizer, progress: zero.Progress, folder: Path) -> 
             if not progress.lr_scheduler:
                 raise Error(f"{folder} has no state for a {type(schedule).__name__}")
             schedule.load_state_dict(progress.lr_scheduler)
-        groups = [  # DeepSpeed drops the others.
-            group
-            for group in optimizer.param_groups
-            if any(parameter.requires_grad for parameter in group["params"])
-        ]
-        if len(groups) != len(progress.rates):
-            raise Error(
-                f"{folder} has {len(progress.rates)} parameter groups, but the optimizer trains "
-                f"{len(groups)}"
-            )
-        for group, rate in zip(groups, progress.rates, strict=True):
-            group["lr"] = rate
+        set_deepspeed_rates(optimizer, progress.rates, folder)
     if isinstance(optimizer.scaler, ConfigScaler) and progress.loss_scaler is not None:
         optimizer.scaler.scaler.load_deepspeed_state(progress.loss_scaler)

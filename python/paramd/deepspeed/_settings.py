@@ -18,8 +18,8 @@ from paramd.deepspeed._scaler import LossScaler
 
 _logger = logging.getLogger("paramd")
 
-_MICRO_BATCH = "train_micro_batch_size_per_gpu"
-_ACCUMULATION = "gradient_accumulation_steps"
+MICRO_BATCH = "train_micro_batch_size_per_gpu"
+ACCUMULATION = "gradient_accumulation_steps"
 _DEFAULT_CLIPPING = 1.0
 # DeepSpeed leaves float16 autocast to torch's GradScaler, which has these settings.
 _AUTOCAST_SCALING = {"loss_scale_window": 2000, "hysteresis": 1}
@@ -166,13 +166,13 @@ class Resolver:
         return written
 
     def _check_batch(self) -> None:
-        micro_batch = self._agree(_MICRO_BATCH, "micro_batch")
-        accumulation = self._agree(_ACCUMULATION, "accumulation")
+        micro_batch = self._agree(MICRO_BATCH, "micro_batch")
+        accumulation = self._agree(ACCUMULATION, "accumulation")
         batch = self._values.get("train_batch_size", AUTO)
         if batch == AUTO:
             if micro_batch is None:
                 self._conflicts.append(
-                    f"nothing gives the batch size: set {_MICRO_BATCH}, train_batch_size or "
+                    f"nothing gives the batch size: set {MICRO_BATCH}, train_batch_size or "
                     + self._called("micro_batch")
                 )
             return

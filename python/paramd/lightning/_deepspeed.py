@@ -17,8 +17,9 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 from paramd._native import Error
-from paramd.deepspeed import Config, Given, Settings
+from paramd.deepspeed._config import Config
 from paramd.deepspeed._review import AUTO
+from paramd.deepspeed._settings import Given, Settings
 from paramd.deepspeed._source import Node, Source, read
 
 _logger = logging.getLogger("paramd")

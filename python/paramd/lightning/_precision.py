@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from paramd._frameworks.residence import Residence
 from paramd._frameworks.scaling import ConfigScaler, Scaler, step_unscaling, update_scaler
-from paramd.deepspeed import Settings
+from paramd.deepspeed._settings import Settings
 from paramd.lightning._refusals import clipping_by_value, refusal
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -49,7 +49,7 @@ class ShardPrecision(Precision):
         self.dtype, self._configured_norm = settings.dtype, settings.max_grad_norm
         if (autocast_dtype := settings.autocast_dtype) is not None:
             self._forward_context = lambda: torch.autocast(device.type, autocast_dtype)
-            self.dtype = _TRUE_DTYPES.get(self.precision)
+            self.dtype = self.dtype or _TRUE_DTYPES.get(self.precision)
         elif isinstance(self._plain, MixedPrecision):
             self._forward_context = contextlib.nullcontext
         if not isinstance(self.scaler, ConfigScaler):
@@ -58,9 +58,9 @@ class ShardPrecision(Precision):
 
     def train_on(self, residence: Residence, optimizer: Optimizer) -> None:
         self._residence = residence
-        self._forget_clipping()
+        self._begin_step()
         # A hook, since manual optimization may step the bare optimizer.
-        optimizer.register_step_post_hook(self._forget_clipping)
+        optimizer.register_step_post_hook(self._begin_step)
 
     # Dtypes
 
@@ -124,7 +124,12 @@ class ShardPrecision(Precision):
         update_scaler(self.scaler, self._residence.job.last.skipped)
         return loss
 
-    def _forget_clipping(self, *_: object) -> None:
+    def _begin_step(self, *_: object) -> None:
+        assert self._residence is not None
+        self._residence.expected_step = self._residence.job.step
+        self._forget_clipping()
+
+    def _forget_clipping(self) -> None:
         assert self._residence is not None
         self._residence.clip_at(self._configured_norm)
         self._is_clipped = False

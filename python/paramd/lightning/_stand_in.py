@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import strategies
 
-from paramd._run.lightning_guards import guard_fabric, guard_fit
+from paramd._frameworks.lightning_guards import guard_fabric, guard_fit
 from paramd.lightning._strategy import Strategy
 
 

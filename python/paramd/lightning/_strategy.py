@@ -23,7 +23,8 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
 from paramd._job import Job
 from paramd._native import Error
-from paramd.deepspeed import Config, Settings
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._settings import Settings
 from paramd.deepspeed._source import Source
 from paramd.lightning import _checkpoints, _deepspeed
 from paramd.lightning._checkpoints import KEY, OPTIMIZER_STATES
@@ -164,12 +165,8 @@ class Strategy(DDPStrategy):
             now = before
         else:
             now = move_in_to_loop(module, optimizer, **self._options())
-            if (
-                before is not None
-                and before.optimizer is not None
-                and not before.holds_checkpoints()
-            ):
-                before.delete()
+            if before is not None and before.optimizer is not None:
+                before.retire()
         self.precision_plugin.train_on(now, optimizer)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
         for name in ("state_dict", "load_state_dict", "add_param_group"):
@@ -180,11 +177,7 @@ class Strategy(DDPStrategy):
         residence = self._residence
         if residence is None or self.precision_plugin.dtype not in (None, residence.dtype):
             return False
-        try:
-            residence.job._layout.check_unchanged()
-        except Error:
-            return False
-        return residence.job._layout.device == self.root_device
+        return residence.still_suits(self.root_device)
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -211,6 +204,7 @@ class Strategy(DDPStrategy):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if (residence := self._residence) is not None:
+            residence.check_step("go on from a checkpoint with fit(ckpt_path=...)")
             residence.saver.check()
 
     def teardown(self) -> None:

@@ -14,7 +14,8 @@ from paramd._frameworks.patching import replaced
 from paramd._native import Error
 from paramd.accelerate._deepspeed import config_in_environment
 from paramd.accelerate._state import deepspeed_not_asked_for, has_only_cpu_ranks, launched_ranks
-from paramd.deepspeed import Config, Given, Settings
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._settings import Given, Settings
 
 _NAMES = {
     "micro_batch": "per_device_train_batch_size",

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from paramd._native import Error
 from paramd.accelerate._optimizer import unwrapped
-from paramd.deepspeed import Settings
+from paramd.deepspeed._settings import Settings
 
 _logger = logging.getLogger("paramd")
 

@@ -11,7 +11,7 @@ import torch
 
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.rates import set_group_settings
+from paramd._frameworks.rates import set_deepspeed_rates, set_group_settings
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._native import Error
 from paramd._origins import zero
@@ -100,9 +100,7 @@ def _follow_deepspeed(trainer: Any, folder: Path) -> None:
         if not state or "last_epoch" not in state:
             raise Error(f"{folder} has no state for a {type(scheduler).__name__}; use its config")
         scheduler.load_state_dict(state)
-        rates = scheduler.get_last_lr()
-        for index, group in enumerate(trainer.optimizer.param_groups):
-            group["lr"] = rates[min(index, len(rates) - 1)]  # DeepSpeed drops empty groups.
+        set_deepspeed_rates(trainer.optimizer, scheduler.get_last_lr(), folder)
     scaler = trainer.accelerator.scaler
     if isinstance(scaler, ConfigScaler) and progress.loss_scaler is not None:
         scaler.scaler.load_deepspeed_state(progress.loss_scaler)

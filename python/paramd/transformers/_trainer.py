@@ -19,10 +19,10 @@ from paramd._frameworks.residence import move_in, move_in_to_read, residence_of
 from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scaler
 from paramd._fuse import fuse
 from paramd._job import Job
-from paramd._native import StepAborted
 from paramd.accelerate._accelerator import left_plain
 from paramd.accelerate._optimizer import unwrapped
-from paramd.deepspeed import Config, Settings
+from paramd.deepspeed._config import Config
+from paramd.deepspeed._settings import Settings
 from paramd.transformers import (
     _accelerator,
     _arguments,
@@ -97,9 +97,9 @@ class _OnShards(CheckpointingTrainer):
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        if self._settings is None or self._settings.autocast_dtype is not None:
+        if (settings := self._settings) is None:
             return None
-        return self._settings.dtype or torch.float32
+        return settings.dtype or (torch.float32 if settings.autocast_dtype is None else None)
 
     def _attach_arguments(self) -> dict[str, Any]:
         args = self.args
@@ -209,7 +209,7 @@ class _OnShards(CheckpointingTrainer):
         batch = self.get_total_train_batch_size(self.args)
         self._position = Position(start.series, start.call, start.token, batch)
         self._step_token = start.position.token if start.position else start.token
-        self._job_step = job.step if start.job_step is None else start.job_step
+        residence.expected_step = job.step if start.job_step is None else start.job_step
         self._earlier_seconds = 0.0
         self._end_replay: Callable[[], None] | None = None
         if start.position is not None and not start.is_over:
@@ -253,21 +253,17 @@ class _OnShards(CheckpointingTrainer):
     def _take_step(self) -> bool:
         residence, scaler = self._residence, self.accelerator.scaler
         job = residence.job
-        if job.step != self._job_step:
-            raise StepAborted(
-                f"job '{job.name}' is at step {job.step}, not {self._job_step}, after a rollback "
-                "or a restore; run the script again to go on from there"
-            )
+        residence.check_step("run the script again to go on from there")
         residence.saver.check()
         if self._end_replay is not None:
             self._end_replay()
             self._end_replay = None
-            job._reload_trainer_state()
+            residence.reload_trainer_state()
             self._earlier_seconds = residence.stateful[KEY].apply()
         else:
             assert residence.optimizer is not None
             step_unscaling(residence.optimizer, scaler)
-            self._job_step += 1
+            residence.expected_step += 1
             self._step_token = self._position.token
         self._position.update += 1
         outcome = job.last

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from paramd._frameworks.ranks import barrier, on_first_rank
-from paramd._job import Job, job_of
+from paramd._frameworks.residence import residence_of
+from paramd._job import job_of
 from paramd._origins.origin import Origin
 from paramd._weights import weight_of
 
@@ -42,21 +43,19 @@ def attach_before_reference_passes(trainer: Any, attach: Callable[[], None]) -> 
 def take_over_reference_sync(trainer: Any, is_restarted: bool) -> None:
     """TRL's callback would change the reference's weights in place, on every rank."""
     for callback in trainer.callback_handler.callbacks:
-        if hasattr(callback, "sync_target_model") and job_of(callback.ref_model) is not None:
+        if hasattr(callback, "sync_target_model") and residence_of(callback.ref_model):
             callback.sync_target_model = _mix_into
             if is_restarted:
                 _logger.warning("the restart undoes sync_ref_model's changes, as a resume does")
 
 
 def _mix_into(model: nn.Module, reference: nn.Module, share: float) -> None:
-    job = job_of(reference)
-    assert job is not None
     barrier()
-    on_first_rank(lambda: _write_mixture(job, model, reference, share))
+    on_first_rank(lambda: _write_mixture(model, reference, share))
 
 
 @torch.no_grad()
-def _write_mixture(job: Job, model: nn.Module, reference: nn.Module, share: float) -> None:
+def _write_mixture(model: nn.Module, reference: nn.Module, share: float) -> None:
     def mixture(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         return old.mul(1 - share).add_(new, alpha=share)
 
@@ -65,4 +64,6 @@ def _write_mixture(job: Job, model: nn.Module, reference: nn.Module, share: floa
         weight = weight_of(old)
         assert weight is not None  # TRL trains no quantized model without adapters.
         origin.values[weight.index, "weight"] = functools.partial(mixture, old, new)
-    job._write_batches(origin.batches(job._layout))
+    residence = residence_of(reference)
+    assert residence is not None
+    residence.write(origin)

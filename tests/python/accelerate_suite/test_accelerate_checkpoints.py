@@ -44,6 +44,21 @@ def test_resumed_loop_ends_as_the_plain_one(make, tmp_path, monkeypatch, where, 
     assert_close(loop.train(4).result(), plain, 1e-4)
 
 
+@pytest.mark.parametrize("steps", [0, 2])
+def test_loading_a_copy_spares_the_job_that_another_checkpoint_needs(
+    make, tmp_path, monkeypatch, steps
+):
+    noisy_loop(make).train(stop=4).accelerator.save_state(tmp_path / "portable")
+    make.restart(f"other-{tmp_path.name}")
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    loop = noisy_loop(make, seed=1).train(stop=steps)
+    loop.accelerator.save_state(tmp_path / "named")
+    saved = weights_of(loop.model)
+    loop.accelerator.load_state(tmp_path / "portable")
+    loop.accelerator.load_state(tmp_path / "named")
+    assert_close(weights_of(loop.model), saved, 0)
+
+
 def test_plain_checkpoint_loads_even_over_one_of_ours(make, tmp_path):
     noisy_loop(make, seed=2).train(stop=2).accelerator.save_state(tmp_path)
     plain = noisy_loop(make.plain).train(stop=4)

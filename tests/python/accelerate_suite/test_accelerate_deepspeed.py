@@ -15,6 +15,7 @@ import peer
 from deepspeed_loop import CONFIG, SAVED_AT, configured, outcome
 from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
 from paramd.accelerate._deepspeed import config_in_environment
+from paramd.deepspeed._config import Config
 from support import batch, sgd, train
 
 TOLERANCES = {"no": 1e-5, "bf16": 2e-2}
@@ -76,7 +77,7 @@ def test_variables_describe_the_config(make, monkeypatch):
         "GRADIENT_CLIPPING": str(CLIP),
     }.items():
         monkeypatch.setenv(f"ACCELERATE_{name}", value)
-    config = paramd.deepspeed.Config.read(config_in_environment())
+    config = Config.read(config_in_environment())
     assert (config.stage, config.values["gradient_clipping"]) == (3, CLIP)
     accelerator = make()
     assert accelerator.state.deepspeed_plugin.offload_optimizer_device == "cpu"

@@ -378,6 +378,14 @@ def test_loop_does_not_train_on_after_a_rollback(make):
         loop.train(2)
 
 
+@pytest.mark.parametrize("option", ["name", "rank", "world_size", "resume", "stateful", "weights"])
+def test_attach_options_cannot_overrule_the_framework(make, option):
+    accelerator = make()
+    accelerator.attach_options = {option: None}
+    with pytest.raises(paramd.Error, match=f"cannot have {option}"):
+        Loop.of(accelerator)
+
+
 @pytest.mark.parametrize("option", ["address", "credentials"])
 def test_attach_options_cannot_choose_the_cluster(make, option):
     accelerator = make()

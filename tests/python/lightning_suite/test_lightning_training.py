@@ -50,6 +50,15 @@ def test_true_16_bit_weights_have_float32_masters(precision):
     torch.testing.assert_close(held, masters.state_dict(), rtol=0, atol=1e-4)
 
 
+def test_a_restore_between_steps_stops_the_run():
+    class Operator(callbacks.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.strategy.job.restore("auto-0")
+
+    with pytest.raises(paramd.StepAborted, match="is at step 0, not 6"):
+        fit("paramd", callbacks=[Operator()], enable_checkpointing=False)
+
+
 def test_fp16_skips_overflows_and_resumes_its_scale(tmp_path):
     def run(strategy, **options):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, growth_interval=4)

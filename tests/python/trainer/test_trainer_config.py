@@ -71,6 +71,14 @@ def test_bf16_makes_the_weights_16_bit_and_keeps_masters_and_rotary_tables(make)
     assert not torch.equal(masters, masters.bfloat16().float())
 
 
+@pytest.mark.parametrize(("bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_torch_autocast_leaves_the_weights_dtype_to_bf16(make, bf16, dtype):
+    config = AUTO | {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    ours = trained(make(deepspeed=config, bf16=bf16))
+    assert ours.model.dtype is dtype
+    assert column(ours, "loss") == pytest.approx(column(trained(make.plain()), "loss"), rel=5e-3)
+
+
 def test_fp16_leaves_in_float32_what_from_pretrained_would(make, tmp_path):
     sizes = {"vocab_size": 101, "d_model": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     kind = transformers.T5ForConditionalGeneration
