@@ -7,6 +7,7 @@ foreach(name optimizer gather)
     paramd_emulated_program(${name}_bench ${name}_bench_main emulated_gpu)
   endif()
 endforeach()
+target_link_libraries(optimizer_bench_main PUBLIC paramd::reference)
 add_dependencies(gather_bench paramd)
 
 add_executable(light_trainer light_trainer.cc)

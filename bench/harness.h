@@ -9,6 +9,7 @@
 
 #include "core/gpu.h"
 #include "core/host_device.h"
+#include "core/status.h"
 
 namespace paramd::bench {
 

@@ -11,6 +11,7 @@
 #include "cli/options.h"
 #include "cli/terminal.h"
 #include "core/limits.h"
+#include "core/size_option.h"
 #include "transport/grpc/channel.h"
 
 namespace paramd::cli {
@@ -48,7 +49,7 @@ class Parser {
     if (command_ == nullptr) return UsageError("a command is required");
 
     CatchInterrupts();
-    transport::SilenceGrpc();
+    transport::AdoptGrpc();
     const absl::StatusOr<std::string> output = command_(arguments_);
     if (!output.ok()) {
       Tell(std::string(output.status().message()));
@@ -186,7 +187,8 @@ class Parser {
         ->type_name("");
     AddDType(app, arguments_.export_options.dtype);
     AddSize(app, "--max-file-size", arguments_.export_options.max_file_bytes,
-            "Split above this, such as 500MB or 2GiB (default: 5GB)");
+            "Split above this, such as 500MB or 2GiB (default: 5GB)")
+        ->check([](const std::string& bytes) { return bytes == "0" ? "it must not be 0" : ""; });
     app.footer(
         "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
         "other files stay.");

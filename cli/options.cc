@@ -6,16 +6,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "core/limits.h"
+#include "core/size_option.h"
 #include "core/text.h"
 
 namespace paramd::cli {
 namespace {
-
-// CLI11 wraps a negative size round to a huge one.
-std::string CheckSize(const std::string& bytes) {
-  std::int64_t value = 0;
-  return absl::SimpleAtoi(bytes, &value) && value > 0 ? "" : "it must be a positive size";
-}
 
 // `listing` is how help and errors name the `choices`.
 template <typename Value, typename Target>
@@ -86,14 +81,6 @@ void AddTrainingOptions(CLI::App& app, Training& training) {
 
 }  // namespace
 
-CLI::Option* AddSize(CLI::App& app, const std::string& name, std::uint64_t& bytes,
-                     const std::string& description) {
-  return app.add_option(name, bytes, description)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CheckSize)
-      ->type_name("SIZE");
-}
-
 void AddDType(CLI::App& app, std::optional<v1::DType>& dtype) {
   AddChoice<v1::DType>(app, "--dtype", dtype,
                        {{"float32", v1::F32},
@@ -128,8 +115,10 @@ void AddPlanOptions(CLI::App& app, std::string& model, PlanOptions& options) {
   app.add_flag("--offload-weights", options.offload_weights, "Keep the weights in host memory");
   app.add_flag("--offload-optimizer", options.offload_optimizer,
                "Keep the optimizer's state in host memory");
-  AddSize(app, "--gpu-memory-limit", options.limit.gpu, "Each shard's (default: none)");
-  AddSize(app, "--memory-limit", options.limit.host, "The same for host memory");
+  AddSize(app, "--gpu-memory-limit", options.gpu_memory_limit_bytes,
+          "Each shard's (default: none, or no GPU if --memory-limit is given)");
+  AddSize(app, "--memory-limit", options.memory_limit_bytes,
+          "Each shard's host memory (default: none)");
   AddTrainingOptions(app, options.training);
 }
 

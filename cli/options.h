@@ -1,7 +1,6 @@
 // Options of paramctl whose values need parsing.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -9,9 +8,6 @@
 #include "cli/plan.h"
 
 namespace paramd::cli {
-
-CLI::Option* AddSize(CLI::App& app, const std::string& name, std::uint64_t& bytes,
-                     const std::string& description);
 
 void AddDType(CLI::App& app, std::optional<v1::DType>& dtype);
 

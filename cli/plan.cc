@@ -1,5 +1,7 @@
 #include "cli/plan.h"
 
+#include <limits>
+
 #include "core/checkpoint.h"
 #include "core/dtype.h"
 #include "core/status.h"
@@ -36,6 +38,13 @@ absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const Pla
   return spec;
 }
 
+// Beside a GPU without a limit, one on host memory would never count.
+TierBytes LimitsOf(const PlanOptions& options) {
+  constexpr std::uint64_t kNone = std::numeric_limits<std::uint64_t>::max();
+  return {.gpu = options.gpu_memory_limit_bytes.value_or(options.memory_limit_bytes ? 0 : kNone),
+          .host = options.memory_limit_bytes.value_or(kNone)};
+}
+
 const char* JsonName(Tier tier) { return tier == Tier::kDevice ? "gpu" : "host"; }
 
 }  // namespace
@@ -57,7 +66,7 @@ absl::StatusOr<Plan> MakePlan(const std::filesystem::path& model, const PlanOpti
   const Placement placement(spec, options.shards);
   for (std::uint32_t shard = 0; shard < options.shards; ++shard) {
     const absl::StatusOr<Tiers> tiers =
-        ChooseTiers(spec, placement.footprint(shard), options.limit);
+        ChooseTiers(spec, placement.footprint(shard), LimitsOf(options));
     RETURN_IF_ERROR(Annotate(tiers.status(), absl::StrCat("it does not fit shard ", shard)));
     plan.shards.push_back({placement.footprint(shard), *tiers});
   }

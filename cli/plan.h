@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,8 +22,8 @@ struct PlanOptions {
   std::uint32_t shards = 1;
   bool offload_weights = false;
   bool offload_optimizer = false;
-  TierBytes limit = {std::numeric_limits<std::uint64_t>::max(),
-                     std::numeric_limits<std::uint64_t>::max()};
+  std::optional<std::uint64_t> memory_limit_bytes;
+  std::optional<std::uint64_t> gpu_memory_limit_bytes;
   Training training;  // Without tokens, there is no estimate.
 };
 

@@ -77,15 +77,14 @@ std::string Transports(const v1::TrainerStatus& trainer) {
 
 // Each reason once: "shards 1, 2: it is on another host".
 std::string Fallbacks(const v1::TrainerStatus& trainer) {
-  std::map<std::string, std::vector<int>> shards_by_reason;
+  std::map<std::string, std::vector<std::uint32_t>> shards_by_reason;
   for (int shard = 0; shard < trainer.routes_size(); ++shard) {
     const std::string& reason = trainer.routes(shard).fallback_reason();
     if (!reason.empty()) shards_by_reason[reason].push_back(shard);
   }
   return absl::StrJoin(shards_by_reason, "; ", [](std::string* text, const auto& entry) {
     const auto& [reason, shards] = entry;
-    absl::StrAppend(text, shards.size() == 1 ? "shard " : "shards ", absl::StrJoin(shards, ", "),
-                    ": ", reason);
+    absl::StrAppend(text, NameShards(shards), ": ", reason);
   });
 }
 

@@ -66,9 +66,8 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
   std::unique_ptr<Attachment> self(new Attachment(std::move(options)));
   if (wanted != nullptr) *self->request_.mutable_spec() = *wanted;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->Dial([&](Connection& fresh) {
-    if (!fresh.creator()) return absl::OkStatus();
-    self->created_ = true;
-    return fresh.Create(origin);
+    self->created_ = fresh.creator();
+    return self->created_ ? fresh.Create(origin) : absl::OkStatus();
   }));
   self->spec_ = connection->spec();
   self->trains_ = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;

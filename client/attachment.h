@@ -14,6 +14,7 @@
 #include "client/connection.h"
 #include "client/job.h"
 #include "core/mutex.h"
+#include "core/status.h"
 
 namespace paramd::client {
 

@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/contents.h"
 #include "core/machine.h"
+#include "core/protocol.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -18,6 +19,7 @@ Connection::Connection(Admin coordinator, const JobOptions& options)
                               [this, name = options.name] { return admin_.DescribeWait(name); })) {}
 
 absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::Attach attach) {
+  attach.set_protocol(kProtocol);
   attach.set_job(options.name);
   attach.set_label(absl::StrCat(Printable(HostName()), " pid ", getpid()));
   v1::TrainerMessage request;

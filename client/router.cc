@@ -5,6 +5,12 @@
 #include "core/status.h"
 
 namespace paramd::client {
+namespace {
+
+// Linux allows a process 65,530 mappings, which its other jobs and its allocators need too.
+constexpr std::size_t kMaxMappedRanges = 16'384;
+
+}  // namespace
 
 using transport::Transfer;
 
@@ -90,7 +96,7 @@ std::optional<Buffer> Router::Mapped(TensorId tensor) {
   return entry->second;
 }
 
-std::optional<Buffer> Router::Map(TensorId tensor) const {
+std::optional<Buffer> Router::Map(TensorId tensor) {
   const std::size_t size = SizeOf(TensorOf(spec_, tensor).dtype());
   const std::span<const Piece> pieces = placement_.PiecesOf(tensor);
   std::vector<FileRange> ranges;
@@ -100,7 +106,8 @@ std::optional<Buffer> Router::Map(TensorId tensor) const {
     if (pieces.size() == 1) return arena->memory.Slice(piece.weight_at, piece.count * size);
     ranges.push_back({arena->fd, piece.weight_at, piece.count * size});
   }
-  if (ranges.empty()) return std::nullopt;
+  if (ranges.empty() || mapped_ranges_ + ranges.size() > kMaxMappedRanges) return std::nullopt;
+  mapped_ranges_ += ranges.size();
   // This fails where pages are larger than kPageBytes. The weight is then copied instead.
   absl::StatusOr<Buffer> joined = MapShared(ranges, Access::kReadOnly);
   return joined.ok() ? std::optional(*std::move(joined)) : std::nullopt;

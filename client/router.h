@@ -53,7 +53,7 @@ class Router {
   template <typename Send>
   Pending ForEachShard(std::span<const TensorData> tensors, const Send& send);
 
-  std::optional<Buffer> Map(TensorId tensor) const;
+  std::optional<Buffer> Map(TensorId tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const v1::JobSpec& spec_;
   const Placement placement_;
@@ -62,6 +62,7 @@ class Router {
 
   Mutex mutex_;
   std::map<TensorId, std::optional<Buffer>> mappings_ ABSL_GUARDED_BY(mutex_);
+  std::size_t mapped_ranges_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace paramd::client

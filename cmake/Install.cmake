@@ -19,8 +19,21 @@ foreach(name proto service kernels cuda_kernels base core gpu transport client)
     install(TARGETS paramd_${name} EXPORT paramdTargets INCLUDES DESTINATION ${header_dir})
   endif()
 endforeach()
-install(DIRECTORY client core kernels transport ${PROJECT_BINARY_DIR}/proto/paramd
-        DESTINATION ${header_dir} FILES_MATCHING PATTERN *.h)
+
+# paramd_install_headers(folder names...)
+# These are the public interface, with all that it includes. The other headers may change freely.
+function(paramd_install_headers folder)
+  list(TRANSFORM ARGN REPLACE .+ ${folder}/\\0.h)
+  install(FILES ${ARGN} DESTINATION ${header_dir}/${folder})
+endfunction()
+paramd_install_headers(client admin export job patience)
+paramd_install_headers(core check device gpu host_device limits mapping spec status unique_fd view)
+paramd_install_headers(kernels float_type optimizer training)
+paramd_install_headers(kernels/cpu thread_pool threads training)
+paramd_install_headers(kernels/cuda queue training)
+paramd_install_headers(transport/security credentials tls)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/proto/paramd DESTINATION ${header_dir}
+        FILES_MATCHING PATTERN *.pb.h PATTERN *.grpc.pb.h EXCLUDE)
 
 install(EXPORT paramdTargets NAMESPACE paramd:: DESTINATION ${package_dir})
 write_basic_package_version_file(paramdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -18,8 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 absl::Status PathError(const char* verb, const fs::path& path, int number = errno) {
-  return {absl::ErrnoToStatusCode(number), absl::StrCat("cannot ", verb, " ", Printable(path), ": ",
-                                                        std::generic_category().message(number))};
+  return ErrnoError(absl::StrCat("cannot ", verb, " ", Printable(path)), number);
 }
 
 }  // namespace

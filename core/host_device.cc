@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "core/mapping.h"
 #include "core/spares.h"
+#include "core/status.h"
 #include "kernels/cpu/optimizer.h"
 
 namespace paramd {

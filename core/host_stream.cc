@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "core/mutex.h"
+#include "core/status.h"
 #include "kernels/cpu/optimizer.h"
 
 namespace paramd {

@@ -1,4 +1,4 @@
-// The limits past which a request is refused. docs/daemon.md lists them for users.
+// Sizes, and the limits past which a request is refused. docs/daemon.md lists those for users.
 #pragma once
 
 #include <cstddef>

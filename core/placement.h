@@ -1,5 +1,6 @@
 // Which shard holds which elements, and where in its memory. A pure function of the spec and the
-// shard count, so trainers and shards each compute it and never exchange it.
+// shard count, so trainers and shards each compute it and never exchange it. A change to it
+// raises kProtocol.
 #pragma once
 
 #include <cstdint>

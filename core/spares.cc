@@ -1,5 +1,7 @@
 #include "core/spares.h"
 
+#include "core/status.h"
+
 namespace paramd {
 
 absl::StatusOr<Buffer> Spares::Allocate(std::size_t bytes) {

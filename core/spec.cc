@@ -149,7 +149,7 @@ absl::Status ValidateGroups(const v1::JobSpec& spec,
   return absl::OkStatus();
 }
 
-absl::Status ValidateBuffers(const google::protobuf::RepeatedPtrField<v1::ModelBuffer>& buffers) {
+absl::Status ValidateBuffers(const ModelBuffers& buffers) {
   NameSet names;
   std::size_t total = 0;
   for (const v1::ModelBuffer& buffer : buffers) {

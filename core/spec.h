@@ -14,6 +14,8 @@ namespace paramd {
 // An index into JobSpec.tensors.
 using TensorId = std::uint32_t;
 
+using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
+
 // For job and snapshot names: any UTF-8 text within the length limit. `kind` is "job" or the like.
 absl::Status ValidateName(const std::string& kind, const std::string& name);
 
@@ -24,7 +26,7 @@ absl::Status ValidateRank(std::uint32_t rank, std::uint32_t world_size);
 absl::Status ValidateSpec(const v1::JobSpec& spec);
 absl::Status ValidateGroups(const v1::JobSpec& spec,
                             const google::protobuf::RepeatedPtrField<v1::Group>& groups);
-absl::Status ValidateBuffers(const google::protobuf::RepeatedPtrField<v1::ModelBuffer>& buffers);
+absl::Status ValidateBuffers(const ModelBuffers& buffers);
 
 // The rest takes validated specs.
 

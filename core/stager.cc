@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/status.h"
+
 namespace paramd {
 
 absl::Status Stager::Read(View memory, Visit consume) {

@@ -1,6 +1,7 @@
 // Early returns for absl::Status, and its form on the wire.
 #pragma once
 
+#include <cerrno>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "core/check.h"
 
 #define RETURN_IF_ERROR(expression)                                       \
   do {                                                                    \
@@ -27,17 +29,11 @@
 #define ASSIGN_OR_RETURN(target, expression) \
   PARAMD_ASSIGN_OR_RETURN(PARAMD_PASTE(paramd_result_, __LINE__), target, expression)
 
-// For bugs, never for bad input: ends the process in every build type.
-#define PARAMD_CHECK(condition) \
-  ((condition) ? static_cast<void>(0) : ::paramd::CheckFailed(#condition, __FILE__, __LINE__))
-
 namespace paramd {
 
 namespace v1 {
 class Error;
 }
-
-[[noreturn]] void CheckFailed(const char* condition, const char* file, int line);
 
 // Errors whose message is the concatenation of `parts`.
 template <typename... Parts>
@@ -85,7 +81,7 @@ absl::Status Unavailable(const Parts&... parts) {
 absl::Status Annotate(const absl::Status& status, const std::string& context);
 
 // "<action>: <text of errno>". Call it straight after the failed system call.
-absl::Status ErrnoError(const std::string& action);
+absl::Status ErrnoError(const std::string& action, int number = errno);
 
 v1::Error ToProto(const absl::Status& status);
 absl::Status FromProto(const v1::Error& error);

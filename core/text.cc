@@ -49,6 +49,11 @@ std::string FormatShape(absl::Span<const std::int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
+std::string NameShards(absl::Span<const std::uint32_t> shards) {
+  if (shards.empty()) return "";
+  return absl::StrCat(shards.size() == 1 ? "shard " : "shards ", absl::StrJoin(shards, ", "));
+}
+
 std::string RandomHex() {
   std::random_device random;
   return absl::StrFormat("%08x%08x", random(), random());

@@ -23,6 +23,9 @@ std::string FormatBytes(std::uint64_t bytes);
 // "[3, 5]".
 std::string FormatShape(absl::Span<const std::int64_t> shape);
 
+// "shard 1", "shards 1, 3"; empty for none.
+std::string NameShards(absl::Span<const std::uint32_t> shards);
+
 // A random 64-bit number as 16 hexadecimal digits.
 std::string RandomHex();
 

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "core/status.h"
 #include "core/text.h"
 
 namespace paramd {

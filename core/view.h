@@ -6,7 +6,8 @@
 #include <span>
 #include <string>
 
-#include "core/status.h"
+#include "absl/status/statusor.h"
+#include "core/check.h"
 
 namespace paramd {
 

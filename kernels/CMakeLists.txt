@@ -1,6 +1,9 @@
-paramd_library(kernels DIRECTORIES . reference cpu LINK PkgConfig::HWY Threads::Threads)
+paramd_library(kernels DIRECTORIES . cpu LINK PkgConfig::HWY Threads::Threads)
+paramd_library(reference DIRECTORIES reference LINK paramd::kernels) # For tests and benchmarks.
 # Without implicit fused multiply-adds, every CPU computes the same bits of an update.
-target_compile_options(paramd_kernels PRIVATE -ffp-contract=off -fno-math-errno)
+foreach(library paramd_kernels paramd_reference)
+  target_compile_options(${library} PRIVATE -ffp-contract=off -fno-math-errno)
+endforeach()
 
 if(PARAMD_HAS_CUDA)
   file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu)

@@ -7,8 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "core/size_option.h"
 #include "core/status.h"
 
 namespace paramd::server {
@@ -22,21 +22,6 @@ CLI::Option* AddPath(CLI::App& app, const std::string& name, const char* type,
       .add_option_function<std::string>(
           name, [&path](const std::string& given) { path = given; }, description)
       ->type_name(type);
-}
-
-// CLI11 wraps a negative size round to a huge one.
-std::string CheckSize(const std::string& bytes) {
-  std::int64_t value = 0;
-  return absl::SimpleAtoi(bytes, &value) && value >= 0 ? "" : "it must not be negative";
-}
-
-void AddSize(CLI::App& app, const std::string& name, std::optional<std::uint64_t>& size,
-             const std::string& description) {
-  app.add_option_function<std::uint64_t>(
-         name, [&size](std::uint64_t bytes) { size = bytes; }, description)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CheckSize)
-      ->type_name("SIZE");
 }
 
 void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double least,
@@ -114,10 +99,13 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
   AddPath(app, "--data-dir", "DIR", options.data_dir, "This daemon's own directory")->required();
   app.add_option("--shards", options.settings.shards, "How many shards, until a resize")
       ->capture_default_str();
-  app.add_option("--shard-index", options.shard_index, "Which one this is; 0 also coordinates")
-      ->capture_default_str();
+  CLI::Option* index =
+      app.add_option("--shard-index", options.shard_index, "Which one this is; 0 also coordinates")
+          ->capture_default_str();
+  // Without an index, the daemon would begin a cluster of its own.
   app.add_option("--coordinator", options.coordinator, "Shard 0's address, for the other shards")
-      ->type_name("HOST:PORT");
+      ->type_name("HOST:PORT")
+      ->needs(index);
   app.add_option("--advertise", options.advertise,
                  "Where trainers reach this shard, if not where it listens")
       ->type_name("HOST:PORT");

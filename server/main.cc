@@ -64,7 +64,7 @@ int Serve(const Flags& flags) {
   const sigset_t stop_signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   for (const int signal : {SIGPIPE, SIGXFSZ}) static_cast<void>(std::signal(signal, SIG_IGN));
-  paramd::transport::SilenceGrpc();
+  paramd::transport::AdoptGrpc();
   if (flags.log_format == "json") paramd::server::LogAsJson(flags.daemon.shard_index);
 
   const absl::StatusOr<std::unique_ptr<Daemon>> daemon = Start(flags);

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/gpu.h"
+#include "core/status.h"
 #include "transport/grpc/frame.h"
 #include "transport/kind.h"
 

@@ -1,5 +1,6 @@
 // All of paramd::gpu in a build without CUDA.
 #include "core/gpu.h"
+#include "core/status.h"
 
 namespace paramd {
 

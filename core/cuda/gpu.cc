@@ -8,6 +8,7 @@
 #include "core/host_device.h"
 #include "core/limits.h"
 #include "core/spares.h"
+#include "core/status.h"
 #include "core/text.h"
 #include "kernels/cuda/optimizer.h"
 

@@ -1,5 +1,6 @@
 #include "core/cuda/stream.h"
 
+#include "core/status.h"
 #include "kernels/cuda/optimizer.h"
 
 namespace paramd::cuda {

@@ -3,11 +3,10 @@
 
 #include "absl/status/statusor.h"
 #include "core/snapshot/layout.h"
+#include "core/spec.h"
 #include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
-
-using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
 
 absl::StatusOr<v1::SnapshotFile> SaveBuffers(const JobPaths& paths, const ModelBuffers& buffers);
 

@@ -190,15 +190,10 @@ absl::Status ReadPlan(const JobPaths& paths, const Files& files, Plan plan, Stag
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
-                                            std::span<const PieceMemory> pieces, PieceReader read) {
+                                            std::span<const PieceMemory> pieces,
+                                            const PieceReader& read) {
   if (content == v1::SnapshotFile::CONTENT_UNSPECIFIED || content == v1::SnapshotFile::BUFFERS) {
     return InvalidArgument("a shard's file holds trainable or frozen pieces");
-  }
-  if (!read) {
-    read = [pieces](std::size_t piece, std::uint64_t offset, std::span<std::byte> into) {
-      std::memcpy(into.data(), &pieces[piece].memory.HostBytes()[offset], into.size());
-      return absl::OkStatus();
-    };
   }
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   std::vector<PoolEntry> entries;

@@ -30,12 +30,12 @@ using PieceReader =
     std::function<absl::Status(std::size_t piece, std::uint64_t offset, std::span<std::byte> into)>;
 
 // Writes a new file into `job`'s pool under the snapshot directory `root`. Durable on return; on
-// failure nothing is left. Without `read`, the memory is the host's and does not change meanwhile.
+// failure nothing is left.
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
                                             std::span<const PieceMemory> pieces,
-                                            PieceReader read = {});
+                                            const PieceReader& read);
 
 // Reads the whole file, and checks its size and checksum. Errors name the file.
 absl::Status VerifyFile(const std::filesystem::path& root, const std::string& job,

@@ -62,12 +62,15 @@ absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile&
 absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
                             const Meter& meter) {
   ASSIGN_OR_RETURN(File opened, OpenPoolFile(paths, file));
-  const std::string shown = Printable(opened.path());
+  const std::filesystem::path path = opened.path();
   ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(opened), meter));
-  if (checksum != file.checksum()) {
-    return DataLoss(shown, " is damaged: its checksum does not match the manifest's");
-  }
-  return absl::OkStatus();
+  return CompareChecksum(path, checksum, file);
+}
+
+absl::Status CompareChecksum(const std::filesystem::path& path, const std::string& found,
+                             const v1::SnapshotFile& file) {
+  if (found == file.checksum()) return absl::OkStatus();
+  return DataLoss(Printable(path), " is damaged: its checksum does not match the manifest's");
 }
 
 }  // namespace paramd::snapshot

@@ -46,4 +46,8 @@ absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile&
 absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
                             const Meter& meter = {});
 
+// The second half of that, for a caller that has read the bytes at `path` anyway.
+absl::Status CompareChecksum(const std::filesystem::path& path, const std::string& found,
+                             const v1::SnapshotFile& file);
+
 }  // namespace paramd::snapshot

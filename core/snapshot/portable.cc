@@ -37,11 +37,7 @@ absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::Snap
   };
   RETURN_IF_ERROR(writer->Append(stored.bytes(), read));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
-  if (digest.checksum != stored.checksum()) {
-    return DataLoss(Printable(source.path()),
-                    " is damaged: its checksum does not match the manifest's");
-  }
-  return absl::OkStatus();
+  return CompareChecksum(source.path(), digest.checksum, stored);
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ void BindModule(nb::module_& module) {
   module.def("usable_memory_bytes", &UsableMemoryBytes);
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
-  transport::SilenceGrpc();
+  transport::AdoptGrpc();
   BindMessages(module);
   BindJob(module);
   BindCluster(module);

@@ -1,5 +1,6 @@
 #include "python/native/torch_device.h"
 
+#include "core/status.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/limits.h"
+#include "core/protocol.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
@@ -20,18 +21,6 @@ using Message = v1::TrainerMessage;
 using Presence = Job::Presence;
 
 absl::Status Withdrawn() { return absl::CancelledError("the request was withdrawn"); }
-
-void Adopt(const v1::JobPolicy& wanted, Policy& policy) {
-  if (wanted.has_snapshot_every_steps()) {
-    policy.snapshot_every_steps = wanted.snapshot_every_steps();
-  }
-  if (wanted.has_snapshot_every_seconds()) {
-    policy.snapshot_every = Seconds(wanted.snapshot_every_seconds());
-  }
-  if (wanted.has_keep_snapshots()) policy.keep_snapshots = wanted.keep_snapshots();
-  if (wanted.has_slot_timeout_seconds())
-    policy.slot_timeout = Seconds(wanted.slot_timeout_seconds());
-}
 
 // Several fit in either deadline.
 Seconds HeartbeatInterval(const Job& job) {
@@ -134,13 +123,13 @@ Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   if (!job.trainers.contains(request.peer)) co_return Withdrawn();
   if (job.presence == Presence::kAbsent && attach.has_spec() && !attach.rejoin() &&
       !attach.read_only()) {
-    Adopt(attach.policy(), job.policy);
+    job.Adopt(attach.policy());
     const auto lease = job.trainers.at(request.peer).lease = std::make_shared<Lease>();
     Task create = Create(job, request, std::move(*attach.mutable_spec()), lease);
     co_return co_await create;
   }
   CO_RETURN_IF_ERROR(CheckMayJoin(job, attach));
-  Adopt(attach.policy(), job.policy);
+  if (job.Adopt(attach.policy())) job.Record();
   Admit(job, request, /*creator=*/false, attach.spec().optimizer() != v1::NO_OPTIMIZER);
   co_return absl::OkStatus();
 }
@@ -335,6 +324,7 @@ void Expel(Job& job, PeerId peer, const std::string& what_it_did) {
 }  // namespace
 
 absl::Status ValidateAttach(const Message::Attach& attach) {
+  RETURN_IF_ERROR(CheckProtocol(attach.protocol(), "trainer"));
   RETURN_IF_ERROR(ValidateName("job", attach.job()));
   if (attach.label().size() > kMaxTensorNameBytes) return InvalidArgument("the label is too long");
   const v1::JobPolicy& policy = attach.policy();

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "paramd/v1/job.pb.h"
+#include "core/spec.h"
 
 namespace paramd::server {
-
-using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
 
 absl::Status ValidateBufferChanges(const ModelBuffers& present, const ModelBuffers& changed);
 void ApplyBufferChanges(ModelBuffers& present, const ModelBuffers& changed);

@@ -7,11 +7,6 @@
 
 namespace paramd::server {
 
-std::string NameShards(const std::vector<std::uint32_t>& shards) {
-  if (shards.empty()) return "";
-  return absl::StrCat(shards.size() == 1 ? "shard " : "shards ", absl::StrJoin(shards, ", "));
-}
-
 void Cluster::SetTime(Time now) {
   // Ticks come several times a second, so a longer gap is the coordinator's own.
   uptime_ += std::clamp<Seconds>(now - now_, Seconds(0), Seconds(0.5));

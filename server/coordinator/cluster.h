@@ -16,9 +16,6 @@
 
 namespace paramd::server {
 
-// "shard 1", "shards 1, 3"; empty for none.
-std::string NameShards(const std::vector<std::uint32_t>& shards);
-
 // What a job's operations can use: the shards, the disk, the time and random numbers.
 class Cluster {
  public:

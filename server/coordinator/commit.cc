@@ -150,7 +150,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   } else {
     job.Advance();
     job.Log(Severity::kWarning,
-            absl::StrCat("skipped step ", job.state.step() - 1, ": the gradient norm is ",
+            absl::StrCat("skipped step ", job.state.step(), ": the gradient norm is ",
                          job.state.last().grad_norm()));
   }
   job.cluster.effects().RecordStep(job.name, job.state.last());

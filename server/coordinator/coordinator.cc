@@ -45,6 +45,7 @@ Coordinator::Coordinator(Effects& effects, const Settings& settings,
     job.presence = Job::Presence::kOffline;
     job.snapshots = entry.snapshots();
     job.state.set_step(entry.step());
+    job.Adopt(entry.policy());
   }
 }
 

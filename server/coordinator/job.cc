@@ -16,6 +16,23 @@ absl::Status Job::CheckRoom() const {
                            " requests waiting already");
 }
 
+bool Job::Adopt(const v1::JobPolicy& wanted) {
+  if (wanted.has_snapshot_every_steps()) {
+    policy.snapshot_every_steps = wanted.snapshot_every_steps();
+  }
+  if (wanted.has_snapshot_every_seconds()) {
+    policy.snapshot_every = Seconds(wanted.snapshot_every_seconds());
+  }
+  if (wanted.has_keep_snapshots()) policy.keep_snapshots = wanted.keep_snapshots();
+  if (wanted.has_slot_timeout_seconds()) {
+    policy.slot_timeout = Seconds(wanted.slot_timeout_seconds());
+  }
+  const std::string before = own_policy.SerializeAsString();
+  own_policy.MergeFrom(wanted);
+  own_policy.DiscardUnknownFields();
+  return own_policy.SerializeAsString() != before;
+}
+
 void Job::Reply(const Request& request, v1::CoordinatorMessage message) {
   message.set_id(request.id);
   cluster.effects().SendToTrainer(request.peer, message);
@@ -86,6 +103,7 @@ void Job::GoOffline(const absl::Status& reason) {
 void Job::Forget() {
   Unload();
   presence = Presence::kAbsent;
+  own_policy.Clear();
   policy = cluster.settings().policy;
   snapshots.Clear();
   snapshot_error.clear();
@@ -225,6 +243,7 @@ void Job::Record() {
   entry.set_job(name);
   *entry.mutable_snapshots() = snapshots;
   entry.set_step(state.step());
+  *entry.mutable_policy() = own_policy;
   cluster.effects().RecordJob(entry);
 }
 

@@ -123,6 +123,9 @@ class Job {
   // Refuses a request that would queue behind absurdly many.
   absl::Status CheckRoom() const;
 
+  // Overrides the policy with the fields that are present. Says whether any was new.
+  bool Adopt(const v1::JobPolicy& wanted);
+
   void Reply(const Request& request, v1::CoordinatorMessage message);
   void Reply(const Request& request, const absl::Status& status);
   // A `done` that reports a failure to the request. The operation sends its own success.
@@ -176,7 +179,8 @@ class Job {
 
   Cluster& cluster;
   const std::string name;
-  Policy policy;
+  v1::JobPolicy own_policy;  // What its trainers have chosen.
+  Policy policy;             // That, over the daemon's.
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
   bool reviving = false;  // From the start of an epoch until it is loaded, or cannot be.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/limits.h"
+#include "core/protocol.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/access.h"
@@ -41,6 +42,7 @@ v1::SnapshotList IndexOf(const snapshot::StoredJob& stored) {
 }  // namespace
 
 absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
+  RETURN_IF_ERROR(CheckProtocol(hello.protocol(), "shard"));
   if (hello.index() >= kMaxShards) {
     return InvalidArgument("--shard-index is ", hello.index(), ", but must be below ", kMaxShards);
   }

@@ -86,8 +86,8 @@ Task Write(Job& job, std::shared_ptr<Save> save, std::unique_ptr<Round> round,
   round.reset();
   if (status.ok()) {
     Settle(job, *save, status);
-    // After a restart, the job's own policy returns only with its trainers. A snapshot on request
-    // may come before them.
+    // If the catalog was lost, the job's own policy returns only with its trainers. A snapshot on
+    // request may come before them.
     if (save->info.automatic()) status = co_await Prune(job);
     co_return status;
   }

@@ -116,7 +116,6 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     v1::ClusterStatus status;
     Feed([&] { status = coordinator_.GetStatus(); });
     status.set_snapshot_dir(store_.root());
-    status.set_snapshot_dir_id(store_.id());
     return status;
   }
 

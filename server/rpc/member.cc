@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <optional>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/protocol.h"
 #include "core/status.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
@@ -124,6 +126,7 @@ absl::Status Member::Serve() {
 
   v1::ShardMessage first;
   v1::ShardMessage::Hello& hello = *first.mutable_hello();
+  hello.set_protocol(kProtocol);
   hello.set_index(shard_.index());
   hello.set_address(options_.address);
   hello.set_epoch(data_dir_.epoch());
@@ -154,6 +157,8 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
                                  const DiskAccess& disk) {
   // One for each job, so that one job's restore does not hold up another's steps.
   std::map<std::uint64_t, Worker> workers;
+  // Waits for the workers of dropped jobs, which may take long to give their memory back.
+  std::optional<Worker> reaper(std::in_place);
   // Closing frees an update that waits for a snapshot's disk.
   const absl::Cleanup close = [&] { shard_.CloseAll(); };
   for (v1::Command command; connection->Read(command);) {
@@ -172,6 +177,7 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
     if (command.has_begin_epoch()) {
       shard_.CloseAll();
       workers.clear();
+      reaper.emplace();
       shard_.DropAll();
       v1::ShardMessage::Answer answer;
       answer.set_command_id(command.id());
@@ -188,7 +194,10 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       if (!Shard::EndsInBackground(command)) return finish();
       RunInBackground(std::move(finish));
     });
-    if (command.has_drop()) workers.erase(job_id);
+    if (command.has_drop()) {
+      reaper->Post(
+          [dropped = std::make_shared<decltype(workers)::node_type>(workers.extract(job_id))] {});
+    }
   }
   return Unavailable("the stream ended");
 }

@@ -5,6 +5,7 @@
 
 #include "core/mapping.h"
 #include "core/placement.h"
+#include "core/status.h"
 
 namespace paramd::server {
 namespace {

@@ -14,6 +14,7 @@
 #include "core/snapshot/pool.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/log.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -192,7 +193,14 @@ absl::Status Store::Sweep(const std::string& job) const {
   absl::flat_hash_set<std::string> named;
   for (const std::string& snapshot : snapshots) {
     const absl::StatusOr<ManifestFile> stored = ReadManifest(paths, job, snapshot);
-    if (!stored.ok()) return absl::OkStatus();  // It may need any of the files.
+    if (!stored.ok()) {  // It may need any of the files.
+      server::Log(
+          {server::Severity::kWarning,
+           absl::StrCat("job ", Quoted(job), ": no disk space is freed until snapshot ",
+                        Quoted(snapshot), " is repaired or deleted: ", stored.status().message()),
+           job});
+      return absl::OkStatus();
+    }
     for (const v1::SnapshotFile& file : stored->manifest.files()) named.insert(file.name());
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(paths.pool()));

@@ -49,7 +49,7 @@ endfunction()
 add_library(test_harness OBJECT child.cc device.cc)
 target_link_libraries(test_harness PUBLIC paramd::core GTest::gtest)
 
-paramd_host_test(kernels paramd::kernels)
+paramd_host_test(kernels paramd::reference)
 target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
                                     kernels/cpu_threading.cc)
 paramd_host_test(core paramd::core)

@@ -37,6 +37,13 @@ def block(language):
     return re.search(rf"^```{language}\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)[1]
 
 
+def including_all(folder):
+    """Compiles if the headers need no other, and leave common macro names to the user."""
+    names = {str(path.relative_to(folder)) for path in folder.rglob("*.h")} - {"core/status.h"}
+    lines = [f'#include "{name}"' for name in sorted(names)]
+    return "\n".join([*lines, "#ifdef RETURN_IF_ERROR", "#error", "#endif", ""])
+
+
 def test_an_outside_project_builds_the_manuals_examples(tmp_path):
     run("cmake", "--install", ROOT / "build", "--prefix", tmp_path / "first place")
     prefix = (tmp_path / "first place").rename(tmp_path / "moved")
@@ -46,7 +53,9 @@ def test_an_outside_project_builds_the_manuals_examples(tmp_path):
     shutil.copy(ROOT / "examples" / "linear_regression.cc", project)
     (project / "norm.cc").write_text(KERNEL_PROGRAM % block("cpp"))
     norm = "add_executable(norm norm.cc)\ntarget_link_libraries(norm paramd::kernels paramd::gpu)\n"
-    (project / "CMakeLists.txt").write_text(block("cmake") + norm)
+    (project / "headers.cc").write_text(including_all(prefix / "include" / "paramd"))
+    headers = "add_library(headers headers.cc)\ntarget_link_libraries(headers paramd::client)\n"
+    (project / "CMakeLists.txt").write_text(block("cmake") + norm + headers)
     build = tmp_path / "build"
     run("cmake", "-S", project, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", build)

@@ -48,6 +48,7 @@ def take_step(model, optimizer):
         (["--listen", "nowhere"], "HOST:PORT"),
         (["--shards", "0"], "--shards is 0"),
         (["--shard-index", "1"], "needs --coordinator"),
+        (["--coordinator", "127.0.0.1:1"], "--coordinator requires --shard-index"),
         (["--memory-limit", "lots"], "--memory-limit"),
         (["--device", "cuda:99"], "cannot use cuda:99"),
         (["--device", "tpu"], "neither cpu nor cuda:N"),

@@ -54,6 +54,7 @@ def test_it_gives_what_the_shards_then_reserve(attach, cluster, job_name, tmp_pa
         (["--offload-optimizer"], 4, 12),
         (["--offload-weights"], 12, 4),
         (["--gpu-memory-limit=15MiB"], 4, 12),
+        (["--memory-limit=1GiB"], 0, 16),
         (["--shards=4"], 4, 0),
     ],
 )

@@ -241,6 +241,12 @@ def test_a_restart_deletes_no_snapshot_that_the_job_wanted_kept(attach, cluster,
         ctl.text("snapshot", "create", job.name, name)
     assert ctl.snapshots(job.name) == ["auto-0", "auto-1", "auto-2", "auto-3", "one", "two"]
 
+    model, optimizer, job, _ = trainer(attach, mlp(), name=job.name, resume=True)
+    train(model, optimizer, 1)
+    wait_until(lambda: ctl.job(job.name)["head"] == "auto-4")
+    job.snapshot("three")  # Waits for any pruning.
+    assert ctl.snapshots(job.name)[:2] == ["auto-0", "auto-1"]
+
 
 def test_a_cluster_that_stays_away_is_an_error(attach):
     with paramd.LocalCluster(1) as brief:

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/synchronization/mutex.h"
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -123,7 +124,10 @@ void ConfigureServer(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two daemons could share a port.
 }
 
-void SilenceGrpc() {
+void AdoptGrpc() {
+  // Debian's Abseil looks for lock cycles at each of gRPC's locks, under one global lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // gRPC's errors reach us as statuses. Its own lines only repeat them, at great length.
   if (secure_getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
 }
 

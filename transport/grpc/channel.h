@@ -33,9 +33,8 @@ std::string ExplainConnectFailure(const absl::Status& status, const Credentials&
 
 void ConfigureServer(grpc::ServerBuilder& builder);
 
-// gRPC's errors reach us as statuses; its own lines on standard error only repeat them, at great
-// length. This turns them off for the process, unless $GRPC_VERBOSITY is set.
-void SilenceGrpc();
+// Settings of the whole process, for one that uses gRPC for paramd alone.
+void AdoptGrpc();
 
 // Whether the daemon turned the call away, so that trying again is no use.
 inline bool IsRefusal(const absl::Status& status) {

@@ -1,5 +1,7 @@
 #include "transport/grpc/dialer.h"
 
+#include "core/status.h"
+
 namespace paramd::transport {
 
 absl::StatusOr<Dialer::Opened> Dialer::Open(Kind kind, std::uint32_t window) const {

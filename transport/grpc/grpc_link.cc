@@ -1,5 +1,6 @@
 #include "transport/grpc/grpc_link.h"
 
+#include "core/status.h"
 #include "transport/grpc/payloads.h"
 #include "transport/packing.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/status.h"
 #include "kernels/cpu/copy.h"
 #include "transport/packing.h"
 

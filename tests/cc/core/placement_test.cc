@@ -7,6 +7,7 @@
 
 #include "core/dtype.h"
 #include "core/limits.h"
+#include "core/protocol.h"
 #include "core/text.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/tensors.h"
@@ -25,6 +26,24 @@ v1::JobSpec RandomSpec(std::mt19937& random) {
             random() % 2 == 0 ? v1::F32 : v1::BF16};
   }
   return MakeSpec(plans, v1::ADAM);
+}
+
+// A trainer of any release must find the weights where a shard of the same protocol has them.
+TEST(Placement, IsThatOfItsProtocol) {
+  ASSERT_EQ(kProtocol, 1);
+  const v1::JobSpec spec = MakeSpec(
+      {{1000}, {300'000, true, v1::BF16}, {7, false}, {1'000'001}, {262'143}, {5}}, v1::ADAM);
+  std::vector<std::string> pieces;
+  for (const Placement placement(spec, 3); const Piece& piece : placement.pieces()) {
+    pieces.push_back(absl::StrCat("t", piece.tensor, "[", piece.offset, "+", piece.count, "] on ",
+                                  piece.shard, " at ", piece.weight_at));
+  }
+  EXPECT_THAT(pieces, testing::ElementsAre(
+                          "t0[0+1000] on 0 at 0", "t1[0+102400] on 1 at 0",
+                          "t1[102400+102400] on 2 at 0", "t1[204800+95200] on 0 at 4096",
+                          "t2[0+7] on 0 at 194496", "t3[0+335872] on 0 at 196608",
+                          "t3[335872+335872] on 1 at 204800", "t3[671744+328257] on 2 at 204800",
+                          "t4[0+262143] on 2 at 1517888", "t5[0+5] on 0 at 1540096"));
 }
 
 TEST(Placement, PiecesTileEveryTensorAndNeverShareMemory) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "client/job.h"
+#include "core/status.h"
 #include "google/protobuf/text_format.h"
 #include "tests/cc/tensors.h"
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "core/limits.h"
+#include "core/protocol.h"
 #include "core/text.h"
 #include "google/protobuf/text_format.h"
 #include "tests/cc/expect.h"
@@ -130,6 +131,15 @@ TEST_F(Script, AnEpochExceedsEveryShardsAndAttachesWaitForIt) {
   Settle();
   EXPECT_TRUE(replies_[attach].attached().creator());
   EXPECT_EQ(views_[1].stamp().epoch().number(), 10);
+}
+
+TEST_F(Script, APeerOfANewerProtocolIsRefused) {
+  v1::ShardMessage::Hello hello;
+  hello.set_protocol(kProtocol + 1);
+  EXPECT_THAT(std::string(coordinator_.OnShardHello(hello).message()),
+              HasSubstr("this shard speaks protocol 2"));
+  Say(1, absl::StrCat("attach { job: 'job' protocol: ", kProtocol + 1, " }"));
+  EXPECT_THAT(ErrorOf(0), HasSubstr("this trainer speaks protocol 2"));
 }
 
 TEST_F(Script, WhenTheCreatorDiesTheNextTrainerCreates) {

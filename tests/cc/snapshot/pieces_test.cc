@@ -9,6 +9,7 @@
 #include "core/safetensors.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/scratch.h"
+#include "tests/cc/snapshot/reader.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -77,7 +78,8 @@ class PiecesTest : public testing::Test {
  protected:
   absl::Status Save(const std::vector<PieceMemory>& pieces) {
     ASSIGN_OR_RETURN(const v1::SnapshotFile file,
-                     SavePieces(root_.path(), "job", v1::SnapshotFile::TRAINABLE, pieces));
+                     SavePieces(root_.path(), "job", v1::SnapshotFile::TRAINABLE, pieces,
+                                test::ReaderOf(pieces)));
     *files_.Add() = file;
     return absl::OkStatus();
   }

@@ -9,6 +9,7 @@
 #include "core/snapshot/pieces.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/scratch.h"
+#include "tests/cc/snapshot/reader.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -49,7 +50,9 @@ class StoreTest : public testing::Test {
     std::array<float, 2> values = {1, 2};
     const std::vector<PieceMemory> pieces = {
         {"w", v1::MASTER, v1::F32, 0, View::OfHost(std::span<float>(values))}};
-    *manifest.add_files() = SavePieces(root_.path(), job, v1::SnapshotFile::FROZEN, pieces).value();
+    *manifest.add_files() =
+        SavePieces(root_.path(), job, v1::SnapshotFile::FROZEN, pieces, test::ReaderOf(pieces))
+            .value();
     return manifest;
   }
 

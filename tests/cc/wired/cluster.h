@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/limits.h"
+#include "core/status.h"
 #include "server/coordinator/coordinator.h"
 #include "server/shard/shard.h"
 

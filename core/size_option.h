@@ -1,0 +1,29 @@
+// A command-line option such as --memory-limit=16GiB. Only programs include it, and link CLI11.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/numbers.h"
+
+namespace paramd {
+
+// `Size` is std::uint64_t, or an optional one.
+template <typename Size>
+CLI::Option* AddSize(CLI::App& app, const std::string& name, Size& size,
+                     const std::string& description) {
+  // CLI11 wraps a negative size round to a huge one.
+  const auto check = [](const std::string& bytes) -> std::string {
+    std::int64_t value = 0;
+    return absl::SimpleAtoi(bytes, &value) && value >= 0 ? "" : "it must not be negative";
+  };
+  return app
+      .add_option_function<std::uint64_t>(
+          name, [&size](std::uint64_t bytes) { size = bytes; }, description)
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(check)
+      ->type_name("SIZE");
+}
+
+}  // namespace paramd
