@@ -80,7 +80,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::OpenIntact(
     const std::filesystem::path& directory) {
   rocksdb::Options options;
   options.create_if_missing = true;
-  options.write_buffer_size = kMiB;
+  options.write_buffer_size = 64 * kKiB;  // The least. It takes some 500 steps to fill.
   options.keep_log_file_num = 2;
   options.max_file_opening_threads = 1;
   options.allow_fallocate = false;
