@@ -17,7 +17,7 @@ inline absl::Status CheckProtocol(std::uint32_t protocol, const char* peer) {
   if (protocol <= kProtocol) return absl::OkStatus();
   return InvalidArgument("this ", peer, " speaks protocol ", protocol,
                          ", but the coordinator only ", kProtocol,
-                         "; upgrade the cluster to its release");
+                         "; upgrade shard 0 first");
 }
 
 }  // namespace paramd

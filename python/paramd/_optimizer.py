@@ -90,21 +90,22 @@ class OptimizerAdapter:
                         f"the optimizer state of '{entry.name}' needs a tensor '{key}' of shape "
                         f"{tuple(entry.parameter.shape)}"
                     )
-                values = self._in_place_of_meta(entry, saved) if saved[key].is_meta else saved[key]
-                if values is not None:
-                    moments.append((index, part, for_upload(values, torch.float32)))
+                if saved[key].is_meta:
+                    moments.append((index, part, self._in_place_of_meta(entry, saved)))
+                else:
+                    moments.append((index, part, for_upload(saved[key], torch.float32)))
             steps[index] = int(saved.get("step", 1))
         return moments, steps
 
-    def _in_place_of_meta(self, entry: Entry, saved: Mapping[str, Any]) -> Tensor | None:
-        """Adagrad makes its state at once, on its parameters' device. None stands for zeros."""
+    def _in_place_of_meta(self, entry: Entry, saved: Mapping[str, Any]) -> Tensor:
+        """Adagrad makes its state at once, on its parameters' device. This takes no memory."""
         if self.kind != "adagrad" or int(saved["step"]) != 0:
             raise Error(
                 f"the optimizer state of '{entry.name}' is on the meta device, and has no values; "
                 "load it after paramd.attach"
             )
         initial = self.optimizer.defaults["initial_accumulator_value"]
-        return torch.full(entry.parameter.shape, float(initial), device="cpu") if initial else None
+        return torch.tensor(float(initial), device="cpu").expand(entry.parameter.shape)
 
     def take_over(
         self,

@@ -13,11 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramd import _native
-from paramd._frameworks.names import CHECKPOINT_PREFIX, cluster_address, snapshot_dir
+from paramd._frameworks.names import cluster_address, snapshot_dir
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import group_settings, set_group_settings
 from paramd._frameworks.residence import Residence, move_in, move_in_to_loop, residence_of
 from paramd._frameworks.tie import Tie
+
+_PREFIX = "checkpoint-"
 
 
 def save(residence: Residence, folder: Path, world_size: int) -> None:
@@ -33,12 +35,10 @@ def save_alone(residence: Residence, folder: Path, world_size: int) -> None:
 
     def delete_copied_snapshots() -> None:
         if snapshot_dir() is not None:
-            saver.delete(
-                {each.name for each in job.snapshots() if each.name.startswith(CHECKPOINT_PREFIX)}
-            )
+            saver.delete({each.name for each in job.snapshots() if each.name.startswith(_PREFIX)})
 
     saver.wait()
-    name = f"{CHECKPOINT_PREFIX}{job.step}-{secrets.token_hex(4)}"
+    name = f"{_PREFIX}{job.step}-{secrets.token_hex(4)}"
     tie = Tie(job.name, name, snapshot_dir(), world_size, None, group_settings(optimizer))
     folder.mkdir(parents=True, exist_ok=True)
     Tie.remove_from(folder)

@@ -15,7 +15,6 @@ from paramd._frameworks.ranks import on_first_rank
 # A job's name may have 80. The longest suffix is a Trainer's trial's: -SERIES-CALL-TOKEN, with 8
 # bytes each for the series and the token, and room for 5 digits.
 MAX_RUN_NAME_BYTES = 56
-CHECKPOINT_PREFIX = "checkpoint-"  # Of the snapshots that checkpoints name.
 
 
 def cluster_address() -> str:

@@ -23,7 +23,6 @@ from torch.optim import Optimizer
 from paramd import _native
 from paramd._attach import attach
 from paramd._frameworks.names import (
-    CHECKPOINT_PREFIX,
     cluster_address,
     loop_name,
     reading_name,
@@ -103,14 +102,25 @@ class Residence:
         barrier()
 
     def retire(self) -> None:
-        """Deletes the job, unless a checkpoint needs it."""
-        self.saver.wait()
-        if on_first_rank(lambda: _holds_checkpoints(self.job.name)):
+        """Deletes the job, unless its snapshots are needed or another process reads it."""
+        name = self.job.name
+
+        def is_needed() -> bool:
+            self.saver.wait()
+            return _has_needed_snapshots(name)
+
+        def delete() -> None:
+            try:
+                _native.delete_job(cluster_address(), name)
+            except Error as error:
+                _logger.warning("a job that this script no longer needs stays: %s", error)
+
+        if on_first_rank(is_needed):
             return
         self.job.close()
-        _jobs.pop(self.job.name, None)
+        _jobs.pop(name, None)
         barrier()
-        on_first_rank(lambda: _native.delete_job(cluster_address(), self.job.name))
+        on_first_rank(delete)
 
 
 def residence_of(model: nn.Module) -> Residence | None:
@@ -176,18 +186,17 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
     return move_in(model, optimizer, name=on_first_rank(free_name), **options)
 
 
-def _holds_checkpoints(job: str) -> bool:
-    """Whether a job must be kept: checkpoints that could not copy its snapshots only name them."""
-    return snapshot_dir() is None and any(
-        name.startswith(CHECKPOINT_PREFIX)
-        for name in _native.snapshot_names(cluster_address(), job)
+def _has_needed_snapshots(job: str) -> bool:
+    """Any taken on request, if they could not be copied: a checkpoint then only names its own."""
+    return snapshot_dir() is None and not all(
+        name.startswith("auto-") for name in _native.snapshot_names(cluster_address(), job)
     )
 
 
 def _is_worth_keeping(job: str) -> bool:
     """For one that nothing replaces. In a cluster that outlives the run, its steps count too."""
     state = _native.read_job_state(cluster_address(), job) if snapshot_dir() is None else None
-    return state is not None and (state.step > state.first_step or _holds_checkpoints(job))
+    return state is not None and (state.step > state.first_step or _has_needed_snapshots(job))
 
 
 def _delete_abandoned_jobs() -> None:

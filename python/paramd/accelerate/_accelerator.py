@@ -136,7 +136,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         return _state.selected_plugin(self.state)
 
     def _take_precision_from_config(self) -> None:
-        """As under DeepSpeed, the weights themselves are 16-bit, unless it asks for autocast."""
+        """As under DeepSpeed, the weights themselves are 16-bit. Autocast is only on request."""
         settings = _deepspeed.precision_settings(self._plugin)
         self.state._mixed_precision = _PRECISIONS[settings.autocast_dtype or settings.dtype]
         self.native_amp = settings.autocast_dtype is not None

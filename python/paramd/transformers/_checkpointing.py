@@ -12,7 +12,7 @@ from torch import nn
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
-from paramd._frameworks.names import CHECKPOINT_PREFIX, cluster_address, snapshot_dir
+from paramd._frameworks.names import cluster_address, snapshot_dir
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import group_settings
@@ -85,15 +85,15 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     def _new_tie(self) -> Tie:
         return Tie(
             job=self._residence.job.name,
-            snapshot=self._snapshot_name(CHECKPOINT_PREFIX),
+            snapshot=self._snapshot_name("checkpoint"),
             snapshot_dir=snapshot_dir(),
             world_size=self.args.world_size,
             global_batch=self._position.global_batch,
             groups=group_settings(self.optimizer),
         )
 
-    def _snapshot_name(self, prefix: str) -> str:
-        return f"{prefix}{self.state.global_step}-{self._step_token}-{self._begun.token}"
+    def _snapshot_name(self, purpose: str) -> str:
+        return f"{purpose}-{self.state.global_step}-{self._step_token}-{self._begun.token}"
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._has_own_loop:
@@ -121,7 +121,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
 
         def find_best() -> str | None:
             if self._snapshot_of_this_step() is None:
-                job.snapshot(self._snapshot_name("last-"), weights_only=True)  # For a restart.
+                job.snapshot(self._snapshot_name("last"), weights_only=True)  # For a restart.
             tie = _checkpoints.tie_of(folder)
             is_ours = tie is not None and tie.job == job.name
             names = {each.name for each in job.snapshots()}

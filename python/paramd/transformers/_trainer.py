@@ -65,9 +65,10 @@ class _OnShards(CheckpointingTrainer):
         _trl.attach_before_reference_passes(self, lambda: self._attach_to_read(self.model))
         if self._config is not None and self.args.process_index == 0:
             self._config.log()
-        if self._settings is not None and self._settings.autocast_dtype is None:
-            # As under DeepSpeed, the weights themselves are 16-bit.
-            self.accelerator.native_amp = False
+        if self._settings is not None:
+            # As under DeepSpeed, the weights themselves are 16-bit. Autocast is only on request.
+            if self._settings.autocast_dtype is None:
+                self.accelerator.native_amp = False
             scaler = self._settings.loss_scaler()
             self.accelerator.scaler = scaler and ConfigScaler(scaler)
 

@@ -22,7 +22,8 @@ endif()
 # halves of the transports and all that serves gRPC, and take far longer to build.
 set(patterns kernels/optimizer.cc kernels/cpu/copy.cc kernels/cpu/optimizer.cc
     kernels/cpu/thread_pool.cc core/*.cc core/snapshot/*.cc transport/*.cc transport/*/*.cc
-    server/snapshot/*.cc server/coordinator/*.cc server/shard/*.cc tests/cc/wired/*.cc)
+    server/log.cc server/snapshot/*.cc server/coordinator/*.cc server/shard/*.cc
+    tests/cc/wired/*.cc)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX
@@ -39,7 +40,8 @@ endif()
 # Clang finds deprecations inside libstdc++ 12 itself.
 target_compile_options(fuzzed PUBLIC -Wno-deprecated-declarations)
 target_link_libraries(fuzzed PUBLIC paramd::proto absl::flat_hash_map absl::flat_hash_set
-                      absl::statusor absl::str_format PkgConfig::GRPC PkgConfig::HWY PkgConfig::XXHASH)
+                      absl::statusor absl::str_format absl::time spdlog::spdlog PkgConfig::GRPC
+                      PkgConfig::HWY PkgConfig::XXHASH)
 target_link_libraries(fuzz_support PUBLIC fuzzed)
 
 list(TRANSFORM fuzzers APPEND _fuzzer)

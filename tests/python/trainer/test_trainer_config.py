@@ -79,6 +79,14 @@ def test_torch_autocast_leaves_the_weights_dtype_to_bf16(make, bf16, dtype):
     assert column(ours, "loss") == pytest.approx(column(trained(make.plain()), "loss"), rel=5e-3)
 
 
+@pytest.mark.parametrize("fp16", [True, False])
+def test_float16_autocast_scales_the_loss_as_the_config_says(make, fp16):
+    config = AUTO | {"fp16": {"enabled": "auto", "initial_scale_power": 5}}
+    config["torch_autocast"] = {"enabled": True, "dtype": "float16"}
+    ours = trained(make(deepspeed=config, fp16=fp16, max_steps=1))
+    assert ours.accelerator.scaler.get_scale() in ([2**5] if fp16 else [2**16, 2**15])
+
+
 def test_fp16_leaves_in_float32_what_from_pretrained_would(make, tmp_path):
     sizes = {"vocab_size": 101, "d_model": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     kind = transformers.T5ForConditionalGeneration
