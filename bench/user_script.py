@@ -46,6 +46,7 @@ def main() -> None:
     if args.should_save:
         report = {"ends": clock.ends, "log": trainer.state.log_history[: args.max_steps]}
         Path(args.output_dir, "report.json").write_text(json.dumps(report))
+    torch.distributed.destroy_process_group()  # Or gloo may abort the process as it exits.
 
 
 if __name__ == "__main__":
