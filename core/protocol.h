@@ -16,8 +16,7 @@ inline constexpr std::uint32_t kProtocol = 1;
 inline absl::Status CheckProtocol(std::uint32_t protocol, const char* peer) {
   if (protocol <= kProtocol) return absl::OkStatus();
   return InvalidArgument("this ", peer, " speaks protocol ", protocol,
-                         ", but the coordinator only ", kProtocol,
-                         "; upgrade shard 0 first");
+                         ", but the coordinator only ", kProtocol, "; upgrade shard 0 first");
 }
 
 }  // namespace paramd
