@@ -29,14 +29,17 @@ std::optional<v1::JobState> ReadJobState(const std::string& address, const std::
   });
 }
 
-std::vector<std::string> SnapshotNames(const std::string& address, const std::string& job) {
+std::vector<std::string> SnapshotNames(const std::string& address, const std::string& job,
+                                       bool with_automatic) {
   return Blocking([&]() -> absl::StatusOr<std::vector<std::string>> {
     ASSIGN_OR_RETURN(const client::Admin admin, client::Admin::Connect(address, Interruptible()));
     const absl::StatusOr<v1::SnapshotList> listed = admin.ListSnapshots(job);
     std::vector<std::string> names;
     if (absl::IsNotFound(listed.status())) return names;
     RETURN_IF_ERROR(listed.status());
-    for (const v1::SnapshotInfo& info : listed->snapshots()) names.push_back(info.name());
+    for (const v1::SnapshotInfo& info : listed->snapshots()) {
+      if (with_automatic || !info.automatic()) names.push_back(info.name());
+    }
     return names;
   });
 }
@@ -52,7 +55,7 @@ void DeleteJob(const std::string& address, const std::string& job) {
 
 void BindCluster(nb::module_& module) {
   module.def("read_job_state", &ReadJobState, "address"_a, "job"_a);
-  module.def("snapshot_names", &SnapshotNames, "address"_a, "job"_a);
+  module.def("snapshot_names", &SnapshotNames, "address"_a, "job"_a, "with_automatic"_a = true);
   module.def("delete_job", &DeleteJob, "address"_a, "job"_a);
 }
 

@@ -22,12 +22,7 @@ from torch.optim import Optimizer
 
 from paramd import _native
 from paramd._attach import attach
-from paramd._frameworks.names import (
-    cluster_address,
-    loop_name,
-    reading_name,
-    snapshot_dir,
-)
+from paramd._frameworks.names import cluster_address, loop_name, reading_name, snapshot_dir
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
 from paramd._job import Job, clipping_limit, job_of
@@ -188,8 +183,8 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
 
 def _has_needed_snapshots(job: str) -> bool:
     """Any taken on request, if they could not be copied: a checkpoint then only names its own."""
-    return snapshot_dir() is None and not all(
-        name.startswith("auto-") for name in _native.snapshot_names(cluster_address(), job)
+    return snapshot_dir() is None and bool(
+        _native.snapshot_names(cluster_address(), job, with_automatic=False)
     )
 
 

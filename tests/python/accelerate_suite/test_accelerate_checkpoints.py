@@ -11,6 +11,8 @@ from torch import nn
 
 import paramd
 from loops import Loop, assert_close, decay, loader, seeded, weights_of
+from paramd import _native
+from paramd._frameworks.names import cluster_address
 from support import adamw, batch_norm_net, mlp
 
 
@@ -57,6 +59,22 @@ def test_loading_a_copy_spares_the_job_that_another_checkpoint_needs(
     loop.accelerator.load_state(tmp_path / "portable")
     loop.accelerator.load_state(tmp_path / "named")
     assert_close(weights_of(loop.model), saved, 0)
+
+
+@pytest.mark.parametrize("own_snapshot", ["best", "auto-best", None])
+def test_loading_a_copy_deletes_the_old_job_unless_the_script_took_a_snapshot(
+    make, tmp_path, monkeypatch, own_snapshot
+):
+    noisy_loop(make).train(stop=4).accelerator.save_state(tmp_path / "portable")
+    make.restart(f"other-{tmp_path.name}")
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    loop = noisy_loop(make, seed=1).train(stop=2)
+    old = loop.accelerator.job_of(loop.model)
+    if own_snapshot:
+        old.snapshot(own_snapshot)
+    loop.accelerator.load_state(tmp_path / "portable")
+    kept = _native.snapshot_names(cluster_address(), old.name)
+    assert kept == (["auto-0", own_snapshot] if own_snapshot else [])
 
 
 def test_plain_checkpoint_loads_even_over_one_of_ours(make, tmp_path):
