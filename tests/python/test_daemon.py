@@ -295,6 +295,28 @@ def test_another_shards_address_is_explained(cluster, attach):
         attach(*linear(), address=f"127.0.0.1:{port}")
 
 
+def test_deleted_jobs_leave_no_threads_or_descriptors(attach):
+    with paramd.LocalCluster(2) as cluster:
+        daemons = [psutil.Process(pid) for pid in cluster.pids]
+
+        def train_and_delete(name):
+            model, optimizer = linear()
+            job = attach(model, optimizer, name=name, address=cluster.address)
+            take_step(model, optimizer)
+            job.close()
+            Paramctl(cluster).text("job", "delete", name)
+
+        def usage():
+            return [count for each in daemons for count in (each.num_threads(), each.num_fds())]
+
+        train_and_delete("first")
+        before, jobs = usage(), 40
+        for number in range(jobs):
+            train_and_delete(f"job-{number}")
+        # gRPC's pools grow and shrink by a few threads.
+        wait_until(lambda: all(n - was < jobs / 2 for n, was in zip(usage(), before, strict=True)))
+
+
 def shared_kib():
     lines = Path("/proc/meminfo").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
