@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,10 +15,16 @@ def download(name):
         "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
     )
     command = [sys.executable, "-c", script, name, "*.safetensors", "*.json", "*.txt"]
-    for offline in ("1", "0"):
+    # The hub comes first, since the cache may hold only part of a model, such as its tokenizer.
+    for offline in ("0", "1"):
         result = subprocess.run(
             command, env=os.environ | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
         )
         if result.returncode == 0:
-            return result.stdout.splitlines()[-1]
-    pytest.skip(f"{name} cannot be downloaded: {result.stderr.splitlines()[-1]}")
+            break
+    else:
+        pytest.skip(f"{name} cannot be downloaded: {result.stderr.splitlines()[-1]}")
+    folder = result.stdout.splitlines()[-1]
+    if not any(Path(folder).glob("*.safetensors")):
+        pytest.skip(f"{name} cannot be downloaded, and the cache lacks its weights")
+    return folder
