@@ -15,14 +15,11 @@ def download(name):
         "print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
     )
     command = [sys.executable, "-c", script, name, "*.safetensors", "*.json", "*.txt"]
-    # The hub comes first, since the cache may hold only part of a model, such as its tokenizer.
-    for offline in ("0", "1"):
-        result = subprocess.run(
-            command, env=os.environ | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
-        )
-        if result.returncode == 0:
-            break
-    else:
+    # The hub completes a partly cached model. If it is out of reach, the cache answers as it is.
+    result = subprocess.run(
+        command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
+    )
+    if result.returncode != 0:
         pytest.skip(f"{name} cannot be downloaded: {result.stderr.splitlines()[-1]}")
     folder = result.stdout.splitlines()[-1]
     if not any(Path(folder).glob("*.safetensors")):
