@@ -1,9 +1,6 @@
-# Instrumenting the headers' templates is most of a sanitized build, so that is done once for each
-# folder of a target. The other files of a folder therefore see a file's private names.
-function(paramd_sanitize_by_folder target)
-  if(NOT PARAMD_SANITIZE)
-    return()
-  endif()
+# Most of the compiler's time goes to the headers of gRPC, Protobuf and GoogleTest, so each folder of
+# a target is compiled as one unit. The other files of a folder therefore see a file's private names.
+function(paramd_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   # Such a unit names its files in full, which would keep checkouts from sharing the cache.
   target_compile_options(${target} PRIVATE -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
@@ -34,5 +31,5 @@ function(paramd_library name)
   target_include_directories(paramd_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_compile_definitions(paramd_${name} PUBLIC PARAMD_VERSION="${PROJECT_VERSION}")
   target_link_libraries(paramd_${name} PUBLIC ${ARG_LINK})
-  paramd_sanitize_by_folder(paramd_${name})
+  paramd_compile_by_folder(paramd_${name})
 endfunction()

@@ -33,11 +33,13 @@ function(paramd_extension name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
   nanobind_add_module(${name} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${ARG_SOURCES})
   paramd_link_extension(${name} ${name} ${extension_dir} ${ARG_LINK})
+  paramd_compile_by_folder(${name})
   if(PARAMD_BUNDLE_PYTHON_INCLUDE)
     add_library(bundle${name} MODULE EXCLUDE_FROM_ALL ${ARG_SOURCES})
     set_target_properties(bundle${name} PROPERTIES PREFIX "" SUFFIX .cpython-312-x86_64-linux-gnu.so
                                                    EXPORT_COMPILE_COMMANDS OFF)
     paramd_link_extension(bundle${name} ${name} ${PROJECT_BINARY_DIR}/bundle bundle_nanobind ${ARG_LINK})
+    paramd_compile_by_folder(bundle${name})
   endif()
 endfunction()
 

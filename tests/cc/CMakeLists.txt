@@ -22,7 +22,7 @@ function(paramd_suite name)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cc)
   add_library(${name}_suite OBJECT ${sources})
   target_link_libraries(${name}_suite PUBLIC ${ARGN} GTest::gmock)
-  paramd_sanitize_by_folder(${name}_suite)
+  paramd_compile_by_folder(${name}_suite)
 endfunction()
 
 # A suite that needs only the host.

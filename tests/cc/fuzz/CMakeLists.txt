@@ -32,7 +32,7 @@ add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(fuzzed PUBLIC PARAMD_VERSION="${PROJECT_VERSION}"
                            PRIVATE HWY_COMPILE_ONLY_STATIC)
-paramd_sanitize_by_folder(fuzzed)
+paramd_compile_by_folder(fuzzed)
 option(PARAMD_FUZZ_OPTIMIZE "Build the fuzzers slowly, to run fast" OFF)
 if(NOT PARAMD_FUZZ_OPTIMIZE)
   target_compile_options(fuzzed PUBLIC -O0)
