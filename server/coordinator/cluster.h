@@ -16,6 +16,8 @@
 
 namespace paramd::server {
 
+class Job;
+
 // What a job's operations can use: the shards, the disk, the time and random numbers.
 class Cluster {
  public:
@@ -68,6 +70,7 @@ class Cluster {
   std::uint32_t size;
   std::map<std::uint32_t, Member> members;  // By index. Those from `size` on are spares.
   std::map<std::uint64_t, Round*> rounds;   // By command id.
+  std::map<std::string, Job*> jobs;         // By name. Each adds and removes itself.
   v1::Epoch epoch;
 
  private:
