@@ -222,6 +222,17 @@ nb::list ListSnapshots(Job& job) {
   return snapshots;
 }
 
+std::vector<std::string> JobNames(const std::string& address) {
+  const v1::ClusterStatus status = Blocking([&]() -> absl::StatusOr<v1::ClusterStatus> {
+    ASSIGN_OR_RETURN(const client::Admin admin,
+                     client::Admin::Connect(address, {.interrupt = CheckSignals}));
+    return admin.GetStatus();
+  });
+  std::vector<std::string> names;
+  for (const v1::JobStatus& job : status.jobs()) names.push_back(job.name());
+  return names;
+}
+
 void Close(Job& job) {
   Blocking([&] {
     job.Close();
@@ -232,6 +243,8 @@ void Close(Job& job) {
 }  // namespace
 
 void BindJob(nb::module_& module) {
+  module.def("job_names", &JobNames, "address"_a);
+
   nb::class_<Contents>(module, "Contents")
       .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
            "buffers"_a, "tensor_steps"_a);

@@ -99,6 +99,7 @@ class Job:
             on_change=self._follower.catch_up,
             on_abort=self._follower.catch_up_on_missed_steps,
         )
+        self._weights.job = weakref.ref(self)
         self._weights.accept((revision, None if optimizer else state.step))
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)

@@ -44,6 +44,7 @@ class Weights:
         self.native = native
         self.device = device
         self.job_name = job_name
+        self.job: Callable[[], Any] = lambda: None  # The Job, while it lives.
         self.closed = False
         self.is_handed_over = False  # Another job may be created from these.
         self.generation = 0

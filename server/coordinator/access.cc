@@ -314,6 +314,15 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
   return absl::StrCat("made no progress in its slot for ", limit.count(), " s (see slot_timeout)");
 }
 
+void NoteStalled(Job& job, const Trainer& trainer, const std::string& reason) {
+  constexpr std::size_t kMostStalled = 16;
+  if (job.stalled.size() == kMostStalled) job.stalled.erase(job.stalled.begin());
+  v1::StalledTrainer& stalled = job.stalled.emplace_back();
+  stalled.set_label(trainer.status.label());
+  if (trainer.status.has_rank()) stalled.set_rank(trainer.status.rank());
+  stalled.set_reason(reason);
+}
+
 void Expel(Job& job, PeerId peer, const std::string& what_it_did) {
   const std::string label = Quoted(job.trainers.at(peer).status.label());
   job.Fence(peer, Unavailable("trainer ", label, " ", what_it_did));
@@ -344,6 +353,7 @@ void Attach(Job& job, const Request& request, const Message::Attach& attach) {
   if (attach.trainer_id() != 0 && earlier != job.trainers.end()) {
     Expel(job, earlier->first, "lost its connection");
   }
+  std::erase_if(job.stalled, [&](const auto& each) { return each.label() == attach.label(); });
   Trainer& trainer = job.trainers[request.peer];
   trainer.status.set_label(attach.label());
   trainer.id = attach.trainer_id();
@@ -379,7 +389,10 @@ void DismissStalledTrainers(Job& job) {
   for (auto next = job.trainers.begin(); next != job.trainers.end();) {
     auto& [peer, trainer] = *next++;
     if (!trainer.attached) continue;
-    if (const std::optional<std::string> fault = Diagnose(job, trainer)) Expel(job, peer, *fault);
+    if (const std::optional<std::string> fault = Diagnose(job, trainer)) {
+      NoteStalled(job, trainer, *fault);
+      Expel(job, peer, *fault);
+    }
   }
 }
 

@@ -146,6 +146,8 @@ class Job {
 
   // The epoch is over: every operation and session ends with `reason`.
   void GoOffline(const absl::Status& reason);
+  // Forgets all that lasts only while the job is in the shards' memory.
+  void Unload();
   // The job no longer exists.
   void Forget();
   // Only a restore can make the job usable again.
@@ -183,16 +185,23 @@ class Job {
   Policy policy;             // That, over the daemon's.
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
-  bool reviving = false;  // From the start of an epoch until it is loaded, or cannot be.
+  bool reviving = false;       // From the start of an epoch until it is loaded, or cannot be.
+  bool loading = false;        // A load from its head is queued or under way.
+  bool unloading = false;      // It is giving its memory to another job.
+  bool unloaded = false;       // It is offline only to leave room, and loads when it is used.
+  bool being_deleted = false;  // Its folder may be gone already.
+  Seconds used_at{};           // When it last had a trainer.
+  Seconds frozen_read_at{};    // When its frozen files were last written, or read in full.
   v1::JobSpec spec;
   std::vector<TierBytes> footprints;  // By shard, while loaded.
   v1::JobState state;
   v1::JobView view;
 
   std::map<PeerId, Trainer> trainers;
-  std::map<std::uint32_t, PeerId> claims;  // By rank.
-  std::deque<PeerId> slot_queue;           // Elastic trainers that wait, in order.
-  std::uint32_t world_size = 0;            // The slots of a step.
+  std::map<std::uint32_t, PeerId> claims;   // By rank.
+  std::deque<PeerId> slot_queue;            // Elastic trainers that wait, in order.
+  std::vector<v1::StalledTrainer> stalled;  // As in JobStatus.
+  std::uint32_t world_size = 0;             // The slots of a step.
   Attempt attempt;
   int voids_in_a_row = 0;     // Of elastic attempts.
   std::uint64_t changes = 0;  // Counts steps, writes and restores.
@@ -217,7 +226,6 @@ class Job {
 
  private:
   Task AwaitSeen();
-  void Unload();
 };
 
 }  // namespace paramd::server

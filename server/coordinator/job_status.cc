@@ -107,7 +107,9 @@ void DescribePhase(const Job& job, v1::JobStatus& status) {
     if (!lane->idle()) status.set_phase(lane->current().phase);
   }
   if (!job.operations.idle()) return;
-  if (job.presence == Job::Presence::kOffline) {
+  if (job.unloaded) {
+    status.set_phase("unloaded");
+  } else if (job.presence == Job::Presence::kOffline) {
     status.set_phase("offline");
     if (status.detail().empty()) status.set_detail(job.offline_reason);
   } else if (!job.view.damage().empty()) {
@@ -139,6 +141,7 @@ v1::JobStatus Describe(const Job& job) {
     v1::TrainerStatus& shown = *status.add_trainers() = trainer.status;
     shown.set_elastic(trainer.elastic.has_value());
   }
+  status.mutable_stalled()->Add(job.stalled.begin(), job.stalled.end());
   status.set_head(job.snapshots.head());
   if (const v1::SnapshotInfo* head = FindSnapshot(job, job.snapshots.head())) {
     *status.mutable_head_info() = *head;
