@@ -1,5 +1,7 @@
 #include "cli/commands.h"
 
+#include <sys/stat.h>
+
 #include <chrono>
 #include <memory>
 
@@ -11,6 +13,7 @@
 #include "client/job.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/security/issue.h"
 
 namespace paramd::cli {
 namespace {
@@ -163,6 +166,13 @@ absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
 absl::StatusOr<std::string> ShowPlan(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Plan plan, MakePlan(arguments.directory, arguments.plan_options));
   return Answer(arguments, ToJson(plan), PlanReport(plan));
+}
+
+absl::StatusOr<std::string> MakeCredentials(const Arguments& arguments) {
+  umask(S_IRWXG | S_IRWXO);
+  RETURN_IF_ERROR(transport::IssueCredentials(arguments.directory, arguments.hosts));
+  return Answer(arguments, {{"directory", arguments.directory}},
+                absl::StrCat("The credentials are in ", Printable(arguments.directory), ".\n"));
 }
 
 }  // namespace paramd::cli

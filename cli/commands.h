@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cli/plan.h"
@@ -25,7 +26,9 @@ struct Arguments {
   bool background = false;
   bool weights_only = false;
   std::uint32_t shards = 0;
+  std::uint32_t keep = 0;  // Of a series of snapshots. 0 means that the name is no series.
   std::string directory;
+  std::vector<std::string> hosts;
   client::ExportOptions export_options;
   PlanOptions plan_options;
 };
@@ -50,5 +53,6 @@ absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments);
 
 absl::StatusOr<std::string> ShowPlan(const Arguments& arguments);
+absl::StatusOr<std::string> MakeCredentials(const Arguments& arguments);
 
 }  // namespace paramd::cli

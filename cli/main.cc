@@ -35,6 +35,7 @@ class Parser {
     AddExportCommand();
     AddResizeCommand();
     AddPlanCommand();
+    AddCredentialsCommand();
   }
 
   // The exit status.
@@ -211,6 +212,20 @@ class Parser {
     app.footer(
         "It reads only the files' headers, and needs no cluster. A shard without a GPU keeps\n"
         "both columns in host memory.");
+  }
+
+  void AddCredentialsCommand() {
+    CLI::App& app =
+        AddCommand(app_, "credentials", "Make certificates and a token", MakeCredentials);
+    app.add_option("DIR", arguments_.directory, "The folder to write, for this user alone")
+        ->required()
+        ->type_name("")
+        ->check([](const std::string& path) { return path.empty() ? "it is empty" : ""; });
+    app.add_option("HOST", arguments_.hosts, "The shards' names or addresses, besides loopback")
+        ->type_name("");
+    app.footer(
+        "It writes ca.crt, tls.crt, tls.key and token, for daemons and clients alike, and needs\n"
+        "no cluster. Credentials that are already in DIR are never replaced.");
   }
 
   CLI::App app_{"Inspects and manages a paramd cluster.", "paramctl"};

@@ -352,6 +352,15 @@ def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProces
     return result
 
 
+def make_credentials(folder: Path, hosts: Sequence[str]) -> list[str]:
+    """Fills `folder` for daemons at `hosts` and their clients. Returns the daemons' arguments."""
+    result = ask("", 1, "credentials", "--", os.fspath(folder), *hosts)
+    if result.returncode != 0:
+        raise Error(result.stderr)
+    files = {"tls-cert": "tls.crt", "tls-key": "tls.key", "tls-ca": "ca.crt", "token-file": "token"}
+    return [f"--{flag}={folder.absolute() / name}" for flag, name in files.items()]
+
+
 def flag_names(daemon_args: Sequence[str]) -> set[str]:
     return {str(word).partition("=")[0] for word in daemon_args}
 

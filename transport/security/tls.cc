@@ -1,6 +1,5 @@
 #include "transport/security/tls.h"
 
-#include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
@@ -13,23 +12,12 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "transport/security/openssl.h"
 
 namespace paramd::transport {
 namespace {
 
-template <auto kFree>
-struct Freeing {
-  void operator()(auto* object) const { kFree(object); }
-};
-
-template <typename T, auto kFree>
-using Owned = std::unique_ptr<T, Freeing<kFree>>;
-using Certificate = Owned<X509, X509_free>;
-
 constexpr std::size_t kMaxFileBytes = 4 * kMiB;
-
-// OpenSSL queues its errors on the thread, where gRPC would take them for its own.
-auto ClearErrorsLater() { return absl::MakeCleanup(ERR_clear_error); }
 
 Owned<BIO, BIO_free> Reader(const std::string& pem) {
   return Owned<BIO, BIO_free>(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())));
@@ -83,7 +71,7 @@ absl::StatusOr<Tls> ReadTls(const TlsFiles& files) {
   if (files.certificate.empty()) return tls;
   ASSIGN_OR_RETURN(const auto chain, ReadCertificates(files.certificate, tls.certificate));
   ASSIGN_OR_RETURN(tls.key, ReadFile(files.key, kMaxFileBytes));
-  const Owned<EVP_PKEY, EVP_PKEY_free> key(
+  const PrivateKey key(
       PEM_read_bio_PrivateKey(Reader(tls.key).get(), nullptr, NoPassword, nullptr));
   if (!key) return InvalidArgument(Quoted(files.key), " holds no unencrypted private key in PEM");
   if (X509_check_private_key(chain.front().get(), key.get()) != 1) {
