@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from paramd import _native
+from paramd import _native, _notes, _saves
 from paramd._buffers import Buffers, same_bits
 from paramd._device import Device
 from paramd._follower import Follower
@@ -124,6 +124,7 @@ class Job:
         if optimizer is not None:
             optimizer.take_over(native, self._stepper.finish_step, self._write)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native)
+        _saves.watch(name, native, layout)
 
     @property
     def name(self) -> str:
@@ -281,10 +282,12 @@ class Job:
                 f"and not on the shards; save job.state_dict(), or use {remedy}"
             )
         self._warn_of_uncommitted_buffers()
+        step = self._native.step
         if merge:
             export_merged(self._layout, self._native, Path(directory), dtype)
         else:
             self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
+        _notes.saved(self._name, step)
 
     def close(self) -> None:
         """Detaches, and deletes nothing. The model has no weights until it is attached again."""
