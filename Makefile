@@ -2,13 +2,15 @@
 
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
+UV_PIP := $(BIN)/python scripts/uv_pip.py
+PINS := scripts/constraints
 
 # These reach the demo through the environment, so that neither make nor the shell interprets them.
 override MODEL := $(value MODEL)
 override TEXT := $(value TEXT)
 export MODEL TEXT
 
-.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format clean
+.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format pins clean
 .PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
@@ -99,6 +101,12 @@ format: .venv/dev.installed lint-packages
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# Pins every Python package at its newest release.
+COMPILE = $(UV_PIP) compile --quiet --upgrade --no-header --no-annotate pyproject.toml
+pins: $(BIN)/uv
+	$(COMPILE) $(addprefix --group ,dev bench peer bundle wheel) --output-file $(PINS)/main.txt
+	$(COMPILE) --group llamafactory --output-file $(PINS)/llamafactory.txt
+
 clean:
 	rm -rf build build-* python/paramd/*.so
 
@@ -113,18 +121,20 @@ lint-packages: packages
 
 $(BIN)/uv: | packages
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m pip install --quiet --constraint $(PINS)/main.txt uv
 
-.venv/%.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/python scripts/uv_install.py --editable . --group $*
+.venv/%.installed: pyproject.toml $(PINS)/main.txt | $(BIN)/uv
+	$(UV_PIP) install --editable . --group $*
 	@touch $@
 
-.venv/peer/deepspeed: | .venv/peer.installed
-	$(BIN)/python scripts/uv_install.py --no-deps --target $(@D) deepspeed
+.venv/peer/deepspeed: $(PINS)/main.txt | .venv/peer.installed
+	$(UV_PIP) install --no-deps --target $(@D) deepspeed
+	@touch $@
 
 # LLaMA-Factory pins older releases of Transformers, Accelerate, PEFT and TRL.
-.venv/llamafactory/installed: pyproject.toml | $(BIN)/uv
+.venv/llamafactory/installed: pyproject.toml $(PINS)/llamafactory.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/python scripts/uv_install.py --python $(@D)/bin/python --editable . --group llamafactory
+	$(UV_PIP) install --python $(@D)/bin/python --editable . --group llamafactory \
+	  --constraints $(PINS)/llamafactory.txt
 	@ln -sf ../../../build/bin/paramd ../../../build/bin/paramctl $(@D)/bin/
 	@touch $@

@@ -94,7 +94,7 @@ def add_packages(tree: Path) -> None:
         print(*HOST_PACKAGES, sep="\n", file=excluded, flush=True)
         options = ["--group=bundle", f"--python-version={PYTHON}", f"--excludes={excluded.name}"]
         options += [f"--target={tree / 'packages'}", "--no-compile-bytecode", "--quiet"]
-        run(sys.executable, "scripts/uv_install.py", *options)
+        run(sys.executable, "scripts/uv_pip.py", "install", *options)
 
 
 def main() -> None:

@@ -42,8 +42,8 @@ def run(*command, **options):
 
 
 def uv_install(prefix, *words):
-    script = ROOT / "scripts" / "uv_install.py"
-    run(sys.executable, script, "--python", prefix / "bin/python", "--no-compile-bytecode", *words)
+    install = [sys.executable, ROOT / "scripts" / "uv_pip.py", "install"]
+    run(*install, "--python", prefix / "bin/python", "--no-compile-bytecode", *words)
 
 
 def assert_works(prefix):

@@ -1,8 +1,9 @@
-"""Runs `uv pip install ARGS` with pip's network settings.
+"""Runs `uv pip COMMAND ARGS` with pip's network settings.
 
 uv re-creates an environment from its cache in seconds, but ignores pip's configuration, which is
 where a machine behind a mirror or a proxy has these. uv's own variables win where they are set.
-Without `--python`, it installs for this interpreter.
+Without `--python`, it works for this interpreter. Without `--constraints`, it installs the versions
+of constraints/main.txt.
 """
 
 import ast
@@ -11,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+PINS = Path(__file__).parent / "constraints" / "main.txt"
 # pip's option: uv's variable, and what separates its values.
 VARIABLES = {
     "index-url": ("UV_DEFAULT_INDEX", " "),
@@ -45,11 +47,13 @@ def main() -> None:
             variable, separator = VARIABLES[option]
             os.environ.setdefault(variable, separator.join(values))
     uv = str(Path(sys.executable).with_name("uv"))
-    # Otherwise every trainer compiles torch and Transformers as it starts, all at the same time.
-    options = ["--compile-bytecode"]
-    if "--python" not in sys.argv:
-        options += ["--python", sys.executable]
-    os.execv(uv, [uv, "pip", "install", *options, *sys.argv[1:]])
+    command, *arguments = sys.argv[1:]
+    options = [] if "--python" in arguments else ["--python", sys.executable]
+    if command == "install":
+        # Otherwise every trainer compiles torch and Transformers as it starts, all at once.
+        options += ["--compile-bytecode", "--build-constraints", str(PINS)]
+        options += [] if "--constraints" in arguments else ["--constraints", str(PINS)]
+    os.execv(uv, [uv, "pip", command, *options, *arguments])
 
 
 if __name__ == "__main__":
