@@ -4,8 +4,8 @@ A pass is remembered outside the checkout, under a hash of all that decides it: 
 configuration, the flags and every file that the unit includes. So no base commit is needed, and
 checkouts in different folders share their results.
 
-Nearly all of a unit's time goes to library headers, so units of one folder are checked as one file.
-A unit with a finding is checked again alone. Units that share a private name end up apart.
+The units are the build's, so most are a whole folder. Such a unit's sources are joined into one
+file, since some checks skip whatever is only included.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,37 +27,56 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paramd" / "tidy"
 TIDY = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-BATCH_UNITS = 8
 
 
 @dataclass(frozen=True)
 class Unit:
-    source: Path
+    sources: list[Path]
     directory: Path
-    command: list[str]  # The compiler's, without the output file.
+    compiler: str
+    flags: list[str]
 
-    def flags(self) -> tuple[str, ...]:
-        return tuple(self.command[1 : self.command.index("-c")])
+    @property
+    def name(self) -> str:
+        first = self.sources[0].relative_to(ROOT)
+        return str(first if len(self.sources) == 1 else first.with_name("*.cc"))
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Gives each line's place and text, but for includes that an earlier source has made."""
+        included: set[str] = set()
+        for source in self.sources:
+            lines = source.read_text().splitlines(keepends=True)
+            numbered = enumerate(lines, start=1)
+            yield from ((f"{source}:{n}", line) for n, line in numbered if line not in included)
+            included.update(line for line in lines if line.startswith("#include"))
 
     def inputs(self) -> list[Path]:
         """Asks the compiler, since the build's own record is as old as the last build."""
-        rule = subprocess.check_output([*self.command, "-M"], cwd=self.directory, text=True)
-        names = re.findall(r"(?:\\ |[^\s\\])+", rule.partition(": ")[2])
+        result = subprocess.run(
+            [self.compiler, *self.flags, "-M", "-x", "c++", "-"],
+            input="".join(f'#include "{source}"\n' for source in self.sources),
+            cwd=self.directory,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if result.returncode != 0:
+            sys.exit(f"{self.name}: cannot be preprocessed; are the generated headers built?")
+        names = re.findall(r"(?:\\ |[^\s\\])+", result.stdout.partition(": ")[2])
         return [self.directory / name.replace("\\ ", " ") for name in names]
 
 
-def project_units(build: Path) -> list[Unit]:
-    units = []
+def project_units(build: Path) -> Iterator[Unit]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"]).resolve()
-        foreign = source.is_relative_to(build) or source.is_relative_to(ROOT / ".venv")
+        sources = [Path(entry["file"])]
+        if sources[0].parent.name == "Unity":
+            sources = list(map(Path, re.findall(r'#include "(.*)"', sources[0].read_text())))
+        first = sources[0].resolve()
+        foreign = first.is_relative_to(build) or first.is_relative_to(ROOT / ".venv")
         # CUDA source is checked where the emulation includes it.
-        if source.is_relative_to(ROOT) and not foreign and source.suffix == ".cc":
-            command = shlex.split(entry["command"])
-            output = command.index("-o")
-            del command[output : output + 2]
-            units.append(Unit(source, Path(entry["directory"]), command))
-    return units
+        if first.is_relative_to(ROOT) and not foreign and first.suffix == ".cc":
+            compiler, *flags = shlex.split(entry["command"])
+            sources = [source.resolve() for source in sources]
+            yield Unit(sources, Path(entry["directory"]), compiler, flags[: flags.index("-o")])
 
 
 @functools.cache
@@ -73,88 +91,41 @@ def tool_version() -> str:
 
 def fingerprint(unit: Unit, inputs: list[Path], build: Path) -> str:
     files = [f"{path} {digest(path)}" for path in [ROOT / ".clang-tidy", *inputs]]
-    text = "\n".join([tool_version(), *TIDY, *unit.command, *files])
+    text = "\n".join([tool_version(), *TIDY, *unit.flags, *files])
     text = text.replace(str(build), "<build>").replace(str(ROOT), "<root>")
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-@dataclass(frozen=True)
-class Pending:
-    unit: Unit
-    inputs: list[Path]
-    mark: Path
-
-    def mark_passed(self) -> None:
-        # After an edit during the run, what passed is not what was hashed.
-        if all(digest(path) == digest.__wrapped__(path) for path in self.inputs):
-            self.mark.touch()
-
-
-def look_up(unit: Unit, build: Path) -> Pending:
-    try:
-        inputs = unit.inputs()
-    except subprocess.CalledProcessError:
-        sys.exit(f"{unit.source}: cannot be preprocessed; are the generated headers built?")
-    return Pending(unit, inputs, CACHE / fingerprint(unit, inputs, build))
-
-
-def batches(pending: list[Pending]) -> Iterator[list[Pending]]:
-    groups = defaultdict(list)
-    for each in pending:
-        # Highway's sources include themselves.
-        is_alone = "HWY_TARGET_INCLUDE" in each.unit.source.read_text()
-        place = each.unit.source if is_alone else each.unit.source.parent
-        groups[place, each.unit.flags()].append(each)
-    for group in groups.values():
-        count = -(-len(group) // BATCH_UNITS)
-        yield from (group[start::count] for start in range(count))
-
-
-def concatenate(sources: list[Path]) -> Iterator[tuple[Path, str]]:
-    """Leaves out what an earlier file has included, which would count as a duplicate."""
-    included: set[str] = set()
-    for source in sources:
-        lines = source.read_text().splitlines(keepends=True)
-        yield from ((source, line) for line in lines if line not in included)
-        included.update(line for line in lines if line.startswith("#include"))
-
-
-def find_suspects(units: list[Unit]) -> set[Path] | None:
-    """The sources that have findings; nothing if they do not compile together, or a header has."""
-    lines = list(concatenate([unit.source for unit in units]))
+def findings(unit: Unit) -> str | None:
+    """What clang-tidy says, with places in the real sources; None if the unit is clean."""
+    places, lines = zip(*unit.lines(), strict=True)
     with tempfile.NamedTemporaryFile("w", suffix=".cc") as whole:
-        whole.writelines(line for _, line in lines)
+        whole.writelines(lines)
         whole.flush()
-        command = [*TIDY, whole.name, "--", *units[0].flags()]
-        result = subprocess.run(command, cwd=units[0].directory, capture_output=True, text=True)
+        # A lone source is checked in place, since Highway's include themselves.
+        file = whole.name if len(unit.sources) > 1 else str(unit.sources[0])
+        command = [*TIDY, file, "--", *unit.flags]
+        result = subprocess.run(command, cwd=unit.directory, capture_output=True, text=True)
     if result.returncode == 0:
-        return set()
-    places = re.findall(r"^(.*):(\d+):\d+: error: ", result.stdout, re.MULTILINE)
-    if {path for path, _ in places} != {whole.name} or "clang-diagnostic-error" in result.stdout:
         return None
-    return {lines[int(number) - 1][0] for _, number in places}
+    place = rf"{re.escape(whole.name)}:(\d+)"
+    return re.sub(place, lambda found: places[int(found[1]) - 1], result.stdout + result.stderr)
 
 
-def count_failures(batch: list[Pending], build: Path) -> int:
+def passes(unit: Unit, build: Path) -> bool:
+    inputs = unit.inputs()
+    mark = CACHE / fingerprint(unit, inputs, build)
+    if mark.exists():
+        return True
     start = time.monotonic()
-    suspects: set[Path] | None = set()
-    if len(batch) > 1:
-        suspects = find_suspects([each.unit for each in batch])
-    else:
-        source = batch[0].unit.source
-        result = subprocess.run([*TIDY, "-p", build, source], capture_output=True, text=True)
-        if result.returncode != 0:
-            print(f"{result.stdout}{result.stderr}{source.relative_to(ROOT)}: FAILED", flush=True)
-            return 1
-    if suspects is None:
-        half = len(batch) // 2
-        return count_failures(batch[:half], build) + count_failures(batch[half:], build)
-    for each in batch:
-        if each.unit.source not in suspects:
-            each.mark_passed()
-            name = each.unit.source.relative_to(ROOT)
-            print(f"{name}: passed in {(time.monotonic() - start) / len(batch):.0f} s", flush=True)
-    return sum(count_failures([each], build) for each in batch if each.unit.source in suspects)
+    if (found := findings(unit)) is not None:
+        print(f"{found}{unit.name}: FAILED", flush=True)
+        return False
+    print(f"{unit.name}: passed in {time.monotonic() - start:.0f} s", flush=True)
+    # After an edit during the run, what passed is not what was hashed.
+    if all(digest(path) == digest.__wrapped__(path) for path in inputs):
+        mark.touch()
+    return True
 
 
 def main() -> int:
@@ -167,21 +138,20 @@ def main() -> int:
     if not (build / "compile_commands.json").exists():
         parser.error(f"{build} has no compile_commands.json: run `make build`")
 
-    known = project_units(build)
-    units: dict[Path, Unit] = {}
-    for path in arguments.paths or [ROOT]:
-        found = {unit.source: unit for unit in known if unit.source.is_relative_to(path.resolve())}
-        if not found:
+    def is_under(unit: Unit, path: Path) -> bool:
+        return any(source.is_relative_to(path.resolve()) for source in unit.sources)
+
+    paths = arguments.paths or [ROOT]
+    units = [unit for unit in project_units(build) if any(is_under(unit, path) for path in paths)]
+    for path in paths:
+        if not any(is_under(unit, path) for unit in units):
             parser.error(f"{build} compiles nothing at {path}")
-        units |= found
 
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        known_units = pool.map(lambda unit: look_up(unit, build), units.values())
-        pending = [each for each in known_units if not each.mark.exists()]
-        failures = sum(pool.map(lambda batch: count_failures(batch, build), batches(pending)))
-    print(f"clang-tidy: {len(units) - failures} of {len(units)} translation units are clean")
-    return 0 if failures == 0 else 1
+        clean = sum(pool.map(lambda unit: passes(unit, build), units))
+    print(f"clang-tidy: {clean} of {len(units)} translation units are clean")
+    return 0 if clean == len(units) else 1
 
 
 if __name__ == "__main__":
