@@ -12,7 +12,11 @@ namespace {
 absl::StatusOr<std::vector<safetensors::Tensor>> TensorsOf(const std::filesystem::path& model,
                                                            std::uint64_t parameters) {
   if (parameters == 0 && model.empty()) return InvalidArgument("give a MODEL or --parameters");
-  if (parameters == 0) return ListCheckpoint(model);
+  if (parameters == 0) {
+    auto tensors = ListCheckpoint(model);
+    if (!absl::IsUnimplemented(tensors.status())) return tensors;
+    return InvalidArgument(tensors.status().message(), "; give --parameters instead");
+  }
   return std::vector<safetensors::Tensor>{
       {.name = "all", .dtype = v1::BF16, .shape = {static_cast<std::int64_t>(parameters)}}};
 }
@@ -27,11 +31,12 @@ absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const Pla
   spec.set_offload_weights(options.offload_weights);
   spec.set_offload_optimizer(options.offload_optimizer);
   for (const safetensors::Tensor& stored : tensors) {
-    const bool is_float = FloatTypeOf(stored.dtype).has_value();
+    const v1::DType dtype = stored.is_float8 ? v1::BF16 : stored.dtype;  // Dequantized to train.
+    const bool is_float = FloatTypeOf(dtype).has_value();
     v1::TensorSpec& tensor = *spec.add_tensors();
     tensor.set_name(stored.name);
     tensor.mutable_shape()->Add(stored.shape.begin(), stored.shape.end());
-    tensor.set_dtype(is_float ? options.dtype.value_or(stored.dtype) : stored.dtype);
+    tensor.set_dtype(is_float ? options.dtype.value_or(dtype) : dtype);
     tensor.set_trainable(is_float && trains);
   }
   RETURN_IF_ERROR(ValidateSpec(spec));

@@ -118,8 +118,10 @@ class HeaderParser final : public Json::json_sax_t {
       return true;
     }
     if (place_ != Place::kTensor || field_ != "dtype") return Unexpected("a string");
-    v1::DType& dtype = header_.tensors.back().tensor.dtype;
-    return (v1::DType_Parse(value, &dtype) && SizeOf(dtype) != 0) ||
+    Tensor& tensor = header_.tensors.back().tensor;
+    tensor.is_float8 = value.starts_with("F8_");
+    v1::DType& dtype = tensor.dtype;
+    return (v1::DType_Parse(tensor.is_float8 ? "U8" : value, &dtype) && SizeOf(dtype) != 0) ||
            Fail(Quoted(name_), " has the unsupported dtype ", Quoted(value));
   }
 

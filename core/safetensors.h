@@ -27,6 +27,7 @@ struct Tensor {
   std::string name;
   v1::DType dtype = v1::DTYPE_UNSPECIFIED;
   std::vector<std::int64_t> shape;
+  bool is_float8 = false;  // No job holds 8-bit floats, so they are read with the dtype U8.
 
   bool operator==(const Tensor&) const = default;
 };

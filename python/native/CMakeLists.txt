@@ -43,10 +43,8 @@ function(paramd_extension name)
   endif()
 endfunction()
 
-paramd_extension(_native
-  SOURCES module.cc cluster_binding.cc export_binding.cc job_binding.cc snapshot_binding.cc
-          tensors.cc torch_device.cc waiting.cc
-  LINK paramd::client paramd::gpu)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+paramd_extension(_native SOURCES ${sources} LINK paramd::client paramd::gpu)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc kernels/outputs.cc

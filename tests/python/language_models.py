@@ -8,6 +8,9 @@ import transformers as hf
 from support import in_threads, sgd
 
 SIZES = {"vocab_size": 101, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LFS_POINTER = (
+    f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}\nsize 9942981696\n"
+)
 
 
 def llama(tied=True, **options):

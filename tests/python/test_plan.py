@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from language_models import LFS_POINTER
 from support import adamw, batch, loss_of, wide_mlp
 from test_cli import Paramctl, run, the_error
 
@@ -63,6 +64,12 @@ def test_bytes_per_element_by_tier(model, words, gpu, host):
     assert (shard["gpu_bytes"] // MEBI, shard["host_bytes"] // MEBI) == (gpu, host)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_eight_bit_floats_are_trained_in_bfloat16(tmp_path, dtype):
+    save_file({"w": torch.zeros(1024, 1024).to(dtype)}, tmp_path / "model.safetensors")
+    assert plan(tmp_path)["shards"][0]["gpu_bytes"] // MEBI == 18
+
+
 def test_the_table_names_each_tier(model):
     text = run("plan", model / "model.safetensors", "--offload-optimizer", "--shards=2").stdout
     assert "1.0M parameters in 2 tensors" in text
@@ -74,8 +81,12 @@ def test_what_cannot_be_planned_says_why(model):
     assert "does not fit shard 0: the job needs 4.0 MiB" in the_error(run("plan", model, *limits))
     assert "not 'lamb'" in the_error(run("plan", model, "--optimizer=lamb"), status=2)
     assert "No such file" in the_error(run("plan", model / "missing"))
-    (model / "model.safetensors").rename(model / "pytorch_model.bin")
+    (model / "model.safetensors").write_text(LFS_POINTER)
+    assert "model.safetensors is a Git LFS pointer" in the_error(run("plan", model))
+    (model / "model.safetensors").unlink()
     assert "no .safetensors file" in the_error(run("plan", model))
+    torch.save({}, model / "pytorch_model.bin")
+    assert "give --parameters instead" in the_error(run("plan", model))
     index = model / "model.safetensors.index.json"
     for text in ("{", "[]", '{"weight_map": {"w": 3}}'):
         index.write_text(text)

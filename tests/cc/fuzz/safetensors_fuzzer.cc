@@ -41,7 +41,10 @@ std::uint64_t BytesOf(const Tensor& tensor) {
 std::vector<Tensor> TensorsOf(const Header& header) {
   std::vector<Tensor> tensors;
   tensors.reserve(header.tensors.size());
-  for (const safetensors::StoredTensor& stored : header.tensors) tensors.push_back(stored.tensor);
+  for (const safetensors::StoredTensor& stored : header.tensors) {
+    tensors.push_back(stored.tensor);
+    tensors.back().is_float8 = false;  // They are written back as plain bytes.
+  }
   return tensors;
 }
 
