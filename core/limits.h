@@ -21,6 +21,9 @@ inline constexpr std::size_t kMaxSpecBytes = 32 * kMiB;
 inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // All of a job's model buffers.
 inline constexpr std::size_t kMaxTrainerStateBytes = kMiB;
 inline constexpr std::size_t kMaxAllTrainerStatesBytes = 256 * kMiB;  // In equal shares.
+// Of a job's description, buffers and trainer states, this much is left out of --memory-limit, so
+// that an ordinary job which was let in is never refused its first step.
+inline constexpr std::size_t kUncountedJobBytes = 128 * kKiB;
 inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
 inline constexpr std::uint32_t kMaxSlots = 4096;
 inline constexpr std::uint32_t kMaxShards = 1024;

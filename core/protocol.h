@@ -10,7 +10,7 @@ namespace paramd {
 
 // Raised by any change that an older peer would misread, one to Placement above all: over shm, a
 // trainer reads at offsets that it works out for itself.
-inline constexpr std::uint32_t kProtocol = 1;
+inline constexpr std::uint32_t kProtocol = 2;
 
 // 0 stands for 1.
 inline absl::Status CheckProtocol(std::uint32_t protocol, const char* peer) {

@@ -9,6 +9,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
+#include "server/coordinator/joining.h"
 #include "server/coordinator/ranks.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
@@ -30,21 +31,34 @@ Seconds HeartbeatInterval(const Job& job) {
 }
 
 // Frees whatever slot the trainer holds.
-void Release(Job& job, PeerId peer, bool may_have_scattered, const char* how_it_left) {
-  ReleaseRank(job, peer, may_have_scattered, how_it_left);
-  LeaveSlots(job, peer, may_have_scattered, how_it_left);
+void Release(Job& job, PeerId peer, Scattered scattered, const char* how_it_left) {
+  ReleaseRank(job, peer, scattered != Scattered::kNothing, how_it_left);
+  LeaveSlots(job, peer, scattered, how_it_left);
+}
+
+Scattered AsReported(bool in_mid_step) {
+  return in_mid_step ? Scattered::kSomething : Scattered::kNothing;
+}
+
+// Refuses buffers of those sizes unless the job has room for them.
+absl::Status ReserveForBuffers(Job& job, const BufferSizes& changed, std::uint64_t more_bytes = 0) {
+  ASSIGN_OR_RETURN(const std::uint64_t bytes, CheckedBytesOf(job.state.buffers(), changed));
+  return job.Reserve(bytes + TrainerStateBytes(job.state) + more_bytes);
 }
 
 // Lets the trainer in, and sends it the view and then the reply.
-void Admit(Job& job, const Request& request, bool creator, bool may_train) {
+void Admit(Job& job, const Request& request, Standing standing, bool may_train) {
   Trainer& trainer = job.trainers.at(request.peer);
   trainer.attached = true;
   trainer.may_train = may_train;
+  trainer.uses_job = may_train && (standing == Standing::kCreator || standing == Standing::kUser);
   trainer.seen_serial = job.view.serial();
   trainer.heard_at = trainer.progressed_at = job.cluster.uptime();
   v1::CoordinatorMessage message;
   v1::CoordinatorMessage::Attached& attached = *message.mutable_attached();
-  attached.set_creator(creator);
+  attached.set_creator(standing == Standing::kCreator);
+  attached.set_may_be_leftover(standing == Standing::kStranger);
+  attached.set_lasting_id(job.state.lasting_id());
   *attached.mutable_spec() = job.spec;
   attached.set_heartbeat_ms(static_cast<std::uint32_t>(1000 * HeartbeatInterval(job).count()));
   for (std::uint32_t shard = 0; shard < job.cluster.size; ++shard) {
@@ -52,20 +66,6 @@ void Admit(Job& job, const Request& request, bool creator, bool may_train) {
   }
   job.SendView(request.peer);
   job.Reply(request, std::move(message));
-}
-
-absl::Status CheckMayJoin(const Job& job, const Message::Attach& attach) {
-  RETURN_IF_ERROR(job.CheckLoaded());
-  if (job.state.step() != job.state.first_step() && !attach.resume()) {
-    return AlreadyExists("job ", Quoted(job.name), " already has ", job.state.step(),
-                         " steps; pass resume=True to go on with it, or choose another name");
-  }
-  if (!attach.has_spec()) return absl::OkStatus();
-  const bool reads_only = attach.spec().optimizer() == v1::NO_OPTIMIZER;
-  return Annotate(
-      CompareSpecs(job.spec, attach.spec(), "this trainer",
-                   reads_only ? Match::kWeights : Match::kAll),
-      "job " + Quoted(job.name) + " exists and differs; delete it or choose another name");
 }
 
 // Ends a granted write whose holder has sent EndWrite.
@@ -97,15 +97,17 @@ Task Establish(Job& job, Request end_request) {
   co_return absl::OkStatus();
 }
 
-Task Create(Job& job, Request request, v1::JobSpec spec, std::shared_ptr<Lease> lease) {
-  const bool may_train = spec.optimizer() != v1::NO_OPTIMIZER;
+Task Create(Job& job, Request request, Message::Attach attach, std::shared_ptr<Lease> lease) {
+  const bool may_train = attach.spec().optimizer() != v1::NO_OPTIMIZER;
   job.state.Clear();
-  job.state.mutable_tensor_steps()->Resize(spec.tensors_size(), 0);
-  Task allocate = job.Allocate(std::move(spec));
+  job.state.set_lasting_id(job.cluster.Random());
+  job.state.mutable_tensor_steps()->Resize(attach.spec().tensors_size(), 0);
+  AwaitOtherRanks(job, attach);
+  Task allocate = job.Allocate(std::move(*attach.mutable_spec()), attach.buffer_bytes());
   CO_RETURN_IF_ERROR(co_await allocate);
   CO_RETURN_IF_ERROR(co_await job.BeginChange("the job was being created"));
   lease->writable = true;
-  if (!lease->ended) Admit(job, request, /*creator=*/true, may_train);
+  if (!lease->ended) Admit(job, request, Standing::kCreator, may_train);
   co_await Until([&] { return lease->ended; });
   if (!lease->end_write) {
     job.Log(Severity::kWarning, "discarded, since its creator did not finish uploading it");
@@ -121,16 +123,16 @@ Task Create(Job& job, Request request, v1::JobSpec spec, std::shared_ptr<Lease> 
 
 Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   if (!job.trainers.contains(request.peer)) co_return Withdrawn();
-  if (job.presence == Presence::kAbsent && attach.has_spec() && !attach.rejoin() &&
-      !attach.read_only()) {
+  if (job.presence == Presence::kAbsent && MayCreate(attach)) {
     job.Adopt(attach.policy());
     const auto lease = job.trainers.at(request.peer).lease = std::make_shared<Lease>();
-    Task create = Create(job, request, std::move(*attach.mutable_spec()), lease);
+    Task create = Create(job, request, std::move(attach), lease);
     co_return co_await create;
   }
   CO_RETURN_IF_ERROR(CheckMayJoin(job, attach));
-  if (job.Adopt(attach.policy())) job.Record();
-  Admit(job, request, /*creator=*/false, attach.spec().optimizer() != v1::NO_OPTIMIZER);
+  const Standing standing = NoteArrival(job, attach);
+  if (standing != Standing::kStranger && job.Adopt(attach.policy())) job.Record();
+  Admit(job, request, standing, attach.spec().optimizer() != v1::NO_OPTIMIZER);
   co_return absl::OkStatus();
 }
 
@@ -138,13 +140,18 @@ Task Hold(Job& job, Request request, std::shared_ptr<Lease> lease) {
   if (lease->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(job.CheckUsable());
   job.Reply(request, absl::OkStatus());
-  co_await Until([&] { return lease->ended; });
+  job.holds.push_back(lease);
+  co_await Until([&] {
+    std::erase_if(job.holds, [](const auto& hold) { return hold->ended; });
+    return job.holds.empty();
+  });
   co_return absl::OkStatus();
 }
 
-Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> lease) {
+Task Write(Job& job, Request request, Message::BeginWrite write, std::shared_ptr<Lease> lease) {
   if (lease->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(job.CheckUsable());
+  const Change change{write.model_fingerprint(), write.optimizer_fingerprint()};
   v1::CoordinatorMessage grant;
   grant.mutable_write_grant()->set_already_done(change.Repeats(job.last_change));
   if (grant.write_grant().already_done()) {
@@ -154,6 +161,7 @@ Task Write(Job& job, Request request, Change change, std::shared_ptr<Lease> leas
   }
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
   if (lease->ended) co_return Withdrawn();
+  CO_RETURN_IF_ERROR(ReserveForBuffers(job, write.buffer_sizes()));
   const Change result = change.After(job.last_change);
   const auto frozen_files = job.frozen_files;
   const std::string writer = Quoted(job.trainers.at(request.peer).status.label());
@@ -185,6 +193,12 @@ absl::Status RequestLease(Job& job, const Request& request, const Message& messa
   if (lease && !lease->ended) return FailedPrecondition("this trainer is holding or writing");
   RETURN_IF_ERROR(job.CheckRoom());
   lease = std::make_shared<Lease>();
+  // Readers share a hold, unless that would keep a step or anything else waiting for longer.
+  if (message.has_hold() && !job.holds.empty() && job.operations.size() == 1) {
+    job.holds.push_back(lease);
+    job.Reply(request, absl::OkStatus());
+    return absl::OkStatus();
+  }
   auto done = [lease, reply = job.ReplyIfFailed(request)](const absl::Status& status) {
     lease->ended = true;
     reply(status);
@@ -192,10 +206,8 @@ absl::Status RequestLease(Job& job, const Request& request, const Message& messa
   if (message.has_hold()) {
     job.operations.Enqueue({"held", Hold(job, request, lease), std::move(done), request.peer});
   } else {
-    const Change change{message.begin_write().model_fingerprint(),
-                        message.begin_write().optimizer_fingerprint()};
-    job.operations.Enqueue(
-        {"writing", Write(job, request, change, lease), std::move(done), request.peer});
+    job.operations.Enqueue({"writing", Write(job, request, message.begin_write(), lease),
+                            std::move(done), request.peer});
   }
   return absl::OkStatus();
 }
@@ -203,7 +215,8 @@ absl::Status RequestLease(Job& job, const Request& request, const Message& messa
 absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite& end) {
   const std::shared_ptr<Lease>& lease = job.trainers.at(request.peer).lease;
   if (!lease || lease->ended || !lease->writable) return FailedPrecondition("no write was granted");
-  RETURN_IF_ERROR(ValidateBufferChanges(job.state.buffers(), end.buffers()));
+  RETURN_IF_ERROR(ValidateBuffers(end.buffers()));
+  RETURN_IF_ERROR(ReserveForBuffers(job, SizesOf(end.buffers())));
   if (!end.tensor_steps().empty() && end.tensor_steps_size() != job.spec.tensors_size()) {
     return InvalidArgument("there must be a step count for each tensor, or for none");
   }
@@ -217,6 +230,32 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
   lease->ended = true;
   lease->end_write = end;
   lease->end_request = request;
+  return absl::OkStatus();
+}
+
+absl::Status Amend(Job& job, const Trainer& trainer, const Message::Amend& amend) {
+  if (!trainer.may_train) return FailedPrecondition("this trainer attached without an optimizer");
+  RETURN_IF_ERROR(job.CheckUsable());
+  if (amend.attempt() != job.view.stamp().attempt() || job.attempt.sealed || job.view.writing()) {
+    return Aborted("the job has moved on");
+  }
+  if (amend.after_step().size() > kMaxTrainerStateBytes) {
+    return InvalidArgument("the trainer's state exceeds ", FormatBytes(kMaxTrainerStateBytes));
+  }
+  const bool adds_state = job.state.after_step().empty() && !amend.after_step().empty();
+  if (!adds_state && amend.changed_buffers().empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(ValidateBuffers(amend.changed_buffers()));
+  RETURN_IF_ERROR(
+      ReserveForBuffers(job, SizesOf(amend.changed_buffers()), amend.after_step().size()));
+  if (adds_state) job.state.set_after_step(amend.after_step());
+  ApplyBufferChanges(*job.state.mutable_buffers(), amend.changed_buffers());
+  if (!amend.changed_buffers().empty()) job.last_change = {};
+  // Among several ranks, a slower one may yet ask for a snapshot that a faster one has taken. It
+  // would be refused if the job counted as changed.
+  if (job.claims.size() <= 1) {
+    ++job.changes;
+    job.current_snapshots.clear();
+  }
   return absl::OkStatus();
 }
 
@@ -242,7 +281,7 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
   // A reader cannot hold up a restore for ever by sending heartbeats alone.
   if (!trainer.read_only || !job.AwaitsSeenOf(trainer)) trainer.heard_at = job.cluster.uptime();
   if (message.has_detach()) {
-    Release(job, request.peer, message.detach().in_mid_step(), "detached in mid-step");
+    Release(job, request.peer, AsReported(message.detach().in_mid_step()), "detached in mid-step");
     job.Remove(request.peer);
     return absl::OkStatus();
   }
@@ -258,7 +297,8 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       RETURN_IF_ERROR(job.CheckLoaded());
       return unless_ok(TakeSlot(job, request, message.take_slot()));
     case Message::kLeaveSlots:
-      LeaveSlots(job, request.peer, message.leave_slots().in_mid_step(), "left in mid-step");
+      LeaveSlots(job, request.peer, AsReported(message.leave_slots().in_mid_step()),
+                 "left in mid-step");
       return absl::OkStatus();
     case Message::kHeartbeat:
       if (message.heartbeat().transfers() != trainer.heartbeat.transfers()) {
@@ -268,6 +308,8 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       return absl::OkStatus();
     case Message::kDiscard:
       return DiscardAttempt(job, request.peer, message.discard());
+    case Message::kAmend:
+      return Amend(job, trainer, message.amend());
     case Message::kHold:
     case Message::kBeginWrite:
       return unless_ok(RequestLease(job, request, message));
@@ -282,7 +324,7 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       SendState(job, request, message.read_state().rank());
       return std::nullopt;
     case Message::kSeen:
-      trainer.seen_serial = message.seen().serial();
+      trainer.seen_serial = std::max(trainer.seen_serial, message.seen().serial());
       return absl::OkStatus();
     case Message::kRoutes:
       // Every status carries them.
@@ -308,7 +350,9 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
                                 ? trainer.elastic->slot.has_value()
                                 : trainer.status.has_rank() && trainer.heartbeat.in_mid_step();
   // While the job is busy, it may be the trainer that is kept waiting.
-  if (!slot_is_open || !job.operations.idle() || !job.archive.idle()) trainer.progressed_at = now;
+  const bool is_awaited = (slot_is_open && job.operations.idle() && job.archive.idle()) ||
+                          trainer.heartbeat.computes_while_holding();
+  if (!is_awaited) trainer.progressed_at = now;
   const Seconds limit = job.policy.slot_timeout;
   if (limit == Seconds(0) || now - trainer.progressed_at <= limit) return std::nullopt;
   return absl::StrCat("made no progress in its slot for ", limit.count(), " s (see slot_timeout)");
@@ -326,7 +370,7 @@ void NoteStalled(Job& job, const Trainer& trainer, const std::string& reason) {
 void Expel(Job& job, PeerId peer, const std::string& what_it_did) {
   const std::string label = Quoted(job.trainers.at(peer).status.label());
   job.Fence(peer, Unavailable("trainer ", label, " ", what_it_did));
-  Release(job, peer, /*may_have_scattered=*/true, what_it_did.c_str());
+  Release(job, peer, Scattered::kUnknown, what_it_did.c_str());
   job.Remove(peer);
 }
 
@@ -336,6 +380,11 @@ absl::Status ValidateAttach(const Message::Attach& attach) {
   RETURN_IF_ERROR(CheckProtocol(attach.protocol(), "trainer"));
   RETURN_IF_ERROR(ValidateName("job", attach.job()));
   if (attach.label().size() > kMaxTensorNameBytes) return InvalidArgument("the label is too long");
+  if (attach.world_size() > 0) RETURN_IF_ERROR(ValidateRank(attach.rank(), attach.world_size()));
+  if (attach.buffer_bytes() > kMaxBufferBytes) {
+    return InvalidArgument("the persistent buffers exceed ", FormatBytes(kMaxBufferBytes),
+                           "; make large ones frozen parameters");
+  }
   const v1::JobPolicy& policy = attach.policy();
   for (const double seconds : {policy.snapshot_every_seconds(), policy.slot_timeout_seconds()}) {
     if (std::isnan(seconds) || seconds < 0) return InvalidArgument("no wait lasts ", seconds, " s");
@@ -374,7 +423,7 @@ void HandleTrainerMessage(Job& job, PeerId peer, const Message& message) {
 }
 
 void HandleTrainerGone(Job& job, PeerId peer) {
-  Release(job, peer, /*may_have_scattered=*/true, "was lost");
+  Release(job, peer, Scattered::kUnknown, "was lost");
   job.Remove(peer);
 }
 

@@ -1,5 +1,7 @@
 #include "server/coordinator/buffers.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_map.h"
 #include "core/limits.h"
 #include "core/spec.h"
@@ -8,19 +10,34 @@
 
 namespace paramd::server {
 
-absl::Status ValidateBufferChanges(const ModelBuffers& present, const ModelBuffers& changed) {
-  if (changed.empty()) return absl::OkStatus();
-  RETURN_IF_ERROR(ValidateBuffers(changed));
-  absl::flat_hash_map<absl::string_view, std::size_t> sizes;
-  for (const ModelBuffers* buffers : {&present, &changed}) {
-    for (const v1::ModelBuffer& buffer : *buffers) sizes[buffer.name()] = buffer.ByteSizeLong();
+BufferSizes SizesOf(const ModelBuffers& buffers) {
+  BufferSizes sizes;
+  for (const v1::ModelBuffer& buffer : buffers) sizes[buffer.name()] = buffer.data().size();
+  return sizes;
+}
+
+std::uint64_t BytesOf(const ModelBuffers& present, const BufferSizes& changed) {
+  std::uint64_t total = 0;
+  for (const v1::ModelBuffer& buffer : present) {
+    if (!changed.contains(buffer.name())) total += buffer.name().size() + buffer.data().size();
   }
-  std::size_t total = 0;
-  for (const auto& [name, size] : sizes) total += size;
-  if (total > kMaxBufferBytes) {
-    return InvalidArgument("the persistent buffers would exceed ", FormatBytes(kMaxBufferBytes));
+  for (const auto& [name, size] : changed) {
+    total += name.size() + std::min<std::uint64_t>(size, kMaxBufferBytes + 1);  // It cannot wrap.
   }
-  return absl::OkStatus();
+  return total;
+}
+
+std::uint64_t TrainerStateBytes(const v1::JobState& state) {
+  std::uint64_t total = state.after_step().size();
+  for (const std::string& each : state.trainer_states()) total += each.size();
+  return total;
+}
+
+absl::StatusOr<std::uint64_t> CheckedBytesOf(const ModelBuffers& present,
+                                             const BufferSizes& changed) {
+  const std::uint64_t total = BytesOf(present, changed);
+  if (changed.empty() || total <= kMaxBufferBytes) return total;
+  return InvalidArgument("the persistent buffers would exceed ", FormatBytes(kMaxBufferBytes));
 }
 
 void ApplyBufferChanges(ModelBuffers& present, const ModelBuffers& changed) {

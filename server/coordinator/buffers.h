@@ -1,12 +1,28 @@
-// Changes to a job's model buffers, which replace those of the same name or join them.
+// A job's model buffers and trainer states, which the coordinator keeps. Changed buffers replace
+// those of the same name, or join them.
 #pragma once
 
-#include "absl/status/status.h"
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
 #include "core/spec.h"
 
 namespace paramd::server {
 
-absl::Status ValidateBufferChanges(const ModelBuffers& present, const ModelBuffers& changed);
+// The bytes of data in each buffer, by name.
+using BufferSizes = google::protobuf::Map<std::string, std::uint64_t>;
+
+BufferSizes SizesOf(const ModelBuffers& buffers);
+
+// The memory that the buffers take, or would take after a change.
+std::uint64_t BytesOf(const ModelBuffers& present, const BufferSizes& changed = {});
+std::uint64_t TrainerStateBytes(const v1::JobState& state);
+
+// As BytesOf, but an error if that is more than any job may have.
+absl::StatusOr<std::uint64_t> CheckedBytesOf(const ModelBuffers& present,
+                                             const BufferSizes& changed);
+
 void ApplyBufferChanges(ModelBuffers& present, const ModelBuffers& changed);
 
 }  // namespace paramd::server

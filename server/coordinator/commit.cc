@@ -37,20 +37,11 @@ std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& sett
   return values;
 }
 
-absl::Status CheckAgreement(const Attempt& attempt) {
-  const char* const holder = attempt.next_slot > 0 ? "slot" : "rank";
-  const Finish::Settings& settings = attempt.finished.at(0).finish.settings();
-  const std::string bytes = settings.SerializeAsString();
+absl::Status CheckRanksAgree(const Attempt& attempt) {
+  if (attempt.next_slot > 0) return absl::OkStatus();  // Slots are compared as they finish.
+  const Finish& first = attempt.finished.at(0).finish;
   for (const auto& [rank, slot] : attempt.finished) {
-    if (slot.finish.settings().SerializeAsString() == bytes) continue;
-    const auto first = Flatten(settings);
-    const auto other = Flatten(slot.finish.settings());
-    const auto [a, b] = std::ranges::mismatch(first, other);
-    if (a != first.end()) {
-      return FailedPrecondition(
-          absl::StrFormat("the trainers disagree: %s is %.15g on %s 0, but %.15g on %s %d",
-                          a->first, a->second, holder, b->second, holder, rank));
-    }
+    RETURN_IF_ERROR(CheckAgreement("rank", 0, first, rank, slot.finish));
   }
   return absl::OkStatus();
 }
@@ -73,8 +64,12 @@ std::vector<v1::Command> SealCommands(const Job& job, const std::vector<TensorId
   for (int shard = 0; v1::Command & command : commands) {
     v1::Command::Seal& seal = *command.mutable_seal();
     seal.mutable_tensors()->Assign(tensors.begin(), tensors.end());
-    for (const auto& [rank, slot] : job.attempt.finished) {
-      seal.add_chunk_counts(slot.finish.chunk_counts(shard));
+    auto& counts = *seal.mutable_chunk_counts();
+    counts.Resize(static_cast<int>(job.attempt.finished.size() + job.attempt.extra_numbers), 0);
+    for (const auto& [index, slot] : job.attempt.finished) {
+      const auto moved = job.attempt.scatter_as.find(index);
+      const std::uint32_t number = moved == job.attempt.scatter_as.end() ? index : moved->second;
+      counts[static_cast<int>(number)] = slot.finish.chunk_counts(shard);
     }
     ++shard;
   }
@@ -89,6 +84,7 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
   const Finish::Settings& settings = first.settings();
   std::uint64_t items = 0;
   state.clear_trainer_states();
+  state.clear_after_step();
   for (const auto& [rank, slot] : attempt.finished) {
     items += slot.finish.items();
     if (rank == 0 || slot.request) state.add_trainer_states(slot.finish.trainer_state());
@@ -129,7 +125,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   if (!attempt.finished.at(0).finish.changed_buffers().empty()) {
     job.view.set_buffers_step(job.state.step());
   }
-  job.voids_in_a_row = 0;
+  job.voids_in_a_row = job.losses = 0;
   job.tally.CountStep(/*skipped=*/!apply);
   ++job.changes;
   stamp.set_attempt(stamp.attempt() + 1);
@@ -139,6 +135,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
   for (auto& [peer, trainer] : job.trainers) {
     trainer.missed_step = trainer.attached && !trainer.status.has_rank();
     trainer.slot_began_at = job.cluster.uptime();
+    if (trainer.elastic) trainer.elastic->losses_outlived = 0;
   }
   if (apply) {
     // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
@@ -174,6 +171,9 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
     double sum_squares = 0;
     for (const auto& answer : answers) sum_squares += answer.sum_squares();
     Commit(job, tensors, sum_squares);
+  } else if (absl::IsDataLoss(status) && job.attempt.extra_numbers > 0) {
+    job.attempt.sealed = false;
+    job.Void(Aborted("a trainer that was lost had sent gradients"));
   } else {
     job.Log(Severity::kError, std::string(status.message()));
     job.attempt.sealed = false;
@@ -184,7 +184,30 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
 
 }  // namespace
 
-absl::Status ValidateFinish(const Job& job, const Finish& finish) {
+absl::Status CheckAgreement(const char* holder, std::uint32_t first_index, const Finish& first,
+                            std::uint32_t other_index, const Finish& other) {
+  const auto differs = [&](const std::string& what, const std::string& a, const std::string& b) {
+    return FailedPrecondition("the trainers disagree: ", what, " is ", a, " on ", holder, " ",
+                              first_index, ", but ", b, " on ", holder, " ", other_index);
+  };
+  for (const auto& [name, order] : first.data_orders()) {
+    const auto found = other.data_orders().find(name);
+    if (found != other.data_orders().end() && found->second != order) {
+      return differs(Quoted(name), Quoted(order), Quoted(found->second));
+    }
+  }
+  if (first.settings().SerializeAsString() == other.settings().SerializeAsString()) {
+    return absl::OkStatus();
+  }
+  const auto first_values = Flatten(first.settings());
+  const auto other_values = Flatten(other.settings());
+  const auto [a, b] = std::ranges::mismatch(first_values, other_values);
+  if (a == first_values.end()) return absl::OkStatus();
+  return differs(a->first, absl::StrFormat("%.15g", a->second),
+                 absl::StrFormat("%.15g", b->second));
+}
+
+absl::Status AdmitFinish(Job& job, const Finish& finish) {
   const Finish::Settings& settings = finish.settings();
   RETURN_IF_ERROR(ValidateGroups(job.spec, settings.groups()));
   if (std::isnan(settings.max_grad_norm()) || settings.max_grad_norm() < 0) {
@@ -213,13 +236,19 @@ absl::Status ValidateFinish(const Job& job, const Finish& finish) {
     return InvalidArgument("the trainer's state has ", FormatBytes(finish.trainer_state().size()),
                            ", but the limit is ", FormatBytes(limit));
   }
-  return ValidateBufferChanges(job.state.buffers(), finish.changed_buffers());
+  RETURN_IF_ERROR(ValidateBuffers(finish.changed_buffers()));
+  ASSIGN_OR_RETURN(const std::uint64_t buffer_bytes,
+                   CheckedBytesOf(job.state.buffers(), SizesOf(finish.changed_buffers())));
+  const std::uint64_t state_bytes = job.attempt.trainer_state_bytes + finish.trainer_state().size();
+  RETURN_IF_ERROR(job.Reserve(buffer_bytes + state_bytes));
+  job.attempt.trainer_state_bytes = state_bytes;
+  return absl::OkStatus();
 }
 
 void CommitIfComplete(Job& job) {
   if (job.attempt.queued || job.attempt.finished.empty()) return;
   if (job.attempt.finished.size() < job.world_size) return;
-  if (const absl::Status agreed = CheckAgreement(job.attempt); !agreed.ok()) {
+  if (const absl::Status agreed = CheckRanksAgree(job.attempt); !agreed.ok()) {
     return job.Void(agreed);
   }
   job.attempt.queued = true;

@@ -5,8 +5,16 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/coordinator/buffers.h"
 
 namespace paramd::server {
+
+Job::Job(Cluster& cluster, std::string name)
+    : cluster(cluster), name(std::move(name)), policy(cluster.settings().policy) {
+  cluster.jobs[this->name] = this;
+}
+
+Job::~Job() { cluster.jobs.erase(name); }
 
 absl::Status Job::CheckRoom() const {
   if (operations.size() + archive.size() + checks.size() < kMaxQueuedOperations) {
@@ -81,9 +89,14 @@ void Job::TimeSlot(PeerId peer) {
 void Job::Unload() {
   footprints.clear();
   claims.clear();
+  holds.clear();
   slot_queue.clear();
   world_size = 0;
   attempt = {};
+  losses = 0;
+  // Clearing these would keep their memory.
+  ModelBuffers().Swap(state.mutable_buffers());
+  google::protobuf::RepeatedPtrField<std::string>().Swap(state.mutable_trainer_states());
   current_snapshots.clear();
   frozen_files.reset();
   last_change = {};
@@ -103,6 +116,7 @@ void Job::GoOffline(const absl::Status& reason) {
 void Job::Forget() {
   Unload();
   presence = Presence::kAbsent;
+  awaited_ranks.clear();
   own_policy.Clear();
   policy = cluster.settings().policy;
   snapshots.Clear();
@@ -123,7 +137,7 @@ v1::Command Job::NewCommand() const {
   return command;
 }
 
-Task Job::Allocate(v1::JobSpec new_spec) {
+Task Job::Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes) {
   view.Clear();
   view.mutable_stamp()->set_job_id(cluster.Random());
   *view.mutable_stamp()->mutable_epoch() = cluster.epoch;
@@ -131,16 +145,56 @@ Task Job::Allocate(v1::JobSpec new_spec) {
   *command.mutable_allocate()->mutable_spec() = new_spec;
   command.mutable_allocate()->set_shard_count(cluster.size);
   Answers answers;
-  const absl::Status status = co_await cluster.Ask(name, command, &answers);
+  absl::Status status = co_await cluster.Ask(name, command, &answers);
+  if (status.ok()) {
+    for (const v1::ShardMessage::Answer& answer : answers) {
+      footprints.push_back({.gpu = answer.gpu_bytes(), .host = answer.host_bytes()});
+    }
+    spec_bytes_ = new_spec.ByteSizeLong();
+    reserved_bytes_ = 0;
+    // Shard 0 has checked its own part only, without what the coordinator keeps beside it.
+    status = CheckFits(CountedBytes(state_bytes));
+  }
   if (!status.ok()) {
     CO_RETURN_IF_ERROR(co_await Deallocate());
     co_return Annotate(status, "job " + Quoted(name) + " does not fit");
   }
   spec = std::move(new_spec);
-  for (const v1::ShardMessage::Answer& answer : answers) {
-    footprints.push_back({.gpu = answer.gpu_bytes(), .host = answer.host_bytes()});
-  }
+  SetReserved(CountedBytes(state_bytes));
   co_return absl::OkStatus();
+}
+
+absl::Status Job::Reserve(std::uint64_t state_bytes) {
+  const std::uint64_t bytes = CountedBytes(state_bytes);
+  if (bytes <= reserved_bytes_) return absl::OkStatus();
+  RETURN_IF_ERROR(Annotate(CheckFits(bytes), "job " + Quoted(name) + " cannot grow"));
+  SetReserved(bytes);
+  return absl::OkStatus();
+}
+
+std::uint64_t Job::CountedBytes(std::uint64_t state_bytes) const {
+  return std::max<std::uint64_t>(spec_bytes_ + state_bytes, kUncountedJobBytes) -
+         kUncountedJobBytes;
+}
+
+absl::Status Job::CheckFits(std::uint64_t counted_bytes) const {
+  std::uint64_t others = 0;
+  for (const auto& [other_name, job] : cluster.jobs) {
+    if (job != this && !job->footprints.empty()) others += job->footprints[0].host;
+  }
+  const std::uint64_t limit = cluster.members.at(0).hello.limit_bytes();
+  const std::uint64_t free = limit - std::min(limit, others);
+  const std::uint64_t needed = footprints.at(0).host - reserved_bytes_ + counted_bytes;
+  if (needed <= free) return absl::OkStatus();
+  return ResourceExhausted(
+      "shard 0: with its buffers, trainer states and description the job needs ",
+      FormatBytes(needed), " here, but only ", FormatBytes(free), " of the ", FormatBytes(limit),
+      " limit is free; delete a job or raise --memory-limit");
+}
+
+void Job::SetReserved(std::uint64_t counted_bytes) {
+  footprints.at(0).host = footprints.at(0).host - reserved_bytes_ + counted_bytes;
+  reserved_bytes_ = counted_bytes;
 }
 
 Task Job::Deallocate() {
@@ -217,6 +271,8 @@ Task Job::BeginChange(std::string reason) {
 }
 
 Task Job::EndChange() {
+  // A restore is not refused for its buffers and trainer states, but they count from here on.
+  SetReserved(CountedBytes(BytesOf(state.buffers()) + TrainerStateBytes(state)));
   view.set_writing(false);
   Advance(/*wants_seen=*/true);
   co_return co_await AwaitSeen();

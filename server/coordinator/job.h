@@ -43,6 +43,7 @@ struct Elastic {
   std::optional<Request> waiting;
   std::optional<Slot> slot;  // Its attempt may be void by now.
   absl::Status failure;      // Of the step, for its next TakeSlot.
+  int losses_outlived = 0;   // How many of the job's `losses` came while it was there.
 };
 
 struct Trainer {
@@ -51,6 +52,7 @@ struct Trainer {
   bool attached = false;
   bool rejoined = false;
   bool may_train = false;
+  bool uses_job = false;     // It trains the job knowingly, so the job is no leftover.
   bool read_only = false;    // By its token.
   bool missed_step = false;  // One committed between its attach and its claim.
   std::uint64_t seen_serial = 0;
@@ -68,9 +70,11 @@ struct Attempt {
   struct Slot {
     v1::TrainerMessage::Finish finish;
     std::optional<Request> request;  // A rank's, which waits for the outcome.
+    PeerId holder = 0;               // An elastic trainer, which may have left since.
   };
 
   std::map<std::uint32_t, Slot> finished;  // By index.
+  std::uint64_t trainer_state_bytes = 0;   // Of all those.
   std::optional<Time> waiting_since;       // The first finish, or the first lease.
   bool queued = false;                     // For its commit.
   bool sealed = false;                     // Too late to void.
@@ -78,6 +82,10 @@ struct Attempt {
   // Elastic steps: all below `next_slot` have been leased, and `returned` have come back undone.
   std::uint32_t next_slot = 0;
   std::set<std::uint32_t> returned;
+  // By index, for the slots whose holder was lost: as in SlotGrant. Numbers past the step's slots
+  // are used, each once.
+  std::map<std::uint32_t, std::uint32_t> scatter_as;
+  std::uint32_t extra_numbers = 0;
 };
 
 // A snapshot from its cut on.
@@ -116,8 +124,10 @@ class Job {
     kLoaded,
   };
 
-  Job(Cluster& cluster, std::string name)
-      : cluster(cluster), name(std::move(name)), policy(cluster.settings().policy) {}
+  Job(Cluster& cluster, std::string name);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
 
   bool idle() const { return operations.idle() && archive.idle() && checks.idle(); }
   // Refuses a request that would queue behind absurdly many.
@@ -156,8 +166,12 @@ class Job {
   v1::Command NewCommand() const;
 
   // Reserves the shards' memory under a new id. On failure none is kept.
-  Task Allocate(v1::JobSpec new_spec);
+  // `state_bytes` is as for Reserve.
+  Task Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes = 0);
   Task Deallocate();
+  // Makes sure that shard 0's memory limit has room for the coordinator to keep the job's
+  // description, and this much of buffers and trainer states.
+  absl::Status Reserve(std::uint64_t state_bytes);
 
   // Sends the view to every attached trainer, or to one.
   void Publish(bool wants_seen = false);
@@ -198,12 +212,17 @@ class Job {
   v1::JobView view;
 
   std::map<PeerId, Trainer> trainers;
-  std::map<std::uint32_t, PeerId> claims;   // By rank.
-  std::deque<PeerId> slot_queue;            // Elastic trainers that wait, in order.
-  std::vector<v1::StalledTrainer> stalled;  // As in JobStatus.
-  std::uint32_t world_size = 0;             // The slots of a step.
+  std::map<std::uint32_t, PeerId> claims;     // By rank.
+  std::vector<std::shared_ptr<Lease>> holds;  // Those that share the hold under way, if any.
+  std::deque<PeerId> slot_queue;              // Elastic trainers that wait, in order.
+  std::vector<v1::StalledTrainer> stalled;    // As in JobStatus.
+  std::uint32_t world_size = 0;               // The slots of a step.
   Attempt attempt;
-  int voids_in_a_row = 0;     // Of elastic attempts.
+  int voids_in_a_row = 0;  // Of elastic attempts.
+  int losses = 0;          // Elastic trainers that have failed in a slot since the last step.
+  std::string last_loss;   // How the latest of them failed.
+  // By rank, for the run that created the job: whether that rank has yet to attach.
+  std::vector<bool> awaited_ranks;
   std::uint64_t changes = 0;  // Counts steps, writes and restores.
 
   v1::SnapshotList snapshots;
@@ -226,6 +245,12 @@ class Job {
 
  private:
   Task AwaitSeen();
+  std::uint64_t CountedBytes(std::uint64_t state_bytes) const;
+  absl::Status CheckFits(std::uint64_t counted_bytes) const;
+  void SetReserved(std::uint64_t counted_bytes);
+
+  std::uint64_t spec_bytes_ = 0;
+  std::uint64_t reserved_bytes_ = 0;  // The coordinator's part of shard 0's footprint.
 };
 
 }  // namespace paramd::server

@@ -78,7 +78,7 @@ absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) 
     return absl::OkStatus();
   }
   if (finish.attempt() != stamp.attempt()) return Aborted(job.view.void_reason());
-  RETURN_IF_ERROR(ValidateFinish(job, finish));
+  RETURN_IF_ERROR(AdmitFinish(job, finish));
 
   if (!job.attempt.waiting_since) job.attempt.waiting_since = job.cluster.now();
   std::optional<Request>& waiting =

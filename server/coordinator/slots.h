@@ -10,8 +10,12 @@ absl::Status TakeSlot(Job& job, const Request& request, const v1::TrainerMessage
 
 absl::Status FinishSlot(Job& job, PeerId peer, const v1::TrainerMessage::Finish& finish);
 
-// As ReleaseRank, for a trainer that may be elastic.
-void LeaveSlots(Job& job, PeerId peer, bool may_have_scattered, const char* how_it_left);
+// What a trainer that leaves has sent of its open slot's gradients.
+enum class Scattered : std::uint8_t { kNothing, kSomething, kUnknown };
+
+// Frees the trainer's slot, if it has one. Gradients cannot be taken out of the sums, so if it has
+// sent any, the attempt is void: at once if that is known, and otherwise at the seal.
+void LeaveSlots(Job& job, PeerId peer, Scattered scattered, const char* how_it_left);
 
 // Answers those that wait, as far as it can. Follows every event.
 void HandOutSlots(Job& job);
