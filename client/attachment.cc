@@ -4,6 +4,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/fork_guard.h"
+#include "client/leftover.h"
+#include "client/run_name.h"
 #include "core/host_device.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -53,6 +55,8 @@ Attachment::Attachment(JobOptions options) : options_(std::move(options)) {
   std::random_device entropy;
   request_.set_trainer_id(std::uniform_int_distribution<std::uint64_t>(1)(entropy));
   request_.set_resume(options_.resume);
+  request_.set_rank(options_.rank);
+  request_.set_world_size(options_.world_size);
   *request_.mutable_policy() = options_.policy;
 }
 
@@ -65,18 +69,29 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
   RETURN_IF_ERROR(transport::ValidateTransport(options.transport, options.device->id()));
   std::unique_ptr<Attachment> self(new Attachment(std::move(options)));
   if (wanted != nullptr) *self->request_.mutable_spec() = *wanted;
-  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->Dial([&](Connection& fresh) {
-    self->created_ = fresh.creator();
-    return self->created_ ? fresh.Create(origin) : absl::OkStatus();
-  }));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->JoinOrCreate(origin));
   self->spec_ = connection->spec();
   self->trains_ = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;
-  self->request_.set_resume(true);
-  self->request_.set_rejoin(true);
   const MutexLock lock(self->mutex_);
   self->connection_ = connection;
   self->routes_ = connection->router().routes();
   return self;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Attachment::JoinOrCreate(const Origin& origin) {
+  request_.set_first_step(origin.first_step);
+  request_.set_buffer_bytes(origin.buffer_bytes);
+  ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Dial([&](Connection& fresh) {
+                     created_ = fresh.creator();
+                     if (fresh.may_be_leftover())
+                       return CheckHoldsOrigin(fresh, options_.name, origin);
+                     return created_ ? fresh.Create(origin) : absl::OkStatus();
+                   }));
+  request_.set_resume(true);
+  request_.set_rejoin(true);
+  request_.set_lasting_id(connection->lasting_id());
+  if (!connection->may_be_leftover()) return connection;
+  return Dial([](Connection& /*fresh*/) { return absl::OkStatus(); });
 }
 
 absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then) {
@@ -87,6 +102,13 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then
     RETURN_IF_ERROR(patience.interrupt());
     if (restarting) patience.connect_timeout = patience.reconnect_timeout;
     ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience, options_.credentials));
+    if (!request_.rejoin() && request_.has_spec() &&
+        request_.spec().optimizer() == v1::NO_OPTIMIZER) {
+      // An attach waits out a restart, or says better why the coordinator cannot be asked.
+      if (const absl::StatusOr<v1::ClusterStatus> cluster = admin.GetStatus(); cluster.ok()) {
+        ASSIGN_OR_RETURN(options_.name, JobToRead(*cluster, options_));
+      }
+    }
     auto connection = std::make_shared<Connection>(std::move(admin), options_);
     absl::Status status = connection->Attach(options_, request_);
     if (status.ok()) status = then(*connection);

@@ -51,6 +51,7 @@ class Attachment {
   absl::Status TakeLostWrite();
 
   void Close();
+  absl::Status Closed() const;  // What calls fail with after that.
 
   // In a forked child a lock may be held for ever, so there these give nothing.
   std::shared_ptr<Connection> connection() const;  // Null once closed. It may be broken.
@@ -70,11 +71,11 @@ class Attachment {
 
   explicit Attachment(JobOptions options);
 
+  absl::StatusOr<std::shared_ptr<Connection>> JoinOrCreate(const Origin& origin);
   absl::Status Persist(const Attempt& attempt);
   // Attaches and runs `then`, trying again for as long as the cluster is restarting.
   absl::StatusOr<std::shared_ptr<Connection>> Dial(const Attempt& then);
   absl::Status Rejoin(const std::shared_ptr<Connection>& broken, const absl::Status& cause);
-  absl::Status Closed() const;
 
   JobOptions options_;
   v1::TrainerMessage::Attach request_;

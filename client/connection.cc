@@ -28,6 +28,8 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   const v1::CoordinatorMessage::Attached& attached = reply.attached();
   spec_ = attached.spec();
   creator_ = attached.creator();
+  may_be_leftover_ = attached.may_be_leftover();
+  lasting_id_ = attached.lasting_id();
 
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   addresses.at(0) = options.address;  // Known to work, whatever lies between.
@@ -70,8 +72,14 @@ absl::Status Connection::Create(const Origin& origin) {
   return EndWrite(rest, origin.first_step);
 }
 
+absl::Status Connection::ConfirmAttached() {
+  v1::TrainerMessage request;
+  request.mutable_seen()->set_serial(session_.view()->serial());
+  return session_.Call(std::move(request)).status();
+}
+
 absl::Status Connection::CheckNotHolding(const char* action) const {
-  if (holder_ != std::this_thread::get_id()) return absl::OkStatus();
+  if (!is_held_here()) return absl::OkStatus();
   return FailedPrecondition("cannot ", action, " while the job is held");
 }
 
@@ -82,18 +90,35 @@ absl::StatusOr<v1::StepOutcome> Connection::Step(const SlotReport& report) {
   return slot_->Finish(report);
 }
 
-absl::StatusOr<std::optional<SlotTicket>> Connection::NextSlot(std::uint32_t per_step,
-                                                               std::uint64_t until_step) {
-  ASSIGN_OR_RETURN(std::optional<SlotTicket> ticket, slot_->Lease(per_step, until_step));
+absl::StatusOr<std::optional<SlotTicket>> Connection::NextSlot(
+    const v1::TrainerMessage::TakeSlot& terms) {
+  ASSIGN_OR_RETURN(std::optional<SlotTicket> ticket, slot_->Lease(terms));
   if (ticket && std::exchange(slot_step_, ticket->step) != ticket->step) fetcher_->EndStep();
   return ticket;
 }
 
+absl::StatusOr<bool> Connection::Amend(std::uint64_t step, v1::TrainerMessage::Amend amend) {
+  v1::TrainerMessage request;
+  *request.mutable_amend() = std::move(amend);
+  for (std::uint64_t outdated = 0;;) {
+    ASSIGN_OR_RETURN(const JobView view, session_.AwaitUsable(outdated));
+    if (view->stamp().step() != step) return false;
+    request.mutable_amend()->set_attempt(view->stamp().attempt());
+    const absl::Status status = session_.Call(request).status();
+    if (status.ok()) return true;
+    if (!absl::IsAborted(status)) return status;
+    outdated = view->serial();
+  }
+}
+
 absl::Status Connection::WhileHeld(const std::function<absl::Status()>& body) {
-  if (holder_ == std::this_thread::get_id()) return body();
+  if (is_held_here()) return body();
   ASSIGN_OR_RETURN(const Waiter::Turn turn, session_.waiter().Lock(turn_));
   holder_ = std::this_thread::get_id();
-  const absl::Cleanup forget = [&] { holder_ = std::thread::id(); };
+  const absl::Cleanup forget = [&] {
+    holder_ = std::thread::id();
+    session_.EndHolding();
+  };
   absl::Cleanup release = [&] { Release(/*nothing_written=*/true); };
   v1::TrainerMessage hold;
   hold.mutable_hold();

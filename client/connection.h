@@ -25,18 +25,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
   absl::Status Create(const Origin& origin);
 
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
-  absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
-                                                     std::uint64_t until_step);
+  absl::StatusOr<std::optional<SlotTicket>> NextSlot(const v1::TrainerMessage::TakeSlot& terms);
+  absl::StatusOr<bool> Amend(std::uint64_t step, v1::TrainerMessage::Amend amend);
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
   absl::Status Read(const std::vector<TensorData>& into);
   absl::StatusOr<v1::JobState> ReadState(std::uint32_t rank);
   absl::Status Write(const Contents& contents);
 
+  // Precedes a call that names the job. While the session lasts, no other job can have the name.
+  absl::Status ConfirmAttached();
+
+  // The calling thread is within WhileHeld.
+  bool is_held_here() const { return holder_ == std::this_thread::get_id(); }
   // Refuses what would queue behind the calling thread's own hold.
   absl::Status CheckNotHolding(const char* action) const;
 
   const v1::JobSpec& spec() const { return spec_; }
   bool creator() const { return creator_; }
+  bool may_be_leftover() const { return may_be_leftover_; }
+  std::uint64_t lasting_id() const { return lasting_id_; }
   Traffic traffic() const;
   const Admin& admin() const { return admin_; }
   Session& session() { return session_; }
@@ -56,6 +63,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Slot> slot_;
   bool creator_ = false;
+  bool may_be_leftover_ = false;
+  std::uint64_t lasting_id_ = 0;
   std::uint64_t slot_step_ = 0;  // Of the latest elastic slot.
   std::timed_mutex turn_;        // Threads take turns to step, hold and write.
   std::atomic<std::thread::id> holder_;

@@ -66,6 +66,12 @@ absl::Status Inventory::CheckComplete() const {
   return absl::OkStatus();
 }
 
+std::uint64_t DataBytes(const std::vector<v1::ModelBuffer>& buffers) {
+  std::uint64_t bytes = 0;
+  for (const v1::ModelBuffer& buffer : buffers) bytes += buffer.data().size();
+  return bytes;
+}
+
 v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents) {
   std::string model;
   std::string optimizer = absl::StrJoin(contents.tensor_steps, ",");
@@ -79,6 +85,9 @@ v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents) {
     absl::StrAppend(&model, ";", Hash(bytes.data(), bytes.size()));
   }
   v1::TrainerMessage::BeginWrite request;
+  for (const v1::ModelBuffer& buffer : contents.buffers) {
+    (*request.mutable_buffer_sizes())[buffer.name()] = buffer.data().size();
+  }
   if (!model.empty()) request.set_model_fingerprint(Hash(model.data(), model.size()));
   if (!optimizer.empty()) {
     request.set_optimizer_fingerprint(Hash(optimizer.data(), optimizer.size()));

@@ -33,6 +33,8 @@ class Inventory {
   std::set<std::pair<TensorId, v1::Part>> given_;
 };
 
+std::uint64_t DataBytes(const std::vector<v1::ModelBuffer>& buffers);
+
 // The request to write `contents`, which is equal for equal contents.
 v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents);
 

@@ -18,16 +18,6 @@ namespace {
 
 constexpr std::size_t kCastElements = 64 * kKiB;
 
-void Convert(const void* values, v1::DType from, void* into, v1::DType to, std::size_t count) {
-  kernels::cpu::ThreadPool this_thread(1);
-  const std::array segments = {kernels::ConvertSegment{.from = values,
-                                                       .from_type = KernelType(from),
-                                                       .to = into,
-                                                       .to_type = KernelType(to),
-                                                       .count = count}};
-  kernels::cpu::Convert(segments, this_thread);
-}
-
 // The first finite one of `values` whose 16-bit form in `narrowed` is infinite.
 std::optional<float> FindOverflow(const std::byte* values, v1::DType from,
                                   std::span<const std::uint16_t> narrowed, v1::DType to) {
@@ -42,6 +32,16 @@ std::optional<float> FindOverflow(const std::byte* values, v1::DType from,
 }
 
 }  // namespace
+
+void Convert(const void* values, v1::DType from, void* into, v1::DType to, std::size_t count) {
+  kernels::cpu::ThreadPool this_thread(1);
+  const std::array segments = {kernels::ConvertSegment{.from = values,
+                                                       .from_type = KernelType(from),
+                                                       .to = into,
+                                                       .to_type = KernelType(to),
+                                                       .count = count}};
+  kernels::cpu::Convert(segments, this_thread);
+}
 
 absl::Status AppendAs(const std::string& tensor, std::span<const std::byte> values, v1::DType from,
                       v1::DType to, FileWriter& writer) {

@@ -11,6 +11,9 @@
 
 namespace paramd::client {
 
+// Converts `count` values among F32, BF16 and F16, as a shard would.
+void Convert(const void* values, v1::DType from, void* into, v1::DType to, std::size_t count);
+
 // Appends `values` as `to`. The dtypes are equal, or both among F32, BF16 and F16. A finite value
 // that would become infinite is OUT_OF_RANGE, with a message that names `tensor`.
 absl::Status AppendAs(const std::string& tensor, std::span<const std::byte> values, v1::DType from,

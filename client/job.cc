@@ -22,7 +22,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Attach(JobOptions options, const v1::J
   RETURN_IF_ERROR(ValidateSpec(spec));
   RETURN_IF_ERROR(ValidateContents(spec, initial));
   return AttachFrom(std::move(options), spec,
-                    {.read = [&](const Origin::Upload& /*upload*/) { return initial; }});
+                    {.read = [&](const Origin::Upload& /*upload*/) { return initial; },
+                     .buffer_bytes = DataBytes(initial.buffers)});
 }
 
 absl::StatusOr<std::unique_ptr<Job>> Job::AttachFrom(JobOptions options, const v1::JobSpec& spec,
@@ -48,6 +49,7 @@ absl::StatusOr<Buffer> Job::Fetch(TensorId tensor, Stream* stream) {
   RETURN_IF_ERROR(PartDType(spec(), tensor, v1::WEIGHT).status());
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<Buffer> {
     if (attachment_->trains()) RETURN_IF_ERROR(connection.slot().PrepareToFetch());
+    if (connection.is_held_here()) connection.session().CountFetchWhileHolding();
     return connection.fetcher().Fetch(tensor, connection.slot().holds_step(), stream);
   });
 }
@@ -88,13 +90,18 @@ absl::StatusOr<v1::StepOutcome> Job::Step(const SlotReport& report) {
 }
 
 absl::StatusOr<std::optional<SlotTicket>> Job::NextSlot(std::uint32_t per_step,
-                                                        std::uint64_t until_step) {
+                                                        std::uint64_t until_step,
+                                                        const std::string& seed) {
   RETURN_IF_ERROR(CheckTrains());
   return attachment_->With(
       [&](Connection& connection) -> absl::StatusOr<std::optional<SlotTicket>> {
         RETURN_IF_ERROR(connection.CheckNotHolding("take a slot"));
         RETURN_IF_ERROR(attachment_->TakeLostWrite());
-        return connection.NextSlot(per_step, until_step);
+        v1::TrainerMessage::TakeSlot terms;
+        terms.set_per_step(per_step);
+        terms.set_until_step(until_step);
+        terms.set_seed(seed);
+        return connection.NextSlot(terms);
       });
 }
 
@@ -105,6 +112,18 @@ absl::Status Job::FinishSlot(const SlotReport& report) {
 
 void Job::LeaveSlots() {
   if (const auto connection = attachment_->connection()) connection->slot().Leave();
+}
+
+absl::StatusOr<bool> Job::Amend(std::uint64_t step, const std::string& after_step,
+                                const std::vector<v1::ModelBuffer>& changed_buffers) {
+  RETURN_IF_ERROR(CheckNotForked());
+  RETURN_IF_ERROR(CheckTrains());
+  const std::shared_ptr<Connection> connection = attachment_->connection();
+  if (!connection) return attachment_->Closed();
+  v1::TrainerMessage::Amend amend;
+  amend.set_after_step(after_step);
+  amend.mutable_changed_buffers()->Add(changed_buffers.begin(), changed_buffers.end());
+  return connection->Amend(step, std::move(amend));
 }
 
 absl::Status Job::WhileHeld(const std::function<absl::Status()>& body) {
@@ -144,6 +163,7 @@ absl::StatusOr<v1::SnapshotInfo> Job::Snapshot(const std::string& snapshot, bool
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
     RETURN_IF_ERROR(connection.CheckNotHolding("take a snapshot"));
     RETURN_IF_ERROR(attachment_->TakeRollback());
+    RETURN_IF_ERROR(connection.ConfirmAttached());
     return connection.admin().CreateSnapshot(name(), snapshot, wait, weights_only);
   });
 }
@@ -152,6 +172,7 @@ absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool 
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
     RETURN_IF_ERROR(connection.CheckNotHolding("restore"));
     if (weights_only) RETURN_IF_ERROR(attachment_->TakeRollback());
+    RETURN_IF_ERROR(connection.ConfirmAttached());
     ASSIGN_OR_RETURN(v1::SnapshotInfo info,
                      connection.admin().RestoreSnapshot(name(), snapshot, weights_only));
     attachment_->TakeRollback().IgnoreError();  // Nothing of it is left.
@@ -165,8 +186,10 @@ absl::StatusOr<v1::SnapshotList> Job::ListSnapshots() {
 }
 
 absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
-  return attachment_->With(
-      [&](Connection& connection) { return connection.admin().DeleteSnapshot(name(), snapshot); });
+  return attachment_->With([&](Connection& connection) {
+    RETURN_IF_ERROR(connection.ConfirmAttached());
+    return connection.admin().DeleteSnapshot(name(), snapshot);
+  });
 }
 
 absl::Status Job::Rejoin() {
@@ -182,6 +205,7 @@ void Job::Close() { attachment_->Close(); }
 
 const std::string& Job::name() const { return attachment_->options().name; }
 const v1::JobSpec& Job::spec() const { return attachment_->spec(); }
+std::size_t Job::cache_bytes() const { return attachment_->options().cache_bytes; }
 bool Job::created() const { return attachment_->created(); }
 std::uint64_t Job::step() const { return attachment_->view()->stamp().step(); }
 std::uint64_t Job::revision() const { return attachment_->revision(); }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -35,7 +36,9 @@ struct JobOptions {
   // NextSlot needs neither.
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
-  // Without it, joining a job that has finished steps is an error.
+  // Takes the job as it is. Without it, joining a job that has finished steps is an error, and so
+  // is joining one that another run has left with other values. With it, a reader creates no job,
+  // and `name` may be that of a run of paramd-run.
   bool resume = false;
   std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
   // Bounds the copies of weights (mapped ones are free) and, in what is left, sums of gradients.
@@ -74,11 +77,13 @@ struct Origin {
   // Sends tensors to the shards. Their memory is free again when it returns.
   using Upload = std::function<absl::Status(const std::vector<TensorData>& tensors)>;
 
-  // Uploads some tensors, and returns the rest. Only the trainer that creates the job calls it, and
-  // again from the start if the cluster restarts meanwhile.
+  // Uploads some tensors, and returns the rest. It is called to create the job, or to compare
+  // with one that may be left over, and again from the start if the cluster restarts meanwhile.
   std::function<absl::StatusOr<Contents>(const Upload& upload)> read;
   // How many steps count as finished. Joining the job at that step needs no `resume`.
   std::uint64_t first_step = 0;
+  // The size of the buffers that `read` gives, so that their memory is reserved with the job's.
+  std::uint64_t buffer_bytes = 0;
 };
 
 // What a trainer says as it finishes its slot. All slots must agree on the settings.
@@ -90,6 +95,8 @@ struct SlotReport {
   std::uint64_t items = 1;
   std::string trainer_state;
   std::vector<v1::ModelBuffer> changed_buffers;  // Only slot 0's count.
+  // How an elastic slot chose its data, by the name of what chose it. They count as settings.
+  std::map<std::string, std::string> data_orders;
 };
 
 // One of the slots of an elastic step.
@@ -162,15 +169,24 @@ class Job {
 
   // Elastic training: waits for a slot of the `per_step` that make a step, or gives nothing once
   // the job has finished `until_step` steps. Void attempts and rollbacks only make slots come
-  // again; ABORTED means that a rollback has undone a write.
+  // again; ABORTED means that a rollback has undone a write. `seed` stands for whatever the slots'
+  // random numbers follow from; like `per_step`, it must be the same for all trainers.
   absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
-                                                     std::uint64_t until_step);
+                                                     std::uint64_t until_step,
+                                                     const std::string& seed = "");
   // Hands it in, without waiting for the step. Only slot 0's state and buffers count.
   absl::Status FinishSlot(const SlotReport& report);
   // Follows the last NextSlot, whatever that gave. An unfinished slot goes to another trainer.
   void LeaveSlots();
 
-  // Runs `body` while no step, write or restore can change the job. Calls may nest.
+  // Adds to the state that step `step` committed, and voids nothing: JobState's `after_step`,
+  // unless another trainer has set it, and buffers. False if the job is at another step. It does
+  // not wait for a cluster that is restarting.
+  absl::StatusOr<bool> Amend(std::uint64_t step, const std::string& after_step,
+                             const std::vector<v1::ModelBuffer>& changed_buffers);
+
+  // Runs `body` while no step, write or restore can change the job. Calls may nest. Once `body` has
+  // called Fetch, it loses the hold if it goes for the job's slot timeout without another.
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
 
   // Copies parts of tensors, all of one version, each in the dtype that PartDType gives.
@@ -200,6 +216,7 @@ class Job {
   void Close();
 
   const std::string& name() const;
+  std::size_t cache_bytes() const;
   const v1::JobSpec& spec() const;  // The job's own.
   bool created() const;             // This trainer's `initial` was used.
   std::uint64_t step() const;       // Finished steps, skipped ones too.

@@ -59,6 +59,7 @@ void Session::Beat() {
     v1::TrainerMessage message;
     message.mutable_heartbeat()->set_transfers(transfers_);
     message.mutable_heartbeat()->set_in_mid_step(in_mid_step_);
+    message.mutable_heartbeat()->set_computes_while_holding(computes_while_holding_);
     Send(message);
   }
 }

@@ -41,6 +41,11 @@ class Session {
   // For the heartbeats.
   void CountTransfer() { ++transfers_; }
   void set_in_mid_step(bool value) { in_mid_step_ = value; }
+  void CountFetchWhileHolding() {
+    ++transfers_;
+    computes_while_holding_ = true;
+  }
+  void EndHolding() { computes_while_holding_ = false; }
 
   // The latest view, even of a session that is over.
   JobView view() const;
@@ -70,6 +75,7 @@ class Session {
   const Waiter waiter_;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::atomic<bool> in_mid_step_ = false;
+  std::atomic<bool> computes_while_holding_ = false;
 
   mutable Mutex mutex_;
   CondVar changed_;

@@ -139,9 +139,10 @@ bool Slot::Enqueue(Contribution& open, TensorData gradient, Stream* stream) {
 void Slot::Flush(Contribution& open) {
   const Batch batch = std::exchange(batch_, {});
   if (batch.gradients.empty()) return;
-  sent_.push_back(std::make_shared<Sent>(
-      Sent{router_.Scatter(open.stamp, open.index, batch.gradients, batch.ready, open.chunk_counts),
-           batch.bytes}));
+  sent_.push_back(
+      std::make_shared<Sent>(Sent{router_.Scatter(open.stamp, open.scatter_as.value_or(open.index),
+                                                  batch.gradients, batch.ready, open.chunk_counts),
+                                  batch.bytes}));
   sent_bytes_ += batch.bytes;
   scattered_bytes_ += batch.bytes;
 }
@@ -225,6 +226,7 @@ absl::StatusOr<v1::TrainerMessage> Slot::PrepareFinish(const SlotReport& report)
   finish.mutable_settings()->set_loss_scale(report.loss_scale);
   finish.set_items(report.items);
   finish.set_trainer_state(report.trainer_state);
+  finish.mutable_data_orders()->insert(report.data_orders.begin(), report.data_orders.end());
   const MutexLock lock(mutex_);
   if (succeeded_) return session_.ended();
   Contribution& open = Open(*view);
@@ -294,8 +296,7 @@ absl::StatusOr<v1::StepOutcome> Slot::FinishAttempt(const SlotReport& report) {
   return status;
 }
 
-absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(std::uint32_t per_step,
-                                                      std::uint64_t until_step) {
+absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(const v1::TrainerMessage::TakeSlot& terms) {
   if (leased_) return FailedPrecondition("the last slot is not finished");
   {
     const MutexLock lock(mutex_);
@@ -308,8 +309,7 @@ absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(std::uint32_t per_step,
   elastic_ = true;
   claimed_ = claims_to_fetch_ = false;
   v1::TrainerMessage request;
-  request.mutable_take_slot()->set_per_step(per_step);
-  request.mutable_take_slot()->set_until_step(until_step);
+  *request.mutable_take_slot() = terms;
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
   const v1::CoordinatorMessage::SlotGrant& grant = reply.slot_grant();
   if (!grant.has_index()) return std::nullopt;
@@ -318,6 +318,7 @@ absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(std::uint32_t per_step,
   open_ = {.stamp = grant.stamp(),
            .index = grant.index(),
            .chunk_counts = std::vector<std::uint64_t>(router_.shard_count())};
+  if (grant.has_scatter_as()) open_->scatter_as = grant.scatter_as();
   leased_ = true;
   return SlotTicket{.step = grant.stamp().step(), .index = grant.index()};
 }

@@ -36,7 +36,7 @@ class Slot {
   absl::Status Abandon();
   absl::StatusOr<v1::StepOutcome> Finish(const SlotReport& report);
 
-  absl::StatusOr<std::optional<SlotTicket>> Lease(std::uint32_t per_step, std::uint64_t until_step);
+  absl::StatusOr<std::optional<SlotTicket>> Lease(const v1::TrainerMessage::TakeSlot& terms);
   absl::Status FinishLease(const SlotReport& report);
   void Leave();
 
@@ -50,6 +50,7 @@ class Slot {
   struct Contribution {
     v1::Stamp stamp;
     std::uint32_t index = 0;
+    std::optional<std::uint32_t> scatter_as;  // As in SlotGrant.
     // Set if it is for no open attempt: another rank has discarded the one that it works on, or
     // the connection was lost.
     std::optional<std::string> void_reason;

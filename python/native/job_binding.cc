@@ -136,7 +136,9 @@ std::unique_ptr<Job> Attach(std::string address, std::optional<std::string> cred
   const auto read = [&](const client::Origin::Upload& upload) {
     return UploadAll(batches, rest, spec, upload);
   };
-  return Blocking([&] { return Job::AttachFrom(options, spec, {read, first_step}); });
+  std::uint64_t buffer_bytes = 0;
+  for (const auto& [key, values] : rest.buffers) buffer_bytes += values.nbytes();
+  return Blocking([&] { return Job::AttachFrom(options, spec, {read, first_step, buffer_bytes}); });
 }
 
 TorchTensor Fetch(Job& job, TensorId tensor, TorchDevice& device, StreamHandle stream) {
@@ -155,13 +157,15 @@ void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& devi
 
 void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double max_grad_norm,
                 double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
-                const NamedArrays& changed_buffers) {
+                const NamedArrays& changed_buffers,
+                std::map<std::string, std::string> data_orders) {
   new (self) client::SlotReport{.groups = std::move(groups),
                                 .max_grad_norm = max_grad_norm,
                                 .loss_scale = loss_scale,
                                 .items = items,
                                 .trainer_state = {trainer_state.c_str(), trainer_state.size()},
-                                .changed_buffers = CopyBuffers(changed_buffers)};
+                                .changed_buffers = CopyBuffers(changed_buffers),
+                                .data_orders = std::move(data_orders)};
 }
 
 v1::StepOutcome FinishStep(Job& job, const client::SlotReport& report) {
@@ -173,10 +177,27 @@ void FinishSlot(Job& job, const client::SlotReport& report) {
 }
 
 std::optional<std::pair<std::uint64_t, std::uint32_t>> NextSlot(Job& job, std::uint32_t per_step,
-                                                                std::uint64_t until_step) {
-  const auto ticket = Blocking([&] { return job.NextSlot(per_step, until_step); });
+                                                                std::uint64_t until_step,
+                                                                const std::string& seed) {
+  const auto ticket = Blocking([&] { return job.NextSlot(per_step, until_step, seed); });
   if (!ticket) return std::nullopt;
   return std::pair(ticket->step, ticket->index);
+}
+
+bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
+           const NamedArrays& changed_buffers) {
+  const std::string state(after_step.c_str(), after_step.size());
+  const std::vector<v1::ModelBuffer> buffers = CopyBuffers(changed_buffers);
+  return Blocking([&] { return job.Amend(step, state, buffers); });
+}
+
+std::vector<TensorId> TrainedTensors(const Job& job) {
+  std::vector<TensorId> trained;
+  for (TensorId tensor = 0; const v1::TensorSpec& spec : job.spec().tensors()) {
+    if (spec.trainable()) trained.push_back(tensor);
+    ++tensor;
+  }
+  return trained;
 }
 
 std::pair<std::uint64_t, std::string> OutagesOf(const Job& job) {
@@ -251,7 +272,7 @@ void BindJob(nb::module_& module) {
 
   nb::class_<client::SlotReport>(module, "SlotReport")
       .def("__init__", &InitReport, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
-           "trainer_state"_a, "changed_buffers"_a);
+           "trainer_state"_a, "changed_buffers"_a, "data_orders"_a);
 
   nb::class_<TorchDevice>(module, "Device")
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
@@ -266,9 +287,10 @@ void BindJob(nb::module_& module) {
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
       .def("abandon", [](Job& job) { Blocking([&] { return job.Abandon(); }); })
       .def("finish_step", &FinishStep, "report"_a)
-      .def("next_slot", &NextSlot, "per_step"_a, "until_step"_a)
+      .def("next_slot", &NextSlot, "per_step"_a, "until_step"_a, "seed"_a)
       .def("finish_slot", &FinishSlot, "report"_a)
       .def("leave_slots", &Job::LeaveSlots)
+      .def("amend", &Amend, "step"_a, "after_step"_a, "changed_buffers"_a)
       .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); })
       .def("raise_rollback", [](Job& job) { Check(job.TakeRollback()); })
       .def("while_held", &WhileHeld, "body"_a)
@@ -297,6 +319,9 @@ void BindJob(nb::module_& module) {
           "name"_a)
       .def("export", &Export, "directory"_a, "dtype"_a.none())
       .def("close", &Close)
+      .def_prop_ro("name", &Job::name)
+      .def_prop_ro("cache_bytes", &Job::cache_bytes)
+      .def_prop_ro("trained_tensors", &TrainedTensors)
       .def_prop_ro("step", &Job::step)
       .def_prop_ro("last", &Job::last)
       .def_prop_ro("in_mid_step", &Job::in_mid_step)

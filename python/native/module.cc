@@ -136,6 +136,10 @@ void BindMessages(nb::module_& module) {
                      return std::vector(state.groups().begin(), state.groups().end());
                    })
       .def_prop_ro("trainer_state", &TrainerStateOf)
+      .def_prop_ro("after_step",
+                   [](const v1::JobState& state) {
+                     return nb::bytes(state.after_step().data(), state.after_step().size());
+                   })
       .def_prop_ro("buffers", &BuffersOf, nb::rv_policy::automatic);
 }
 

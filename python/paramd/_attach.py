@@ -69,7 +69,9 @@ def attach(
             default is $PARAMD_CREDENTIALS, and "" means none.
         rank: This trainer's. The default is $RANK, or 0.
         world_size: How many trainers make a step. The default is $WORLD_SIZE, or 1.
-        resume: Allows joining a job that has finished steps.
+        resume: Takes the job as it is. Without it, a job that has finished steps is refused, and so
+            is one that another run has left with other values. With it, a read-only model creates
+            no job, and `name` may be the one that paramd-run printed.
         stateful: Objects with state_dict() and load_state_dict(), such as a scheduler. They are
             committed with each step, and reloaded on resume and restore.
         max_grad_norm: Clips the averaged gradient's global 2-norm.
@@ -168,22 +170,16 @@ def attach(
         ),
         notice=_log_notice,
     )
-    first_step = origin.step
     del origin  # It holds the files open, and the values that the job replaces.
     rates = trainer_state.rates()
     try:
         revision, state = native.revision, native.read_state()
-        if not resume and state.first_step != first_step:
-            raise Error(
-                f"job '{name}' exists, and was created at step {state.first_step}, not "
-                f"{first_step}; pass resume=True to go on with it, or choose another name"
-            )
         with torch.inference_mode(False):
             job = Job(
                 native,
                 revision,
                 state,
-                name=name,
+                name=native.name,
                 rank=rank,
                 layout=layout,
                 device=compute_device,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import operator
 import os
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -21,9 +20,10 @@ from paramd._device import Device
 from paramd._follower import Follower
 from paramd._gradients import FRAMEWORKS_CLIP, Gradients
 from paramd._layout import Layout, check_dtype, dtype_name, for_upload, host_copy
-from paramd._modules import link_modules, load_plainly, loader_of
+from paramd._modules import link_modules, load_plainly, loader_of, wrap_passes
 from paramd._native import Error, StepOutcome
 from paramd._optimizer import OptimizerAdapter
+from paramd._passes import Passes
 from paramd._peft.export import export_merged
 from paramd._slots import Slot, SlotLoop
 from paramd._stateful import TrainerState
@@ -34,8 +34,6 @@ from paramd._weights import Weights, weight_of
 if TYPE_CHECKING:
     from paramd._native import _TensorData
     from paramd._origins.origin import Origin
-
-_logger = logging.getLogger("paramd")
 
 
 class Snapshot(NamedTuple):
@@ -84,8 +82,7 @@ class Job:
         self._follower = Follower(native, name, optimizer is not None, trainer_state, self._buffers)
 
         self._follower.committed = (state.step, state.trainer_state)
-        if state.step > 0:
-            self._follower.load_trainer_state(state)
+        trainer_state.join(state, native.last)
 
         # Nothing below refuses, so a refused attach leaves the model as it was.
         self._buffers.move_to_device()
@@ -123,7 +120,12 @@ class Job:
         link_modules(layout.model, self._load_into, self._let_model_leave, poll)
         if optimizer is not None:
             optimizer.take_over(native, self._stepper.finish_step, self._write)
-        self._detach = weakref.finalize(self, _close_in, os.getpid(), native)
+            self._weights.on_forward = self._stepper.amend_schedulers
+        self._passes = Passes(self._weights)
+        if optimizer is None and self._passes.are_needed:
+            wrap_passes(layout.model, self._passes.run)
+        amend = weakref.WeakMethod(self._stepper.amend_schedulers)
+        self._detach = weakref.finalize(self, _close_in, os.getpid(), native, amend)
         _saves.watch(name, native, layout)
 
     @property
@@ -193,6 +195,7 @@ class Job:
             earlier.close()
         if self._gradients.any_sent() and self._gradients.abort_reason is None:
             raise Error("job.slots() needs optimizer.step() or zero_grad() after backward first")
+        self._trainer_state.check_slots_can_follow()
         slots = self._run_slots(per_step, min(until_step, 2**64 - 1), seed)
         self._slots = weakref.ref(slots)
         return slots
@@ -203,6 +206,7 @@ class Job:
         With `masters`, trained 16-bit parameters come as their exact float32 values.
         """
         self._layout.check_unchanged()
+        self._commit_changes_since_step()
         result = self._layout.model.state_dict()
         copies: list[_TensorData] = []
         for index, entry in enumerate(self._layout.entries):
@@ -238,7 +242,7 @@ class Job:
 
         With `wait`, it is durable when this returns. `weights_only` leaves out the optimizer.
         """
-        self._warn_of_uncommitted_buffers()
+        self._commit_changes_since_step()
         return Snapshot(**self._native.snapshot(name, wait, weights_only))
 
     def restore(self, name: str, weights_only: bool = False) -> Snapshot:
@@ -281,7 +285,12 @@ class Job:
                 f"an export would lack '{self._layout.local_keys[0]}', which stays in this process "
                 f"and not on the shards; save job.state_dict(), or use {remedy}"
             )
-        self._warn_of_uncommitted_buffers()
+        self._commit_changes_since_step()
+        if self._weights.follows_steps and (changed := self._buffers.changed()):
+            raise Error(
+                f"an export would lack this process's changes to buffer '{min(changed)}'; commit "
+                "them with job.load_state_dict(), or save with model.state_dict()"
+            )
         step = self._native.step
         if merge:
             export_merged(self._layout, self._native, Path(directory), dtype)
@@ -335,11 +344,13 @@ class Job:
         )
         self._weights.take_part_in_steps()
         self._weights.in_slots = True
+        wrap_passes(self._layout.model, None)
         try:
             yield from loop.run(per_step, until_step, seed)
         finally:
             self._weights.in_slots = False
             self._weights.follows_steps = True  # Others may go on without this trainer.
+            wrap_passes(self._layout.model, self._passes.run)
             self._follower.committed = None
             self._weights.accept(None)
         self._weights.poll()
@@ -409,14 +420,12 @@ class Job:
         self._weights.invalidate()
         self._gradients.mark_overwritten()
 
-    def _warn_of_uncommitted_buffers(self) -> None:
+    def _commit_changes_since_step(self) -> None:
+        """So that a save has them, as one of the plain model would."""
         self._weights.poll()
-        if self._rank == 0 and (changed := self._buffers.changed()):
-            _logger.warning(
-                "buffer '%s' has changed since the last step, and is saved as it was then; "
-                "job.load_state_dict() commits new values",
-                min(changed),
-            )
+        if not self._weights.follows_steps:
+            self._stepper.amend_schedulers(is_final=False)
+            self._stepper.amend_buffers()
 
 
 def clipping_limit(limit: float | None) -> float:
@@ -436,6 +445,13 @@ def _version(buffer: Tensor) -> int:
     return 0 if buffer.is_inference() else buffer._version
 
 
-def _close_in(pid: int, native: _native.Job) -> None:
-    if os.getpid() == pid:  # A forked child has no connection of its own to close.
+def _close_in(
+    pid: int, native: _native.Job, amend: weakref.WeakMethod[Callable[[bool], None]]
+) -> None:
+    if os.getpid() != pid:  # A forked child has no connection of its own to close.
+        return
+    try:
+        if (amend_schedulers := amend()) is not None:
+            amend_schedulers(True)
+    finally:
         native.close()

@@ -67,12 +67,16 @@ class Loader(Protocol):
     ) -> Any: ...
 
 
+RunPass = Callable[[Callable[[], Any]], Any]
+
+
 class _Link:
     """What an attached module knows of its job. It is also the model's forward pre-hook."""
 
     def __init__(self, load: Loader, leave: Callable[[], None], poll: Callable[[], None]) -> None:
         self.load = load
         self.leave = leave
+        self.run_pass: RunPass = lambda forward: forward()
         self._poll = poll
 
     @_disable_dynamo
@@ -112,6 +116,21 @@ def link_modules(
         model.register_forward_pre_hook(link, prepend=True)
 
 
+def wrap_passes(model: nn.Module, run_pass: RunPass | None) -> None:
+    """Routes each call of a linked module through `run_pass`, or no longer does.
+
+    A pair of hooks would not do: the second is not called after Ctrl-C.
+    """
+    for module in model.modules():
+        if (link := vars(module).get("_paramd_link")) is None:
+            continue
+        if run_pass is None:
+            vars(module).pop(_call_impl.__name__, None)
+        else:
+            link.run_pass = run_pass
+            vars(module)[_call_impl.__name__] = MethodType(_call_impl, module)
+
+
 def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
     """With `keep_job`, it behaves as a plain module, but `loader_of` still answers."""
     link = vars(module).get("_paramd_link")
@@ -123,7 +142,7 @@ def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
 def _remove_link(attributes: dict[str, Any]) -> None:
     if attributes.pop("_paramd_link", None) is None:
         return
-    for method in _OVERRIDES + tuners.OVERRIDES:
+    for method in (*_OVERRIDES, *tuners.OVERRIDES, _call_impl):
         attributes.pop(method.__name__, None)
     hooks = attributes["_forward_pre_hooks"]
     for key in [key for key, hook in hooks.items() if isinstance(hook, _Link)]:
@@ -139,6 +158,12 @@ def load_state_dict(
     module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     return vars(module)["_paramd_link"].load(module, state_dict, *args, **kwargs)
+
+
+@_disable_dynamo
+def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    plain: Any = type(module)._call_impl
+    return vars(module)["_paramd_link"].run_pass(lambda: plain(module, *args, **kwargs))
 
 
 def _save_to_state_dict(

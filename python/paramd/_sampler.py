@@ -22,7 +22,7 @@ class SlotSampler:
         dataset: Anything with a length, or the length itself.
         batch_size: Rows in a slot.
         shuffle: Each epoch has an order of its own, which costs 8 bytes a row.
-        seed: Of those orders. All trainers must give the same.
+        seed: Of those orders. A trainer that gives another than the others is refused.
     """
 
     def __init__(
@@ -35,10 +35,13 @@ class SlotSampler:
         if operator.index(seed) < 0:
             raise ValueError(f"seed must not be negative, but is {seed}")
         self._shuffle = shuffle
+        order = f"seed={seed}" if shuffle else "shuffle=False"
+        self._description = f"SlotSampler of {self._rows} rows", f"batch_size={batch_size}, {order}"
         # A step may straddle two epochs.
         self._order = functools.lru_cache(2)(functools.partial(_shuffled, self._rows, seed))
 
     def __getitem__(self, slot: Slot) -> list[int]:
+        slot._note_order(*self._description)
         first = (slot.step * slot.per_step + slot.index) * self._batch_size
         places = (divmod(each, self._rows) for each in range(first, first + self._batch_size))
         return [int(self._order(epoch)[row]) if self._shuffle else row for epoch, row in places]

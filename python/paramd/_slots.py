@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paramd import _native, _randomness
 from paramd._buffers import Buffers
 from paramd._gradients import Gradients
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd._stateful import TrainerState
+from paramd._unlisted import used_scalers, watch_scalers
 from paramd._weights import Weights
 
 
@@ -22,6 +23,15 @@ class Slot:
     index: int  # From 0 to per_step - 1.
     per_step: int
     seed: int  # What the global random generators start this slot with.
+    # How the loop's samplers have been set up, by name. All slots of one loop share it.
+    _orders: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
+
+    def _note_order(self, name: str, order: str) -> None:
+        self._orders.setdefault(name, set()).add(order)
+
+    def _data_orders(self) -> dict[str, str]:
+        """What all trainers must agree on. A name that stands for several samplers is left out."""
+        return {name: min(orders) for name, orders in self._orders.items() if len(orders) == 1}
 
 
 def _seed_of(seed: int, step: int, index: int) -> int:
@@ -47,18 +57,22 @@ class SlotLoop:
 
     def run(self, per_step: int, until_step: int, seed: int) -> Iterator[Slot]:
         self._revision = self.native.revision if self.weights.is_current() else None
+        orders: dict[str, set[str]] = {}
         try:
-            while (ticket := self.native.next_slot(per_step, until_step)) is not None:
+            while (ticket := self.native.next_slot(per_step, until_step, str(seed))) is not None:
                 step, index = ticket
-                slot = Slot(step, index, per_step, _seed_of(seed, step, index))
+                slot = Slot(step, index, per_step, _seed_of(seed, step, index), orders)
                 self._begin(slot)
                 positions = self.trainer_state.scheduler_positions()
+                watch_scalers()
                 yield slot
+                self.trainer_state.check_scalers_are_listed(used_scalers())
                 if positions != self.trainer_state.scheduler_positions():
                     raise Error("job.slots() steps the schedulers in stateful=; do not step them")
                 self._finish(slot)
             self._note_outcome()
         finally:
+            used_scalers()
             self.native.leave_slots()
             self._clear()
 

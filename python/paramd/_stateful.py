@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import copy
-import gc
 import io
 import logging
+import math
 import pickle
 import struct
-import warnings
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol
 
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from paramd import _native, _randomness
 from paramd._native import Error, StepOutcome
+from paramd._schedulers import (
+    Schedulers,
+    is_schedule,
+    position_of,
+    rates_of,
+    set_rates,
+    stepping_quietly,
+)
+from paramd._unlisted import unlisted_schedulers
 
 _logger = logging.getLogger("paramd")
 
@@ -53,11 +61,7 @@ class TrainerState:
         self._optimizer = optimizer
         self._rank = rank
         self._device = device
-        self._schedulers = {name: value for name, value in objects.items() if _is_schedule(value)}
-        # The loop's habits: after which kinds of step each scheduler has been seen to stand still.
-        self._pauses: dict[str, set[str]] = {name: set() for name in self._schedulers}
-        self._positions: dict[str, int] = {}  # Each scheduler's, at the last step.
-        self._last_kind = "applied"
+        self._schedulers = Schedulers(objects, optimizer)
         self._initial = self.save()
         self._initial_seed = torch.initial_seed()
         self._initial_rates = self.rates()
@@ -68,7 +72,12 @@ class TrainerState:
         ]
         # The step and the committed state that the objects are up to date with, if any.
         self._stands_at: tuple[int, bytes] | None = (0, b"")
+        self._first_step = 0
+        self._has_committed = False
         self._has_checked_slots = False
+        # From a load until the next step: where schedulers outside `stateful` stood before it, by
+        # id. One that is not here had yet to be stepped.
+        self._unlisted_positions: dict[int, int] | None = None
 
     def save(self, with_generators: bool = True) -> bytes:
         generators = _randomness.save(self._device) if with_generators else b""
@@ -77,12 +86,10 @@ class TrainerState:
     def _save_objects(self) -> bytes:
         if not self._objects:
             return b""
-        for name, position in self._positions.items():
-            if _position_of(self._schedulers[name]) == position:
-                self._pauses[name].add(self._last_kind)
+        habits = self._schedulers.habits()
         states = {name: value.state_dict() for name, value in self._objects.items()}
         try:
-            return _encode({"states": states, "pauses": self._pauses})
+            return _encode({"states": states, **habits})
         except Error:
             for name, state in states.items():
                 _encode(state, f"stateful['{name}']")
@@ -90,8 +97,13 @@ class TrainerState:
 
     def mark_committed(self, outcome: StepOutcome, saved: bytes) -> None:
         self._stands_at = (outcome.step, saved)
-        self._positions = self.scheduler_positions()
-        self._last_kind = "skipped" if outcome.skipped else "applied"
+        self._schedulers.mark_committed(outcome.step - self._first_step, outcome.skipped)
+        self._has_committed, self._unlisted_positions = True, None
+
+    def take_amendment(self, is_final: bool) -> bytes:
+        """For the job's `after_step`; empty if there is nothing to add. See Schedulers."""
+        amendment = self._schedulers.take_amendment(is_final)
+        return b"" if amendment is None else _encode(amendment)
 
     def mark_aborted(self) -> None:
         """A scaler forgets an unscale_() only in update(), which an aborted step never reaches."""
@@ -100,27 +112,66 @@ class TrainerState:
                 scaler._per_optimizer_states.pop(id(self._optimizer), None)
 
     def begin_slot(self, step: int) -> None:
+        self._schedulers.forget_commit()
         if self._stands_at is not None and self._stands_at[0] != step:
             self._stands_at = None
 
-    def warn_of_what_slots_miss(self) -> None:
-        """The body of a slots() loop steps nothing, so these would go wrong without a sign."""
+    def check_nothing_was_left_behind(self) -> None:
+        """Before a step: refuses a scheduler outside `stateful` that has not followed a load."""
+        if self._unlisted_positions is None:
+            return
+        for scheduler in self._unlisted():
+            if position_of(scheduler) == self._unlisted_positions.get(id(scheduler), 0):
+                raise Error(
+                    f"the optimizer's {type(scheduler).__name__} has not followed the job to its "
+                    "present step, so the rates would be wrong; pass it to paramd.attach as "
+                    "stateful={'scheduler': scheduler}, or step it to its place yourself"
+                )
+
+    def check_slots_can_follow(self) -> None:
+        """The body of a slots() loop steps nothing, so the iterator must be able to."""
         if self._has_checked_slots:
             return
-        self._has_checked_slots = True
         for name, value in self._objects.items():
-            if hasattr(value, "step") and not isinstance(value, LRScheduler | GradScaler):
-                _logger.warning("job.slots() does not step stateful['%s']: no LRScheduler", name)
-        if not self._scalers() and any(map(_is_scaler_in_use, gc.get_objects())):
-            _logger.warning(
-                "a GradScaler is in use but not in stateful=, so job.slots() cannot undo its scale"
+            has_step = callable(getattr(value, "step", None))
+            if has_step and not isinstance(value, LRScheduler | GradScaler):
+                raise Error(
+                    f"job.slots() cannot step stateful['{name}'], which is no LRScheduler; use "
+                    "one, or leave it out and set what it controls from slot.step"
+                )
+        if unlisted := self._unlisted():
+            raise Error(
+                f"job.slots() would not step the optimizer's {type(unlisted[0]).__name__}; pass "
+                "it to paramd.attach as stateful={'scheduler': scheduler}"
+            )
+        self._has_checked_slots = True
+
+    def check_scalers_are_listed(self, used: set[GradScaler]) -> None:
+        if used.difference(self._scalers()):
+            raise Error(
+                "job.slots() cannot undo the scale of a GradScaler that it does not know; pass it "
+                "to paramd.attach as stateful={'scaler': scaler}"
             )
 
+    def _unlisted(self) -> list[LRScheduler]:
+        return unlisted_schedulers(self._optimizer, self._objects.values())
+
     def scheduler_positions(self) -> dict[str, int]:
-        return {name: _position_of(value) for name, value in self._schedulers.items()}
+        return {name: position_of(x) for name, x in self._schedulers.schedules.items()}
+
+    def join(self, state: _native.JobState, last: StepOutcome | None) -> None:
+        """Comes first, with the state that the job was found in."""
+        self._first_step = state.first_step
+        if state.step > 0:
+            self.load(state, last)
 
     def load(self, state: _native.JobState, last: StepOutcome | None) -> None:
         """Puts everything where it was when the loop began step `state.step`."""
+        if not self._has_committed:
+            self._unlisted_positions = {} if state.step > state.first_step else None
+        elif self._stands_at is None or self._stands_at[0] != state.step:
+            # One that the loop has never stepped is where it would have been at any step.
+            self._unlisted_positions = {id(x): position_of(x) or -1 for x in self._unlisted()}
         self._load(self._objects, state, last, with_rates=True, in_slots=False)
         self.rewind_generators(state)
 
@@ -130,7 +181,7 @@ class TrainerState:
         if self._stands_at == (state.step, state.trainer_state):
             return
         objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
-        with_rates = everything or bool(self._schedulers)
+        with_rates = everything or bool(self._schedulers.schedules)
         self._load(objects, state, last, with_rates=with_rates, in_slots=True)
 
     def follows_steps(self) -> bool:
@@ -168,15 +219,16 @@ class TrainerState:
         has_stepped = state.step > state.first_step
         _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
-        self._positions = {}
+        self._schedulers.forget_commit()
+        self._check_none_is_renamed(saved["states"])
         for name, value in objects.items():
             if name in saved["states"]:
                 own = saved["states"][name]
                 if isinstance(value, GradScaler) and own and has_stepped:
                     update_scale(own, skipped)
                 value.load_state_dict(own)
-            elif name not in self._schedulers:
-                _logger.warning("the job has no state for stateful['%s']; it is left as is", name)
+            elif not is_schedule(value):
+                _logger.warning("stateful['%s'] is new to the job, and starts as it is", name)
 
         if with_rates:
             self.set_rates([group.lr for group in state.groups] or self._initial_rates)
@@ -186,66 +238,72 @@ class TrainerState:
             if state.step > 0:
                 self._start_schedulers_at(state.step)
             return
-        # Slots step every scheduler, whatever a loop's habits were.
-        pauses: dict[str, set[str]] = {
-            name: set() if in_slots else kinds for name, kinds in saved["pauses"].items()
-        }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
-            self._advance_schedulers(pauses, state.step, skipped)
-        for name, value in objects.items():
-            if isinstance(value, ReduceLROnPlateau) or "applied" in pauses.get(name, ()):
-                _logger.warning(
-                    "stateful['%s'] is as it was during step %d; if the loop stepped it after "
-                    "that, as at an epoch's end, it must do so again",
-                    name,
-                    state.step,
-                )
+        for name in self._schedulers.schedules.keys() - saved["states"].keys():
+            self._replay(name, state)
+        if in_slots:  # Slots step every scheduler, whatever a loop's habits were.
+            with stepping_quietly():
+                for name, scheduler in self._schedulers.schedules.items():
+                    if name in saved["states"]:
+                        scheduler.step()
+        else:
+            amendment = _decode(state.after_step) if state.after_step and objects else None
+            self._schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
+
+    def _check_none_is_renamed(self, saved: Mapping[str, Any]) -> None:
+        """The next step would drop the state under the old name, and keep a fresh one."""
+        old, new = saved.keys() - self._objects.keys(), self._objects.keys() - saved.keys()
+        if old and new:
+            raise Error(
+                f"the job has state for stateful['{min(old)}'], and none for "
+                f"stateful['{min(new)}']; give each object the name that it had"
+            )
 
     def may_choose_data(self) -> bool:
         return not all(isinstance(x, LRScheduler | GradScaler) for x in self._objects.values())
 
     def rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self._groups()]
+        return rates_of(self._optimizer)
 
     def set_rates(self, rates: list[float]) -> None:
-        if self._optimizer is None:
-            return
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            if float(group["lr"]) == rate:
-                continue
-            # A scheduler built later must start from the rate that the user gave.
-            group.setdefault("initial_lr", float(group["lr"]))
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+        set_rates(self._optimizer, rates)
 
     def _start_schedulers_at(self, step: int) -> None:
         """For a job made from a checkpoint. One that the script has loaded is left where it is."""
         fresh = []
-        for scheduler in self._schedulers.values():
-            if _position_of(scheduler) > 0:
+        for scheduler in self._schedulers.schedules.values():
+            if position_of(scheduler) > 0:
                 self.set_rates([float(rate) for rate in scheduler.get_last_lr()])
             else:
                 fresh.append(scheduler)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
+        with stepping_quietly():
             for _ in range(step if fresh else 0):
                 for scheduler in fresh:
                     scheduler.step()
 
-    def _advance_schedulers(self, pauses: dict[str, set[str]], step: int, skipped: bool) -> None:
-        for name, scheduler in self._schedulers.items():
-            self._pauses[name] = pauses.get(name, set())
-            if name not in pauses:
-                # The job has never seen this scheduler: replay it from the start.
-                scheduler.load_state_dict(_decode(_split(self._initial)[2])["states"][name])
-                self.set_rates(self._initial_rates)
-                for _ in range(step - _position_of(scheduler)):
-                    scheduler.step()
-            elif not pauses[name] & ({"applied", "skipped"} if skipped else {"applied"}):
+    def _replay(self, name: str, state: _native.JobState) -> None:
+        """For a scheduler that the job has never seen, and that is taken to follow every step.
+
+        One that the script had stepped before attaching stays where it was then.
+        """
+        scheduler = self._schedulers.schedules[name]
+        initial = _decode(_split(self._initial)[2])["states"][name]
+        scheduler.load_state_dict(copy.deepcopy(initial))
+        self.set_rates(self._initial_rates)
+        if position_of(scheduler) > 0:
+            return
+        with stepping_quietly():
+            for _ in range(state.step - 1):
                 scheduler.step()
+            last_rates = zip(self.rates(), state.groups, strict=True)
+            is_alone = len(self._schedulers.schedules) == 1
+            if is_alone and not all(math.isclose(own, group.lr) for own, group in last_rates):
+                scheduler.load_state_dict(initial)
+                raise Error(
+                    f"the job has no state for stateful['{name}'], and stepping it once for each "
+                    "of the job's steps does not give the job's rates; step it to its place "
+                    "before paramd.attach"
+                )
+            scheduler.step()
 
 
 def saved_objects(state: _native.JobState) -> dict[str, Any]:
@@ -254,25 +312,8 @@ def saved_objects(state: _native.JobState) -> dict[str, Any]:
     return dict(_decode(encoded)["states"]) if encoded else {}
 
 
-def _is_schedule(value: Stateful) -> TypeGuard[LRScheduler]:
-    """A scheduler whose rates depend on the step alone."""
-    return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
-
-
-def _position_of(scheduler: LRScheduler) -> int:
-    """How often it has been stepped. A chain keeps no count of its own."""
-    if isinstance(scheduler, ChainedScheduler):
-        return _position_of(scheduler._schedulers[0])
-    return scheduler.last_epoch
-
-
 def _follows_steps(value: Stateful) -> bool:
-    return _is_schedule(value) or isinstance(value, GradScaler)
-
-
-def _is_scaler_in_use(value: Any) -> bool:
-    # Unlike isinstance, this runs no code of a proxy's.
-    return issubclass(type(value), GradScaler) and vars(value).get("_scale") is not None
+    return is_schedule(value) or isinstance(value, GradScaler)
 
 
 def _split(state: bytes) -> tuple[int, bytes, bytes]:

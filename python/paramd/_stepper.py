@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -40,6 +41,7 @@ class Stepper:
     max_consecutive_skips: int | None
     has_lost_model: bool = False  # The layout then has a twin of it.
     _consecutive_skips: int = 0
+    _thread: int | None = None  # The one that took the last step.
     _outcome_is_owed: bool = False  # An interrupt hid from the caller that its step committed.
 
     def finish_step(self) -> None:
@@ -70,11 +72,39 @@ class Stepper:
             raise
 
     def report_slot(self, slot: Slot) -> _native.SlotReport:
-        self.trainer_state.warn_of_what_slots_miss()
         is_first = slot.index == 0
         trainer_state = self.trainer_state.save(with_generators=False) if is_first else b""
         buffers = self.buffers.changed() if is_first else {}
-        return self._report(trainer_state, buffers, self.trainer_state.loss_scale())
+        return self._report(
+            trainer_state, buffers, self.trainer_state.loss_scale(), slot._data_orders()
+        )
+
+    def amend_schedulers(self, is_final: bool = True) -> None:
+        """Tells the job of a scheduler that the loop has stepped since, as at an epoch's end.
+
+        `is_final` says that the loop has had its chance to step its schedulers.
+        """
+        committed = self.follower.committed
+        # Another thread could find a scheduler in the middle of its step().
+        if self._thread != threading.get_ident() or self.weights.in_slots or committed is None:
+            return
+        # If this fails, so has the connection, and a load goes by the loop's habits instead.
+        with contextlib.suppress(Error):
+            if amendment := self.trainer_state.take_amendment(is_final):
+                self.native.amend(committed[0], amendment, {})
+
+    def amend_buffers(self) -> None:
+        """Commits what rank 0 has done to its buffers since the last step, unless it has begun the
+        next. It may run on another thread."""
+        committed = self.follower.committed
+        if self.rank != 0 or committed is None or self._has_begun_step():
+            return
+        changed = self.buffers.changed()
+        if changed and not self._has_begun_step() and self.native.amend(committed[0], b"", changed):
+            self.buffers.mark_committed(changed)
+
+    def _has_begun_step(self) -> bool:
+        return self.weights.in_slots or self.weights.forward_began or self.gradients.any_sent()
 
     def count_skips(self, outcome: StepOutcome) -> None:
         if not outcome.skipped:
@@ -98,11 +128,14 @@ class Stepper:
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
         self.weights.poll()
         self.weights.take_part_in_steps()
+        # A framework keeps its schedulers in step by its own means.
+        if getattr(self.weights.job(), "_residence", None) is None:
+            self.trainer_state.check_nothing_was_left_behind()
         trainer_state = self.trainer_state.save()
         buffers = self.buffers.changed() if self.rank == 0 else {}
         scale = getattr(optimizer.optimizer, "grad_scale", None)
         loss_scale = (self.gradients.unscale_by or 1) if scale is None else float(scale)
-        report = self._report(trainer_state, buffers, loss_scale)
+        report = self._report(trainer_state, buffers, loss_scale, {})
         assert self.follower.committed is not None
         step = self.follower.committed[0]
         try:
@@ -123,7 +156,11 @@ class Stepper:
         return outcome
 
     def _report(
-        self, trainer_state: bytes, buffers: dict[str, Tensor], loss_scale: float
+        self,
+        trainer_state: bytes,
+        buffers: dict[str, Tensor],
+        loss_scale: float,
+        data_orders: dict[str, str],
     ) -> _native.SlotReport:
         """Also sends the gradients that backward has not."""
         assert self.optimizer is not None
@@ -143,12 +180,14 @@ class Stepper:
             items=1 if self.gradients.items is None else self.gradients.items,
             trainer_state=trainer_state,
             changed_buffers=buffers,
+            data_orders=data_orders,
         )
 
     def _mark_committed(
         self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
     ) -> None:
         self.follower.committed = (outcome.step, trainer_state)
+        self._thread = threading.get_ident()
         self.buffers.mark_committed(buffers)
         self.trainer_state.mark_committed(outcome, trainer_state)
         self.gradients.mark_applied(outcome.skipped)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +21,14 @@ from paramd._pretrained.deferred import DeferredParameter
 
 # The job's revision, and its step if that counts as a change.
 Position = tuple[int, int | None]
+
+
+class Pinned(NamedTuple):
+    """What a forward pass reads in place of the job's latest weights."""
+
+    position: Position
+    outages: int  # How many the trainer had had.
+    values: dict[int, Tensor]  # By index. The rest cannot change with a step.
 
 
 class Weights:
@@ -53,6 +62,8 @@ class Weights:
         self.in_slots = False
         self.staged: dict[int, Tensor] | None = None
         self.follows_steps = follows_steps
+        self.on_forward: Callable[[], None] = lambda: None  # As `forward_began` is set.
+        self._per_thread = threading.local()
         self._on_change = on_change
         self._on_abort = on_abort
         self._accepted: Position | None = None
@@ -62,6 +73,30 @@ class Weights:
         ]
         # swap_tensors refuses a tensor with a weak reference. A swap would unhook it silently.
         self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
+
+    @property
+    def pinned(self) -> Pinned | None:
+        """For the calling thread's forward pass."""
+        return getattr(self._per_thread, "pinned", None)
+
+    @pinned.setter
+    def pinned(self, pinned: Pinned | None) -> None:
+        self._per_thread.pinned = pinned
+
+    def fetch_for_pass(self, index: int) -> Tensor:
+        if not self.follows_steps or (pinned := self.pinned) is None:
+            return self.fetch(index)
+        if index in pinned.values:
+            return pinned.values[index]
+        values = self.fetch(index)
+        if self.native.revision != pinned.position[0]:
+            self.native.rejoin()  # An outage changes the revision too, but no frozen weight.
+            if self.native.outages[0] == pinned.outages:
+                raise StepAborted(
+                    f"job '{self.job_name}' was written to or restored during this forward pass; "
+                    "run it again"
+                )
+        return values
 
     def fetch(self, index: int) -> Tensor:
         try:
@@ -105,7 +140,7 @@ class Weights:
         return self.position() == self._accepted
 
     def poll(self) -> None:
-        if self.position() != self._accepted:
+        if self.position() != self._accepted and self.pinned is None:
             self._on_change()
 
     def invalidate(self) -> None:
@@ -141,9 +176,10 @@ class Weight:
         weights = self.weights
         try:
             weights.poll()
-            if not weights.forward_began and not detached:
-                weights.forward_began = _may_lead_to_gradients()
-            values = weights.fetch(self.index)
+            if not weights.forward_began and not detached and _may_lead_to_gradients():
+                weights.forward_began = True
+                weights.on_forward()
+            values = weights.fetch_for_pass(self.index)
             # No step will follow to tell of a rollback, and these may be on their way to a file.
             if weights.follows_steps or not (weights.forward_began or weights.in_slots):
                 weights.native.raise_rollback()

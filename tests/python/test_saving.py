@@ -1,7 +1,6 @@
 """State dicts, writes, snapshots and resuming."""
 
 import copy
-import logging
 
 import numpy as np
 import pytest
@@ -189,12 +188,26 @@ def test_export_converts_the_dtype(attach, tmp_path):
         assert_equal(exported, copy.deepcopy(reference).to(dtype).state_dict())
 
 
-def test_saving_warns_of_buffers_changed_outside_a_step(attach, caplog):
-    model, _, job, _ = trainer(attach, batch_norm_net())
-    model[1].running_mean.data.add_(1)
-    with caplog.at_level(logging.WARNING, "paramd"):
-        job.snapshot("early")
-    assert "1.running_mean" in caplog.text
+def test_a_save_has_the_buffers_that_were_changed_between_steps(attach, tmp_path):
+    model, optimizer, job, _ = trainer(attach, batch_norm_net())
+    train(model, optimizer, 1)
+    with torch.no_grad():
+        loss_of(model, batch(1))
+    calibrated = model[1].running_mean.clone()
+    job.snapshot("calibrated")
+    loss_of(model, batch(2)).backward()  # What this does to them belongs to the next step.
+    job.export(tmp_path)
+    exported = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_equal(exported["1.running_mean"], calibrated)
+    optimizer.step()
+    job.restore("calibrated")
+    assert_equal(model[1].running_mean, calibrated)
+
+    reader = batch_norm_net()
+    reading = attach(reader, resume=True)
+    loss_of(reader, batch(3))
+    with pytest.raises(paramd.Error, match=r"would lack this process's changes to buffer '1\."):
+        reading.export(tmp_path)
 
 
 def test_resume_on_other_numbers_of_trainers_and_shards(attach, tmp_path):

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import copy
+import os
 import random
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from support import (
     assert_matches,
     batch,
     batch_norm_net,
+    in_processes,
     in_threads,
     loss_of,
     mlp,
@@ -304,6 +306,9 @@ def test_bad_terms_are_refused(attach):
     next(held)
     with pytest.raises(paramd.Error, match="per_step is 3 here, but 2 for"):
         next(second.slots(3, 1))
+    with pytest.raises(paramd.Error, match="seed is 7 here, but 0 for"):
+        next(second.slots(2, 1, seed=7))
+    assert list(second.slots(3, 0, seed=7)) == []  # A phase that is over has no terms to break.
 
 
 def test_a_slot_that_fails_for_everyone_ends_in_an_error(attach):
@@ -313,6 +318,85 @@ def test_a_slot_that_fails_for_everyone_ends_in_an_error(attach):
             for slot in job.slots(2, 1):
                 backward(model, slot)
                 break
+
+
+@pytest.mark.parametrize("wrong", ["weight_decay", "SlotSampler"])
+@pytest.mark.parametrize("finishes_first", [False, True])
+def test_only_the_newcomer_with_other_settings_is_refused(attach, wrong, finishes_first):
+    reference = mlp()
+    healthy = join(attach, reference)
+    odd = join(attach, reference, lambda model: sgd(model, weight_decay=wrong == "weight_decay"))
+    both_hold_slots, one_has_finished = threading.Barrier(2), threading.Event()
+
+    def run(member):
+        model, job = member
+        sampler = paramd.SlotSampler(9, 1, seed=int(member is odd and wrong == "SlotSampler"))
+        for count, slot in enumerate(job.slots(PER_STEP, 2)):
+            assert len(sampler[slot]) == 1
+            backward(model, slot)
+            if count > 0:
+                one_has_finished.set()
+                continue
+            both_hold_slots.wait(DEADLINE)
+            if (member is odd) != finishes_first:
+                one_has_finished.wait(DEADLINE)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        refused = pool.submit(run, odd)
+        run(healthy)
+        with pytest.raises(paramd.Error, match=f"disagree: '?{wrong}"):
+            refused.result(DEADLINE)
+    train(reference, sgd(reference), 2)
+    assert_matches(healthy[1], reference)
+
+
+def test_a_trainer_that_keeps_failing_in_its_slot_cannot_stop_a_healthy_one(attach, ctl, job_name):
+    reference = mlp()
+    (model, job), (faulty_model, faulty) = join(attach, reference), join(attach, reference)
+    failures = []
+
+    def keep_failing():
+        while faulty.step < 1:
+            for slot in faulty.slots(PER_STEP, 1):
+                backward(faulty_model, slot)
+                failures.append(slot)
+                break
+
+    def is_back():
+        return failures and all(each["elastic"] for each in ctl.job(job_name)["trainers"])
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for count, slot in enumerate(job.slots(PER_STEP, 1)):
+            if count == 0:
+                pool.submit(keep_failing)
+            wait_until(is_back)
+            backward(model, slot)
+    assert len(failures) == 1
+    train(reference, sgd(reference), 1)
+    assert_matches(job, reference)
+
+
+def die_in_a_slot(address, name, sends):
+    model = wide_mlp()
+    for _ in paramd.attach(model, sgd(model), name=name, address=address).slots(PER_STEP, 1):
+        if sends:
+            (100 * loss_of(model, batch(99))).backward()
+            time.sleep(0.1)  # They leave in the background.
+        os._exit(0)
+
+
+@pytest.mark.parametrize("sends", [False, True])
+def test_a_trainer_that_dies_voids_only_if_it_had_sent_gradients(attach, ctl, job_name, sends):
+    reference = wide_mlp()
+    model, job = join(attach, reference)
+    taken = 0
+    for slot in job.slots(PER_STEP, 1):
+        if (taken := taken + 1) == 1:
+            in_processes(die_in_a_slot, [(ctl.address, job_name, sends)])
+        backward(model, slot)
+    assert sends or taken == PER_STEP
+    train(reference, sgd(reference), 1)
+    assert_matches(job, reference)
 
 
 def slots_of(steps, per_step):
@@ -380,15 +464,3 @@ def test_a_rate_that_the_loop_sets_between_calls_holds(attach):
             backward(model, slot)
             rates.append(optimizer.param_groups[0]["lr"])
     assert rates == [1 / 4, 1 / 8, 1 / 6, 1 / 12]
-
-
-def test_a_scaler_or_schedule_that_slots_cannot_follow_is_reported(attach, caplog):
-    class Schedule(nn.Module):
-        def step(self): ...
-
-    scaler = torch.amp.GradScaler("cpu")
-    model, job = join(attach, mlp(), stateful={"own": Schedule()})
-    for slot in job.slots(1, 1):
-        scaler.scale(loss_of(model, batch(slot.step))).backward()
-    assert "does not step stateful['own']" in caplog.text
-    assert "GradScaler is in use but not in stateful=" in caplog.text

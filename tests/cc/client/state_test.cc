@@ -71,6 +71,38 @@ TEST_F(State, AJobThatDoesNotFitIsRefusedWithTheFiguresAndDeletingOneMakesRoom) 
   EXPECT_TRUE(Sees(Attach(second), kLarge, 1));
 }
 
+TEST_F(State, BuffersTrainerStatesAndDescriptionsCountAgainstTheMemoryLimit) {
+  Stop();
+  Start(1, /*memory_limit=*/3 * kMiB, /*gpu_memory_limit=*/1);
+  spec_ = MakeSpec({{5}});
+  const auto with_buffer = [&](std::size_t bytes) {
+    client::Contents contents = Ramps();
+    v1::ModelBuffer& buffer = contents.buffers.emplace_back();
+    buffer.set_name("queue");
+    buffer.set_dtype(v1::U8);
+    buffer.add_shape(static_cast<std::int64_t>(bytes));
+    buffer.set_data(std::string(bytes, 'x'));
+    return contents;
+  };
+  const auto is_refused = [](const auto& result) {
+    return Fails(result, StatusCode::kResourceExhausted, "--memory-limit");
+  };
+  const Trainer first = Job::Attach(Options(), spec_, with_buffer(2560 * kKiB)).value();
+  EXPECT_GT(Admin().GetStatus()->shards(0).reserved_bytes(), 2 * kMiB);
+
+  client::JobOptions second = Options();
+  second.name = "second";
+  EXPECT_TRUE(is_refused(Job::Attach(second, spec_, with_buffer(kMiB))));
+  v1::JobSpec wordy = spec_;
+  (*wordy.mutable_export_files())["notes.txt"] = std::string(kMiB, 'x');
+  EXPECT_TRUE(is_refused(Job::Attach(second, wordy, Ramps())));
+  EXPECT_TRUE(is_refused(first->Write(with_buffer(4 * kMiB))));
+  client::SlotReport report = Report();
+  report.trainer_state = std::string(kMiB, 'x');
+  EXPECT_TRUE(is_refused(first->Step(report)));
+  EXPECT_OK(first->Step(Report()));
+}
+
 TEST_F(State, AWriteReachesEveryTrainersCacheAndMayBeMadeByAll) {
   transport_ = "grpc";
   const Trainer first = Attach(0, 2);

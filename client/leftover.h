@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "client/connection.h"
+
+namespace paramd::client {
+
+// For a job that may be left over from another run: ALREADY_EXISTS unless it holds every value
+// that `origin` has. It reads one tensor at a time.
+absl::Status CheckHoldsOrigin(Connection& connection, const std::string& job, const Origin& origin);
+
+}  // namespace paramd::client

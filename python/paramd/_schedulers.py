@@ -1,0 +1,177 @@
+"""Puts the schedulers in `stateful` where an unbroken run would have them.
+
+State commits inside optimizer.step(), before the loop steps its schedulers. Loading it therefore
+has to make up for the loop's calls, and learns from the loop when those come.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
+
+from paramd._native import Error
+
+_IRREGULAR = 0
+
+
+class Schedulers:
+    """A scheduler is occasional if the loop does not step it after every step, or gives it a
+    metric. Steps are counted from the one that the job was created at."""
+
+    def __init__(self, objects: Mapping[str, object], optimizer: Optimizer | None) -> None:
+        self._all = {name: x for name, x in objects.items() if isinstance(x, LRScheduler)}
+        # Those whose rates depend on their position alone.
+        self.schedules = {name: x for name, x in self._all.items() if is_schedule(x)}
+        self._optimizer = optimizer
+        # After which kinds of step, "applied" and "skipped", each has been seen to stand still.
+        self._pauses: dict[str, set[str]] = {name: set() for name in self._all}
+        self._periods: dict[str, int] = {}  # In steps, for each that has been seen to move.
+        # The last commit: its count of steps, its kind, and where it had each scheduler.
+        self._steps = 0
+        self._kind = "applied"
+        self._positions: dict[str, int] = {}
+        self._is_amended = False
+        # Since a load: the occasional ones that it has moved, with their positions and states, the
+        # rates that it has left, and those that it could not move for want of a metric.
+        self._made_up: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._made_up_rates: list[float] = []
+        self._owed: set[str] = set()
+
+    def positions(self) -> dict[str, int]:
+        return {name: position_of(scheduler) for name, scheduler in self._all.items()}
+
+    def habits(self) -> dict[str, Any]:
+        """Notes what the loop has done since the last commit, and gives all that is known."""
+        self.undo_repeats()
+        for name, position in self._positions.items():
+            has_moved = position_of(self._all[name]) != position
+            if not has_moved and name in self._owed:
+                raise Error(
+                    f"stateful['{name}'] was to be stepped with a metric after the step that the "
+                    "job has returned to, and that call is lost; make it again before the next step"
+                )
+            if not has_moved:
+                self._pauses[name].add(self._kind)
+            if name not in self._periods:
+                if has_moved:
+                    self._periods[name] = self._steps
+            elif has_moved != self._is_due(name):
+                self._periods[name] = _IRREGULAR
+        return {"pauses": self._pauses, "periods": self._periods}
+
+    def mark_committed(self, steps: int, skipped: bool) -> None:
+        self._steps, self._kind = steps, "skipped" if skipped else "applied"
+        self._positions = self.positions()
+        self._is_amended = False
+        self._made_up, self._owed = {}, set()
+
+    def forget_commit(self) -> None:
+        self._positions, self._made_up, self._owed = {}, {}, set()
+
+    def take_amendment(self, is_final: bool) -> dict[str, Any] | None:
+        """What the loop has done since the last commit and `go_on` would not repeat, once.
+
+        `is_final` says that the loop has had its chance to step its schedulers.
+        """
+        self.undo_repeats()
+        states = {}
+        for name, position in {} if self._is_amended else self._positions.items():
+            if position_of(self._all[name]) != position:
+                is_news = self._is_occasional(name)
+            else:  # After the first step, no habit is known.
+                is_news = is_final and self._steps == 1 and not self._is_occasional(name)
+            if is_news:
+                states[name] = self._all[name].state_dict()
+        self._is_amended |= bool(states)
+        return {"states": states, "rates": rates_of(self._optimizer)} if states else None
+
+    def go_on(
+        self, saved: dict[str, Any], amendment: dict[str, Any] | None, steps: int, skipped: bool
+    ) -> None:
+        """Makes the calls that followed a commit, whose states have been loaded."""
+        self.mark_committed(steps, skipped)
+        self._positions = {
+            name: x for name, x in self._positions.items() if name in saved["states"]
+        }
+        self._pauses = {name: saved["pauses"].get(name, set()) for name in self._all}
+        # After a rollback, this process knows more than the job does.
+        self._periods = saved.get("periods", {}) | self._periods
+        amended = amendment["states"] if amendment else {}
+        with stepping_quietly():
+            for name in self._positions:
+                scheduler = self._all[name]
+                if name in amended:
+                    scheduler.load_state_dict(amended[name])
+                elif not self._is_occasional(name):
+                    if self._kind not in self._pauses[name]:
+                        scheduler.step()
+                elif self._is_due(name):
+                    if is_schedule(scheduler):
+                        scheduler.step()
+                    else:
+                        self._owed.add(name)
+        if amendment:
+            set_rates(self._optimizer, amendment["rates"])
+        self._made_up_rates = rates_of(self._optimizer)
+        for name, position in self._positions.items():
+            scheduler = self._all[name]
+            if self._is_occasional(name) and position_of(scheduler) != position:
+                self._made_up[name] = position_of(scheduler), copy.deepcopy(scheduler.state_dict())
+
+    def undo_repeats(self) -> None:
+        """A loop that goes on at the end of an epoch may make the call that `go_on` has made."""
+        for name, (position, state) in self._made_up.items():
+            if position_of(self._all[name]) != position:
+                self._all[name].load_state_dict(copy.deepcopy(state))
+                set_rates(self._optimizer, self._made_up_rates)
+
+    def _is_occasional(self, name: str) -> bool:
+        return name not in self.schedules or "applied" in self._pauses[name]
+
+    def _is_due(self, name: str) -> bool:
+        period = self._periods.get(name, _IRREGULAR)
+        return period != _IRREGULAR and self._steps % period == 0
+
+
+def is_schedule(value: object) -> bool:
+    return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+
+
+def position_of(scheduler: LRScheduler) -> int:
+    """How often it has been stepped. A chain keeps no count of its own."""
+    if isinstance(scheduler, ChainedScheduler):
+        return position_of(scheduler._schedulers[0])
+    return scheduler.last_epoch
+
+
+@contextlib.contextmanager
+def stepping_quietly() -> Iterator[None]:
+    """Torch warns if a scheduler is stepped before its optimizer."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*`lr_scheduler.step\\(\\)`")
+        yield
+
+
+def rates_of(optimizer: Optimizer | None) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups] if optimizer else []
+
+
+def set_rates(optimizer: Optimizer | None, rates: list[float]) -> None:
+    if optimizer is None:
+        return
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if float(group["lr"]) == rate:
+            continue
+        # A scheduler built later must start from the rate that the user gave.
+        group.setdefault("initial_lr", float(group["lr"]))
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
