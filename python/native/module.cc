@@ -11,6 +11,7 @@
 #include "core/machine.h"
 #include "core/text.h"
 #include "paramd/v1/session.pb.h"
+#include "python/native/checkpoint_binding.h"
 #include "python/native/cluster_binding.h"
 #include "python/native/export_binding.h"
 #include "python/native/job_binding.h"
@@ -157,6 +158,7 @@ void BindModule(nb::module_& module) {
   BindCluster(module);
   BindSnapshots(module);
   BindExportFolder(module);
+  BindWeightFiles(module);
 }
 
 }  // namespace
