@@ -7,6 +7,7 @@
 
 #include "cli/json.h"
 #include "cli/reports.h"
+#include "cli/series.h"
 #include "cli/terminal.h"
 #include "cli/watch.h"
 #include "client/admin.h"
@@ -103,9 +104,18 @@ absl::StatusOr<std::string> DeleteJob(const Arguments& arguments) {
 
 absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
-  ASSIGN_OR_RETURN(const v1::SnapshotInfo info,
-                   admin.CreateSnapshot(arguments.job, arguments.snapshot, !arguments.background,
-                                        arguments.weights_only));
+  const bool is_series = arguments.keep > 0;
+  const std::string name = is_series ? NextInSeries(arguments.snapshot) : arguments.snapshot;
+  ASSIGN_OR_RETURN(
+      const v1::SnapshotInfo info,
+      admin.CreateSnapshot(arguments.job, name, !arguments.background, arguments.weights_only));
+  if (is_series) {
+    ASSIGN_OR_RETURN(const v1::SnapshotList list, admin.ListSnapshots(arguments.job));
+    for (const std::string& old : SurplusOfSeries(list, arguments.snapshot, name, arguments.keep)) {
+      RETURN_IF_ERROR(Annotate(admin.DeleteSnapshot(arguments.job, old),
+                               "created " + Quoted(name) + ", but cannot delete " + Quoted(old)));
+    }
+  }
   return SnapshotAnswer(arguments, arguments.background ? "Started" : "Created", info);
 }
 

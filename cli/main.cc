@@ -157,6 +157,13 @@ class Parser {
                     "Return before it is durable; a failure shows in status");
     create.add_flag("--weights-only", arguments_.weights_only,
                     "Leave out the optimizer state; it does not become the head");
+    create
+        .add_option("--keep", arguments_.keep,
+                    "Name it NAME-<time>, and keep only the newest N such")
+        ->check(CLI::Range(1U, 1'000'000U).description(""))
+        ->type_name("N")
+        ->needs("NAME")
+        ->excludes("--background");
     create.footer(
         "The snapshot is cut between two steps, and written while training goes on. It becomes\n"
         "the job's head: the state that the job returns to when a shard is lost.");

@@ -476,3 +476,13 @@ class TestExport:
         assert [process.wait(60) for process in processes] == [0, 0, 0]
         assert not list(tmp_path.glob(".*"))
         assert_same(read_export(tmp_path), trainer.job.state_dict())
+
+
+def test_a_series_keeps_its_newest_snapshots_and_spares_all_others(attach, ctl, job_name):
+    attach(torch.nn.Linear(2, 2))
+    ctl.text("snapshot", "create", job_name, "nightly-best")
+    ctl.text("snapshot", "create", job_name, "nightly-2", "--keep=1")
+    others = ctl.snapshots(job_name)
+    made = [ctl.json("snapshot", "create", job_name, "nightly", "--keep=2") for _ in range(4)]
+    assert ctl.snapshots(job_name) == others + [each["name"] for each in made[2:]]
+    assert "requires NAME" in the_error(run("snapshot", "create", job_name, "--keep=2"), 2)
