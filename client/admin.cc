@@ -1,5 +1,7 @@
 #include "client/admin.h"
 
+#include <thread>
+
 #include "client/fork_guard.h"
 #include "client/waiter.h"
 #include "core/spec.h"
@@ -56,24 +58,36 @@ absl::StatusOr<Admin> Admin::Connect(const std::string& address, Patience patien
 
 absl::Status Admin::Dial(const std::string& address) {
   using Clock = std::chrono::steady_clock;
-  ASSIGN_OR_RETURN(channel_, transport::NewChannel(address, credentials_));
-  Clock::time_point dialled = Clock::now();
+  Clock::time_point dialled;
   std::string cause;
+  bool has_dialled = false;
   Patience connecting = patience_;
   connecting.timeout = patience_.connect_timeout;
   const Waiter waiter(connecting, [&] {
     return absl::StrCat("no paramd answers at ", address, cause.empty() ? "" : ": ", cause);
   });
   return waiter.Wait([&](std::chrono::milliseconds longest) -> std::optional<absl::Status> {
+    if (!channel_) {
+      const auto fresh = transport::NewChannel(address, credentials_);
+      if (!fresh.ok()) {
+        // Credentials that were good before may be in the middle of a rotation.
+        const bool may_pass = absl::IsUnavailable(fresh.status()) ||
+                              (has_dialled && !transport::IsRefusal(fresh.status()));
+        if (!may_pass) return fresh.status();
+        cause = std::string(fresh.status().message());
+        std::this_thread::sleep_for(longest);
+        return std::nullopt;
+      }
+      channel_ = *fresh;
+      dialled = Clock::now();
+      has_dialled = true;
+    }
     if (channel_->WaitForConnected(After(longest))) return absl::OkStatus();
     const bool failed = channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
     if (failed) cause = transport::ExplainConnectFailure(PeekStatus().status(), credentials_);
     // A replaced pod has a new address. gRPC would wait 20 s for the old one, and up to two minutes
     // before it looks up a missing name again. A new channel also reads rotated certificates.
-    if (Clock::now() - dialled > std::chrono::seconds(failed ? 1 : 5)) {
-      channel_ = transport::NewChannel(address, credentials_).value_or(channel_);
-      dialled = Clock::now();
-    }
+    if (Clock::now() - dialled > std::chrono::seconds(failed ? 1 : 5)) channel_.reset();
     return std::nullopt;
   });
 }

@@ -2,6 +2,7 @@
 
 #include <new>
 
+#include "core/headroom.h"
 #include "core/host_stream.h"
 #include "core/limits.h"
 #include "core/mapping.h"
@@ -15,6 +16,11 @@ namespace {
 constexpr std::size_t kSmallBytes = 64 * kKiB;
 constexpr std::size_t kSpareBytes = 32 * kMiB;
 constexpr std::align_val_t kAlignment{64};
+
+absl::StatusOr<SharedMemory> ShareWeights(std::size_t bytes) {
+  RETURN_IF_ERROR(CheckRoomForDescriptor());
+  return CreateSharedMemory("paramd-weights", bytes, Access::kReadOnly);
+}
 
 class HostDevice final : public Device {
  public:
@@ -36,8 +42,9 @@ class HostDevice final : public Device {
   absl::StatusOr<Buffer> Pin(Buffer memory, Access /*access*/) override { return memory; }
 
   absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier /*tier*/, bool exportable) override {
+    RETURN_IF_ERROR(CheckRoomForBytes(bytes));
     absl::StatusOr<SharedMemory> shared = FailedPrecondition("the memory is private");
-    if (exportable) shared = CreateSharedMemory("paramd-weights", bytes, Access::kReadOnly);
+    if (exportable) shared = ShareWeights(bytes);
     Arena arena;
     if (shared.ok()) {
       const auto owner = std::make_shared<SharedMemory>(*std::move(shared));

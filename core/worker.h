@@ -11,7 +11,11 @@ namespace paramd {
 // A thread that runs tasks in the order posted. Thread-safe.
 class Worker {
  public:
-  Worker() : thread_([this] { Run(); }) {}
+  // If no thread can start, it does as WhenThreadStarts does.
+  Worker();
+  // If no thread can start, Post runs each task itself.
+  struct OrInline {};
+  explicit Worker(OrInline /*tag*/);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   // Runs the tasks that are left.

@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
+#include "core/headroom.h"
 #include "core/host_device.h"
 #include "core/limits.h"
 #include "core/machine.h"
@@ -11,11 +13,10 @@
 #include "core/text.h"
 #include "server/monitoring/exporter.h"
 #include "server/monitoring/probes.h"
-#include "server/rpc/addresses.h"
 #include "server/rpc/coordinator_service.h"
-#include "server/rpc/listening.h"
 #include "server/rpc/member.h"
-#include "server/security/server_credentials.h"
+#include "server/rpc/rpc_server.h"
+#include "transport/addresses.h"
 #include "transport/grpc/channel.h"
 #include "transport/service.h"
 #include "transport/shm/handover.h"
@@ -65,7 +66,8 @@ std::shared_ptr<Device> DeviceOf(const DaemonOptions& options) {
 TierBytes LimitsOf(const DaemonOptions& options) {
   const std::uint64_t gpu_free = options.gpu ? options.gpu->free_bytes() : 0;
   return {.gpu = options.gpu_memory_limit_bytes.value_or(gpu_free / 10 * 9),
-          .host = options.memory_limit_bytes.value_or(UsableMemoryBytes() / 10 * 9)};
+          .host = options.memory_limit_bytes.value_or(
+              std::min(UsableMemoryBytes(), MappableBytes()) / 10 * 9)};
 }
 
 // Where trainers reach the shard.
@@ -77,7 +79,9 @@ std::string AdvertisedHost(const DaemonOptions& options) {
 // Whether anyone who can reach the machine could use the daemon, or listen in.
 absl::StatusOr<bool> IsExposed(const DaemonOptions& options) {
   if (options.security.is_secure()) return false;
-  return IsBeyondLoopback(options.listen);
+  const auto endpoints = transport::Resolve(options.listen);
+  RETURN_IF_ERROR(Annotate(endpoints.status(), "cannot listen on " + options.listen));
+  return !std::ranges::all_of(*endpoints, &transport::Endpoint::is_loopback);
 }
 
 // Otherwise the first snapshot or trainer would find out. A shard may start before the snapshot
@@ -100,7 +104,6 @@ class DaemonImpl final : public Daemon {
   DaemonImpl(const DaemonOptions& options, DataDir data_dir, std::unique_ptr<Gate> gate)
       : data_dir_(std::move(data_dir)),
         gate_(std::move(gate)),
-        credentials_(GuardedBy(*gate_)),
         admission_(options.max_connections),
         shard_(options.shard_index, DeviceOf(options), LimitsOf(options),
                options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8)),
@@ -108,11 +111,8 @@ class DaemonImpl final : public Daemon {
         shard_service_(transport::NewShardService(shard_, ports_, admission_,
                                                   std::bind_front(&Gate::MayWrite, gate_.get()))) {}
 
-  ~DaemonImpl() override {
-    // Streams never end by themselves, so this only lets last messages out.
-    if (server_)
-      server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
-  }
+  // First, so that no call outlasts what it uses.
+  ~DaemonImpl() override { server_.reset(); }
 
   absl::Status Listen(const DaemonOptions& options) {
     std::vector services = {shard_service_.get()};
@@ -120,8 +120,8 @@ class DaemonImpl final : public Daemon {
       RETURN_IF_ERROR(OpenCoordinator(options));
       services.push_back(coordinator_.service.get());
     }
-    int port = 0;
-    ASSIGN_OR_RETURN(server_, StartServer(options.listen, credentials_, services, port));
+    ASSIGN_OR_RETURN(server_, RpcServer::Start(options.listen, services, gate_.get()));
+    const int port = server_->port();
     address_ = absl::StrCat(HostOf(options.listen), ":", port);
     member_ = std::make_unique<Member>(Membership(options, port), shard_, data_dir_);
     return StartMonitoring(options);
@@ -195,13 +195,12 @@ class DaemonImpl final : public Daemon {
 
   DataDir data_dir_;
   std::unique_ptr<Gate> gate_;
-  std::shared_ptr<grpc::ServerCredentials> credentials_;
   transport::Admission admission_;
   Shard shard_;
   transport::PortRegistry ports_;
   std::unique_ptr<grpc::Service> shard_service_;
   RunningCoordinator coordinator_;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<RpcServer> server_;
   std::unique_ptr<Member> member_;
   std::string address_;
   std::atomic<bool> ready_ = false;
@@ -222,11 +221,17 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
                            " is beyond loopback, which needs TLS (--tls-cert, --tls-key, --tls-ca) "
                            "and either --token-file or --mutual-tls; or pass --insecure");
   }
+  if (exposed && !options.security.token_file.empty()) {
+    return InvalidArgument(
+        options.listen, " is beyond loopback, where tokens need TLS ",
+        "(--tls-cert, --tls-key, --tls-ca); 'paramctl credentials' makes the files");
+  }
   RETURN_IF_ERROR(CheckDirectories(options));
   ASSIGN_OR_RETURN(DataDir data_dir, DataDir::Open(options.data_dir));
   auto daemon = std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate));
   RETURN_IF_ERROR(daemon->Listen(options));
-  if (exposed) {
+  if (options.security.insecure && options.security.token_file.empty() &&
+      !options.security.mutual_tls) {
     Log({Severity::kWarning,
          "--insecure: jobs are not safe from whoever can reach " + daemon->address()});
   }

@@ -75,7 +75,7 @@ void DescribeSecurityFlags(CLI::App& app, SecurityOptions& security) {
   add_file("--token-file", security.token_file,
            "Callers need one of these tokens, one on each line; the first is this daemon's own");
   add_file("--read-only-token-file", security.read_only_token_file, "Tokens that may only read");
-  app.add_flag("--insecure", security.insecure, "Listen beyond loopback without all that");
+  app.add_flag("--insecure", security.insecure, "Without those, admit other users and machines");
 }
 
 void DescribeMonitoringFlags(CLI::App& app, Flags& flags) {

@@ -1,18 +1,25 @@
 // paramd: one shard server.
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <csignal>
+#include <algorithm>
 #include <cstdlib>
+#include <exception>
 #include <iostream>
 #include <thread>
 
+#include "core/headroom.h"
+#include "core/limits.h"
 #include "core/status.h"
 #include "server/flags.h"
 #include "server/log.h"
+#include "server/signals.h"
 #include "transport/grpc/channel.h"
 
 namespace {
+
+namespace server = paramd::server;
 
 using paramd::server::Daemon;
 using paramd::server::DaemonOptions;
@@ -21,20 +28,6 @@ using paramd::server::Flags;
 int Fail(const absl::Status& why) {
   paramd::server::LogFatal(std::string(why.message()));
   return 1;
-}
-
-sigset_t StopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  return signals;
-}
-
-void SignalWhenStdinEnds() {
-  for (char byte = 0; read(STDIN_FILENO, &byte, 1) > 0;) {
-  }
-  kill(getpid(), SIGTERM);
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
@@ -58,27 +51,60 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-int Serve(const Flags& flags) {
-  RaiseDescriptorLimit();
-  // Before any thread starts, so that all inherit it.
-  const sigset_t stop_signals = StopSignals();
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  for (const int signal : {SIGPIPE, SIGXFSZ}) static_cast<void>(std::signal(signal, SIG_IGN));
-  paramd::transport::AdoptGrpc();
-  if (flags.log_format == "json") paramd::server::LogAsJson(flags.daemon.shard_index);
+// Each of malloc's arenas takes 64 MiB of address space, and by default there are 8 for each core.
+void FitArenasToAddressSpace() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return;
+  const rlim_t arenas = std::clamp<rlim_t>(limit.rlim_cur / (2 * paramd::kGiB), 1, 256);
+  mallopt(M_ARENA_MAX, static_cast<int>(arenas));
+}
 
+// Only shard 0 knows them all. The other shards stop waiting for it when it is gone.
+std::vector<std::filesystem::path> ClusterDirectories(const DaemonOptions& options) {
+  if (options.shard_index > 0) return {};
+  return {options.data_dir, options.snapshot_dir.empty() ? options.data_dir : options.snapshot_dir};
+}
+
+// For an exception that nothing catches during start-up, which is a lack of threads or memory. The
+// log's own thread may be the one that failed.
+[[noreturn]] void EndFailedStart() {
+  try {
+    if (const std::exception_ptr error = std::current_exception()) std::rethrow_exception(error);
+  } catch (const std::exception& error) {
+    std::cerr << "paramd: cannot start: " << error.what()
+              << "; see ulimit -u and -v, and pids.max\n";
+    _exit(1);
+  }
+  std::abort();
+}
+
+void PrepareProcess(const Flags& flags) {
+  RaiseDescriptorLimit();
+  FitArenasToAddressSpace();
+  server::HoldSignals();
+  paramd::transport::AdoptGrpc();
+  if (flags.log_format == "json") server::LogAsJson(flags.daemon.shard_index);
+  server::StartLog();
+}
+
+int Serve(const Flags& flags) {
+  const std::terminate_handler usual = std::set_terminate(EndFailedStart);
+  PrepareProcess(flags);
   const absl::StatusOr<std::unique_ptr<Daemon>> daemon = Start(flags);
   if (!daemon.ok()) return Fail(daemon.status());
-  std::cout << "paramd listening on " << (*daemon)->address() << '\n' << std::flush;
-
-  if (flags.exit_with_stdin) std::thread(SignalWhenStdinEnds).detach();
+  server::WatchForStop(flags.exit_with_stdin, ClusterDirectories(flags.daemon));
   std::thread stopper([&] {
-    int signal = 0;
-    sigwait(&stop_signals, &signal);
+    server::AwaitStop();
     (*daemon)->Stop();
   });
+  std::set_terminate(usual);
+  paramd::WaitOutThreadShortages(
+      [](const std::string& why) { server::Log({server::Severity::kError, why}); });
+  server::FlushLog();
+  std::cout << "paramd listening on " << (*daemon)->address() << '\n' << std::flush;
+
   const absl::Status status = (*daemon)->Run();
-  kill(getpid(), SIGTERM);  // Releases the stopper, if nothing else has.
+  server::FinishWith(status.ok() ? 0 : 1);
   stopper.join();
   return status.ok() ? 0 : Fail(status);
 }
@@ -88,5 +114,8 @@ int Serve(const Flags& flags) {
 int main(int argc, char** argv) {
   const absl::StatusOr<std::optional<Flags>> flags = paramd::server::ParseFlags(argc, argv);
   if (!flags.ok()) return Fail(flags.status());
-  return flags->has_value() ? Serve(**flags) : 0;
+  if (!flags->has_value()) return 0;
+  const int status = Serve(**flags);
+  server::FlushLog();
+  return status;
 }

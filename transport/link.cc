@@ -55,8 +55,9 @@ absl::Status ValidateTransport(const std::string& transport, DeviceId device) {
 absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,
                                               const std::string& transport, const Caller& caller) {
   RETURN_IF_ERROR(ValidateTransport(transport, caller.device->id()));
-  ASSIGN_OR_RETURN(auto channel, NewChannel(address, caller.credentials));
-  const Dialer dialer(std::move(channel), "the shard at " + address, caller);
+  auto channel = NewChannel(address, caller.credentials);
+  RETURN_IF_ERROR(Annotate(channel.status(), "cannot reach the shard at " + address));
+  const Dialer dialer(*std::move(channel), "the shard at " + address, caller);
   if (transport == "auto") return ConnectFastest(dialer);
   absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(ParseKind(transport).value(), dialer);
   if (link.ok() || absl::IsCancelled(link.status())) return link;

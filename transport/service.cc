@@ -25,7 +25,7 @@ class ShardService final : public grpc::Service {
 
  private:
   grpc::Status Exchange(grpc::ServerContext* context, RawStream* stream) {
-    const auto ticket = admission_.Admit();
+    const auto ticket = admission_.AdmitStream();
     if (!ticket.ok()) return ToGrpc(ticket.status());
     Responder responder(
         host_, ports_, [context] { return context->IsCancelled(); }, may_write_(*context));

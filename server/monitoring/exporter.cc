@@ -6,8 +6,7 @@
 
 #include "core/status.h"
 #include "prometheus/text_serializer.h"
-#include "server/rpc/addresses.h"
-#include "server/rpc/listening.h"
+#include "transport/addresses.h"
 
 namespace paramd::server {
 namespace {
@@ -35,34 +34,29 @@ MHD_Result Answer(void* read, MHD_Connection* connection, const char* path, cons
                prometheus::TextSerializer().Serialize(ToMetrics(readings)));
 }
 
-// Null if it cannot listen.
-MHD_Daemon* Serve(const sockaddr_storage& address, Exporter::Read& read) {
-  unsigned flags = MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC;
-  if (address.ss_family == AF_INET6) flags |= MHD_USE_DUAL_STACK;
-  return MHD_start_daemon(flags, /*port=*/0, nullptr, nullptr, Answer, &read, MHD_OPTION_SOCK_ADDR,
-                          &address, MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Listen(const std::string& address, Read read) {
-  ASSIGN_OR_RETURN(const std::vector<sockaddr_storage> candidates, Resolve(address));
   std::unique_ptr<Exporter> exporter(new Exporter(std::move(read)));
-  for (const sockaddr_storage& candidate : candidates) {
-    exporter->server_ = Serve(candidate, exporter->read_);
-    if (exporter->server_ != nullptr) return exporter;
-  }
-  if (address.starts_with("[::]:")) {  // As in gRPC, it also does on a kernel without IPv6.
-    auto fallback = Listen("0.0.0.0" + address.substr(address.rfind(':')), exporter->read_);
-    if (fallback.ok()) return fallback;
-  }
-  return CannotListen(address);
+  ASSIGN_OR_RETURN(exporter->listener_, Listener::Open(address));
+  exporter->server_ = MHD_start_daemon(
+      unsigned{MHD_USE_AUTO_INTERNAL_THREAD} | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET, /*port=*/0,
+      nullptr, nullptr, Answer, &exporter->read_, MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds,
+      MHD_OPTION_END);
+  if (exporter->server_ == nullptr) return CannotListen(address);
+  exporter->listener_->Start([server = exporter->server_](int connection) {
+    if (const auto peer = transport::RemoteEnd(connection); peer.ok()) {
+      MHD_add_connection(server, connection, peer->get(), peer->length());  // It closes on failure.
+    } else {
+      close(connection);
+    }
+  });
+  return exporter;
 }
 
 Exporter::~Exporter() {
+  listener_.reset();
   if (server_ != nullptr) MHD_stop_daemon(server_);
 }
-
-int Exporter::port() const { return MHD_get_daemon_info(server_, MHD_DAEMON_INFO_BIND_PORT)->port; }
 
 }  // namespace paramd::server

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/monitoring/metrics.h"
+#include "server/rpc/listener.h"
 
 struct MHD_Daemon;
 
@@ -23,13 +24,14 @@ class Exporter {
   Exporter& operator=(const Exporter&) = delete;
   ~Exporter();
 
-  int port() const;
+  int port() const { return listener_->port(); }
 
  private:
   explicit Exporter(Read read) : read_(std::move(read)) {}
 
   Read read_;
   MHD_Daemon* server_ = nullptr;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace paramd::server

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "grpcpp/server.h"
+#include "server/rpc/rpc_server.h"
 
 namespace paramd::server {
 
@@ -13,16 +13,14 @@ namespace paramd::server {
 class Probes {
  public:
   static absl::StatusOr<std::unique_ptr<Probes>> Listen(const std::string& address);
-  ~Probes();
 
-  int port() const { return port_; }
+  int port() const { return server_->port(); }
   void SetReady(bool ready);
 
  private:
   Probes() = default;
 
-  int port_ = 0;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<RpcServer> server_;
 };
 
 }  // namespace paramd::server

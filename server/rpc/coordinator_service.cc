@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/mutex.h"
+#include "core/periodic.h"
 #include "core/status.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
 #include "server/rpc/outbox.h"
@@ -48,16 +49,12 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
         admission_(admission),
         gate_(gate),
         coordinator_(*this, settings, recollection, seed),
-        ticker_([this](const std::stop_token& stop) {
-          for (; !stop.stop_requested(); std::this_thread::sleep_for(Coordinator::kTick)) {
-            Feed([&] { coordinator_.OnTick(); });
-          }
-        }) {}
+        ticker_(RunPeriodically(Coordinator::kTick, [this] { Feed([this] { Tick(); }); })) {}
 
   grpc::Status Session(
       ServerContext* context,
       grpc::ServerReaderWriter<v1::CoordinatorMessage, v1::TrainerMessage>* stream) override {
-    const auto ticket = admission_.Admit();
+    const auto ticket = admission_.AdmitStream();
     if (!ticket.ok()) return ToGrpc(ticket.status());
     Outbox<v1::CoordinatorMessage> outbox(*context, *stream);
     PeerId peer = 0;
@@ -90,11 +87,12 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     }
     const std::uint32_t shard = message.hello().index();
     Outbox<v1::Command> outbox(*context, *stream);
+    const JoinedShard joining{&outbox, context, gate_.Watch(*context)};
     absl::Status joined;
     Feed([&] {
       joined = coordinator_.OnShardHello(message.hello());
       if (!joined.ok()) return;
-      shards_[shard] = &outbox;
+      shards_[shard] = joining;
       TellStanding(outbox);
     });
     if (!joined.ok()) return ToGrpc(joined);
@@ -164,6 +162,24 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   }
 
  private:
+  struct JoinedShard {
+    Outbox<v1::Command>* outbox = nullptr;
+    ServerContext* call = nullptr;
+    std::shared_ptr<const Gate::Pass> pass;
+  };
+
+  // Cutting a shard off at once would cost the jobs their unsaved steps. So one whose token is
+  // revoked counts as leaving, and SendToShard cuts it off in place of dismissing it.
+  void Tick() {
+    for (const auto& [index, shard] : shards_) {
+      if (!shard.pass->revoked()) continue;
+      v1::ShardMessage message;
+      message.mutable_leaving();
+      coordinator_.OnShardMessage(index, message);
+    }
+    coordinator_.OnTick();
+  }
+
   // The only way into the state machine, and so the only way that the effects below are called.
   void Feed(const std::function<void()>& event) {
     const MutexLock lock(mutex_);
@@ -172,7 +188,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     coordinator_.Run();
     if (restored_ == coordinator_.restored()) return;
     restored_ = !restored_;
-    for (const auto& [index, outbox] : shards_) TellStanding(*outbox);
+    for (const auto& [index, shard] : shards_) TellStanding(*shard.outbox);
   }
 
   void TellStanding(Outbox<v1::Command>& shard) const {
@@ -183,7 +199,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
   template <typename Method, typename Request, typename Result>
   grpc::Status Call(Method method, const Request& request, Result* response) {
-    const auto ticket = admission_.Admit();
+    const auto ticket = admission_.AdmitCall();
     if (!ticket.ok()) return ToGrpc(ticket.status());
     const auto promise = std::make_shared<std::promise<absl::StatusOr<Result>>>();
     std::future<absl::StatusOr<Result>> result = promise->get_future();
@@ -200,7 +216,10 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   }
 
   void SendToShard(std::uint32_t shard, const v1::Command& command) override {
-    if (shards_.contains(shard)) shards_[shard]->Send(command);
+    if (!shards_.contains(shard)) return;
+    const JoinedShard& joined = shards_[shard];
+    if (command.has_dismiss() && joined.pass->revoked()) return joined.call->TryCancel();
+    joined.outbox->Send(command);
   }
 
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override {
@@ -229,7 +248,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   bool restored_ = false;  // As the shards were last told.
   PeerId last_peer_ = 0;
   std::map<PeerId, Outbox<v1::CoordinatorMessage>*> trainers_;
-  std::map<std::uint32_t, Outbox<v1::Command>*> shards_;
+  std::map<std::uint32_t, JoinedShard> shards_;
   Coordinator coordinator_;
 
   // Last, since they use the rest.

@@ -1,17 +1,26 @@
 #include "server/security/gate.h"
 
 #include <openssl/crypto.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "absl/strings/match.h"
+#include "core/file.h"
+#include "core/limits.h"
+#include "core/periodic.h"
 #include "core/text.h"
 #include "grpcpp/server_context.h"
+#include "transport/security/socket_owner.h"
 #include "transport/security/tokens.h"
 
 namespace paramd::server {
 namespace {
+
+// For a file to be written whole, and for a caller to present the token that replaces its own.
+constexpr std::chrono::seconds kRotationGrace(3);
+constexpr std::chrono::milliseconds kRevocationPause(500);
 
 // The two streams screen each message themselves.
 constexpr auto kReadingMethods = std::to_array<std::string_view>({
@@ -34,6 +43,24 @@ bool Holds(const std::vector<std::string>& tokens, std::string_view token) {
     return known.size() == token.size() &&
            CRYPTO_memcmp(known.data(), token.data(), token.size()) == 0;
   });
+}
+
+std::string_view MetadataOf(const grpc::ServerContextBase& call, const char* key) {
+  const auto [first, end] = call.client_metadata().equal_range(key);
+  return first == end ? std::string_view()
+                      : std::string_view(first->second.data(), first->second.size());
+}
+
+// A file that stays bad adds no token, but those that were taken out of it are gone.
+std::vector<std::string> TokensInForce(Rotating<std::vector<std::string>>& file,
+                                       const std::filesystem::path& path) {
+  std::vector<std::string> tokens = file.Get();
+  if (!file.IsBadFor(kRotationGrace)) return tokens;
+  const absl::StatusOr<std::string> text = ReadFile(path, kMiB);
+  if (!text.ok()) return absl::IsNotFound(text.status()) ? std::vector<std::string>() : tokens;
+  const std::vector<std::string> lines = transport::TokenLines(*text);
+  std::erase_if(tokens, [&](const std::string& token) { return !Holds(lines, token); });
+  return tokens;
 }
 
 absl::Status Validate(const SecurityOptions& options) {
@@ -68,12 +95,15 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(const SecurityOptions& options,
                                                  const std::string& host) {
   RETURN_IF_ERROR(Validate(options));
   std::unique_ptr<Gate> gate(new Gate());
-  gate->mutual_tls_ = options.mutual_tls;
+  gate->options_ = options;
   if (!options.tls.ca.empty()) {
     const auto read = [options, host] { return ReadOwnTls(options, host); };
     ASSIGN_OR_RETURN(gate->tls_, Rotating<transport::Tls>::Open("certificates", read));
   }
-  if (!options.token_file.empty()) RETURN_IF_ERROR(gate->OpenTokens(options));
+  if (options.token_file.empty()) return gate;
+  RETURN_IF_ERROR(gate->OpenTokens(options));
+  gate->revoker_ =
+      RunPeriodically(kRevocationPause, std::bind_front(&Gate::RevokeLapsed, gate.get()));
   return gate;
 }
 
@@ -102,20 +132,40 @@ transport::Credentials Gate::OwnCredentials() {
   return own;
 }
 
-Gate::Role Gate::RoleOf(std::string_view authorization) {
-  if (!writers_) return Role::kWriter;
+bool Gate::IsStranger(int connection) const {
+  if (!options_.is_private()) return false;
+  const absl::StatusOr<transport::Endpoint> ours = transport::LocalEnd(connection);
+  const absl::StatusOr<transport::Endpoint> theirs = transport::RemoteEnd(connection);
+  if (!ours.ok() || !theirs.ok()) return true;
+  const absl::StatusOr<uid_t> user = transport::SocketOwner(*theirs, *ours);
+  // Had the connection ended meanwhile, the answer could be about a later one on the same ports.
+  return !user.ok() || *user != geteuid() || !transport::RemoteEnd(connection).ok();
+}
+
+Gate::Role Gate::Accepted::RoleOf(std::string_view authorization) const {
   const absl::string_view scheme = transport::kBearerPrefix;
   if (!absl::StartsWithIgnoreCase({authorization.data(), authorization.size()}, scheme)) {
     return Role::kNone;
   }
   const std::string_view token = authorization.substr(scheme.size());
-  if (readers_ && Holds(readers_->Get(), token)) return Role::kReader;
-  return Holds(writers_->Get(), token) ? Role::kWriter : Role::kNone;
+  if (Holds(readers, token)) return Role::kReader;
+  return Holds(writers, token) ? Role::kWriter : Role::kNone;
 }
 
-absl::Status Gate::Admit(std::string_view method, std::string_view authorization) {
+Gate::Accepted Gate::ReadAccepted() {
+  return {TokensInForce(*writers_, options_.token_file),
+          readers_ ? TokensInForce(*readers_, options_.read_only_token_file) : Tokens()};
+}
+
+Gate::Role Gate::RoleOf(std::string_view authorization) {
+  return writers_ ? ReadAccepted().RoleOf(authorization) : Role::kWriter;
+}
+
+absl::Status Gate::Admit(std::string_view method, std::string_view authorization,
+                         std::string_view caller) {
   const Role role = RoleOf(authorization);
   if (role == Role::kWriter || (role == Role::kReader && OnlyReads(method))) {
+    if (!caller.empty()) Renew(caller, authorization, role);
     return absl::OkStatus();
   }
   CountRefusal();
@@ -125,11 +175,55 @@ absl::Status Gate::Admit(std::string_view method, std::string_view authorization
                                         : "the daemon does not know this token");
 }
 
-bool Gate::MayWrite(const grpc::ServerContext& call) {
-  const auto& metadata = call.client_metadata();
-  const auto [first, end] = metadata.equal_range(transport::kAuthorizationKey);
-  const grpc::string_ref value = first == end ? "" : first->second;
-  return RoleOf({value.data(), value.size()}) == Role::kWriter;
+bool Gate::MayWrite(const grpc::ServerContextBase& call) {
+  return RoleOf(MetadataOf(call, transport::kAuthorizationKey)) == Role::kWriter;
+}
+
+std::shared_ptr<const Gate::Pass> Gate::Watch(const grpc::ServerContextBase& call,
+                                              std::function<void()> on_revoked) {
+  const auto pass = std::make_shared<Pass>();
+  if (!writers_) return pass;
+  pass->on_revoked_ = std::move(on_revoked);
+  pass->authorization_ = MetadataOf(call, transport::kAuthorizationKey);
+  pass->role_ = std::max(RoleOf(pass->authorization_), Role::kReader);
+  pass->last_valid_ = std::chrono::steady_clock::now();
+  const MutexLock lock(mutex_);
+  passes_.emplace(MetadataOf(call, transport::kCallerKey), pass);
+  return pass;
+}
+
+void Gate::Renew(std::string_view caller, std::string_view authorization, Role role) {
+  std::vector<std::shared_ptr<Pass>> held;  // Releasing the last reference calls into gRPC.
+  const MutexLock lock(mutex_);
+  for (auto [entry, end] = passes_.equal_range(caller); entry != end; ++entry) {
+    const std::shared_ptr<Pass>& pass = held.emplace_back(entry->second.lock());
+    if (pass && role >= pass->role_) pass->authorization_ = authorization;
+  }
+}
+
+void Gate::RevokeLapsed() {
+  const auto now = std::chrono::steady_clock::now();
+  const Accepted accepted = ReadAccepted();
+  std::vector<std::shared_ptr<Pass>> held;
+  std::vector<Pass*> lapsed;
+  {
+    const MutexLock lock(mutex_);
+    std::erase_if(passes_, [&](const auto& entry) {
+      Pass* const pass = held.emplace_back(entry.second.lock()).get();
+      if (pass == nullptr) return true;
+      if (accepted.RoleOf(pass->authorization_) >= pass->role_) pass->last_valid_ = now;
+      if (now - pass->last_valid_ <= kRotationGrace) return false;
+      lapsed.push_back(pass);
+      return true;
+    });
+  }
+  if (lapsed.empty()) return;
+  Log({Severity::kWarning,
+       absl::StrCat("cutting off the calls of removed tokens: ", lapsed.size())});
+  for (Pass* const pass : lapsed) {
+    pass->revoked_ = true;
+    if (pass->on_revoked_) pass->on_revoked_();
+  }
 }
 
 std::optional<transport::Tls> Gate::tls() {

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "server/security/options.h"
@@ -13,7 +17,7 @@
 #include "transport/security/credentials.h"
 
 namespace grpc {
-class ServerContext;
+class ServerContextBase;
 }
 
 namespace paramd::server {
@@ -21,42 +25,86 @@ namespace paramd::server {
 // The daemon's secrets, and who may call what. Thread-safe.
 class Gate {
  public:
+  enum class Role : std::uint8_t { kNone, kReader, kWriter };
+
+  // An open call's standing with the gate.
+  class Pass {
+   public:
+    // True from a few seconds after its token has lost the rights that the call began with.
+    bool revoked() const { return revoked_; }
+
+   private:
+    friend class Gate;
+
+    std::atomic<bool> revoked_ = false;
+    std::function<void()> on_revoked_;
+    Role role_ = Role::kNone;
+    // The gate's mutex guards these two.
+    std::string authorization_;
+    std::chrono::steady_clock::time_point last_valid_;
+  };
+
   // `host` is what the certificate must name.
   static absl::StatusOr<std::unique_ptr<Gate>> Open(const SecurityOptions& options,
                                                     const std::string& host);
 
-  // Whether a call may start. `method` is "/package.Service/Method", and `authorization` the value
-  // of that metadata. A method that is not known to only read needs a read-write token.
-  absl::Status Admit(std::string_view method, std::string_view authorization);
+  // Whether the socket's other end is not this process's user, where that is who may call. It is
+  // true when the kernel cannot tell.
+  bool IsStranger(int connection) const;
+
+  // Whether a call may start. `method` is "/package.Service/Method", and the others are the values
+  // of kAuthorizationKey and kCallerKey. A method that is not known to only read needs a read-write
+  // token.
+  absl::Status Admit(std::string_view method, std::string_view authorization,
+                     std::string_view caller);
+
+  // Keeps checking the call's token while the result lives. `on_revoked` is called at most once,
+  // on the gate's thread, and perhaps just after the result is gone.
+  std::shared_ptr<const Pass> Watch(const grpc::ServerContextBase& call,
+                                    std::function<void()> on_revoked = nullptr);
 
   // For a stream that both kinds of token may open.
-  bool MayWrite(const grpc::ServerContext& call);
+  bool MayWrite(const grpc::ServerContextBase& call);
   void CountRefusal() { ++refused_calls_; }
 
   // With which this daemon calls another. The gate outlives them.
   transport::Credentials OwnCredentials();
 
   bool checks_tokens() const { return writers_ != nullptr; }
-  bool checks_certificates() const { return mutual_tls_; }
+  bool checks_certificates() const { return options_.mutual_tls; }
   std::optional<transport::Tls> tls();
   std::uint64_t refused_calls() const { return refused_calls_; }
 
  private:
-  enum class Role : std::uint8_t { kNone, kReader, kWriter };
-
   using Tokens = std::vector<std::string>;
+
+  // The tokens that are in force at one moment.
+  struct Accepted {
+    Tokens writers;
+    Tokens readers;
+
+    Role RoleOf(std::string_view authorization) const;
+  };
 
   Gate() = default;
 
   absl::Status OpenTokens(const SecurityOptions& options);
+  Accepted ReadAccepted();
   Role RoleOf(std::string_view authorization);
+  void Renew(std::string_view caller, std::string_view authorization, Role role);
+  void RevokeLapsed();
 
+  SecurityOptions options_;
   std::unique_ptr<Rotating<transport::Tls>> tls_;
   // Apart, so that a fault in one file cannot keep a token of the other alive.
   std::unique_ptr<Rotating<Tokens>> writers_;
   std::unique_ptr<Rotating<Tokens>> readers_;
-  bool mutual_tls_ = false;
   std::atomic<std::uint64_t> refused_calls_ = 0;
+
+  Mutex mutex_;
+  std::multimap<std::string, std::weak_ptr<Pass>, std::less<>> passes_
+      ABSL_GUARDED_BY(mutex_);  // By caller.
+  std::jthread revoker_;
 };
 
 }  // namespace paramd::server

@@ -12,7 +12,10 @@ struct SecurityOptions {
   bool mutual_tls = false;
   std::filesystem::path token_file;
   std::filesystem::path read_only_token_file;
-  bool insecure = false;  // Allows listening beyond loopback all the same.
+  bool insecure = false;  // Admits anyone who is not asked for credentials, from anywhere.
+
+  // Whether the daemon admits only the user that it runs as.
+  bool is_private() const { return token_file.empty() && !mutual_tls && !insecure; }
 
   // Whether callers are both authenticated and unreadable to others.
   bool is_secure() const { return !tls.ca.empty() && (mutual_tls || !token_file.empty()); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -33,6 +34,7 @@ class Rotating {
       Log({Severity::kWarning,
            absl::StrCat("keeping the old ", name_, ": ", latest.status().message())});
     }
+    if (latest.ok()) last_good_ = Clock::now();
     if (latest.ok() && *latest != secret_) {
       secret_ = *std::move(latest);
       Log({Severity::kInfo, "reloaded the " + name_});
@@ -40,7 +42,15 @@ class Rotating {
     return secret_;
   }
 
+  // Whether the files are bad, and no Get has found them good for `duration`.
+  bool IsBadFor(std::chrono::milliseconds duration) {
+    const MutexLock lock(mutex_);
+    return !reported_.ok() && Clock::now() - last_good_ > duration;
+  }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
   Rotating(std::string name, Read read, Secret first)
       : name_(std::move(name)), read_(std::move(read)), secret_(std::move(first)) {}
 
@@ -48,6 +58,7 @@ class Rotating {
   const Read read_;
   Mutex mutex_;
   Secret secret_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point last_good_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   absl::Status reported_ ABSL_GUARDED_BY(mutex_);
 };
 

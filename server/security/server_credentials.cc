@@ -2,6 +2,8 @@
 // over them, nor to check tokens without TLS.
 #include "server/security/server_credentials.h"
 
+#include <unistd.h>
+
 #include <span>
 
 #include "grpc/grpc_security.h"
@@ -25,14 +27,26 @@ void CheckCall(void* gate, grpc_auth_context* /*peer*/, const grpc_metadata* ent
                std::size_t count, grpc_process_auth_metadata_done_cb done, void* call) {
   const std::span metadata(entries, count);
   const absl::Status status = static_cast<Gate*>(gate)->Admit(
-      FirstValue(metadata, ":path"), FirstValue(metadata, transport::kAuthorizationKey));
+      FirstValue(metadata, ":path"), FirstValue(metadata, transport::kAuthorizationKey),
+      FirstValue(metadata, transport::kCallerKey));
   done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.code()),
        std::string(status.message()).c_str());
 }
 
+void RefuseStranger(void* gate, grpc_auth_context* /*peer*/, const grpc_metadata* /*entries*/,
+                    std::size_t /*count*/, grpc_process_auth_metadata_done_cb done, void* call) {
+  static_cast<Gate*>(gate)->CountRefusal();
+  const std::string reason = absl::StrCat("the daemon admits only user ", geteuid(),
+                                          ", who runs it; to share it, start it with --token-file");
+  done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_UNAUTHENTICATED, reason.c_str());
+}
+
 class GuardedCredentials final : public grpc::ServerCredentials {
  public:
-  explicit GuardedCredentials(Gate& gate) : gate_(gate) {}
+  using Check = decltype(&CheckCall);
+
+  // A null `check` lets every call in.
+  GuardedCredentials(Gate& gate, Check check) : gate_(gate), check_(check) {}
 
   void SetAuthMetadataProcessor(
       const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {
@@ -43,9 +57,8 @@ class GuardedCredentials final : public grpc::ServerCredentials {
   int AddPortToServer(const std::string& address, grpc_server* server) override {
     grpc_server_credentials* const credentials =
         gate_.tls() ? NewTlsCredentials() : grpc_insecure_server_credentials_create();
-    if (gate_.checks_tokens()) {
-      grpc_server_credentials_set_auth_metadata_processor(credentials,
-                                                          {CheckCall, nullptr, &gate_});
+    if (check_ != nullptr) {
+      grpc_server_credentials_set_auth_metadata_processor(credentials, {check_, nullptr, &gate_});
     }
     const int port = grpc_server_add_http2_port(server, address.c_str(), credentials);
     grpc_server_credentials_release(credentials);
@@ -75,6 +88,7 @@ class GuardedCredentials final : public grpc::ServerCredentials {
   }
 
   Gate& gate_;
+  const Check check_;
   Mutex mutex_;
   transport::Tls in_use_ ABSL_GUARDED_BY(mutex_);
 };
@@ -82,7 +96,11 @@ class GuardedCredentials final : public grpc::ServerCredentials {
 }  // namespace
 
 std::shared_ptr<grpc::ServerCredentials> GuardedBy(Gate& gate) {
-  return std::make_shared<GuardedCredentials>(gate);
+  return std::make_shared<GuardedCredentials>(gate, gate.checks_tokens() ? CheckCall : nullptr);
+}
+
+std::shared_ptr<grpc::ServerCredentials> RefusingStrangers(Gate& gate) {
+  return std::make_shared<GuardedCredentials>(gate, RefuseStranger);
 }
 
 }  // namespace paramd::server

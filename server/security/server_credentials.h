@@ -11,4 +11,7 @@ namespace paramd::server {
 // call, to whatever service, must pass the gate before its handler runs. Both outlive the server.
 std::shared_ptr<grpc::ServerCredentials> GuardedBy(Gate& gate);
 
+// The same for connections of the gate's strangers. Each call is refused, with the reason.
+std::shared_ptr<grpc::ServerCredentials> RefusingStrangers(Gate& gate);
+
 }  // namespace paramd::server

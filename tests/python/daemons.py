@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import grpc
+import pytest
 from google.protobuf import descriptor_pool, message_factory
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -31,6 +32,15 @@ def run_paramd(*args, env=None, **options):
 def the_complaint(result):
     assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
     return result.stderr
+
+
+def as_user(uid):
+    """A prefix that runs a command as that user, who may still use root's files."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can run a program as another user")
+    ids = [f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+    kept = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    return ["setpriv", *ids, "--securebits=+no_setuid_fixup", *kept]
 
 
 class Daemon:

@@ -197,6 +197,7 @@ def test_json_logs_keep_names_as_text(tmp_path, attach):
     name = 'a"}\\n{"level":"error" é'
     with Daemon(tmp_path, "--log-format=json") as daemon:
         attach(*linear(), address=daemon.address, name=name).close()
+        wait_until(lambda: '"job"' in daemon.log())
     entries = [json.loads(line) for line in daemon.log().splitlines()]
     assert {(entry["level"], entry["shard"]) for entry in entries} == {("info", 0)}
     assert {entry.get("job") for entry in entries} == {None, name}
@@ -363,13 +364,14 @@ def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog
     assert "File too large" in caplog.text
 
 
-def test_connections_past_the_limit_are_refused_until_some_close(attach):
+def test_connections_past_the_limit_are_refused_until_some_close(attach, job_name):
     with paramd.LocalCluster(1, daemon_args=["--max-connections", "16"]) as cluster:
         jobs = []
         with pytest.raises(paramd.Error, match="--max-connections"):
             for _ in range(17):
                 jobs.append(attach(torch.nn.Linear(2, 2), address=cluster.address))
         assert jobs
+        assert Paramctl(cluster).json("snapshot", "create", job_name)["step"] == 0
         for job in jobs:
             job.close()
         assert attach(torch.nn.Linear(2, 2), address=cluster.address).step == 0

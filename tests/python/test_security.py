@@ -1,4 +1,4 @@
-"""TLS and tokens, on real daemons."""
+"""Who gets in: users, TLS and tokens, on real daemons."""
 
 import contextlib
 import secrets
@@ -15,9 +15,19 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 import paramd
 from certificates import SERVER, Authority
-from daemons import NO_PROXY, Conversation, Daemon, Schema, connect, run_paramd, the_complaint
+from daemons import (
+    NO_PROXY,
+    Conversation,
+    Daemon,
+    Schema,
+    as_user,
+    connect,
+    run_paramd,
+    the_complaint,
+)
 from faults import restart_shards
-from paramctl import Paramctl, run, the_error
+from paramctl import PARAMCTL, Paramctl, run, the_error
+from paramd._cluster import make_credentials
 from support import assert_matches, mlp, sgd, train, trainer, wait_until, wide_mlp
 
 Code = grpc.StatusCode
@@ -340,8 +350,12 @@ def test_bad_files_in_a_rotation_leave_the_good_ones_in_force(tmp_path):
         with connect_with(daemon.address, authority.client) as channel:
             assert status_code(channel, authority.token) == Code.OK
             assert status_code(channel, "") == Code.UNAUTHENTICATED
+        wait_until(lambda: daemon.log().count("keeping the old") >= 2)
         assert daemon.log().count("keeping the old certificates") == 1
         assert daemon.log().count("keeping the old tokens") == 1
+        # A token that stays out of its file is gone, though the file is still bad.
+        with connect_with(daemon.address, authority.client) as channel:
+            wait_until(lambda: status_code(channel, authority.token) == Code.UNAUTHENTICATED)
 
 
 def test_a_shard_rejoins_with_its_last_good_files(tmp_path):
@@ -430,6 +444,7 @@ def test_listening_beyond_loopback_needs_both_encryption_and_authentication(tmp_
     args = ["--data-dir", tmp_path, f"--listen={host}:0", "--advertise=127.0.0.1:1"]
     for given in ([], authority.tls_args(), authority.token_args()):
         assert "or pass --insecure" in the_complaint(run_paramd(*args, *given))
+    assert "tokens need TLS" in the_complaint(run_paramd(*args, *given, "--insecure"))
 
 
 def test_credentials_or_insecure_allow_it(tmp_path):
@@ -446,3 +461,124 @@ def test_credentials_or_insecure_allow_it(tmp_path):
 def test_a_secured_local_cluster_needs_credentials(authority):
     with pytest.raises(ValueError, match="credentials="):
         paramd.LocalCluster(1, daemon_args=authority.daemon_args())
+
+
+def status_as(uid, address, *words):
+    command = [*as_user(uid), PARAMCTL, "--address", address, *words, "status"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_without_credentials_only_the_daemons_own_user_gets_in(schema, tmp_path):
+    with Daemon(tmp_path, prefix=as_user(65534)) as daemon, connect(daemon.address) as channel:
+        assert status_as(65534, daemon.address).returncode == 0
+        assert {code_of(channel, path) for path in every_method(schema)} == {Code.UNAUTHENTICATED}
+
+
+def test_another_user_is_told_why_and_gets_in_by_a_token_or_insecure(authority, tmp_path):
+    token = shutil.copy(authority.client / "token", tmp_path)
+    with Daemon(tmp_path / "private") as daemon:
+        assert "admits only user 0" in the_error(status_as(4242, daemon.address))
+    with Daemon(tmp_path / "tls", *authority.tls_args()) as daemon:
+        result = status_as(4242, daemon.address, "--credentials", authority.client)
+        assert "admits only user 0" in the_error(result)
+    with Daemon(tmp_path / "open", "--insecure") as daemon:
+        assert status_as(4242, daemon.address).returncode == 0
+    with Daemon(tmp_path / "shared", "--token-file", token, prefix=as_user(4243)) as daemon:
+        assert status_as(4242, daemon.address, "--credentials", tmp_path).returncode == 0
+
+
+def test_neither_a_trainer_nor_a_shard_connects_to_another_users_daemon(tmp_path, attach):
+    with Daemon(tmp_path, "--insecure", prefix=as_user(4242)) as foreign:
+        with pytest.raises(paramd.Error, match="it belongs to user 4242"):
+            attach(mlp(), address=foreign.address.replace("127.0.0.1", "localhost"))
+        args = ["--data-dir", tmp_path / "own", "--listen=127.0.0.1:0", "--shard-index=1"]
+        shard = run_paramd(*args, "--coordinator", foreign.address)
+        assert "it belongs to user 4242" in the_complaint(shard)
+
+
+def test_a_token_without_tls_stays_on_loopback(authority, tmp_path):
+    isolated = ["unshare", "--net", "--map-root-user"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot make a network namespace")
+    shutil.copy(authority.client / "token", tmp_path)
+    command = [*isolated, PARAMCTL, "--address=192.0.2.1:1", "--credentials", tmp_path, "status"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "a token needs TLS" in the_error(result)
+
+
+def open_streams(channel, token):
+    """One to each service that has any. They stay silent."""
+    paths = ["/paramd.v1.Coordinator/Session", "/paramd.v1.Shard/Exchange"]
+    streams = [Conversation(channel, path, bearer(token)).incoming for path in paths]
+    watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", 60, bearer(token))
+    next(watch)
+    return [*streams, watch]
+
+
+def test_a_removed_tokens_streams_end_and_those_who_rotated_go_on(attach, tmp_path, caplog):
+    authority, reference = Authority(tmp_path), mlp()
+    with (
+        secured_cluster(authority) as cluster,
+        connect_with(cluster.address, authority.client) as channel,
+    ):
+        options = {"address": cluster.address, "credentials": authority.client}
+        model, optimizer, job, _ = trainer(attach, reference, **options)
+        train(model, optimizer, 1)
+        removed = open_streams(channel, authority.token)
+        kept = open_streams(channel, authority.read_only_token)
+        new = secrets.token_hex(16)
+        (authority.server / "tokens").write_text(new)
+        (authority.client / "token").write_text(new)
+        for stream in removed:
+            with pytest.raises(grpc.RpcError, match="the token was removed"):
+                list(stream)
+        train(model, optimizer, range(1, 2))
+        train(reference, sgd(reference), 2)
+        assert_matches(job, reference)
+        assert all(stream.is_active() for stream in kept)
+        assert Paramctl(cluster).json("--credentials", authority.reader, "status")["epoch"] == 1
+        assert "rejoining" not in caplog.text
+        job.close()
+
+
+def test_a_shard_whose_token_is_removed_is_cut_off_once_the_jobs_are_saved(attach, tmp_path):
+    def tokens(name, *values):
+        (tmp_path / name).write_text("\n".join(values))
+        return f"--token-file={tmp_path / name}"
+
+    kept, removed = secrets.token_hex(16), secrets.token_hex(16)
+    tokens("token", kept)
+    with Daemon(tmp_path / "0", tokens("first", kept, removed), "--shards=2") as first:
+        joining = ["--shard-index=1", "--coordinator", first.address]
+        with Daemon(tmp_path / "1", tokens("second", removed, kept), *joining) as second:
+            options = {"address": first.address, "credentials": tmp_path}
+            model, optimizer, job, _ = trainer(attach, mlp(), **options)
+            train(model, optimizer, 3)
+            job.close()
+            tokens("first", kept)
+            wait_until(lambda: "does not know this token" in second.log())
+            tokens("second", kept)
+            status = Paramctl(first).json("--credentials", tmp_path, "status", "--wait")
+    assert [job["step"] for job in status["jobs"]] == [3]
+
+
+def test_paramctl_makes_private_credentials_that_no_other_run_shares(tmp_path):
+    own, other = tmp_path / "own", tmp_path / "other"
+    args = make_credentials(own, ["127.0.0.2", "node-0.example"])
+    make_credentials(other, ["127.0.0.2"])
+    files = {path: path.read_bytes() for path in own.iterdir()}
+    assert [path for path in (own, *files) if path.stat().st_mode & 0o077] == []
+    assert files[own / "token"] != (other / "token").read_bytes()
+    with Daemon(tmp_path, *args, "--mutual-tls", "--listen=127.0.0.2:0") as daemon:
+        assert Paramctl(daemon).json("--credentials", own, "status", "--wait")["ready"]
+        assert "not signed" in Paramctl(daemon).error(
+            "--credentials", other, "--timeout=1", "status"
+        )
+
+    assert run("credentials", own, "node-0.example").returncode == 0
+    assert "does not name 'node-1'" in the_error(run("credentials", own, "node-1"))
+    assert {path: path.read_bytes() for path in own.iterdir()} == files
+    assert "neither a host's name" in the_error(
+        run("credentials", tmp_path / "bad", "a,IP:1.1.1.1")
+    )
+    assert not (tmp_path / "bad").exists()

@@ -16,6 +16,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/server_builder.h"
 #include "transport/grpc/bearer.h"
+#include "transport/security/cleartext.h"
 
 namespace paramd::transport {
 namespace {
@@ -25,7 +26,7 @@ constexpr int kPingIntervalMs = 10'000;
 // Pings are the heartbeat: gRPC's own threads answer them, whatever the caller's are doing.
 constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs},
-    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 50'000},
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
     {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 * kMiB},
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 * kMiB},
@@ -57,6 +58,33 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Encryption(
   return grpc::SslCredentials({tls.ca, tls.key, tls.certificate});
 }
 
+using Interceptors =
+    std::vector<std::unique_ptr<grpc::experimental::ClientInterceptorFactoryInterface>>;
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(std::string address,
+                                                           const Credentials& credentials,
+                                                           Interceptors interceptors) {
+  if (!credentials.tls) {
+    ASSIGN_OR_RETURN(address, CleartextTarget(address, credentials.token != nullptr));
+  }
+  ASSIGN_OR_RETURN(const HostPort peer, ParseAddress(address));
+  KeepReceiveBuffersResident();
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : kSharedSettings) arguments.SetInt(name, value);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy for model downloads is not for us.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to borrowed payloads.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  if (!credentials.server_name.empty()) arguments.SetSslTargetNameOverride(credentials.server_name);
+  ASSIGN_OR_RETURN(const auto encryption, Encryption(credentials));
+  return grpc::experimental::CreateCustomChannelWithInterceptors(
+      absl::StrCat("dns:///", peer.host, ":", peer.port), encryption, arguments,
+      std::move(interceptors));
+}
+
 }  // namespace
 
 std::string WithoutBrackets(const std::string& host) {
@@ -77,26 +105,12 @@ absl::StatusOr<HostPort> ParseAddress(const std::string& address) {
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address,
                                                           const Credentials& credentials) {
-  ASSIGN_OR_RETURN(const HostPort peer, ParseAddress(address));
-  KeepReceiveBuffersResident();
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : kSharedSettings) arguments.SetInt(name, value);
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy for model downloads is not for us.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to borrowed payloads.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  if (!credentials.server_name.empty()) arguments.SetSslTargetNameOverride(credentials.server_name);
-  ASSIGN_OR_RETURN(const auto encryption, Encryption(credentials));
-  std::vector<std::unique_ptr<grpc::experimental::ClientInterceptorFactoryInterface>> interceptors;
+  Interceptors interceptors;
   if (credentials.token) {
-    ASSIGN_OR_RETURN(interceptors.emplace_back(), NewBearer(credentials.token));
+    const auto redial = [address, credentials] { return OpenChannel(address, credentials, {}); };
+    ASSIGN_OR_RETURN(interceptors.emplace_back(), NewBearer(credentials.token, redial));
   }
-  return grpc::experimental::CreateCustomChannelWithInterceptors(
-      absl::StrCat("dns:///", peer.host, ":", peer.port), encryption, arguments,
-      std::move(interceptors));
+  return OpenChannel(address, credentials, std::move(interceptors));
 }
 
 std::string ExplainConnectFailure(const absl::Status& status, const Credentials& credentials) {
@@ -109,9 +123,11 @@ std::string ExplainConnectFailure(const absl::Status& status, const Credentials&
   }
   if (!says("Socket closed") && !says("reset by peer") && !says("Broken pipe")) return "";
   if (!credentials.tls) {
-    return "it hangs up, as a daemon with TLS does on a caller without; see PARAMD_CREDENTIALS";
+    return "it hangs up, as a daemon with TLS does on a caller without (see PARAMD_CREDENTIALS), "
+           "or another user's daemon, or one that has too many open files";
   }
-  return "it hangs up, as a daemon with --mutual-tls does without a tls.crt that it trusts";
+  return "it hangs up, as a daemon with --mutual-tls does without a tls.crt that it trusts, "
+         "or one that has too many open files";
 }
 
 void ConfigureServer(grpc::ServerBuilder& builder) {
@@ -121,7 +137,7 @@ void ConfigureServer(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kPingIntervalMs / 2);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two daemons could share a port.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kPingTimeoutMs);
 }
 
 void AdoptGrpc() {

@@ -15,6 +15,9 @@ class ServerBuilder;
 
 namespace paramd::transport {
 
+// A connection is given up when a ping, or any data, goes unanswered for this long.
+inline constexpr int kPingTimeoutMs = 50'000;
+
 struct HostPort {
   std::string host;  // An IPv6 address keeps its brackets.
   int port = 0;
@@ -24,7 +27,8 @@ absl::StatusOr<HostPort> ParseAddress(const std::string& address);
 std::string WithoutBrackets(const std::string& host);
 
 // A connection of its own to HOST:PORT, made on first use. Its calls fail if the peer's process
-// stays silent for about a minute.
+// stays silent for about a minute. Without TLS, the address must pass CleartextTarget, and
+// UNAVAILABLE is worth another try.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address,
                                                           const Credentials& credentials = {});
 

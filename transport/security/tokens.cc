@@ -30,18 +30,23 @@ absl::Status ValidateToken(absl::string_view token) {
 
 }  // namespace
 
+std::vector<std::string> TokenLines(const std::string& text) {
+  std::vector<std::string> lines = absl::StrSplit(
+      absl::StrReplaceAll(absl::StripPrefix(text, "\xef\xbb\xbf"), {{"\r\n", "\n"}, {"\r", "\n"}}),
+      '\n');
+  for (std::string& line : lines) absl::StripAsciiWhitespace(&line);
+  return lines;
+}
+
 absl::StatusOr<std::vector<std::string>> ReadTokens(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMiB));
   if (absl::StrContains(text, '\0')) {
     return InvalidArgument(Quoted(path), " is binary or UTF-16; save it as UTF-8");
   }
-  const std::string lines =
-      absl::StrReplaceAll(absl::StripPrefix(text, "\xef\xbb\xbf"), {{"\r\n", "\n"}, {"\r", "\n"}});
   std::vector<std::string> tokens;
   int number = 0;
-  for (absl::string_view line : absl::StrSplit(lines, '\n')) {
+  for (const std::string& line : TokenLines(text)) {
     ++number;
-    line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
     RETURN_IF_ERROR(
         Annotate(ValidateToken(line), absl::StrCat("line ", number, " of ", Quoted(path))));

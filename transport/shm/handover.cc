@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #include <cstring>
+#include <fstream>
 
 #include "core/status.h"
 #include "core/text.h"
@@ -18,6 +19,13 @@ constexpr const char* kNamePrefix = "paramd-";
 constexpr std::size_t kLongestName = sizeof(sockaddr_un::sun_path) - 1;
 
 bool IsPath(const std::string& name) { return name.starts_with('/'); }
+
+// Differs between hosts, but not between the containers of one.
+std::string BootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
 
 // A path ends with a zero, and an abstract name starts with one.
 class SocketAddress {
@@ -61,7 +69,7 @@ absl::StatusOr<Offer> Offer::Make(const std::filesystem::path& directory) {
   if (offer.socket_name_.size() > kLongestName) {
     return InvalidArgument("the path ", Quoted(directory), " is too long to hold sockets");
   }
-  offer.token_ = RandomHex() + RandomHex();
+  offer.token_ = RandomHex() + RandomHex() + BootId();
   ASSIGN_OR_RETURN(offer.listener_, NewSocket());
   const SocketAddress address(offer.socket_name_);
   if (bind(offer.listener_.get(), address.get(), address.length()) != 0 ||
@@ -103,7 +111,9 @@ absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const st
   }
   ASSIGN_OR_RETURN(UniqueFd connection, NewSocket());
   const SocketAddress address(socket_name);
-  if (connect(connection.get(), address.get(), address.length()) != 0) {
+  // On another host, any user could listen under that name, and would be sent the token.
+  if (!token.ends_with(BootId()) ||
+      connect(connection.get(), address.get(), address.length()) != 0) {
     return FailedPrecondition("the shard is on another host, or ",
                               IsPath(socket_name) ? "its --shm-socket-dir is not mounted here"
                                                   : "in another network namespace");

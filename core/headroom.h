@@ -1,0 +1,45 @@
+// What a daemon keeps free below its limits on descriptors, threads and address space. New
+// trainers and jobs are refused first and new connections next, so that one-shot calls and
+// snapshots still find what they need. Each check fails with RESOURCE_EXHAUSTED, and names the
+// limit. Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <system_error>
+
+#include "absl/status/status.h"
+
+namespace paramd {
+
+// Whether the connection that was just accepted as `descriptor` may stay.
+absl::Status CheckRoomForConnection(int descriptor);
+
+// Whether a trainer's stream may begin, with its threads and descriptors.
+absl::Status CheckRoomForStream();
+
+// Whether a job may take that much address space, or one more descriptor.
+absl::Status CheckRoomForBytes(std::uint64_t bytes);
+absl::Status CheckRoomForDescriptor();
+
+// What jobs may still map under `ulimit -v` and `ulimit -d`. Very large without those.
+std::uint64_t MappableBytes();
+
+// Has WhenThreadStarts wait instead of throwing, and tell `report` why.
+void WaitOutThreadShortages(void (*report)(const std::string& why));
+
+// Pauses before try number `tries` + 1. False if the process does not wait out shortages.
+bool AwaitThreads(const std::system_error& error, int tries);
+
+// Returns `start()`, which starts a thread and may be called again if that fails.
+auto WhenThreadStarts(const auto& start) {
+  for (int tries = 1;; ++tries) {
+    try {
+      return start();
+    } catch (const std::system_error& error) {
+      if (!AwaitThreads(error, tries)) throw;
+    }
+  }
+}
+
+}  // namespace paramd

@@ -1,0 +1,16 @@
+// Where a caller without TLS may connect.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace paramd::transport {
+
+// The HOST:PORT to dial for `address`. On loopback it is the very address that was checked.
+//
+// A token goes to loopback only. Without one, a listener on loopback must be this user's or
+// root's, since any user could have taken the port. UNAVAILABLE is worth another try.
+absl::StatusOr<std::string> CleartextTarget(const std::string& address, bool has_token);
+
+}  // namespace paramd::transport
