@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ _ANNOUNCEMENT = "paramd listening on "
 _POLL_SECONDS = 0.02
 # A shard is given up when it dies this often without the cluster being ready in between.
 _MAX_DEATHS = 5
+_STOP_POLL_SECONDS = 0.25
 
 # Flags that cannot be right for several daemons at once, or that the cluster's arguments decide.
 _NOT_INHERITED = {
@@ -49,7 +51,7 @@ class LocalCluster:
             Beyond loopback, `daemon_args` must have credentials or "--insecure".
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
         credentials: The folder with which to call daemons that `daemon_args` has secured.
-        timeout: Seconds that starting may take, and stopping.
+        timeout: Seconds for which starting or stopping may make no progress.
     """
 
     def __init__(
@@ -85,7 +87,7 @@ class LocalCluster:
         self._data_dir = Path(
             tempfile.mkdtemp(prefix="paramd-") if data_dir is None else data_dir
         ).absolute()
-        self._data_dir.mkdir(parents=True, exist_ok=True)
+        self._data_dir.mkdir(0o700, parents=True, exist_ok=True)
         self._any_port = f"[{host}]:0" if ":" in host else f"{host}:0"
         self._address = self._any_port
         self._daemons: list[_Daemon] = []
@@ -93,6 +95,7 @@ class LocalCluster:
         self._failure: str | None = None
         self._refusal = ""  # Why paramctl last got no status.
         self._closing = threading.Event()
+        self._has_live_state: bool | None = None  # When the daemons were asked to stop.
         self._supervisor: threading.Thread | None = None
         _open_clusters.add(self)
         try:
@@ -155,14 +158,14 @@ class LocalCluster:
             raise Error(result.stderr)
 
     def _wait_for(self, condition: Callable[[_Status], bool]) -> None:
-        deadline = time.monotonic() + self._timeout
+        progress = _Progress(self._timeout)
         while True:
             self._check_open()
             if self._supervisor is None and (dead := self._dead()):
                 raise Error(dead[0].describe_exit())
             if (status := self._status()) is not None and condition(status):
                 return
-            if time.monotonic() > deadline:
+            if progress.has_stalled(status):
                 raise Error(
                     f"the cluster was not ready after {self._timeout} s: "
                     f"{self._refusal or self._daemons[0].last_log_line()}"
@@ -170,28 +173,36 @@ class LocalCluster:
             time.sleep(_POLL_SECONDS)
 
     def close(self, *, save: bool = True) -> None:
-        """Stops the daemons. With a `data_dir`, raises unless every job was saved.
+        """Stops the daemons. With a `data_dir`, waits for as long as they are saving the jobs.
+
+        If a save fails or stalls, this raises, and the daemons keep the jobs and go on trying,
+        even after this process ends. Call it again to wait again.
 
         Without `save` they are killed, and each job is left at its last snapshot.
         """
         if self not in _open_clusters:
             return
-        _open_clusters.remove(self)
         self._closing.set()
-        try:
-            if self._supervisor is not None:
-                self._supervisor.join()
-            self._check_not_failed()
-            if save and not self._is_temporary:
-                self._stop_gracefully()
-        finally:
-            self._kill_and_clean_up()
+        if self._supervisor is not None:
+            self._supervisor.join()
+        saves = save and not self._is_temporary and self._failure is None
+        if saves:
+            self._stop_gracefully()
+        _open_clusters.discard(self)
+        self._kill_and_clean_up()
+        self._check_not_failed()
+        for daemon in self._daemons:
+            if saves and self._has_live_state and daemon.process.returncode != 0:
+                raise Error(
+                    f"{daemon.describe_exit()}; steps since a job's last snapshot may be lost"
+                )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if not self._closing.is_set():
+            self.close()
 
     def _check_open(self) -> None:
         self._check_not_failed()
@@ -211,11 +222,13 @@ class LocalCluster:
 
     def _status(self) -> _Status | None:
         """Nothing while a daemon is dead, since the coordinator may not know yet."""
-        if self._dead():
-            return None
+        status = None if self._dead() else self._ask_status()
+        return None if self._dead() else status
+
+    def _ask_status(self) -> _Status | None:
         result = ask(self._address, 1, *self._credentials, "status")
         self._refusal = result.stderr
-        return json.loads(result.stdout) if result.returncode == 0 and not self._dead() else None
+        return json.loads(result.stdout) if result.returncode == 0 else None
 
     def _spawn(self, index: int) -> _Daemon:
         options = {
@@ -259,22 +272,31 @@ class LocalCluster:
         _logger.error("%s", self._failure)
 
     def _stop_gracefully(self) -> None:
-        # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
-        has_live_state = not self._dead() and (not any(self._deaths) or self._is_ready())
+        """Returns once every daemon has ended."""
+        before = self._status()
+        if self._has_live_state is None:
+            # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
+            is_ready = before is not None and before["ready"]
+            self._has_live_state = not self._dead() and (not any(self._deaths) or is_ready)
+        # Unlike a signal, this cannot be taken for the second one, which gives the jobs up.
         for daemon in self._daemons:
-            daemon.process.terminate()
-        deadline = time.monotonic() + self._timeout
-        risk = "steps since a job's last snapshot may be lost"
-        for daemon in self._daemons:
-            try:
-                daemon.process.wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
+            daemon.close_pipes()
+        progress = _Progress(self._timeout)
+        while running := [each for each in self._daemons if each.process.poll() is None]:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                running[0].process.wait(_STOP_POLL_SECONDS)
+                continue
+            status = self._ask_status()  # A spare has ended already.
+            before = before or status
+            cause = _new_snapshot_error(before, status) if before and status else None
+            if cause is None and progress.has_stalled(status):
+                cause = f"saving made no progress for {self._timeout} s"
+            if cause is not None:
+                pids = " ".join(str(daemon.process.pid) for daemon in running)
                 raise Error(
-                    f"shard {daemon.index} did not stop within {self._timeout} s; {risk}"
-                ) from None
-        for daemon in self._daemons:
-            if has_live_state and daemon.process.returncode != 0:
-                raise Error(f"{daemon.describe_exit()}; {risk}")
+                    f"{cause}. The daemons keep the jobs in memory, and end once they have saved "
+                    f"them to {self.snapshot_dir}. To give up the unsaved steps: kill -9 {pids}"
+                )
 
     def _kill_and_clean_up(self) -> None:
         for daemon in self._daemons:
@@ -286,13 +308,32 @@ class LocalCluster:
             shutil.rmtree(self._data_dir, ignore_errors=True)
 
 
+class _Progress:
+    """Tells a cluster that is loading or saving from one that is stuck."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._latest: list[object] = []
+
+    def has_stalled(self, status: _Status | None) -> bool:
+        if status is not None:
+            latest: list[object] = [
+                (job["name"], each) for job in status["jobs"] for each in job["progress"]
+            ]
+            if latest and latest != self._latest:
+                self._latest = latest
+                self._deadline = time.monotonic() + self._timeout
+        return time.monotonic() > self._deadline
+
+
 class _Daemon:
     """One process. It stops by itself when our end of its stdin closes, however we die."""
 
     def __init__(self, index: int, command: list[str], log: Path) -> None:
         self.index = index
         self._log = log
-        with log.open("ab") as file:
+        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             self._log_start = file.tell()
             self.process = subprocess.Popen(
                 command,
@@ -375,6 +416,15 @@ def _all_joined(status: _Status, shards: int) -> bool:
     return {shard["index"] for shard in status["shards"] if shard["up"]} >= set(range(shards))
 
 
+def _new_snapshot_error(before: _Status, after: _Status) -> str | None:
+    failures = {job["name"]: job["totals"]["failed_snapshots"] for job in before["jobs"]}
+    for job in after["jobs"]:
+        has_failed = job["totals"]["failed_snapshots"] > failures.get(job["name"], 0)
+        if has_failed and job["snapshot_error"]:
+            return f"job {job['name']!r} could not be saved: {job['snapshot_error']}"
+    return None
+
+
 def _find_program(name: str) -> str:
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
     program = shutil.which(name, path=os.pathsep.join(folders))
@@ -389,7 +439,7 @@ _open_clusters: set[LocalCluster] = set()
 def _close_all() -> None:
     for cluster in list(_open_clusters):
         try:
-            cluster.close()
+            cluster.__exit__()
         except Error as error:
             _logger.error("%s", error)
 

@@ -12,6 +12,7 @@ import pytest
 
 import paramd
 from paramctl import Paramctl
+from paramd._cluster import _Progress
 from support import (
     DEADLINE,
     adamw,
@@ -172,3 +173,31 @@ def fork_trainers():
 
 def test_process_that_only_owns_a_cluster_can_fork_trainers():
     in_processes(fork_trainers, [()])
+
+
+def test_a_failed_save_leaves_the_daemons_trying(attach, tmp_path, job_name, disk):
+    with paramd.LocalCluster(2, tmp_path / "data") as cluster:
+        model, optimizer, job, _ = trainer(attach, mlp(), address=cluster.address)
+        train(model, optimizer, 3)
+        job.close()
+        with disk.fault("full"), pytest.raises(paramd.Error, match=r"No space.*keep the jobs"):
+            cluster.close()
+        assert all(map(is_running, cluster.pids))
+        cluster.close()
+    assert not any(map(is_running, cluster.pids))
+    assert [path.stat().st_mode & 0o077 for path in cluster.data_dir.glob("*.log")] == [0, 0]
+    with paramd.LocalCluster(1, tmp_path / "data") as cluster:
+        assert Paramctl(cluster).job(job_name)["step"] == 3
+
+
+def test_only_a_wait_without_moving_bytes_times_out(monkeypatch):
+    def has_stalled(seconds, done_bytes):
+        monkeypatch.setattr(time, "monotonic", lambda: seconds)
+        status = {"jobs": [{"name": "run", "progress": [{"done_bytes": done_bytes}]}]}
+        return progress.has_stalled(status)
+
+    with monkeypatch.context() as monkeypatch:
+        monkeypatch.setattr(time, "monotonic", lambda: 0)
+        progress = _Progress(timeout=600)
+        moments = [(500, 1), (1000, 2), (1500, 3), (2000, 3), (2101, 3)]
+        assert [has_stalled(*each) for each in moments] == [False, False, False, False, True]
