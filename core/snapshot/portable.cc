@@ -46,7 +46,16 @@ absl::Status CopyPortable(const fs::path& root, const std::string& job, const st
                           const fs::path& into) {
   ASSIGN_OR_RETURN(const JobPaths from, JobPaths::Of(root, job));
   ASSIGN_OR_RETURN(const ManifestFile source, ReadManifest(from, job, name));
+  return WritePortable(job, into, [&](const fs::path& unfinished) -> absl::StatusOr<std::string> {
+    ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
+    for (const v1::SnapshotFile& file : source.manifest.files()) {
+      RETURN_IF_ERROR(LinkOrCopy(from, to, file));
+    }
+    return source.text;
+  });
+}
 
+absl::Status WritePortable(const std::string& job, const fs::path& into, const PoolFiller& fill) {
   const fs::path target = into.has_filename() ? into : into.parent_path();
   ASSIGN_OR_RETURN(const bool taken, Exists(target));
   if (taken) return AlreadyExists(Printable(target), " exists already");
@@ -54,11 +63,9 @@ absl::Status CopyPortable(const fs::path& root, const std::string& job, const st
   absl::Cleanup withdraw = [&] { Remove(unfinished).IgnoreError(); };
   ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
   RETURN_IF_ERROR(CreateDirectories(to.pool()));
-  for (const v1::SnapshotFile& file : source.manifest.files()) {
-    RETURN_IF_ERROR(LinkOrCopy(from, to, file));
-  }
+  ASSIGN_OR_RETURN(const std::string manifest, fill(unfinished));
   RETURN_IF_ERROR(SyncDirectory(to.pool()));
-  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, source.text));
+  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, manifest));
   RETURN_IF_ERROR(SyncDirectory(unfinished));
   RETURN_IF_ERROR(Rename(unfinished, target));
   unfinished = target;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -17,6 +18,13 @@ namespace paramd::snapshot {
 // nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix.
 absl::Status CopyPortable(const std::filesystem::path& root, const std::string& job,
                           const std::string& name, const std::filesystem::path& into);
+
+// Fills `job`'s pool under the given root, and returns the text of the manifest.
+using PoolFiller = std::function<absl::StatusOr<std::string>(const std::filesystem::path& root)>;
+
+// Makes such a folder, with the same guarantees, of files from any source.
+absl::Status WritePortable(const std::string& job, const std::filesystem::path& into,
+                           const PoolFiller& fill);
 
 // Whether `folder` is such a copy, or what remains of one.
 bool LooksPortable(const std::filesystem::path& folder);

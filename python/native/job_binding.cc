@@ -1,5 +1,6 @@
 #include "python/native/job_binding.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -10,6 +11,7 @@
 
 #include <algorithm>
 
+#include "client/download.h"
 #include "client/export.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -236,6 +238,11 @@ void Export(Job& job, const std::string& directory, const std::optional<std::str
   Blocking([&] { return client::Export(job, directory, options).status(); });
 }
 
+void Download(Job& job, const std::string& name, const std::filesystem::path& into,
+              const std::optional<std::filesystem::path>& same_frozen) {
+  Blocking([&] { return client::Download(job, name, into, same_frozen); });
+}
+
 nb::list ListSnapshots(Job& job) {
   const v1::SnapshotList listed = Blocking([&] { return job.ListSnapshots(); });
   nb::list snapshots;
@@ -318,6 +325,7 @@ void BindJob(nb::module_& module) {
           },
           "name"_a)
       .def("export", &Export, "directory"_a, "dtype"_a.none())
+      .def("download", &Download, "name"_a, "into"_a, "same_frozen"_a.none())
       .def("close", &Close)
       .def_prop_ro("name", &Job::name)
       .def_prop_ro("cache_bytes", &Job::cache_bytes)
