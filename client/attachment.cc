@@ -57,6 +57,7 @@ Attachment::Attachment(JobOptions options) : options_(std::move(options)) {
   request_.set_resume(options_.resume);
   request_.set_rank(options_.rank);
   request_.set_world_size(options_.world_size);
+  request_.set_pauses(true);
   *request_.mutable_policy() = options_.policy;
 }
 

@@ -192,6 +192,14 @@ absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
   });
 }
 
+absl::Status Job::BeginStep() {
+  if (!attachment_->trains()) return absl::OkStatus();
+  return attachment_->With([](Connection& connection) {
+    // The stop waits for a hold, so the holder must not wait for the stop.
+    return connection.is_held_here() ? absl::OkStatus() : connection.session().BeginAttempt();
+  });
+}
+
 absl::Status Job::Rejoin() {
   return attachment_->With([](Connection& /*connection*/) { return absl::OkStatus(); });
 }

@@ -150,6 +150,10 @@ class Job {
   // unless the allocator is stream-ordered.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
 
+  // Says that a fixed rank's forward pass begins. A resize or a graceful stop then lets the step
+  // finish. If one is under way, this waits it out. It sends nothing, and may be repeated.
+  absl::Status BeginStep();
+
   // Adds to this slot's gradient, in the background: leave the memory unchanged until its owner
   // is dropped. Blocks only while too many bytes are on their way.
   absl::Status Scatter(TensorId tensor, v1::DType dtype, Buffer gradient, Stream* stream = nullptr);

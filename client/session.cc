@@ -116,6 +116,7 @@ void Session::Receive(v1::CoordinatorMessage message) {
     if (!view_->wants_seen()) return;
     v1::TrainerMessage seen;
     seen.mutable_seen()->set_serial(view_->serial());
+    if (begun_attempt_) seen.mutable_seen()->set_begun_attempt(*begun_attempt_);
     Send(seen);
   } else if (const auto call = calls_.extract(message.id())) {
     const absl::Status status = FromProto(message.error());
@@ -153,6 +154,19 @@ absl::StatusOr<JobView> Session::AwaitUsable(std::uint64_t newer_than) {
         return std::nullopt;
       }));
   return usable;
+}
+
+absl::Status Session::BeginAttempt() {
+  return waiter_.Wait([&](std::chrono::milliseconds longest) -> std::optional<absl::Status> {
+    const MutexLock lock(mutex_);
+    RETURN_IF_ERROR(ended_);
+    if (view_->pausing() && begun_attempt_ != view_->stamp().attempt()) {
+      changed_.WaitFor(mutex_, longest);
+      return std::nullopt;
+    }
+    begun_attempt_ = view_->stamp().attempt();
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Session::Explain(const absl::Status& status) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "absl/status/statusor.h"
@@ -53,6 +54,9 @@ class Session {
   // The first view under which weights can be used, and whose serial is above `newer_than`.
   absl::StatusOr<JobView> AwaitUsable(std::uint64_t newer_than = 0);
 
+  // Waits while the view is `pausing`, unless this trainer has begun the open attempt already.
+  absl::Status BeginAttempt();
+
   // The coordinator knows better than a link why a shard went away. Other statuses pass.
   absl::Status Explain(const absl::Status& status);
 
@@ -83,6 +87,7 @@ class Session {
   std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};  // 0 until attached.
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::uint64_t> begun_attempt_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<std::uint64_t, OpenCall> calls_ ABSL_GUARDED_BY(mutex_);
 

@@ -298,6 +298,7 @@ void BindJob(nb::module_& module) {
       .def("finish_slot", &FinishSlot, "report"_a)
       .def("leave_slots", &Job::LeaveSlots)
       .def("amend", &Amend, "step"_a, "after_step"_a, "changed_buffers"_a)
+      .def("begin_step", [](Job& job) { Blocking([&] { return job.BeginStep(); }); })
       .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); })
       .def("raise_rollback", [](Job& job) { Check(job.TakeRollback()); })
       .def("while_held", &WhileHeld, "body"_a)

@@ -177,6 +177,9 @@ class Weight:
         try:
             weights.poll()
             if not weights.forward_began and not detached and _may_lead_to_gradients():
+                if not weights.in_slots:
+                    weights.native.begin_step()
+                    weights.poll()  # It may have waited out a resize.
                 weights.forward_began = True
                 weights.on_forward()
             values = weights.fetch_for_pass(self.index)

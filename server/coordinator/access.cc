@@ -325,6 +325,9 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       return std::nullopt;
     case Message::kSeen:
       trainer.seen_serial = std::max(trainer.seen_serial, message.seen().serial());
+      if (message.seen().has_begun_attempt()) {
+        trainer.begun_attempt = message.seen().begun_attempt();
+      }
       return absl::OkStatus();
     case Message::kRoutes:
       // Every status carries them.
@@ -408,6 +411,7 @@ void Attach(Job& job, const Request& request, const Message::Attach& attach) {
   trainer.id = attach.trainer_id();
   trainer.rejoined = attach.rejoin();
   trainer.read_only = attach.read_only();
+  trainer.pauses = attach.pauses();
   job.operations.Enqueue({job.presence == Presence::kAbsent ? "creating" : "attaching",
                           JoinOrCreate(job, request, attach),
                           [&job, request](const absl::Status& status) {

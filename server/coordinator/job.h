@@ -56,6 +56,8 @@ struct Trainer {
   bool read_only = false;    // By its token.
   bool missed_step = false;  // One committed between its attach and its claim.
   std::uint64_t seen_serial = 0;
+  bool pauses = false;                         // As its Attach said.
+  std::optional<std::uint64_t> begun_attempt;  // As its last Seen said.
   std::shared_ptr<Lease> lease;
   std::optional<Elastic> elastic;
 

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "server/coordinator/access.h"
 #include "server/coordinator/coordinator.h"
+#include "server/coordinator/pause.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
 
@@ -94,7 +95,7 @@ void Coordinator::RunMembership() {
     phase_ = Phase::kStopping;
     for (auto& [name, job] : jobs_) {
       DismissReadOnlySessions(job);
-      job.operations.Enqueue({"stopping", Park(job)});
+      ParkBetweenSteps(job);
     }
   } else if (phase_ == Phase::kServing) {
     AnswerResizeIfLoaded();
