@@ -13,13 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramd import _native
-from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.names import COPIED, cluster_address, is_needed_snapshot, snapshot_dir
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import group_settings, set_group_settings
 from paramd._frameworks.residence import Residence, move_in, move_in_to_loop, residence_of
 from paramd._frameworks.tie import Tie
-
-_PREFIX = "checkpoint-"
 
 
 def save(residence: Residence, folder: Path, world_size: int) -> None:
@@ -34,15 +32,14 @@ def save_alone(residence: Residence, folder: Path, world_size: int) -> None:
     assert optimizer is not None
 
     def delete_copied_snapshots() -> None:
-        if snapshot_dir() is not None:
-            saver.delete({each.name for each in job.snapshots() if each.name.startswith(_PREFIX)})
+        saver.delete({each.name for each in job.snapshots() if not is_needed_snapshot(each.name)})
 
     saver.wait()
-    name = f"{_PREFIX}{job.step}-{secrets.token_hex(4)}"
+    name = f"checkpoint-{job.step}-{secrets.token_hex(4)}{COPIED}"
     tie = Tie(job.name, name, snapshot_dir(), world_size, None, group_settings(optimizer))
     folder.mkdir(parents=True, exist_ok=True)
     Tie.remove_from(folder)
-    saver.begin(tie)
+    saver.begin(folder, tie)
     tie.write(folder)
     saver.finish(folder, tie, delete_copied_snapshots)
 
@@ -67,6 +64,7 @@ def load(model: nn.Module, optimizer: Optimizer, folder: Path, **options: Any) -
             residence = move_in(model, optimizer, name=tie.job, resume=True, **options)
         else:
             residence = move_in_to_loop(model, optimizer, weights=copy, **options)
+            residence.take_over_from(tie.job)
     if copy is None:
         residence.restore(tie.snapshot)
     set_group_settings(optimizer, tie.groups)

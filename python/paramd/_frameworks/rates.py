@@ -1,4 +1,4 @@
-"""The settings of an optimizer's groups that a scheduler may change."""
+"""The settings of an optimizer's groups that a scheduler or a callback may change."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
         {
             key: [float(beta) for beta in value] if key == "betas" else float(value)
             for key, value in group.items()
-            if key in ("lr", "betas", "momentum")
+            if key in ("lr", "betas", "momentum", "eps", "weight_decay")
         }
         for group in optimizer.param_groups
     ]

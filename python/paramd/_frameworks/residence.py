@@ -22,7 +22,13 @@ from torch.optim import Optimizer
 
 from paramd import _native
 from paramd._attach import attach
-from paramd._frameworks.names import cluster_address, loop_name, reading_name, snapshot_dir
+from paramd._frameworks.names import (
+    cluster_address,
+    is_needed_snapshot,
+    loop_name,
+    reading_name,
+    snapshot_dir,
+)
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
 from paramd._job import Job, clipping_limit, job_of
@@ -35,7 +41,8 @@ _logger = logging.getLogger("paramd")
 
 _readers = itertools.count()
 _loops = itertools.count()
-_jobs: dict[str, weakref.ref[Job]] = {}  # Those that this process has attached.
+# The jobs that this process has attached. None for one that it needs to do nothing more about.
+_jobs: dict[str, weakref.ref[Job] | None] = {}
 
 
 @dataclasses.dataclass
@@ -45,7 +52,9 @@ class Residence:
     dtype: torch.dtype | None
     stateful: Mapping[str, Any]
     saver: Saver
+    address: str
     expected_step: int = 0  # Where the framework's own count has the job.
+    _predecessor: tuple[str, int] | None = None  # With its step. See `take_over_from`.
 
     @property
     def model(self) -> nn.Module:
@@ -72,6 +81,22 @@ class Residence:
                 f"job '{self.job.name}' is at step {step}, not {self.expected_step}, after a "
                 f"rollback or a restore; {remedy}"
             )
+
+    def take_over_from(self, name: str) -> None:
+        """Says that this job was made from a checkpoint of that one.
+
+        If that is an earlier attempt's, `delete_predecessor` deletes it once it is not ahead.
+        """
+        if self.job._rank == 0 and name.startswith(loop_name("")) and _jobs.get(name) is None:
+            state = _native.read_job_state(cluster_address(), name)
+            if state is not None and not _has_needed_snapshots(name):
+                self._predecessor = (name, state.step)
+
+    def delete_predecessor(self) -> None:
+        """Call it between steps."""
+        if self._predecessor is not None and self.expected_step >= self._predecessor[1]:
+            _delete_unneeded(self.address, self._predecessor[0])
+            self._predecessor = None
 
     def reload_trainer_state(self) -> None:
         self.job._reload_trainer_state()
@@ -104,18 +129,12 @@ class Residence:
             self.saver.wait()
             return _has_needed_snapshots(name)
 
-        def delete() -> None:
-            try:
-                _native.delete_job(cluster_address(), name)
-            except Error as error:
-                _logger.warning("a job that this script no longer needs stays: %s", error)
-
         if on_first_rank(is_needed):
             return
         self.job.close()
-        _jobs.pop(name, None)
+        _jobs[name] = None
         barrier()
-        on_first_rank(delete)
+        on_first_rank(lambda: _delete_unneeded(self.address, name))
 
 
 def residence_of(model: nn.Module) -> Residence | None:
@@ -140,58 +159,74 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
     if previous is not None and previous.optimizer is None:
         previous.retire()
     stateful = options.get("stateful") or {}
-    residence = Residence(job, optimizer, options.get("dtype"), stateful, Saver(job))
+    residence = Residence(
+        job, optimizer, options.get("dtype"), stateful, Saver(job), cluster_address()
+    )
     job._residence = residence
     return residence
 
 
-def move_in_to_read(model: nn.Module, **options: Any) -> Residence:
+def move_in_to_read(model: nn.Module, name: str | None = None, **options: Any) -> Residence:
     """Into a read-only job: one copy of a reference, reward or evaluated model for all ranks."""
-    own_name = reading_name(next(_readers))
-    name = on_first_rank(lambda: own_name)
+    own_name = name or reading_name(next(_readers))
+    agreed = on_first_rank(lambda: own_name)
 
     def delete_what_an_earlier_attempt_left() -> None:
-        if _native.read_job_state(cluster_address(), name) is not None:
-            _native.delete_job(cluster_address(), name)
+        if agreed in _native.job_names(cluster_address()):
+            _native.delete_job(cluster_address(), agreed)
 
     on_first_rank(delete_what_an_earlier_attempt_left)
-    return move_in(model, None, name=name, **options)
+    return move_in(model, None, name=agreed, **options)
 
 
 def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> Residence:
-    """Into a new job, for a loop that after a restart begins again or loads its own checkpoint."""
+    """Into a new job. Those that an earlier attempt has trained stay; see loop_restarts.py."""
     own_name = loop_name(next(_loops))
 
     def free_name() -> str:
         name = own_name
-        while (state := _native.read_job_state(cluster_address(), name)) is not None:
-            if state.step > state.first_step:
-                _logger.warning(
-                    "an earlier attempt took job '%s' to step %d, but this loop can only go on "
-                    "from a checkpoint that the script loads",
-                    name,
-                    state.step,
-                )
-            if _is_worth_keeping(name):
-                name = loop_name(next(_loops))
-            else:
-                _native.delete_job(cluster_address(), name)
+        while not make_name_free(name):
+            name = loop_name(next(_loops))
         return name
 
     return move_in(model, optimizer, name=on_first_rank(free_name), **options)
 
 
+def make_name_free(name: str) -> bool:
+    """Deletes the job of that name if it holds no work. False if it stays. For rank 0 alone."""
+    if (state := _native.read_job_state(cluster_address(), name)) is None:
+        return True
+    if state.step > state.first_step or _has_needed_snapshots(name):
+        return False
+    _native.delete_job(cluster_address(), name)
+    return True
+
+
+def is_accounted_for(job: str) -> bool:
+    """False for an earlier attempt's job that this process has done nothing about."""
+    return job in _jobs
+
+
+def account_for(job: str) -> None:
+    _jobs.setdefault(job, None)
+
+
 def _has_needed_snapshots(job: str) -> bool:
-    """Any taken on request, if they could not be copied: a checkpoint then only names its own."""
-    return snapshot_dir() is None and bool(
-        _native.snapshot_names(cluster_address(), job, with_automatic=False)
-    )
+    names = _native.snapshot_names(cluster_address(), job, with_automatic=False)
+    return any(map(is_needed_snapshot, names))
 
 
 def _is_worth_keeping(job: str) -> bool:
     """For one that nothing replaces. In a cluster that outlives the run, its steps count too."""
     state = _native.read_job_state(cluster_address(), job) if snapshot_dir() is None else None
-    return state is not None and (state.step > state.first_step or _has_needed_snapshots(job))
+    return (state is not None and state.step > state.first_step) or _has_needed_snapshots(job)
+
+
+def _delete_unneeded(address: str, job: str) -> None:
+    try:
+        _native.delete_job(address, job)
+    except Error as error:
+        _logger.warning("a job that this script no longer needs stays: %s", error)
 
 
 def _delete_abandoned_jobs() -> None:
@@ -202,11 +237,11 @@ def _delete_abandoned_jobs() -> None:
 
     def delete() -> None:
         for name, job in list(_jobs.items()):
-            if job() is not None:
+            if job is None or job() is not None:
                 continue
             with contextlib.suppress(Error):  # Another rank still has the model, or it is gone.
                 if not _is_worth_keeping(name):
                     _native.delete_job(cluster_address(), name)
-                del _jobs[name]
+                _jobs[name] = None
 
     on_first_rank(delete)

@@ -12,6 +12,7 @@ from paramd._frameworks.names import is_loop_name
 from paramd._frameworks.tie import Tie
 from paramd._job import Job
 from paramd._native import Error
+from paramd._origins import snapshot
 
 _logger = logging.getLogger("paramd")
 
@@ -23,19 +24,35 @@ class Saver:
         self._job = job
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paramd-checkpoint")
         self._pending: list[Future[None]] = []
+        self._downloads: dict[int, Path] = {}  # The last, by the job's revision at the time.
 
-    def begin(self, tie: Tie) -> None:
-        """Fixes the snapshot's contents."""
+    def begin(self, folder: Path, tie: Tie) -> None:
+        """Fixes the snapshot's contents. If its files are out of reach, it downloads them now."""
+        self._job._commit_changes_since_step()  # Or the two requests would find two states.
         step = self._job.step
         self._pending.append(self._thread.submit(self._await_snapshot, tie.snapshot, step))
         self._job.snapshot(tie.snapshot, wait=False)
+        if tie.snapshot_dir is None:
+            native, into = self._job._native, folder / snapshot.SUBFOLDER
+            revision = native.revision
+            folder.mkdir(parents=True, exist_ok=True)
+            native.download(tie.snapshot, into, self._downloads.get(revision))
+            self._downloads = {revision: into}
+
+    def note_move(self, source: Path, target: Path) -> None:
+        """The checkpoint that was saved under `source` is now under `target`."""
+        self._downloads = {
+            revision: target / path.relative_to(source)
+            for revision, path in self._downloads.items()
+            if path.is_relative_to(source)
+        }
 
     def finish(self, folder: Path, tie: Tie | None, rotate: Callable[[], None]) -> None:
         """Call it once the trainer has written its part of the folder."""
-        snapshot = list(self._pending)
+        begun = list(self._pending)
 
         def complete() -> None:
-            for future in snapshot:
+            for future in begun:
                 future.result()
             if tie is not None and tie.snapshot_dir is not None:
                 tie.copy_snapshot(folder)

@@ -20,7 +20,7 @@ _FORMAT = 1
 class Tie:
     job: str
     snapshot: str
-    snapshot_dir: str | None  # If the trainer could see it.
+    snapshot_dir: str | None  # If the trainer could read it.
     world_size: int
     global_batch: int | None  # If the framework knows it.
     groups: list[dict[str, Any]]  # See rates.py.

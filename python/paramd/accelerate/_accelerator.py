@@ -27,7 +27,15 @@ from paramd._frameworks.scaling import ConfigScaler
 from paramd._job import Job, job_of
 from paramd._native import Error
 from paramd._weights import weight_of
-from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state, _zero_checkpoints
+from paramd.accelerate import (
+    _checkpoints,
+    _clipping,
+    _deepspeed,
+    _folders,
+    _jobs,
+    _state,
+    _zero_checkpoints,
+)
 from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer
 from paramd.accelerate._optimizer import unwrapped
 
@@ -318,8 +326,9 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         self._check_no_step_is_owed("called save_state")
         self._give_schedules_that_nobody_asked_for()
-        with _checkpoints.saving(self, output_dir):
-            return super().save_state(output_dir, *args, **kwargs)
+        with _checkpoints.saving(self) as folders:
+            super().save_state(output_dir, *args, **kwargs)
+        return folders[0]
 
     @_unless_plain
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -327,6 +336,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             return self._attach_options(optimizer.plugin)
 
         self._give_schedules_that_nobody_asked_for()
+        on_first_rank(lambda: _folders.tidy_before_loading(self, input_dir))
         if folder := on_first_rank(lambda: _zero_checkpoints.find(self, input_dir)):
             loading = _zero_checkpoints.loading(self, folder, options_of)
         else:
@@ -334,6 +344,9 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         with loading:
             # The files are on their way to the shards, and would not fit on a GPU.
             super().load_state(input_dir, *args, **kwargs | {"map_location": "cpu"})
+        for optimizer in self._sharded_optimizers():
+            assert optimizer.earlier_attempts is not None
+            optimizer.earlier_attempts.note_checkpoint()
 
     @_unless_plain
     def save_model(self, *args: Any, **kwargs: Any) -> None:

@@ -7,9 +7,8 @@ what the shards hold.
 from __future__ import annotations
 
 import contextlib
-import logging
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,10 @@ from torch import nn
 from paramd._frameworks import loop_checkpoints
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
-from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd._weights import weight_of
+from paramd.accelerate import _folders
 from paramd.accelerate._loop_optimizer import LoopOptimizer
-
-_logger = logging.getLogger("paramd")
 
 
 class LoadThisCheckpointUnderParamdRun:
@@ -35,39 +32,29 @@ _MARK = f"{__name__}.{LoadThisCheckpointUnderParamdRun.__name__}"
 
 
 @contextlib.contextmanager
-def saving(accelerator: Any, output_dir: str | None) -> Iterator[None]:
-    """Around the plain save_state, after which the folder is whole. Rank 0 may call it alone."""
-    optimizers = _with_jobs(accelerator)
-    at_risk = _folders_at_risk(accelerator, output_dir) if accelerator.is_main_process else []
-    before = {index: _snapshots_of(at_risk, index) for index in optimizers}
+def saving(accelerator: Any) -> Iterator[list[Path]]:
+    """Around the plain save_state. It adds the folder to the list. Rank 0 may call it alone."""
+    optimizers = _with_jobs(accelerator).items() if accelerator.is_main_process else ()
+    sharded = {index: x.residence for index, x in optimizers if x.residence and x.is_sharded}
 
     def begin_snapshots(_models: Any, _weights: Any, folder: str) -> None:
-        for index, optimizer in optimizers.items() if accelerator.is_main_process else ():
-            _optimizer_file(folder, index).unlink(missing_ok=True)
-            Path(folder, "latest").unlink(missing_ok=True)  # It would lead to DeepSpeed's files.
-            Tie.remove_from(_tie_folder(folder, index))
-            if optimizer.is_sharded:
-                assert optimizer.residence is not None
-                loop_checkpoints.save_alone(
-                    optimizer.residence, _tie_folder(folder, index), accelerator.num_processes
-                )
+        for index, residence in sharded.items():
+            tie_folder = _tie_folder(folder, index)
+            loop_checkpoints.save_alone(residence, tie_folder, accelerator.num_processes)
 
     hooks = {"paramd": begin_snapshots, **accelerator._save_model_state_pre_hook}
     with (
         replaced(accelerator, "_save_model_state_pre_hook", hooks),
         _optimizers_stood_in_for(accelerator),
+        _folders.saving_whole(accelerator, _step_of(accelerator)) as folders,
     ):
-        yield
-    for index, optimizer in optimizers.items():
-        assert optimizer.residence is not None
-        optimizer.residence.saver.wait()
-        if before[index] and optimizer.is_sharded:
-            try:
-                needed = _snapshots_needed(accelerator, at_risk[0].parent, index)
-            except (Error, OSError) as error:
-                _logger.warning("old checkpoints' snapshots stay: %s", error)
-            else:
-                optimizer.residence.saver.delete(before[index] - needed)
+        try:
+            yield folders
+        finally:
+            for residence in sharded.values():
+                residence.saver.wait()
+    for residence in sharded.values():
+        residence.saver.note_move(folders[0] / _folders.UNFINISHED, folders[0])
 
 
 @contextlib.contextmanager
@@ -89,6 +76,8 @@ def loading(
                 )
                 optimizer.go_on_in(residence)
                 restored.extend(holder.modules())
+        if restored:
+            _folders.restore_generators_file(accelerator, Path(folder), _step_of(accelerator))
 
     def spare_sharded_weights(models: list[Any], _folder: str) -> None:
         """The file has no masters, and where it is all there is, one rank's upload is enough."""
@@ -167,35 +156,9 @@ def _optimizers_stood_in_for(accelerator: Any) -> contextlib.AbstractContextMana
     return replaced(accelerator, "_optimizers", shown)
 
 
-def _folders_at_risk(accelerator: Any, output_dir: str | None) -> list[Path]:
-    """Those that save_state may overwrite or rotate away. They have one parent."""
-    project = accelerator.project_configuration
-    if not project.automatic_checkpoint_naming:
-        return [] if output_dir is None else [Path(output_dir).resolve()]
-    if project.total_limit is None:
-        return []
-    return list(Path(accelerator.project_dir, "checkpoints").glob("*"))
-
-
-def _snapshots_of(folders: Iterable[Path], index: int) -> set[str]:
-    names = set()
-    for folder in folders:
-        with contextlib.suppress(Error):  # It is no checkpoint of ours.
-            names.add(Tie.read(_tie_folder(folder, index)).snapshot)
-    return names
-
-
-def _snapshots_needed(accelerator: Any, parent: Path, index: int) -> set[str]:
-    """By the checkpoints in `parent` and by their copies, as "best" of "last". Raises in doubt."""
-    folders = list(parent.iterdir())
-    if accelerator.project_configuration.automatic_checkpoint_naming:
-        folders += parent.parent.iterdir()  # Accelerate allows no copy among those it rotates.
-    names = set()
-    for tie_folder in (_tie_folder(folder, index) for folder in folders):
-        with contextlib.suppress(PermissionError):  # Another user's, as lost+found.
-            if Tie.is_in(tie_folder):
-                names.add(Tie.read(tie_folder).snapshot)
-    return names
+def _step_of(accelerator: Any) -> int:
+    """Tells one save from the next, and is the same on all ranks."""
+    return sum(x.residence.job.step for x in accelerator._sharded_optimizers())
 
 
 def _optimizer_file(folder: str, index: int) -> Path:

@@ -18,6 +18,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from paramd._frameworks.loop_restarts import EarlierAttempts
 from paramd._frameworks.residence import Residence
 from paramd._frameworks.scaling import step_unscaling, update_scaler
 from paramd._native import Error, StepAborted, StepOutcome
@@ -64,7 +65,10 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.schedule: Any = None  # The config's, which follows the steps by itself.
         self.residence: Residence | None = None
         self.models: list[nn.Module] = []  # Those in its job.
+        self.earlier_attempts: EarlierAttempts | None = None
         self._settings: Settings | None = None
+        # Adagrad alone has state before its first step.
+        self._came_with_state = any(each.get("step", 1) for each in optimizer.state.values())
         self._clip: _Clip | None = None
         self._whole_batches = 0  # Backward passes with sync_gradients, since the last step.
         self._dropped_batches = 0
@@ -90,6 +94,11 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     ) -> None:
         self.optimizer.register_step_pre_hook(self._refuse_step_past_wrapper)
         self.models, self._settings = models, settings
+        self.earlier_attempts = EarlierAttempts()
+        # A script may also keep the optimizer's state in a checkpoint of its own.
+        self.optimizer.register_load_state_dict_post_hook(self.earlier_attempts.note_checkpoint)
+        if self._came_with_state:
+            self.earlier_attempts.note_checkpoint()
         self.go_on_in(residence)
 
     def go_on_in(self, residence: Residence) -> None:
@@ -197,8 +206,9 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                 raise Error(_NEVER_STEPS)
 
     def _take_step(self) -> StepOutcome:
-        assert self.residence is not None
+        assert self.residence is not None and self.earlier_attempts is not None
         job, clip = self.residence.job, self._clip
+        self.earlier_attempts.check("have it call load_state on a folder that save_state wrote")
         self.residence.check_step("go on from a checkpoint with load_state")
         limit = self._settings.max_grad_norm if self._settings else None
         self.residence.clip_at(clip.limit if clip else limit)
@@ -211,6 +221,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         finally:
             self._is_stepping = False
         self.residence.expected_step += 1
+        self.residence.delete_predecessor()
         outcome = job.last
         assert outcome is not None
         if clip is not None:

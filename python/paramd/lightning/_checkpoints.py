@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from paramd import _randomness
 from paramd._frameworks import loop_checkpoints
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.residence import Residence
@@ -27,6 +29,7 @@ from paramd._native import Error
 from paramd.lightning._refusals import refusal
 
 KEY = "paramd"
+GENERATORS = "paramd_generators"
 OPTIMIZER_STATES = "optimizer_states"
 
 
@@ -138,6 +141,19 @@ def _agree(saved: Tensor, current: Tensor) -> bool:
     """In the narrower dtype, since the run may go on in another precision."""
     dtype = min(saved.dtype, current.dtype, key=lambda each: each.itemsize)
     return torch.equal(saved.to("cpu", dtype), current.to("cpu", dtype))
+
+
+def gather_generators(device: torch.device) -> list[str]:
+    """Every rank's random state, which Lightning does not save. Every rank must call it."""
+    states = [""] * dist.get_world_size()
+    dist.all_gather_object(states, _randomness.save(device).hex())
+    return states
+
+
+def restore_generators(checkpoint: Mapping[str, Any], rank: int, device: torch.device) -> None:
+    """So that the next epoch shuffles and drops out as in the unbroken run."""
+    if rank < len(states := checkpoint.get(GENERATORS, ())):
+        _randomness.load(bytes.fromhex(states[rank]), device)
 
 
 def restore_groups(optimizer: Optimizer, checkpoint: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
+from paramd._frameworks.loop_restarts import EarlierAttempts
 from paramd._frameworks.names import cluster_address
 from paramd._frameworks.options import check_attach_options, script_options
 from paramd._frameworks.ranks import on_first_rank
@@ -27,7 +28,7 @@ from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Settings
 from paramd.deepspeed._source import Source
 from paramd.lightning import _checkpoints, _deepspeed
-from paramd.lightning._checkpoints import KEY, OPTIMIZER_STATES
+from paramd.lightning._checkpoints import GENERATORS, KEY, OPTIMIZER_STATES
 from paramd.lightning._precision import ShardPrecision
 from paramd.lightning._refusals import check_fit, refusal
 
@@ -158,6 +159,10 @@ class Strategy(DDPStrategy):
 
     def _attach_to_train(self) -> None:
         module, optimizer, before = self._module, self.optimizers[0], self._residence
+        earlier_attempts = EarlierAttempts()
+        if self._loaded is not None:
+            earlier_attempts.note_checkpoint()
+        earlier_attempts.check('pass a checkpoint to fit() as ckpt_path, such as "last"')
         if self._loaded is not None and _checkpoints.wants_snapshot(self._loaded[1]):
             path, checkpoint = self._loaded
             now = _checkpoints.resume(module, optimizer, Path(path), checkpoint, **self._options())
@@ -206,6 +211,7 @@ class Strategy(DDPStrategy):
         if (residence := self._residence) is not None:
             residence.check_step("go on from a checkpoint with fit(ckpt_path=...)")
             residence.saver.check()
+            residence.delete_predecessor()
 
     def teardown(self) -> None:
         """The model stays attached, and so cannot move to the CPU as it otherwise would."""
@@ -232,6 +238,7 @@ class Strategy(DDPStrategy):
                     "this Trainer's optimizer is gone, since the model has moved to another job; "
                     "save with weights_only=True, or with the Trainer that last ran fit()"
                 )
+            checkpoint[GENERATORS] = _checkpoints.gather_generators(self.root_device)
             if file is not None and not self._single_file_checkpoints:
                 with self._in_cluster():
                     checkpoint[KEY] = _checkpoints.begin_snapshot(residence, file, self.world_size)
@@ -306,3 +313,4 @@ class Strategy(DDPStrategy):
             raise refusal("restoring a checkpoint in mid-run", "use fit(ckpt_path=...)")
         else:
             _checkpoints.restore_groups(self.optimizers[0], checkpoint)
+        _checkpoints.restore_generators(checkpoint, self.global_rank, self.root_device)

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
-from paramd._frameworks.names import cluster_address, snapshot_dir
+from paramd._frameworks.names import COPIED, cluster_address, snapshot_dir
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import group_settings
@@ -20,7 +20,8 @@ from paramd._frameworks.residence import Residence
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd.transformers import _checkpoints, _resuming
-from paramd.transformers._progress import Position, scheduler_state
+from paramd.transformers._position import Position
+from paramd.transformers._progress import scheduler_state
 from paramd.transformers._start import Start
 
 # Its private methods, which are overridden here, have no types to keep to.
@@ -57,7 +58,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
                     with self._deleting_snapshots_too(output_dir):
                         _checkpoints.clear(folder)
                 if tie is not None:
-                    saver.begin(tie)
+                    saver.begin(folder, tie)
         self._tie = tie
         # Trainer would delete old checkpoints before this one's snapshot is durable.
         with replaced(plain_module, "rotate_checkpoints", lambda **_: None):
@@ -85,7 +86,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     def _new_tie(self) -> Tie:
         return Tie(
             job=self._residence.job.name,
-            snapshot=self._snapshot_name("checkpoint"),
+            snapshot=self._snapshot_name("checkpoint") + COPIED,
             snapshot_dir=snapshot_dir(),
             world_size=self.args.world_size,
             global_batch=self._position.global_batch,

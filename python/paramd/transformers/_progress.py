@@ -11,30 +11,28 @@ import dataclasses
 import json
 import logging
 import time
-from collections import deque
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils._pytree import tree_map_only
-from transformers.trainer_callback import ExportableState, TrainerState
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_callback import ExportableState
 
-from paramd import _native
 from paramd._frameworks.rates import group_settings, set_group_settings
-from paramd._stateful import saved_objects
-from paramd.transformers import _trl
+from paramd.transformers import _log_history
+from paramd.transformers._attributes import Attributes
+from paramd.transformers._loading import Loading
+from paramd.transformers._position import Position
+from paramd.transformers._trl_state import TrlState
 
 _logger = logging.getLogger("paramd")
 
-KEY = "trainer"
 _LOG_BYTES = 256 << 10  # A trainer's whole state must fit in 1 MiB.
 _COUNTERS = (
     "_total_loss_scalar",
     "_globalstep_last_logged",
     "_initial_global_step",
     "current_flos",
-    *_trl.COUNTERS,
 )
 _OWN_TO_A_RANK = ("is_local_process_zero", "is_world_process_zero")
 _SET_BY_ARGUMENTS = (
@@ -47,42 +45,39 @@ _SET_BY_ARGUMENTS = (
 )
 
 
-@dataclasses.dataclass
-class Position:
-    """Of the step that is being taken."""
-
-    series: str  # Names the calls of train() that a run makes for one output folder.
-    call: int
-    token: str  # Of the call that commits the step.
-    global_batch: int
-    epoch: int = 0
-    update: int = 0  # In the epoch.
-    global_step: int = 0  # Steps before this one.
-
-
-def position_in(state: _native.JobState) -> Position | None:
-    saved = saved_objects(state).get(KEY)
-    return Position(**saved["position"]) if saved else None
-
-
 class Progress:
     """A job's `stateful` object. `follow` names the Trainer whose state it is."""
+
+    loading: Loading
 
     def __init__(self) -> None:
         self._trainer: Any = None
         self.position: Position | None = None
+        self.trl = TrlState()
+        self._attributes: Attributes | None = None
         self._loaded: dict[str, Any] = {}
-        self._log = _Log()
         self._started = 0.0
 
-    def follow(self, trainer: Any, position: Position) -> None:
+    def follow(self, trainer: Any, position: Position, is_replaying: bool) -> None:
+        if self.position is not None:
+            position.calls = self.position.calls | position.calls
+        if trainer is not self._trainer:
+            self._attributes = None
         self._trainer, self.position = trainer, position
-        self._log = _Log()
+        file = _log_file(position) if trainer.args.should_save else None
+        self._log = _log_history.LogHistory(file, _LOG_BYTES)
+        self.loading = Loading(trainer)
+        if is_replaying and self._loaded.get("loading"):
+            self.loading.replay(self._loaded["loading"])
         self._started = time.time()
+
+    def begin_epoch(self) -> None:
+        """Attributes count from here, since on_train_begin sets up what belongs to one process."""
+        self._attributes = self._attributes or Attributes(self._trainer)
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
-        if self.position is None:
+        if self.position is None or self._attributes is None:
             return {}
         self.position.global_step = trainer.state.global_step
         left_out = ("log_history", *_OWN_TO_A_RANK, *_SET_BY_ARGUMENTS)
@@ -90,12 +85,15 @@ class Progress:
         state = {name: getattr(trainer.state, name) for name in fields if name not in left_out}
         scaler = trainer.accelerator.scaler
         return {
-            "position": dataclasses.asdict(self.position),
+            "position": vars(self.position) | {"settings": json.dumps(self.position.settings)},
             # As JSON, like Trainer's own files, which takes NumPy's floats too.
             "state": json.dumps(state),
             "callbacks": json.dumps([each.state() for each in _exportable(trainer)]),
             "log": self._log.tail(trainer.state.log_history),
             "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
+            "attributes": self._attributes.state_dict(),
+            "loading": self.loading.state_dict(),
+            "trl": self.trl.save(trainer, _side_file(self.position, "answers")),
             "loss": trainer._tr_loss.item(),
             "seconds": time.time() - self._started,
             "groups": group_settings(trainer.optimizer),
@@ -109,13 +107,16 @@ class Progress:
     def apply(self) -> float:
         """Gives the Trainer what was last loaded. Returns how long it had been training."""
         trainer, saved = self._trainer, self._loaded
+        assert self._attributes is not None
         vars(trainer.state).update(json.loads(saved["state"]))
-        left_out, tail = saved["log"]
-        trainer.state.log_history = _whole_log(left_out, tail, Path(trainer.args.output_dir))
+        trainer.state.log_history = self._whole_log()
         for callback, state in zip(
             _exportable(trainer), json.loads(saved["callbacks"]), strict=True
         ):
             vars(callback).update(state.get("attributes", {}))
+        if "attributes" in saved:  # Not every job's state has these.
+            self._attributes.load_state_dict(saved["attributes"])
+            self.trl.load(trainer, saved["trl"])
         vars(trainer).update(saved["counters"])
         trainer._tr_loss.fill_(saved["loss"])
         set_group_settings(trainer.optimizer, saved["groups"])
@@ -126,6 +127,23 @@ class Progress:
         self._started = time.time() - seconds
         return seconds
 
+    def _whole_log(self) -> list[dict[str, Any]]:
+        before, (count, tail) = Position.of(self._loaded["position"]), self._loaded["log"]
+        file, folder = _log_file(before), Path(before.folder or self._trainer.args.output_dir)
+        older = _log_history.older_entries(count, file, folder)
+        if len(older) < count and self._trainer.args.should_save:
+            _logger.warning("%s is gone, with %d entries of log_history", file, count - len(older))
+        return [*older, *json.loads(tail)]
+
+
+def _side_file(position: Position, kind: str) -> Path:
+    """For what is too large to commit. Uploads to the Hub leave out names that start with _."""
+    return Path(position.folder, "_paramd", f"{kind}-{position.series[-8:]}-{position.call}")
+
+
+def _log_file(position: Position) -> Path:
+    return _side_file(position, "log").with_suffix(".jsonl")
+
 
 def scheduler_state(trainer: Any) -> Any:
     """Without NumPy's scalars, which could not be loaded again."""
@@ -134,37 +152,3 @@ def scheduler_state(trainer: Any) -> Any:
 
 def _exportable(trainer: Any) -> list[Any]:
     return [x for x in trainer.callback_handler.callbacks if isinstance(x, ExportableState)]
-
-
-class _Log:
-    """Encodes each entry of a growing log once, and keeps the latest that fit."""
-
-    def __init__(self) -> None:
-        self._entries: deque[str] = deque()
-        self._bytes = 0
-        self._seen = 0
-
-    def tail(self, history: list[dict[str, Any]]) -> tuple[int, str]:
-        """How many entries are left out, and the others as JSON."""
-        if len(history) < self._seen:  # Someone has cleared it.
-            self._entries.clear()
-            self._bytes = self._seen = 0
-        for entry in history[self._seen :]:
-            self._entries.append(json.dumps(entry, default=repr))
-            self._bytes += len(self._entries[-1])
-        self._seen = len(history)
-        while self._bytes > _LOG_BYTES:
-            self._bytes -= len(self._entries.popleft())
-        return self._seen - len(self._entries), f"[{','.join(self._entries)}]"
-
-
-def _whole_log(left_out: int, tail: str, output_dir: Path) -> list[dict[str, Any]]:
-    head: list[dict[str, Any]] = []
-    if left_out > 0 and output_dir.is_dir() and (last := get_last_checkpoint(output_dir)):
-        try:
-            head = TrainerState.load_from_json(f"{last}/trainer_state.json").log_history[:left_out]
-        except (OSError, ValueError):
-            head = []
-    if len(head) < left_out:
-        _logger.warning("the restart dropped %d old entries of log_history", left_out - len(head))
-    return [*head, *json.loads(tail)]

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import itertools
 import logging
 import os
+import re
 import secrets
 from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paramd import _native
-from paramd._frameworks.names import cluster_address, series_name
+from paramd._frameworks.names import cluster_address, run_name, series_name
 from paramd._frameworks.ranks import on_first_rank
-from paramd.transformers import _checkpoints
-from paramd.transformers._checkpoints import Checkpoint, Kind
-from paramd.transformers._progress import Position, position_in
+from paramd._frameworks.residence import is_accounted_for, make_name_free
+from paramd._frameworks.stopping import START_AFRESH, stop
+from paramd._origins import zero
+from paramd.transformers import _checkpoints, _settings
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, STATE_FILE, Checkpoint, Kind
+from paramd.transformers._position import Call, Position, position_in
 
 _logger = logging.getLogger("paramd")
 
 _calls: Counter[str] = Counter()  # Of train(), by series.
 
+# Six digits or more, as in 20270101-120000 or 12:00:00.
+_TIME = re.compile(r"\d(\D?\d){5,}")
+
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    series: str
-    call: int
-    token: str  # Random. It sets apart what this call commits and saves.
+    fresh: Position  # This call's, before its first step.
     job: str
     checkpoint: Checkpoint | None = None
     # Where the job stands, if an earlier attempt at this run has got as far as this call.
@@ -33,9 +41,13 @@ class Start:
     job_step: int | None = None
 
     @property
+    def token(self) -> str:
+        return self.fresh.token
+
+    @property
     def is_over(self) -> bool:
         """An earlier attempt finished this call, and has trained on since."""
-        return self.position is not None and self.position.call > self.call
+        return self.position is not None and self.position.call > self.fresh.call
 
 
 def decide(
@@ -43,50 +55,173 @@ def decide(
     output_dir: Path,
     current_job: str | None,
     is_trial: bool,
+    settings: Callable[[], dict[str, str]],
 ) -> Start:
     """`current_job` holds the Trainer's optimizer already. Every rank must call this."""
-    series = series_name(output_dir)
+    series, run = series_name(output_dir), run_name()
 
     def on_rank_0() -> Start:
         token, call = secrets.token_hex(4), _calls[series]
         _calls[series] += 1
+        fresh = Position(series, call, token, global_batch=0, folder=str(output_dir))
+        fresh.series_number, fresh.settings = list(_calls).index(series), settings()
+        fresh.timeless_series = series_name(_TIME.sub("", str(output_dir)))
         name = series if call == 0 else f"{series}-{call}"
-        # A restarted search may try other values, so a trial never goes on with an old job.
-        start = Start(series, call, token, job=f"{name}-{token}" if is_trial else name)
-        asked = Path(resume_from) if resume_from and not isinstance(resume_from, bool) else None
-        if not is_trial and (going_on := _going_on(start, asked, output_dir, current_job)):
-            return going_on
-        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-            _logger.warning("no earlier attempt took a step for output_dir %s", output_dir)
+        if is_trial:  # A restarted search may try other values, so a trial never goes on.
+            name = f"{name}-{token}"
+        else:
+            asked = None if isinstance(resume_from, bool | None) else Path(resume_from)
+            earlier = _earlier_start(fresh, name, current_job, asked)
+            earlier = earlier or _start_in_another_folder(fresh, run, bool(resume_from))
+            if earlier is not None and _may_go_on(earlier, resume_from):
+                assert earlier.position is not None
+                step = earlier.position.global_step + 1
+                _logger.warning("job '%s' goes on after step %d", earlier.job, step)
+                fresh.calls = dict(earlier.position.calls)
+                return earlier
+        start = Start(fresh, job=next(filter(make_name_free, _generations(name))))
         if not resume_from:
+            fresh.calls[call] = Call(_settings.digest_of(fresh.settings))._asdict()
             return dataclasses.replace(start, job=current_job or start.job)
-        if asked is None:
+        if isinstance(resume_from, bool):
             checkpoint = _checkpoints.open_last_checkpoint(output_dir, cluster_address())
         else:
-            checkpoint = _checkpoints.open_checkpoint(asked, cluster_address())
+            checkpoint = _checkpoints.open_checkpoint(Path(resume_from), cluster_address())
+        folder = checkpoint.folder
+        digest = _settings.digest_of(fresh.settings)
+        fresh.calls[call] = Call(digest, str(folder.resolve()), _digest_of(folder))._asdict()
         return _resuming(start, checkpoint, current_job)
 
     return on_first_rank(on_rank_0)
 
 
-def _going_on(
-    start: Start, asked: Path | None, output_dir: Path, current_job: str | None
+def _generations(name: str) -> Iterator[str]:
+    """A call that leaves its earlier job for a checkpoint gets the next name."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name}-r{number}"
+
+
+def _start_at(job: str, fresh: Position) -> Start | None:
+    state = _native.read_job_state(cluster_address(), job)
+    if state is None or (position := position_in(state)) is None or position.call < fresh.call:
+        return None
+    return Start(fresh, job, position=position, job_step=state.step)
+
+
+def _earlier_start(
+    fresh: Position, name: str, current_job: str | None, asked: Path | None
 ) -> Start | None:
-    """The job is newer than any checkpoint, including one that a restarted script has found."""
-    address = cluster_address()
-    folders = [*_checkpoints.folders_in(output_dir)[:2], *([asked] if asked else [])]
-    ties = filter(None, map(_checkpoints.readable_tie_of, folders))
-    in_cluster = [tie.job for tie in ties if tie.snapshot_dir is None]
-    for job in dict.fromkeys(filter(None, [start.job, current_job, *in_cluster])):
-        if (state := _native.read_job_state(address, job)) is None:
-            continue
-        position = position_in(state)
-        if position is not None and position.series == start.series and position.call >= start.call:
-            _logger.warning("job '%s' goes on after step %d", job, position.global_step + 1)
-            return dataclasses.replace(start, job=job, position=position, job_step=state.step)
-        if job == start.job and state.step == state.first_step:
-            _native.delete_job(address, job)  # Nothing says what it was created from.
+    """In the job where an earlier attempt has trained for this call, into the same folder."""
+    jobs = _native.job_names(cluster_address())
+    own = [job for job in jobs if re.fullmatch(rf"{re.escape(name)}(-r\d+)?", job)]
+    own.sort(key=lambda job: (len(job), job), reverse=True)
+    # A checkpoint without a copy of its snapshot goes on in the job that wrote it.
+    folders = [*_checkpoints.folders_in(Path(fresh.folder))[:2], *([asked] if asked else [])]
+    tied = [tie.job for tie in map(_checkpoints.readable_tie_of, folders) if tie is not None]
+    for job in dict.fromkeys(filter(None, [*own, current_job, *tied])):
+        start = _start_at(job, fresh)
+        if (
+            start
+            and start.position
+            and (job == current_job or start.position.series == fresh.series)
+        ):
+            return start
     return None
+
+
+def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) -> Start | None:
+    """For a script that puts the time into output_dir.
+
+    Its earlier job is the one whose folder came at the same point in the script.
+    """
+    starts = [
+        start
+        for job in _native.job_names(cluster_address())
+        if job.startswith(f"{run}-") and not is_accounted_for(job)
+        if re.fullmatch(r"[0-9a-f]{8}(-r?\d+)*", job.removeprefix(f"{run}-"))
+        if (start := _start_at(job, fresh))
+    ]
+    starts.sort(key=lambda each: each.position.folder if each.position else "", reverse=True)
+    unfinished = None
+    for start in starts:
+        before = start.position
+        assert before is not None
+        is_alike = before.timeless_series == fresh.timeless_series
+        if before.series == fresh.series or (
+            is_alike and before.series_number == fresh.series_number and not _changes(start)
+        ):
+            return start
+        if before.series_number == fresh.series_number and not before.is_last_step:
+            unfinished = unfinished or (start if is_alike or not _changes(start) else None)
+    if unfinished is not None and unfinished.position is not None and not has_checkpoint:
+        before, changed = unfinished.position, "; ".join(_changes(unfinished).values())
+        stop(
+            f"an earlier attempt took job '{unfinished.job}' to step {before.global_step + 1} with "
+            f"output_dir {before.folder}, but {changed or f'it is now {fresh.folder}'}. The job is "
+            f"kept. To go on, give the earlier value. {START_AFRESH}"
+        )
+    return None
+
+
+def _changes(start: Start) -> dict[str, str]:
+    before, fresh = start.position, start.fresh
+    assert before is not None
+    if not start.is_over:
+        return _settings.changes(before.settings, fresh.settings)
+    call = before.call_numbered(fresh.call)
+    if call is None or call.settings == _settings.digest_of(fresh.settings):
+        return {}
+    return {"arguments": "the arguments of an earlier call of train() have changed"}
+
+
+def _may_go_on(start: Start, resume_from: str | os.PathLike[str] | bool | None) -> bool:
+    """False if the checkpoint is to count instead. Stops the run if neither can."""
+    changes = _changes(start)
+    if resume_from:
+        return not changes and (resume_from is True or _leads_to_job(Path(resume_from), start))
+    if refused := [text for name, text in changes.items() if name not in _settings.LENGTH]:
+        assert start.position is not None
+        stop(
+            f"job '{start.job}' is at step {start.position.global_step + 1}, and was trained with "
+            f"other settings: {'; '.join(refused)}. The job is kept. To go on, give the earlier "
+            f"values, or pass resume_from_checkpoint. {START_AFRESH}"
+        )
+    return True
+
+
+def _leads_to_job(asked: Path, start: Start) -> bool:
+    """Whether a script that is merely run again would pass this checkpoint.
+
+    That is the one that it passed the first time, or the last that the job wrote. Any other is the
+    user's choice, and so is an earlier step of a run that has finished.
+    """
+    before, asked = start.position, asked.resolve()
+    assert before is not None
+    call = before.call_numbered(start.fresh.call)
+    if call and call.checkpoint == str(asked) and _digest_of(asked) in (None, call.digest):
+        return True
+    folders = _checkpoints.folders_in(Path(before.folder or start.fresh.folder))
+    own = [folder.resolve() for folder in folders if _may_be_written_by(start.job, folder)]
+    whole = [folder for folder in own if (folder / STATE_FILE).is_file()]
+    if asked not in (*own[:1], *whole[:1]):
+        return False
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    is_of_last_step = asked.name == f"checkpoint-{before.global_step + 1}"
+    return is_restart or is_of_last_step or not before.is_last_step
+
+
+def _may_be_written_by(job: str, folder: Path) -> bool:
+    if (tie := _checkpoints.readable_tie_of(folder)) is not None:
+        return tie.job == job
+    has_optimizer = (folder / OPTIMIZER_FILE).is_file() or zero.is_checkpoint(folder)
+    return not (has_optimizer and (folder / STATE_FILE).is_file())
+
+
+def _digest_of(folder: Path) -> str | None:
+    """None if the checkpoint is gone, as after rotation."""
+    file = folder / STATE_FILE
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else None
 
 
 def _resuming(start: Start, checkpoint: Checkpoint, current_job: str | None) -> Start:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from paramd._frameworks.patching import replace, replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import move_in, move_in_to_read, residence_of
 from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scaler
+from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd.accelerate._accelerator import left_plain
@@ -28,12 +30,14 @@ from paramd.transformers import (
     _arguments,
     _configured,
     _resuming,
+    _settings,
     _start,
     _trl,
 )
 from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
 from paramd.transformers._checkpoints import Kind
-from paramd.transformers._progress import KEY, Position, Progress
+from paramd.transformers._position import KEY
+from paramd.transformers._progress import Progress
 
 _logger = logging.getLogger("paramd")
 
@@ -131,6 +135,7 @@ class _OnShards(CheckpointingTrainer):
             Path(self.args.output_dir),
             self._job_to_go_on_in(),
             is_trial=trial is not None,
+            settings=lambda: _settings.settings_of(self),
         )
         self._has_later_weights = self._begun.is_over
         self.__dict__.pop("_residence", None)  # It would keep a replaced model's job.
@@ -162,6 +167,11 @@ class _OnShards(CheckpointingTrainer):
         if start.is_over:
             self.state.global_step = max_steps
             return epochs, 0
+        if (taken := start.position.global_step + 1) > max_steps:
+            stop(
+                f"job '{start.job}' is at step {taken}, past the {max_steps} that are asked for. "
+                f"The job is kept. To go back, pass resume_from_checkpoint. {START_AFRESH}"
+            )
         _resuming.check_global_batch(self, start.position.global_batch, f"job '{start.job}'")
         self.state.global_step = start.position.global_step
         return start.position.epoch, start.position.update * self.args.gradient_accumulation_steps
@@ -178,8 +188,13 @@ class _OnShards(CheckpointingTrainer):
                     stack.enter_context(replaced(self, name, method))
             prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._attach_to_train(self._begun)
-        _trl.take_over_reference_sync(self, is_restarted=self._begun.position is not None)
+        self._progress.trl.take_over_reference_sync(self)
         return prepared
+
+    @property
+    def _progress(self) -> Progress:
+        progress: Progress = self._residence.stateful[KEY]
+        return progress
 
     def _attach_to_train(self, start: _start.Start) -> None:
         checkpoint, optimizer = start.checkpoint, unwrapped(self.optimizer)
@@ -208,14 +223,16 @@ class _OnShards(CheckpointingTrainer):
             _resuming.load_after_attaching(self, checkpoint, PlainTrainer)
 
         batch = self.get_total_train_batch_size(self.args)
-        self._position = Position(start.series, start.call, start.token, batch)
+        self._position = dataclasses.replace(
+            start.fresh, global_batch=batch, max_steps=self.state.max_steps
+        )
         self._step_token = start.position.token if start.position else start.token
         residence.expected_step = job.step if start.job_step is None else start.job_step
         self._earlier_seconds = 0.0
         self._end_replay: Callable[[], None] | None = None
         if start.position is not None and not start.is_over:
             self._begin_replay()
-        residence.stateful[KEY].follow(self, self._position)
+        self._progress.follow(self, self._position, is_replaying=self._end_replay is not None)
 
     def _begin_replay(self) -> None:
         """See _progress.py."""
@@ -235,7 +252,9 @@ class _OnShards(CheckpointingTrainer):
         self._position.update = skipped // self.args.gradient_accumulation_steps
         if start.checkpoint is not None or start.position is not None:
             given["resume_from_checkpoint"] = str(start.checkpoint and start.checkpoint.folder)
-        super()._run_epoch(**given)
+        self._progress.begin_epoch()
+        with self._progress.loading.epoch(skipped):
+            super()._run_epoch(**given)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._begun.checkpoint is not None:
@@ -260,7 +279,7 @@ class _OnShards(CheckpointingTrainer):
             self._end_replay()
             self._end_replay = None
             residence.reload_trainer_state()
-            self._earlier_seconds = residence.stateful[KEY].apply()
+            self._earlier_seconds = self._progress.apply()
         else:
             assert residence.optimizer is not None
             step_unscaling(residence.optimizer, scaler)

@@ -1,7 +1,10 @@
 """save_state, load_state and the ways to save a model."""
 
+import copy
+import json
 import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -28,10 +31,10 @@ def noisy_loop(build, seed=0):
 
 
 @pytest.mark.parametrize("safe_serialization", [True, False])
-@pytest.mark.parametrize("where", ["same loop", "restart", "moved", "snapshot in the cluster"])
+@pytest.mark.parametrize("where", ["same loop", "restart", "moved", "downloaded"])
 def test_resumed_loop_ends_as_the_plain_one(make, tmp_path, monkeypatch, where, safe_serialization):
     plain = noisy_loop(make.plain).train(stop=4).train(4).result()
-    if where == "snapshot in the cluster":
+    if where == "downloaded":
         monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     loop, folder = noisy_loop(make).train(stop=4), tmp_path / "saved"
     loop.accelerator.save_state(folder, safe_serialization=safe_serialization)
@@ -39,35 +42,36 @@ def test_resumed_loop_ends_as_the_plain_one(make, tmp_path, monkeypatch, where, 
     if where == "moved":
         folder = shutil.move(folder, tmp_path / "moved")
     if where != "same loop":
-        make.restart(*([f"other-{tmp_path.name}"] if where == "moved" else []))
+        make.restart(*([] if where == "restart" else [f"other-{tmp_path.name}"]))
         loop = noisy_loop(make, seed=1)
     loop.optimizer.param_groups[0]["weight_decay"] = 9.0
     loop.accelerator.load_state(folder)
     assert_close(loop.train(4).result(), plain, 1e-4)
 
 
-@pytest.mark.parametrize("steps", [0, 2])
-def test_loading_a_copy_spares_the_job_that_another_checkpoint_needs(
-    make, tmp_path, monkeypatch, steps
-):
-    noisy_loop(make).train(stop=4).accelerator.save_state(tmp_path / "portable")
-    make.restart(f"other-{tmp_path.name}")
-    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
-    loop = noisy_loop(make, seed=1).train(stop=steps)
+def test_checkpoint_without_a_copy_goes_on_in_its_job_and_keeps_its_snapshot(make, tmp_path):
+    loop = noisy_loop(make).train(stop=4)
     loop.accelerator.save_state(tmp_path / "named")
-    saved = weights_of(loop.model)
-    loop.accelerator.load_state(tmp_path / "portable")
-    loop.accelerator.load_state(tmp_path / "named")
-    assert_close(weights_of(loop.model), saved, 0)
+    saved, job = weights_of(loop.model), loop.accelerator.job_of(loop.model)
+    job.snapshot("checkpoint-2-0123abcd")
+    shutil.rmtree(tmp_path / "named" / "paramd")
+    tie = tmp_path / "named" / "paramd.json"
+    named = {"snapshot": "checkpoint-2-0123abcd", "snapshot_dir": None}
+    tie.write_text(json.dumps(json.loads(tie.read_text()) | named))
+    for _ in range(2):
+        loop.train(4, 6).accelerator.save_state(tmp_path / "later")
+        make.restart(f"other-{tmp_path.name}")
+        loop = noisy_loop(make, seed=1)
+        loop.accelerator.load_state(tmp_path / "named")
+        assert_close(weights_of(loop.model), saved, 0)
 
 
 @pytest.mark.parametrize("own_snapshot", ["best", "auto-best", None])
 def test_loading_a_copy_deletes_the_old_job_unless_the_script_took_a_snapshot(
-    make, tmp_path, monkeypatch, own_snapshot
+    make, tmp_path, own_snapshot
 ):
     noisy_loop(make).train(stop=4).accelerator.save_state(tmp_path / "portable")
     make.restart(f"other-{tmp_path.name}")
-    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     loop = noisy_loop(make, seed=1).train(stop=2)
     old = loop.accelerator.job_of(loop.model)
     if own_snapshot:
@@ -97,10 +101,38 @@ def test_plain_accelerate_reads_the_model_but_does_not_resume(make, tmp_path):
         noisy_loop(make.plain).accelerator.load_state(tmp_path)
 
 
-def test_checkpoint_that_was_cut_short_is_refused(make, tmp_path):
-    loop = Loop.of(make()).train(stop=1)
-    loop.accelerator.save_state(tmp_path)
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+@pytest.mark.parametrize(
+    ("function", "step"),
+    [("accelerate.accelerator.save_custom_state", 1), ("pathlib.Path.rmdir", 2)],
+    ids=["while writing", "while moving"],
+)
+def test_a_kill_in_save_state_leaves_a_whole_checkpoint(
+    make, tmp_path, is_automatic, function, step
+):
+    def build():
+        project = ProjectConfiguration(tmp_path, None, is_automatic, total_limit=1)
+        loop = Loop.of(make(project_config=project), seeded(noisy_net))
+        loop.accelerator.register_for_checkpointing(nn.Identity())
+        return loop
+
+    folder, loop = None if is_automatic else tmp_path / "state", build()
+    loop.train(stop=1).accelerator.save_state(folder)
     loop.train(1, 2)
+    with mock.patch(function, side_effect=Killed), pytest.raises(Killed):
+        loop.accelerator.save_state(folder)
+    make.restart()
+    loop = build()
+    loop.accelerator.load_state(folder)
+    assert loop.accelerator.job_of(loop.model).step == loop.scheduler.scheduler.last_epoch == step
+
+
+def test_a_first_checkpoint_that_was_cut_short_is_refused(make, tmp_path):
+    loop = Loop.of(make()).train(stop=1)
     failing = loop.accelerator.register_save_state_pre_hook(lambda *_: 1 / 0)
     with failing, pytest.raises(ZeroDivisionError):
         loop.accelerator.save_state(tmp_path)
@@ -108,54 +140,52 @@ def test_checkpoint_that_was_cut_short_is_refused(make, tmp_path):
         loop.accelerator.load_state(tmp_path)
 
 
+def test_a_restarted_loop_goes_on_from_a_checkpoint_or_stops(make, ctl, tmp_path):
+    plain = Loop.of(make.plain()).train(stop=2).train(2).result()
+    loop = Loop.of(make()).train(stop=2)
+    loop.accelerator.save_state(tmp_path)
+    earlier = loop.train(2, 5).accelerator.job_of(loop.model).name
+    for _ in range(2):
+        make.restart()
+        with pytest.raises(paramd.Error, match=f"job '{earlier}' to step 5.*load_state"):
+            Loop.of(make()).train()
+    make.restart()
+    loop = Loop.of(make())
+    loop.accelerator.load_state(tmp_path)
+    loop.train(2, 4)
+    assert ctl.job(earlier)["step"] == 5
+    assert_close(loop.train(4).result(), plain)
+    assert ctl.job(earlier) is None
+
+
+def test_a_restarted_loop_may_load_a_checkpoint_of_its_own(make):
+    loop = Loop.of(make()).train(stop=2)
+    parts = ("model", "optimizer", "scheduler")
+    saved = {part: copy.deepcopy(getattr(loop, part).state_dict()) for part in parts}
+    expected = loop.train(2).result()
+    make.restart()
+    loop = Loop.of(make())
+    for part, state in saved.items():
+        getattr(loop, part).load_state_dict(state)
+    assert_close(loop.train(2).result(), expected)
+
+
 def checkpoint_steps(loop):
     snapshots = loop.accelerator.job_of(loop.model).snapshots()
     return [each.step for each in snapshots if each.name.startswith("checkpoint")]
 
 
-def test_overwritten_checkpoint_loses_its_snapshot_unless_a_copy_needs_it(
-    make, tmp_path, monkeypatch
-):
+def test_a_copy_of_an_overwritten_checkpoint_needs_no_snapshot(make, tmp_path, monkeypatch):
     monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     loop = Loop.of(make())
-    for index in range(4):
-        loop.train(index, index + 1).accelerator.save_state(tmp_path / "last")
-        loop.accelerator.save_state(output_dir=tmp_path / "last")
+    for index in range(3):
+        loop.train(index, index + 1).accelerator.save_state(output_dir=tmp_path / "last")
         if index == 1:
             shutil.copytree(tmp_path / "last", tmp_path / "best")
             best = weights_of(loop.model)
-    assert checkpoint_steps(loop) == [2, 4]
+    assert checkpoint_steps(loop) == [3]
     loop.accelerator.load_state(tmp_path / "best")
     assert_close(weights_of(loop.model), best, 0)
-
-
-def test_copy_in_the_project_keeps_the_snapshot_of_a_rotated_checkpoint(
-    make, tmp_path, monkeypatch
-):
-    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
-    project = ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
-    loop = Loop.of(make(project_config=project))
-    loop.train(0, 1).accelerator.save_state()
-    shutil.copytree(tmp_path / "checkpoints" / "checkpoint_0", tmp_path / "best")
-    best = weights_of(loop.model)
-    for index in range(1, 4):
-        loop.train(index, index + 1).accelerator.save_state()
-    assert checkpoint_steps(loop) == [1, 4]
-    loop.accelerator.load_state(tmp_path / "best")
-    assert_close(weights_of(loop.model), best, 0)
-
-
-def test_no_snapshot_is_deleted_beside_a_copy_that_cannot_be_read(
-    make, tmp_path, monkeypatch, caplog
-):
-    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
-    loop = Loop.of(make())
-    loop.train(0, 1).accelerator.save_state(tmp_path / "last")
-    shutil.copytree(tmp_path / "last", tmp_path / "best")
-    (tmp_path / "best" / "paramd.json").write_text("")
-    loop.train(1, 2).accelerator.save_state(tmp_path / "last")
-    assert checkpoint_steps(loop) == [1, 2]
-    assert f"snapshots stay: cannot read {tmp_path / 'best'}" in caplog.text
 
 
 @pytest.mark.parametrize("has_copies", [True, False])
@@ -171,7 +201,7 @@ def test_checkpoints_rotate_with_their_snapshots(make, tmp_path, monkeypatch, ha
         loop.train(index, index + 1).accelerator.save_state()
     kept = sorted(folder.name for folder in (tmp_path / "checkpoints").iterdir())
     assert kept == ["checkpoint_2", "checkpoint_3"]
-    assert checkpoint_steps(loop) == ([4] if has_copies else [3, 4])
+    assert checkpoint_steps(loop) == [4]
     expected = loop.train(4).result()
     make.restart()
     loop = Loop.of(make(project_config=project()))

@@ -49,10 +49,10 @@ def test_the_file_of_accelerate_launch_gives_the_ranks_and_the_config(plain, tmp
     assert_close(outcome(tmp_path / "ours"), plain, 1e-4)
 
 
-def test_a_loop_that_raises_is_not_run_again(tmp_path):
+def test_a_killed_loop_without_a_checkpoint_stops_and_keeps_its_job(tmp_path):
     (tmp_path / "ours").mkdir()
-    (tmp_path / "ours" / "log.pt").mkdir()  # So that its last lines fail.
-    command = [PARAMD_RUN, user_loop.__file__, "ours"]
+    command = [PARAMD_RUN, "--nproc-per-node=2", user_loop.__file__, "ours", "2"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert result.returncode == 1
-    assert "its loop could not go on from the last step" in result.stderr
+    assert "to step 2, but the script has loaded no checkpoint" in result.stderr
+    assert list(tmp_path.glob("paramd-data-*/snapshots/jobs/*-loop-0/snapshots/auto-2.json"))

@@ -6,15 +6,16 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from torch.utils.data import DataLoader
 
 import paramd
 from paramd.lightning import Strategy
-from tiny_lightning import Regression, assert_same, batches, fit, weights
+from tiny_lightning import Regression, assert_same, batches, fit, new_trainer, weights
 
 
-@pytest.fixture(params=["copied", "in the cluster"])
+@pytest.fixture(params=["copied", "downloaded"])
 def snapshots(request, monkeypatch):
-    if request.param == "in the cluster":
+    if request.param == "downloaded":
         monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     return request.param
 
@@ -34,6 +35,40 @@ def test_a_new_process_resumes_exactly(snapshots, start_anew, job_name, tmp_path
     start_anew(f"{job_name}-again")
     resumed = fit(Strategy(), ckpt_path=tmp_path / "moved/a.ckpt", precision="bf16-true")
     assert_same(resumed, fit(Strategy(), precision="bf16-true"), 0)
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_restart_goes_on_from_a_checkpoint_or_stops(start_anew, ctl, tmp_path, validates):
+    class Noisy(Regression):
+        fails_at = None
+
+        def forward(self, inputs):
+            return self.net(torch.dropout(inputs, 0.2, self.training))
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == self.fails_at:
+                raise ConnectionError
+
+    def run(strategy, module, folder, ckpt_path=None):
+        torch.manual_seed(0)
+        trainer = new_trainer(strategy, [ModelCheckpoint(tmp_path / folder, save_last=True)])
+        shuffled = DataLoader(batches().dataset, 4, shuffle=True)
+        trainer.fit(module, shuffled, batches() if validates else None, ckpt_path=ckpt_path)
+        return trainer
+
+    broken, strategy = Noisy(), Strategy()
+    broken.fails_at = 8
+    with pytest.raises(ConnectionError):
+        run(strategy, broken, "ours")
+    earlier = strategy.job.name
+    strategy.job.close()
+    start_anew()
+    with pytest.raises(paramd.Error, match=f"job '{earlier}' to step 8.*ckpt_path"):
+        run(Strategy(), Noisy(), "ours")
+    assert ctl.job(earlier)["step"] == 8
+    start_anew()
+    assert_same(run(Strategy(), Noisy(), "ours", "last"), run("auto", Noisy(), "plain"))
+    assert ctl.job(earlier) is None
 
 
 def test_a_model_that_has_trained_on_goes_back(snapshots, tmp_path):

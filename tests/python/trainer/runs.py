@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -10,6 +11,26 @@ from safetensors.torch import load_file
 def trained(trainer, *args):
     trainer.train(*args)
     return trainer
+
+
+class Crash(Exception):
+    pass
+
+
+class CrashIn(transformers.TrainerCallback):
+    def __init__(self, event, step):
+        def crash(args, state, control, **_):
+            if state.global_step == step:
+                raise Crash
+
+        setattr(self, event, crash)
+
+
+def crash(trainer, event, step, *args):
+    trainer.add_callback(CrashIn(event, step))
+    with pytest.raises(Crash):
+        trainer.train(*args)
+    trainer.job.close()
 
 
 def weights_of(source):

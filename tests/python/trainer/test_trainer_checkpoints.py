@@ -12,31 +12,11 @@ import torch
 import transformers
 
 import paramd
-from runs import assert_same_run, column, trained, weights_of
+from runs import Crash, assert_same_run, column, crash, trained, weights_of
 from tiny_training import language_model
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 SCHEDULED = {"max_steps": 10, "warmup_steps": 6, "rows": 12, **SAVING}
-
-
-class Crash(Exception):
-    pass
-
-
-class CrashIn(transformers.TrainerCallback):
-    def __init__(self, event, step):
-        def crash(args, state, control, **_):
-            if state.global_step == step:
-                raise Crash
-
-        setattr(self, event, crash)
-
-
-def crash(trainer, event, step, *args):
-    trainer.add_callback(CrashIn(event, step))
-    with pytest.raises(Crash):
-        trainer.train(*args)
-    trainer.job.close()
 
 
 def checkpoints_in(folder):
@@ -50,9 +30,9 @@ def assert_ends_alike(resumed, unbroken):
         assert column(resumed, key) == pytest.approx(column(unbroken, key), rel=2e-5)
 
 
-@pytest.fixture(params=["copied", "in the cluster"])
+@pytest.fixture(params=["copied", "downloaded"])
 def where(request, start_anew, monkeypatch):
-    if request.param == "in the cluster":
+    if request.param == "downloaded":
         monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     return request.param
 
@@ -64,12 +44,12 @@ def test_a_new_run_resumes_from_a_checkpoint(make, start_anew, job_name, tmp_pat
     start_anew(job_name + "-resumed")
     folder = tmp_path / "ours" / f"checkpoint-{step}"
     resumed = trained(make(language_model(dropout=0.1), **SCHEDULED), folder)
-    assert ("-resumed" in resumed.job.name) == (where == "copied")
+    assert "-resumed" in resumed.job.name
     assert resumed.job.step == 10
     assert_ends_alike(resumed, trained(make.plain(language_model(dropout=0.1), **SCHEDULED)))
 
 
-def test_a_checkpoint_outlives_its_cluster_and_its_path(make, start_anew, ctl, tmp_path):
+def test_a_checkpoint_outlives_its_cluster_and_its_path(make, where, ctl, tmp_path):
     first = trained(make(**SCHEDULED))
     unbroken, name = weights_of(first), first.job.name
     first.job.close()
@@ -278,6 +258,7 @@ def test_a_restart_ignores_snapshots_from_before_a_resume(
     monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
     trained(make(**SCHEDULED)).job.close()
     checkpoint = tmp_path / "ours" / "checkpoint-4"
+    shutil.rmtree(checkpoint / "paramd")  # So that it goes on in the job that wrote it.
     unbroken = trained(resumed("unbroken"), checkpoint)
     expected = weights_of(unbroken)
     unbroken.job.close()
@@ -303,11 +284,21 @@ def test_a_best_checkpoint_without_a_model_file_is_loaded_from_its_snapshot(make
     torch.testing.assert_close(weights_of(resumed), expected, rtol=0, atol=0)
 
 
-def test_a_long_log_comes_back_from_the_last_checkpoint(make, start_anew, monkeypatch):
-    monkeypatch.setattr("paramd.transformers._progress._LOG_BYTES", 400)
-    crash(make(**SCHEDULED), "on_step_end", 9)
-    start_anew()
-    assert_same_run(trained(make(**SCHEDULED)), trained(make.plain(**SCHEDULED)))
+def test_downloads_share_the_frozen_weights_and_resume(
+    make, start_anew, job_name, tmp_path, monkeypatch
+):
+    def build(make):
+        model = language_model()
+        model.model.layers[0].requires_grad_(False)
+        return make(model, **SAVING)
+
+    monkeypatch.delenv("PARAMD_SNAPSHOT_DIR")
+    trained(build(make))
+    frozen = list((tmp_path / "ours").glob("checkpoint-*/paramd/jobs/*/files/frozen-*"))
+    assert [each.stat().st_nlink for each in frozen] == [3, 3, 3]
+    start_anew(job_name + "-resumed")
+    resumed = trained(build(make), tmp_path / "ours" / "checkpoint-4")
+    assert_ends_alike(resumed, trained(build(make.plain)))
 
 
 def test_a_rollback_ends_the_run_and_a_restart_goes_on_from_the_snapshot(make, start_anew):

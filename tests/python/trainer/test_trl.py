@@ -15,7 +15,7 @@ import tiny_trl
 from launching import paramd_run
 from paramd._job import job_of
 from paramd.transformers import Trainer, TrainingArguments
-from runs import assert_same_run, column, history_of, trained, weights_of
+from runs import assert_same_run, column, crash, trained, weights_of
 
 ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": "auto"}}
 ZERO3 |= {"gradient_clipping": "auto", "train_batch_size": "auto"}
@@ -167,21 +167,22 @@ def test_a_resumed_trainer_loads_its_own_state_too(make, start_anew, tmp_path):
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
 
 
-def test_a_restarted_trainer_samples_as_the_unbroken_one(make, start_anew):
-    class Failure(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step == 2:
-                raise ConnectionError
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 
-    broken = make("GRPO", **ADAPTIVE)
-    broken.add_callback(Failure)
-    with pytest.raises(ConnectionError):
-        broken.train()
-    for model in (broken.model, broken.ref_model, *broken.reward_funcs):
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "step"),
+    [
+        ("GRPO", ADAPTIVE, 2),
+        ("GRPO", {"num_iterations": 2, "logging_steps": 4}, 3),
+        ("DPO", SYNCED | {"logging_steps": 4}, 3),
+    ],
+)
+def test_a_restarted_trainer_ends_as_the_unbroken_one(make, start_anew, kind, arguments, step):
+    broken = make(kind, **arguments)
+    crash(broken, "on_step_end", step)
+    for model in (broken.ref_model, *getattr(broken, "reward_funcs", ())):
         job_of(model).close()
     start_anew()
-    restarted, plain = trained(make("GRPO", **ADAPTIVE)), trained(make.plain("GRPO", **ADAPTIVE))
-    torch.testing.assert_close(weights_of(restarted), weights_of(plain), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(
-        history_of(restarted)[2:], history_of(plain)[2:], rtol=1e-3, atol=1e-4
-    )
+    restarted = trained(make(kind, **arguments))
+    assert_same_run(restarted, trained(make.plain(kind, **arguments)), 1e-3)

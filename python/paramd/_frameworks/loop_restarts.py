@@ -1,0 +1,47 @@
+"""Keeps a restarted loop from beginning again at step 0.
+
+A loop's counters and its place in the data are the script's own, so only the script can bring them
+back, from a checkpoint. One that loads none would silently throw away the earlier attempt's steps.
+"""
+
+from __future__ import annotations
+
+import shlex
+
+from paramd import _native
+from paramd._frameworks.names import cluster_address, loop_name
+from paramd._frameworks.ranks import on_first_rank
+from paramd._frameworks.residence import account_for, is_accounted_for
+from paramd._frameworks.stopping import START_AFRESH, stop
+
+
+class EarlierAttempts:
+    """The loop jobs that earlier attempts at this run have trained. Every rank must create it."""
+
+    def __init__(self) -> None:
+        prefix, address = loop_name(""), cluster_address()
+
+        def find() -> dict[str, int]:
+            names = (x for x in _native.job_names(address) if x.startswith(prefix))
+            states = {
+                x: _native.read_job_state(address, x) for x in names if not is_accounted_for(x)
+            }
+            return {name: x.step for name, x in states.items() if x and x.step > x.first_step}
+
+        self._steps = on_first_rank(find)
+
+    def note_checkpoint(self, *_: object) -> None:
+        """The script has loaded one, so it knows where to go on."""
+        for name in self._steps:
+            account_for(name)
+
+    def check(self, remedy: str) -> None:
+        """Before a step. `remedy` says how the script loads a checkpoint."""
+        if passed_over := [name for name in self._steps if not is_accounted_for(name)]:
+            name = max(passed_over, key=self._steps.__getitem__)
+            stop(
+                f"an earlier attempt took job '{name}' to step {self._steps[name]}, but the script "
+                f"has loaded no checkpoint, and would begin again at step 0. To go on, {remedy}. "
+                f"The job is kept, and `paramctl export {shlex.quote(name)} DIR` saves its "
+                f"weights. {START_AFRESH}"
+            )

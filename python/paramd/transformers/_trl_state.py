@@ -1,0 +1,157 @@
+"""What TRL's trainers keep beside Trainer's state, and a restart needs. It does not import TRL.
+
+That is the metrics that await logging, generated answers that several steps share, and a reference
+model that `sync_ref_model` changes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import secrets
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paramd import _native
+from paramd._cluster import ask
+from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
+from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._frameworks.residence import Residence, move_in, move_in_to_read, residence_of
+from paramd._frameworks.stopping import START_AFRESH, stop
+from paramd._native import Error
+from paramd._origins.origin import Origin
+from paramd._weights import weight_of
+
+_RESUME = f"The job is kept. To go on, pass an earlier checkpoint. {START_AFRESH}"
+
+
+class TrlState:
+    def __init__(self) -> None:
+        self._synced: tuple[str, str] | None = None  # The reference's job, and its last snapshot.
+        self._answers: object = None  # Those in the last of the files.
+        self._answer_files: list[Path] = []
+
+    def save(self, trainer: Any, stem: Path) -> dict[str, Any]:
+        """Answers go into a file whose name begins with `stem`."""
+        metrics = {key: _summary(x) for key, x in _training_metrics(trainer).items() if x}
+        answers = self._save_answers(trainer, stem)
+        return {"metrics": metrics, "answers": answers, "synced": self._synced}
+
+    def load(self, trainer: Any, saved: dict[str, Any]) -> None:
+        """Every rank must call it."""
+        metrics = _training_metrics(trainer)
+        metrics.clear()
+        for key, (mean, count, nans) in saved["metrics"].items():
+            metrics[key] = [mean] * count + [math.nan] * nans
+        if saved["answers"] is not None:
+            self._load_answers(trainer, *saved["answers"])
+        if saved["synced"] is not None:
+            self._load_reference(trainer, *saved["synced"])
+
+    def _save_answers(self, trainer: Any, stem: Path) -> tuple[str, int] | None:
+        """Only if the next step uses them too. Each generation is written once."""
+        args, answers = trainer.args, getattr(trainer, "_buffered_inputs", None)
+        period = getattr(args, "steps_per_generation", 1) * getattr(trainer, "num_iterations", 1)
+        if answers is None or trainer._step % period == 0:
+            return None
+        if answers is not self._answers:
+            file = stem.with_name(f"{stem.name}-{args.process_index}-{trainer._step}.pt")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(answers, file)
+            # The committed step names the file before this one.
+            for old in self._answer_files[:-1]:
+                old.unlink(missing_ok=True)
+            self._answers, self._answer_files = answers, [*self._answer_files[-1:], file]
+        return str(self._answer_files[-1]), args.world_size
+
+    def _load_answers(self, trainer: Any, name: str, world_size: int) -> None:
+        if world_size != trainer.args.world_size or not Path(name).is_file():
+            stop(
+                f"the next step needs the answers that {world_size} ranks generated into "
+                f"{Path(name).parent}, so it needs that folder and as many ranks. {_RESUME}"
+            )
+        answers = torch.load(name, map_location=trainer.args.device, weights_only=True)
+        trainer._buffered_inputs = self._answers = answers
+        self._answer_files = [Path(name)]
+
+    def take_over_reference_sync(self, trainer: Any) -> None:
+        """TRL's callback would change the reference's weights in place, on every rank."""
+        for callback in _syncing_callbacks(trainer):
+            callback.sync_target_model = functools.partial(self._sync, trainer)
+
+    def _sync(self, trainer: Any, model: nn.Module, reference: nn.Module, share: float) -> None:
+        residence, name = residence_of(reference), reference_name(trainer.job.name)
+        assert residence is not None
+        barrier()
+        if trainer.state.is_hyper_param_search:  # A trial never goes on after a restart.
+            on_first_rank(lambda: _write_mixture(model, residence, share))
+            return
+        if residence.job.name != name:
+            residence = move_in_to_read(reference, name, **trainer._attach_arguments())
+
+        def mix_and_save() -> str:
+            _write_mixture(model, residence, share)
+            job, snapshot = residence.job, f"synced-{trainer.job.step}-{secrets.token_hex(4)}"
+            job.snapshot(snapshot)
+            # The committed step names the snapshot before this one.
+            needed = (snapshot, self._synced and self._synced[1])
+            for each in job.snapshots():
+                if is_own_snapshot(each.name) and each.name not in needed:
+                    job.delete_snapshot(each.name)
+            return snapshot
+
+        self._synced = (name, on_first_rank(mix_and_save))
+
+    def _load_reference(self, trainer: Any, job: str, snapshot: str) -> None:
+        """As it was during the committed step, whose sync the Trainer then does again."""
+        address = cluster_address()
+        if snapshot not in on_first_rank(lambda: _native.snapshot_names(address, job)):
+            if trainer.state.global_step + 1 < trainer.state.max_steps:
+                stop(f"job '{job}' has lost the synced reference, '{snapshot}'. {_RESUME}")
+            return
+
+        def restore() -> None:
+            """Before attaching, since a rank that was killed in a sync has left the job damaged."""
+            timeout = trainer.args.ddp_timeout
+            if (
+                result := ask(address, timeout, "snapshot", "restore", "--", job, snapshot)
+            ).returncode:
+                raise Error(result.stderr)
+
+        on_first_rank(restore)
+        for callback in _syncing_callbacks(trainer):
+            move_in(callback.ref_model, None, name=job, resume=True, **trainer._attach_arguments())
+        self._synced = (job, snapshot)
+
+
+def _training_metrics(trainer: Any) -> dict[str, list[float]]:
+    by_mode = getattr(trainer, "_metrics", None)
+    metrics: dict[str, list[float]] = by_mode.get("train", {}) if isinstance(by_mode, dict) else {}
+    return metrics
+
+
+def _summary(values: list[float]) -> tuple[float, int, int]:
+    """TRL logs the mean, with or without the NaNs. The list itself could outgrow a step's state."""
+    valid = [each for each in values if each == each]
+    return float(sum(valid)) / max(len(valid), 1), len(valid), len(values) - len(valid)
+
+
+def _syncing_callbacks(trainer: Any) -> list[Any]:
+    callbacks = trainer.callback_handler.callbacks
+    return [x for x in callbacks if hasattr(x, "sync_target_model") and residence_of(x.ref_model)]
+
+
+@torch.no_grad()
+def _write_mixture(model: nn.Module, reference: Residence, share: float) -> None:
+    def mixture(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        return old.mul(1 - share).add_(new, alpha=share)
+
+    origin = Origin({}, {}, [])
+    for old, new in zip(reference.model.parameters(), model.parameters(), strict=True):
+        weight = weight_of(old)
+        assert weight is not None  # TRL trains no quantized model without adapters.
+        origin.values[weight.index, "weight"] = functools.partial(mixture, old, new)
+    reference.write(origin)

@@ -1,0 +1,141 @@
+"""A run that is restarted or run again ends as the unbroken one, or stops and keeps its job."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import paramd
+from runs import assert_same_run, column, crash, trained, weights_of
+from tiny_training import VOCABULARY, language_model, rows
+
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
+
+def counting_forwards(trainer):
+    forwards = []
+    trainer.model.register_forward_hook(lambda *_: forwards.append(1))
+    return forwards
+
+
+def test_a_restart_keeps_what_callbacks_have_changed(make, start_anew):
+    class Meddler(transformers.TrainerCallback):
+        steps = 0
+
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            self.steps += 1
+            if self.steps == 1:
+                model.model.layers[0].requires_grad_(False)
+                model.model.layers[1].self_attn.attention_dropout = 0.3
+                optimizer.param_groups[0]["weight_decay"] = 2.0
+            if self.steps == 5:
+                model.requires_grad_(True)
+
+    crash(make(trainer={"callbacks": [Meddler]}), "on_step_end", 3)
+    start_anew()
+    restarted = trained(make(trainer={"callbacks": [Meddler]}))
+    assert_same_run(restarted, trained(make.plain(trainer={"callbacks": [Meddler]})))
+
+
+def masking(features):
+    batch = transformers.default_data_collator(features)
+    batch["input_ids"][torch.rand(batch["input_ids"].shape) < 0.3] = VOCABULARY - 1
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("step", "arguments"),
+    [
+        (3, {}),
+        (4, {"gradient_accumulation_steps": 2}),  # An epoch's first.
+        (2, {"train_sampling_strategy": "group_by_length", "gradient_accumulation_steps": 2}),
+        (3, {"dataloader_num_workers": 1}),
+    ],
+)
+def test_a_restart_draws_the_same_numbers_while_loading_data(make, start_anew, step, arguments):
+    def build(make):
+        given = {"data_collator": masking}
+        return make(language_model(dropout=0.1), trainer=given, rows=12, **arguments)
+
+    crash(build(make), "on_step_end", step)
+    start_anew()
+    assert_same_run(trained(build(make)), trained(build(make.plain)))
+
+
+@pytest.mark.parametrize("source", ["file", "checkpoint"])
+def test_a_long_log_comes_back(make, start_anew, tmp_path, monkeypatch, source):
+    monkeypatch.setattr("paramd.transformers._progress._LOG_BYTES", 400)
+    arguments = {"max_steps": 10} | (SAVING if source == "checkpoint" else {})
+    crash(make(**arguments), "on_step_end", 9)
+    if source == "checkpoint":
+        shutil.rmtree(tmp_path / "ours" / "_paramd")
+        (tmp_path / "ours" / "checkpoint-9").mkdir()  # As a kill in a save leaves it.
+    start_anew()
+    assert_same_run(trained(make(**arguments)), trained(make.plain(**arguments)))
+
+
+def test_a_restart_finds_its_job_with_the_time_in_the_folder(make, start_anew, tmp_path):
+    def attempt(number):
+        start_anew()
+        return make(output_dir=str(tmp_path / f"v{number}-20270101-12000{number}"), **SAVING)
+
+    crash(attempt(0), "on_step_end", 3)
+    crash(attempt(1), "on_step_end", 5)
+    last = attempt(2)
+    forwards = counting_forwards(last)
+    assert_same_run(trained(last), trained(make.plain(**SAVING)))
+    assert len(forwards) == 1
+
+
+def test_a_restart_into_a_folder_of_another_name_stops(make, start_anew, tmp_path):
+    crash(make(), "on_step_end", 3)
+    start_anew()
+    with pytest.raises(paramd.Error, match=r"to step 3 with output_dir .*ours, but it is now"):
+        make(output_dir=str(tmp_path / "random")).train()
+    start_anew()
+    assert_same_run(trained(make()), trained(make.plain()))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"learning_rate": 0.02}, "learning_rate was 0.01, not 0.02"),
+        ({"trainer": {"train_dataset": rows(24, seed=5)}}, "the training data has changed"),
+        ({"max_steps": 2}, "past the 2 that are asked for"),
+    ],
+)
+def test_running_again_with_other_settings_is_refused(make, start_anew, change, message):
+    first = trained(make(max_steps=3))
+    expected = weights_of(first)
+    first.job.close()
+    start_anew()
+    with pytest.raises(paramd.Error, match=message):
+        make(**{"max_steps": 3} | change).train()
+    start_anew()
+    torch.testing.assert_close(weights_of(trained(make(max_steps=3, logging_steps=2))), expected)
+
+
+def test_running_again_for_longer_trains_on(make, start_anew):
+    trained(make(max_steps=3, lr_scheduler_type="constant")).job.close()
+    start_anew()
+    longer = trained(make(lr_scheduler_type="constant"))
+    plain = trained(make.plain(lr_scheduler_type="constant"))
+    torch.testing.assert_close(weights_of(longer), weights_of(plain))
+
+
+@pytest.mark.parametrize("change", [{}, {"max_grad_norm": 0.01}])
+def test_a_checkpoint_counts_although_the_job_is_further(make, start_anew, tmp_path, change):
+    trained(make(**SAVING)).job.close()
+    checkpoint = tmp_path / "ours" / "checkpoint-2"
+    start_anew()
+    crash(make(**SAVING | change), "on_step_end", 3, checkpoint)
+    start_anew()
+    restarted = make(**SAVING | change)
+    forwards = counting_forwards(restarted)
+    trained(restarted, checkpoint)
+    assert len(forwards) == 3
+    trained(make.plain(**SAVING))
+    plain = trained(make.plain(**SAVING | change), str(tmp_path / "plain" / "checkpoint-2"))
+    torch.testing.assert_close(weights_of(restarted), weights_of(plain), rtol=2e-5, atol=2e-5)
+    assert column(restarted, "loss") == pytest.approx(column(plain, "loss"), rel=2e-5)
