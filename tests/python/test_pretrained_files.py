@@ -1,5 +1,7 @@
 """attach(weights=...) loads what from_pretrained would, and leaves nothing random unannounced."""
 
+import json
+
 import accelerate
 import peft
 import pytest
@@ -9,7 +11,7 @@ import transformers as hf
 from torch import nn
 
 import paramd
-from language_models import bert, llama, logits, mixtral, with_lora
+from language_models import LFS_POINTER, bert, llama, logits, mixtral, with_lora
 from support import assert_equal, mlp, sgd
 
 
@@ -185,3 +187,54 @@ def test_any_module_may_have_a_new_head_but_not_be_mostly_new(attach, tmp_path, 
     expected = {key: value.clone() for key, value in model.state_dict().items()} | body
     assert_equal(attach(model, weights=tmp_path).state_dict(), expected)
     assert named_in_warnings(caplog) == {"head.weight", "head.bias"}
+
+
+def save_with_index(state, folder, name, save=safetensors.torch.save_file):
+    """Puts each tensor in a file of its own."""
+    files = {key: f"{number}-{name}" for number, key in enumerate(state)}
+    for key, file in files.items():
+        save({key: state[key]}, folder / file)
+    (folder / f"{name}.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def test_of_several_indexes_the_one_that_transformers_loads_is_taken(attach, tmp_path, job_name):
+    usual, other = mlp().state_dict(), mlp().state_dict()
+    save_with_index(other, tmp_path, "consolidated.safetensors")
+    save_with_index(usual, tmp_path, "model.safetensors")
+    assert_equal(attach(mlp(), weights=tmp_path).state_dict(), usual)
+
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / "z.safetensors.index.json")
+    with pytest.raises(paramd.Error, match=r"several indexes \(consolidated.*, z\.safetensors"):
+        attach(mlp(), weights=tmp_path, name=f"{job_name}-other")
+    index = tmp_path / "consolidated.safetensors.index.json"
+    assert_equal(attach(mlp(), weights=index, name=f"{job_name}-other").state_dict(), other)
+
+
+@pytest.mark.parametrize("form", ["whole", "split"])
+def test_pytorch_model_bin_loads(attach, tmp_path, form):
+    saved = llama(tied=True)
+    if form == "split":
+        save_with_index(saved.state_dict(), tmp_path, "pytorch_model.bin", torch.save)
+    else:
+        torch.save(saved.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save({"learning_rate": 0.1}, tmp_path / "training_args.bin")
+    model = on_meta(lambda: llama(tied=True))
+    assert_equal(attach(model, sgd(model), weights=tmp_path).state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"model": {}, "epoch": 3}, "is not a state dict"), (mlp(), "cannot read .* as a state dict")],
+)
+def test_a_pickle_of_more_than_tensors_is_refused(attach, tmp_path, content, message):
+    torch.save(content, tmp_path / "last.pt")
+    with pytest.raises(paramd.Error, match=message):
+        attach(mlp(), weights=tmp_path / "last.pt")
+
+
+@pytest.mark.parametrize("name", ["0-model.safetensors", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_is_named_as_one(attach, tmp_path, name):
+    save_with_index(mlp().state_dict(), tmp_path, "model.safetensors")
+    (tmp_path / name).write_text(LFS_POINTER)
+    with pytest.raises(paramd.Error, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        attach(mlp(), weights=tmp_path)

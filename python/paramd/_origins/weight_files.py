@@ -1,10 +1,9 @@
-"""Weights from safetensors files."""
+"""Weights from a model's files: safetensors, or a state dict that torch.save wrote."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import logging
 import re
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from paramd import _huggingface
 from paramd._buffers import Buffers, same_bits
 from paramd._layout import Layout, dtype_name
-from paramd._native import Error
+from paramd._native import Error, is_pickled, list_weight_files
 from paramd._origins.model import has_values
 from paramd._origins.origin import Origin
 from paramd._pretrained import conversions
@@ -209,36 +208,34 @@ def _vocabulary_tensors(model: nn.Module) -> set[int]:
 
 
 def _open(path: Path) -> dict[str, Traced]:
-    """Maps the files, and reads only their headers."""
-    from safetensors import SafetensorError, safe_open  # Only weights= needs it.
-
+    if not path.exists():
+        raise FileNotFoundError(f"weights: there is no file or folder {path}")
     stored: dict[str, Traced] = {}
-    for file in _list_files(path):
-        try:
-            with safe_open(file, framework="pt") as opened:
-                tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise Error(f"cannot read {file} as safetensors: {error}") from None
+    for file in list_weight_files(path):
+        tensors = _map_pickled(file) if is_pickled(file) else _map_safetensors(file)
         if repeated := stored.keys() & tensors.keys():
             raise Error(f"'{min(repeated)}' is in more than one file of {path}")
         stored.update({key: Traced.of(values) for key, values in tensors.items()})
     return stored
 
 
-def _list_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise FileNotFoundError(f"weights: there is no file or folder {path}")
-    if (path / "model.safetensors").is_file():
-        return [path / "model.safetensors"]
-    # macOS leaves a "._" file beside each one that it copies.
-    if indexes := sorted(path.glob("[!.]*.safetensors.index.json")):
-        try:
-            names = json.loads(indexes[0].read_text(encoding="utf-8"))["weight_map"].values()
-            return [path / name for name in sorted(set(names))]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Error(f"{indexes[0]} is not a safetensors index: {error!r}") from None
-    if files := sorted(path.glob("[!.]*.safetensors")):
-        return files
-    raise Error(f"{path} has no .safetensors file")
+def _map_safetensors(file: Path) -> dict[str, Tensor]:
+    """Maps the file, and reads only its header."""
+    from safetensors import SafetensorError, safe_open  # Only weights= needs it.
+
+    try:
+        with safe_open(file, framework="pt") as opened:
+            return {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise Error(f"cannot read {file} as safetensors: {error}") from None
+
+
+def _map_pickled(file: Path) -> dict[str, Tensor]:
+    """Maps the file, and runs none of its code."""
+    try:
+        state = torch.load(file, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        raise Error(f"cannot read {file} as a state dict: {error!r}") from None
+    if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
+        raise Error(f"{file} is not a state dict: it holds more than named tensors")
+    return {key: values.detach() for key, values in state.items()}
