@@ -4,13 +4,17 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 UV_PIP := $(BIN)/python scripts/uv_pip.py
 PINS := scripts/constraints
+CTEST_FLAGS := --output-on-failure --no-tests=error --parallel 2
+# A file's tests stay in one process, since many share a module's fixtures.
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # These reach the demo through the environment, so that neither make nor the shell interprets them.
 override MODEL := $(value MODEL)
 override TEXT := $(value TEXT)
 export MODEL TEXT
 
-.PHONY: build demo test soak bench gpu-bundle test-gpu-bundle sanitize fuzz lint format pins clean
+.PHONY: build demo test test-slow test-release soak bench gpu-bundle test-gpu-bundle sanitize fuzz
+.PHONY: lint format pins clean
 .PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
@@ -21,13 +25,20 @@ build: configure
 demo: build
 	$(BIN)/python examples/demo.py $${MODEL:+"--model=$$MODEL"} $${TEXT:+"--text=$$TEXT"}
 
-test: build .venv/peer/deepspeed .venv/llamafactory/installed
+test: build .venv/peer/deepspeed
 	cmake --build build
-	ctest --test-dir build --output-on-failure --no-tests=error --parallel 2
-	$(BIN)/python -m pytest tests/python
+	ctest --test-dir build $(CTEST_FLAGS)
+	$(PYTEST) tests/python -m 'not slow'
+
+test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
+	cmake --build build
+	$(PYTEST) tests/python -m slow
 	$(BIN)/python -m pytest tests/cluster
 
-# Kubernetes and Prometheus. Without them, `make test` skips the tests that need them.
+# What takes too long for CI, and seldom finds what CI does not.
+test-release: test-packages fuzz soak test-gpu-bundle
+
+# Kubernetes and Prometheus. Without them, the tests that need them are skipped.
 cluster-tools: packages
 	@scripts/install-packages.sh cluster
 	@scripts/install-cluster-tools.sh
@@ -70,8 +81,8 @@ sanitize-build: packages
 
 # ThreadSanitizer is for the emulated kernels. GCC 12's needs addresses that are not randomised.
 sanitize: sanitize-build
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel 2
-	setarch -R ctest --test-dir build/threads --output-on-failure --no-tests=error --parallel 2 \
+	ctest --test-dir build/sanitize $(CTEST_FLAGS)
+	setarch -R ctest --test-dir build/threads $(CTEST_FLAGS) \
 	  -R '^(kernels|kernels-emulated|emulation)$$'
 
 # A short seeded run of each fuzzer, or with FUZZ_SECONDS=600, a long random one.

@@ -1,7 +1,9 @@
 import contextlib
 import functools
+import gc
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +17,18 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # The models are tiny, and trainers share the cores with the daemons.
 torch.set_num_threads(1)
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("quick_start"))])
+)
 
 _job_numbers = itertools.count()
+
+
+def pytest_collection_finish():
+    """The frameworks often collect garbage, which would each time visit all that was imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
