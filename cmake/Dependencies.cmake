@@ -1,7 +1,6 @@
 include(${CMAKE_CURRENT_LIST_DIR}/LibraryDependencies.cmake)
 
 # For the programs and the build itself.
-find_package(spdlog QUIET)
 find_package(CLI11 QUIET)
 find_package(prometheus-cpp QUIET)
 if(PKG_CONFIG_FOUND)
@@ -12,7 +11,6 @@ find_library(ROCKSDB_LIBRARY rocksdb)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
 
 paramd_require(${PARAMD_LIBRARY_NEEDS}
-               spdlog spdlog_FOUND
                CLI11 CLI11_FOUND
                prometheus-cpp prometheus-cpp_FOUND
                libmicrohttpd MICROHTTPD_FOUND

@@ -7,7 +7,7 @@ case "${1:-}" in
     packages=(
       ca-certificates ccache cmake g++ mold ninja-build pkg-config python3-dev python3-venv
       libabsl-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev
-      librocksdb-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+      librocksdb-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
       libmicrohttpd-dev protobuf-compiler protobuf-compiler-grpc xz-utils
     )
     ;;
