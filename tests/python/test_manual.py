@@ -24,7 +24,7 @@ from support import adamw, assert_equal
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
-    for path in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "deploy/README.md"])
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "deploy/README.md"])
 }
 STEPS = 3
 NOT_RUN = {
