@@ -32,7 +32,7 @@ RUN apt-get update \
 # torch looks its user up by name. A new named volume takes the owner of its mount point.
 RUN groupadd --gid 65532 paramd \
     && useradd --uid 65532 --gid 65532 --home-dir /tmp --no-log-init paramd \
-    && install -d -o paramd -g paramd /data /snapshots
+    && install -d -o paramd -g paramd -m 700 /data /snapshots /credentials
 COPY --from=build /opt/paramd/build/bin/paramd /opt/paramd/build/bin/paramctl /usr/local/bin/
 # GKE mounts the driver there, and runs no ldconfig.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -1,7 +1,7 @@
 # Two shards, two elastic trainers, Prometheus and Grafana, to try paramd on one machine.
 #
-# The shards have no credentials. They publish no port, and their network has no route out, so only
-# these containers and this machine's own users reach them. docs/security.md covers anything more.
+# The first start makes certificates and a token, in a volume that only the shards and the trainers
+# mount. `down --volumes` deletes them with the job.
 name: paramd
 
 x-confined: &confined
@@ -15,19 +15,33 @@ x-shard: &shard
   pull_policy: never
   networks: [cluster]
   restart: unless-stopped
-  # A stop snapshots every job. The default of 10 s would kill the shards in the middle of that.
-  stop_grace_period: 10m
+  # A stop snapshots every job. When this runs out, the shards are killed in the middle of that.
+  stop_grace_period: 24h
+  depends_on:
+    credentials: {condition: service_completed_successfully}
 
 x-settings: &settings
   PARAMD_LISTEN: 0.0.0.0:7070
   PARAMD_METRICS_LISTEN: 0.0.0.0:9090
-  PARAMD_INSECURE: "true"
+  PARAMD_TLS_CERT: /credentials/tls.crt
+  PARAMD_TLS_KEY: /credentials/tls.key
+  PARAMD_TLS_CA: /credentials/ca.crt
+  PARAMD_TOKEN_FILE: /credentials/token
+  PARAMD_CREDENTIALS: /credentials # For paramctl.
   PARAMD_DATA_DIR: /data
   PARAMD_SNAPSHOT_DIR: /snapshots
   # Each would otherwise count on 90% of the machine.
   PARAMD_MEMORY_LIMIT: 2GiB
 
 services:
+  credentials:
+    <<: *confined
+    image: paramd:0.1.0
+    pull_policy: never
+    entrypoint: [paramctl, credentials, /credentials, shard-0, shard-1]
+    network_mode: none
+    volumes: ["credentials:/credentials"]
+
   shard-0:
     <<: *shard
     build: {context: .., dockerfile: deploy/Dockerfile, target: daemon}
@@ -35,7 +49,7 @@ services:
       <<: *settings
       PARAMD_SHARDS: "2"
       PARAMD_ADVERTISE: shard-0:7070
-    volumes: ["data-0:/data", "snapshots:/snapshots"]
+    volumes: ["data-0:/data", "snapshots:/snapshots", "credentials:/credentials:ro"]
     healthcheck:
       test: [CMD, paramctl, status, --wait, --timeout, "4"]
       interval: 5s
@@ -48,7 +62,7 @@ services:
       PARAMD_SHARD_INDEX: "1"
       PARAMD_COORDINATOR: shard-0:7070
       PARAMD_ADVERTISE: shard-1:7070
-    volumes: ["data-1:/data", "snapshots:/snapshots"]
+    volumes: ["data-1:/data", "snapshots:/snapshots", "credentials:/credentials:ro"]
 
   trainer:
     <<: *confined
@@ -59,6 +73,8 @@ services:
     environment:
       PARAMD_ADDRESS: shard-0:7070
       PARAMD_RECONNECT_TIMEOUT: "1800"
+      PARAMD_CREDENTIALS: /credentials
+    volumes: ["credentials:/credentials:ro"]
     tmpfs: [/tmp]
     networks: [cluster]
     init: true # As process 1, Python would ignore SIGTERM.
@@ -91,6 +107,7 @@ networks:
   cluster: {internal: true}
 
 volumes:
+  credentials:
   data-0:
   data-1:
   snapshots:

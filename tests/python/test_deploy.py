@@ -21,7 +21,7 @@ import paramd
 from certificates import Authority
 from faults import restart_shards
 from monitoring import DEPLOY, ROOT, do_without, program
-from paramctl import PARAMCTL, Paramctl
+from paramctl import PARAMCTL, Paramctl, run, the_error
 from support import DEADLINE, wait_until
 
 PARAMD = PARAMCTL.with_name("paramd")
@@ -51,6 +51,7 @@ class Container:
         self.root = root
         for folder in ("usr/lib", "usr/lib64", "usr/local/bin", "proc", "dev", "data", "snapshots"):
             (root / folder).mkdir(parents=True)
+        (root / "credentials").mkdir()
         for link in ("lib", "lib64"):
             (root / link).symlink_to(f"usr/{link}")
         script = [DEPLOY / "runtime-packages.sh", PARAMD, PARAMCTL]
@@ -109,7 +110,19 @@ def running(command, **options):
 
 
 @pytest.fixture
-def start_shard(container, compose, tmp_path):
+def credentials(container, compose, tmp_path):
+    """The volume, once the service that fills it has run twice, as after a restart."""
+    service = compose["services"]["credentials"]
+    (mount,) = service["volumes"]
+    (tmp_path / mount["source"]).mkdir()
+    volumes = [(tmp_path / mount["source"], mount["target"])]
+    for _ in range(2):
+        subprocess.run(container.command(service["entrypoint"], {}, volumes), check=True)
+    return volumes
+
+
+@pytest.fixture
+def start_shard(container, compose, credentials, tmp_path):
     """Runs a service of the compose file in the image, and gives its process and address."""
 
     def start_shard(name, *, own_network=False, **overrides):
@@ -213,14 +226,16 @@ def test_compose_keeps_its_shards_unexposed_and_its_addresses_agree(compose):
 def test_the_daemon_starts_with_composes_own_settings(compose, start_shard, name):
     flags = re.findall(r"--([a-z-]+)", subprocess.check_output([PARAMD, "--help"], text=True))
     variables = {"PARAMD_" + flag.upper().replace("-", "_") for flag in flags}
-    assert compose["services"][name]["environment"].keys() <= variables
+    assert compose["services"][name]["environment"].keys() - variables == {"PARAMD_CREDENTIALS"}
 
     process, _ = start_shard(name, own_network=True)
     process.terminate()
     assert process.wait(DEADLINE) == 0
 
 
-def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(compose, container, start_shard):
+def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
+    compose, container, credentials, start_shard
+):
     services = compose["services"]
     loopback = {
         "PARAMD_LISTEN": "127.0.0.1:0",
@@ -231,20 +246,31 @@ def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(compose, conta
     def up():
         first, address = start_shard("shard-0", **loopback)
         second, _ = start_shard("shard-1", **loopback, PARAMD_COORDINATOR=address)
-        client = {"PARAMD_ADDRESS": address}
-        check = container.command(services["shard-0"]["healthcheck"]["test"][1:], client)
+        folder = services["shard-0"]["environment"]["PARAMD_CREDENTIALS"]
+        client = {"PARAMD_ADDRESS": address, "PARAMD_CREDENTIALS": folder}
+        check = container.command(
+            services["shard-0"]["healthcheck"]["test"][1:], client, credentials
+        )
         wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0)
         return [first, second], client
 
     shards, client = up()
+    the_error(run("--address", client["PARAMD_ADDRESS"], "--timeout=1", "job", "list"))
     command = trainer_command(services["trainer"]["command"], 5)
+    ((volume, target),) = credentials
+    (mount,) = services["trainer"]["volumes"]
+    assert (mount["source"], mount["target"]) == (volume.name, target)
+    assert services["trainer"]["environment"]["PARAMD_CREDENTIALS"] == target
+    client["PARAMD_CREDENTIALS"] = str(volume)
     subprocess.run(command, cwd=ROOT, env=os.environ | client, check=True, timeout=DEADLINE)
     for shard in shards:
         shard.terminate()
     assert [shard.wait(DEADLINE) for shard in shards] == [0, 0]
 
     _, client = up()
-    listing = subprocess.check_output(container.command(["paramctl", "--json", "status"], client))
+    listing = subprocess.check_output(
+        container.command(["paramctl", "--json", "status"], client, credentials)
+    )
     assert [(job["name"], job["step"]) for job in json.loads(listing)["jobs"]] == [("sine", 5)]
 
 
