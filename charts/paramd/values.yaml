@@ -31,9 +31,9 @@ extraEnv: {}
 # Or text.
 logFormat: json
 
-# A stopping pod waits until every changed job is saved. If this runs out first, the jobs return
-# to their previous snapshots.
-terminationGracePeriodSeconds: 600
+# A stopping pod ends as soon as every changed job is saved, and keeps trying if that fails.
+# Kubernetes kills it after this long.
+terminationGracePeriodSeconds: 86400
 
 # Each pod's own volume. Kubernetes cannot change these after the install.
 catalog:
@@ -70,10 +70,12 @@ sharedMemory:
   enabled: false
   hostPath: /run/paramd
 
-# Named snapshots on a schedule. Unlike the daemon's automatic ones, they are never pruned.
+# Named snapshots on a schedule. They are called scheduled-<time>.
 snapshotCronJob:
   enabled: false
   schedule: "0 0 * * *"
+  # How many of them each job keeps. No other snapshot is deleted.
+  keep: 3
   # The names of the jobs to save.
   jobs: []
 

@@ -1,8 +1,11 @@
 """What upgrades do to the generated Secrets, in the real API server."""
 
+import re
+import shutil
+
 import pytest
 
-from .release import Release
+from .release import CHART, Release
 from .tools import CommandError
 
 
@@ -34,14 +37,16 @@ def test_only_what_must_change_is_generated_again(api, release):
     assert upgrade() == {"paramd-ca", "paramd-tls", *clients}
 
 
-def test_an_upgrade_after_a_rotation_can_be_rolled_back(api, release):
+def test_no_rollback_brings_back_a_removed_token_or_authority(api, release):
     release.apply()
     new = "the-token-after-the-rotation"
     api.patch("secrets", release.namespace, "paramd-tokens", {"stringData": {"token": new}})
+    api.delete("secrets", release.namespace, "paramd-ca")
     release.apply()
-    release.apply(logFormat="text")
-    release.helm("rollback", "paramd")
-    assert release.secrets()["paramd-tokens"]["token"] == new
+    rotated = release.secrets()
+    assert rotated["paramd-tokens"]["token"] == rotated["paramd-client"]["token"] == new
+    release.helm("rollback", "paramd", "1")
+    assert release.secrets() == rotated
 
 
 def test_clients_get_the_authority_of_a_certificate_that_comes_later(api, release):
@@ -55,7 +60,23 @@ def test_clients_get_the_authority_of_a_certificate_that_comes_later(api, releas
     assert secrets["paramd-client"] == {"ca.crt": "A", "token": secrets["paramd-tokens"]["token"]}
 
 
-def test_a_generated_secret_cannot_be_named_since_helm_would_delete_it(release):
-    release.apply()
+def test_a_secret_that_is_in_a_revision_outlasts_the_upgrade_that_takes_it_out(
+    api, release, tmp_path
+):
+    chart = shutil.copytree(CHART, tmp_path / "paramd")
+    template = chart / "templates/secrets.yaml"
+    template.write_text(re.sub(r" +helm.sh/(hook|resource-policy): .*\n", "", template.read_text()))
+    release.helm("install", "paramd", chart)
+    before = release.secrets()
     with pytest.raises(CommandError, match="paramd-tokens is this release's own"):
         release.apply(security={"tokenSecret": "paramd-tokens"})
+    release.apply()
+    assert release.secrets() == before
+
+
+def test_a_strangers_secret_is_not_replaced(api, release):
+    release.apply(security={"enabled": False})
+    api.create_secret(release.namespace, "paramd-client", {"token": "mine"})
+    with pytest.raises(CommandError, match="paramd-client exists, and is not this release's"):
+        release.apply(security={"enabled": True})
+    assert release.secrets() == {"paramd-client": {"token": "mine"}}

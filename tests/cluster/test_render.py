@@ -53,6 +53,7 @@ def test_the_schema_and_the_values_have_the_same_keys():
         ({"security": {"enabled": False, "tlsSecret": "mine"}}, "tlsSecret"),
         ({"sharedMemory": {"hostPath": "run/paramd"}}, "hostPath"),
         ({"snapshotCronJob": {"enabled": True}}, "jobs"),
+        ({"snapshotCronJob": {"keep": 0}}, "keep"),
         ({"networkPolicy": {"clientNamespaces": {"team": "ml"}}}, "team"),
         ({"extraArgs": ["--shards=3"]}, "extraArgs"),
         ({"extraArgs": ["--snapshot-dir", "/tmp"]}, "extraArgs"),
@@ -95,7 +96,7 @@ def test_a_users_text_stays_text(text):
     daemon = pod["spec"]["containers"][0]
     cron = objects["CronJob", "paramd-snapshot"]["spec"]["jobTemplate"]["spec"]["template"]
     variable = next(each["value"] for each in daemon["env"] if each["name"] == "ON")
-    for written in (daemon["args"][0], variable, cron["spec"]["containers"][0]["args"][-1]):
+    for written in (daemon["args"][0], variable, cron["spec"]["containers"][0]["args"][-2]):
         assert expand(written, {"POD_NAME": "paramd-0"}) == text
     assert pod["metadata"]["annotations"] == {"note": text}
 

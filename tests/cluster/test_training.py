@@ -128,16 +128,21 @@ def test_grpcurl_lists_the_service_and_takes_a_snapshot(release, trainer, grpcur
     assert "by-grpcurl" in named_snapshots(release)
 
 
-def test_the_cronjobs_pod_takes_a_snapshot(api, release, trainer):
+def test_the_cronjobs_pod_replaces_its_own_snapshot_and_no_other(api, release, trainer):
     before = named_snapshots(release)
     # Never due, so that only the run that is asked for happens.
-    release.apply(snapshotCronJob={"enabled": True, "jobs": [JOB], "schedule": "0 0 30 2 *"})
-    api.kubectl("-n", release.namespace, "create", "job", "now", "--from=cronjob/paramd-snapshot")
-    wait_until(
-        lambda: api.get("jobs", release.namespace, "now")["status"].get("succeeded"), "the Job"
-    )
-    (name,) = named_snapshots(release) - before
-    assert name.startswith("step-")
+    never = {"enabled": True, "jobs": [JOB], "schedule": "0 0 30 2 *", "keep": 1}
+    release.apply(snapshotCronJob=never)
+    made = []
+    for job in ("first", "second"):
+        api.kubectl("-n", release.namespace, "create", "job", job, "--from=cronjob/paramd-snapshot")
+        wait_until(
+            lambda job=job: api.get("jobs", release.namespace, job)["status"].get("succeeded"), job
+        )
+        (name,) = named_snapshots(release) - before
+        made.append(name)
+    assert "scheduled-" < made[0] < made[1]
+    assert before < named_snapshots(release)
 
 
 @pytest.mark.parametrize("index", [1, 0])

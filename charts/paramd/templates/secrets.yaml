@@ -1,6 +1,9 @@
 {{- /*
 All Secrets are made in this one file, since a random value cannot be shared between files. Each is
 taken from the cluster if it is there, so deleting one and upgrading renews it.
+
+They are hooks, and so no part of a revision: a rollback would otherwise bring back a token or an
+authority that was removed. A hook is deleted before it is made, so only changed ones are rendered.
 */}}
 {{- if .Values.security.enabled }}
 {{- $security := .Values.security }}
@@ -12,12 +15,13 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
 {{- /* What a client needs besides its token. */}}
 {{- $clientTls := dict }}
 
-{{- /* Helm would delete such a Secret, as one that the chart no longer makes. */}}
+{{- /* Helm would delete a Secret of the last revision, as one that the chart no longer makes. */}}
 {{- range $named := compact (list $security.tlsSecret $security.tokenSecret) }}
   {{- $found := lookup "v1" "Secret" $namespace $named }}
   {{- $labels := dig "metadata" "labels" dict $found }}
   {{- $isOurs := hasPrefix "paramd-" (get $labels "helm.sh/chart") }}
-  {{- if and $isOurs (eq (get $labels "app.kubernetes.io/instance") $.Release.Name) }}
+  {{- $isKept := dig "metadata" "annotations" "helm.sh/resource-policy" "" $found }}
+  {{- if and $isOurs (not $isKept) (eq (get $labels "app.kubernetes.io/instance") $.Release.Name) }}
     {{- fail (printf "the Secret %s is this release's own: name a copy instead" $named) }}
   {{- end }}
 {{- end }}
@@ -44,6 +48,8 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
         (printf "*.%s" (include "paramd.shardDomain" .))
         (printf "%s.svc.%s" $service .Values.clusterDomain)
         (printf "%s.svc" $service) $service $name "localhost" }}
+  {{- /* Earlier names stay, for the revisions that use them. */}}
+  {{- $hosts = concat (get $tls "hosts" | b64dec | splitList "\n") $hosts | compact | uniq }}
   {{- $hostList := join "\n" $hosts | b64enc }}
   {{- if or (ne (get $tls "ca.crt") $caCert) (ne (get $tls "hosts") $hostList) }}
     {{- $new := genSignedCert $name (list "127.0.0.1") $hosts $days $ca }}
@@ -53,16 +59,14 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
   {{- $_ = set $secrets $tlsName $tls }}
 
   {{- $clientTls = dict "ca.crt" $caCert }}
-  {{- if $security.mutualTls }}
-    {{- $clientName := printf "%s-client" $name }}
-    {{- $old := (lookup "v1" "Secret" $namespace $clientName).data | default dict }}
-    {{- if and (eq (get $old "ca.crt") $caCert) (hasKey $old "tls.crt") }}
-      {{- $clientTls = pick $old "ca.crt" "tls.crt" "tls.key" }}
-    {{- else }}
-      {{- /* A space keeps the common name from passing for a host's. */}}
-      {{- $new := genSignedCert (printf "%s client" $name) nil nil $days $ca }}
-      {{- $_ = merge $clientTls (dict "tls.crt" (b64enc $new.Cert) "tls.key" (b64enc $new.Key)) }}
-    {{- end }}
+  {{- $old := (lookup "v1" "Secret" $namespace (printf "%s-client" $name)).data | default dict }}
+  {{- /* A client's certificate stays too, for the same reason. */}}
+  {{- if and (eq (get $old "ca.crt") $caCert) (hasKey $old "tls.crt") }}
+    {{- $clientTls = pick $old "ca.crt" "tls.crt" "tls.key" }}
+  {{- else if $security.mutualTls }}
+    {{- /* A space keeps the common name from passing for a host's. */}}
+    {{- $new := genSignedCert (printf "%s client" $name) nil nil $days $ca }}
+    {{- $_ = merge $clientTls (dict "tls.crt" (b64enc $new.Cert) "tls.key" (b64enc $new.Key)) }}
   {{- end }}
 {{- end }}
 
@@ -83,6 +87,14 @@ taken from the cluster if it is there, so deleting one and upgrading renews it.
 {{- end }}
 
 {{- range $secretName, $data := $secrets }}
+{{- $found := lookup "v1" "Secret" $namespace $secretName }}
+{{- $isKept := dig "metadata" "annotations" "helm.sh/resource-policy" "" $found }}
+{{- /* Helm checks the owner of other objects, but would replace anyone's for a hook. */}}
+{{- $owner := dig "metadata" "labels" "app.kubernetes.io/instance" "" $found }}
+{{- if and $found (ne $owner $.Release.Name) }}
+  {{- fail (printf "the Secret %s exists, and is not this release's" $secretName) }}
+{{- end }}
+{{- if not (and $isKept (eq (toJson $found.data) (toJson $data))) }}
 ---
 apiVersion: v1
 kind: Secret
@@ -91,8 +103,12 @@ metadata:
   namespace: {{ quote $namespace }}
   labels:
     {{- include "paramd.labels" $ | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/resource-policy: keep
 type: Opaque
 data:
   {{- toYaml $data | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- end }}

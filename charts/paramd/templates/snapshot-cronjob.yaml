@@ -27,7 +27,13 @@ spec:
             {{- range $index, $job := .Values.snapshotCronJob.jobs }}
             - name: job-{{ $index }}
               {{- include "paramd.paramctl" $ | nindent 14 }}
-              args: [snapshot, create, "--", {{ include "paramd.literal" $job }}]
+              args:
+                - snapshot
+                - create
+                - --keep={{ int $.Values.snapshotCronJob.keep }}
+                - "--"
+                - {{ include "paramd.literal" $job }}
+                - scheduled
             {{- end }}
           {{- include "paramd.paramctlVolumes" (list . "token") | nindent 10 }}
 {{- end }}

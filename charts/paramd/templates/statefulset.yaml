@@ -122,6 +122,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 12
+            # A daemon that has hung is not going to save.
+            terminationGracePeriodSeconds: 600
           resources:
             {{- toYaml $resources | nindent 12 }}
           volumeMounts:
