@@ -145,8 +145,10 @@ def _agree(saved: Tensor, current: Tensor) -> bool:
 
 def gather_generators(device: torch.device) -> list[str]:
     """Every rank's random state, which Lightning does not save. Every rank must call it."""
-    states = [""] * dist.get_world_size()
-    dist.all_gather_object(states, _randomness.save(device).hex())
+    states = [_randomness.save(device).hex()]
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        own, states = states[0], states * dist.get_world_size()
+        dist.all_gather_object(states, own)
     return states
 
 

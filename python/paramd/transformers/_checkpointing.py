@@ -1,4 +1,4 @@
-"""The part of the Trainer that saves checkpoints, and loads the best one."""
+"""The part of the Trainer that saves checkpoints, and goes back to earlier weights."""
 
 from __future__ import annotations
 
@@ -27,6 +27,10 @@ from paramd.transformers._start import Start
 # Its private methods, which are overridden here, have no types to keep to.
 PlainTrainer: Any = plain_module.Trainer
 
+_RESULTS_KEPT = (
+    4  # Each is a copy of the trained weights, and a script may call train() very often.
+)
+
 
 class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     # Of the call of train() that is under way.
@@ -35,6 +39,8 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     _position: Position
     _step_token: str  # Of the call that committed the last step, perhaps before a restart.
     _earlier_seconds: float  # Spent on it before a restart.
+    # While the job shows a finished call's weights: the snapshot that has those of its last step.
+    _latest_weights: str | None = None
 
     @property
     def _has_own_loop(self) -> bool:
@@ -121,8 +127,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             return
 
         def find_best() -> str | None:
-            if self._snapshot_of_this_step() is None:
-                job.snapshot(self._snapshot_name("last"), weights_only=True)  # For a restart.
+            self._keep_weights_of_this_step()
             tie = _checkpoints.tie_of(folder)
             is_ours = tie is not None and tie.job == job.name
             names = {each.name for each in job.snapshots()}
@@ -142,6 +147,40 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             self._residence.write_weights_of(weights)
         else:
             raise Error(f"the best checkpoint, {folder}, has no weights")
+
+    def _keep_result_of_last_call(self, residence: Residence, last: Position) -> None:
+        """Before another call trains on. A restarted script may use the model between them."""
+        job, name = residence.job, f"last-{residence.job.step}-{self._begun.token}"
+
+        def take() -> None:
+            job.snapshot(name, weights_only=True)
+            if (old := last.call_numbered(last.call - _RESULTS_KEPT)) and old.result:
+                residence.saver.delete({old.result})
+
+        if last.call in last.calls:
+            on_first_rank(take)
+            last.calls[last.call] = last.calls[last.call] | {"result": name}
+
+    def _show_result_of_finished_call(self) -> None:
+        """For a call that an earlier attempt finished, and trained on from."""
+        position, job = self._begun.position, self._residence.job
+        call = position and position.call_numbered(self._begun.fresh.call)
+        names = on_first_rank(lambda: {each.name for each in job.snapshots()})
+        if call and call.result and call.result in names:
+            self._latest_weights = on_first_rank(self._keep_weights_of_this_step)
+            self._residence.restore(call.result, weights_only=True)
+
+    def _show_latest_weights(self) -> None:
+        if self._latest_weights is not None and self._residence.is_open:
+            self._residence.restore(self._latest_weights, weights_only=True)
+        self._latest_weights = None
+
+    def _keep_weights_of_this_step(self) -> str:
+        """Before others replace them, since a restart goes on from these. Returns the snapshot."""
+        if (name := self._snapshot_of_this_step()) is None:
+            name = self._snapshot_name("last")
+            self._residence.job.snapshot(name, weights_only=True)
+        return name
 
     def _snapshot_of_this_step(self) -> str | None:
         """The job may also have one of that step from before it went back to a checkpoint."""

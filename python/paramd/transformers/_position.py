@@ -13,11 +13,12 @@ KEY = "trainer"  # Of the job's `stateful` object.
 
 
 class Call(NamedTuple):
-    """How a call of train() began."""
+    """How a call of train() began, and ended."""
 
     settings: str  # A digest.
     checkpoint: str | None = None
     digest: str | None = None  # Of the checkpoint.
+    result: str | None = None  # The snapshot of the weights that it left to the next call.
 
 
 @dataclasses.dataclass

@@ -48,7 +48,7 @@ class _OnShards(CheckpointingTrainer):
 
     _config: Config | None = None
     _settings: Settings | None = None
-    _has_later_weights = False  # Than the last call of train() gave, before a restart.
+    _has_later_weights = False  # After a restart: the job has trained past the last call's end.
 
     @property
     def job(self) -> Job | None:
@@ -130,6 +130,7 @@ class _OnShards(CheckpointingTrainer):
         **kwargs: Any,
     ) -> Any:
         check_attach_options(self.attach_options)
+        self._show_latest_weights()
         self._begun = _start.decide(
             resume_from_checkpoint,
             Path(self.args.output_dir),
@@ -198,10 +199,12 @@ class _OnShards(CheckpointingTrainer):
 
     def _attach_to_train(self, start: _start.Start) -> None:
         checkpoint, optimizer = start.checkpoint, unwrapped(self.optimizer)
+        residence = residence_of(self.model)
+        if start.position is None and residence is not None and residence.job.name == start.job:
+            self._keep_result_of_last_call(residence, residence.stateful[KEY].position)
         if checkpoint is not None:
             _resuming.load_before_attaching(self, checkpoint)
         is_in_cluster = checkpoint is not None and checkpoint.kind is Kind.IN_CLUSTER
-        residence = residence_of(self.model)
         if residence is None or residence.job.name != start.job:
             residence = move_in(
                 self.model,
@@ -230,7 +233,9 @@ class _OnShards(CheckpointingTrainer):
         residence.expected_step = job.step if start.job_step is None else start.job_step
         self._earlier_seconds = 0.0
         self._end_replay: Callable[[], None] | None = None
-        if start.position is not None and not start.is_over:
+        if start.is_over:
+            self._show_result_of_finished_call()
+        elif start.position is not None:
             self._begin_replay()
         self._progress.follow(self, self._position, is_replaying=self._end_replay is not None)
 
@@ -240,8 +245,12 @@ class _OnShards(CheckpointingTrainer):
         if snapshot := on_first_rank(self._snapshot_of_this_step):
             self._residence.restore(snapshot, weights_only=True)
         stack = self._undo.enter_context(contextlib.ExitStack())
-        no_loss = torch.zeros((), device=self.args.device)
-        stack.enter_context(replaced(self, "training_step", lambda *_, **__: no_loss))
+
+        def compute_nothing(model: nn.Module, *_: Any, **__: Any) -> Tensor:
+            model.train()  # TRL goes by the mode in what it logs.
+            return torch.zeros((), device=self.args.device)
+
+        stack.enter_context(replaced(self, "training_step", compute_nothing))
         stack.enter_context(replaced(self.args, "ignore_data_skip", False))
         self._end_replay = stack.close
 

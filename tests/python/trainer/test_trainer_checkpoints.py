@@ -221,11 +221,12 @@ def test_a_restart_in_the_second_call_of_train_keeps_what_the_first_saved(
 ):
     first = trained(make(max_steps=3))
     first.save_model(tmp_path / "stage-1")
-    saved = weights_of(first)
+    saved, loss = weights_of(first), first.evaluate()["eval_loss"]
     crash(first, "on_step_end", 2)
     start_anew()
     restarted = trained(make(max_steps=3))
     restarted.save_model(tmp_path / "stage-1")
+    assert restarted.evaluate()["eval_loss"] == loss
     assert_same_run(trained(restarted), trained(trained(make.plain(max_steps=3))))
     assert torch.equal(
         weights_of(tmp_path / "stage-1")["model.norm.weight"], saved["model.norm.weight"]
