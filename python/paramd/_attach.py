@@ -134,7 +134,7 @@ def attach(
     layout = Layout(model, optimizer, dtype, choose_device(model, device))
     compute_device = Device(layout.device)
     adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
-    trainer_state = TrainerState(stateful or {}, optimizer, rank, layout.device)
+    trainer_state = TrainerState(stateful or {}, model, optimizer, rank, layout.device)
     aliases = [entry.names for entry in layout.entries]
     unexported = layout.unsaved_names | _huggingface.unexported_names(model, aliases)
     spec = _native.JobSpec(

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -34,6 +35,7 @@ _logger = logging.getLogger("paramd")
 # then the objects', as torch.save writes them. Snapshots keep it, so it is part of their format.
 _MARK = b"pd01"
 _HEADER = struct.Struct("<4sII")
+_MOST_EXTRA_STATE_BYTES = 512 << 10  # Half of what a trainer's state may have.
 
 
 class Stateful(Protocol):
@@ -48,6 +50,7 @@ class TrainerState:
     def __init__(
         self,
         objects: Mapping[str, Stateful],
+        model: nn.Module,
         optimizer: Optimizer | None,
         rank: int,
         device: torch.device,
@@ -58,6 +61,7 @@ class TrainerState:
             if isinstance(value, Optimizer):
                 raise ValueError(f"stateful['{name}'] is an optimizer; the job keeps that state")
         self._objects = dict(objects)
+        self._extra = _modules_with_extra_state(model)
         self._optimizer = optimizer
         self._rank = rank
         self._device = device
@@ -84,12 +88,13 @@ class TrainerState:
         return _HEADER.pack(_MARK, self._rank, len(generators)) + generators + self._save_objects()
 
     def _save_objects(self) -> bytes:
-        if not self._objects:
+        if not self._objects and not self._extra:
             return b""
         habits = self._schedulers.habits()
         states = {name: value.state_dict() for name, value in self._objects.items()}
+        extra = {name: module.get_extra_state() for name, module in self._extra.items()}
         try:
-            return _encode({"states": states, **habits})
+            return _encode({"states": states, "extra": extra, **habits})
         except Error:
             for name, state in states.items():
                 _encode(state, f"stateful['{name}']")
@@ -173,6 +178,7 @@ class TrainerState:
             # One that the loop has never stepped is where it would have been at any step.
             self._unlisted_positions = {id(x): position_of(x) or -1 for x in self._unlisted()}
         self._load(self._objects, state, last, with_rates=True, in_slots=False)
+        self._load_extra_state(state)
         self.rewind_generators(state)
 
     def follow(self, state: _native.JobState, last: StepOutcome | None, everything: bool) -> None:
@@ -183,6 +189,8 @@ class TrainerState:
         objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
         with_rates = everything or bool(self._schedulers.schedules)
         self._load(objects, state, last, with_rates=with_rates, in_slots=True)
+        if everything:
+            self._load_extra_state(state)
 
     def follows_steps(self) -> bool:
         return any(map(_follows_steps, self._objects.values()))
@@ -249,6 +257,14 @@ class TrainerState:
             amendment = _decode(state.after_step) if state.after_step and objects else None
             self._schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
 
+    def _load_extra_state(self, state: _native.JobState) -> None:
+        has_stepped = state.step > state.first_step
+        _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
+        saved = _decode(encoded).get("extra", {}) if encoded and self._extra else {}
+        for name, module in self._extra.items():
+            if name in saved:
+                module.set_extra_state(saved[name])
+
     def _check_none_is_renamed(self, saved: Mapping[str, Any]) -> None:
         """The next step would drop the state under the old name, and keep a fresh one."""
         old, new = saved.keys() - self._objects.keys(), self._objects.keys() - saved.keys()
@@ -310,6 +326,21 @@ def saved_objects(state: _native.JobState) -> dict[str, Any]:
     """The states of the `stateful` objects that committed with the job's last step."""
     _, _, encoded = _split(state.trainer_state)
     return dict(_decode(encoded)["states"]) if encoded else {}
+
+
+def _modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """By name. Empty if their state cannot commit with a step."""
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+        and type(module).set_extra_state is not nn.Module.set_extra_state
+    }
+    try:
+        size = len(_encode([each.get_extra_state() for each in modules.values()])) if modules else 0
+    except Error:
+        return {}
+    return modules if size <= _MOST_EXTRA_STATE_BYTES else {}
 
 
 def _follows_steps(value: Stateful) -> bool:

@@ -326,6 +326,31 @@ def test_each_rank_gets_its_own_state_back_and_new_ranks_get_rank_zeros(attach):
     assert start([None] * 3) == ["first", "second", "first"]
 
 
+def test_a_modules_extra_state_survives_a_resume_and_a_restore(attach):
+    class Counting(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, rows):
+            self.calls += 1
+            return super().forward(rows)
+
+        def get_extra_state(self):
+            return {"calls": self.calls}
+
+        def set_extra_state(self, state):
+            self.calls = state["calls"]
+
+    model, optimizer, job, _ = trainer(attach, Counting(8, 4))
+    train(model, optimizer, 2)
+    job.snapshot("two")
+    train(model, optimizer, 1)
+    job.close()
+    model, _, job, _ = trainer(attach, Counting(8, 4), resume=True)
+    assert model.calls == 3
+    job.restore("two")
+    assert model.calls == 2
+
+
 def test_state_that_needs_code_to_load_is_refused(attach):
     holder = Holder(np.zeros(3))
     with pytest.raises(paramd.Error, match=r"stateful\['loader'\].*without running code"):
