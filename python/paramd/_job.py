@@ -301,6 +301,7 @@ class Job:
     def close(self) -> None:
         """Detaches, and deletes nothing. The model has no weights until it is attached again."""
         self._weights.closed = True
+        self._passes.drop_copies()
         self._detach()
 
     def __enter__(self) -> Self:
@@ -345,6 +346,7 @@ class Job:
         self._weights.take_part_in_steps()
         self._weights.in_slots = True
         wrap_passes(self._layout.model, None)
+        self._passes.drop_copies()
         try:
             yield from loop.run(per_step, until_step, seed)
         finally:

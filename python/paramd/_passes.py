@@ -27,7 +27,10 @@ class Passes:
 
     def run(self, forward: Callable[[], Any]) -> Any:
         weights = self._weights
-        if not weights.follows_steps or weights.closed or weights.pinned is not None:
+        if weights.pinned is not None:
+            return forward()
+        if not weights.follows_steps or weights.closed:
+            self.drop_copies()
             return forward()
         if self._fits_cache:
             with self._using(self._fetch_one_step()):
@@ -41,11 +44,14 @@ class Passes:
         weights.native.while_held(run_held)
         return results[0]
 
+    def drop_copies(self) -> None:
+        self._latest = None
+
     def _fetch_one_step(self) -> Pinned:
         weights = self._weights
         if self._latest is not None and self._latest.position == weights.position():
             return self._latest
-        self._latest = None  # The cache refills only the copies that nothing else refers to.
+        self.drop_copies()  # The cache refills only the copies that nothing else refers to.
         attempts = [self._pin(self._trained)]
         if attempts[0].position != weights.position():
             attempts.clear()

@@ -71,6 +71,7 @@ void Admit(Job& job, const Request& request, Standing standing, bool may_train) 
 // Ends a granted write whose holder has sent EndWrite.
 Task CompleteWrite(Job& job, std::shared_ptr<Lease> lease) {
   ApplyBufferChanges(*job.state.mutable_buffers(), lease->end_write->buffers());
+  ModelBuffers().Swap(lease->end_write->mutable_buffers());  // The trainer keeps its last lease.
   if (!lease->end_write->tensor_steps().empty()) {
     *job.state.mutable_tensor_steps() = lease->end_write->tensor_steps();
   }
