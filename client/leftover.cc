@@ -24,7 +24,6 @@ absl::Status HoldsOther(const std::string& job, const std::string& what) {
 // Whether the shards hold what they would after an upload of `own`.
 absl::StatusOr<bool> HoldsValues(Connection& connection, const TensorData& own) {
   const v1::JobSpec& spec = connection.spec();
-  RETURN_IF_ERROR(ValidateData(spec, own));
   const v1::Part part = own.part == v1::WEIGHT ? v1::MASTER : own.part;
   ASSIGN_OR_RETURN(const v1::DType dtype, PartDType(spec, own.tensor, part));
   const std::size_t count = ElementCount(TensorOf(spec, own.tensor));
@@ -46,7 +45,9 @@ absl::StatusOr<bool> HoldsValues(Connection& connection, const TensorData& own) 
 
 absl::Status CheckHoldsOrigin(Connection& connection, const std::string& job,
                               const Origin& origin) {
+  Inventory compared(connection.spec());
   const Origin::Upload compare = [&](const std::vector<TensorData>& tensors) -> absl::Status {
+    RETURN_IF_ERROR(compared.Add(tensors));
     for (const TensorData& own : tensors) {
       ASSIGN_OR_RETURN(const bool is_held, HoldsValues(connection, own));
       if (is_held) continue;

@@ -51,7 +51,9 @@ TEST_F(State, AJobIsCreatedPieceByPieceAtAnotherRunsStep) {
   const client::Origin origin{.read = read, .first_step = 7};
   EXPECT_EQ(Job::AttachFrom(options, spec_, origin).value()->step(), 7);
   const Trainer joiner = Job::AttachFrom(options, spec_, origin).value();
-  EXPECT_EQ(reads, 1);
+  EXPECT_EQ(reads, 2);  // The job was left over, so it was compared.
+  ASSERT_OK(Job::AttachFrom(options, spec_, origin));
+  EXPECT_EQ(reads, 2);  // Now a trainer is using it.
   Train(joiner, 1);
   EXPECT_EQ(joiner->step(), 8);
   EXPECT_TRUE(Fails(Job::AttachFrom(options, spec_, origin), StatusCode::kAlreadyExists, "resume"));
