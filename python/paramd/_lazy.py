@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+_COLLECTIVES = ("c10d", "_c10d_functional")  # Namespaces of operations.
 
 # The descriptors that LazyTensor overrides.
 _DATA: Any = torch._C.TensorBase.data
@@ -69,6 +72,7 @@ class LazyTensor(Tensor):
         handle: Self = Tensor._make_wrapper_subclass(
             cls, shape, strides, dtype=dtype, device=device
         )
+        _guard_gathers()
         handle._source = source
         handle._is_whole = True
         # Views share this storage. Without the message, native code would get a null pointer.
@@ -276,6 +280,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _without_values
     if op is _aten.set_.source_Tensor:
         return _set
+    if op.namespace in _COLLECTIVES:
+        return _communicate
     if op.is_view and op.namespace == "aten":
         # Inference mode delivers reshape(), to() and the like whole, and they may have to copy.
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
@@ -294,6 +300,10 @@ def _written_arguments(op: OpOverload) -> set[str]:
     if "backward" not in op.name() and "no_" not in op.name():
         # Normalisations update their statistics, although their schemas do not say so.
         written |= names & {"running_mean", "running_var"}
+    # Nor do the schemas of collectives and of many extensions, which only the name gives away.
+    name = op.overloadpacket.__name__
+    if not written and ((name.endswith("_") and not name.endswith("__")) or name == "irecv"):
+        written.add(arguments[0].name)
     return written
 
 
@@ -352,19 +362,61 @@ def _convert(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _compute_unless_written(
     written: set[str], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    given = {arg.name: value for arg, value in zip(op._schema.arguments, args, strict=False)}
-    given.update(kwargs)
+    given = _by_name(op, args, kwargs)
     if not given.get("training", True) or not given.get("use_input_stats", True):
         written = written - {"running_mean", "running_var"}
-    for name in written & given.keys():
-        for target in given[name] if isinstance(given[name], list | tuple) else [given[name]]:
-            if not isinstance(target, LazyTensor):
-                continue
-            is_whole_copy = op is _aten.copy_.default and target._is_whole
-            if is_whole_copy and target._source.stage(args[1].expand(target.shape)):
-                return target
-            raise _write_error(target, op.overloadpacket.__name__)
-    return _compute(op, args, kwargs)
+    if (target := _first_lazy(given, written)) is None:
+        return _compute(op, args, kwargs)
+    is_whole_copy = op is _aten.copy_.default and target._is_whole
+    if is_whole_copy and target._source.stage(args[1].expand(target.shape)):
+        return target
+    raise _write_error(target, op.overloadpacket.__name__)
+
+
+def _communicate(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Sends copies, since a collective may outlast the call, and use its input as scratch."""
+    given, written = _by_name(op, args, kwargs), _written_arguments(op)
+    if op.name() == "c10d::broadcast_":
+        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
+        written = set() if group.rank() == given["root_rank"] else written
+    elif op.name() == "_c10d_functional::batch_p2p_ops" and "irecv" in given["op_list"]:
+        written = {"tensors"}
+    if (target := _first_lazy(given, written)) is not None:
+        raise _write_error(target, f"the collective {op.overloadpacket.__name__.strip('_')}")
+    args, kwargs = tree_map_only(LazyTensor, LazyTensor._copy, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+@functools.cache
+def _guard_gathers() -> None:
+    """torch does not dispatch on nested lists, and loses an error raised in gloo's own thread."""
+
+    def guarded(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+        def gather(group: Any, *args: Any, **kwargs: Any) -> Any:
+            given = {"outputs": args[0]} if args else kwargs
+            if (target := _first_lazy(given, {"outputs", "output_tensors"})) is not None:
+                raise _write_error(target, f"the collective {name}")
+            return plain(group, *args, **kwargs)
+
+        return gather
+
+    group_class = torch.distributed.ProcessGroup
+    for name in ("gather", "allgather", "allgather_coalesced"):
+        setattr(group_class, name, guarded(name, getattr(group_class, name)))
+
+
+def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _first_lazy(arguments: dict[str, Any], names: set[str]) -> LazyTensor | None:
+    for name in names & arguments.keys():
+        value = arguments[name]
+        for leaf in tree_leaves(value) if isinstance(value, list | tuple) else [value]:
+            if isinstance(leaf, LazyTensor):
+                return leaf
+    return None
 
 
 def _write_error(target: LazyTensor, operation: str) -> Error:

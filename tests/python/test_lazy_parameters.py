@@ -5,11 +5,13 @@ import io
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -121,6 +123,51 @@ def test_writes_are_refused_and_change_nothing(attach, mode):
     with pytest.raises(ValueError, match="read-only"):
         model[0].weight.detach().numpy()[0] = 1
     assert_equal(job.state_dict(), reference.state_dict())
+
+
+def test_collectives_may_send_a_weight_but_not_receive_into_one(attach):
+    reference = mlp()
+    model, _, job, _ = trainer(attach, reference, transport="shm")
+    weight, plain = model[0].weight.data, torch.ones(16, 8)
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as threads:
+        group, peer = threads.map(lambda rank: gloo_group(store, rank), range(2))
+    for write in [
+        lambda: group.allreduce([weight]),
+        lambda: group.allreduce_coalesced([plain, weight[1:]]),
+        lambda: group.broadcast(weight, 1),
+        lambda: group.reduce(weight, 0),
+        lambda: group.scatter(weight, [plain, plain], 0),
+        lambda: group.gather([plain, weight], plain, 0),
+        lambda: group.allgather([[plain, weight]], [plain]),
+        lambda: group.reduce_scatter(weight, [plain, plain]),
+        lambda: group.alltoall_base(weight, plain, [], []),
+        lambda: group.recv([weight], 1, 0),
+        lambda: torch.ops._c10d_functional.irecv(weight, 1, 0, "any"),
+    ]:
+        with pytest.raises(paramd.Error, match=r"collective.*'0\.weight'.*load_state_dict"):
+            write()
+
+    for work in [group.broadcast(weight, 0), peer.broadcast(plain, 0)]:
+        work.wait()
+    assert plain.equal(reference[0].weight)
+    assert_equal(job.state_dict(), reference.state_dict())
+
+
+def gloo_group(store, rank):
+    """One of two in this process, which `init_process_group` does not allow."""
+    group, kind = dist.ProcessGroup(store, rank, 2), dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, 2))
+    return group
+
+
+def test_extension_that_does_not_declare_its_write_is_refused(attach):
+    model, *_ = trainer(attach, mlp())
+    library = torch.library.Library("undeclared", "DEF")
+    library.define("clear_(Tensor values) -> ()")
+    library.impl("clear_", lambda values: values.numpy().fill(0), "CPU")
+    with pytest.raises(paramd.Error, match=r"clear_ would change parameter '0\.weight'"):
+        torch.ops.undeclared.clear_(model[0].weight.data)
 
 
 def test_statistics_held_as_frozen_parameters_can_be_read(attach):
