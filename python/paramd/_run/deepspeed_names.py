@@ -9,16 +9,22 @@ import enum
 import importlib
 import os
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from paramd._lazy import LazyTensor
 from paramd._native import Error
+from paramd._pretrained.deferred import DeferredParameter
+from paramd._run import deepspeed_access
 
 _ZERO = "deepspeed.runtime.zero"
 _PARTITION = "deepspeed.runtime.zero.partition_parameters"
+_UTILS = ("deepspeed.utils", "deepspeed.utils.tensor_fragment")
 _TRAINING_REMEDY = (
     "Train with Transformers' Trainer, Accelerate or Lightning, or call "
     "paramd.attach(model, optimizer) and keep a plain PyTorch loop"
@@ -30,8 +36,38 @@ class _NoEffect(contextlib.nullcontext[None]):
         super().__init__()
 
 
-class GatheredParameters(_NoEffect):
-    """Weights are always readable. Attached ones refuse writes by themselves."""
+class GatheredParameters:
+    """Weights are always readable. Attached ones refuse writes, and the others are broadcast."""
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: object = None,
+        enabled: bool = True,
+    ) -> None:
+        self._modifier = modifier_rank if enabled else None
+        given = [params] if isinstance(params, Tensor) else params or []
+        self._plain = [
+            each
+            for each in (given if self._modifier is not None else [])
+            if each is not None and not isinstance(each, LazyTensor)
+        ]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is not None or not dist.is_initialized() or dist.get_world_size() == 1:
+            return
+        is_modifier = dist.get_rank() == self._modifier
+        for parameter in self._plain:
+            # One that the modifier has not even read is still as in its file, on every rank.
+            is_untouched = isinstance(parameter, DeferredParameter) or parameter.is_meta
+            box = [parameter.detach().cpu() if is_modifier and not is_untouched else None]
+            dist.broadcast_object_list(box, src=self._modifier)
+            if box[0] is not None and not is_modifier:
+                parameter.data.copy_(box[0])
 
 
 class Init(_NoEffect, contextlib.ContextDecorator):
@@ -85,11 +121,14 @@ def initialize(*arguments: object, **options: object) -> NoReturn:
 
 
 def install() -> None:
-    """Disarms the real package. Its GatheredParameters already leaves others' tensors alone."""
+    """Replaces what in the real package would train without paramd, or silently do nothing."""
     vars(sys.modules["deepspeed"]).update(initialize=initialize, init_distributed=init_distributed)
     for name in (_ZERO, _PARTITION):
         if name in sys.modules:
-            vars(sys.modules[name]).update(Init=Init)
+            vars(sys.modules[name]).update(Init=Init, GatheredParameters=GatheredParameters)
+    for name in _UTILS:
+        if name in sys.modules:
+            vars(sys.modules[name]).update(_by_name(deepspeed_access.FUNCTIONS))
 
 
 def install_in_transformers() -> None:
@@ -116,8 +155,8 @@ def fill(module: ModuleType) -> None:
         importlib.import_module(_PARTITION)
     elif name in (_ZERO, _PARTITION):
         offered = [GatheredParameters, Init, ZeroParamStatus]
-    elif name == "deepspeed.utils":
-        offered = [set_z3_leaf_modules]
+    elif name in _UTILS:
+        offered = [set_z3_leaf_modules, *deepspeed_access.FUNCTIONS]
     elif name == "deepspeed.runtime":
         offered = []
     else:
@@ -127,7 +166,11 @@ def fill(module: ModuleType) -> None:
     def refuse(attribute: str) -> NoReturn:
         raise AttributeError(_refusal(f"{name}.{attribute}"))
 
-    vars(module).update({each.__name__: each for each in offered}, __getattr__=refuse)
+    vars(module).update(_by_name(offered), __getattr__=refuse)
+
+
+def _by_name(things: Iterable[Any]) -> dict[str, Any]:
+    return {each.__name__: each for each in things}
 
 
 def _refusal(name: str) -> str:
@@ -138,6 +181,5 @@ def _refusal(name: str) -> str:
     return (
         f"{name} is not available: DeepSpeed is not installed, and paramd-run stands in only for "
         "zero.GatheredParameters, zero.Init, ZeroParamStatus, set_z3_leaf_modules, "
-        "init_distributed and "
-        f"add_config_arguments. {remedy}."
+        f"safe_get_*, safe_set_*, init_distributed and add_config_arguments. {remedy}."
     )
