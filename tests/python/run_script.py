@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import paramd
-from support import adamw, mlp, train, wait_until
+from support import adamw, batch, loss_of, mlp, train, wait_until
 
 STEPS = 4
 
@@ -34,7 +34,7 @@ def main():
             what, where = fault.split(":", 1)
             if where == f"{rank}:{step}" and not (marker := Path(f"fault-{index}")).exists():
                 marker.touch()
-                fail(what)
+                fail(what, job, model)
         dist.barrier()  # As in Trainer, one rank's death makes the others raise.
         train(model, optimizer, range(step, step + 1), rank, dist.get_world_size())
     if rank == 0:
@@ -43,11 +43,18 @@ def main():
     dist.destroy_process_group()
 
 
-def fail(what):
+def fail(what, job, model):
     if what == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif what == "exit":
         os._exit(7)
+    elif what == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif what == "hang":
+        loss_of(model, batch(0)).backward()
+        wait_until(lambda: False, 300)
+    elif what == "snapshot":
+        job.snapshot("checkpoint-100")
     elif what == "wait":
         wait_until(Path("go-on").exists, 300)
 

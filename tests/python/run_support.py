@@ -50,8 +50,13 @@ class Launcher:
         wait_until(lambda: condition() or self.process.poll() is not None, DEADLINE)
         assert condition(), self.output
 
-    def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+    def descendants(self, name=None):
+        found = []
+        for each in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # The launcher's paramctl is brief.
+                if name in (None, each.name()):
+                    found.append(each)
+        return found
 
 
 @contextlib.contextmanager

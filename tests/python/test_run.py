@@ -9,8 +9,10 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 
 from certificates import Authority
+from launching import PARAMD_RUN
 from run_support import (
     SCRIPT,
     assert_trained_as_one_process,
@@ -60,7 +62,7 @@ def test_killed_rank_is_restarted_and_a_failed_run_goes_on_by_the_printed_comman
 def test_failure_is_restarted_after_a_lost_shard_or_a_new_step(launch, folder):
     launcher = launch(SCRIPT, "wait:0:1", "exit:0:2")
     launcher.wait_for((folder / "fault-0").exists)
-    (shard,) = [each for each in launcher.descendants() if "--shard-index" in each.cmdline()]
+    (shard,) = launcher.descendants("paramd")
     shard.kill()
     wait_until(lambda: not is_running(shard))
     (folder / "go-on").touch()
@@ -68,10 +70,78 @@ def test_failure_is_restarted_after_a_lost_shard_or_a_new_step(launch, folder):
     assert launcher.messages[1:] == [
         "rank 0 exited with status 1 after the cluster lost a shard; "
         "restarting the workers (1 of 3)",
-        "rank 0 exited with status 7; restarting the workers (2 of 3)",
+        "rank 0 exited with status 7; restarting the workers (1 of 3)",
     ]
     assert_trained_as_one_process(folder)
     assert data_dirs(folder) == []
+
+
+def test_frozen_or_hung_rank_is_restarted_and_a_named_snapshot_stays(launch, folder):
+    options = ["--nproc-per-node=2", "--shard-args=--trainer-timeout 5 --slot-timeout 8"]
+    faults = ["freeze:1:1", "hang:0:2", "snapshot:0:3"]
+    launcher = launch(*options, "--max-restarts=1", SCRIPT, *faults).ends_with(0)
+    assert [re.sub(r" \(see .*?\)", "", each) for each in launcher.messages[1:3]] == [
+        "rank 1 was silent for 5 s; restarting the workers (1 of 1)",
+        "rank 0 made no progress in its slot for 8 s; restarting the workers (1 of 1)",
+    ]
+    assert_trained_as_one_process(folder)
+    (data_dir,) = data_dirs(folder)
+    assert launcher.messages[-1].endswith(f" stay in {data_dir}: 'checkpoint-100'")
+    assert list(data_dir.rglob("checkpoint-100.json"))
+
+
+UNSAVED = """
+import os, signal, sys, time, paramd, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+job = paramd.attach(model, optimizer, name=f"at-{time.time_ns()}")
+torch.save(model.state_dict(), "too-early.pt")
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+torch.save({"logits": torch.ones(100)}, "no-model.pt")
+print("weight:", model.weight[0, 0].item())
+if "kill" in sys.argv:
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_run_that_saved_nothing_keeps_its_job_and_prints_how_to_export_it(launch, folder):
+    (folder / "s.py").write_text(UNSAVED)
+    launcher = launch("s.py").ends_with(0)
+    (data_dir,) = data_dirs(folder)
+    assert f"at its last step, 1, so it stays in {data_dir}" in launcher.messages[-1]
+
+    export = launch("-c", "exec " + launcher.output.splitlines()[-1], program="sh").ends_with(0)
+    assert "without paramd" not in export.output
+    weight = safetensors.torch.load_file(folder / "exported" / "model.safetensors")["weight"]
+    assert f"weight: {weight[0, 0].item()}\n" in launcher.output
+
+
+def test_restart_that_begins_a_new_job_stops_the_run_and_keeps_the_old_one(launch, folder):
+    (folder / "s.py").write_text(UNSAVED)
+    launcher = launch("s.py", "kill").ends_with(1)
+    told = re.search(r"began again.* not restarted: it left job '(.*)' at step 1", launcher.output)
+    (data_dir,) = data_dirs(folder)
+    assert list(data_dir.glob(f"snapshots/*/{told[1]}")), launcher.output
+
+
+def test_ddp_script_is_told_that_it_trains_without_paramd_and_is_not_restarted(launch, folder):
+    script = """if True:
+        import os, torch
+        torch.distributed.init_process_group("gloo")
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        os.kill(os.getpid(), 9)
+    """
+    (folder / "s.py").write_text(script)
+    _, notice, verdict = launch("s.py").ends_with(137).messages
+    assert "DistributedDataParallel, so that model trains without paramd" in notice
+    assert "is not restarted: the shards do not hold its model" in verdict
+
+
+def test_hangup_under_nohup_is_ignored_and_a_run_without_jobs_is_told(launch, folder):
+    worker = ["--no-python", "sh", "-c", "kill -HUP $PARAMD_RUN_PID"]
+    launcher = launch(PARAMD_RUN, *worker, program="nohup").ends_with(0)
+    assert "so the script ran without paramd" in launcher.messages[-1]
 
 
 def test_ctrl_c_keeps_the_steps_and_only_the_name_continues_them(launch, folder):
@@ -92,6 +162,7 @@ def test_ctrl_c_keeps_the_steps_and_only_the_name_continues_them(launch, folder)
     (job,) = json.loads((folder / "status").read_text())["jobs"]
     assert (job["name"], job["step"]) == (name, 3)
     assert (folder / "kept" / "snapshots").is_dir()
+    assert (folder / "kept").stat().st_mode & 0o777 == 0o700
 
 
 def test_two_runs_share_a_host_and_leave_nothing_when_terminated_or_killed(launch, folder):
@@ -99,21 +170,23 @@ def test_two_runs_share_a_host_and_leave_nothing_when_terminated_or_killed(launc
     worker = """
         sleep 300 &
         until read -r program </proc/$!/comm && [ "$program" = sleep ]; do :; done
-        echo "$PARAMD_JOB_NAME $MASTER_PORT" >"$0"
+        echo "$PARAMD_JOB_NAME $MASTER_PORT $PARAMD_RUN_NOTES" >"$0"
         : >"$0.ready"
         wait
     """
     runs = {name: launch("--no-python", "sh", "-c", worker, name) for name in ("term", "kill")}
     for name, launcher in runs.items():
         launcher.wait_for((folder / f"{name}.ready").exists)
-    assert len({word for name in runs for word in (folder / name).read_text().split()}) == 4
+    words = {word for name in runs for word in (folder / name).read_text().split()}
+    assert len(words) == 6
     children = [child for launcher in runs.values() for child in launcher.descendants()]
-    assert sum(child.name() == "sleep" for child in children) == 2
+    assert [len(launcher.descendants("sleep")) for launcher in runs.values()] == [1, 1]
 
-    runs["term"].process.terminate()
+    runs["term"].process.send_signal(signal.SIGHUP)
     runs["kill"].process.kill()
-    assert runs["term"].ends_with(143).messages[1:] == ["stopped by SIGTERM"]
+    assert runs["term"].ends_with(129).messages[1:] == ["stopped by SIGHUP"]
     wait_until(lambda: not any(map(is_running, children)))
+    assert not any(map(os.path.exists, words))
     (left,) = data_dirs(folder)
     assert str(left) in runs["kill"].messages[0]
 

@@ -115,6 +115,32 @@ def test_users_own_sitecustomize_still_runs(worker, tmp_path):
     assert worker(script, files, {"PYTHONPATH": str(tmp_path / "site")}) == ["mine", "user"]
 
 
+def test_local_rank_reaches_only_the_parsers_that_declare_it(worker):
+    script = """
+        import argparse, click, sys
+
+        def parse(*options, words=None, **how):
+            parser = argparse.ArgumentParser()
+            for option in options:
+                parser.add_argument(option, type=int, **how)
+            print(vars(parser.parse_args(words)))
+
+        parse()
+        parse("--local_rank", default=-1)
+        parse("--local-rank", required=True)
+        parse("--local_rank", words=["--local_rank", "7"])
+
+        @click.command()
+        @click.option("--local_rank", default=-1)
+        def main(local_rank):
+            print(local_rank, sys.argv[1:])
+
+        main()
+    """
+    ranks = [f"{{'local_rank': {rank}}}" for rank in (3, 3, 7)]
+    assert worker(script, environment={"LOCAL_RANK": "3"}) == ["{}", *ranks, "3 []"]
+
+
 ZERO_SCRIPT = """
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, Init
     import argparse, deepspeed, paramd, pytest, torch
@@ -138,6 +164,30 @@ ZERO_SCRIPT = """
             assert model.weight.sum() == 12
             with pytest.raises(RuntimeError, match="weight.*load_state_dict"):
                 model.weight.data.zero_()
+
+    from deepspeed import utils
+    model = torch.nn.Linear(3, 2)
+    weight, exact = model.weight, torch.full((2, 3), 1 + 2**-12)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with paramd.attach(model, optimizer, name=JOB + "-trained", dtype=torch.bfloat16) as job:
+        model(torch.ones(3, dtype=torch.bfloat16)).sum().backward()
+        for refused, remedy in [
+            (lambda: utils.safe_set_full_fp32_param(weight, exact), "between steps"),
+            (lambda: utils.safe_get_full_grad(weight), "register_hook"),
+            (lambda: utils.safe_set_full_grad(weight, exact), "register_hook"),
+            (lambda: utils.safe_update_full_grad_vectorized([weight], max), "register_hook"),
+            (lambda: utils.safe_get_local_fp32_param(weight), "safe_get_full_fp32_param"),
+            (lambda: utils.safe_get_full_optimizer_state(weight, "sum"), "has 'exp_avg'"),
+            (lambda: utils.safe_set_full_optimizer_state(weight, exact, "exp_avg"), "load_state"),
+        ]:
+            with pytest.raises(paramd.Error, match=remedy):
+                refused()
+        optimizer.step()
+        moment = utils.safe_get_full_optimizer_state(weight, "exp_avg")
+        assert torch.allclose(moment, torch.full((2, 3), 0.1))
+        utils.safe_set_full_fp32_param(weight, exact)
+        assert utils.safe_get_full_fp32_param(weight).equal(exact)
+        assert job.state_dict(masters=True)["weight"].equal(exact) and weight.sum() == 6
     with pytest.raises(paramd.Error, match="would train without paramd.*paramd.attach"):
         deepspeed.initialize(model=model, config={"train_batch_size": 1})
 

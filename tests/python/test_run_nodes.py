@@ -1,9 +1,13 @@
 """paramd-run on several nodes, which are launchers on loopback."""
 
+import os
 import socket
 
 import pytest
+import torch
 
+from launching import PARAMD_RUN
+from paramd._cluster import ask
 from paramd._run import network
 from run_support import (
     SCRIPT,
@@ -49,16 +53,42 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
         assert node.ends_with(0).messages[1:2] == [
             "rank 1 was killed by SIGKILL; restarting the workers (1 of 3)"
         ]
-    assert sum("without authentication" in node.messages[0] for node in nodes) == 1
     assert_trained_as_one_process(tmp_path)
     records = starts(tmp_path)
     attempts = [(each["TORCHELASTIC_RESTART_COUNT"], each["step"]) for each in records]
     assert attempts == [("0", 0), ("0", 0), ("1", 2), ("1", 2)]
     assert len({(each["PARAMD_ADDRESS"], each["PARAMD_JOB_NAME"]) for each in records}) == 1
     assert sum("PARAMD_SNAPSHOT_DIR" in each for each in records) == 2
-    # Checkpoints that rank 0 wrote away from the shards would need their folder.
-    was_away = any(each["RANK"] == "0" and "PARAMD_SNAPSHOT_DIR" not in each for each in records)
-    assert len(data_dirs(tmp_path)) == was_away
+    assert data_dirs(tmp_path) == []  # On whichever node rank 0 has saved the model.
+
+
+def test_shards_admit_only_the_nodes_of_their_run(launch, tmp_path, port):
+    worker = """
+        "$0" status && cp -rp "$PARAMD_CREDENTIALS" keys-$RANK || exit 1
+        echo "$PARAMD_ADDRESS $PARAMD_CREDENTIALS" >part-$RANK; mv part-$RANK seen-$RANK
+        until [ -e go-on ]; do sleep 0.1; done
+    """
+    paramctl = PARAMD_RUN.with_name("paramctl")
+    nodes = [launch(*static(port, node), *shell(worker), paramctl) for node in range(2)]
+    for rank, node in enumerate(nodes):
+        node.wait_for((tmp_path / f"seen-{rank}").exists)
+    address, folder = (tmp_path / "seen-1").read_text().split()
+    keys = tmp_path / "keys-1"
+    modes = {each.name: each.stat().st_mode & 0o777 for each in [keys, *keys.iterdir()]}
+    assert modes == {"keys-1": 0o700, "ca.crt": 0o600, "token": 0o600}
+
+    token = (keys / "token").read_bytes().strip()
+    (keys / "token").unlink()
+    refusal = ask(address, DEADLINE, "--credentials", str(keys), "status")
+    assert refusal.returncode == 1
+    assert "token" in refusal.stderr
+    store = torch.distributed.TCPStore("127.0.0.1", port)
+    assert not any(token in store.get(key) for key in store.list_keys())
+
+    (tmp_path / "go-on").touch()
+    for node in nodes:
+        assert token.decode() not in node.ends_with(0).output
+    assert not os.path.exists(folder)
 
 
 def test_finished_node_is_restarted_and_a_failure_on_one_ends_all(launch, tmp_path, port):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,6 +21,7 @@ from paramd._run import bootstrap
 from paramd._run.agent import Agent
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options, parse
+from paramd._run.reaper import Reaper
 from paramd._run.run import Run
 from paramd._run.signals import StopSignals
 from paramd._run.verdict import signal_name, status_of_signal
@@ -30,21 +34,26 @@ def main() -> int:
     except RunError as error:
         say(str(error))
         return error.status
-    run = Run(options)
-    status = 1
-    try:
-        status = _launch(options, run, signals)
-    finally:
-        is_saved = run.end(succeeded=status == 0)
+    options.config.signals_to_handle = signals.names
+    private_folder = Path(tempfile.mkdtemp(prefix="paramd-run-"))
+    # systemd-tmpfiles spares a locked folder, however long the run lasts.
+    fcntl.flock(os.open(private_folder, os.O_RDONLY), fcntl.LOCK_SH)
+    with contextlib.closing(Reaper(private_folder)) as reaper:
+        run = Run(options, private_folder)
+        status = 1
+        try:
+            status = _launch(options, run, signals, reaper)
+        finally:
+            is_saved = run.end(succeeded=status == 0)
     return status or int(not is_saved)
 
 
-def _launch(options: Options, run: Run, signals: StopSignals) -> int:
+def _launch(options: Options, run: Run, signals: StopSignals, reaper: Reaper) -> int:
     """Returns the exit status once the workers are gone. Signals are ignored from then on."""
     with contextlib.ExitStack() as agents:
 
         def make_agent(**torch_options: Any) -> Agent:
-            agent = Agent(run, options.config, signals, **torch_options)
+            agent = Agent(run, options.config, signals, reaper, **torch_options)
             agents.callback(agent.close)
             return agent
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -24,11 +25,13 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher.api import LaunchConfig
 
 from paramd._run.attempt import Attempt
+from paramd._run.budget import Budget
 from paramd._run.messages import RunError, say
 from paramd._run.progress import Progress
 from paramd._run.reaper import Reaper
 from paramd._run.run import Run
 from paramd._run.signals import StopSignals
+from paramd._run.stalls import StallWatch, session_of
 from paramd._run.verdict import Fault, Verdict, judge
 
 _SLACK_SECONDS = 15
@@ -39,25 +42,33 @@ class Agent(LocalElasticAgent):
 
     _attempt: Attempt | None = None
     _before: Progress  # The attempt's start.
+    _watch: StallWatch | None = None
 
     def __init__(
-        self, run: Run, config: LaunchConfig, signals: StopSignals, **torch_options: Any
+        self,
+        run: Run,
+        config: LaunchConfig,
+        signals: StopSignals,
+        reaper: Reaper,
+        **torch_options: Any,
     ) -> None:
         super().__init__(**torch_options)
         self._run = run
         self._config = config
         self._signals = signals
-        self._restarts = 0
+        self._restarts = 0  # In all.
+        self._budget = Budget(config.max_restarts)
         self._has_ended_for_all = False
         self._workers_store: TCPStore | None = None
         self._stop_seconds: int = getattr(self, "_shutdown_timeout", 30)
         # How long a live node may take to stop its workers and say so.
         self._patience = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
-        self._reaper = Reaper()
+        self._reaper = reaper
 
     def close(self) -> None:
         """Takes leave of the other nodes, which may go on if they need nothing of this one."""
-        self._reaper.close()
+        self._reaper.kill()
+        self._stop_watching()
         if (attempt := self._attempt) is None:
             return
         is_needed = self._run.has_shards or self._run.hosts_rendezvous
@@ -94,6 +105,7 @@ class Agent(LocalElasticAgent):
         timeout = float(self._config.rdzv_configs["timeout"])
         self._attempt = attempt = Attempt(store, group_rank, group_world_size, timeout)
         self._restarts = max(attempt.gather("restarts", self._restarts))
+        self._budget.spent = max(attempt.gather("spent", self._budget.spent))
         self._run.agree(attempt)
         workers: list[Worker] = super()._assign_worker_ranks(
             attempt.store, group_rank, group_world_size, spec
@@ -116,26 +128,43 @@ class Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._before = self._run.prepare_workers()
+        self._budget.begin_attempt(self._before)
+        # torch derives TORCHELASTIC_RESTART_COUNT and the logs' folder from this.
         self._remaining_restarts = worker_group.spec.max_restarts - self._restarts
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self._reaper.watch(pids.values())  # Each worker leads a process group.
+        self._watch = StallWatch(self._run.glance, self._before)
         return pids
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
         super()._stop_workers(worker_group)
         self._reaper.kill()
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        """A new node has to wait if admitting it would cost the run its place."""
+        assert self._attempt is not None
+        if worker_group.state is not WorkerState.HEALTHY or self._attempt.obstacle() is None:
+            super()._restart_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         attempt = self._attempt
         assert attempt is not None
         self._reaper.forget_ended()
         codes = self._exit_codes()
-        if any(codes.values()) or attempt.has_failed():
-            return self._end_attempt(attempt, worker_group)
+        faults = [*self._run.follow_workers(), *self._stalled_workers(worker_group)]
+        attempt.set_obstacle(self._run.obstacle())
+        if faults or any(codes.values()) or attempt.has_failed():
+            return self._end_attempt(attempt, worker_group, faults)
         if None in codes.values():
             attempt.beat()
         elif attempt.finish():
             self._has_ended_for_all = True
+            self._run.share_saves(attempt)
             self._reaper.watch([])  # What a script leaves running on purpose may stay.
             result: RunResult = super()._monitor_workers(worker_group)
             return result
@@ -144,7 +173,20 @@ class Agent(LocalElasticAgent):
             raise RunError("the workers here have finished, but another node has gone silent")
         return RunResult(state=WorkerState.HEALTHY)
 
-    def _end_attempt(self, attempt: Attempt, group: WorkerGroup) -> RunResult:
+    def _stalled_workers(self, group: WorkerGroup) -> list[Fault]:
+        """Another node's are included, since its launcher may be frozen too."""
+        assert self._watch is not None
+        ranks = {worker.id: worker.global_rank for worker in group.workers}
+        faults = []
+        for stall in self._watch.stalls:
+            if (session := session_of(stall)) in ranks:
+                faults.append(Fault.of_stall(ranks[session], stall.reason, time.time()))
+                self._reaper.kill_group(session)  # It would not answer to SIGTERM.
+            elif stall.rank not in (None, *ranks.values()) and self._run.uses(stall.job):
+                faults.append(Fault.of_stall(stall.rank, stall.reason, time.time()))
+        return faults
+
+    def _end_attempt(self, attempt: Attempt, group: WorkerGroup, faults: list[Fault]) -> RunResult:
         # Noted before the other workers are stopped, whose exits then mean nothing.
         failed = {rank: code for rank, code in self._exit_codes().items() if code}
         noticed, started = time.time(), time.monotonic()
@@ -155,23 +197,25 @@ class Agent(LocalElasticAgent):
             codes = self._exit_codes()
             failed |= {rank: code for rank, code in codes.items() if code == -signal.SIGKILL}
         attempt.report(
-            [
+            faults  # The exits that came with these are only their effect.
+            or [
                 Fault.of_worker(group.workers[rank].global_rank, code, noticed, self._log_of(rank))
                 for rank, code in failed.items()
             ]
         )
-        verdict = attempt.verdict(self._judge, self._patience)
+        verdict = attempt.verdict(functools.partial(self._judge, attempt), self._patience)
         if not verdict.restart:
             self._has_ended_for_all = True
+            self._run.can_go_on = not verdict.is_forbidden
             raise RunError(verdict.message, verdict.status)
         say(verdict.message)
         self._restarts += 1
+        self._budget.spent = verdict.spent
         self._remaining_restarts = 1  # torch's loop restarts only if some remain.
         return RunResult(state=WorkerState.FAILED)
 
-    def _judge(self, faults: list[Fault]) -> Verdict:
-        after = self._run.progress()
-        return judge(faults, self._before, after, self._restarts, self._config.max_restarts)
+    def _judge(self, attempt: Attempt, faults: list[Fault]) -> Verdict:
+        return judge(faults, attempt.obstacle(), self._before, self._run.progress(), self._budget)
 
     def _exit_codes(self) -> dict[int, int | None]:
         """By local rank."""

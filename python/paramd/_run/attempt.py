@@ -38,6 +38,7 @@ class Attempt:
             # An earlier launcher had this place, and the others may not have missed it yet.
             self.fail([Fault.of_node(node, "was replaced")])
         self._has_finished = False
+        self._obstacle: str | None = None
         self._beats, self._last_beat = 0, time.monotonic()
 
     def gather(self, key: str, value: Any) -> list[Any]:
@@ -57,6 +58,24 @@ class Attempt:
         if "error" in message:
             raise RunError(message["error"])
         return message["value"]
+
+    def forget(self, key: str, sender: int) -> None:
+        """Deletes a broadcast from the store, once every node has read it."""
+        self.gather(f"{key}/read", True)
+        if self.node == sender:
+            self.store.delete_key(key)
+
+    def set_obstacle(self, obstacle: str | None) -> None:
+        """Says why this node's workers could not go on after a restart, even if it is lost."""
+        if obstacle != self._obstacle:
+            self._obstacle = obstacle
+            self._put(f"obstacle/{self.node}", obstacle)
+
+    def obstacle(self) -> str | None:
+        """The first that any node has set."""
+        keys = (f"obstacle/{node}" for node in range(self.nodes))
+        obstacles = (self._get(key, None) for key in keys if self.store.check([key]))
+        return next(filter(None, obstacles), None)
 
     def beat(self) -> None:
         """Shows finished nodes that someone is still at work."""

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import sys
+import sysconfig
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Options:
     shards: int | None
     shard_devices: list[str]
     shard_args: list[str]
+    has_given_restarts: bool
     words: list[str]  # As given.
 
     def command_to_go_on(self, job_name: str, data_dir: Path | None) -> str:
@@ -47,11 +49,22 @@ class Options:
         return shlex.join([*_program(), *added, *self.words])
 
 
+def command_to_export(job: str, data_dir: Path) -> str:
+    """It starts shards on that folder, for as long as the export takes."""
+    paramctl = str(Path(sysconfig.get_path("scripts"), "paramctl"))
+    export = ["paramctl" if shutil.which("paramctl") else paramctl, "export", "--", job, "exported"]
+    options = ["--shards", "1", "--shard-device", "cpu", "--data-dir", str(data_dir), "--no-python"]
+    return shlex.join([*_program(), *options, *export])
+
+
 def parse(words: Sequence[str]) -> Options:
     """Raises RunError for a bad command line. Like torchrun, it may set variables."""
     args = _parse_up_to_script(_parser(), words)
     _choose_cluster(args)
     _check_script(args)
+    has_given_restarts = args.max_restarts is not None
+    if not has_given_restarts:
+        args.max_restarts = _DEFAULT_RESTARTS
     try:
         _check_counts(args)
         _follow_accelerate_config(args)
@@ -71,6 +84,7 @@ def parse(words: Sequence[str]) -> Options:
         shards=args.shards,
         shard_devices=args.shard_device,
         shard_args=args.shard_args,
+        has_given_restarts=has_given_restarts,
         words=list(words),
     )
 
@@ -81,10 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.usage = "%(prog)s [--shards M | --address A] [torchrun's options] script.py ..."
     parser.description = "Runs an unchanged training script with its state in paramd's shards."
     parser.error = _refuse  # type: ignore[method-assign]
-    defaults = {"max_restarts": _DEFAULT_RESTARTS, "master_port": None, "nproc_per_node": None}
-    for name, default in defaults.items():
+    for name in ("max_restarts", "master_port", "nproc_per_node"):
         if f"PET_{name.upper()}" not in os.environ:
-            parser.set_defaults(**{name: default})
+            parser.set_defaults(**{name: None})
     for action in parser._actions:
         action.required = False  # The search for the script parses lines that lack it.
 
@@ -103,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
         "--data_dir",
         type=_folder,
         metavar="DIR",
-        help="Where the shards keep their jobs (default: a new folder, removed after success).",
+        help="Where the shards keep their jobs (default: a new folder, kept while it is needed).",
     )
     add(
         "--shard-device",

@@ -5,14 +5,23 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paramd._attach import reconnect_timeout_from_environment
 from paramd._cluster import ask
-from paramd._frameworks.names import is_loop_name
 from paramd._run.messages import RunError, say
 
 _ANSWER_SECONDS = 10
 _PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator by default.
+
+
+class Stall(NamedTuple):
+    """A trainer that the cluster has expelled as frozen or hung."""
+
+    job: str
+    label: str
+    rank: int | None
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -20,23 +29,20 @@ class Progress:
     epoch: int
     ready: bool
     steps: dict[str, int]  # By job. 0 for one that is still at the step that it was created at.
+    shards: int
+    stalls: frozenset[Stall] = frozenset()
 
     def has_steps_beyond(self, earlier: Progress) -> bool:
         return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
-
-    def resumable(self) -> Progress:
-        """Without the jobs whose steps a restart would only take again."""
-        steps = {job: step for job, step in self.steps.items() if not is_loop_name(job)}
-        return Progress(self.epoch, self.ready, steps)
 
     def lost_a_shard_since(self, earlier: Progress) -> bool:
         return earlier.ready and (not self.ready or self.epoch != earlier.epoch)
 
 
-def read(address: str) -> Progress | None:
+def read(address: str, seconds: float = _ANSWER_SECONDS) -> Progress | None:
     """None if the cluster does not answer."""
     try:
-        return _read(address)
+        return _read(address, seconds)
     except RunError:
         return None
 
@@ -51,17 +57,23 @@ def wait_for_answer(address: str) -> Progress:
     say(f"waiting for the cluster at {address}")
     while True:
         try:
-            return _read(address)
+            return _read(address, _ANSWER_SECONDS)
         except RunError:
             if time.monotonic() > deadline:
                 raise
         time.sleep(0.5)
 
 
-def _read(address: str) -> Progress:
-    result = ask(address, _ANSWER_SECONDS, "status")
+def _read(address: str, seconds: float) -> Progress:
+    result = ask(address, seconds, "status")
     if result.returncode != 0:
         raise RunError(result.stderr)
     status = json.loads(result.stdout)
     steps = {job["name"]: job["step"] if job["last"] else 0 for job in status["jobs"]}
-    return Progress(status["epoch"], status["ready"], steps)
+    shards = sum(not shard["spare"] for shard in status["shards"])
+    stalls = frozenset(
+        Stall(job["name"], each["label"], each["rank"], each["reason"])
+        for job in status["jobs"]
+        for each in job["stalled"]
+    )
+    return Progress(status["epoch"], status["ready"], steps, shards, stalls)

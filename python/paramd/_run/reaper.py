@@ -1,20 +1,24 @@
-"""Kills the workers' process groups if the launcher dies. The watching process runs this file."""
+"""Cleans up after the launcher, even if that is killed. The watching process runs this file."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class Reaper:
-    def __init__(self) -> None:
+    """When it is closed, or the launcher dies, it kills the watched groups and removes `folder`."""
+
+    def __init__(self, folder: Path) -> None:
         self._groups: list[int] = []
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__],
+            [sys.executable, "-I", "-S", __file__, folder],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -33,6 +37,10 @@ class Reaper:
         alive = [group for group in self._groups if _signal(group, 0)]
         if alive != self._groups:
             self.watch(alive)
+
+    def kill_group(self, group: int) -> None:
+        if group in self._groups:
+            _signal(group, signal.SIGKILL)
 
     def kill(self) -> None:
         """Ends what is left of the groups, such as a dead worker's loader processes."""
@@ -56,3 +64,4 @@ def _signal(group: int, number: int) -> bool:
 if __name__ == "__main__":
     for word in ["", *sys.stdin][-1].split():
         _signal(int(word), signal.SIGKILL)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,20 +1,26 @@
-"""One run's name and cluster, from the nodes' first agreement to the farewell message."""
+"""One run's name and cluster, from the nodes' first agreement to the workers' end."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import re
 import socket
+from pathlib import Path
 from typing import NamedTuple
 
-from paramd._frameworks.names import is_reading_name, new_run_name
-from paramd._native import Error, delete_job
-from paramd._run import network, progress
+from paramd import _notes
+from paramd._frameworks.names import new_run_name
+from paramd._run import credentials, network, progress
 from paramd._run.attempt import Attempt
+from paramd._run.ending import Ending
+from paramd._run.inbox import Inbox
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options
 from paramd._run.progress import Progress
 from paramd._run.shards import Shards
+from paramd._run.verdict import Fault
+
+_GLANCE_SECONDS = 2
 
 
 class _Node(NamedTuple):
@@ -25,17 +31,28 @@ class _Node(NamedTuple):
     rendezvous_ip: str | None  # As this node resolves it.
 
 
+class _Agreement(NamedTuple):
+    name: str
+    address: str
+    is_open: bool  # The run's own shards want no credentials.
+    credential_files: dict[str, str] | None  # If the run has made its own.
+
+
 class Run:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, private_folder: Path) -> None:
         self._options = options
         self._name = ""
         self._address = ""
         self._shards: Shards | None = None
         self._at_start: Progress | None = None
-        self._is_open = False  # The run's own shards want no credentials.
+        self._agreement: _Agreement | None = None
+        self._credentials = private_folder / "credentials"
+        self._inbox = Inbox(private_folder / "notes")
+        self._unfinished: dict[str, int] = {}  # What a restarted script must attach again.
+        self._before: Progress | None = None  # The present attempt's start.
+        self._has_told_of_ddp = False
         self.hosts_rendezvous = False
-        # Rank 0 saves the checkpoints, and can copy snapshots into them only beside the shards.
-        self._has_had_rank_0_elsewhere = False
+        self.can_go_on = True  # By the same command.
 
     @property
     def has_shards(self) -> bool:
@@ -49,15 +66,18 @@ class Run:
             range(len(nodes)),
             key=lambda index: (not nodes[index].has_agreed, not nodes[index].hosts_rendezvous),
         )
-        name, address, is_open = attempt.broadcast("run", leader, lambda: self._propose(nodes))
+        agreement = _Agreement(*attempt.broadcast("run", leader, lambda: self._propose(nodes)))
+        attempt.forget("run", leader)  # Anyone can read the store, and this holds the token.
+        name, address = agreement.name, agreement.address
         if self._options.job_name not in (None, name):
             raise RunError(f"--job-name is {self._options.job_name!r}, but the run is {name!r}")
-        self._is_open = is_open
-        self._has_had_rank_0_elsewhere |= attempt.node != 0
+        self._agreement = agreement
         is_first = not self._name
         # Nodes may know a given cluster by different addresses.
         self._name, self._address = name, self._options.address or address
         if is_first:
+            if agreement.credential_files is not None:
+                credentials.unpack(agreement.credential_files, self._credentials)
             where = self._shards.description if self._shards else f"the cluster at {self._address}"
             say(f"running {name!r} on {where}")
 
@@ -65,9 +85,13 @@ class Run:
         """Sets the variables that workers inherit, and returns where they start from."""
         os.environ.update(PARAMD_ADDRESS=self._address, PARAMD_JOB_NAME=self._name)
         os.environ["PARAMD_RUN_PID"] = str(os.getpid())
+        os.environ[_notes.VARIABLE] = str(self._inbox.path)
         # Gradients are allocated anew at each step, and in small pages that is a tenth of its time.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        if self._is_open:
+        assert self._agreement is not None
+        if self._agreement.credential_files is not None:
+            os.environ["PARAMD_CREDENTIALS"] = str(self._credentials)
+        elif self._agreement.is_open:
             os.environ.pop("PARAMD_CREDENTIALS", None)
         if self._shards is not None:
             self._shards.cluster.wait_until_ready()
@@ -80,56 +104,83 @@ class Run:
             if self._shards is not None and self._options.job_name is None and now.steps:
                 earlier = ", ".join(map(repr, now.steps))
                 say(f"this is a new run; --job-name would continue one in --data-dir: {earlier}")
+        self._inbox.begin_attempt()
+        self._before = now
+        self._unfinished = {
+            job: step
+            for job, step in now.steps.items()
+            if step and job in self._inbox.ever_attached and (job, step) not in self._inbox.saved
+            if not self._is_adapters(job)
+        }
         return now
+
+    def follow_workers(self) -> list[Fault]:
+        """Reads their notes. It is a fault if a restarted script begins again in a new job."""
+        inbox = self._inbox
+        inbox.read()
+        if inbox.uses_ddp and not self._has_told_of_ddp:
+            self._has_told_of_ddp = True
+            say(
+                "the script wraps a model in DistributedDataParallel, so that model trains without "
+                "paramd; to use paramd, call paramd.attach(model, optimizer, name=...) instead"
+            )
+        assert self._before is not None
+        if not self._unfinished or self._unfinished.keys() & inbox.attached.keys():
+            return []
+        for job, step in inbox.attached.items():
+            if step == 0 and job not in self._before.steps and not self._is_adapters(job):
+                earlier, reached = max(self._unfinished.items(), key=lambda item: item[1])
+                inbox.obstacle = (
+                    f"it left job {earlier!r} at step {reached}. Give attach that name and "
+                    "resume=True; $PARAMD_JOB_NAME is a name that lasts through restarts"
+                )
+                return [Fault(f"the script began again, in the new job {job!r}", 1, False)]
+        return []
+
+    def _is_adapters(self, job: str) -> bool:
+        """Whether a framework's adapter has named the job, and so sees to its resuming."""
+        return re.match(rf"{re.escape(self._name)}-[0-9a-f]{{8}}(-|$)", job) is not None
+
+    def share_saves(self, attempt: Attempt) -> None:
+        """The node that saves the model need not be the one with the shards."""
+        for saves in attempt.gather("saves", list(self._inbox.saved)):
+            self._inbox.saved.update(map(tuple, saves))
+
+    def obstacle(self) -> str | None:
+        """Why a restart would not go on where this node's workers are, if it would not."""
+        if self._inbox.uses_ddp and not self._options.has_given_restarts:
+            return (
+                "the shards do not hold its model. If the script loads its own checkpoints, "
+                "pass --max-restarts"
+            )
+        return self._inbox.obstacle
+
+    def uses(self, job: str) -> bool:
+        """Whether this node's workers have attached it since their start."""
+        return job in self._inbox.attached
 
     def progress(self) -> Progress | None:
         return progress.read(self._address)
 
+    def glance(self) -> Progress | None:
+        """As `progress`, with less patience."""
+        return progress.read(self._address, _GLANCE_SECONDS)
+
     def end(self, *, succeeded: bool) -> bool:
         """Call it when the workers are gone. False if jobs that should be kept were not saved."""
-        if self._shards is None:
-            self._delete_read_only_jobs()
-            if not succeeded and self._options.address is not None and self._has_steps():
-                self._say_how_to_go_on("the cluster keeps the committed steps")
-            return True
-        is_needed = (not succeeded or self._has_had_rank_0_elsewhere) and self._has_steps()
-        if is_needed:
-            say("saving the jobs")
-        is_saved = self._shards.stop(is_needed=is_needed)
-        if is_needed and succeeded:
-            say(f"to resume from this run's checkpoints, pass --data-dir {self._shards.data_dir}")
-        elif is_needed:
-            what = "committed steps" if is_saved else "last snapshots"
-            self._say_how_to_go_on(f"the {what} are in {self._shards.data_dir}")
-        return is_saved
-
-    def _delete_read_only_jobs(self) -> None:
-        """Reference models would otherwise pile up in a cluster that outlives its runs."""
-        now = self.progress() if self._options.address and self._at_start is not None else None
-        for job in now.steps if now is not None and now.ready else ():
-            if is_reading_name(job, self._name):
-                with contextlib.suppress(Error):  # Another node still uses it, or has deleted it.
-                    delete_job(self._address, job)
-
-    def _has_steps(self) -> bool:
-        """In doubt it does."""
         if self._at_start is None:
-            return False
-        now = self.progress()
-        if now is None or not now.ready:
-            return True
-        if self._shards is not None:
-            return any(now.steps.values())
-        return now.has_steps_beyond(self._at_start) or any(
-            step > 0 for job, step in now.steps.items() if job.startswith(self._name)
-        )
-
-    def _say_how_to_go_on(self, state: str) -> None:
-        command = self._options.command_to_go_on(
-            self._name, self._shards.data_dir if self._shards else None
-        )
-        others = ", and the other nodes as before" if self._options.config.max_nodes > 1 else ""
-        say(f"{state}. To go on, run this{others}:\n  {command}")
+            return self._shards is None or self._shards.stop(is_needed=False)
+        self._inbox.read()
+        return Ending(
+            options=self._options,
+            name=self._name,
+            address=self._address,
+            shards=self._shards,
+            inbox=self._inbox,
+            at_start=self._at_start,
+            now=self.progress() if self._shards or self._options.address else None,
+            can_go_on=self.can_go_on,
+        ).finish(succeeded=succeeded)
 
     def _describe_node(self) -> _Node:
         options, ip = self._options, None
@@ -140,15 +191,16 @@ class Run:
             options.job_name, bool(options.address), bool(self._name), self.hosts_rendezvous, ip
         )
 
-    def _propose(self, nodes: list[_Node]) -> tuple[str, str, bool]:
-        if self._name:
-            return self._name, self._address, self._is_open
+    def _propose(self, nodes: list[_Node]) -> _Agreement:
+        if self._agreement is not None:
+            return self._agreement
         names = [node.given_name for node in nodes if node.given_name]
         name = names[0] if names else new_run_name()
         if self._options.address is not None:
-            return name, self._options.address, False
-        self._shards = Shards(self._options, self._host(nodes))
-        return name, self._shards.address, not self._shards.credentials
+            return _Agreement(name, self._options.address, False, None)
+        self._shards = shards = Shards(self._options, self._host(nodes))
+        files = credentials.pack(shards.own_credentials) if shards.own_credentials else None
+        return _Agreement(name, shards.address, not shards.credentials, files)
 
     def _host(self, nodes: list[_Node]) -> str:
         config = self._options.config

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from paramd._cluster import LocalCluster, flag_names, wants_credentials
+from paramd._cluster import LocalCluster, flag_names, make_credentials, wants_credentials
 from paramd._native import Error, usable_cores, usable_memory_bytes
 from paramd._run.messages import RunError, count, say
 from paramd._run.options import Options
@@ -26,13 +26,16 @@ class Shards:
             options.shard_args, devices, cores, usable_memory_bytes(), gpus
         )
         self.credentials = _choose_credentials(arguments)
-        # Nodes trust their network already: so do torchrun's rendezvous and the collectives.
-        is_open = options.config.max_nodes > 1 and not self.credentials
-        if is_open and "--insecure" not in arguments:
-            arguments.append("--insecure")
+        is_open = "--insecure" in flag_names(arguments) and not self.credentials
+        self.own_credentials: Path | None = None  # Those that were made for this run.
         self._is_ours = options.data_dir is None
         self.data_dir = (options.data_dir or _new_folder()).absolute()
         try:
+            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if options.config.max_nodes > 1 and not (self.credentials or is_open):
+                self.credentials = tempfile.mkdtemp(prefix="credentials-", dir=self.data_dir)
+                self.own_credentials = Path(self.credentials)
+                arguments += make_credentials(self.own_credentials, [host.strip("[]")])
             self.cluster = LocalCluster(
                 len(devices),
                 self.data_dir,
@@ -42,7 +45,7 @@ class Shards:
                 credentials=self.credentials,
             )
         except BaseException as error:
-            self._remove_folder()
+            self._clean_up(keeps_jobs=not self._is_ours)
             if not isinstance(error, Error | OSError | ValueError):
                 raise
             chose_gpus = not options.shard_devices and gpus > 0
@@ -56,7 +59,10 @@ class Shards:
         )
 
     def stop(self, *, is_needed: bool) -> bool:
-        """Saves the jobs, if they are needed or the folder is the user's. False if that fails."""
+        """Saves the jobs, if they are needed or the folder is the user's.
+
+        False if that fails. The daemons then keep the jobs in memory, and go on trying.
+        """
         keep = is_needed or not self._is_ours
         try:
             self.cluster.close(save=keep)
@@ -64,13 +70,12 @@ class Shards:
             if keep:
                 say(str(error))
                 return False
-        if not keep:
-            self._remove_folder()
+        self._clean_up(keeps_jobs=keep)
         return True
 
-    def _remove_folder(self) -> None:
-        if self._is_ours:
-            shutil.rmtree(self.data_dir, ignore_errors=True)
+    def _clean_up(self, *, keeps_jobs: bool) -> None:
+        if folder := self.own_credentials if keeps_jobs else self.data_dir:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def choose_devices(options: Options, cores: int, gpus: int) -> list[str]:

@@ -13,13 +13,20 @@ from paramd._run.messages import RunError
 class StopSignals:
     def __init__(self, names: str) -> None:
         """`names` is --signals-to-handle. Until `raise_from_now`, they just end the process."""
-        self._signals = {signal.SIGINT, signal.SIGTERM}
+        self._signals = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
         for name in filter(None, map(str.strip, names.split(","))):
             if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
                 raise RunError(f"--signals-to-handle: {name!r} is no signal that can be handled", 2)
             self._signals.add(signal.Signals[name])
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # As under nohup.
+            self._signals.remove(signal.SIGHUP)
         # The first rendezvous blocks in C++, where no Python handler would run.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    @property
+    def names(self) -> str:
+        """For torch, which sets handlers of its own at each start of the workers."""
+        return ",".join(sorted(number.name for number in self._signals))
 
     def raise_from_now(self) -> None:
         """They raise the exception on which torch's agent passes the signal to its workers."""

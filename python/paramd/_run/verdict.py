@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from typing import NamedTuple
 
+from paramd._run.budget import Budget
 from paramd._run.progress import Progress
 
 _SIGNAL_STATUS = 128  # Plus the signal's number, as shells have it.
@@ -27,6 +28,10 @@ class Fault(NamedTuple):
         return Fault(f"rank {rank} exited with status {code}{where}", code, is_signal, time)
 
     @staticmethod
+    def of_stall(rank: int, reason: str, time: float) -> Fault:
+        return Fault(f"rank {rank} {reason}", 1, True, time)
+
+    @staticmethod
     def of_node(node: int, event: str) -> Fault:
         return Fault(f"node {node} {event}", 1, True)
 
@@ -35,27 +40,38 @@ class Verdict(NamedTuple):
     restart: bool
     message: str
     status: int
+    spent: int = 0  # Of the budget, with this restart.
+    is_forbidden: bool = False  # The same command would not go on where the run was.
 
 
 def judge(
-    faults: list[Fault], before: Progress, after: Progress | None, restarts: int, max_restarts: int
+    faults: list[Fault],
+    obstacle: str | None,
+    before: Progress,
+    after: Progress | None,
+    budget: Budget,
 ) -> Verdict:
+    """`obstacle` says why a restart would not go on where the run was, if it would not."""
     # One rank's end makes the others raise and exit with 1, so that is the least likely cause.
     cause = min(faults, key=lambda fault: (not fault.is_accident, fault.status == 1, fault.time))
-    text = cause.description
+    text, status = cause.description, cause.status
+    if obstacle is not None:
+        return Verdict(False, f"{text}, and is not restarted: {obstacle}", status, 0, True)
+    if after is not None:
+        budget.refill_for(before, after, None if cause.is_accident else status)
+        if after.shards != before.shards and not cause.is_accident:
+            text += " after the cluster was resized; restarting the workers"
+            return Verdict(True, text, status, budget.spent)
     lost_a_shard = after is None or after.lost_a_shard_since(before)
     if lost_a_shard:
         text += " after the cluster lost a shard"
-    if restarts >= max_restarts:
-        spent = f", and --max-restarts {max_restarts} allows no more" if restarts else ""
-        return Verdict(False, text + spent, cause.status)
-    if cause.is_accident or lost_a_shard or (after and after.resumable().has_steps_beyond(before)):
-        text += f"; restarting the workers ({restarts + 1} of {max_restarts})"
-        return Verdict(True, text, cause.status)
-    if after and after.has_steps_beyond(before):
-        text += ", and is not restarted, since its loop could not go on from the last step"
-        return Verdict(False, text, cause.status)
-    return Verdict(False, f"{text} without a new step, so it is not restarted", cause.status)
+    if budget.spent >= budget.limit:
+        spent = f", and --max-restarts {budget.limit} allows no more" if budget.spent else ""
+        return Verdict(False, text + spent, status)
+    if cause.is_accident or lost_a_shard or (after and after.has_steps_beyond(before)):
+        text += f"; restarting the workers ({budget.spent + 1} of {budget.limit})"
+        return Verdict(True, text, status, budget.spent + 1)
+    return Verdict(False, f"{text} without a new step, so it is not restarted", status)
 
 
 def signal_name(number: int) -> str:

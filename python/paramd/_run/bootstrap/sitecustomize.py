@@ -8,6 +8,8 @@ import sys
 # Each function is called without arguments, right after the script has imported that module.
 AFTER_IMPORT = {
     "accelerate": "paramd.accelerate._accelerator:install",
+    "argparse": "_paramd_local_rank:install_in_argparse",
+    "click.core": "_paramd_local_rank:install_in_click",
     "deepspeed": "paramd._run.deepspeed_names:install",
     "lightning": "paramd.lightning._stand_in:install",
     "lightning_fabric": "paramd._frameworks.lightning_guards:guard_fabric",
@@ -15,7 +17,10 @@ AFTER_IMPORT = {
     "llamafactory.launcher": "paramd._run.llamafactory:install_in_launcher",
     "llamafactory.model.loader": "paramd._run.llamafactory:install_in_loader",
     "llamafactory.v1.launcher": "paramd._run.llamafactory:refuse_v1",
+    "paramd._saves": "paramd._saves:install_in_torch",
     "pytorch_lightning": "paramd._frameworks.lightning_guards:guard_pytorch_lightning",
+    "safetensors.torch": "paramd._saves:install_in_safetensors",
+    "torch.nn.parallel.distributed": "_paramd_ddp:install",
     "transformers.integrations.deepspeed": "paramd._run.deepspeed_names:install_in_transformers",
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",
@@ -28,6 +33,9 @@ STAND_INS = {"deepspeed": "paramd._run.deepspeed_names:fill"}
 
 
 def _start() -> None:
+    # The modules beside this one can be found only until its folder leaves the path.
+    importlib.import_module("_paramd_ddp")
+    importlib.import_module("_paramd_local_rank")
     hooks = importlib.import_module("_paramd_import_hooks")
     sys.meta_path.insert(0, hooks.ImportHooks(AFTER_IMPORT, STAND_INS))
 

@@ -1,0 +1,47 @@
+"""The launcher's end of the notes that its workers leave through paramd._notes."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+
+class Inbox:
+    """The attributes are as of the last `read`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.touch()
+        self._offset = 0
+        self.ever_attached: set[str] = set()
+        self.saved: set[tuple[str, int]] = set()  # Jobs and steps.
+        # These three are of the workers' present start.
+        self.attached: dict[str, int] = {}  # The step at which each job was first seen.
+        self.obstacle: str | None = None  # Why a restart would not go on where the run was.
+        self.uses_ddp = False
+
+    def begin_attempt(self) -> None:
+        self.read()
+        self.attached, self.obstacle, self.uses_ddp = {}, None, False
+
+    def read(self) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            text = file.read()
+        whole = text[: text.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        for line in whole.splitlines():
+            try:
+                note = json.loads(line)
+            except ValueError:
+                continue  # A full disk has cut it short.
+            match note["kind"]:
+                case "attached":
+                    self.ever_attached.add(note["job"])
+                    self.attached.setdefault(note["job"], note["step"])
+                case "saved":
+                    self.saved.add((note["job"], note["step"]))
+                case "forbid_restart":
+                    self.obstacle = note["reason"]
+                case "wrapped_in_ddp":
+                    self.uses_ddp = True

@@ -1,0 +1,47 @@
+"""Finds workers that are alive, but that the cluster has expelled as frozen or hung.
+
+The other ranks would wait for such a worker in their next collective, for half an hour.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from paramd._run.progress import Progress, Stall
+
+_POLL_SECONDS = 2
+
+
+class StallWatch:
+    """Asks the cluster from a thread, since an answer may take seconds. Call `stop` in any case."""
+
+    def __init__(self, read: Callable[[], Progress | None], before: Progress) -> None:
+        self.stalls: frozenset[Stall] = frozenset()  # Those that came after `before`.
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._poll, args=(read, before), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _poll(self, read: Callable[[], Progress | None], before: Progress) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
+            with contextlib.suppress(OSError):  # The machine may be short of processes for a while.
+                now = read()
+                self.stalls = frozenset() if now is None else now.stalls - before.stalls
+
+
+def session_of(stall: Stall) -> int | None:
+    """If the trainer is a live process of this machine. Each worker leads a session."""
+    host, _, pid = stall.label.rpartition(" pid ")
+    if host != socket.gethostname() or not pid.isdecimal():
+        return None
+    try:
+        return os.getsid(int(pid))
+    except (OSError, OverflowError):
+        return None
