@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from paramd._native import Error
+from paramd._native import Error, usable_memory_bytes
 
 _logger = logging.getLogger("paramd")
 
@@ -50,6 +50,7 @@ class LocalCluster:
         host: The name or address of this machine at which the daemons listen and are reached.
             Beyond loopback, `daemon_args` must have credentials or "--insecure".
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
+            Without that one, the daemons divide 90% of the machine's memory.
         credentials: The folder with which to call daemons that `daemon_args` has secured.
         timeout: Seconds for which starting or stopping may make no progress.
     """
@@ -244,7 +245,12 @@ class LocalCluster:
             options["--coordinator"] = self._address
         command = [self._paramd, *(str(word) for option in options.items() for word in option)]
         command += ["--exit-with-stdin", *self._daemon_args]
-        return _Daemon(index, command, self._data_dir / f"shard-{index}.log")
+        environment = {name: os.environ[name] for name in os.environ.keys() - _NOT_INHERITED}
+        # Each daemon would count on most of the machine, and the kernel would kill one of them.
+        if not environment.get("PARAMD_MEMORY_LIMIT"):
+            share = usable_memory_bytes() // 10 * 9 // max(self._shard_count, index + 1)
+            environment["PARAMD_MEMORY_LIMIT"] = str(share)
+        return _Daemon(index, command, environment, self._data_dir / f"shard-{index}.log")
 
     def _supervise(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
@@ -330,7 +336,9 @@ class _Progress:
 class _Daemon:
     """One process. It stops by itself when our end of its stdin closes, however we die."""
 
-    def __init__(self, index: int, command: list[str], log: Path) -> None:
+    def __init__(
+        self, index: int, command: list[str], environment: dict[str, str], log: Path
+    ) -> None:
         self.index = index
         self._log = log
         with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -341,7 +349,7 @@ class _Daemon:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,
-                env={name: os.environ[name] for name in os.environ.keys() - _NOT_INHERITED},
+                env=environment,
                 start_new_session=True,  # The terminal's Ctrl-C is for the parent to handle.
             )
 

@@ -181,7 +181,7 @@ bool Gate::MayWrite(const grpc::ServerContextBase& call) {
 
 std::shared_ptr<const Gate::Pass> Gate::Watch(const grpc::ServerContextBase& call,
                                               std::function<void()> on_revoked) {
-  const auto pass = std::make_shared<Pass>();
+  auto pass = std::make_shared<Pass>();
   if (!writers_) return pass;
   pass->on_revoked_ = std::move(on_revoked);
   pass->authorization_ = MetadataOf(call, transport::kAuthorizationKey);

@@ -13,6 +13,7 @@ import pytest
 import paramd
 from paramctl import Paramctl
 from paramd._cluster import _Progress
+from paramd._native import usable_memory_bytes
 from support import (
     DEADLINE,
     adamw,
@@ -100,6 +101,11 @@ def test_closing_without_saving_leaves_a_job_at_its_last_snapshot(attach, tmp_pa
         cluster.close(save=False)
     with paramd.LocalCluster(1, tmp_path) as cluster:
         assert Paramctl(cluster).job(job_name)["step"] == 1
+
+
+def test_the_daemons_together_count_on_no_more_memory_than_there_is(ctl):
+    limits = [shard["limit_bytes"] for shard in ctl.json("status")["shards"]]
+    assert sum(limits) == pytest.approx(0.9 * usable_memory_bytes())
 
 
 def test_bad_start_gives_the_daemons_reason():
