@@ -32,8 +32,9 @@ absl::StatusOr<File> File::Open(const fs::path& path) {
   return File(path, std::move(fd));
 }
 
-absl::StatusOr<File> File::Create(const fs::path& path) {
-  UniqueFd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+absl::StatusOr<File> File::Create(const fs::path& path, Visibility visibility) {
+  const mode_t mode = visibility == Visibility::kPrivate ? 0600 : 0666;
+  UniqueFd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
   if (!fd.valid()) return PathError("create", path);
   return File(path, std::move(fd));
 }
@@ -42,6 +43,15 @@ absl::StatusOr<std::uint64_t> File::Size() const {
   struct stat facts = {};
   if (fstat(fd_.get(), &facts) != 0) return PathError("examine", path_);
   return static_cast<std::uint64_t>(facts.st_size);
+}
+
+absl::StatusOr<std::int64_t> File::ModifiedUnixNs() const {
+  struct stat facts = {};
+  if (fstat(fd_.get(), &facts) != 0) return PathError("examine", path_);
+  // Unsigned, so that an absurd date wraps around.
+  return static_cast<std::int64_t>(
+      (static_cast<std::uint64_t>(facts.st_mtim.tv_sec) * 1'000'000'000) +
+      static_cast<std::uint64_t>(facts.st_mtim.tv_nsec));
 }
 
 void File::BypassCache() { direct_ = fcntl(fd_.get(), F_SETFL, O_DIRECT) == 0; }
@@ -95,6 +105,10 @@ absl::Status File::Sync() {
   return fsync(fd_.get()) == 0 ? absl::OkStatus() : PathError("sync", path_);
 }
 
+absl::Status File::Close() {
+  return close(fd_.release()) == 0 ? absl::OkStatus() : PathError("close", path_);
+}
+
 absl::StatusOr<std::string> ReadFile(const fs::path& path, std::size_t max_bytes) {
   ASSIGN_OR_RETURN(File file, File::Open(path));
   ASSIGN_OR_RETURN(const std::uint64_t size, file.Size());
@@ -107,32 +121,37 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, std::size_t max_bytes
   return content;
 }
 
-absl::Status WriteNewFile(const fs::path& path, const std::string& content) {
-  ASSIGN_OR_RETURN(File file, File::Create(path));
+absl::Status WriteNewFile(const fs::path& path, const std::string& content, Visibility visibility) {
+  ASSIGN_OR_RETURN(File file, File::Create(path, visibility));
   absl::Status status = file.WriteAt(0, std::as_bytes(std::span(content)));
   if (status.ok()) status = file.Sync();
+  if (status.ok()) status = file.Close();
   if (!status.ok()) Remove(path).IgnoreError();
   return status;
 }
 
-absl::Status WriteFileAtomically(const fs::path& path, const std::string& content) {
+absl::Status WriteFileAtomically(const fs::path& path, const std::string& content,
+                                 const std::function<absl::Status()>& may_replace) {
   const fs::path temporary = ParentOf(path) / (kTemporaryPrefix + RandomHex());
-  RETURN_IF_ERROR(Annotate(WriteNewFile(temporary, content), "writing " + Printable(path)));
-  if (absl::Status status = Rename(temporary, path); !status.ok()) {
+  RETURN_IF_ERROR(Annotate(WriteNewFile(temporary, content, Visibility::kPrivate),
+                           "writing " + Printable(path)));
+  absl::Status status = may_replace ? may_replace() : absl::OkStatus();
+  if (status.ok()) status = Rename(temporary, path);
+  if (!status.ok()) {
     Remove(temporary).IgnoreError();
     return status;
   }
   return SyncDirectory(ParentOf(path));
 }
 
-absl::Status CreateDirectories(const fs::path& path) {
+absl::Status CreateDirectories(const fs::path& path, Visibility visibility) {
   if (path.empty()) return InvalidArgument("the directory name is empty");
   fs::path prefix;
   for (const fs::path& component : path) {
     prefix /= component;
     std::error_code error;
     if (fs::is_directory(prefix, error)) continue;
-    if (mkdir(prefix.c_str(), 0777) != 0) {
+    if (mkdir(prefix.c_str(), visibility == Visibility::kPrivate ? 0700 : 0777) != 0) {
       if (errno != EEXIST) return PathError("create the directory", prefix);
       // Another process may have just made it.
       if (!fs::is_directory(prefix, error)) {
@@ -142,6 +161,12 @@ absl::Status CreateDirectories(const fs::path& path) {
     RETURN_IF_ERROR(SyncDirectory(ParentOf(prefix)));
   }
   return absl::OkStatus();
+}
+
+void MakePrivate(const fs::path& path) {
+  std::error_code ignored;
+  fs::permissions(path, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
+                  ignored);
 }
 
 absl::StatusOr<std::vector<std::string>> ListDirectory(const fs::path& path) {

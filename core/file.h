@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,6 +15,9 @@
 
 namespace paramd {
 
+// Who may use a new file or directory: whoever the umask lets, or only this process's user.
+enum class Visibility : std::uint8_t { kOrdinary, kPrivate };
+
 // An open regular file.
 class File {
  public:
@@ -23,10 +27,12 @@ class File {
   // For reading. NOT_FOUND if it is missing.
   static absl::StatusOr<File> Open(const std::filesystem::path& path);
   // For writing. ALREADY_EXISTS rather than overwrite anything.
-  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+  static absl::StatusOr<File> Create(const std::filesystem::path& path,
+                                     Visibility visibility = Visibility::kOrdinary);
 
   const std::filesystem::path& path() const { return path_; }
   absl::StatusOr<std::uint64_t> Size() const;
+  absl::StatusOr<std::int64_t> ModifiedUnixNs() const;
 
   // A hint: it lapses at the first transfer that the file system cannot make directly.
   void BypassCache();
@@ -43,6 +49,8 @@ class File {
   absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
 
   absl::Status Sync();
+  // The last call. Some network file systems report a failed write only here.
+  absl::Status Close();
 
  private:
   File(std::filesystem::path path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
@@ -60,15 +68,23 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, std::siz
 
 // Creates a file whose content is durable; its name is not until the directory is synced. On
 // failure nothing is left.
-absl::Status WriteNewFile(const std::filesystem::path& path, const std::string& content);
+absl::Status WriteNewFile(const std::filesystem::path& path, const std::string& content,
+                          Visibility visibility = Visibility::kOrdinary);
 
 // Durable on return. A crash leaves the old content or the new, and perhaps a sibling whose name
-// starts with kTemporaryPrefix.
-absl::Status WriteFileAtomically(const std::filesystem::path& path, const std::string& content);
+// starts with kTemporaryPrefix. The file is private. If `may_replace` is set, it is asked just
+// before the new content takes the name, and its error leaves the old.
+absl::Status WriteFileAtomically(const std::filesystem::path& path, const std::string& content,
+                                 const std::function<absl::Status()>& may_replace = {});
 inline constexpr const char* kTemporaryPrefix = ".tmp-";
 
 // Creates the missing parents too. Durable on return.
-absl::Status CreateDirectories(const std::filesystem::path& path);
+absl::Status CreateDirectories(const std::filesystem::path& path,
+                               Visibility visibility = Visibility::kOrdinary);
+
+// Takes away what the group and others may do with an existing file or directory. It does nothing
+// where the mount fixes the permissions, or to what belongs to another user.
+void MakePrivate(const std::filesystem::path& path);
 
 // The names in a directory, sorted. A missing directory has none.
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::filesystem::path& path);

@@ -68,7 +68,7 @@ absl::Status FileWriter::Append(std::uint64_t bytes, Produce produce) {
 }
 
 absl::Status FileWriter::Flush() {
-  if (!flusher_) flusher_.emplace();
+  if (!flusher_) flusher_.emplace(Worker::OrInline());
   const auto write = std::make_shared<std::packaged_task<absl::Status()>>(std::bind_front(
       &FileWriter::WriteOut, this, written_, buffer_.view.HostBytes().first(buffered_)));
   flushing_.push_back({std::move(buffer_), write->get_future()});
@@ -104,6 +104,7 @@ absl::StatusOr<FileDigest> FileWriter::Finish() {
     return InvalidArgument(Printable(file_.path()), " was given ", written_, " bytes, not ", size_);
   }
   RETURN_IF_ERROR(file_.Sync());
+  RETURN_IF_ERROR(file_.Close());
   RETURN_IF_ERROR(SyncDirectory(ParentOf(file_.path())));
   finished_ = true;
   return FileDigest{.bytes = size_, .checksum = checksum_.Hex()};

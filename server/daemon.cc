@@ -16,6 +16,7 @@
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/member.h"
 #include "server/rpc/rpc_server.h"
+#include "server/snapshot_dir.h"
 #include "transport/addresses.h"
 #include "transport/grpc/channel.h"
 #include "transport/service.h"
@@ -136,8 +137,8 @@ class DaemonImpl final : public Daemon {
     std::error_code unused;  // An empty result fails below.
     const fs::path snapshot_dir = fs::absolute(
         options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir, unused);
-    ASSIGN_OR_RETURN(snapshot::Store store, snapshot::Store::Open(snapshot_dir));
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
+    ASSIGN_OR_RETURN(snapshot::Store store, OpenSnapshotDir(snapshot_dir, *catalog));
     ASSIGN_OR_RETURN(coordinator_, StartCoordinator(options.settings, std::move(catalog),
                                                     std::move(store), admission_, *gate_));
     return absl::OkStatus();

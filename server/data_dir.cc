@@ -10,14 +10,15 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/log.h"
 
 namespace paramd::server {
 
 absl::StatusOr<DataDir> DataDir::Open(const std::filesystem::path& path) {
-  RETURN_IF_ERROR(CreateDirectories(path));
+  RETURN_IF_ERROR(CreateDirectories(path, Visibility::kPrivate));
   DataDir dir;
   dir.path_ = path;
-  dir.lock_ = UniqueFd(open((path / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  dir.lock_ = UniqueFd(open((path / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (!dir.lock_.valid()) return ErrnoError("cannot write to the data directory " + Quoted(path));
   if (flock(dir.lock_.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) return ErrnoError("cannot lock the data directory " + Quoted(path));
@@ -25,17 +26,17 @@ absl::StatusOr<DataDir> DataDir::Open(const std::filesystem::path& path) {
   }
   const absl::StatusOr<std::string> epoch = ReadFile(path / "epoch", kKiB);
   if (absl::IsNotFound(epoch.status())) return dir;
-  RETURN_IF_ERROR(epoch.status());
-  if (!absl::SimpleAtoi(*epoch, &dir.epoch_)) {
-    return DataLoss(Quoted(path / "epoch"), " does not hold a number");
+  if (!epoch.ok() || !absl::SimpleAtoi(*epoch, &dir.epoch_)) {
+    dir.epoch_ = 0;
+    Log({Severity::kWarning, Quoted(path / "epoch") + " holds no number, and is ignored"});
   }
   return dir;
 }
 
-absl::Status DataDir::PersistEpoch(std::uint64_t epoch) {
-  RETURN_IF_ERROR(WriteFileAtomically(path_ / "epoch", absl::StrCat(epoch, "\n")));
+void DataDir::SetEpoch(std::uint64_t epoch) {
   epoch_ = epoch;
-  return absl::OkStatus();
+  const absl::Status written = WriteFileAtomically(path_ / "epoch", absl::StrCat(epoch, "\n"));
+  if (!written.ok()) Log({Severity::kWarning, std::string(written.message())});
 }
 
 }  // namespace paramd::server

@@ -15,8 +15,8 @@ namespace {
 
 constexpr absl::string_view kClosing = "}\n";
 
-std::string Opening(const std::string& checksum) {
-  return absl::StrCat(R"({"format": )", kFormat, R"(, "checksum": ")", checksum,
+std::string Opening(std::uint64_t format, const std::string& checksum) {
+  return absl::StrCat(R"({"format": )", format, R"(, "checksum": ")", checksum,
                       R"(", "content": )");
 }
 
@@ -31,25 +31,29 @@ std::optional<std::uint64_t> FormatOf(absl::string_view text) {
   return format;
 }
 
-}  // namespace
-
-std::string Seal(const std::string& content) {
+std::string SealAs(std::uint64_t format, const std::string& content) {
   Checksum checksum;
   checksum.Add(std::as_bytes(std::span(content)));
-  return absl::StrCat(Opening(checksum.Hex()), content, kClosing);
+  return absl::StrCat(Opening(format, checksum.Hex()), content, kClosing);
 }
+
+}  // namespace
+
+std::string Seal(const std::string& content) { return SealAs(kFormat, content); }
 
 absl::StatusOr<std::string> Unseal(const std::string& text) {
   const std::optional<std::uint64_t> format = FormatOf(text);
-  if (!format) return DataLoss("is damaged: it does not start with a format number");
+  if (!format || *format == 0)
+    return DataLoss("is damaged: it does not start with a format number");
   if (*format > kFormat) {
     return FailedPrecondition("has format ", *format, ", which needs a newer paramd: version ",
-                              PARAMD_VERSION, " reads format ", kFormat);
+                              PARAMD_VERSION, " reads up to format ", kFormat);
   }
-  const std::size_t opening = Opening(std::string(Checksum::kHexDigits, '0')).size();
+  const std::size_t opening = Opening(*format, std::string(Checksum::kHexDigits, '0')).size();
   if (text.size() < opening + kClosing.size()) return DataLoss("is truncated");
   std::string content = text.substr(opening, text.size() - opening - kClosing.size());
-  if (Seal(content) != text) return DataLoss("is damaged: its checksum does not match its content");
+  if (SealAs(*format, content) != text)
+    return DataLoss("is damaged: its checksum does not match its content");
   return content;
 }
 

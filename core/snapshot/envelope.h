@@ -7,7 +7,8 @@
 
 namespace paramd::snapshot {
 
-inline constexpr int kFormat = 1;
+// What this version writes. It reads every earlier format too.
+inline constexpr int kFormat = 2;
 
 // `content` is JSON text.
 std::string Seal(const std::string& content);

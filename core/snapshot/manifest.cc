@@ -35,6 +35,9 @@ absl::Status ValidateState(const v1::JobSpec& spec, const v1::JobState& state) {
       return InvalidArgument("a trainer state exceeds ", FormatBytes(kMaxTrainerStateBytes));
     }
   }
+  if (state.after_step().size() > kMaxTrainerStateBytes) {
+    return InvalidArgument("a trainer state exceeds ", FormatBytes(kMaxTrainerStateBytes));
+  }
   if (!state.buffers().empty()) return InvalidArgument("it holds buffers outside their file");
   return absl::OkStatus();
 }
@@ -58,11 +61,18 @@ absl::Status ValidateFiles(const v1::Manifest& manifest) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateStoredPolicy(const v1::JobPolicy& policy) {
+  const bool keeps_none = policy.has_keep_snapshots() && policy.keep_snapshots() == 0;
+  const bool has_times = policy.snapshot_every_seconds() >= 0 && policy.slot_timeout_seconds() >= 0;
+  return has_times && !keeps_none ? absl::OkStatus() : InvalidArgument("its policy is not valid");
+}
+
 absl::Status Validate(const v1::Manifest& manifest) {
   RETURN_IF_ERROR(ValidateName("job", manifest.job()));
   RETURN_IF_ERROR(ValidateName("snapshot", manifest.info().name()));
   RETURN_IF_ERROR(ValidateSpec(manifest.spec()));
   RETURN_IF_ERROR(ValidateState(manifest.spec(), manifest.state()));
+  RETURN_IF_ERROR(ValidateStoredPolicy(manifest.policy()));
   return ValidateFiles(manifest);
 }
 

@@ -13,6 +13,16 @@
 #include "core/text.h"
 
 namespace paramd::snapshot {
+namespace {
+
+bool IsPrivate(const std::filesystem::path& folder) {
+  using std::filesystem::perms;
+  std::error_code unknown;
+  return (std::filesystem::status(folder, unknown).permissions() & perms::others_all) ==
+         perms::none;
+}
+
+}  // namespace
 
 std::optional<EntryKey> EntryKey::Parse(const std::string& text) {
   const std::vector<std::string> fields = absl::StrSplit(text, absl::MaxSplits('/', 2));
@@ -36,13 +46,19 @@ absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
   file.set_name(NewPoolFileName(content));
   file.set_content(content);
   ASSIGN_OR_RETURN(const std::filesystem::path path, paths.PoolFile(file.name()));
-  RETURN_IF_ERROR(CreateDirectories(paths.pool()));
+  RETURN_IF_ERROR(CreateDirectories(paths.pool(), Visibility::kPrivate));
   ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
                    safetensors::Create(path, tensors, {{"format", "pt"}}));
+  if (IsPrivate(paths.pool())) MakePrivate(path);
   for (const PoolEntry& entry : entries) RETURN_IF_ERROR(writer->Append(entry.bytes, entry.read));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
   file.set_bytes(digest.bytes);
   file.set_checksum(digest.checksum);
+  if (content == v1::SnapshotFile::FROZEN) {
+    ASSIGN_OR_RETURN(const File written, File::Open(path));
+    ASSIGN_OR_RETURN(const std::int64_t modified, written.ModifiedUnixNs());
+    file.set_modified_unix_ns(modified);
+  }
   return file;
 }
 

@@ -35,6 +35,7 @@ struct PoolEntry {
 };
 
 // Entries of one width are read in the order given. Durable on return; on failure no file is left.
+// The file is private, unless the pool exists and is open to others, as a checkpoint's may be.
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
                                                std::vector<PoolEntry> entries);

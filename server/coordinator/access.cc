@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
 #include "server/coordinator/joining.h"
+#include "server/coordinator/loading.h"
 #include "server/coordinator/ranks.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
@@ -104,7 +105,7 @@ Task Create(Job& job, Request request, Message::Attach attach, std::shared_ptr<L
   job.state.set_lasting_id(job.cluster.Random());
   job.state.mutable_tensor_steps()->Resize(attach.spec().tensors_size(), 0);
   AwaitOtherRanks(job, attach);
-  Task allocate = job.Allocate(std::move(*attach.mutable_spec()), attach.buffer_bytes());
+  Task allocate = AllocateMakingRoom(job, std::move(*attach.mutable_spec()), attach.buffer_bytes());
   CO_RETURN_IF_ERROR(co_await allocate);
   CO_RETURN_IF_ERROR(co_await job.BeginChange("the job was being created"));
   lease->writable = true;

@@ -11,6 +11,8 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "rocksdb/db.h"
+#include "rocksdb/env.h"
+#include "rocksdb/listener.h"
 #include "rocksdb/write_batch.h"
 
 namespace paramd::server {
@@ -20,8 +22,12 @@ constexpr const char* kFormatKey = "format";
 constexpr const char* kFormat = "1";
 constexpr const char* kEpochKey = "epoch";
 constexpr const char* kSizeKey = "size";
+constexpr const char* kSnapshotDirKey = "directory";
 constexpr const char* kJobPrefix = "job/";
 constexpr std::uint64_t kLastStep = std::numeric_limits<std::uint64_t>::max();
+constexpr std::chrono::seconds kPauseAfterFailure(1);
+constexpr std::uint64_t kLeastFreeBytes = 256 * kKiB;
+constexpr const char* kKeptInMemory = "; it is kept in memory until it can be written";
 
 std::string JobKey(const std::string& job) { return kJobPrefix + job; }
 
@@ -34,6 +40,12 @@ std::string StepKey(const std::string& job, std::uint64_t step) {
   return absl::StrFormat("%s%016x", StepPrefix(job), step);
 }
 
+// Adding to a batch fails only past 4 GiB, so no such call is checked.
+void EraseJob(rocksdb::WriteBatch& batch, const std::string& job) {
+  batch.Delete(JobKey(job));
+  batch.DeleteRange(StepKey(job, 0), StepKey(job, kLastStep));
+}
+
 absl::Status Convert(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
   // A full or forbidden disk is no damage, and a new catalog would fare no better.
@@ -42,10 +54,50 @@ absl::Status Convert(const rocksdb::Status& status) {
           "catalog: " + status.ToString()};
 }
 
-rocksdb::WriteOptions Synced() {
-  rocksdb::WriteOptions options;
-  options.sync = true;
-  return options;
+// RocksDB's own LOG file grows without a bound, and a failed write to it aborts the process. Every
+// error that matters comes back as a status.
+class NoInfoLog final : public rocksdb::Logger {
+ public:
+  using rocksdb::Logger::Logv;
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+};
+
+// The catalog recovers by opening the database again, which RocksDB's own attempts would race with.
+class NoAutomaticRecovery final : public rocksdb::EventListener {
+ public:
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
+                            bool* recover) override {
+    *recover = false;
+  }
+};
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::filesystem::path& directory,
+                                                          bool read_only) {
+  rocksdb::Options options;
+  options.create_if_missing = !read_only;
+  options.write_buffer_size = 64 * kKiB;  // The least. It takes some 500 steps to fill.
+  options.max_manifest_file_size = kMiB;
+  options.max_file_opening_threads = 1;
+  options.allow_fallocate = false;
+  options.info_log = std::make_shared<NoInfoLog>();
+  options.listeners.push_back(std::make_shared<NoAutomaticRecovery>());
+  RETURN_IF_ERROR(Convert(options.env->SetAllowNonOwnerAccess(false)));
+  if (!read_only) {
+    RETURN_IF_ERROR(CreateDirectories(directory, Visibility::kPrivate));
+    MakePrivate(directory);
+  }
+  rocksdb::DB* opened = nullptr;
+  RETURN_IF_ERROR(Convert(read_only ? rocksdb::DB::OpenForReadOnly(options, directory, &opened)
+                                    : rocksdb::DB::Open(options, directory, &opened)));
+  return std::unique_ptr<rocksdb::DB>(opened);
+}
+
+absl::StatusOr<std::string> ReadOr(rocksdb::DB& db, const char* key, const char* otherwise) {
+  std::string value;
+  const rocksdb::Status found = db.Get({}, key, &value);
+  if (found.IsNotFound()) return otherwise;
+  RETURN_IF_ERROR(Convert(found));
+  return value;
 }
 
 template <typename Message>
@@ -63,99 +115,189 @@ absl::StatusOr<std::vector<Message>> ReadAll(rocksdb::DB& db, const std::string&
 
 }  // namespace
 
-Catalog::Catalog(std::unique_ptr<rocksdb::DB> db) : db_(std::move(db)) {}
-Catalog::~Catalog() = default;
+Catalog::Catalog(std::filesystem::path directory) : directory_(std::move(directory)) {}
 
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::path& directory) {
-  absl::StatusOr<std::unique_ptr<Catalog>> catalog = OpenIntact(directory);
-  if (!absl::IsDataLoss(catalog.status())) return catalog;
-  const std::string aside = absl::StrCat(directory.string(), ".damaged-", RandomHex());
-  RETURN_IF_ERROR(Rename(directory, aside));
-  Log({Severity::kWarning, absl::StrCat(catalog.status().message(), "; it is now ", aside,
-                                        ", and a new one is built from the snapshots")});
-  return OpenIntact(directory);
+Catalog::~Catalog() {
+  const MutexLock lock(mutex_);
+  if (!failure_.ok()) CatchUp().IgnoreError();
 }
 
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::OpenIntact(
-    const std::filesystem::path& directory) {
-  rocksdb::Options options;
-  options.create_if_missing = true;
-  options.write_buffer_size = 64 * kKiB;  // The least. It takes some 500 steps to fill.
-  options.keep_log_file_num = 2;
-  options.max_file_opening_threads = 1;
-  options.allow_fallocate = false;
-  rocksdb::DB* opened = nullptr;
-  RETURN_IF_ERROR(Convert(rocksdb::DB::Open(options, directory, &opened)));
-  std::unique_ptr<rocksdb::DB> db(opened);
-  std::string format = kFormat;
-  const rocksdb::Status found = db->Get({}, kFormatKey, &format);
-  RETURN_IF_ERROR(Convert(found.IsNotFound() ? db->Put({}, kFormatKey, kFormat) : found));
-  if (found.ok() && format != kFormat) {
-    return FailedPrecondition("the catalog in ", directory.string(), " has format ", format,
-                              ", which a newer paramd wrote");
+absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::path& directory) {
+  std::unique_ptr<Catalog> catalog(new Catalog(directory));
+  const MutexLock lock(catalog->mutex_);
+  absl::Status loaded = catalog->Load();
+  if (absl::IsDataLoss(loaded)) loaded = catalog->MoveAside(loaded);
+  RETURN_IF_ERROR(loaded);
+  catalog->failure_ = catalog->CatchUp();
+  if (!catalog->failure_.ok()) {
+    Log({Severity::kError, absl::StrCat(catalog->failure_.message(), kKeptInMemory)});
   }
-  std::unique_ptr<Catalog> catalog(new Catalog(std::move(db)));
-  RETURN_IF_ERROR(catalog->Recall().status());
   return catalog;
 }
 
-absl::StatusOr<Recollection> Catalog::Recall() const {
-  Recollection recollection;
-  std::string epoch;
-  const rocksdb::Status found = db_->Get({}, kEpochKey, &epoch);
-  if (!found.IsNotFound()) {
-    RETURN_IF_ERROR(Convert(found));
-    if (!absl::SimpleAtoi(epoch, &recollection.epoch)) return DataLoss("catalog: bad epoch");
+// Reads only, so that it works on a full disk.
+absl::Status Catalog::Load() {
+  ASSIGN_OR_RETURN(const bool exists, Exists(directory_ / "CURRENT"));
+  if (!exists) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto db, OpenDatabase(directory_, /*read_only=*/true));
+  ASSIGN_OR_RETURN(const std::string format, ReadOr(*db, kFormatKey, kFormat));
+  if (format != kFormat) {
+    return FailedPrecondition("the catalog in ", directory_.string(), " has format ", format,
+                              ", which a newer paramd wrote");
   }
-  ASSIGN_OR_RETURN(const auto sizes, ReadAll<v1::ClusterSize>(*db_, kSizeKey));
-  if (!sizes.empty()) recollection.size = sizes.front();
-  ASSIGN_OR_RETURN(recollection.jobs, ReadAll<v1::CatalogEntry>(*db_, kJobPrefix));
-  for (v1::CatalogEntry& entry : recollection.jobs) {
-    ASSIGN_OR_RETURN(const v1::History history, History(entry.job()));
-    if (!history.steps().empty()) {
-      entry.set_step(std::max(entry.step(), history.steps().rbegin()->step()));
+  ASSIGN_OR_RETURN(records_, ReadRecords(*db));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Catalog::Records> Catalog::ReadRecords(rocksdb::DB& db) {
+  Records records;
+  ASSIGN_OR_RETURN(records.snapshot_dir_id, ReadOr(db, kSnapshotDirKey, ""));
+  ASSIGN_OR_RETURN(const std::string epoch, ReadOr(db, kEpochKey, "0"));
+  if (!absl::SimpleAtoi(epoch, &records.epoch)) return DataLoss("catalog: bad epoch");
+  ASSIGN_OR_RETURN(const auto sizes, ReadAll<v1::ClusterSize>(db, kSizeKey));
+  if (!sizes.empty()) records.size = sizes.front();
+  ASSIGN_OR_RETURN(auto jobs, ReadAll<v1::CatalogEntry>(db, kJobPrefix));
+  const std::unique_ptr<rocksdb::Iterator> last(db.NewIterator({}));
+  for (v1::CatalogEntry& entry : jobs) {
+    last->SeekForPrev(StepKey(entry.job(), kLastStep));
+    RETURN_IF_ERROR(Convert(last->status()));
+    v1::StepOutcome outcome;
+    if (last->Valid() && last->key().starts_with(StepPrefix(entry.job())) &&
+        outcome.ParseFromString(last->value().ToString())) {
+      entry.set_step(std::max(entry.step(), outcome.step()));
     }
+    records.jobs[entry.job()] = entry;
   }
+  return records;
+}
+
+absl::Status Catalog::MoveAside(const absl::Status& damage) const {
+  const std::string aside = absl::StrCat(directory_.string(), ".damaged-", RandomHex());
+  RETURN_IF_ERROR(Rename(directory_, aside));
+  Log({Severity::kWarning, absl::StrCat(damage.message(), "; it is now ", aside,
+                                        ", and a new one is built from the snapshots")});
+  return absl::OkStatus();
+}
+
+absl::Status Catalog::CatchUp() {
+  next_try_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
+  // A failed attempt can leave files behind, so none is made that is sure to fail.
+  std::error_code unknown;
+  if (std::filesystem::space(ParentOf(directory_), unknown).available < kLeastFreeBytes) {
+    return ResourceExhausted("catalog: the disk of ", Quoted(directory_), " is full");
+  }
+  absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenDatabase(directory_, /*read_only=*/false);
+  if (absl::IsDataLoss(db.status())) {
+    RETURN_IF_ERROR(MoveAside(db.status()));
+    db = OpenDatabase(directory_, /*read_only=*/false);
+  }
+  RETURN_IF_ERROR(db.status());
+  rocksdb::WriteBatch batch;
+  batch.Put(kFormatKey, kFormat);
+  batch.Put(kSnapshotDirKey, records_.snapshot_dir_id);
+  batch.Put(kEpochKey, absl::StrCat(records_.epoch));
+  batch.Put(kSizeKey, records_.size.SerializeAsString());
+  for (const std::string& job : missed_jobs_) EraseJob(batch, job);
+  for (const auto& [job, entry] : records_.jobs) batch.Put(JobKey(job), entry.SerializeAsString());
+  rocksdb::WriteOptions options;
+  options.sync = true;
+  RETURN_IF_ERROR(Convert((*db)->Write(options, &batch)));
+  db_ = *std::move(db);
+  missed_jobs_.clear();
+  return absl::OkStatus();
+}
+
+absl::Status Catalog::Write(rocksdb::WriteBatch& batch, const std::string& job) {
+  if (db_) {
+    rocksdb::WriteOptions options;
+    options.sync = job.empty();
+    failure_ = Convert(db_->Write(options, &batch));
+    if (failure_.ok()) return failure_;
+    db_.reset();  // RocksDB takes no more writes after a failed one.
+    if (!job.empty()) missed_jobs_.insert(job);
+    return {failure_.code(), absl::StrCat(failure_.message(), kKeptInMemory)};
+  }
+  if (!job.empty()) missed_jobs_.insert(job);
+  if (std::chrono::steady_clock::now() < next_try_) return absl::OkStatus();
+  failure_ = CatchUp();
+  if (failure_.ok()) Log({Severity::kInfo, "catalog: it is on the disk again"});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Recollection> Catalog::Recall() const {
+  const MutexLock lock(mutex_);
+  Recollection recollection{.epoch = records_.epoch, .size = records_.size};
+  for (const auto& [job, entry] : records_.jobs) recollection.jobs.push_back(entry);
   return recollection;
 }
 
+std::string Catalog::snapshot_dir_id() const {
+  const MutexLock lock(mutex_);
+  return records_.snapshot_dir_id;
+}
+
 absl::StatusOr<v1::History> Catalog::History(const std::string& job) const {
+  const MutexLock lock(mutex_);
+  if (!db_) return FailedPrecondition("no history is being kept: ", failure_.message());
   ASSIGN_OR_RETURN(const auto steps, ReadAll<v1::StepOutcome>(*db_, StepPrefix(job)));
   v1::History history;
   history.mutable_steps()->Add(steps.begin(), steps.end());
   return history;
 }
 
+absl::Status Catalog::PutSnapshotDirId(const std::string& id) {
+  const MutexLock lock(mutex_);
+  records_.snapshot_dir_id = id;
+  rocksdb::WriteBatch batch;
+  batch.Put(kSnapshotDirKey, id);
+  return Write(batch, "");
+}
+
 absl::Status Catalog::PutEpoch(std::uint64_t number) {
-  return Convert(db_->Put(Synced(), kEpochKey, absl::StrCat(number)));
+  const MutexLock lock(mutex_);
+  records_.epoch = number;
+  rocksdb::WriteBatch batch;
+  batch.Put(kEpochKey, absl::StrCat(number));
+  return Write(batch, "");
 }
 
 absl::Status Catalog::PutSize(const v1::ClusterSize& size) {
-  return Convert(db_->Put(Synced(), kSizeKey, size.SerializeAsString()));
+  const MutexLock lock(mutex_);
+  records_.size = size;
+  rocksdb::WriteBatch batch;
+  batch.Put(kSizeKey, size.SerializeAsString());
+  return Write(batch, "");
 }
 
 absl::Status Catalog::PutJob(const v1::CatalogEntry& entry) {
+  const MutexLock lock(mutex_);
+  v1::CatalogEntry& known = records_.jobs[entry.job()];
   rocksdb::WriteBatch batch;
-  RETURN_IF_ERROR(Convert(batch.Put(JobKey(entry.job()), entry.SerializeAsString())));
-  RETURN_IF_ERROR(Convert(
-      batch.DeleteRange(StepKey(entry.job(), entry.step() + 1), StepKey(entry.job(), kLastStep))));
-  return Convert(db_->Write({}, &batch));
+  batch.Put(JobKey(entry.job()), entry.SerializeAsString());
+  if (entry.step() < known.step()) {  // Each deleted range slows down later reads.
+    batch.DeleteRange(StepKey(entry.job(), entry.step() + 1), StepKey(entry.job(), kLastStep));
+  }
+  known = entry;
+  return Write(batch, entry.job());
 }
 
 absl::Status Catalog::PutStep(const std::string& job, const v1::StepOutcome& outcome) {
-  rocksdb::WriteBatch batch;
-  RETURN_IF_ERROR(Convert(batch.Put(StepKey(job, outcome.step()), outcome.SerializeAsString())));
-  if (outcome.step() > kHistorySteps) {
-    RETURN_IF_ERROR(Convert(batch.Delete(StepKey(job, outcome.step() - kHistorySteps))));
+  const MutexLock lock(mutex_);
+  if (const auto known = records_.jobs.find(job); known != records_.jobs.end()) {
+    known->second.set_step(outcome.step());
   }
-  return Convert(db_->Write({}, &batch));
+  rocksdb::WriteBatch batch;
+  batch.Put(StepKey(job, outcome.step()), outcome.SerializeAsString());
+  if (outcome.step() > kHistorySteps) batch.Delete(StepKey(job, outcome.step() - kHistorySteps));
+  return Write(batch, job);
 }
 
 absl::Status Catalog::DeleteJob(const std::string& job) {
+  const MutexLock lock(mutex_);
+  records_.jobs.erase(job);
   rocksdb::WriteBatch batch;
-  RETURN_IF_ERROR(Convert(batch.Delete(JobKey(job))));
-  RETURN_IF_ERROR(Convert(batch.DeleteRange(StepKey(job, 0), StepKey(job, kLastStep))));
-  return Convert(db_->Write({}, &batch));
+  EraseJob(batch, job);
+  return Write(batch, job);
 }
 
 }  // namespace paramd::server

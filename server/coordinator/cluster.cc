@@ -36,26 +36,39 @@ Task Cluster::Ask(const std::string& job, const v1::Command& command, Answers* a
   return AskEach(job, std::vector(size, command), answers);
 }
 
-Task Cluster::OnDisk(std::function<absl::Status(const snapshot::Store&)> work) {
+Task Cluster::OnDisk(std::string job, std::function<absl::Status(const snapshot::Store&)> work) {
   absl::Status status;
-  co_return co_await OnDisk<absl::Status>(std::move(work), status);
+  Task task = OnDisk<absl::Status>(std::move(job), std::move(work), status);
+  co_return co_await task;
 }
 
-std::uint64_t Cluster::UseDisk(std::function<void(const snapshot::Store&)> work) {
-  if (disk_done_ == disk_asked_) disk_work_began_ = uptime_;
-  effects_.UseDisk(++disk_asked_, std::move(work));
-  return disk_asked_;
+Task Cluster::UseDisk(std::string job, std::function<void(const snapshot::Store&)> work) {
+  struct Outcome {
+    bool displaced = false;
+    bool done = false;
+  };
+  const auto outcome = std::make_shared<Outcome>();
+  auto run = [outcome, work = std::move(work)](const snapshot::Store& store) {
+    work(store);
+    outcome->displaced = store.displaced();
+  };
+  auto done = [this, outcome, job] {
+    outcome->done = true;
+    displaced |= outcome->displaced;
+    Wake(job);
+  };
+  disk_.Add({std::move(job), std::move(run), std::move(done)}, uptime_);
+  co_await Until([&] { return outcome->done; });
+  co_return absl::OkStatus();
 }
 
-void Cluster::OnDiskDone(std::uint64_t id) {
-  disk_done_ = id;
-  disk_work_began_ = uptime_;
+std::optional<std::string> Cluster::TakeWoken() {
+  if (woken_.empty()) return std::nullopt;
+  return std::move(woken_.extract(woken_.begin()).value());
 }
 
-absl::Status Cluster::CheckDiskAnswers() const {
-  if (disk_done_ == disk_asked_ || uptime_ - disk_work_began_ <= settings_.disk_timeout) {
-    return absl::OkStatus();
-  }
+absl::Status Cluster::CheckDiskAnswers(const std::string& job) const {
+  if (!disk_.IsStuckSince(job, uptime_ - settings_.disk_timeout)) return absl::OkStatus();
   return DeadlineExceeded("the coordinator's disk has not answered for ",
                           settings_.disk_timeout.count(), " s; see --disk-timeout");
 }

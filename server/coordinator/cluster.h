@@ -5,9 +5,11 @@
 #include <memory>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "server/coordinator/disk_queue.h"
 #include "server/coordinator/effects.h"
 #include "server/coordinator/lane.h"
 #include "server/coordinator/round.h"
@@ -28,7 +30,11 @@ class Cluster {
   };
 
   Cluster(Effects& effects, const Settings& settings, std::uint64_t seed)
-      : size(settings.shards), effects_(effects), settings_(settings), random_(seed) {}
+      : size(settings.shards),
+        effects_(effects),
+        settings_(settings),
+        random_(seed),
+        disk_(effects) {}
 
   Effects& effects() { return effects_; }
   const Settings& settings() const { return settings_; }
@@ -52,26 +58,35 @@ class Cluster {
   Task Ask(const std::string& job, const v1::Command& command, Answers* answers = nullptr);
 
   // Stores what `work` returns for the snapshot directory in `result`. `work` may outlive the task.
+  // It concerns only `job`, or the whole directory if that is empty.
   template <typename Result>
-  Task OnDisk(std::function<Result(const snapshot::Store&)> work, Result& result) {
+  Task OnDisk(std::string job, std::function<Result(const snapshot::Store&)> work, Result& result) {
     const auto outcome = std::make_shared<Result>();
-    const std::uint64_t id =
-        UseDisk([work, outcome](const snapshot::Store& store) { *outcome = work(store); });
-    co_await Until([&] { return disk_done_ >= id; });
+    Task use = UseDisk(std::move(job),
+                       [work, outcome](const snapshot::Store& store) { *outcome = work(store); });
+    CO_RETURN_IF_ERROR(co_await use);
     result = std::move(*outcome);
     co_return StatusOf(result);
   }
-  Task OnDisk(std::function<absl::Status(const snapshot::Store&)> work);
-  // Fails while some such work is overdue.
-  absl::Status CheckDiskAnswers() const;
+  Task OnDisk(std::string job, std::function<absl::Status(const snapshot::Store&)> work);
+  // Fails while such work is overdue: that of `job`, or by default of any.
+  absl::Status CheckDiskAnswers(const std::string& job = "") const;
 
-  void OnDiskDone(std::uint64_t id);
+  void OnDiskDone(std::uint64_t id) { disk_.OnDone(id, uptime_); }
+
+  // Something has happened that the job's operations may be waiting for. Only jobs that were woken
+  // are run, so that an event costs the same however many jobs there are.
+  void Wake(const std::string& job) { woken_.insert(job); }
+  std::optional<std::string> TakeWoken();
 
   std::uint32_t size;
   std::map<std::uint32_t, Member> members;  // By index. Those from `size` on are spares.
   std::map<std::uint64_t, Round*> rounds;   // By command id.
   std::map<std::string, Job*> jobs;         // By name. Each adds and removes itself.
+  std::set<std::string> wanting_room;       // Jobs that wait for others to give memory back.
   v1::Epoch epoch;
+  std::string owner_file;  // This cluster's, in the snapshot directory.
+  bool displaced = false;  // Another cluster has taken that directory over.
 
  private:
   static absl::Status StatusOf(const absl::Status& status) { return status; }
@@ -80,7 +95,7 @@ class Cluster {
     return result.status();
   }
 
-  std::uint64_t UseDisk(std::function<void(const snapshot::Store&)> work);
+  Task UseDisk(std::string job, std::function<void(const snapshot::Store&)> work);
 
   Effects& effects_;
   const Settings settings_;
@@ -88,9 +103,8 @@ class Cluster {
   Time now_;
   Seconds uptime_{};
   std::uint64_t last_id_ = 0;
-  std::uint64_t disk_asked_ = 0;
-  std::uint64_t disk_done_ = 0;
-  Seconds disk_work_began_{};
+  DiskQueue disk_;
+  std::set<std::string> woken_;
 };
 
 }  // namespace paramd::server

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "server/coordinator/access.h"
 #include "server/coordinator/job_status.h"
+#include "server/coordinator/loading.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
 #include "server/coordinator/snapshots.h"
@@ -53,36 +54,49 @@ void Coordinator::Run() {
   Phase before{};
   do {
     before = phase_;
-    if (phase_ == Phase::kServing || phase_ == Phase::kStopping) {
-      for (auto& [name, job] : jobs_) RunJob(job);
-    }
+    RunWokenJobs();
+    for (const std::string& name : cluster_.wanting_room) cluster_.Wake(name);
+    RunWokenJobs();
     RunMembership();
+    if (phase_ != before) WakeAll();
   } while (phase_ != before);
-  std::erase_if(jobs_, [](const auto& entry) {
-    return entry.second.presence == Job::Presence::kAbsent && entry.second.idle();
-  });
-  for (auto& [name, job] : jobs_) job.tally.Enter(PhaseOfTime(job), cluster_.uptime());
 }
 
-bool Coordinator::restored() const {
-  return phase_ == Phase::kServing &&
-         std::ranges::none_of(jobs_, [](const auto& entry) { return entry.second.reviving; });
+void Coordinator::RunWokenJobs() {
+  while (const std::optional<std::string> name = cluster_.TakeWoken()) {
+    const auto entry = jobs_.find(*name);
+    if (entry == jobs_.end()) continue;
+    Job& job = entry->second;
+    if (phase_ == Phase::kServing || phase_ == Phase::kStopping) RunJob(job);
+    if (!job.trainers.empty()) job.used_at = cluster_.uptime();
+    job.tally.Enter(PhaseOfTime(job), cluster_.uptime());
+    if (job.presence == Job::Presence::kAbsent && job.idle()) jobs_.erase(entry);
+  }
 }
+
+void Coordinator::WakeAll() {
+  for (const auto& [name, job] : jobs_) cluster_.Wake(name);
+}
+
+bool Coordinator::restored() const { return phase_ == Phase::kServing && reviving_jobs_ == 0; }
 
 void Coordinator::OnTick() {
   for (auto& [name, job] : jobs_) DismissStalledTrainers(job);
+  WakeAll();
 }
 
 Job& Coordinator::JobNamed(const std::string& name) {
   const auto [entry, is_new] = jobs_.try_emplace(name, cluster_, name);
   Job& job = entry->second;
   if (is_new && phase_ == Phase::kStopping) job.operations.Enqueue({"stopping", Park(job)});
+  cluster_.Wake(name);
   return job;
 }
 
 Job* Coordinator::JobOf(PeerId peer) {
   const auto session = sessions_.find(peer);
   if (session == sessions_.end()) return nullptr;
+  cluster_.Wake(session->second);
   const auto job = jobs_.find(session->second);
   return job != jobs_.end() && job->second.trainers.contains(peer) ? &job->second : nullptr;
 }
@@ -97,6 +111,7 @@ absl::Status Coordinator::OpenSession(PeerId peer, const v1::TrainerMessage& mes
   Job& job = JobNamed(attach.job());
   RETURN_IF_ERROR(job.CheckRoom());
   sessions_[peer] = attach.job();
+  LoadOnUse(job);
   Attach(job, {peer, message.id()}, attach);
   return absl::OkStatus();
 }
@@ -199,6 +214,7 @@ void Coordinator::CreateSnapshot(const v1::CreateSnapshotRequest& request,
                                  const Callback<v1::SnapshotInfo>& done) {
   const absl::StatusOr<Job*> job = JobForCall(request.job());
   if (!job.ok()) return done(job.status());
+  LoadOnUse(**job);
   RequestSnapshot(**job, request, done);
 }
 
@@ -213,6 +229,7 @@ void Coordinator::RestoreSnapshot(const v1::SnapshotRequest& request,
                                   const Callback<v1::SnapshotInfo>& done) {
   Call(request.job(), &Job::operations, "restoring", done,
        [request](Job& job, v1::SnapshotInfo& info) {
+         if (request.weights_only()) LoadOnUse(job);
          return server::RestoreSnapshot(job, request.name(), request.weights_only(), info);
        });
 }

@@ -75,10 +75,15 @@ class Coordinator {
     Callback<v1::Done> done;
   };
 
+  void RunWokenJobs();
+  void WakeAll();
+
   void RunMembership();
   void FinishStarting();
   void FinishStopping(bool someone_leaves);
+  void PostponeStopping(const absl::Status& cause);
   Task StartEpoch();
+  void FindJobs(const std::vector<snapshot::StoredJob>& stored);
   void EndEpoch(const std::string& reason);
   void DismissLeavers(const absl::Status& saved);
 
@@ -101,6 +106,10 @@ class Coordinator {
   Phase phase_ = Phase::kWaiting;
   std::map<PeerId, std::string> sessions_;  // The job that each has named.
   std::map<std::string, Job> jobs_;
+  std::size_t reviving_jobs_ = 0;
+  // After a stop that failed: how long the cluster serves before it tries again, and until when.
+  Seconds stop_pause_{};
+  Seconds stop_again_at_{};
   std::optional<Task> starting_;
   std::optional<Resizing> resizing_;
 };

@@ -24,7 +24,9 @@ class Effects {
   virtual void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) = 0;
   virtual void SendToShard(std::uint32_t shard, const v1::Command& command) = 0;
 
-  // Runs `work` later, in order and off the coordinator's thread, then calls OnDiskDone(id).
+  // Runs `work` later, off the coordinator's thread, then calls OnDiskDone(id). Up to kDiskThreads
+  // are asked for at a time, and they may run side by side.
+  static constexpr std::size_t kDiskThreads = 4;
   virtual void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) = 0;
 
   // The catalog.

@@ -78,6 +78,10 @@ std::string DescribeStep(const Job& job) {
     return absl::StrCat("elastic trainers wait for ",
                         Quoted(job.trainers.at(holder).status.label()), " to give up rank ", rank);
   }
+  if (job.losses > 0 && !job.slot_queue.empty() && !job.attempt.waiting_since) {
+    return absl::StrCat("trainers that failed or joined in step ", job.state.step(),
+                        " wait for the others to finish it");
+  }
   if (!job.attempt.waiting_since || job.attempt.queued) return "";
   return absl::StrCat("step ", job.state.step(), " has waited ",
                       Since(job, job.attempt.waiting_since), " for ",

@@ -1,5 +1,6 @@
 // Shards joining and leaving, and the epochs that follow from it.
 #include <algorithm>
+#include <set>
 
 #include "core/limits.h"
 #include "core/protocol.h"
@@ -7,6 +8,7 @@
 #include "core/text.h"
 #include "server/coordinator/access.h"
 #include "server/coordinator/coordinator.h"
+#include "server/coordinator/loading.h"
 #include "server/coordinator/pause.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
@@ -14,7 +16,14 @@
 namespace paramd::server {
 namespace {
 
-using StoredJobs = absl::StatusOr<std::vector<snapshot::StoredJob>>;
+constexpr Seconds kFirstStopPause(1);
+constexpr Seconds kLongestStopPause(15);
+
+// What an epoch learns from the snapshot directory.
+struct Survey {
+  std::string owner_file;
+  std::vector<snapshot::StoredJob> jobs;
+};
 
 v1::Command Dismissal(const absl::Status& saved) {
   v1::Command command;
@@ -23,21 +32,28 @@ v1::Command Dismissal(const absl::Status& saved) {
   return command;
 }
 
-StoredJobs ScanAndSweep(const snapshot::Store& store) {
-  StoredJobs jobs = store.Scan();
-  if (!jobs.ok()) return jobs;
+absl::StatusOr<Survey> ScanAndSweep(const snapshot::Store& store) {
+  Survey survey{.owner_file = store.owner_file()};
+  ASSIGN_OR_RETURN(survey.jobs, store.Scan());
   // Files of snapshots that the last epoch left unfinished. They harm nothing if they stay.
-  for (const snapshot::StoredJob& job : *jobs) store.Sweep(job.name).IgnoreError();
-  return jobs;
+  for (const snapshot::StoredJob& job : survey.jobs) store.Sweep(job.name).IgnoreError();
+  return survey;
 }
 
-v1::SnapshotList IndexOf(const snapshot::StoredJob& stored) {
-  v1::SnapshotList list;
-  list.mutable_snapshots()->Add(stored.snapshots.begin(), stored.snapshots.end());
-  // A crash can come between a job's first manifest and its first head.
-  const bool never_set = stored.head.empty() && stored.head_status.ok();
-  list.set_head(never_set ? stored.snapshots.back().name() : stored.head);
-  return list;
+// The catalog's policy is the later one, unless the catalog has missed the newest snapshot.
+void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
+  if (stored.snapshots.empty()) return;
+  const v1::SnapshotInfo* known = FindSnapshot(job, stored.snapshots.back().name());
+  if (known != nullptr && known->created_unix_ms() == stored.snapshots.back().created_unix_ms()) {
+    return;
+  }
+  v1::JobPolicy policy = stored.policy.value_or(v1::JobPolicy());
+  // Where no policy is stored, the number of automatic snapshots shows how many were wanted.
+  const auto kept = std::ranges::count(stored.snapshots, true, &v1::SnapshotInfo::automatic);
+  if (!stored.policy && kept > job.policy.keep_snapshots) {
+    policy.set_keep_snapshots(static_cast<std::uint32_t>(kept));
+  }
+  job.Adopt(policy);
 }
 
 }  // namespace
@@ -66,6 +82,7 @@ void Coordinator::OnShardMessage(std::uint32_t shard, const v1::ShardMessage& me
   const auto round = cluster_.rounds.find(message.has_answer() ? message.answer().command_id()
                                                                : message.progress().command_id());
   if (round == cluster_.rounds.end()) return;
+  cluster_.Wake(round->second->job());
   if (message.has_answer()) return round->second->OnAnswer(shard, message.answer());
   round->second->OnProgress(shard, message.progress());
 }
@@ -91,7 +108,8 @@ void Coordinator::RunMembership() {
     }
   }
   const bool size_changes = resizing_ && resizing_->shards != cluster_.size;
-  if (phase_ == Phase::kServing && (someone_leaves || size_changes)) {
+  const bool stop_is_due = someone_leaves && cluster_.uptime() >= stop_again_at_;
+  if (phase_ == Phase::kServing && (stop_is_due || size_changes)) {
     phase_ = Phase::kStopping;
     for (auto& [name, job] : jobs_) {
       DismissReadOnlySessions(job);
@@ -136,6 +154,8 @@ void Coordinator::FinishStopping(bool someone_leaves) {
     if (!job.parked) return;
     saved.Update(*job.parked);
   }
+  // A cluster that has lost its snapshot directory to another could never succeed.
+  if (someone_leaves && !saved.ok() && !cluster_.displaced) return PostponeStopping(saved);
   if (someone_leaves) {
     EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
@@ -153,6 +173,19 @@ void Coordinator::FinishStopping(bool someone_leaves) {
   for (auto& [name, job] : jobs_) job.parked.reset();
   phase_ = Phase::kServing;
   AnswerResize(Annotate(saved, "the cluster goes on at its old size"));
+}
+
+// Serving meanwhile lets an operator delete snapshots to make room, or export the weights.
+void Coordinator::PostponeStopping(const absl::Status& cause) {
+  for (auto& [name, job] : jobs_) job.parked.reset();
+  phase_ = Phase::kServing;
+  stop_pause_ = std::clamp(2 * stop_pause_, kFirstStopPause, kLongestStopPause);
+  stop_again_at_ = cluster_.uptime() + stop_pause_;
+  AnswerResize(Annotate(cause, "the cluster goes on at its old size"));
+  cluster_.effects().Log(
+      {Severity::kError,
+       absl::StrCat("not stopping yet, since ", cause.message(), "; trying again in ",
+                    stop_pause_.count(), " s. A second signal exits without the unsaved steps")});
 }
 
 void Coordinator::DismissLeavers(const absl::Status& saved) {
@@ -183,37 +216,59 @@ Task Coordinator::StartEpoch() {
   CO_RETURN_IF_ERROR(co_await begin);
 
   // The directory, not the catalog, says what can be restored.
-  StoredJobs stored;
-  Task scan = cluster_.OnDisk<StoredJobs>(ScanAndSweep, stored);
+  absl::StatusOr<Survey> survey;
+  Task scan = cluster_.OnDisk<absl::StatusOr<Survey>>("", ScanAndSweep, survey);
   CO_RETURN_IF_ERROR(co_await scan);
-  for (auto& [name, job] : jobs_) job.snapshots.Clear();
-  for (const snapshot::StoredJob& found : *stored) {
-    if (found.snapshots.empty()) continue;
-    Job& job = JobNamed(found.name);
-    job.presence = Job::Presence::kOffline;
-    job.snapshots = IndexOf(found);
-    job.offline_reason = std::string(found.head_status.message());
-    if (!found.head_status.ok()) continue;
-    job.reviving = true;
-    job.operations.EnqueueFirst(
-        {"loading", Revive(job), [&job](const absl::Status&) { job.reviving = false; }});
-  }
-  for (auto& [name, job] : jobs_) {
-    if (job.presence == Job::Presence::kAbsent || !job.snapshots.snapshots().empty()) continue;
-    job.Log(Severity::kError,
-            absl::StrCat("lost at step ", job.state.step(), ", since it has no snapshot"));
-    job.Forget();
-  }
+  cluster_.owner_file = survey->owner_file;
+  FindJobs(survey->jobs);
   cluster_.effects().Log(
       {Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ", cluster_.size,
                                      cluster_.size == 1 ? " shard" : " shards")});
   co_return absl::OkStatus();
 }
 
+void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
+  // A job whose folder is missing keeps its list, and so stays offline. Were it forgotten, a
+  // trainer that resumes it would begin again at step 0.
+  for (auto& [name, job] : jobs_) {
+    if (std::exchange(job.being_deleted, false)) job.snapshots.Clear();
+  }
+  std::set<std::string> unreadable;
+  for (const snapshot::StoredJob& found : stored) {
+    if (found.snapshots.empty() && found.head.empty() && found.head_status.ok()) continue;
+    Job& job = JobNamed(found.name);
+    job.presence = Job::Presence::kOffline;
+    AdoptStoredPolicy(job, found);
+    job.snapshots = IndexOf(found);
+    job.offline_reason = std::string(found.head_status.message());
+    if (!found.head_status.ok()) unreadable.insert(job.name);
+  }
+  for (auto& [name, job] : jobs_) {
+    if (job.presence == Job::Presence::kAbsent) continue;
+    if (unreadable.contains(name)) {
+      job.unloaded = false;
+    } else if (job.snapshots.head().empty() && job.snapshots.snapshots().empty()) {
+      job.Log(Severity::kError,
+              absl::StrCat("lost at step ", job.state.step(), ", since it has no snapshot"));
+      job.unloaded = false;
+      job.Forget();
+    } else if (!job.unloaded) {
+      job.reviving = true;
+      ++reviving_jobs_;
+      job.operations.EnqueueFirst({"loading", Revive(job), [this, &job = job](const absl::Status&) {
+                                     job.reviving = false;
+                                     --reviving_jobs_;
+                                   }});
+    }
+  }
+}
+
 void Coordinator::EndEpoch(const std::string& reason) {
   phase_ = Phase::kWaiting;
   starting_.reset();
+  stop_pause_ = stop_again_at_ = {};
   for (auto& [name, job] : jobs_) job.GoOffline(Unavailable(reason));
+  WakeAll();
 }
 
 }  // namespace paramd::server

@@ -53,7 +53,7 @@ void Coordinator::AnswerResizeIfLoaded() {
   absl::Status loaded;
   for (const auto& [name, job] : jobs_) {
     if (job.reviving) return;
-    if (job.presence != Job::Presence::kAbsent) loaded.Update(job.CheckUsable());
+    if (job.presence != Job::Presence::kAbsent && !job.unloaded) loaded.Update(job.CheckUsable());
   }
   AnswerResize(Annotate(loaded, "the cluster has its new size"));
 }

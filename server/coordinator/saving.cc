@@ -2,6 +2,7 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/coordinator/frozen_files.h"
 #include "server/coordinator/snapshots.h"
 
 namespace paramd::server {
@@ -25,13 +26,30 @@ void Settle(Job& job, Save& save, const absl::Status& status) {
   for (const std::function<void()>& waiter : std::exchange(save.waiters, {})) waiter();
 }
 
-// Ends once the shards have written their files, or have been told to stop.
-Task AwaitFiles(Job& job, Round& round) {
+std::unique_ptr<Round> StartSaving(Job& job, v1::Command::Save save) {
+  if (save.frozen()) job.frozen_read_at = job.cluster.uptime();
+  save.set_job(job.name);
+  save.set_owner_file(job.cluster.owner_file);
+  v1::Command command = job.NewCommand();
+  *command.mutable_save() = std::move(save);
+  return std::make_unique<Round>(job.cluster, job.name, std::vector(job.cluster.size, command));
+}
+
+// Ends once the shards have written their files, which join the manifest, or have been told to
+// stop.
+Task AwaitFiles(Job& job, std::unique_ptr<Round> started, v1::Manifest& manifest) {
+  const std::unique_ptr<Round> owned = std::move(started);  // A parameter would outlast the body.
+  Round& round = *owned;
   const auto is_over = [&] { return round.done() || !round.CheckPace().ok(); };
   co_await Until([&] { return is_over() || !round.status().ok(); });
   absl::Status status = round.status();
   status.Update(round.CheckPace());
-  if (round.done()) co_return status;
+  if (round.done()) {
+    for (const auto& answer : round.TakeAnswers()) {
+      manifest.mutable_files()->MergeFrom(answer.files());
+    }
+    co_return status;
+  }
   v1::Command command = job.NewCommand();
   command.mutable_abandon_save()->set_command_id(round.id());
   job.cluster.Tell(command);
@@ -39,11 +57,30 @@ Task AwaitFiles(Job& job, Round& round) {
   co_return status;
 }
 
+// Adds the inherited files to the manifest, or new ones if they have gone bad. Frozen tensors
+// cannot change while the archive is busy, so the shards still hold them as they were at the cut.
+Task InheritFrozenFiles(Job& job, std::vector<v1::SnapshotFile> files, v1::Manifest& manifest) {
+  const absl::Status checked = co_await CheckFrozenFiles(job, files);
+  if (checked.ok()) manifest.mutable_files()->Add(files.begin(), files.end());
+  if (checked.ok() || absl::IsDeadlineExceeded(checked)) co_return checked;
+  job.Log(Severity::kWarning,
+          absl::StrCat(checked.message(), "; the frozen weights are written again from memory"));
+  DistrustFrozenFiles(job);
+  v1::Command::Save save;
+  save.set_frozen(true);
+  save.set_frozen_only(true);
+  Task write = AwaitFiles(job, StartSaving(job, save), manifest);
+  co_return co_await write;
+}
+
 Task Commit(Job& job, Save& save, v1::Manifest& manifest) {
   absl::StatusOr<v1::SnapshotInfo> committed;
   Task commit = job.cluster.OnDisk<absl::StatusOr<v1::SnapshotInfo>>(
-      [manifest](const Store& store) { return store.Commit(manifest); }, committed);
-  CO_RETURN_IF_ERROR(co_await commit);
+      job.name, [manifest](const Store& store) { return store.Commit(manifest); }, committed);
+  if (const absl::Status status = co_await commit; !status.ok()) {
+    (co_await ListAgain(job)).IgnoreError();
+    co_return status;
+  }
   *job.snapshots.add_snapshots() = save.info = *committed;
   if (save.changes == job.changes) job.current_snapshots.insert(save.info.name());
   if (!save.info.weights_only()) {
@@ -75,25 +112,22 @@ Task Prune(Job& job) {
 }
 
 Task Write(Job& job, std::shared_ptr<Save> save, std::unique_ptr<Round> round,
-           v1::Manifest manifest) {
-  absl::Status status = co_await AwaitFiles(job, *round);
+           std::vector<v1::SnapshotFile> inherited, v1::Manifest manifest) {
+  Task files = AwaitFiles(job, std::move(round), manifest);
+  absl::Status status = co_await files;
   if (status.ok()) {
-    for (const auto& answer : round->TakeAnswers()) {
-      manifest.mutable_files()->MergeFrom(answer.files());
-    }
-    status = co_await Commit(job, *save, manifest);
+    Task inherit = InheritFrozenFiles(job, std::move(inherited), manifest);
+    status = co_await inherit;
   }
-  round.reset();
+  if (status.ok()) status = co_await Commit(job, *save, manifest);
   if (status.ok()) {
     Settle(job, *save, status);
-    // If the catalog was lost, the job's own policy returns only with its trainers. A snapshot on
-    // request may come before them.
     if (save->info.automatic()) status = co_await Prune(job);
     co_return status;
   }
   if (absl::IsDeadlineExceeded(status)) Settle(job, *save, status);  // The sweep may hang too.
-  Task sweep =
-      job.cluster.OnDisk([name = job.name](const Store& store) { return store.Sweep(name); });
+  Task sweep = job.cluster.OnDisk(
+      job.name, [name = job.name](const Store& store) { return store.Sweep(name); });
   (co_await sweep).IgnoreError();  // The next sweep tries again.
   co_return status;
 }
@@ -109,19 +143,18 @@ void Cut(Job& job, v1::SnapshotInfo info) {
   *manifest.mutable_info() = info;
   *manifest.mutable_spec() = job.spec;
   *manifest.mutable_state() = job.state;
-  if (job.frozen_files) {
-    manifest.mutable_files()->Add(job.frozen_files->begin(), job.frozen_files->end());
-  }
-  v1::Command command = job.NewCommand();
-  command.mutable_save()->set_job(job.name);
-  command.mutable_save()->set_frozen(!job.frozen_files);
-  command.mutable_save()->set_weights_only(info.weights_only());
-  auto round =
-      std::make_unique<Round>(job.cluster, job.name, std::vector(job.cluster.size, command));
+  *manifest.mutable_policy() = job.own_policy;
+  v1::Command::Save command;
+  command.set_frozen(!job.frozen_files);
+  command.set_weights_only(info.weights_only());
+  std::unique_ptr<Round> round = StartSaving(job, command);
+  auto inherited = job.frozen_files.value_or(std::vector<v1::SnapshotFile>());
   const auto save = job.save = std::make_shared<Save>(Save{std::move(info), job.changes});
   save->cut_at = job.cluster.uptime();
-  job.archive.Enqueue({"snapshotting", Write(job, save, std::move(round), std::move(manifest)),
-                       [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
+  job.archive.Enqueue(
+      {"snapshotting",
+       Write(job, save, std::move(round), std::move(inherited), std::move(manifest)),
+       [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
 }
 
 void CutAutomatically(Job& job) {
@@ -179,6 +212,17 @@ Task CutOnRequest(Job& job, v1::SnapshotInfo wanted, std::shared_ptr<Save>& save
   co_return absl::OkStatus();
 }
 
+// Also writes HEAD again, if that is what has gone bad.
+Task VerifyHead(Job& job) {
+  v1::SnapshotInfo head;
+  Task verify = VerifySnapshot(job, "", head);
+  CO_RETURN_IF_ERROR(co_await verify);
+  Task set = job.cluster.OnDisk(job.name, [name = job.name, head](const Store& store) {
+    return store.SetHead(name, head.name());
+  });
+  co_return co_await set;
+}
+
 bool IsDue(const Job& job) {
   const std::uint64_t steps = job.policy.snapshot_every_steps;
   const Seconds interval = job.policy.snapshot_every;
@@ -211,7 +255,7 @@ void RequestSnapshot(Job& job, const v1::CreateSnapshotRequest& request,
 
 void TendSnapshots(Job& job) {
   if (job.save && !job.save->outcome) {
-    if (const absl::Status disk = job.cluster.CheckDiskAnswers(); !disk.ok()) {
+    if (const absl::Status disk = job.cluster.CheckDiskAnswers(job.name); !disk.ok()) {
       Settle(job, *job.save, disk);
     }
   }
@@ -231,9 +275,30 @@ Task SaveAutomatically(Job& job) {
   co_return save->outcome.value_or(absl::OkStatus());
 }
 
+Task SaveAndVerify(Job& job) {
+  CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+  const Seconds began = job.cluster.uptime();
+  absl::Status verified;
+  if (HeadIsCurrent(job)) {
+    verified = co_await VerifyHead(job);
+  } else {
+    // Saving comes first, since a supervisor may not wait for large frozen files to be read.
+    CO_RETURN_IF_ERROR(co_await SaveAutomatically(job));
+    if (job.frozen_files && job.frozen_read_at < began) {
+      Task verify = VerifyFiles(job, *job.frozen_files);
+      verified = co_await verify;
+    }
+  }
+  if (verified.ok() || absl::IsDeadlineExceeded(verified)) co_return verified;
+  job.Log(Severity::kWarning, absl::StrCat(verified.message(), "; the job is saved again"));
+  job.current_snapshots.clear();
+  DistrustFrozenFiles(job);
+  co_return co_await SaveAutomatically(job);
+}
+
 Task Park(Job& job) {
   absl::Status status;
-  if (job.CheckUsable().ok()) status = co_await SaveAutomatically(job);
+  if (job.CheckUsable().ok()) status = co_await SaveAndVerify(job);
   (co_await AwaitArchive(job)).IgnoreError();  // Old snapshots are being deleted.
   job.parked = Annotate(status, "job " + Quoted(job.name));
   co_await Until([&] { return !job.parked; });

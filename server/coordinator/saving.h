@@ -20,6 +20,10 @@ void TendSnapshots(Job& job);
 // Ends once the head holds the present state.
 Task SaveAutomatically(Job& job);
 
+// The same before the memory is given up. It also reads back the files that it did not write
+// itself, and saves again if one is bad.
+Task SaveAndVerify(Job& job);
+
 // For the end of an epoch: saves the job, sets `parked`, and holds the job until that is reset.
 Task Park(Job& job);
 

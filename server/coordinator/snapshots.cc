@@ -4,6 +4,8 @@
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/coordinator/frozen_files.h"
+#include "server/coordinator/loading.h"
 
 namespace paramd::server {
 namespace {
@@ -14,16 +16,11 @@ using snapshot::Store;
 absl::Status CheckSnapshotExists(const Job& job, const std::string& name) {
   RETURN_IF_ERROR(job.CheckExists());
   if (FindSnapshot(job, name) != nullptr) return absl::OkStatus();
+  if (!name.empty() && name == job.snapshots.head()) {
+    return DataLoss("the manifest of its head, snapshot ", Quoted(name), ", is missing");
+  }
   return NotFound("job ", Quoted(job.name), " has no snapshot",
                   name.empty() ? "" : " " + Quoted(name));
-}
-
-std::vector<v1::SnapshotFile> FrozenFilesOf(const v1::Manifest& manifest) {
-  std::vector<v1::SnapshotFile> files;
-  for (const v1::SnapshotFile& file : manifest.files()) {
-    if (file.content() == v1::SnapshotFile::FROZEN) files.push_back(file);
-  }
-  return files;
 }
 
 bool SharesFrozenFiles(const Job& job, const v1::Manifest& manifest) {
@@ -31,27 +28,40 @@ bool SharesFrozenFiles(const Job& job, const v1::Manifest& manifest) {
                                                 &v1::SnapshotFile::name, &v1::SnapshotFile::name);
 }
 
-Task ReadAndVerify(Job& job, std::string name, absl::StatusOr<v1::Manifest>& manifest) {
-  CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
+Task ReadManifest(Job& job, std::string name, absl::StatusOr<v1::Manifest>& manifest) {
   Task read = job.cluster.OnDisk<absl::StatusOr<v1::Manifest>>(
+      job.name,
       [job_name = job.name, name](const Store& store) { return store.Read(job_name, name); },
       manifest);
   // A slow disk must not hold up a live job for ever, but an offline one has nothing better to do.
   const bool is_live = job.presence == Presence::kLoaded;
-  co_await Until([&] { return read.Poll() || (is_live && !job.cluster.CheckDiskAnswers().ok()); });
-  CO_RETURN_IF_ERROR(read.Poll() ? read.result() : job.cluster.CheckDiskAnswers());
+  const auto disk = [&] { return job.cluster.CheckDiskAnswers(job.name); };
+  co_await Until([&] { return read.Poll() || (is_live && !disk().ok()); });
+  co_return read.Poll() ? read.result() : disk();
+}
 
-  v1::Command command = job.NewCommand();
-  command.mutable_verify()->set_job(job.name);
-  *command.mutable_verify()->mutable_files() = manifest->files();
-  command.mutable_verify()->set_shard_count(job.cluster.size);
-  Round round(job.cluster, job.name, std::vector(job.cluster.size, command));
-  co_await Until([&] { return round.done() || (is_live && !round.CheckPace().ok()); });
+Task VerifyFilesOf(Job& job, const v1::Manifest& manifest) {
+  Task verify = VerifyFiles(job, {manifest.files().begin(), manifest.files().end()});
+  const absl::Status status = co_await verify;
   // The damaged file may be a shared one, which the next snapshot must not inherit.
-  if (absl::IsDataLoss(round.status()) && SharesFrozenFiles(job, *manifest)) {
-    job.frozen_files.reset();
+  if (absl::IsDataLoss(status) && SharesFrozenFiles(job, manifest)) DistrustFrozenFiles(job);
+  co_return status;
+}
+
+Task MoveHead(Job& job, std::string name) {
+  Task set = job.cluster.OnDisk(job.name, [job_name = job.name, name](const Store& store) {
+    return store.SetHead(job_name, name);
+  });
+  const absl::Status status = co_await set;
+  // Loading the head must work on a disk that takes no writes.
+  if (job.presence == Presence::kOffline && name == job.snapshots.head())
+    co_return absl::OkStatus();
+  if (!status.ok()) {
+    (co_await ListAgain(job)).IgnoreError();
+    co_return status;
   }
-  co_return round.done() ? round.status() : round.CheckPace();
+  job.snapshots.set_head(name);
+  co_return absl::OkStatus();
 }
 
 // Between BeginChange and EndChange.
@@ -66,21 +76,97 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
     job.view.set_unsaved_write(true);
     co_return absl::OkStatus();
   }
-  Task set_head =
-      job.cluster.OnDisk([job_name = job.name, name = manifest.info().name()](const Store& store) {
-        return store.SetHead(job_name, name);
-      });
-  CO_RETURN_IF_ERROR(co_await set_head);
   job.state = manifest.state();
   job.view.clear_damage();
   job.current_snapshots.insert(manifest.info().name());
   AdoptHead(job, manifest);
+  job.frozen_read_at = job.cluster.uptime();
   RestartSchedule(job);
   job.Record();
   co_return absl::OkStatus();
 }
 
+// Overwrites the memory that the job has. All that the disk can refuse comes first, but for the
+// reading of files that were just verified.
+Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
+  const std::string& name = manifest.info().name();
+  CO_RETURN_IF_ERROR(co_await VerifyFilesOf(job, manifest));
+  CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
+  const std::string old_head = job.snapshots.head();
+  if (!weights_only) {
+    Task move = MoveHead(job, name);
+    CO_RETURN_IF_ERROR(co_await move);
+  }
+  const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest);
+  Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
+  CO_RETURN_IF_ERROR(co_await begin);
+  const absl::Status status = co_await LoadSnapshot(job, manifest, weights_only);
+  if (status.ok()) {
+    job.presence = Presence::kLoaded;
+    job.unloaded = false;
+    if (keeps_frozen_files) job.frozen_files = FrozenFilesOf(manifest);
+    job.Log(Severity::kInfo,
+            absl::StrCat("restored ", weights_only ? "the weights of " : "", "snapshot ",
+                         Quoted(name), ", of step ", manifest.info().step()));
+  } else {
+    if (!old_head.empty()) {
+      Task move_back = MoveHead(job, old_head);
+      (co_await move_back).IgnoreError();
+    }
+    if (job.presence == Presence::kOffline) co_return status;
+    job.MarkDamaged(absl::StrCat("a restore failed (", status.message(), ")"));
+  }
+  CO_RETURN_IF_ERROR(co_await job.EndChange());
+  co_return status;
+}
+
+// For an offline job, which stays so on failure. Memory is reserved first, since a job that does
+// not fit need not be read.
+Task AllocateAndLoad(Job& job, const v1::Manifest& manifest) {
+  job.spec = manifest.spec();
+  job.state.set_step(std::max(job.state.step(), manifest.info().step()));  // For status.
+  Task allocate = AllocateMakingRoom(job, manifest.spec());
+  CO_RETURN_IF_ERROR(co_await allocate);
+  const absl::Status status = co_await Overwrite(job, manifest, /*weights_only=*/false);
+  if (!status.ok()) CO_RETURN_IF_ERROR(co_await job.Deallocate());
+  co_return status;
+}
+
 }  // namespace
+
+v1::SnapshotList IndexOf(const snapshot::StoredJob& stored) {
+  v1::SnapshotList list;
+  list.mutable_snapshots()->Add(stored.snapshots.begin(), stored.snapshots.end());
+  list.set_head(stored.head);
+  if (!stored.head.empty() || !stored.head_status.ok()) return list;
+  // A crash can come between a job's first manifest and its first head.
+  for (const v1::SnapshotInfo& info : stored.snapshots) {
+    if (list.head().empty() || !info.weights_only()) list.set_head(info.name());
+  }
+  return list;
+}
+
+Task ListAgain(Job& job) {
+  absl::StatusOr<snapshot::StoredJob> stored;
+  Task scan = job.cluster.OnDisk<absl::StatusOr<snapshot::StoredJob>>(
+      job.name, [name = job.name](const Store& store) { return store.ScanJob(name); }, stored);
+  CO_RETURN_IF_ERROR(co_await scan);
+  if (stored->snapshots.empty() || !stored->head_status.ok()) co_return stored->head_status;
+  job.snapshots = IndexOf(*stored);
+  job.Record();
+  co_return absl::OkStatus();
+}
+
+Task VerifyFiles(Job& job, std::vector<v1::SnapshotFile> files) {
+  v1::Command command = job.NewCommand();
+  command.mutable_verify()->set_job(job.name);
+  command.mutable_verify()->mutable_files()->Add(files.begin(), files.end());
+  command.mutable_verify()->set_shard_count(job.cluster.size);
+  const bool is_live = job.presence != Presence::kOffline;
+  Round round(job.cluster, job.name, std::vector(job.cluster.size, command));
+  co_await Until([&] { return round.done() || (is_live && !round.CheckPace().ok()); });
+  co_return round.done() ? round.status() : round.CheckPace();
+}
 
 const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name) {
   for (const v1::SnapshotInfo& info : job.snapshots.snapshots()) {
@@ -101,8 +187,9 @@ void RestartSchedule(Job& job) {
 }
 
 Task AwaitArchive(Job& job) {
-  co_await Until([&] { return job.archive.idle() || !job.cluster.CheckDiskAnswers().ok(); });
-  co_return job.archive.idle() ? absl::OkStatus() : job.cluster.CheckDiskAnswers();
+  const auto disk = [&] { return job.cluster.CheckDiskAnswers(job.name); };
+  co_await Until([&] { return job.archive.idle() || !disk().ok(); });
+  co_return job.archive.idle() ? absl::OkStatus() : disk();
 }
 
 Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info) {
@@ -111,13 +198,17 @@ Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info) {
     co_await Until([&] { return save->outcome.has_value(); });
   }
   if (name.empty()) name = job.snapshots.head();
+  CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
   absl::StatusOr<v1::Manifest> manifest;
-  Task verify = ReadAndVerify(job, name, manifest);
-  const absl::Status status = co_await verify;
+  Task read = ReadManifest(job, name, manifest);
+  absl::Status status = co_await read;
+  if (status.ok()) status = co_await VerifyFilesOf(job, *manifest);
   if (!status.ok()) {
     // A file that was deleted meanwhile is no damage.
     (co_await AwaitArchive(job)).IgnoreError();
     CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
+    // The job counts as unsaved again, so that its next automatic snapshot is not skipped.
+    if (!absl::IsDeadlineExceeded(status)) job.current_snapshots.erase(name);
     co_return status;
   }
   info = manifest->info();
@@ -142,30 +233,14 @@ Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::Snapshot
     co_return absl::OkStatus();
   }
   absl::StatusOr<v1::Manifest> manifest;
-  Task verify = ReadAndVerify(job, name, manifest);
-  CO_RETURN_IF_ERROR(co_await verify);
-  if (job.presence == Presence::kOffline) {
-    Task allocate = job.Allocate(manifest->spec());
-    CO_RETURN_IF_ERROR(co_await allocate);
-    job.presence = Presence::kLoaded;
-  }
-  CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest->spec(), "the snapshot", Match::kAll));
-
+  Task read = ReadManifest(job, name, manifest);
+  CO_RETURN_IF_ERROR(co_await read);
   const Change result = change.After(job.last_change);
-  const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, *manifest);
-  Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
-  CO_RETURN_IF_ERROR(co_await begin);
-  const absl::Status status = co_await LoadSnapshot(job, *manifest, weights_only);
-  if (status.ok()) {
-    job.last_change = result;
-    if (keeps_frozen_files) job.frozen_files = FrozenFilesOf(*manifest);
-    job.Log(Severity::kInfo, absl::StrCat("restored ", weights_only ? "the weights of " : "",
-                                          "snapshot ", Quoted(name), ", of step ", info.step()));
-  } else {
-    job.MarkDamaged(absl::StrCat("a restore failed (", status.message(), ")"));
-  }
-  CO_RETURN_IF_ERROR(co_await job.EndChange());
-  co_return status;
+  Task restore = job.presence == Presence::kOffline ? AllocateAndLoad(job, *manifest)
+                                                    : Overwrite(job, *manifest, weights_only);
+  CO_RETURN_IF_ERROR(co_await restore);
+  job.last_change = result;
+  co_return absl::OkStatus();
 }
 
 Task DeleteSnapshot(Job& job, std::string name) {
@@ -175,12 +250,13 @@ Task DeleteSnapshot(Job& job, std::string name) {
                                  Quoted(job.name),
                                  "; take or restore another first, or delete the job");
   }
-  Task remove = job.cluster.OnDisk(
-      [job_name = job.name, name](const Store& store) { return store.Delete(job_name, name); });
+  Task remove = job.cluster.OnDisk(job.name, [job_name = job.name, name](const Store& store) {
+    return store.Delete(job_name, name);
+  });
   CO_RETURN_IF_ERROR(co_await remove);
   auto& list = *job.snapshots.mutable_snapshots();
-  list.erase(std::find_if(list.begin(), list.end(),
-                          [&](const v1::SnapshotInfo& info) { return info.name() == name; }));
+  const auto is_deleted = [&](const v1::SnapshotInfo& info) { return info.name() == name; };
+  list.erase(std::remove_if(list.begin(), list.end(), is_deleted), list.end());
   job.current_snapshots.erase(name);
   job.Record();
   co_return absl::OkStatus();
@@ -194,28 +270,24 @@ Task DeleteJob(Job& job) {
     co_return FailedPrecondition("job ", Quoted(job.name), " is in use by ",
                                  Quoted(entry.second.status.label()));
   }
-  Task remove =
-      job.cluster.OnDisk([name = job.name](const Store& store) { return store.DeleteJob(name); });
-  CO_RETURN_IF_ERROR(co_await remove);
+  // Without snapshots in the catalog, a restart that finds no folder takes the job for deleted.
+  v1::CatalogEntry entry;
+  entry.set_job(job.name);
+  entry.set_step(job.state.step());
+  job.cluster.effects().RecordJob(entry);
+  job.being_deleted = true;
+  Task remove = job.cluster.OnDisk(
+      job.name, [name = job.name](const Store& store) { return store.DeleteJob(name); });
+  if (const absl::Status status = co_await remove; !status.ok()) {
+    job.being_deleted = false;
+    job.Record();
+    co_return status;
+  }
   CO_RETURN_IF_ERROR(co_await job.Deallocate());
+  job.being_deleted = job.unloaded = false;
   job.Forget();
   job.Log(Severity::kInfo, "deleted");
   co_return absl::OkStatus();
-}
-
-Task Revive(Job& job) {
-  const std::uint64_t reached = job.state.step();
-  v1::SnapshotInfo info;
-  Task restore = RestoreSnapshot(job, "", /*weights_only=*/false, info);
-  const absl::Status status = co_await restore;
-  if (!status.ok()) {
-    job.offline_reason = std::string(status.message());
-    job.Log(Severity::kError, "cannot be loaded: " + job.offline_reason);
-  } else if (reached > info.step()) {
-    job.Log(Severity::kWarning,
-            absl::StrCat("rolled back from step ", reached, " to step ", info.step()));
-  }
-  co_return status;
 }
 
 }  // namespace paramd::server

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "server/coordinator/job.h"
 
@@ -10,6 +11,14 @@ namespace paramd::server {
 
 // Null if there is none.
 const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name);
+
+v1::SnapshotList IndexOf(const snapshot::StoredJob& stored);
+
+// After a change that the disk failed in the middle of: takes the list and the head from the disk.
+Task ListAgain(Job& job);
+
+// Has the shards read the files, and check their sizes and checksums.
+Task VerifyFiles(Job& job, std::vector<v1::SnapshotFile> files);
 
 // Notes that the snapshot is the head, and that no write has followed it.
 void AdoptHead(Job& job, const v1::Manifest& manifest);
@@ -30,8 +39,5 @@ Task AwaitArchive(Job& job);
 Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::SnapshotInfo& info);
 
 Task DeleteJob(Job& job);
-
-// For a new epoch: returns the job to its head.
-Task Revive(Job& job);
 
 }  // namespace paramd::server

@@ -8,6 +8,7 @@
 #include "core/mutex.h"
 #include "core/periodic.h"
 #include "core/status.h"
+#include "core/worker_pool.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
 #include "server/rpc/outbox.h"
 #include "server/security/read_only.h"
@@ -252,7 +253,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   Coordinator coordinator_;
 
   // Last, since they use the rest.
-  Worker disk_;
+  WorkerPool disk_{kDiskThreads};
   std::jthread ticker_;
 };
 

@@ -6,13 +6,14 @@
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/headroom.h"
 #include "core/protocol.h"
 #include "core/status.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
 #include "server/log.h"
-#include "server/snapshot/store.h"
+#include "server/snapshot/ownership.h"
 #include "transport/grpc/channel.h"
 
 namespace paramd::server {
@@ -179,21 +180,26 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       workers.clear();
       reaper.emplace();
       shard_.DropAll();
+      data_dir_.SetEpoch(command.stamp().epoch().number());
       v1::ShardMessage::Answer answer;
       answer.set_command_id(command.id());
-      const absl::Status persisted = data_dir_.PersistEpoch(command.stamp().epoch().number());
-      if (!persisted.ok()) *answer.mutable_error() = ToProto(persisted);
       connection->Answer(answer);
       continue;
     }
     const std::uint64_t job_id = command.stamp().job_id();
-    workers[job_id].Post([this, &connection, &disk, command] {
+    auto run = [this, &connection, &disk, command] {
       auto finish = [connection, rest = shard_.Start(command, disk)] {
         connection->Answer(rest());
       };
       if (!Shard::EndsInBackground(command)) return finish();
       RunInBackground(std::move(finish));
-    });
+    };
+    // A Verify needs no job in memory, so no Drop might come to end a worker that it started.
+    if (command.has_verify()) {
+      run();
+    } else {
+      workers[job_id].Post(std::move(run));
+    }
     if (command.has_drop()) {
       reaper->Post(
           [dropped = std::make_shared<decltype(workers)::node_type>(workers.extract(job_id))] {});
@@ -203,12 +209,16 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
 }
 
 void Member::RunInBackground(std::function<void()> work) {
+  // The thread alone keeps the work, and lets go of what it holds as soon as it has run.
+  const auto shared = std::make_shared<std::function<void()>>(std::move(work));
+  std::future<void> done = WhenThreadStarts([&] {
+    return std::async(std::launch::async, [shared] { std::exchange(*shared, nullptr)(); });
+  });
   const MutexLock lock(mutex_);
   background_.remove_if([](const std::future<void>& earlier) {
     return earlier.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });
-  background_.push_back(std::async(
-      std::launch::async, [work = std::move(work)]() mutable { std::exchange(work, nullptr)(); }));
+  background_.push_back(std::move(done));
 }
 
 }  // namespace paramd::server

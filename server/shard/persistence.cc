@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "core/snapshot/pieces.h"
 #include "core/status.h"
+#include "server/snapshot/ownership.h"
 
 namespace paramd::server {
 namespace {
@@ -56,6 +57,7 @@ struct Saver {
     const absl::Cleanup release = [&] {
       std::exchange(capture, nullptr)->End(absl::CancelledError("the snapshot is over"));
     };
+    if (!owner_file.empty()) RETURN_IF_ERROR(snapshot::CheckOwnerFile(root, owner_file));
     RETURN_IF_ERROR(WriteFile(trainable_content, 0, trainable_count, answer));
     return WriteFile(v1::SnapshotFile::FROZEN, trainable_count, arrays.size(), answer);
   }
@@ -74,6 +76,7 @@ struct Saver {
   }
 
   std::filesystem::path root;
+  std::string owner_file;
   std::string job;
   Arrays arrays;  // The trainable ones first.
   std::size_t trainable_count = 0;
@@ -88,8 +91,10 @@ absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
                                     const DiskAccess& disk, std::shared_ptr<CopyBudget> budget) {
   const v1::Command::Save& save = command.save();
   const bool with_moments = !save.weights_only() && !job.moments_are_zero();
-  const auto saver = std::make_shared<Saver>(Saver{.root = disk.snapshot_dir, .job = save.job()});
-  ListArrays(job.memory(), /*trainable=*/true, with_moments, saver->arrays);
+  const auto saver = std::make_shared<Saver>(
+      Saver{.root = disk.snapshot_dir, .owner_file = save.owner_file(), .job = save.job()});
+  if (!save.frozen_only())
+    ListArrays(job.memory(), /*trainable=*/true, with_moments, saver->arrays);
   saver->trainable_count = saver->arrays.size();
   saver->trainable_content = with_moments ? v1::SnapshotFile::TRAINABLE : v1::SnapshotFile::MASTERS;
   if (save.frozen()) ListArrays(job.memory(), /*trainable=*/false, with_moments, saver->arrays);

@@ -6,7 +6,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
 #include "core/file.h"
 #include "core/snapshot/buffers.h"
 #include "core/snapshot/layout.h"
@@ -15,55 +14,18 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/log.h"
+#include "server/snapshot/manifest_index.h"
 
 namespace paramd::snapshot {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kIdFile = "id";
-constexpr std::size_t kIdDigits = 16;
-constexpr std::size_t kMaxIdFileBytes = 64 * kKiB;
-
-absl::StatusOr<fs::path> ExistingManifest(const JobPaths& paths, const std::string& job,
-                                          const std::string& name) {
-  ASSIGN_OR_RETURN(fs::path path, paths.Manifest(name));
-  ASSIGN_OR_RETURN(const bool exists, Exists(path));
-  if (!exists) return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name));
-  return path;
-}
-
-absl::StatusOr<std::vector<std::string>> ListSnapshots(const JobPaths& paths) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(paths.manifests()));
-  std::vector<std::string> names;
-  for (const std::string& entry : entries) {
-    if (std::optional<std::string> name = SnapshotOfManifest(entry)) names.push_back(*name);
-  }
-  return names;
-}
-
-absl::StatusOr<StoredJob> ScanJob(const JobPaths& paths, const std::string& name) {
-  StoredJob job{.name = name};
-  const absl::StatusOr<std::string> head = ReadHead(paths);
-  job.head = head.value_or("");
-  job.head_status = head.status();
-  ASSIGN_OR_RETURN(const std::vector<std::string> snapshots, ListSnapshots(paths));
-  for (const std::string& snapshot : snapshots) {
-    const absl::StatusOr<ManifestFile> file = ReadManifest(paths, name, snapshot);
-    job.snapshots.push_back(file.ok() ? file->manifest.info() : v1::SnapshotInfo());
-    job.snapshots.back().set_name(snapshot);
-  }
-  std::ranges::stable_sort(job.snapshots, {}, [](const v1::SnapshotInfo& info) {
-    return std::pair(info.created_unix_ms(), info.step());
-  });
-  return job;
-}
-
-// Removes what a crash left of atomic writes and deletions.
-absl::Status RemoveTemporaries(const fs::path& directory) {
+// Adds what a crash left of atomic writes and deletions.
+absl::Status FindTemporaries(const fs::path& directory, std::vector<fs::path>& found) {
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory));
   for (const std::string& entry : entries) {
-    if (entry.starts_with(kTemporaryPrefix)) RETURN_IF_ERROR(Remove(directory / entry));
+    if (entry.starts_with(kTemporaryPrefix)) found.push_back(directory / entry);
   }
   return absl::OkStatus();
 }
@@ -88,46 +50,92 @@ void Withdraw(const JobPaths& paths, const std::string& name, const fs::path& ma
 
 }  // namespace
 
-absl::StatusOr<std::string> ReadDirectoryId(const fs::path& root) {
-  const fs::path path = root / kIdFile;
-  ASSIGN_OR_RETURN(std::string id, ReadFile(path, kMaxIdFileBytes));
-  absl::StripAsciiWhitespace(&id);
-  if (id.size() != kIdDigits || id.find_first_not_of("0123456789abcdef") != std::string::npos) {
-    return DataLoss(Printable(path), " is damaged: remove it, and shard 0 makes another");
-  }
-  return id;
+Store::Store(fs::path root, std::string id, std::shared_ptr<Ownership> ownership)
+    : root_(std::move(root)),
+      id_(std::move(id)),
+      ownership_(std::move(ownership)),
+      index_(std::make_shared<ManifestIndex>()) {}
+
+absl::StatusOr<Store> Store::Open(const fs::path& root, std::shared_ptr<Ownership> ownership) {
+  RETURN_IF_ERROR(CreateDirectories(root, Visibility::kPrivate));
+  RETURN_IF_ERROR(CreateDirectories(JobsDirectory(root), Visibility::kPrivate));
+  MakePrivate(JobsDirectory(root));  // This covers all that it holds, whoever put it there.
+  ASSIGN_OR_RETURN(std::string id, ReadOrCreateDirectoryId(root));
+  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));  // A deletion may have stopped short of it.
+  Store store(root, std::move(id), std::move(ownership));
+  std::vector<fs::path> leftovers;  // They only take up space.
+  FindTemporaries(JobsDirectory(root), leftovers).IgnoreError();
+  store.RemoveAll(leftovers).IgnoreError();
+  return store;
 }
 
-absl::StatusOr<Store> Store::Open(const fs::path& root) {
-  RETURN_IF_ERROR(CreateDirectories(root));
-  RETURN_IF_ERROR(CreateDirectories(JobsDirectory(root)));
-  ASSIGN_OR_RETURN(const bool has_id, Exists(root / kIdFile));
-  if (!has_id) RETURN_IF_ERROR(WriteFileAtomically(root / kIdFile, RandomHex() + "\n"));
-  ASSIGN_OR_RETURN(std::string id, ReadDirectoryId(root));
-  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));   // A deletion may have stopped short of it.
-  RemoveTemporaries(JobsDirectory(root)).IgnoreError();  // They only take up space.
-  return Store(root, std::move(id));
+absl::Status Store::Replace(const fs::path& path, const std::string& content) const {
+  return WriteFileAtomically(path, content, [this] { return CheckOwned(); });
+}
+
+// The paths were listed before the check, so none is a file that a successor wrote.
+absl::Status Store::RemoveAll(const std::vector<fs::path>& paths) const {
+  if (!paths.empty()) RETURN_IF_ERROR(CheckOwned());
+  for (const fs::path& path : paths) RETURN_IF_ERROR(Remove(path));
+  return absl::OkStatus();
+}
+
+StoredJob Store::Describe(const JobPaths& paths, const std::string& name) const {
+  StoredJob job{.name = name};
+  const absl::StatusOr<std::string> head = ReadHead(paths);
+  job.head = head.value_or("");
+  job.head_status = head.status();
+  const absl::StatusOr<const ManifestIndex::Entries*> entries = index_->Refresh(paths, name);
+  job.head_status.Update(entries.status());
+  if (!entries.ok()) return job;
+  for (const auto& [snapshot, entry] : **entries) {
+    job.snapshots.emplace_back(entry.info).set_name(snapshot);
+  }
+  std::ranges::stable_sort(job.snapshots, {}, [](const v1::SnapshotInfo& info) {
+    return std::pair(info.created_unix_ms(), info.step());
+  });
+  if (!job.snapshots.empty()) job.policy = (*entries)->at(job.snapshots.back().name()).policy;
+  return job;
 }
 
 absl::StatusOr<std::vector<StoredJob>> Store::Scan() const {
+  RETURN_IF_ERROR(CheckOwned());
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(JobsDirectory(root_)));
   std::vector<StoredJob> jobs;
   for (const std::string& entry : entries) {
     const std::optional<std::string> name = UnescapeName(entry);
     if (!name) continue;
     ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, *name));
-    ASSIGN_OR_RETURN(const bool has_pool, Exists(paths.pool()));
-    ASSIGN_OR_RETURN(const bool has_manifests, Exists(paths.manifests()));
-    if (!has_pool && !has_manifests) continue;
-    ASSIGN_OR_RETURN(jobs.emplace_back(), ScanJob(paths, *name));
+    // A folder that cannot be examined may be a job's, and must not keep the others from loading.
+    if (Exists(paths.pool()).value_or(true) || Exists(paths.manifests()).value_or(true)) {
+      jobs.push_back(Describe(paths, *name));
+    }
   }
   return jobs;
+}
+
+absl::StatusOr<StoredJob> Store::ScanJob(const std::string& job) const {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
+  RETURN_IF_ERROR(CheckOwned());
+  return Describe(paths, job);
+}
+
+absl::StatusOr<std::vector<v1::SnapshotFile>> Store::Examine(
+    const std::string& job, std::vector<v1::SnapshotFile> files) const {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
+  for (v1::SnapshotFile& file : files) {
+    ASSIGN_OR_RETURN(const File opened, OpenPoolFile(paths, file));
+    ASSIGN_OR_RETURN(const std::int64_t modified, opened.ModifiedUnixNs());
+    file.set_modified_unix_ns(modified);
+  }
+  return files;
 }
 
 absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
   const std::string name = manifest.info().name();
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, manifest.job()));
   ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
+  RETURN_IF_ERROR(CheckOwned());
   ASSIGN_OR_RETURN(const bool taken, Exists(path));
   if (taken) {
     return AlreadyExists("job ", Quoted(manifest.job()), " already has a snapshot ", Quoted(name));
@@ -135,11 +143,13 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
   for (const v1::SnapshotFile& file : manifest.files()) {
     RETURN_IF_ERROR(OpenPoolFile(paths, file).status());
   }
-  RETURN_IF_ERROR(CreateDirectories(paths.manifests()));
+  RETURN_IF_ERROR(CreateDirectories(paths.manifests(), Visibility::kPrivate));
   RETURN_IF_ERROR(SyncEntries(paths));
 
   std::optional<fs::path> buffers_path;
-  absl::Cleanup withdraw = [&] { Withdraw(paths, name, path, buffers_path); };
+  absl::Cleanup withdraw = [&] {
+    if (CheckOwned().ok()) Withdraw(paths, name, path, buffers_path);
+  };
   if (!manifest.state().buffers().empty()) {
     ASSIGN_OR_RETURN(const v1::SnapshotFile file, SaveBuffers(paths, manifest.state().buffers()));
     buffers_path = paths.pool() / file.name();
@@ -151,11 +161,12 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
   manifest.mutable_info()->set_bytes(bytes);
 
   ASSIGN_OR_RETURN(const std::string text, EncodeManifest(manifest));
-  RETURN_IF_ERROR(WriteFileAtomically(path, text));
+  RETURN_IF_ERROR(Replace(path, text));
   if (!manifest.info().weights_only()) {
-    RETURN_IF_ERROR(WriteFileAtomically(paths.head(), EncodeHead(name)));
+    RETURN_IF_ERROR(Replace(paths.head(), EncodeHead(name)));
   }
   std::move(withdraw).Cancel();
+  index_->Add(paths, manifest);
   return manifest.info();
 }
 
@@ -172,56 +183,80 @@ absl::StatusOr<v1::Manifest> Store::Read(const std::string& job, const std::stri
 
 absl::Status Store::SetHead(const std::string& job, const std::string& name) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
-  RETURN_IF_ERROR(ExistingManifest(paths, job, name).status());
-  return WriteFileAtomically(paths.head(), EncodeHead(name));
+  ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
+  RETURN_IF_ERROR(CheckOwned());
+  ASSIGN_OR_RETURN(const bool exists, Exists(path));
+  if (!exists) return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name));
+  const std::string old = ReadHead(paths).value_or("");
+  if (old == name) return SyncEntries(paths);
+  absl::Status status = Replace(paths.head(), EncodeHead(name));
+  // If only the last sync failed, the head has moved.
+  if (!status.ok() && !old.empty() && ReadHead(paths).value_or("") == name) {
+    Replace(paths.head(), EncodeHead(old)).IgnoreError();
+  }
+  return status;
 }
 
 absl::Status Store::Delete(const std::string& job, const std::string& name) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
-  ASSIGN_OR_RETURN(const fs::path path, ExistingManifest(paths, job, name));
+  ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
   if (ReadHead(paths).value_or("") == name) {
     return FailedPrecondition("snapshot ", Quoted(name), " is the head of job ", Quoted(job));
   }
-  RETURN_IF_ERROR(Remove(path));
+  RETURN_IF_ERROR(RemoveAll({path}));
   return Sweep(job);
 }
 
 absl::Status Store::Sweep(const std::string& job) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
+  RETURN_IF_ERROR(CheckOwned());
   RETURN_IF_ERROR(SyncEntries(paths));
-  ASSIGN_OR_RETURN(const std::vector<std::string> snapshots, ListSnapshots(paths));
-  absl::flat_hash_set<std::string> named;
-  for (const std::string& snapshot : snapshots) {
-    const absl::StatusOr<ManifestFile> stored = ReadManifest(paths, job, snapshot);
-    if (!stored.ok()) {  // It may need any of the files.
-      server::Log(
-          {server::Severity::kWarning,
-           absl::StrCat("job ", Quoted(job), ": no disk space is freed until snapshot ",
-                        Quoted(snapshot), " is repaired or deleted: ", stored.status().message()),
-           job});
-      return absl::OkStatus();
-    }
-    for (const v1::SnapshotFile& file : stored->manifest.files()) named.insert(file.name());
+  ASSIGN_OR_RETURN(const ManifestIndex::Entries* manifests, index_->Refresh(paths, job));
+  const auto keep_all = [&](const std::string& snapshot, const absl::Status& why) {
+    server::Log({server::Severity::kWarning,
+                 absl::StrCat("job ", Quoted(job), ": no disk space is freed until snapshot ",
+                              Quoted(snapshot), " is repaired or deleted: ", why.message()),
+                 job});
+    return absl::OkStatus();
+  };
+  // A manifest that cannot be read may need any of the files.
+  if (const std::string head = ReadHead(paths).value_or("");
+      !head.empty() && !manifests->contains(head)) {
+    return keep_all(head, NotFound("its manifest is missing"));
   }
+  absl::flat_hash_set<absl::string_view> named;
+  for (const auto& [snapshot, entry] : *manifests) {
+    if (!entry.status.ok()) return keep_all(snapshot, entry.status);
+    named.insert(entry.files.begin(), entry.files.end());
+  }
+  std::vector<fs::path> unused;
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(paths.pool()));
   for (const std::string& entry : entries) {
-    if (IsPoolFileName(entry) && !named.contains(entry)) {
-      RETURN_IF_ERROR(Remove(paths.pool() / entry));
-    }
+    if (IsPoolFileName(entry) && !named.contains(entry)) unused.push_back(paths.pool() / entry);
   }
-  RETURN_IF_ERROR(RemoveTemporaries(paths.manifests()));
-  return RemoveTemporaries(paths.directory());
+  RETURN_IF_ERROR(FindTemporaries(paths.manifests(), unused));
+  RETURN_IF_ERROR(FindTemporaries(paths.directory(), unused));
+  return RemoveAll(unused);
 }
 
 absl::Status Store::DeleteJob(const std::string& job) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
+  index_->Forget(job);
+  RETURN_IF_ERROR(CheckOwned());
   ASSIGN_OR_RETURN(const bool exists, Exists(paths.directory()));
   if (!exists) return absl::OkStatus();
   // The rename is the deletion, so a crash cannot leave half a job.
   const fs::path doomed = JobsDirectory(root_) / (kTemporaryPrefix + RandomHex());
   RETURN_IF_ERROR(Rename(paths.directory(), doomed));
-  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root_)));
-  return Remove(doomed);
+  if (absl::Status synced = SyncDirectory(JobsDirectory(root_)); !synced.ok()) {
+    Rename(doomed, paths.directory()).IgnoreError();
+    return synced;
+  }
+  if (const absl::Status removed = Remove(doomed); !removed.ok()) {
+    server::Log({server::Severity::kWarning,
+                 absl::StrCat(removed.message(), "; the next start tries again"), job});
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::snapshot

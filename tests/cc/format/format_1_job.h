@@ -1,4 +1,4 @@
-// The job in tests/data/format-1: what it was created with, and what each step was given. Those
+// The job in tests/data/format-*: what it was created with, and what each step was given. Those
 // files never change, so neither may this.
 #pragma once
 

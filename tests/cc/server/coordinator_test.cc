@@ -137,9 +137,9 @@ TEST_F(Script, APeerOfANewerProtocolIsRefused) {
   v1::ShardMessage::Hello hello;
   hello.set_protocol(kProtocol + 1);
   EXPECT_THAT(std::string(coordinator_.OnShardHello(hello).message()),
-              HasSubstr("this shard speaks protocol 2"));
+              HasSubstr(absl::StrCat("this shard speaks protocol ", kProtocol + 1)));
   Say(1, absl::StrCat("attach { job: 'job' protocol: ", kProtocol + 1, " }"));
-  EXPECT_THAT(ErrorOf(0), HasSubstr("this trainer speaks protocol 2"));
+  EXPECT_THAT(ErrorOf(0), HasSubstr(absl::StrCat("this trainer speaks protocol ", kProtocol + 1)));
 }
 
 TEST_F(Script, WhenTheCreatorDiesTheNextTrainerCreates) {

@@ -14,6 +14,7 @@ constexpr std::pair<const char*, const char*> kLoggedPaths[] = {
     {"was replaced", "rank taken over"},
     {"its creator did not finish", "half-made job discarded"},
     {"--disk-timeout", "snapshot timed out"},
+    {"not stopping yet", "stop postponed"},
 };
 
 }  // namespace
@@ -106,6 +107,8 @@ void CoordinatorHost::OnExit() {
 
 void CoordinatorHost::SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) {
   if (message.has_write_grant()) world_.referee.OnWriteGrant();
+  if (message.slot_grant().has_scatter_as())
+    world_.referee.OnSlotInDoubt(message.slot_grant().stamp());
   const auto found = sessions_.find(trainer);
   if (found == sessions_.end()) return;
   Session& session = found->second;
@@ -136,7 +139,10 @@ void CoordinatorHost::UseDisk(std::uint64_t id, std::function<void(const snapsho
   const bool is_recovery = std::exchange(recovering_, false);
   process_.After(disk_busy_until_ - now, [this, is_recovery, work = std::move(work)] {
     if (is_recovery && world_.bug == PlantedBug::kRecoveryToNewest) MakeNewestTheHead();
-    work(world_.store);
+    {
+      const FailingDisk disk(world_.DiskTrouble());
+      work(world_.store);
+    }
     world_.referee.OnDiskWork();
   });
   // Apart, so that a fault can come between the work and the news of it.

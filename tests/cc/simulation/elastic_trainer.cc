@@ -28,6 +28,7 @@ class ElasticTrainer final : public Trainer {
       co_return absl::OkStatus();
     }
     Batch batch = NewBatch(grant.stamp(), grant.index(), per_step_);
+    if (grant.has_scatter_as()) batch.scatter_as = grant.scatter_as();
     CO_RETURN_IF_ERROR(co_await Forward(batch));
     if (GivesUp()) co_return absl::OkStatus();
     CO_RETURN_IF_ERROR(co_await Backward(batch));

@@ -89,12 +89,23 @@ void FillDisk(World& world, Deployment& /*deployment*/) {
   world.disk_is_full_until = world.timeline.now() + DrawOutage(world);
 }
 
+void MakeDiskReadOnly(World& world, Deployment& /*deployment*/) {
+  world.journal.Reach("read-only disk");
+  world.disk_is_read_only_until = world.timeline.now() + DrawOutage(world);
+}
+
+void MakeDiskFlaky(World& world, Deployment& /*deployment*/) {
+  world.journal.Reach("flaky disk");
+  world.disk_is_flaky_until = world.timeline.now() + DrawOutage(world);
+}
+
 }  // namespace
 
 std::span<const Disturbance> Faults() {
-  static constexpr std::array kFaults = {
-      BreakStream, BreakStream, PauseClient, KillClient,  StopClient, DuplicateClient, Relaunch,
-      PauseDaemon, KillDaemon,  StopDaemon,  StopCluster, HangDisk,   FillDisk};
+  static constexpr std::array kFaults = {BreakStream, BreakStream,      PauseClient,  KillClient,
+                                         StopClient,  DuplicateClient,  Relaunch,     PauseDaemon,
+                                         KillDaemon,  StopDaemon,       StopCluster,  HangDisk,
+                                         FillDisk,    MakeDiskReadOnly, MakeDiskFlaky};
   return kFaults;
 }
 

@@ -7,7 +7,7 @@
 namespace paramd::simulation {
 namespace {
 
-// Files get random names, which are all that differs between two runs of one seed.
+// Files get random names and real times, which are all that differs between two runs of one seed.
 void MaskRandomNames(std::string& line) {
   constexpr std::size_t kRandomDigits = 16;
   for (std::size_t begin = 0; begin < line.size();) {
@@ -15,6 +15,11 @@ void MaskRandomNames(std::string& line) {
         std::min(line.find_first_not_of("0123456789abcdef", begin), line.size());
     if (end - begin == kRandomDigits) line.replace(begin, kRandomDigits, kRandomDigits, 'x');
     begin = end + 1;
+  }
+  const std::string time_field = "modified_unix_ns: ";
+  for (std::size_t at = 0; (at = line.find(time_field, at)) != std::string::npos;) {
+    at += time_field.size();
+    line.erase(at, line.find(' ', at) - at);
   }
 }
 

@@ -40,6 +40,7 @@ struct Batch {
   std::uint32_t number = 0;  // Unique in the run, and not 0.
   std::uint32_t slot = 0;
   std::uint32_t slots = 0;
+  std::optional<std::uint32_t> scatter_as;  // As in SlotGrant.
   std::vector<TensorId> chunks;  // What it scatters. Some tensors may repeat, and some be absent.
   bool overflows = false;
 

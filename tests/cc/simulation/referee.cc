@@ -37,11 +37,14 @@ void Referee::OnCommand(const v1::Command& command) {
   } else if (command.has_allocate()) {
     job_is_blank_ = true;
     loading_ = nullptr;
+    verified_.clear();
     write_.reset();
   } else if (command.has_seal()) {
     journal_.Expect(kMatchesReference, !damaged_, "a damaged job is taking a step");
     sealed_ = stamp;
-  } else if (command.has_save()) {
+  } else if (command.has_verify()) {
+    OnVerify(command);
+  } else if (command.has_save() && !command.save().frozen_only()) {
     journal_.Expect(kWholeSnapshots, !damaged_, "a damaged job is being saved");
     cut_ = live_;
   } else if (command.has_load()) {

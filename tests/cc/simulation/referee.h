@@ -43,6 +43,9 @@ class Referee {
   void OnWriteGrant() { write_.emplace(); }
   void OnEndWrite(const v1::TrainerMessage::EndWrite& end);
   void OnDiskWork();
+  // A slot was leased again, although its lost holder may have scattered. The seal finds out.
+  void OnSlotInDoubt(const v1::Stamp& stamp) { in_doubt_.insert(AttemptOf(stamp)); }
+  bool HasSlotInDoubt(const v1::Stamp& stamp) const { return in_doubt_.contains(AttemptOf(stamp)); }
 
   // What excuses a loss: a kill or a failure that was reported, and an operator's wish.
   void AllowRollback() { may_roll_back_ = true; }
@@ -72,6 +75,7 @@ class Referee {
   bool CheckSlots(const std::vector<Batch>& batches);
 
   // In referee_snapshots.cc.
+  void OnVerify(const v1::Command& command);
   void OnLoad(const v1::Command& command);
   void OnReadable(const v1::Stamp& stamp);
   void Recover(const State& loaded);
@@ -88,6 +92,7 @@ class Referee {
   std::map<AttemptId, const State*> committed_;  // What each led to.
   std::map<AttemptId, std::vector<Batch>> finished_;
   std::set<AttemptId> reported_void_;
+  std::set<AttemptId> in_doubt_;
   v1::Stamp sealed_;
   std::set<std::pair<std::uint64_t, std::uint64_t>> epochs_;
 
@@ -95,6 +100,7 @@ class Referee {
   std::string head_;
   const State* cut_ = nullptr;      // By the latest Save.
   const State* loading_ = nullptr;  // Until its restore ends, or the job is allocated again.
+  std::set<std::string> verified_;  // The snapshots that were, since the job was allocated.
   bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.
   std::optional<Write> write_;
   bool damaged_ = false;

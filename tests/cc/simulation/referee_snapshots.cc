@@ -24,6 +24,15 @@ const Referee::Snapshot* Referee::FindSnapshot(const std::string& name) const {
   return found == snapshots_.end() ? nullptr : &found->second;
 }
 
+void Referee::OnVerify(const v1::Command& command) {
+  for (const auto& [name, snapshot] : snapshots_) {
+    if (std::ranges::equal(snapshot.manifest.files(), command.verify().files(), {},
+                           &v1::SnapshotFile::name, &v1::SnapshotFile::name)) {
+      verified_.insert(name);
+    }
+  }
+}
+
 void Referee::OnLoad(const v1::Command& command) {
   const auto source = std::ranges::find_if(snapshots_, [&](const auto& entry) {
     return std::ranges::equal(entry.second.manifest.files(), command.load().files(), {},
@@ -41,8 +50,6 @@ void Referee::OnLoad(const v1::Command& command) {
   } else if (command.load().weights_only()) {
     loading_ = &states_.emplace_back(live_->AfterWrite(loading_->weights));
     journal_.Reach("restored weights", source->first);
-  } else if (loading_->step() < live_->step()) {
-    journal_.Reach("restored an older step", source->first);
   }
 }
 
@@ -88,6 +95,7 @@ void Referee::OnDiskWork() {
   if (names.empty() && job_is_doomed_ && !snapshots_.empty()) {
     journal_.Reach("deleted job");
     snapshots_.clear();
+    verified_.clear();
   }
   InspectManifests(names);
   InspectHead();
@@ -97,6 +105,7 @@ void Referee::InspectManifests(const std::vector<std::string>& names) {
   std::erase_if(snapshots_, [&](const auto& entry) {
     const auto& [name, snapshot] = entry;
     if (std::ranges::count(names, name) > 0) return false;
+    verified_.erase(name);
     const bool on_request = doomed_snapshots_.contains(name);
     journal_.Reach(on_request ? "deleted snapshot" : "pruned snapshot", name);
     journal_.Expect(kWholeSnapshots, on_request || snapshot.manifest.info().automatic(),
@@ -157,7 +166,10 @@ void Referee::InspectHead() {
     return;
   }
   // A restore has happened once its head is set, even if the epoch ends before it does.
-  if (head_ != previous && head->state == loading_) live_ = loading_;
+  if (head_ != previous && verified_.contains(head_)) {
+    if (head->state->step() < live_->step()) journal_.Reach("restored an older step", head_);
+    live_ = head->state;
+  }
   journal_.Expect(kSoundHead, live_->DescendsFrom(*head->state), "the head ", head_, ", of step ",
                   head->state->step(), ", is no ancestor of the live step ", live_->step());
 }

@@ -88,7 +88,7 @@ Task Router::Write(const v1::Stamp& stamp, const Tensors& weights, TensorId coun
 void Router::Scatter(const Batch& batch, TensorId tensor) {
   Link& link = LinkOf(tensor);
   v1::Frame frame = Upload(batch.stamp, tensor, batch.Gradient());
-  frame.mutable_header()->mutable_scatter()->set_slot(batch.slot);
+  frame.mutable_header()->mutable_scatter()->set_slot(batch.scatter_as.value_or(batch.slot));
   frame.mutable_header()->mutable_scatter()->set_sequence(link.next_sequence++);
   latest_scatters_.push_back(frame);
   if (latest_scatters_.size() > kScattersKept) latest_scatters_.pop_front();

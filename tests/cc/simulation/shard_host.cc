@@ -95,7 +95,8 @@ void ShardHost::RunNextCommand() {
     tensors_ = TensorsOn(shard_.index(), command.allocate().shard_count());
   }
   const Action finish = [this, command, coordinator = coordinator_,
-                         rest = shard_.Start(command, DiskFor(command))] {
+                         rest = shard_.Start(command, {world_.store.root()})] {
+    const FailingDisk disk(command.has_save() ? world_.DiskTrouble() : nullptr);
     Answer(*coordinator, command, rest());
   };
   if (server::Shard::EndsInBackground(command)) return process_.After(world_.DiskDelay(), finish);
@@ -107,20 +108,13 @@ void ShardHost::RunNextCommand() {
   service_.Resume();
 }
 
-server::DiskAccess ShardHost::DiskFor(const v1::Command& command) {
-  if (!command.has_save()) return {world_.store.root()};
-  return {world_.store.root(), [this](const v1::ShardMessage::Progress& /*progress*/) {
-            if (world_.timeline.now() >= world_.disk_is_full_until) return absl::OkStatus();
-            world_.journal.Reach("save on a full disk");
-            return ResourceExhausted("no space is left");
-          }};
-}
-
 void ShardHost::Answer(Socket& coordinator, const v1::Command& command,
                        v1::ShardMessage::Answer answer) {
   // A save may meet a bad disk, and a check a deletion. Honest peers give the rest no cause to
   // fail.
-  if (answer.has_error() && !server::Shard::EndsInBackground(command)) {
+  if (answer.has_error() && command.has_seal() && world_.referee.HasSlotInDoubt(command.stamp())) {
+    world_.journal.Reach("seal found a lost trainer's gradients");
+  } else if (answer.has_error() && !server::Shard::EndsInBackground(command)) {
     const Invariant broken = command.has_seal()   ? kExactlyOnce
                              : command.has_load() ? kSoundHead
                                                   : kMatchesReference;

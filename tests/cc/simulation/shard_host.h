@@ -27,7 +27,6 @@ class ShardHost {
   void BeginEpoch(const v1::Command& command);
   void RunNextCommand();
   void Answer(Socket& coordinator, const v1::Command& command, v1::ShardMessage::Answer answer);
-  server::DiskAccess DiskFor(const v1::Command& command);
 
   void CheckNoJobIsLeft();
   void CheckPieces(const v1::Stamp& stamp);

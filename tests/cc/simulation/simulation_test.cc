@@ -30,7 +30,8 @@ constexpr const char* kPaths[] = {
     "paused client", "killed client", "stopped client", "duplicated client", "new program",
     // Daemons and disks.
     "paused daemon", "killed shard", "killed coordinator", "lost catalog", "lost data directory",
-    "stopped daemon", "stopped cluster", "save on a full disk", "snapshot timed out",
+    "stopped daemon", "stopped cluster", "write on a full disk", "change on a read-only disk",
+    "I/O error", "stop postponed", "snapshot timed out",
     // Steps.
     "applied step", "skipped step", "aborted step", "discarded gradients", "void slot",
     "slot handed back", "slot left in mid-step", "in doubt, and committed", "in doubt, and void",

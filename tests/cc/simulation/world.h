@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <tuple>
 
 #include "server/snapshot/store.h"
+#include "tests/cc/simulation/failing_disk.h"
 #include "tests/cc/simulation/journal.h"
 #include "tests/cc/simulation/network.h"
 #include "tests/cc/simulation/referee.h"
@@ -34,6 +36,27 @@ struct World {
     return hang + dice.Between(1ms, Mishap(6) ? 500ms : 20ms);
   }
 
+  // What goes wrong with some work on the snapshot directory, if it runs now.
+  FailingDisk::Rule DiskTrouble() {
+    FailingDisk::Rule rule;
+    const char* path = nullptr;
+    if (timeline.now() < disk_is_full_until) {
+      std::tie(rule, path) = std::pair(FailingDisk::Full(), "write on a full disk");
+    } else if (timeline.now() < disk_is_read_only_until) {
+      std::tie(rule, path) = std::pair(FailingDisk::ReadOnly(), "change on a read-only disk");
+    } else if (timeline.now() < disk_is_flaky_until) {
+      const int calls = static_cast<int>(dice.Below(16));
+      std::tie(rule, path) = std::pair(FailingDisk::OnceAfter(calls), "I/O error");
+    } else {
+      return nullptr;
+    }
+    return [this, rule, path](DiskCall call) {
+      const int error = rule(call);
+      if (error != 0) journal.Reach(path);
+      return error;
+    };
+  }
+
   const PlantedBug bug;
   Timeline timeline;
   Dice dice;
@@ -45,6 +68,8 @@ struct World {
   bool stormy = true;
   Duration disk_hangs_until{};
   Duration disk_is_full_until{};
+  Duration disk_is_read_only_until{};
+  Duration disk_is_flaky_until{};
   std::uint32_t last_batch = 0;
 };
 

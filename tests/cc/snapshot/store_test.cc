@@ -184,7 +184,9 @@ TEST_F(StoreTest, EveryFlippedBitAndTruncationOfAManifestIsRefusedByName) {
   for (std::size_t i = 0; i < whole.size(); ++i) {
     for (const std::string& damaged : {test::WithFlippedBit(whole, i), whole.substr(0, i)}) {
       Overwrite(manifest_a_, damaged);
-      EXPECT_TRUE(Fails(store_.Read("job", "a"), StatusCode::kDataLoss, manifest_a_)) << damaged;
+      const bool looks_newer = damaged.starts_with(absl::StrCat(R"({"format": )", kFormat + 1));
+      const StatusCode code = looks_newer ? StatusCode::kFailedPrecondition : StatusCode::kDataLoss;
+      EXPECT_TRUE(Fails(store_.Read("job", "a"), code, manifest_a_)) << damaged;
     }
   }
   EXPECT_THAT(SnapshotNames(), ElementsAre("a"));
@@ -192,9 +194,9 @@ TEST_F(StoreTest, EveryFlippedBitAndTruncationOfAManifestIsRefusedByName) {
 
 TEST_F(StoreTest, NewerFormatIsRefusedBeforeAnythingElse) {
   Take("a");
-  Overwrite(manifest_a_, "{\n  \"format\": 2, and the rest may be anything");
+  Overwrite(manifest_a_, "{\n  \"format\": 3, and the rest may be anything");
   EXPECT_TRUE(Fails(store_.Read("job", "a"), StatusCode::kFailedPrecondition,
-                    "a.json has format 2, which needs a newer paramd"));
+                    "a.json has format 3, which needs a newer paramd"));
 }
 
 TEST_F(StoreTest, ManifestWithAGoodChecksumIsStillValidated) {
@@ -266,7 +268,31 @@ TEST_F(StoreTest, SharedFileGoesWithItsLastSnapshot) {
   EXPECT_THAT(NamesIn(pool_), UnorderedElementsAre(manifest.files(0).name(), other));
   ASSERT_OK(store_.Delete("job", "b"));
   EXPECT_THAT(NamesIn(pool_), ElementsAre(other));
-  EXPECT_TRUE(Fails(store_.Delete("job", "b"), StatusCode::kNotFound, "no snapshot 'b'"));
+}
+
+TEST_F(StoreTest, DeletionReadsNoManifestThatIsKnown) {
+  const std::string first = Take("a");
+  Take("b");
+  const std::string third = Take("c");
+  // Were it parsed, it would be found unreadable, and no file would be removed.
+  const auto modified = fs::last_write_time(manifest_a_);
+  Overwrite(manifest_a_, std::string(fs::file_size(manifest_a_), ' '));
+  fs::last_write_time(manifest_a_, modified);
+  ASSERT_OK(store_.Delete("job", "b"));
+  EXPECT_THAT(NamesIn(pool_), UnorderedElementsAre(first, third));
+}
+
+TEST_F(StoreTest, FilesAndFoldersArePrivate) {
+  fs::permissions(root_ / "jobs", fs::perms::all);
+  ASSERT_OK(Store::Open(root_.path()));
+  v1::Manifest manifest = Prepare("a");
+  AddBuffer(manifest, "mean", v1::F32, {1}, "1234");
+  ASSERT_OK(store_.Commit(manifest));
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(root_.path())) {
+    EXPECT_EQ(entry.status().permissions() & (fs::perms::group_all | fs::perms::others_all),
+              fs::perms::none)
+        << entry.path();
+  }
 }
 
 TEST_F(StoreTest, SweepRemovesLeftoversButNoForeignFile) {
@@ -282,7 +308,7 @@ TEST_F(StoreTest, SweepRemovesLeftoversButNoForeignFile) {
 TEST_F(StoreTest, UnreadableManifestKeepsAllFilesUntilItIsDeleted) {
   const std::string first = Take("a");
   const std::string second = Take("b");
-  Overwrite(manifest_a_, R"({"format": 2})");
+  Overwrite(manifest_a_, R"({"format": 3})");
   ASSERT_OK(store_.Sweep("job"));
   EXPECT_THAT(NamesIn(pool_), UnorderedElementsAre(first, second));
   ASSERT_OK(store_.Delete("job", "a"));

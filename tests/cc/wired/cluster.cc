@@ -4,8 +4,10 @@
 
 namespace paramd::test {
 
-WiredCluster::WiredCluster(snapshot::Store store, std::uint32_t shards, std::uint32_t spares)
+WiredCluster::WiredCluster(snapshot::Store store, std::uint32_t shards, std::uint32_t spares,
+                           std::uint64_t memory_bytes)
     : store_(std::move(store)),
+      memory_bytes_(memory_bytes),
       shards_(shards + spares),
       coordinator_(*this, {.shards = shards}, {}, /*seed=*/1) {
   for (std::uint32_t index = 0; index < shards_.size(); ++index) Join(index);
@@ -42,10 +44,10 @@ void WiredCluster::RestartShard(std::uint32_t index) {
 
 void WiredCluster::Join(std::uint32_t index) {
   shards_[index] = std::make_shared<server::Shard>(
-      index, NewHostDevice(), TierBytes{.host = kShardMemoryBytes}, /*snapshot_bytes=*/0);
+      index, NewHostDevice(), TierBytes{.host = memory_bytes_}, /*snapshot_bytes=*/0);
   v1::ShardMessage::Hello hello;
   hello.set_index(index);
-  hello.set_limit_bytes(kShardMemoryBytes);
+  hello.set_limit_bytes(memory_bytes_);
   PARAMD_CHECK(coordinator_.OnShardHello(hello).ok());
   coordinator_.Run();
 }

@@ -24,7 +24,8 @@ class WiredCluster final : private server::Effects {
   static constexpr std::uint64_t kShardMemoryBytes = 4 * kMiB;
 
   // The shards have joined on return, and the epoch starts with the first deliveries.
-  WiredCluster(snapshot::Store store, std::uint32_t shards, std::uint32_t spares = 0);
+  WiredCluster(snapshot::Store store, std::uint32_t shards, std::uint32_t spares = 0,
+               std::uint64_t memory_bytes = kShardMemoryBytes);
 
   server::Coordinator& coordinator() { return coordinator_; }
   server::Shard& shard(std::uint32_t index) { return *shards_.at(index); }
@@ -75,6 +76,7 @@ class WiredCluster final : private server::Effects {
   void Log(const server::LogEntry& /*entry*/) override {}
 
   const snapshot::Store store_;
+  const std::uint64_t memory_bytes_;
   std::vector<std::shared_ptr<server::Shard>> shards_;
   std::map<server::PeerId, Listener> listeners_;
   server::PeerId last_peer_ = 0;

@@ -1,4 +1,4 @@
-// Opens what the first version wrote, and compares it with Adam worked out here in doubles.
+// Opens what was written in each format, and compares it with Adam worked out here in doubles.
 #include <bit>
 #include <cmath>
 
@@ -78,16 +78,18 @@ std::vector<double> RoundedToBf16(std::vector<double> values) {
 }
 
 struct Setting {
+  int format;
   std::uint32_t shards;
   bool has_catalog;
 };
 
-class Format1 : public ClusterTest, public testing::WithParamInterface<Setting> {
+class Format : public ClusterTest, public testing::WithParamInterface<Setting> {
  protected:
   void SetUp() override {
     const fs::path data_dir = directory_ / "0";
     fs::create_directories(data_dir);
-    fs::copy(fs::path(PARAMD_TEST_DATA) / "format-1", data_dir, fs::copy_options::recursive);
+    fs::copy(fs::path(PARAMD_TEST_DATA) / absl::StrCat("format-", GetParam().format), data_dir,
+             fs::copy_options::recursive);
     if (!GetParam().has_catalog) fs::remove_all(data_dir / "catalog");
     Start(GetParam().shards);
     client::JobOptions options = Options();
@@ -159,12 +161,12 @@ class Format1 : public ClusterTest, public testing::WithParamInterface<Setting> 
   Trainer trainer_;
 };
 
-TEST_P(Format1, TheJobGoesOnFromItsHead) {
+TEST_P(Format, TheJobGoesOnFromItsHead) {
   EXPECT_TRUE(MessageDifferencer::Equals(trainer_->spec(), Spec()));
   ExpectToGoOnFrom(kHeadStep);
 }
 
-TEST_P(Format1, EverySnapshotIsListedAndRestores) {
+TEST_P(Format, EverySnapshotIsListedAndRestores) {
   const v1::SnapshotList list = Admin().ListSnapshots(kJob).value();
   std::vector<std::tuple<std::string, std::uint64_t, bool, bool>> listed;
   for (const v1::SnapshotInfo& info : list.snapshots()) {
@@ -185,8 +187,18 @@ TEST_P(Format1, EverySnapshotIsListedAndRestores) {
   ExpectToGoOnFrom(0);
 }
 
+TEST_P(Format, Format2HasTheJobsIdAndPolicy) {
+  const bool has_them = GetParam().format >= 2;
+  EXPECT_EQ(trainer_->ReadState().value().lasting_id() != 0, has_them);
+  ASSERT_OK(TakeStep(*trainer_));
+  trainer_.reset();
+  Stop();  // It takes a third automatic snapshot, and the default keeps two.
+  EXPECT_EQ(fs::exists(directory_ / "0/snapshots/jobs/%52un%2F1.0/snapshots/auto-0.json"),
+            has_them);
+}
+
 // A catalog that cannot be read is replaced, so only these would show that it was not.
-TEST_P(Format1, TheCatalogAloneHasTheEpochAndTheHistory) {
+TEST_P(Format, TheCatalogAloneHasTheEpochAndTheHistory) {
   const bool has_catalog = GetParam().has_catalog;
   EXPECT_EQ(Admin().GetStatus().value().epoch(), has_catalog ? 2 : 1);
   const v1::History history = Admin().GetHistory(kJob).value();
@@ -197,10 +209,13 @@ TEST_P(Format1, TheCatalogAloneHasTheEpochAndTheHistory) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Clusters, Format1,
-                         testing::Values(Setting{2, true}, Setting{3, true}, Setting{1, false}),
+INSTANTIATE_TEST_SUITE_P(Clusters, Format,
+                         testing::Values(Setting{1, 2, true}, Setting{1, 3, true},
+                                         Setting{1, 1, false}, Setting{2, 2, true},
+                                         Setting{2, 3, false}),
                          [](const auto& info) {
-                           return absl::StrCat(info.param.shards, "Shards",
+                           return absl::StrCat("Format", info.param.format, "On", info.param.shards,
+                                               "Shards",
                                                info.param.has_catalog ? "" : "WithoutCatalog");
                          });
 

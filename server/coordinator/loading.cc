@@ -1,0 +1,127 @@
+#include "server/coordinator/loading.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "server/coordinator/saving.h"
+#include "server/coordinator/snapshots.h"
+
+namespace paramd::server {
+namespace {
+
+// Whether the spec would fit if only the jobs that `stays` picks held memory.
+template <typename Predicate>
+bool WouldFit(const Cluster& cluster, const v1::JobSpec& spec, Predicate stays) {
+  const Placement placement(spec, cluster.size);
+  for (std::uint32_t shard = 0; shard < cluster.size; ++shard) {
+    TierBytes reserved;
+    for (const auto& [name, job] : cluster.jobs) {
+      if (job->footprints.empty() || !stays(*job)) continue;
+      reserved.gpu += job->footprints[shard].gpu;
+      reserved.host += job->footprints[shard].host;
+    }
+    const v1::ShardMessage::Hello& hello = cluster.members.at(shard).hello;
+    const TierBytes limit{.gpu = hello.gpu_limit_bytes(), .host = hello.limit_bytes()};
+    if (!ChooseTiers(spec, placement.footprint(shard), limit, reserved).ok()) return false;
+  }
+  return true;
+}
+
+bool HasTrainers(const Job& job) { return !job.trainers.empty(); }
+
+// Whether some job without trainers is busy, and may soon be idle or unloaded.
+bool SomeJobIsSettling(const Cluster& cluster) {
+  return std::ranges::any_of(cluster.jobs, [&](const auto& entry) {
+    const Job& job = *entry.second;
+    return !job.idle() && !HasTrainers(job) && !job.parked &&
+           !cluster.wanting_room.contains(job.name) && cluster.CheckDiskAnswers(job.name).ok();
+  });
+}
+
+// Null if there is none.
+Job* LongestIdleJob(const Cluster& cluster, const std::set<std::string>& except) {
+  Job* found = nullptr;
+  for (const auto& [name, job] : cluster.jobs) {
+    if (!job->CheckUsable().ok() || !job->idle() || HasTrainers(*job)) continue;
+    if (!except.contains(name) && (found == nullptr || job->used_at < found->used_at)) found = job;
+  }
+  return found;
+}
+
+Task SaveAndUnload(Job& job) {
+  CO_RETURN_IF_ERROR(co_await SaveAndVerify(job));
+  CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+  if (HasTrainers(job)) co_return absl::OkStatus();  // One has come meanwhile.
+  job.presence = Job::Presence::kOffline;
+  job.unloaded = true;
+  job.Unload();
+  job.Log(Severity::kInfo, "unloaded, to make room for another job");
+  co_return co_await job.Deallocate();
+}
+
+}  // namespace
+
+Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
+  Cluster& cluster = job.cluster;
+  const absl::Cleanup withdraw = [&] { cluster.wanting_room.erase(job.name); };
+  for (std::set<std::string> asked;;) {
+    Task allocate = job.Allocate(spec, state_bytes);
+    const absl::Status status = co_await allocate;
+    const bool is_wanted = !job.reviving || job.operations.size() > 1;
+    if (!absl::IsResourceExhausted(status) || !is_wanted || !WouldFit(cluster, spec, HasTrainers)) {
+      co_return status;
+    }
+    cluster.wanting_room.insert(job.name);
+    if (!SomeJobIsSettling(cluster)) {
+      Job* idle = LongestIdleJob(cluster, asked);
+      if (idle == nullptr) co_return status;
+      asked.insert(idle->name);
+      idle->unloading = true;
+      idle->operations.Enqueue({"unloading", SaveAndUnload(*idle),
+                                [idle](const absl::Status&) { idle->unloading = false; }});
+      cluster.Wake(idle->name);
+    }
+    co_await Until([&] { return !SomeJobIsSettling(cluster); });
+  }
+}
+
+Task Revive(Job& job) {
+  if (job.presence != Job::Presence::kOffline) co_return absl::OkStatus();
+  if (!job.reviving && !job.unloaded) {  // The files may have been repaired.
+    CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+    CO_RETURN_IF_ERROR(co_await ListAgain(job));
+  }
+  const std::uint64_t reached = job.state.step();
+  v1::SnapshotInfo info;
+  Task restore = RestoreSnapshot(job, "", /*weights_only=*/false, info);
+  const absl::Status status = co_await restore;
+  if (status.ok()) {
+    if (reached > info.step()) {
+      job.Log(Severity::kWarning,
+              absl::StrCat("rolled back from step ", reached, " to step ", info.step()));
+    }
+    co_return status;
+  }
+  job.offline_reason = std::string(status.message());
+  if (absl::IsDataLoss(status) || absl::IsNotFound(status)) {
+    job.offline_reason += "; put the file back, restore another snapshot, or delete the job";
+  }
+  job.unloaded = absl::IsResourceExhausted(status) && !job.spec.tensors().empty() &&
+                 WouldFit(job.cluster, job.spec, [](const Job&) { return false; });
+  job.Log(job.unloaded ? Severity::kInfo : Severity::kError,
+          (job.unloaded ? "stays unloaded: " : "cannot be loaded: ") + job.offline_reason);
+  co_return status;
+}
+
+void LoadOnUse(Job& job) {
+  const bool is_out = job.presence == Job::Presence::kOffline || job.unloading;
+  if (!is_out || job.loading || job.reviving) return;
+  job.loading = true;
+  job.operations.Enqueue(
+      {"loading", Revive(job), [&job](const absl::Status&) { job.loading = false; }});
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,43 @@
+// Keeps a snapshot directory to one cluster at a time. docs/snapshots.md has the rules.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace paramd::snapshot {
+
+// The right to change a snapshot directory. It ends with this object, or when a successor takes it.
+// Thread-safe.
+class Ownership {
+ public:
+  virtual ~Ownership() = default;
+
+  // The name of the file in the directory that marks it as this owner's.
+  virtual const std::string& owner_file() const = 0;
+
+  // Looks at the directory, and fails if it is absent or has another owner.
+  virtual absl::Status Check() = 0;
+
+  // Whether a check has found that a successor owns the directory. That is final.
+  virtual bool displaced() const = 0;
+};
+
+// Fails if the owner of the existing directory `root` is running. An owner that may be running, but
+// gives no sign of life for `longest_silence`, is displaced. Gives the directory an id if it has
+// none.
+absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
+    const std::filesystem::path& root,
+    std::chrono::milliseconds longest_silence = std::chrono::seconds(10));
+
+// For a shard, before it writes: whether its coordinator owns the directory that it sees at `root`.
+absl::Status CheckOwnerFile(const std::filesystem::path& root, const std::string& owner_file);
+
+// The random id of the snapshot directory `root`, by which shards know that they share it.
+absl::StatusOr<std::string> ReadDirectoryId(const std::filesystem::path& root);
+absl::StatusOr<std::string> ReadOrCreateDirectoryId(const std::filesystem::path& root);
+
+}  // namespace paramd::snapshot
