@@ -11,7 +11,7 @@ import shlex
 from paramd import _native
 from paramd._frameworks.names import cluster_address, loop_name
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import account_for, is_accounted_for
+from paramd._frameworks.residence import account_for, is_accounted_for, step_reached
 from paramd._frameworks.stopping import START_AFRESH, stop
 
 
@@ -21,12 +21,10 @@ class EarlierAttempts:
     def __init__(self) -> None:
         prefix, address = loop_name(""), cluster_address()
 
-        def find() -> dict[str, int]:
+        def find() -> dict[str, int | None]:
             names = (x for x in _native.job_names(address) if x.startswith(prefix))
-            states = {
-                x: _native.read_job_state(address, x) for x in names if not is_accounted_for(x)
-            }
-            return {name: x.step for name, x in states.items() if x and x.step > x.first_step}
+            steps = {name: step_reached(name) for name in names if not is_accounted_for(name)}
+            return {name: step for name, step in steps.items() if step != 0}
 
         self._steps = on_first_rank(find)
 
@@ -38,9 +36,10 @@ class EarlierAttempts:
     def check(self, remedy: str) -> None:
         """Before a step. `remedy` says how the script loads a checkpoint."""
         if passed_over := [name for name in self._steps if not is_accounted_for(name)]:
-            name = max(passed_over, key=self._steps.__getitem__)
+            name = max(passed_over, key=lambda each: self._steps[each] or 0)
+            step = f"step {self._steps[name]}" if self._steps[name] else "an unknown step"
             stop(
-                f"an earlier attempt took job '{name}' to step {self._steps[name]}, but the script "
+                f"an earlier attempt took job '{name}' to {step}, but the script "
                 f"has loaded no checkpoint, and would begin again at step 0. To go on, {remedy}. "
                 f"The job is kept, and `paramctl export {shlex.quote(name)} DIR` saves its "
                 f"weights. {START_AFRESH}"

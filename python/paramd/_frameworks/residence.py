@@ -88,9 +88,9 @@ class Residence:
         If that is an earlier attempt's, `delete_predecessor` deletes it once it is not ahead.
         """
         if self.job._rank == 0 and name.startswith(loop_name("")) and _jobs.get(name) is None:
-            state = _native.read_job_state(cluster_address(), name)
-            if state is not None and not _has_needed_snapshots(name):
-                self._predecessor = (name, state.step)
+            step = step_reached(name)
+            if step and not _has_needed_snapshots(name):
+                self._predecessor = (name, step)
 
     def delete_predecessor(self) -> None:
         """Call it between steps."""
@@ -194,12 +194,21 @@ def move_in_to_loop(model: nn.Module, optimizer: Optimizer, **options: Any) -> R
 
 def make_name_free(name: str) -> bool:
     """Deletes the job of that name if it holds no work. False if it stays. For rank 0 alone."""
-    if (state := _native.read_job_state(cluster_address(), name)) is None:
+    if name not in _native.job_names(cluster_address()):
         return True
-    if state.step > state.first_step or _has_needed_snapshots(name):
+    if step_reached(name) != 0 or _has_needed_snapshots(name):
         return False
     _native.delete_job(cluster_address(), name)
     return True
+
+
+def step_reached(job: str) -> int | None:
+    """0 if it has taken no step of its own. None if it is offline, and so cannot tell."""
+    try:
+        state = _native.read_job_state(cluster_address(), job)
+    except Error:
+        return None
+    return state.step if state is not None and state.step > state.first_step else 0
 
 
 def is_accounted_for(job: str) -> bool:

@@ -33,6 +33,10 @@ _HARMLESS = re.compile(
     "overwrite|do|ddp|rank|cpu|gpu|device|dataloader|proc|cache|timeout|checkpointing|compile|"
     "liger|deepspeed|accelerator|accumulation|devices|ignore_data_skip|restore_callback)(_|$)"
 )
+# These have such a word too.
+_DECISIVE = re.compile(
+    "^lora_|^(teacher|ref|reward)_.*path$|(eos|bos|pad)_token|template|column|drop_last|do_sample"
+)
 _SAMPLED_ROWS = 16
 _SAMPLED_VALUES = 256  # Of one tensor.
 _LONGEST_TEXT = 64
@@ -45,7 +49,7 @@ def settings_of(trainer: Any) -> dict[str, str]:
         name: value
         for name, value in vars(args).items()
         if not name.startswith("_") and _is_plain(value)
-        if name.startswith("lora_") or not _HARMLESS.search(name)
+        if _DECISIVE.search(name) or not _HARMLESS.search(name)
     }
     values.update(_of_model(trainer.model), **_of_optimizer(trainer))
     for path, value in trainer._config.values.items() if trainer._config else ():

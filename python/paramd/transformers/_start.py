@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -29,6 +30,8 @@ _calls: Counter[str] = Counter()  # Of train(), by series.
 
 # Six digits or more, as in 20270101-120000 or 12:00:00.
 _TIME = re.compile(r"\d(\D?\d){5,}")
+# A date, or the seconds since 1970. Other digits may as well be a seed or a size.
+_DATE = re.compile(r"(?<!\d)(20\d\d\D?[01]\d\D?[0-3]\d|[12]\d{9})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,7 @@ def decide(
                 step = earlier.position.global_step + 1
                 _logger.warning("job '%s' goes on after step %d", earlier.job, step)
                 fresh.calls = dict(earlier.position.calls)
+                _finish_copies(Path(earlier.position.folder or output_dir))
                 return earlier
         start = Start(fresh, job=next(filter(make_name_free, _generations(name))))
         if not resume_from:
@@ -148,8 +152,9 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
         before = start.position
         assert before is not None
         is_alike = before.timeless_series == fresh.timeless_series
+        has_time = is_alike and (_is_restart() or _DATE.search(before.folder) is not None)
         if before.series == fresh.series or (
-            is_alike and before.series_number == fresh.series_number and not _changes(start)
+            has_time and before.series_number == fresh.series_number and not _changes(start)
         ):
             return start
         if before.series_number == fresh.series_number and not before.is_last_step:
@@ -206,9 +211,20 @@ def _leads_to_job(asked: Path, start: Start) -> bool:
     whole = [folder for folder in own if (folder / STATE_FILE).is_file()]
     if asked not in (*own[:1], *whole[:1]):
         return False
-    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     is_of_last_step = asked.name == f"checkpoint-{before.global_step + 1}"
-    return is_restart or is_of_last_step or not before.is_last_step
+    return _is_restart() or is_of_last_step or not before.is_last_step
+
+
+def _is_restart() -> bool:
+    """As opposed to a run that the user has started again, perhaps with a changed script."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def _finish_copies(output_dir: Path) -> None:
+    """The earlier attempt may have ended before its last checkpoints got their snapshots."""
+    for folder in _checkpoints.folders_in(output_dir)[:2]:
+        with contextlib.suppress(_native.Error):  # It is unfinished in other ways too.
+            _checkpoints.open_checkpoint(folder, cluster_address())
 
 
 def _may_be_written_by(job: str, folder: Path) -> bool:

@@ -88,6 +88,15 @@ def test_a_restart_finds_its_job_with_the_time_in_the_folder(make, start_anew, t
     assert len(forwards) == 1
 
 
+def test_a_number_in_the_folder_is_not_taken_for_the_time(make, start_anew, tmp_path):
+    trained(make(output_dir=str(tmp_path / "rows-100000"), max_steps=2)).job.close()
+    start_anew()
+    second = make(output_dir=str(tmp_path / "rows-200000"), max_steps=2)
+    forwards = counting_forwards(second)
+    trained(second)
+    assert len(forwards) == 2
+
+
 def test_a_restart_into_a_folder_of_another_name_stops(make, start_anew, tmp_path):
     crash(make(), "on_step_end", 3)
     start_anew()
@@ -102,6 +111,7 @@ def test_a_restart_into_a_folder_of_another_name_stops(make, start_anew, tmp_pat
     [
         ({"learning_rate": 0.02}, "learning_rate was 0.01, not 0.02"),
         ({"trainer": {"train_dataset": rows(24, seed=5)}}, "the training data has changed"),
+        ({"dataloader_drop_last": True}, "dataloader_drop_last was False, not True"),
         ({"max_steps": 2}, "past the 2 that are asked for"),
     ],
 )
