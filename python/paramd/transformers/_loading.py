@@ -79,7 +79,7 @@ class Loading:
 
 def _save(collator: Any) -> dict[str, Any]:
     """Transformers' masking collators have a generator of their own if they are given a seed."""
-    state = {"global": _randomness.save(_HOST).hex()}
+    state: dict[str, Any] = {"global": _randomness.save(_HOST).hex()}
     if isinstance(own := getattr(collator, "generator", None), torch.Generator):
         state["collator"] = own.get_state()
     return state

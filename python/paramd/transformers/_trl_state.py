@@ -83,8 +83,9 @@ class TrlState:
             callback.sync_target_model = functools.partial(self._sync, trainer)
 
     def _sync(self, trainer: Any, model: nn.Module, reference: nn.Module, share: float) -> None:
-        residence, name = residence_of(reference), reference_name(trainer.job.name)
-        assert residence is not None
+        before, name = residence_of(reference), reference_name(trainer.job.name)
+        assert before is not None
+        residence: Residence = before
         barrier()
         if trainer.state.is_hyper_param_search:  # A trial never goes on after a restart.
             on_first_rank(lambda: _write_mixture(model, residence, share))
