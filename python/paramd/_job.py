@@ -7,7 +7,7 @@ import math
 import operator
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -447,13 +447,11 @@ def _version(buffer: Tensor) -> int:
     return 0 if buffer.is_inference() else buffer._version
 
 
-def _close_in(
-    pid: int, native: _native.Job, amend: weakref.WeakMethod[Callable[[bool], None]]
-) -> None:
+def _close_in(pid: int, native: _native.Job, amend: weakref.WeakMethod[Any]) -> None:
     if os.getpid() != pid:  # A forked child has no connection of its own to close.
         return
     try:
         if (amend_schedulers := amend()) is not None:
-            amend_schedulers(True)
+            amend_schedulers()
     finally:
         native.close()

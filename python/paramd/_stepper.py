@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -41,7 +41,7 @@ class Stepper:
     max_consecutive_skips: int | None
     has_lost_model: bool = False  # The layout then has a twin of it.
     _consecutive_skips: int = 0
-    _thread: int | None = None  # The one that took the last step.
+    _thread: int = field(default_factory=threading.get_ident)  # It took the last step, or attached.
     _outcome_is_owed: bool = False  # An interrupt hid from the caller that its step committed.
 
     def finish_step(self) -> None:
@@ -104,7 +104,9 @@ class Stepper:
             self.buffers.mark_committed(changed)
 
     def _has_begun_step(self) -> bool:
-        return self.weights.in_slots or self.weights.forward_began or self.gradients.any_sent()
+        # If the loop itself saves after a forward pass, that pass may well lead to no step.
+        is_beside_forward = self.weights.forward_began and self._thread != threading.get_ident()
+        return is_beside_forward or self.weights.in_slots or self.gradients.any_sent()
 
     def count_skips(self, outcome: StepOutcome) -> None:
         if not outcome.skipped:

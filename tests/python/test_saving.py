@@ -191,8 +191,7 @@ def test_export_converts_the_dtype(attach, tmp_path):
 def test_a_save_has_the_buffers_that_were_changed_between_steps(attach, tmp_path):
     model, optimizer, job, _ = trainer(attach, batch_norm_net())
     train(model, optimizer, 1)
-    with torch.no_grad():
-        loss_of(model, batch(1))
+    loss_of(model, batch(1))
     calibrated = model[1].running_mean.clone()
     job.snapshot("calibrated")
     loss_of(model, batch(2)).backward()  # What this does to them belongs to the next step.
