@@ -1,8 +1,8 @@
 """Notices when a script under paramd-run saves a model, so that its job may go with the run.
 
-A job counts as saved at a step once torch.save or safetensors has written, during that step, as
-many elements as the job trains, under names like those of its parameters. Whole names and shapes
-cannot be compared, since libraries rename, split and merge tensors on their way to a file.
+A job counts as saved at a step once torch.save or safetensors has written, during that step, a
+tensor like each one that it trains: of that size, and with a word of the model's names at the end
+of its own. Whole names cannot be compared, since libraries change them on the way to a file.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +18,23 @@ import torch
 from torch import Tensor, nn
 
 from paramd import _native, _notes
-from paramd._layout import Layout
+from paramd._layout import Entry, Layout
+
+
+class _Contents:
+    """What a save of those parameters has in it."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.elements = sum(entry.parameter.numel() for entry in entries)
+        self._by_size: Counter[int] = Counter()  # How many elements may come in tensors of a size.
+        for entry in entries:
+            shape, size = entry.parameter.shape, entry.parameter.numel()
+            # Transformers saves stacked experts one by one, and their two fused matrices apart.
+            parts = (1, shape[0], 2 * shape[0]) if len(shape) == 3 and size else (1,)
+            self._by_size.update({size // count: size for count in parts})
+
+    def are_among(self, written: Counter[int]) -> bool:
+        return 0 < self.elements <= (written & self._by_size).total()
 
 
 class _Tally:
@@ -27,25 +44,28 @@ class _Tally:
         self._job = job
         self._native: _native.Job | None = native
         self._words = {word for entry in layout.entries for word in entry.name.split(".")}
-        trained = (entry.parameter for entry in layout.entries if entry.group is not None)
-        self.trained_elements = sum(parameter.numel() for parameter in trained)
+        self._trained = _Contents([entry for entry in layout.entries if entry.group is not None])
+        # Once PEFT has merged an adapter, it is in the layers that it had wrapped.
+        self._merged = _Contents([each for each in layout.entries if ".base_layer." in each.name])
         self._step = native.step
-        self._written = 0
+        self._written: Counter[int] = Counter()  # Elements, by the size of their tensor.
         # A script may drop its model, and save a copy of the weights afterwards.
         weakref.finalize(layout, self._let_go).atexit = False
 
     def add(self, tensors: list[tuple[str, int]]) -> None:
         self._follow_step()
-        self._written += sum(size for word, size in tensors if word in self._words)
-        if self._written >= self.trained_elements:
+        for word, size in tensors:
+            if word in self._words:
+                self._written[size] += size
+        if self._trained.are_among(self._written) or self._merged.are_among(self._written):
             _notes.saved(self._job, self._step)
-            self._written = 0
+            self._written.clear()
             if self._native is None:
                 _tallies.pop(self._job, None)
 
     def _follow_step(self) -> None:
         if self._native is not None and (step := self._native.step) != self._step:
-            self._step, self._written = step, 0
+            self._step, self._written = step, Counter()
 
     def _let_go(self) -> None:
         self._follow_step()
@@ -59,8 +79,8 @@ def watch(job: str, native: _native.Job, layout: Layout) -> None:
     """Call it for every job that this process attaches."""
     if _notes.has_launcher():
         _notes.attached(job, native.step)
-        if (tally := _Tally(job, native, layout)).trained_elements:
-            _tallies[job] = tally
+        if any(entry.group is not None for entry in layout.entries):
+            _tallies[job] = _Tally(job, native, layout)
 
 
 def install_in_torch() -> None:

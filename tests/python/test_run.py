@@ -138,6 +138,53 @@ def test_ddp_script_is_told_that_it_trains_without_paramd_and_is_not_restarted(l
     assert "is not restarted: the shards do not hold its model" in verdict
 
 
+def test_ranks_agree_on_what_deepspeeds_functions_write(launch, folder):
+    script = """if True:
+        import deepspeed, paramd, torch
+        from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+
+        deepspeed.init_distributed("gloo")
+        model = torch.nn.Linear(2, 1, bias=False)
+        with deepspeed.zero.GatheredParameters(model.parameters(), modifier_rank=1):
+            if torch.distributed.get_rank() == 1:
+                model.weight.data.fill_(9)
+        assert model.weight.sum() == 18
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        job = paramd.attach(model, optimizer, name="a")
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            safe_set_full_fp32_param(model.weight, safe_get_full_fp32_param(model.weight) / 2)
+        assert model.weight.tolist() == [[0.25, 0.25]], model.weight
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    """
+    (folder / "s.py").write_text(script)
+    launch("--nproc-per-node=2", "--max-restarts=0", "s.py").ends_with(0)
+
+
+def test_shards_outlive_a_failed_final_snapshot_and_save_once_they_can(launch, folder):
+    launcher = launch("--data-dir", "kept", SCRIPT, "wait:0:3")
+    launcher.wait_for((folder / "fault-0").exists)
+    (shard,) = launcher.descendants("paramd")
+    snapshots = folder / "kept" / "snapshots"
+    try:
+        snapshots.rename(folder / "away")
+        snapshots.touch()
+        launcher.process.terminate()
+        assert "could not be saved" in launcher.ends_with(143).output
+        assert is_running(shard)
+        snapshots.unlink()
+        (folder / "away").rename(snapshots)
+        wait_until(lambda: not is_running(shard))
+    finally:
+        if is_running(shard):
+            shard.kill()
+    launch("-c", "exec " + launcher.output.splitlines()[-1], program="sh").ends_with(0)
+    assert [start["step"] for start in starts(folder)] == [0, 3]
+
+
 def test_hangup_under_nohup_is_ignored_and_a_run_without_jobs_is_told(launch, folder):
     worker = ["--no-python", "sh", "-c", "kill -HUP $PARAMD_RUN_PID"]
     launcher = launch(PARAMD_RUN, *worker, program="nohup").ends_with(0)

@@ -89,4 +89,5 @@ def test_job_is_saved_only_once_all_that_it_trains_is_written(attach, tmp_path, 
     assert not is_saved_by(lambda: save_in_parts(slice(1)))
     assert not is_saved_by(lambda: save_in_parts(slice(1, None)))
     assert not is_saved_by(job.state_dict)
+    assert not is_saved_by(lambda: torch.save(torch.nn.Linear(99, 99), io.BytesIO()))
     assert not is_saved_by(lambda: torch.save({"logits": torch.ones(9999)}, io.BytesIO()))

@@ -179,11 +179,12 @@ class Agent(LocalElasticAgent):
         ranks = {worker.id: worker.global_rank for worker in group.workers}
         faults = []
         for stall in self._watch.stalls:
-            if (session := session_of(stall)) in ranks:
+            session, rank = session_of(stall), stall.rank
+            if session is not None and session in ranks:
                 faults.append(Fault.of_stall(ranks[session], stall.reason, time.time()))
                 self._reaper.kill_group(session)  # It would not answer to SIGTERM.
-            elif stall.rank not in (None, *ranks.values()) and self._run.uses(stall.job):
-                faults.append(Fault.of_stall(stall.rank, stall.reason, time.time()))
+            elif rank is not None and rank not in ranks.values() and self._run.uses(stall.job):
+                faults.append(Fault.of_stall(rank, stall.reason, time.time()))
         return faults
 
     def _end_attempt(self, attempt: Attempt, group: WorkerGroup, faults: list[Fault]) -> RunResult:

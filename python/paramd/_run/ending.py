@@ -59,6 +59,9 @@ class Ending:
         elif named is None:
             say(f"the shards did not say what they hold, so {shards.data_dir} stays")
         for job, step in unsaved.items() if succeeded else ():
+            if job in self.inbox.ever_attached and job not in self.inbox.attached:
+                say(f"job {job!r}, from before a restart, stays in {shards.data_dir}")
+                continue
             say(
                 f"the script was not seen to save job {job!r} at its last step, {step}, so it "
                 f"stays in {shards.data_dir}. To get the model, run this:\n"
@@ -106,7 +109,8 @@ class Ending:
             # A failed run needs those that followed the trained model, to go on.
             if is_reading_name(job, self.name) or (succeeded and is_reference_name(job, self.name)):
                 with contextlib.suppress(Error):  # Another node still uses it, or has deleted it.
-                    if not snapshot_names(self.address, job, with_automatic=False):
+                    requested = snapshot_names(self.address, job, with_automatic=False)
+                    if all(map(is_own_snapshot, requested)):
                         delete_job(self.address, job)
 
     def _has_steps(self) -> bool:
