@@ -68,16 +68,20 @@ int CountStartableThreads(int most) {
   return static_cast<int>(threads.size());
 }
 
-// One count serves the streams that arrive together.
+// One count serves the streams that arrive together. Near the limit a count takes the reserve for a
+// moment, so there it is repeated only once a second.
 absl::Status CheckRoomForThreads() {
   using Clock = std::chrono::steady_clock;
   static Mutex mutex;
   static Clock::time_point counted;
   static int spare = 0;
+  static bool is_near_limit = false;
   const MutexLock lock(mutex);
-  if (spare < kThreadsOfStream || Clock::now() - counted > std::chrono::seconds(1)) {
-    spare = CountStartableThreads(kReservedThreads + kStreamsOfProbe * kThreadsOfStream) -
-            kReservedThreads;
+  if ((spare < kThreadsOfStream && !is_near_limit) ||
+      Clock::now() - counted > std::chrono::seconds(1)) {
+    constexpr int kWanted = kStreamsOfProbe * kThreadsOfStream;
+    spare = CountStartableThreads(kReservedThreads + kWanted) - kReservedThreads;
+    is_near_limit = spare < kWanted;
     counted = Clock::now();
   }
   spare -= kThreadsOfStream;

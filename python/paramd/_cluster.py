@@ -96,7 +96,7 @@ class LocalCluster:
         self._failure: str | None = None
         self._refusal = ""  # Why paramctl last got no status.
         self._closing = threading.Event()
-        self._has_live_state: bool | None = None  # When the daemons were asked to stop.
+        self._savers: list[_Daemon] | None = None  # Those that held jobs when closing began.
         self._supervisor: threading.Thread | None = None
         _open_clusters.add(self)
         try:
@@ -186,14 +186,14 @@ class LocalCluster:
         self._closing.set()
         if self._supervisor is not None:
             self._supervisor.join()
-        saves = save and not self._is_temporary and self._failure is None
+        saves = save and not self._is_temporary
         if saves:
             self._stop_gracefully()
         _open_clusters.discard(self)
         self._kill_and_clean_up()
         self._check_not_failed()
-        for daemon in self._daemons:
-            if saves and self._has_live_state and daemon.process.returncode != 0:
+        for daemon in self._savers or []:
+            if saves and daemon.process.returncode != 0:
                 raise Error(
                     f"{daemon.describe_exit()}; steps since a job's last snapshot may be lost"
                 )
@@ -279,11 +279,14 @@ class LocalCluster:
 
     def _stop_gracefully(self) -> None:
         """Returns once every daemon has ended."""
-        before = self._status()
-        if self._has_live_state is None:
+        before = self._ask_status()
+        if self._savers is None:
+            size = sum(not shard["spare"] for shard in before["shards"]) if before else None
+            members = self._daemons[:size]
             # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
-            is_ready = before is not None and before["ready"]
-            self._has_live_state = not self._dead() and (not any(self._deaths) or is_ready)
+            is_whole = before["ready"] if before else not any(self._deaths)
+            is_live = is_whole and all(each.process.poll() is None for each in members)
+            self._savers = members if is_live else []
         # Unlike a signal, this cannot be taken for the second one, which gives the jobs up.
         for daemon in self._daemons:
             daemon.close_pipes()

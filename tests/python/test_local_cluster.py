@@ -130,6 +130,22 @@ def test_crash_loop_ends_in_an_error(tmp_path):
         cluster.close()
 
 
+def test_a_spare_that_keeps_crashing_costs_the_jobs_nothing(attach, tmp_path, job_name):
+    cluster = paramd.LocalCluster(2, tmp_path)
+    cluster.resize(1)
+    model, optimizer, job, _ = trainer(attach, mlp(), address=cluster.address)
+    train(model, optimizer, 2)
+    job.close()
+    shutil.rmtree(tmp_path / "shard-1")
+    (tmp_path / "shard-1").write_text("a file where the folder should be")
+    os.kill(cluster.pids[1], signal.SIGKILL)
+    cluster._supervisor.join(DEADLINE)
+    with pytest.raises(paramd.Error, match="keeps crashing"):
+        cluster.close()
+    with paramd.LocalCluster(1, tmp_path) as cluster:
+        assert Paramctl(cluster).job(job_name)["step"] == 2
+
+
 def own_a_cluster_and_fork(data_dir, connection):
     cluster = paramd.LocalCluster(2, data_dir)
     if (worker := os.fork()) == 0:
