@@ -182,8 +182,10 @@ absl::Status Catalog::MoveAside(const absl::Status& damage) const {
 absl::Status Catalog::CatchUp() {
   next_try_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
   // A failed attempt can leave files behind, so none is made that is sure to fail.
-  std::error_code unknown;
-  if (std::filesystem::space(ParentOf(directory_), unknown).available < kLeastFreeBytes) {
+  std::error_code error;
+  const std::uintmax_t free = std::filesystem::space(ParentOf(directory_), error).available;
+  if (error) return ErrnoError("catalog: cannot reach " + Quoted(directory_), error.value());
+  if (free < kLeastFreeBytes) {
     return ResourceExhausted("catalog: the disk of ", Quoted(directory_), " is full");
   }
   absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenDatabase(directory_, /*read_only=*/false);
@@ -207,11 +209,14 @@ absl::Status Catalog::CatchUp() {
   return absl::OkStatus();
 }
 
-absl::Status Catalog::Write(rocksdb::WriteBatch& batch, const std::string& job) {
+absl::Status Catalog::Write(rocksdb::WriteBatch& batch, const std::string& job, bool may_drop) {
   if (db_) {
     rocksdb::WriteOptions options;
     options.sync = job.empty();
-    failure_ = Convert(db_->Write(options, &batch));
+    options.no_slowdown = may_drop;
+    const rocksdb::Status written = db_->Write(options, &batch);
+    if (may_drop && written.IsIncomplete()) return absl::OkStatus();
+    failure_ = Convert(written);
     if (failure_.ok()) return failure_;
     db_.reset();  // RocksDB takes no more writes after a failed one.
     if (!job.empty()) missed_jobs_.insert(job);
@@ -289,7 +294,7 @@ absl::Status Catalog::PutStep(const std::string& job, const v1::StepOutcome& out
   rocksdb::WriteBatch batch;
   batch.Put(StepKey(job, outcome.step()), outcome.SerializeAsString());
   if (outcome.step() > kHistorySteps) batch.Delete(StepKey(job, outcome.step() - kHistorySteps));
-  return Write(batch, job);
+  return Write(batch, job, /*may_drop=*/true);  // A step must not wait for a slow disk.
 }
 
 absl::Status Catalog::DeleteJob(const std::string& job) {

@@ -63,7 +63,8 @@ class Catalog {
   absl::Status Load() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status MoveAside(const absl::Status& damage) const;
   // The batch holds a change that `records_` has already. `job` is empty for the cluster's own.
-  absl::Status Write(rocksdb::WriteBatch& batch, const std::string& job)
+  // With `may_drop`, it is left out rather than wait for RocksDB to flush earlier ones.
+  absl::Status Write(rocksdb::WriteBatch& batch, const std::string& job, bool may_drop = false)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Opens the database again, and writes what it has missed.
   absl::Status CatchUp() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

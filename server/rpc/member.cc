@@ -160,6 +160,8 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
   std::map<std::uint64_t, Worker> workers;
   // Waits for the workers of dropped jobs, which may take long to give their memory back.
   std::optional<Worker> reaper(std::in_place);
+  // Starts each Verify. That needs no job in memory, so no Drop might come to end a job's worker.
+  Worker verifier;
   // Closing frees an update that waits for a snapshot's disk.
   const absl::Cleanup close = [&] { shard_.CloseAll(); };
   for (v1::Command command; connection->Read(command);) {
@@ -194,12 +196,7 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       if (!Shard::EndsInBackground(command)) return finish();
       RunInBackground(std::move(finish));
     };
-    // A Verify needs no job in memory, so no Drop might come to end a worker that it started.
-    if (command.has_verify()) {
-      run();
-    } else {
-      workers[job_id].Post(std::move(run));
-    }
+    (command.has_verify() ? verifier : workers[job_id]).Post(std::move(run));
     if (command.has_drop()) {
       reaper->Post(
           [dropped = std::make_shared<decltype(workers)::node_type>(workers.extract(job_id))] {});

@@ -140,7 +140,7 @@ class OwnershipByFile final : public Ownership {
       displaced_ = true;
     }
     return FailedPrecondition("another cluster has taken over the snapshot directory ",
-                              Quoted(root_));
+                              Quoted(root_), "; export any weights that you need from this one");
   }
 
  private:
