@@ -332,7 +332,7 @@ class TestSnapshots:
         else:
             path = manifest
             field = '"step":"' if damage == "manifest" else '"format": '
-            path.write_text(path.read_text().replace(f"{field}1", f"{field}2"))
+            path.write_text(path.read_text().replace(field, f"{field}9"))
         trainer.step()
         before = trainer.job.state_dict()
         for command in ("verify", "restore"):
