@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import datetime
 import json
 import os
@@ -366,15 +367,15 @@ def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog
 
 def test_connections_past_the_limit_are_refused_until_some_close(attach, job_name):
     with paramd.LocalCluster(1, daemon_args=["--max-connections", "16"]) as cluster:
-        jobs = []
+        jobs, model = [], torch.nn.Linear(2, 2)
         with pytest.raises(paramd.Error, match="--max-connections"):
             for _ in range(17):
-                jobs.append(attach(torch.nn.Linear(2, 2), address=cluster.address))
+                jobs.append(attach(copy.deepcopy(model), address=cluster.address))
         assert jobs
         assert Paramctl(cluster).json("snapshot", "create", job_name)["step"] == 0
         for job in jobs:
             job.close()
-        assert attach(torch.nn.Linear(2, 2), address=cluster.address).step == 0
+        assert attach(model, address=cluster.address).step == 0
 
 
 class Garbler:
