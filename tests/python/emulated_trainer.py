@@ -109,6 +109,7 @@ for row in weights:
             items=1,
             trainer_state=b"",
             changed_buffers={},
+            data_orders={},
         )
     )
 
