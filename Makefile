@@ -72,11 +72,13 @@ gpu-bundle: build
 test-gpu-bundle: gpu-bundle
 	$(BIN)/python out/gpu-bundle/run.py --cpu --report out/rehearsal.md || { cat out/rehearsal.md; false; }
 
+# Sanitizers do not see the GPU's code, so that is left as PTX, which compiles soonest.
+SANITIZED = -G Ninja -DPARAMD_PYTHON=OFF -DCMAKE_CUDA_ARCHITECTURES=80-virtual $(CMAKE_FLAGS)
+
 sanitize-build: packages
-	cmake -S . -B build/sanitize -G Ninja -DPARAMD_SANITIZE=address,undefined -DPARAMD_PYTHON=OFF \
-	  $(CMAKE_FLAGS)
-	cmake --build build/sanitize
-	cmake -S . -B build/threads -G Ninja -DPARAMD_SANITIZE=thread -DPARAMD_PYTHON=OFF $(CMAKE_FLAGS)
+	cmake -S . -B build/sanitize -DPARAMD_SANITIZE=address,undefined $(SANITIZED)
+	cmake --build build/sanitize --target test_programs
+	cmake -S . -B build/threads -DPARAMD_SANITIZE=thread $(SANITIZED)
 	cmake --build build/threads --target kernel_tests
 
 # ThreadSanitizer is for the emulated kernels. GCC 12's needs addresses that are not randomised.

@@ -5,6 +5,7 @@ add_library(paramd_base STATIC ${base_sources})
 add_library(paramd::base ALIAS paramd_base)
 target_link_libraries(paramd_base PUBLIC paramd::kernels absl::statusor absl::strings absl::str_format
                       PRIVATE protobuf::libprotobuf)
+paramd_compile_by_folder(paramd_base)
 
 paramd_library(core DIRECTORIES . snapshot EXCEPT ${base_sources}
   LINK paramd::base paramd::proto absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
@@ -15,6 +16,7 @@ if(PARAMD_HAS_CUDA)
   add_library(paramd_cuda_objects OBJECT cuda/context.cc cuda/gpu.cc cuda/stream.cc)
   target_link_libraries(paramd_cuda_objects PUBLIC paramd::core)
   target_include_directories(paramd_cuda_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  paramd_compile_by_folder(paramd_cuda_objects)
   add_library(paramd_gpu STATIC $<TARGET_OBJECTS:paramd_cuda_objects>)
   target_link_libraries(paramd_gpu PRIVATE paramd::cuda_kernels)
   # Compiled only so that it cannot rot.

@@ -27,6 +27,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paramd" / "tidy"
 TIDY = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+# Highway would repeat the same source for each instruction set.
+EXTRA_FLAGS = ["-DHWY_COMPILE_ONLY_STATIC"]
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def tool_version() -> str:
 
 def fingerprint(unit: Unit, inputs: list[Path], build: Path) -> str:
     files = [f"{path} {digest(path)}" for path in [ROOT / ".clang-tidy", *inputs]]
-    text = "\n".join([tool_version(), *TIDY, *unit.flags, *files])
+    text = "\n".join([tool_version(), *TIDY, *unit.flags, *EXTRA_FLAGS, *files])
     text = text.replace(str(build), "<build>").replace(str(ROOT), "<root>")
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -104,7 +106,7 @@ def findings(unit: Unit) -> str | None:
         whole.flush()
         # A lone source is checked in place, since Highway's include themselves.
         file = whole.name if len(unit.sources) > 1 else str(unit.sources[0])
-        command = [*TIDY, file, "--", *unit.flags]
+        command = [*TIDY, file, "--", *unit.flags, *EXTRA_FLAGS]
         result = subprocess.run(command, cwd=unit.directory, capture_output=True, text=True)
     if result.returncode == 0:
         return None

@@ -1,9 +1,12 @@
 find_package(GTest QUIET)
 paramd_require(GoogleTest GTest_FOUND)
 
+add_custom_target(test_programs) # All that CTest runs.
+
 # paramd_add_test(name program [environment...])
 function(paramd_add_test name program)
   add_test(NAME ${name} COMMAND ${program} --gtest_brief=1)
+  add_dependencies(test_programs ${program})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
 endfunction()
 
@@ -48,6 +51,7 @@ endfunction()
 
 add_library(test_harness OBJECT child.cc device.cc)
 target_link_libraries(test_harness PUBLIC paramd::core GTest::gtest)
+paramd_compile_by_folder(test_harness)
 
 paramd_host_test(kernels paramd::reference)
 target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
