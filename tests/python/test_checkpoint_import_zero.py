@@ -31,6 +31,8 @@ from zero_checkpoints import (
     make_scheduler,
 )
 
+pytestmark = pytest.mark.slow
+
 TAG = f"global_step{SAVED_AT}"
 
 

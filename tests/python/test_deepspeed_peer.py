@@ -14,6 +14,8 @@ from paramd.deepspeed import _keys, _optimizers
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Given
 
+pytestmark = pytest.mark.slow
+
 UPDATES = 24
 CYCLE = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.05, "cycle_first_step_size": 5}
 DECAY = {"decay_step_size": 2, "decay_lr_rate": 0.3, "decay_mom_rate": 0.005}

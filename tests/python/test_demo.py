@@ -38,6 +38,7 @@ def start_demo(tmp_path, steps):
     return psutil.Popen([*command, f"--steps={steps}"], text=True, **pipes)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_snapshots_and_exports_over_an_earlier_run(tmp_path):
     leftover = tmp_path / "out" / "cluster" / "leftover"
     leftover.mkdir(parents=True)
@@ -53,6 +54,7 @@ def test_the_demo_learns_snapshots_and_exports_over_an_earlier_run(tmp_path):
     assert not leftover.exists()
 
 
+@pytest.mark.slow
 def test_a_dead_trainer_ends_the_demo_and_all_its_processes(tmp_path):
     process = start_demo(tmp_path, steps=1000)
 

@@ -233,6 +233,7 @@ def test_the_daemon_starts_with_composes_own_settings(compose, start_shard, name
     assert process.wait(DEADLINE) == 0
 
 
+@pytest.mark.slow
 def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
     compose, container, credentials, start_shard
 ):
@@ -274,6 +275,7 @@ def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
     assert [(job["name"], job["step"]) for job in json.loads(listing)["jobs"]] == [("sine", 5)]
 
 
+@pytest.mark.slow
 def test_the_jobs_trainer_uses_its_secret_and_outlasts_a_restart(tmp_path, monkeypatch):
     pod = JOB["spec"]["template"]["spec"]
     (trainer,) = pod["containers"]

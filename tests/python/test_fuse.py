@@ -191,6 +191,7 @@ def test_what_the_kernels_cannot_take_runs_as_before():
     assert not fused_ops(fused(**inputs()).loss)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_one_graph():
     plain = tiny(num_hidden_layers=1)
     compiled = torch.compile(fused_copy(plain), backend="eager", fullgraph=True)
@@ -328,6 +329,7 @@ def test_a_loss_can_read_the_heads_weight_from_the_shards(attach, tied):
         torch.testing.assert_close(*losses())
 
 
+@pytest.mark.slow
 def test_pretrained_distilgpt2_follows_the_unfused_curve(attach):
     folder = download("distilbert/distilgpt2")
     plain = hf.AutoModelForCausalLM.from_pretrained(

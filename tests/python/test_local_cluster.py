@@ -170,6 +170,7 @@ def test_daemons_stop_when_their_parent_is_killed_even_if_its_fork_lives(tmp_pat
         parent.join()
 
 
+@pytest.mark.slow
 def test_minimal_example_learns_and_exits_cleanly():
     example = Path(__file__).parents[2] / "examples" / "minimal.py"
     result = subprocess.run(

@@ -182,6 +182,7 @@ def on_a_network_of_its_own(script):
 
 
 @pytest.mark.parametrize(("page", "script"), cases(list(shell_scripts())))
+@pytest.mark.slow
 def test_shell_examples(page, script, own_cluster):
     trained_job().close()
     llama().save_pretrained("Llama-3.2-1B")

@@ -394,6 +394,7 @@ def test_attached_experts_save_for_plain_transformers(attach, tmp_path, how):
     assert_equal(logits(loaded), logits(plain))
 
 
+@pytest.mark.slow
 def test_casting_resizing_adapting_and_attaching_take_little_private_memory(tmp_path, monkeypatch):
     # Two fixed costs shrink with the model: an upload's batch, and the blocks that malloc keeps.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(512 << 10))

@@ -23,6 +23,8 @@ from run_support import (
 )
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

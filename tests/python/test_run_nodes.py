@@ -19,6 +19,8 @@ from run_support import (
 )
 from support import DEADLINE, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def launch(tmp_path):

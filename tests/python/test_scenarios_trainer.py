@@ -11,6 +11,8 @@ import scenario_script
 from language_models import logits, saved_tensors
 from launching import paramd_run
 
+pytestmark = pytest.mark.slow
+
 # These need DeepSpeed or Liger without paramd, and must not change the result.
 NOT_PLAIN = ("deepspeed", "use_liger_kernel")
 

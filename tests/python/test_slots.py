@@ -427,6 +427,7 @@ def test_the_samplers_order_depends_on_the_epoch_and_the_seed():
         paramd.SlotSampler([], 1)
 
 
+@pytest.mark.slow
 def test_the_example_ends_on_an_undisturbed_runs_weights():
     example = Path(__file__).parents[2] / "examples" / "elastic.py"
     output = subprocess.check_output([sys.executable, example], text=True, timeout=DEADLINE)

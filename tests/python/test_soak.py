@@ -21,6 +21,8 @@ from faults import break_connection, connections_of, paused
 from paramctl import PARAMCTL, Paramctl
 from support import DEADLINE, adamw, assert_equal, batch, loss_of, process_context, wait_until
 
+pytestmark = pytest.mark.slow
+
 FAULTS = int(os.environ.get("SOAK_FAULTS", "0"))  # By default, each kind once in each mode.
 SEED = int(os.environ.get("SOAK_SEED", "0"))
 TRAINER_TIMEOUT = 3

@@ -35,6 +35,7 @@ def by_deepspeed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.slow
 def test_configured_loop_gives_deepspeeds_result(make, by_deepspeed, precision, caplog):
     loop = configured(make, mixed_precision=precision).train()
     expected = torch.load(by_deepspeed / f"{precision}.pt")

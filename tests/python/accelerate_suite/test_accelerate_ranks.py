@@ -10,6 +10,8 @@ import user_loop
 from launching import PARAMD_RUN, paramd_run
 from loops import assert_close
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 distributed_type: DEEPSPEED
 num_processes: 2

@@ -14,6 +14,8 @@ from hub import download
 from launching import paramd_run
 from tiny_lightning import assert_same, fit, weights
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "zero3" / "lightning_qwen2.py"
 
 SCRIPT = """

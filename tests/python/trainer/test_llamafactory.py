@@ -14,6 +14,8 @@ from hub import download
 from older_releases import BIN, TWO_RANKS, run
 from runs import column, similarity
 
+pytestmark = pytest.mark.slow
+
 DRIVER = Path(__file__).with_name("llamafactory_runs.py")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "zero3" / "llamafactory"
 

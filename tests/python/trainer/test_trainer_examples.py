@@ -17,6 +17,8 @@ from hub import download
 from launching import paramd_run
 from runs import column, similarity, weights_of
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[3] / "examples" / "zero3"
 
 

@@ -11,6 +11,8 @@ import tiny_training
 from launching import paramd_run
 from runs import assert_same_run, column, trained, weights_of
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = tiny_training.__file__
 CONFIG = {
     "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True},

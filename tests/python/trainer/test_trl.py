@@ -81,6 +81,7 @@ def logits_of_saved(folder, models, kind):
 
 
 @pytest.mark.parametrize("number", range(len(ON_TWO_RANKS)))
+@pytest.mark.slow
 def test_two_ranks_under_paramd_run_equal_one_plain_process(two_ranks, models, tmp_path, number):
     case, ours = ON_TWO_RANKS[number] | {"use_liger_kernel": False}, two_ranks / str(number)
     tiny_trl.run(models, tmp_path, **case)
@@ -94,6 +95,7 @@ def test_two_ranks_under_paramd_run_equal_one_plain_process(two_ranks, models, t
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_no_read_only_job_in_a_cluster(two_ranks, ctl):
     ours = [job["name"] for job in ctl.json("status")["jobs"] if job["name"].startswith("trl-")]
     assert len(ours) == len(ON_TWO_RANKS)

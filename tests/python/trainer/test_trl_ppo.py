@@ -11,6 +11,8 @@ import tiny_trl
 from older_releases import BIN, TWO_RANKS, run
 from runs import column
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("ppo_script.py")
 
 
