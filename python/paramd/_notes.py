@@ -25,6 +25,11 @@ def saved(job: str, step: int) -> None:
     _send("saved", job=job, step=step)
 
 
+def own_snapshot(job: str, name: str) -> None:
+    """An adapter takes it, not the user, so it is no reason to keep the run's folder."""
+    _send("own_snapshot", job=job, name=name)
+
+
 def forbid_restart(reason: str | None) -> None:
     """If the workers fail from now on, the run stops and keeps its jobs. None lifts this.
 
