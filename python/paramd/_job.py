@@ -394,6 +394,8 @@ class Job:
             self._buffers.assign({key: values for key, (values, _) in before.items()})
             raise
         self._buffers.mark_committed(buffers)
+        if self._trainer_state.extra:
+            self._trainer_state.extra.note_loaded(module, state_dict)
         return result
 
     def _write(self, contents: _native.Contents) -> None:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paramd import _native, _randomness
+from paramd._extra_state import ExtraState
 from paramd._native import Error, StepOutcome
 from paramd._schedulers import (
     Schedulers,
@@ -35,7 +36,6 @@ _logger = logging.getLogger("paramd")
 # then the objects', as torch.save writes them. Snapshots keep it, so it is part of their format.
 _MARK = b"pd01"
 _HEADER = struct.Struct("<4sII")
-_MOST_EXTRA_STATE_BYTES = 512 << 10  # Half of what a trainer's state may have.
 
 
 class Stateful(Protocol):
@@ -61,7 +61,7 @@ class TrainerState:
             if isinstance(value, Optimizer):
                 raise ValueError(f"stateful['{name}'] is an optimizer; the job keeps that state")
         self._objects = dict(objects)
-        self._extra = _modules_with_extra_state(model)
+        self.extra = ExtraState(model, _encode)
         self._optimizer = optimizer
         self._rank = rank
         self._device = device
@@ -88,13 +88,12 @@ class TrainerState:
         return _HEADER.pack(_MARK, self._rank, len(generators)) + generators + self._save_objects()
 
     def _save_objects(self) -> bytes:
-        if not self._objects and not self._extra:
+        if not self._objects and not self.extra:
             return b""
         habits = self._schedulers.habits()
         states = {name: value.state_dict() for name, value in self._objects.items()}
-        extra = {name: module.get_extra_state() for name, module in self._extra.items()}
         try:
-            return _encode({"states": states, "extra": extra, **habits})
+            return _encode({"states": states, **self.extra.save(), **habits})
         except Error:
             for name, state in states.items():
                 _encode(state, f"stateful['{name}']")
@@ -260,10 +259,8 @@ class TrainerState:
     def _load_extra_state(self, state: _native.JobState) -> None:
         has_stepped = state.step > state.first_step
         _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
-        saved = _decode(encoded).get("extra", {}) if encoded and self._extra else {}
-        for name, module in self._extra.items():
-            if name in saved:
-                module.set_extra_state(saved[name])
+        if encoded and self.extra:
+            self.extra.load(_decode(encoded))
 
     def _check_none_is_renamed(self, saved: Mapping[str, Any]) -> None:
         """The next step would drop the state under the old name, and keep a fresh one."""
@@ -326,21 +323,6 @@ def saved_objects(state: _native.JobState) -> dict[str, Any]:
     """The states of the `stateful` objects that committed with the job's last step."""
     _, _, encoded = _split(state.trainer_state)
     return dict(_decode(encoded)["states"]) if encoded else {}
-
-
-def _modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """By name. Empty if their state cannot commit with a step."""
-    modules = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-        and type(module).set_extra_state is not nn.Module.set_extra_state
-    }
-    try:
-        size = len(_encode([each.get_extra_state() for each in modules.values()])) if modules else 0
-    except Error:
-        return {}
-    return modules if size <= _MOST_EXTRA_STATE_BYTES else {}
 
 
 def _follows_steps(value: Stateful) -> bool:

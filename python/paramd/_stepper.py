@@ -171,6 +171,7 @@ class Stepper:
                 f"the model left job '{self.name}' at merge_and_unload() or unload(), so a step "
                 "would not reach it; to train it further, attach it with a new optimizer"
             )
+        self.trainer_state.extra.check_none_is_lost()
         self.layout.check_unchanged()
         self.optimizer.check_unchanged()
         groups = self.optimizer.settings()

@@ -350,6 +350,36 @@ def test_a_modules_extra_state_survives_a_resume_and_a_restore(attach):
     assert model.calls == 2
 
 
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("make", [lambda: torch.zeros(200_000), lambda: np.zeros(1)])
+def test_extra_state_that_cannot_commit_is_demanded_if_it_has_changed(attach, make, changes):
+    class Remembering(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(8, 4)
+            self.memory = make()
+
+        def forward(self, rows):
+            self.memory = self.memory + changes
+            return super().forward(rows)
+
+        def get_extra_state(self):
+            return self.memory
+
+        def set_extra_state(self, state):
+            self.memory = state
+
+    first = trainer(attach, Remembering())
+    train(first.model, first.optimizer, 2)
+    first.job.close()
+    model, optimizer, job, _ = trainer(attach, Remembering(), resume=True)
+    if changes:
+        with pytest.raises(paramd.Error, match="'_extra_state' changed in training"):
+            optimizer.step()
+        job.load_state_dict({"_extra_state": first.model.memory}, strict=False)
+    train(model, optimizer, 1)
+    assert (job.step, model.memory[0]) == (3, 3 * changes)
+
+
 def test_state_that_needs_code_to_load_is_refused(attach):
     holder = Holder(np.zeros(3))
     with pytest.raises(paramd.Error, match=r"stateful\['loader'\].*without running code"):
