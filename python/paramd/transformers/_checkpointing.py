@@ -12,6 +12,7 @@ from torch import nn
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
+from paramd import _notes
 from paramd._frameworks.names import COPIED, cluster_address, snapshot_dir
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
@@ -153,6 +154,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         job, name = residence.job, f"last-{residence.job.step}-{self._begun.token}"
 
         def take() -> None:
+            _notes.own_snapshot(job.name, name)
             job.snapshot(name, weights_only=True)
             if (old := last.call_numbered(last.call - _RESULTS_KEPT)) and old.result:
                 residence.saver.delete({old.result})
@@ -179,6 +181,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         """Before others replace them, since a restart goes on from these. Returns the snapshot."""
         if (name := self._snapshot_of_this_step()) is None:
             name = self._snapshot_name("last")
+            _notes.own_snapshot(self._residence.job.name, name)
             self._residence.job.snapshot(name, weights_only=True)
         return name
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paramd import _native
+from paramd import _native, _notes
 from paramd._cluster import ask
 from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
 from paramd._frameworks.ranks import barrier, on_first_rank
@@ -96,6 +96,7 @@ class TrlState:
         def mix_and_save() -> str:
             _write_mixture(model, residence, share)
             job, snapshot = residence.job, f"synced-{trainer.job.step}-{secrets.token_hex(4)}"
+            _notes.own_snapshot(job.name, snapshot)
             job.snapshot(snapshot)
             # The committed step names the snapshot before this one.
             needed = (snapshot, self._synced and self._synced[1])
