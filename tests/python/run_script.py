@@ -54,7 +54,7 @@ def fail(what, job, model):
         loss_of(model, batch(0)).backward()
         wait_until(lambda: False, 300)
     elif what == "snapshot":
-        job.snapshot("checkpoint-100")
+        job.snapshot("checkpoint-100-20270101")
     elif what == "wait":
         wait_until(Path("go-on").exists, 300)
 

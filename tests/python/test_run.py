@@ -88,8 +88,8 @@ def test_frozen_or_hung_rank_is_restarted_and_a_named_snapshot_stays(launch, fol
     ]
     assert_trained_as_one_process(folder)
     (data_dir,) = data_dirs(folder)
-    assert launcher.messages[-1].endswith(f" stay in {data_dir}: 'checkpoint-100'")
-    assert list(data_dir.rglob("checkpoint-100.json"))
+    assert launcher.messages[-1].endswith(f" stay in {data_dir}: 'checkpoint-100-20270101'")
+    assert list(data_dir.rglob("checkpoint-100-20270101.json"))
 
 
 UNSAVED = """

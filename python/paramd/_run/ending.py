@@ -43,9 +43,9 @@ class Ending:
 
     def _stop(self, shards: Shards, succeeded: bool) -> bool:
         """Only a folder that is known to hold nothing of value is removed."""
-        named = self._named_snapshots()
-        unsaved = self._unsaved_jobs()
         must_go_on = not succeeded and self._has_steps()
+        named = self._named_snapshots(stays=must_go_on or self.options.data_dir is not None)
+        unsaved = self._unsaved_jobs()
         is_needed = named is None or bool(named or unsaved) or must_go_on
         if is_needed:
             say("saving the jobs")
@@ -89,9 +89,18 @@ class Ending:
         jobs = self._jobs_of_this_run().items()
         return {job: step for job, step in jobs if step and (job, step) not in self.inbox.saved}
 
-    def _named_snapshots(self) -> dict[str, list[str]] | None:
-        """Those that the user has asked for, by job. None if the cluster cannot tell."""
+    def _is_in_doubt(self) -> bool:
+        """Whether the cluster cannot say how far this run's jobs are."""
         if self.now is None or not self.now.ready:
+            return True
+        return not self.now.unknown.isdisjoint(self._jobs_of_this_run())
+
+    def _named_snapshots(self, *, stays: bool) -> dict[str, list[str]] | None:
+        """Those that the user has asked for, by job. None if the cluster cannot tell.
+
+        A name that only looks like an adapter's is passed over only if the folder `stays` anyway.
+        """
+        if self._is_in_doubt():
             return None
         named = {}
         for job in self._jobs_of_this_run():
@@ -99,7 +108,8 @@ class Ending:
                 requested = snapshot_names(self.address, job, with_automatic=False)
             except Error:
                 return None
-            if names := [name for name in requested if not is_own_snapshot(name)]:
+            names = [name for name in requested if (job, name) not in self.inbox.own_snapshots]
+            if names := [name for name in names if not (stays and is_own_snapshot(name))]:
                 named[job] = names
         return named
 
@@ -115,7 +125,7 @@ class Ending:
 
     def _has_steps(self) -> bool:
         """In doubt it does."""
-        if self.now is None or not self.now.ready:
+        if self.now is None or self._is_in_doubt():
             return True
         if self.shards is not None:
             return any(self.now.steps.values())

@@ -15,6 +15,7 @@ class Inbox:
         self._offset = 0
         self.ever_attached: set[str] = set()
         self.saved: set[tuple[str, int]] = set()  # Jobs and steps.
+        self.own_snapshots: set[tuple[str, str]] = set()  # The adapters', by job and name.
         # These three are of the workers' present start.
         self.attached: dict[str, int] = {}  # The step at which each job was first seen.
         self.obstacle: str | None = None  # Why a restart would not go on where the run was.
@@ -41,6 +42,8 @@ class Inbox:
                     self.attached.setdefault(note["job"], note["step"])
                 case "saved":
                     self.saved.add((note["job"], note["step"]))
+                case "own_snapshot":
+                    self.own_snapshots.add((note["job"], note["name"]))
                 case "forbid_restart":
                     self.obstacle = note["reason"]
                 case "wrapped_in_ddp":

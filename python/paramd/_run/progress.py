@@ -12,6 +12,7 @@ from paramd._cluster import ask
 from paramd._run.messages import RunError, say
 
 _ANSWER_SECONDS = 10
+_NOT_IN_MEMORY = ("damaged", "loading", "offline", "unloaded")  # Phases of a job.
 _PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator by default.
 
 
@@ -31,6 +32,7 @@ class Progress:
     steps: dict[str, int]  # By job. 0 for one that is still at the step that it was created at.
     shards: int
     stalls: frozenset[Stall] = frozenset()
+    unknown: frozenset[str] = frozenset()  # Not loaded, so their 0 in `steps` means nothing.
 
     def has_steps_beyond(self, earlier: Progress) -> bool:
         return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
@@ -76,4 +78,10 @@ def _read(address: str, seconds: float) -> Progress:
         for job in status["jobs"]
         for each in job["stalled"]
     )
-    return Progress(status["epoch"], status["ready"], steps, shards, stalls)
+    unknown = frozenset(
+        job["name"]
+        for job in status["jobs"]
+        if not job["last"]
+        and (job["phase"] in _NOT_IN_MEMORY or (not job["tensors"] and job["phase"] != "creating"))
+    )
+    return Progress(status["epoch"], status["ready"], steps, shards, stalls, unknown)

@@ -145,6 +145,8 @@ class Run:
         """The node that saves the model need not be the one with the shards."""
         for saves in attempt.gather("saves", list(self._inbox.saved)):
             self._inbox.saved.update(map(tuple, saves))
+        for snapshots in attempt.gather("snapshots", list(self._inbox.own_snapshots)):
+            self._inbox.own_snapshots.update(map(tuple, snapshots))
 
     def obstacle(self) -> str | None:
         """Why a restart would not go on where this node's workers are, if it would not."""

@@ -12,6 +12,7 @@ AFTER_IMPORT = {
     "click.core": "_paramd_local_rank:install_in_click",
     "deepspeed": "paramd._run.deepspeed_names:install",
     "lightning": "paramd.lightning._stand_in:install",
+    "lightning.fabric.plugins.io.torch_io": "paramd._saves:install_in_lightning",
     "lightning_fabric": "paramd._frameworks.lightning_guards:guard_fabric",
     "llamafactory.hparams.parser": "paramd._run.llamafactory:install_in_parser",
     "llamafactory.launcher": "paramd._run.llamafactory:install_in_launcher",
