@@ -27,7 +27,6 @@ from paramd._frameworks.names import (
     is_needed_snapshot,
     loop_name,
     reading_name,
-    snapshot_dir,
 )
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
@@ -43,6 +42,7 @@ _readers = itertools.count()
 _loops = itertools.count()
 # The jobs that this process has attached. None for one that it needs to do nothing more about.
 _jobs: dict[str, weakref.ref[Job] | None] = {}
+_trials: set[str] = set()  # Jobs of a hyperparameter search, whose models are meant to be dropped.
 
 
 @dataclasses.dataclass
@@ -148,7 +148,11 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
     _delete_abandoned_jobs()
     is_fresh = not options.get("resume") and options.get("weights") is None
     if is_fresh and optimizer is not None and is_attached(optimizer):
-        _logger.warning("the model has left its optimizer's job, so the optimizer starts afresh")
+        raise Error(
+            "the model has left the job that has its optimizer's state, as it does for an "
+            "evaluation in another dtype. Resume from a checkpoint, or start afresh with a new "
+            "optimizer; a Trainer makes one after `trainer.optimizer = None`"
+        )
     if options["rank"] != 0:  # Rank 0's values count, as under DDP and DeepSpeed.
         options |= {"resume": True, "weights": None}
     attach_once = functools.cache(lambda: attach(model, optimizer, **options))
@@ -220,15 +224,18 @@ def account_for(job: str) -> None:
     _jobs.setdefault(job, None)
 
 
+def mark_as_trial(job: str) -> None:
+    _trials.add(job)
+
+
 def _has_needed_snapshots(job: str) -> bool:
     names = _native.snapshot_names(cluster_address(), job, with_automatic=False)
     return any(map(is_needed_snapshot, names))
 
 
 def _is_worth_keeping(job: str) -> bool:
-    """For one that nothing replaces. In a cluster that outlives the run, its steps count too."""
-    state = _native.read_job_state(cluster_address(), job) if snapshot_dir() is None else None
-    return (state is not None and state.step > state.first_step) or _has_needed_snapshots(job)
+    """For a dropped model's job. Its steps may be all that there is of the model."""
+    return (job not in _trials and step_reached(job) != 0) or _has_needed_snapshots(job)
 
 
 def _delete_unneeded(address: str, job: str) -> None:
@@ -239,7 +246,7 @@ def _delete_unneeded(address: str, job: str) -> None:
 
 
 def _delete_abandoned_jobs() -> None:
-    """Those of models that the script has dropped, or a loop over models would fill the shards."""
+    """Those of models that the script has dropped, unless they hold work."""
     if _jobs:
         gc.collect()
     barrier()

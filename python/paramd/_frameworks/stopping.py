@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from typing import NoReturn
 
 from paramd import _notes
 from paramd._native import Error
 
 START_AFRESH = "To start afresh, choose another --job-name or $PARAMD_JOB_NAME"
+RESUME_ELSEWHERE = "The job is kept. To go on, resume from a checkpoint under another --job-name"
+
+
+def is_restart() -> bool:
+    """As opposed to a run that the user has started again, perhaps with a changed script."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def stop(reason: str) -> NoReturn:

@@ -22,14 +22,17 @@ from torch.optim import Optimizer
 
 from paramd import _randomness
 from paramd._frameworks import loop_checkpoints
+from paramd._frameworks.names import loop_name
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.residence import Residence
+from paramd._frameworks.stopping import is_restart, stop
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd.lightning._refusals import refusal
 
 KEY = "paramd"
 GENERATORS = "paramd_generators"
+JOB = "paramd_job"
 OPTIMIZER_STATES = "optimizer_states"
 
 
@@ -141,6 +144,24 @@ def _agree(saved: Tensor, current: Tensor) -> bool:
     """In the narrower dtype, since the run may go on in another precision."""
     dtype = min(saved.dtype, current.dtype, key=lambda each: each.itemsize)
     return torch.equal(saved.to("cpu", dtype), current.to("cpu", dtype))
+
+
+def check_restart_keeps_its_place(path: object, checkpoint: Mapping[str, Any]) -> None:
+    """In mid-epoch Lightning starts the loader again, unless that has a state of its own.
+
+    A user who resumes may accept that. An automatic restart must not do it unasked.
+    """
+    if not is_restart() or not checkpoint.get(JOB, "").startswith(loop_name("")):
+        return
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    progress = loop.get("epoch_loop.batch_progress")
+    is_in_mid_epoch = progress and progress["current"]["ready"] and not progress["is_last_batch"]
+    if is_in_mid_epoch and not loop.get("state_dict", {}).get("combined_loader"):
+        stop(
+            f"{path} was saved in mid-epoch, where Lightning would start the loader again, and so "
+            "repeat some batches and leave out others. The job is kept. Run the script again to "
+            "accept that, or give it a checkpoint from an epoch's end, or a StatefulDataLoader"
+        )
 
 
 def gather_generators(device: torch.device) -> list[str]:

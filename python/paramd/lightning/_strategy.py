@@ -28,7 +28,7 @@ from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Settings
 from paramd.deepspeed._source import Source
 from paramd.lightning import _checkpoints, _deepspeed
-from paramd.lightning._checkpoints import GENERATORS, KEY, OPTIMIZER_STATES
+from paramd.lightning._checkpoints import GENERATORS, JOB, KEY, OPTIMIZER_STATES
 from paramd.lightning._precision import ShardPrecision
 from paramd.lightning._refusals import check_fit, refusal
 
@@ -161,6 +161,7 @@ class Strategy(DDPStrategy):
         module, optimizer, before = self._module, self.optimizers[0], self._residence
         earlier_attempts = EarlierAttempts()
         if self._loaded is not None:
+            _checkpoints.check_restart_keeps_its_place(*self._loaded)
             earlier_attempts.note_checkpoint()
         earlier_attempts.check('pass a checkpoint to fit() as ckpt_path, such as "last"')
         if self._loaded is not None and _checkpoints.wants_snapshot(self._loaded[1]):
@@ -238,6 +239,7 @@ class Strategy(DDPStrategy):
                     "this Trainer's optimizer is gone, since the model has moved to another job; "
                     "save with weights_only=True, or with the Trainer that last ran fit()"
                 )
+            checkpoint[JOB] = residence.job.name
             checkpoint[GENERATORS] = _checkpoints.gather_generators(self.root_device)
             if file is not None and not self._single_file_checkpoints:
                 with self._in_cluster():

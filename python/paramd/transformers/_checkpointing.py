@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
@@ -18,6 +19,7 @@ from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import group_settings
 from paramd._frameworks.residence import Residence
+from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd.transformers import _checkpoints, _resuming
@@ -42,6 +44,8 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
     _earlier_seconds: float  # Spent on it before a restart.
     # While the job shows a finished call's weights: the snapshot that has those of its last step.
     _latest_weights: str | None = None
+    # While it cannot show them: the hook that keeps the script from running the model.
+    _guard: RemovableHandle | None = None
 
     @property
     def _has_own_loop(self) -> bool:
@@ -171,8 +175,21 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         if call and call.result and call.result in names:
             self._latest_weights = on_first_rank(self._keep_weights_of_this_step)
             self._residence.restore(call.result, weights_only=True)
+        else:
+            self._guard = self.model.register_forward_pre_hook(self._check_weights_are_own)
+
+    def _check_weights_are_own(self, *_: object) -> None:
+        if self._guard is not None:
+            stop(
+                "the restarted script uses the model after a call of train() that had finished, "
+                f"but job '{self._residence.job.name}' has trained on, and keeps the weights of "
+                f"only its last {_RESULTS_KEPT} finished calls. {RESUME_ELSEWHERE}"
+            )
 
     def _show_latest_weights(self) -> None:
+        if self._guard is not None:
+            self._guard.remove()
+            self._guard = None
         if self._latest_weights is not None and self._residence.is_open:
             self._residence.restore(self._latest_weights, weights_only=True)
         self._latest_weights = None

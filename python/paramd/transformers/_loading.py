@@ -18,6 +18,7 @@ from transformers import trainer as plain_module
 
 from paramd import _randomness
 from paramd._frameworks.patching import replaced
+from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 
 _HOST = torch.device("cpu")
 
@@ -28,6 +29,7 @@ class Loading:
         self._state: dict[str, Any] = {}
         self._is_replaying = False
         self._batches_to_drop = 0
+        self._has_workers = False  # Persistent ones, from an earlier epoch.
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
@@ -37,15 +39,19 @@ class Loading:
         self._state, self._is_replaying = dict(state), True
 
     @contextlib.contextmanager
-    def epoch(self, skipped: int) -> Iterator[None]:
+    def epoch(self, loader: Any, skipped: int) -> Iterator[None]:
         """Around an epoch of the Trainer's, which leaves out that many batches."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
             if self._is_replaying:
+                if self._state.get("has_workers"):
+                    _start_workers(loader, trainer.data_collator)
                 skip = self._skipping_fewer(vars(plain_module)["skip_first_batches"])
                 stack.enter_context(replaced(plain_module, "skip_first_batches", skip))
             else:
-                self._state = {"skipped": skipped}
+                self._state = {"skipped": skipped, "has_workers": self._has_workers}
+            # To leave batches out, the Trainer makes another loader.
+            self._has_workers = _is_persistent(loader) and self._state["skipped"] == 0
             fetch = self._noting_generators(trainer.get_batch_samples)
             stack.enter_context(replaced(trainer, "get_batch_samples", fetch))
             yield
@@ -53,6 +59,11 @@ class Loading:
     def _skipping_fewer(self, skip: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         def skip_fewer(loader: Any, count: int) -> Any:
             loaded = max(count - self._state["skipped"], 0)  # By the earlier attempt.
+            if (
+                _is_persistent(loader) and loaded == count
+            ):  # Later epochs need this loader's workers.
+                self._batches_to_drop = loaded
+                return loader
             # A worker's generators can only be brought back by loading its batches again.
             is_random = _has_workers_that_draw(loader, self._trainer.data_collator)
             self._batches_to_drop = loaded if is_random else min(loaded, 1)
@@ -89,6 +100,20 @@ def _load(state: dict[str, Any], collator: Any) -> None:
     _randomness.load(bytes.fromhex(state["global"]), _HOST)
     if "collator" in state:
         collator.generator = torch.Generator().set_state(state["collator"])
+
+
+def _is_persistent(loader: Any) -> bool:
+    return bool(getattr(loader, "persistent_workers", False))
+
+
+def _start_workers(loader: Any, collator: Any) -> None:
+    """Persistent ones draw their seed in the first epoch, and must not draw it in this one."""
+    if _has_workers_that_draw(loader, collator):
+        stop(
+            "the loader's persistent workers draw random numbers, and a restart cannot bring their "
+            f"generators back after the first epoch. {RESUME_ELSEWHERE}"
+        )
+    iter(getattr(loader, "base_dataloader", loader))
 
 
 def _has_workers_that_draw(loader: Any, collator: Any) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,12 @@ from torch.utils._pytree import tree_map_only
 from transformers.trainer_callback import ExportableState
 
 from paramd._frameworks.rates import group_settings, set_group_settings
+from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd.transformers import _log_history
 from paramd.transformers._attributes import Attributes
 from paramd.transformers._loading import Loading
 from paramd.transformers._position import Position
 from paramd.transformers._trl_state import TrlState
-
-_logger = logging.getLogger("paramd")
 
 _LOG_BYTES = 256 << 10  # A trainer's whole state must fit in 1 MiB.
 _COUNTERS = (
@@ -132,7 +130,10 @@ class Progress:
         file, folder = _log_file(before), Path(before.folder or self._trainer.args.output_dir)
         older = _log_history.older_entries(count, file, folder)
         if len(older) < count and self._trainer.args.should_save:
-            _logger.warning("%s is gone, with %d entries of log_history", file, count - len(older))
+            stop(
+                f"{count - len(older)} old entries of log_history are in {file}, which rank 0 "
+                f"cannot find; put it back. {RESUME_ELSEWHERE}"
+            )
         return [*older, *json.loads(tail)]
 
 

@@ -18,7 +18,7 @@ from paramd import _native
 from paramd._frameworks.names import cluster_address, run_name, series_name
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import is_accounted_for, make_name_free
-from paramd._frameworks.stopping import START_AFRESH, stop
+from paramd._frameworks.stopping import START_AFRESH, is_restart, stop
 from paramd._origins import zero
 from paramd.transformers import _checkpoints, _settings
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, STATE_FILE, Checkpoint, Kind
@@ -152,7 +152,7 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
         before = start.position
         assert before is not None
         is_alike = before.timeless_series == fresh.timeless_series
-        has_time = is_alike and (_is_restart() or _DATE.search(before.folder) is not None)
+        has_time = is_alike and (is_restart() or _DATE.search(before.folder) is not None)
         if before.series == fresh.series or (
             has_time and before.series_number == fresh.series_number and not _changes(start)
         ):
@@ -212,12 +212,7 @@ def _leads_to_job(asked: Path, start: Start) -> bool:
     if asked not in (*own[:1], *whole[:1]):
         return False
     is_of_last_step = asked.name == f"checkpoint-{before.global_step + 1}"
-    return _is_restart() or is_of_last_step or not before.is_last_step
-
-
-def _is_restart() -> bool:
-    """As opposed to a run that the user has started again, perhaps with a changed script."""
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return is_restart() or is_of_last_step or not before.is_last_step
 
 
 def _finish_copies(output_dir: Path) -> None:

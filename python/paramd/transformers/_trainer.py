@@ -16,7 +16,7 @@ from transformers import trainer as plain_module
 from paramd._frameworks.options import check_attach_options, script_options
 from paramd._frameworks.patching import replace, replaced
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import move_in, move_in_to_read, residence_of
+from paramd._frameworks.residence import mark_as_trial, move_in, move_in_to_read, residence_of
 from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scaler
 from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
@@ -138,6 +138,8 @@ class _OnShards(CheckpointingTrainer):
             is_trial=trial is not None,
             settings=lambda: _settings.settings_of(self),
         )
+        if trial is not None:
+            mark_as_trial(self._begun.job)
         self._has_later_weights = self._begun.is_over
         self.__dict__.pop("_residence", None)  # It would keep a replaced model's job.
         with contextlib.ExitStack() as self._undo:
@@ -262,7 +264,7 @@ class _OnShards(CheckpointingTrainer):
         if start.checkpoint is not None or start.position is not None:
             given["resume_from_checkpoint"] = str(start.checkpoint and start.checkpoint.folder)
         self._progress.begin_epoch()
-        with self._progress.loading.epoch(skipped):
+        with self._progress.loading.epoch(given["train_dataloader"], skipped):
             super()._run_epoch(**given)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -309,6 +311,7 @@ class _OnShards(CheckpointingTrainer):
         if self._has_later_weights and any(folder.glob("*.safetensors")):
             _logger.warning("%s is kept as it was saved before the restart", folder)
         else:
+            self._check_weights_are_own()
             super().save_model(output_dir, _internal_call)
 
     # Evaluating

@@ -20,12 +20,10 @@ from paramd._cluster import ask
 from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.residence import Residence, move_in, move_in_to_read, residence_of
-from paramd._frameworks.stopping import START_AFRESH, stop
+from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._native import Error
 from paramd._origins.origin import Origin
 from paramd._weights import weight_of
-
-_RESUME = f"The job is kept. To go on, pass an earlier checkpoint. {START_AFRESH}"
 
 
 class TrlState:
@@ -71,7 +69,8 @@ class TrlState:
         if world_size != trainer.args.world_size or not Path(name).is_file():
             stop(
                 f"the next step needs the answers that {world_size} ranks generated into "
-                f"{Path(name).parent}, so it needs that folder and as many ranks. {_RESUME}"
+                f"{Path(name).parent}, so it needs that folder and as many ranks. "
+                f"{RESUME_ELSEWHERE}"
             )
         answers = torch.load(name, map_location=trainer.args.device, weights_only=True)
         trainer._buffered_inputs = self._answers = answers
@@ -112,7 +111,7 @@ class TrlState:
         address = cluster_address()
         if snapshot not in on_first_rank(lambda: _native.snapshot_names(address, job)):
             if trainer.state.global_step + 1 < trainer.state.max_steps:
-                stop(f"job '{job}' has lost the synced reference, '{snapshot}'. {_RESUME}")
+                stop(f"job '{job}' has lost the synced reference, '{snapshot}'. {RESUME_ELSEWHERE}")
             return
 
         def restore() -> None:

@@ -71,6 +71,16 @@ def test_a_restart_goes_on_from_a_checkpoint_or_stops(start_anew, ctl, tmp_path,
     assert ctl.job(earlier) is None
 
 
+def test_an_automatic_restart_does_not_go_on_in_mid_epoch(start_anew, tmp_path, monkeypatch):
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    fit(Strategy(), max_epochs=1, callbacks=[saving]).strategy.job.close()
+    start_anew()
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    with pytest.raises(paramd.Error, match=r"step=4\.ckpt was saved in mid-epoch"):
+        fit(Strategy(), ckpt_path=tmp_path / "step=4.ckpt")
+    assert_same(fit(Strategy(), ckpt_path=tmp_path / "step=6.ckpt"), fit())
+
+
 def test_a_model_that_has_trained_on_goes_back(snapshots, tmp_path):
     saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     module = fit(Strategy(), max_epochs=3, callbacks=[saving]).lightning_module

@@ -147,6 +147,10 @@ def test_full_evaluation_in_bf16_follows_training_in_fp32(make):
     ours, plain = trained(make(bf16_full_eval=True)), trained(make.plain(bf16_full_eval=True))
     assert ours.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-3)
     assert ours.model.dtype is torch.bfloat16
+    with pytest.raises(paramd.Error, match="has left the job that has its optimizer's state"):
+        ours.train()
+    ours.optimizer = None
+    assert trained(ours).job.step == 6
 
 
 def test_training_again_keeps_the_optimizer_and_a_new_trainer_takes_the_weights(make):
@@ -160,12 +164,16 @@ def test_training_again_keeps_the_optimizer_and_a_new_trainer_takes_the_weights(
     assert_same_run(in_stages(make), in_stages(make.plain))
 
 
-def test_a_dropped_models_job_is_deleted_when_the_next_is_made(make, ctl):
+def test_a_dropped_models_job_stays_unless_it_was_a_trial(make, ctl, monkeypatch):
     ours = trained(make(trainer={"model_init": lambda: language_model()}))
     first, weights = ours.job.name, weights_of(ours)
     assert trained(ours).job.name != first
     torch.testing.assert_close(weights_of(ours), weights)
-    assert ctl.job(first) is None
+    assert ctl.job(first)["step"] == 6
+    monkeypatch.setattr("transformers.integrations.hp_params", dict)  # It needs a search library.
+    trial = trained(ours, None, {}).job.name
+    trained(ours)
+    assert ctl.job(trial) is None
 
 
 def test_what_scripts_do_around_a_trainer(make):

@@ -1,16 +1,19 @@
 """A run that is restarted or run again ends as the unbroken one, or stops and keeps its job."""
 
 import shutil
+import threading
 
 import pytest
 import torch
 import transformers
 
 import paramd
+from paramctl import Paramctl
 from runs import assert_same_run, column, crash, trained, weights_of
 from tiny_training import VOCABULARY, language_model, rows
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": 9}
 
 
 def counting_forwards(trainer):
@@ -51,6 +54,7 @@ def masking(features):
         (4, {"gradient_accumulation_steps": 2}),  # An epoch's first.
         (2, {"train_sampling_strategy": "group_by_length", "gradient_accumulation_steps": 2}),
         (3, {"dataloader_num_workers": 1}),
+        (2, PERSISTENT),
     ],
 )
 def test_a_restart_draws_the_same_numbers_while_loading_data(make, start_anew, step, arguments):
@@ -61,6 +65,62 @@ def test_a_restart_draws_the_same_numbers_while_loading_data(make, start_anew, s
     crash(build(make), "on_step_end", step)
     start_anew()
     assert_same_run(trained(build(make)), trained(build(make.plain)))
+
+
+def test_persistent_workers_go_on_in_a_later_epoch_unless_they_draw(make, start_anew, job_name):
+    def build(make, **given):
+        return make(language_model(dropout=0.1), trainer=given, rows=6, **PERSISTENT)
+
+    crash(build(make), "on_step_end", 5)
+    start_anew()
+    assert_same_run(trained(build(make)), trained(build(make.plain)))
+    start_anew(job_name + "-masking")
+    crash(build(make, data_collator=masking), "on_step_end", 5)
+    start_anew(job_name + "-masking")
+    with pytest.raises(paramd.Error, match="persistent workers draw random numbers"):
+        build(make, data_collator=masking).train()
+
+
+def test_a_restart_stops_if_old_log_entries_are_gone(make, start_anew, tmp_path, monkeypatch):
+    monkeypatch.setattr("paramd.transformers._progress._LOG_BYTES", 200)
+    crash(make(), "on_step_end", 5)
+    shutil.rmtree(tmp_path / "ours" / "_paramd")
+    start_anew()
+    with pytest.raises(paramd.Error, match="old entries of log_history"):
+        make().train()
+
+
+def test_a_finished_calls_model_is_refused_once_its_weights_are_gone(make, start_anew, monkeypatch):
+    monkeypatch.setattr("paramd.transformers._checkpointing._RESULTS_KEPT", 1)
+    first = trained(trained(trained(make(max_steps=1))))
+    expected = weights_of(first)
+    first.job.close()
+    start_anew()
+    restarted = trained(make(max_steps=1))
+    for use in (restarted.evaluate, restarted.save_model):
+        with pytest.raises(paramd.Error, match="only its last 1 finished calls"):
+            use()
+    torch.testing.assert_close(weights_of(trained(trained(restarted))), expected)
+
+
+def test_a_resize_in_mid_step_changes_nothing(make, monkeypatch):
+    class Resize(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                resizing.start()
+                while ctl.job(ours.job.name)["phase"] != "stopping":
+                    assert resizing.is_alive()
+
+    arguments = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3}
+    with paramd.LocalCluster(2) as cluster:
+        monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
+        monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.snapshot_dir))
+        ctl, ours = Paramctl(cluster), make(trainer={"callbacks": [Resize]}, **arguments)
+        resizing = threading.Thread(target=ctl.text, args=("resize", "1"))
+        assert_same_run(trained(ours), trained(make.plain(**arguments)))
+        resizing.join()
+        assert len(ours.job.routes) == 1
+        ours.job.close()
 
 
 @pytest.mark.parametrize("source", ["file", "checkpoint"])
