@@ -27,11 +27,12 @@ demo: build
 
 test: build .venv/peer/deepspeed
 	cmake --build build
-	ctest --test-dir build $(CTEST_FLAGS)
+	ctest --test-dir build $(CTEST_FLAGS) --exclude-regex emulated
 	$(PYTEST) tests/python -m 'not slow'
 
 test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
 	cmake --build build
+	ctest --test-dir build $(CTEST_FLAGS) --tests-regex emulated --no-tests=ignore
 	$(PYTEST) tests/python -m slow
 	$(BIN)/python -m pytest tests/cluster
 
