@@ -221,6 +221,7 @@ class Job:
             buffers.update(self._native.read_state().buffers)
 
         self._native.while_held(read)
+        _saves.expect_save(self._name)
         for key, value in result.items():
             if (weight := weight_of(value)) is not None:
                 result[key] = value.view_into(copies[weight.index][2])
