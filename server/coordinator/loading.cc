@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/saving.h"
@@ -12,12 +13,18 @@
 namespace paramd::server {
 namespace {
 
-// Whether the spec would fit if only the jobs that `stays` picks held memory.
+// Whether the spec would fit if only the jobs that `stays` picks held memory. `state_bytes` is as
+// for Job::Allocate.
 template <typename Predicate>
-bool WouldFit(const Cluster& cluster, const v1::JobSpec& spec, Predicate stays) {
+bool WouldFit(const Cluster& cluster, const v1::JobSpec& spec, std::uint64_t state_bytes,
+              Predicate stays) {
   const Placement placement(spec, cluster.size);
   for (std::uint32_t shard = 0; shard < cluster.size; ++shard) {
     TierBytes reserved;
+    if (shard == 0) {  // What the coordinator keeps of the job.
+      const std::uint64_t kept = spec.ByteSizeLong() + state_bytes;
+      reserved.host = kept - std::min<std::uint64_t>(kept, kUncountedJobBytes);
+    }
     for (const auto& [name, job] : cluster.jobs) {
       if (job->footprints.empty() || !stays(*job)) continue;
       reserved.gpu += job->footprints[shard].gpu;
@@ -25,6 +32,7 @@ bool WouldFit(const Cluster& cluster, const v1::JobSpec& spec, Predicate stays) 
     }
     const v1::ShardMessage::Hello& hello = cluster.members.at(shard).hello;
     const TierBytes limit{.gpu = hello.gpu_limit_bytes(), .host = hello.limit_bytes()};
+    if (reserved.host > limit.host) return false;
     if (!ChooseTiers(spec, placement.footprint(shard), limit, reserved).ok()) return false;
   }
   return true;
@@ -71,7 +79,8 @@ Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
     Task allocate = job.Allocate(spec, state_bytes);
     const absl::Status status = co_await allocate;
     const bool is_wanted = !job.reviving || job.operations.size() > 1;
-    if (!absl::IsResourceExhausted(status) || !is_wanted || !WouldFit(cluster, spec, HasTrainers)) {
+    if (!absl::IsResourceExhausted(status) || !is_wanted ||
+        !WouldFit(cluster, spec, state_bytes, HasTrainers)) {
       co_return status;
     }
     cluster.wanting_room.insert(job.name);
@@ -109,8 +118,9 @@ Task Revive(Job& job) {
   if (absl::IsDataLoss(status) || absl::IsNotFound(status)) {
     job.offline_reason += "; put the file back, restore another snapshot, or delete the job";
   }
-  job.unloaded = absl::IsResourceExhausted(status) && !job.spec.tensors().empty() &&
-                 WouldFit(job.cluster, job.spec, [](const Job&) { return false; });
+  job.unloaded =
+      absl::IsResourceExhausted(status) && !job.spec.tensors().empty() &&
+      WouldFit(job.cluster, job.spec, /*state_bytes=*/0, [](const Job&) { return false; });
   job.Log(job.unloaded ? Severity::kInfo : Severity::kError,
           (job.unloaded ? "stays unloaded: " : "cannot be loaded: ") + job.offline_reason);
   co_return status;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "server/snapshot/ownership.h"
+#include "server/snapshot_dir.h"
 #include "tests/cc/expect.h"
 #include "tests/cc/scratch.h"
 #include "tests/cc/simulation/failing_disk.h"
@@ -285,6 +286,26 @@ TEST(FullDisk, AStopWaitsForRoomAndServesMeanwhile) {
   }
   ASSERT_OK(scene.AwaitStop());
   EXPECT_TRUE(scene.Read().value() == before);
+}
+
+TEST(Probe, RefusesADiskThatCannotRenameOrIsReadOnlyButNotAFullOne) {
+  const test::ScratchDirectory scratch;
+  const auto catalog = server::Catalog::Open(scratch / "catalog").value();
+  const auto open_under = [&](FailingDisk::Rule rule) {
+    const FailingDisk disk(std::move(rule));
+    return server::OpenSnapshotDir(scratch / "snapshots", *catalog).status().ToString();
+  };
+  ASSERT_EQ(open_under(nullptr), "OK");
+  EXPECT_EQ(open_under(FailingDisk::Full()), "OK");
+  EXPECT_THAT(open_under(FailingDisk::ReadOnly()),
+              testing::ContainsRegex("cannot hold snapshots.*Read-only file system"));
+  // The probe renames a file twice, and then a directory.
+  for (const int renames : {0, 1, 2}) {
+    const auto rule = [left = renames](DiskCall call) mutable {
+      return call == DiskCall::kChange && left-- == 0 ? ENOSYS : 0;
+    };
+    EXPECT_THAT(open_under(rule), testing::ContainsRegex("cannot hold snapshots.*cannot replace"));
+  }
 }
 
 TEST(FailedClose, FailsTheFile) {

@@ -81,8 +81,50 @@ TEST_F(Loading, AJobStaysIfItIsInUseOrCannotBeSavedOrLeavingWouldNotHelp) {
     EXPECT_TRUE(is_refused(spec_));
   }
   EXPECT_TRUE(is_refused(test::MakeSpec({{10'000'000}}, v1::ADAM)));
+  {
+    std::string error;
+    WiredTrainer creator(*cluster_, [&](const v1::CoordinatorMessage& message) {
+      error += message.error().message();
+    });
+    v1::TrainerMessage message;
+    message.mutable_attach()->set_job("b");
+    *message.mutable_attach()->mutable_spec() = spec_;
+    message.mutable_attach()->set_buffer_bytes(test::WiredCluster::kShardMemoryBytes);
+    creator.Send(message);
+    cluster_->Settle();
+    EXPECT_THAT(error, testing::HasSubstr("does not fit"));
+  }
   EXPECT_THAT(Phases(), testing::ElementsAre("ready"));
   EXPECT_TRUE(Read("a").value() == first);
+}
+
+TEST_F(Loading, AStartReadsEachManifestOnceAndEachJobAlike) {
+  const auto add = [&](const std::string& job, int snapshots) {
+    WiredTrainer creator(*cluster_);
+    ASSERT_OK(creator.Attach(job, test::SmallSpec()));
+    for (int i = 0; i < snapshots; ++i) {
+      v1::CreateSnapshotRequest request;
+      request.set_job(job);
+      request.set_name(absl::StrCat("snapshot-", i));
+      ASSERT_OK(cluster_->Call(&Coordinator::CreateSnapshot, request));
+    }
+  };
+  const auto reads_of_a_start = [&] {
+    int reads = 0;
+    const FailingDisk counter([&](DiskCall call) {
+      reads += call == DiskCall::kRead ? 1 : 0;
+      return 0;
+    });
+    Start();
+    return reads;
+  };
+  const int empty = reads_of_a_start();
+  add("a", 1);
+  const int per_job = reads_of_a_start() - empty;
+  for (const char* job : {"b", "c", "d"}) add(job, 1);
+  EXPECT_EQ(reads_of_a_start(), empty + (4 * per_job));
+  add("e", 11);
+  EXPECT_EQ(reads_of_a_start(), empty + (5 * per_job) + 10);
 }
 
 TEST_F(Loading, TheSnapshotsHoldTheJobsPolicy) {
