@@ -104,7 +104,7 @@ absl::StatusOr<bool> Connection::Amend(std::uint64_t step, v1::TrainerMessage::A
     ASSIGN_OR_RETURN(const JobView view, session_.AwaitUsable(outdated));
     if (view->stamp().step() != step) return false;
     request.mutable_amend()->set_attempt(view->stamp().attempt());
-    const absl::Status status = session_.Call(request).status();
+    absl::Status status = session_.Call(request).status();
     if (status.ok()) return true;
     if (!absl::IsAborted(status)) return status;
     outdated = view->serial();
