@@ -58,12 +58,17 @@ def test_the_demo_learns_snapshots_and_exports_over_an_earlier_run(tmp_path):
 def test_a_dead_trainer_ends_the_demo_and_all_its_processes(tmp_path):
     process = start_demo(tmp_path, steps=1000)
 
-    def trainers():
-        return [child for child in process.children() if "spawn_main" in str(child.cmdline())]
+    def children_with(text):
+        # Unlike children(), this passes over a process that ends while it is examined.
+        return [
+            each
+            for each in psutil.process_iter(["ppid", "cmdline"], ad_value=())
+            if each.info["ppid"] == process.pid and text in " ".join(each.info["cmdline"])
+        ]
 
-    wait_until(lambda: len(trainers()) == 2, seconds=120)
-    children = [*trainers(), *(child for child in process.children() if child.name() == "paramd")]
-    trainers()[0].kill()
+    wait_until(lambda: len(children_with("spawn_main")) == 2, seconds=120)
+    children = children_with("spawn_main") + children_with("--shard-index")
+    children[0].kill()
     _, errors = process.communicate()
 
     assert process.returncode == 1
