@@ -31,6 +31,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton would report its objects as leaked.
+
+
 @pytest.fixture(scope="session")
 def cluster_of():
     """Gives the session's cluster of that many shards."""
