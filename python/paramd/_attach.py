@@ -13,15 +13,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from paramd import _huggingface, _native
-from paramd._device import Device, choose_device
+from paramd import _native
+from paramd._io.origins import origin_of
 from paramd._job import Job, clipping_limit
-from paramd._layout import Layout, check_dtype
+from paramd._model import huggingface
+from paramd._model.layout import Layout, check_dtype
+from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd._optimizer import OptimizerAdapter
-from paramd._origins import origin_of
-from paramd._stateful import Stateful, TrainerState
-from paramd._weights import weight_of
+from paramd._step.trainer_state import Stateful, TrainerState
+from paramd._tensors.device import Device, choose_device
 
 _logger = logging.getLogger("paramd")
 
@@ -136,7 +137,7 @@ def attach(
     adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
     trainer_state = TrainerState(stateful or {}, model, optimizer, rank, layout.device)
     aliases = [entry.names for entry in layout.entries]
-    unexported = layout.unsaved_names | _huggingface.unexported_names(model, aliases)
+    unexported = layout.unsaved_names | huggingface.unexported_names(model, aliases)
     spec = _native.JobSpec(
         tensors=[entry.spec(unexported) for entry in layout.entries],
         optimizer=adapter.kind if adapter else None,
@@ -223,7 +224,7 @@ def _check_not_attached(model: nn.Module) -> None:
 
 def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:
     if not layout.local_keys:
-        return _huggingface.export_files(layout.model, dtype)
+        return huggingface.export_files(layout.model, dtype)
     # paramctl can export the job without a trainer. Such a folder must not pass for a whole model.
     notice = "This export lacks the following, which stay with the trainers:"
     return {"INCOMPLETE.txt": "\n".join([notice, *layout.local_keys, ""])}

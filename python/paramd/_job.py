@@ -14,26 +14,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from paramd import _native, _notes, _saves
-from paramd._buffers import Buffers, same_bits
-from paramd._device import Device
-from paramd._follower import Follower
-from paramd._gradients import FRAMEWORKS_CLIP, Gradients
-from paramd._layout import Layout, check_dtype, dtype_name, for_upload, host_copy
-from paramd._modules import link_modules, load_plainly, loader_of, wrap_passes
+from paramd import _native
+from paramd._io import notes, saves
+from paramd._io.merged_export import export_merged
+from paramd._model.buffers import Buffers, same_bits
+from paramd._model.gradients import FRAMEWORKS_CLIP, Gradients
+from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
+from paramd._model.modules import link_modules, load_plainly, loader_of, wrap_passes
+from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.passes import Passes
+from paramd._model.twins import take_out
+from paramd._model.weights import Weights, weight_of
 from paramd._native import Error, StepOutcome
-from paramd._optimizer import OptimizerAdapter
-from paramd._passes import Passes
-from paramd._peft.export import export_merged
-from paramd._slots import Slot, SlotLoop
-from paramd._stateful import TrainerState
-from paramd._stepper import Stepper
-from paramd._twins import take_out
-from paramd._weights import Weights, weight_of
+from paramd._step.recovery import Follower
+from paramd._step.slots import Slot, SlotLoop
+from paramd._step.stepper import Stepper
+from paramd._step.trainer_state import TrainerState
+from paramd._tensors.device import Device
 
 if TYPE_CHECKING:
+    from paramd._io.origin import Origin
     from paramd._native import _TensorData
-    from paramd._origins.origin import Origin
 
 
 class Snapshot(NamedTuple):
@@ -126,7 +127,7 @@ class Job:
             wrap_passes(layout.model, self._passes.run)
         amend = weakref.WeakMethod(self._stepper.amend_schedulers)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native, amend)
-        _saves.watch(name, native, layout)
+        saves.watch(name, native, layout)
 
     @property
     def name(self) -> str:
@@ -221,7 +222,7 @@ class Job:
             buffers.update(self._native.read_state().buffers)
 
         self._native.while_held(read)
-        _saves.expect_save(self._name)
+        saves.expect_save(self._name)
         for key, value in result.items():
             if (weight := weight_of(value)) is not None:
                 result[key] = value.view_into(copies[weight.index][2])
@@ -297,7 +298,7 @@ class Job:
             export_merged(self._layout, self._native, Path(directory), dtype)
         else:
             self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
-        _notes.saved(self._name, step)
+        notes.saved(self._name, step)
 
     def close(self) -> None:
         """Detaches, and deletes nothing. The model has no weights until it is attached again."""

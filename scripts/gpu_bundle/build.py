@@ -24,7 +24,8 @@ PROGRAMS = [
 ]
 SOURCES = [
     *("pyproject.toml", "bench/*.py", "python/paramd/**/*.py", "python/paramd/*.so"),
-    "tests/python/*.py",
+    "tests/python/conftest.py",
+    *(f"tests/python/{folder}/*.py" for folder in ("helpers", "job", "ops", "fuse")),
 ]
 # What the host has, in a version that must be used.
 HOST_PACKAGES = ["numpy", "torch", "triton"]

@@ -84,17 +84,11 @@ def environment_for(tree: Path) -> dict[str, str]:
 
 def tests(device: str) -> list[Part]:
     parts = []
-    kernel_suites = ["ops", "losses", "fuse", "fuse_logits", "fuse_wrappers"]
-    for name in ["gpu"] if device == "cpu" else ["gpu", *kernel_suites]:
-        pytest = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            f"tests/python/test_{name}.py",
-        ]
-        parts.append(Part(f"test_{name}.py", pytest, {"PARAMD_TEST_DEVICE": device}))
+    fusion = ["fuse/test_fuse", "fuse/test_fuse_logits", "fuse/test_fuse_wrappers"]
+    kernel_suites = ["ops/test_ops", "ops/test_losses", *fusion]
+    for name in ["job/test_gpu", *([] if device == "cpu" else kernel_suites)]:
+        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/python/{name}.py"]
+        parts.append(Part(f"{name}.py", pytest, {"PARAMD_TEST_DEVICE": device}))
     # Starting CUDA and NCCL in each test's processes takes most of the time, so suites are split.
     pieces = 1 if device == "cpu" else 3
     for suite, count in (("device", 1), ("transport", pieces), ("client", pieces)):

@@ -19,7 +19,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 torch.set_num_threads(1)
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("quick_start"))])
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("helpers"))])
 )
 
 _job_numbers = itertools.count()

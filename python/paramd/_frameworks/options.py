@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from paramd._gradients import FRAMEWORKS_CLIP
+from paramd._model.gradients import FRAMEWORKS_CLIP
 from paramd._native import Error
 
 if TYPE_CHECKING:

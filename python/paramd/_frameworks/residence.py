@@ -30,11 +30,11 @@ from paramd._frameworks.names import (
 )
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.saver import Saver
+from paramd._io.origin import Origin
+from paramd._io.origins import origin_of
 from paramd._job import Job, clipping_limit, job_of
+from paramd._model.optimizer import is_attached
 from paramd._native import Error, StepAborted
-from paramd._optimizer import is_attached
-from paramd._origins import origin_of
-from paramd._origins.origin import Origin
 
 _logger = logging.getLogger("paramd")
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from paramd import _notes
 from paramd._frameworks.names import is_loop_name
 from paramd._frameworks.tie import Tie
+from paramd._io import notes, snapshot
 from paramd._job import Job
 from paramd._native import Error
-from paramd._origins import snapshot
 
 _logger = logging.getLogger("paramd")
 
@@ -30,7 +29,7 @@ class Saver:
     def begin(self, folder: Path, tie: Tie) -> None:
         """Fixes the snapshot's contents. If its files are out of reach, it downloads them now."""
         self._job._commit_changes_since_step()  # Or the two requests would find two states.
-        _notes.own_snapshot(self._job.name, tie.snapshot)
+        notes.own_snapshot(self._job.name, tie.snapshot)
         step = self._job.step
         self._pending.append(self._thread.submit(self._await_snapshot, tie.snapshot, step))
         self._job.snapshot(tie.snapshot, wait=False)

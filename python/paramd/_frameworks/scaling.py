@@ -7,7 +7,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from paramd._frameworks.patching import replaced
-from paramd._stateful import update_scale
+from paramd._step.trainer_state import update_scale
 from paramd.deepspeed._scaler import LossScaler
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NoReturn
 
-from paramd import _notes
+from paramd._io import notes
 from paramd._native import Error
 
 START_AFRESH = "To start afresh, choose another --job-name or $PARAMD_JOB_NAME"
@@ -19,5 +19,5 @@ def is_restart() -> bool:
 
 def stop(reason: str) -> NoReturn:
     """`reason` says how to go on. paramd-run repeats it, and does not restart the workers."""
-    _notes.forbid_restart(reason)
+    notes.forbid_restart(reason)
     raise Error(reason)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from paramd import _native
+from paramd._io import snapshot
 from paramd._native import Error
-from paramd._origins import snapshot
 
 _FILE = "paramd.json"
 _FORMAT = 1

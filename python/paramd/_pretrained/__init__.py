@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paramd._pretrained import mappings
-from paramd._pretrained.deferred import DeferredParameter, cast_later, deferred_parameter
-from paramd._pretrained.recipes import Stored, Traced, Untraceable, read
+from paramd._tensors import mappings
+from paramd._tensors.deferred import DeferredParameter, cast_later, deferred_parameter
+from paramd._tensors.recipes import Stored, Traced, Untraceable, read
 
 _logger = logging.getLogger("paramd")
 _plain_load: Callable[..., Any] | None = None

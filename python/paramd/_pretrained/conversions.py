@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from paramd._native import Error
-from paramd._pretrained.recipes import Traced, Untraceable, read
+from paramd._tensors.recipes import Traced, Untraceable, read
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The launcher's end of the notes that its workers leave through paramd._notes."""
+"""The launcher's end of the notes that its workers leave through paramd._io.notes."""
 
 from __future__ import annotations
 

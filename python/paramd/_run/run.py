@@ -8,8 +8,8 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from paramd import _notes
 from paramd._frameworks.names import new_run_name
+from paramd._io import notes
 from paramd._run import credentials, network, progress
 from paramd._run.attempt import Attempt
 from paramd._run.ending import Ending
@@ -85,7 +85,7 @@ class Run:
         """Sets the variables that workers inherit, and returns where they start from."""
         os.environ.update(PARAMD_ADDRESS=self._address, PARAMD_JOB_NAME=self._name)
         os.environ["PARAMD_RUN_PID"] = str(os.getpid())
-        os.environ[_notes.VARIABLE] = str(self._inbox.path)
+        os.environ[notes.VARIABLE] = str(self._inbox.path)
         # Gradients are allocated anew at each step, and in small pages that is a tenth of its time.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         assert self._agreement is not None

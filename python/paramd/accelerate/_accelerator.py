@@ -25,8 +25,8 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import residence_of
 from paramd._frameworks.scaling import ConfigScaler
 from paramd._job import Job, job_of
+from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd._weights import weight_of
 from paramd.accelerate import (
     _checkpoints,
     _clipping,

@@ -18,8 +18,8 @@ from torch import nn
 from paramd._frameworks import loop_checkpoints
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd._weights import weight_of
 from paramd.accelerate import _folders
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 

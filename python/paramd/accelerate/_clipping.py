@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd._weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 
 

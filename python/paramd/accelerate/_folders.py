@@ -17,7 +17,7 @@ from typing import Any
 from accelerate import accelerator as plain_module
 
 from paramd._frameworks.patching import replaced
-from paramd._origins import snapshot
+from paramd._io import snapshot
 
 UNFINISHED = ".paramd-saving"
 _FINISHED = ".paramd-saved"

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
-from paramd._layout import is_storable
-from paramd._weights import weight_of
+from paramd._model.layout import is_storable
+from paramd._model.weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 
 _logger = logging.getLogger("paramd")

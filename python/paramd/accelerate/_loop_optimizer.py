@@ -21,8 +21,8 @@ from torch.utils.hooks import RemovableHandle
 from paramd._frameworks.loop_restarts import EarlierAttempts
 from paramd._frameworks.residence import Residence
 from paramd._frameworks.scaling import step_unscaling, update_scaler
+from paramd._model.weights import weight_of
 from paramd._native import Error, StepAborted, StepOutcome
-from paramd._weights import weight_of
 from paramd.accelerate._norm import LateNorm
 from paramd.deepspeed._settings import Settings
 

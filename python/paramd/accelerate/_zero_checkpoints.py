@@ -15,8 +15,8 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.rates import set_deepspeed_rates
 from paramd._frameworks.residence import move_in_to_loop
 from paramd._frameworks.scaling import ConfigScaler
+from paramd._io import zero
 from paramd._native import Error
-from paramd._origins import zero
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 
 

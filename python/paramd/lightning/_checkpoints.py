@@ -20,7 +20,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paramd import _randomness
 from paramd._frameworks import loop_checkpoints
 from paramd._frameworks.names import loop_name
 from paramd._frameworks.ranks import barrier, on_first_rank
@@ -28,6 +27,7 @@ from paramd._frameworks.residence import Residence
 from paramd._frameworks.stopping import is_restart, stop
 from paramd._frameworks.tie import Tie
 from paramd._native import Error
+from paramd._step import randomness
 from paramd.lightning._refusals import refusal
 
 KEY = "paramd"
@@ -166,7 +166,7 @@ def check_restart_keeps_its_place(path: object, checkpoint: Mapping[str, Any]) -
 
 def gather_generators(device: torch.device) -> list[str]:
     """Every rank's random state, which Lightning does not save. Every rank must call it."""
-    states = [_randomness.save(device).hex()]
+    states = [randomness.save(device).hex()]
     if dist.is_initialized() and dist.get_world_size() > 1:
         own, states = states[0], states * dist.get_world_size()
         dist.all_gather_object(states, own)
@@ -176,7 +176,7 @@ def gather_generators(device: torch.device) -> list[str]:
 def restore_generators(checkpoint: Mapping[str, Any], rank: int, device: torch.device) -> None:
     """So that the next epoch shuffles and drops out as in the unbroken run."""
     if rank < len(states := checkpoint.get(GENERATORS, ())):
-        _randomness.load(bytes.fromhex(states[rank]), device)
+        randomness.load(bytes.fromhex(states[rank]), device)
 
 
 def restore_groups(optimizer: Optimizer, checkpoint: Mapping[str, Any]) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch._C import _to_dlpack as to_dlpack
 
 from paramd import _kernels
-from paramd._lazy import LazyTensor, borrow
-from paramd._pretrained.deferred import DeferredParameter, load
+from paramd._tensors.deferred import DeferredParameter, load
+from paramd._tensors.lazy import LazyTensor, borrow
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -13,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
-from paramd import _notes
 from paramd._frameworks.names import COPIED, cluster_address, snapshot_dir
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
@@ -21,6 +20,7 @@ from paramd._frameworks.rates import group_settings
 from paramd._frameworks.residence import Residence
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._frameworks.tie import Tie
+from paramd._io import notes
 from paramd._native import Error
 from paramd.transformers import _checkpoints, _resuming
 from paramd.transformers._position import Position
@@ -158,7 +158,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         job, name = residence.job, f"last-{residence.job.step}-{self._begun.token}"
 
         def take() -> None:
-            _notes.own_snapshot(job.name, name)
+            notes.own_snapshot(job.name, name)
             job.snapshot(name, weights_only=True)
             if (old := last.call_numbered(last.call - _RESULTS_KEPT)) and old.result:
                 residence.saver.delete({old.result})
@@ -198,7 +198,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         """Before others replace them, since a restart goes on from these. Returns the snapshot."""
         if (name := self._snapshot_of_this_step()) is None:
             name = self._snapshot_name("last")
-            _notes.own_snapshot(self._residence.job.name, name)
+            notes.own_snapshot(self._residence.job.name, name)
             self._residence.job.snapshot(name, weights_only=True)
         return name
 

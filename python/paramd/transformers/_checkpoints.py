@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 
 from paramd._frameworks.tie import Tie
+from paramd._io import snapshot, zero
 from paramd._native import Error
-from paramd._origins import snapshot, zero
 
 _logger = logging.getLogger("paramd")
 

@@ -16,9 +16,9 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import trainer as plain_module
 
-from paramd import _randomness
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
+from paramd._step import randomness
 
 _HOST = torch.device("cpu")
 
@@ -90,14 +90,14 @@ class Loading:
 
 def _save(collator: Any) -> dict[str, Any]:
     """Transformers' masking collators have a generator of their own if they are given a seed."""
-    state: dict[str, Any] = {"global": _randomness.save(_HOST).hex()}
+    state: dict[str, Any] = {"global": randomness.save(_HOST).hex()}
     if isinstance(own := getattr(collator, "generator", None), torch.Generator):
         state["collator"] = own.get_state()
     return state
 
 
 def _load(state: dict[str, Any], collator: Any) -> None:
-    _randomness.load(bytes.fromhex(state["global"]), _HOST)
+    randomness.load(bytes.fromhex(state["global"]), _HOST)
     if "collator" in state:
         collator.generator = torch.Generator().set_state(state["collator"])
 
@@ -122,9 +122,9 @@ def _has_workers_that_draw(loader: Any, collator: Any) -> bool:
         return False
     if getattr(collator, "seed", None) is not None:
         return True
-    before = _randomness.save(_HOST)
+    before = randomness.save(_HOST)
     try:
         copy.copy(loader.collate_fn)([loader.dataset[0]])
     except Exception:  # It works only in a worker, or on whole batches.
         return True
-    return _randomness.save(_HOST) != before
+    return randomness.save(_HOST) != before

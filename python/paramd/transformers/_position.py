@@ -7,7 +7,7 @@ import json
 from typing import Any, NamedTuple
 
 from paramd import _native
-from paramd._stateful import saved_objects
+from paramd._step.trainer_state import saved_objects
 
 KEY = "trainer"  # Of the job's `stateful` object.
 

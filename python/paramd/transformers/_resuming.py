@@ -13,8 +13,8 @@ from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.rates import set_deepspeed_rates, set_group_settings
 from paramd._frameworks.scaling import ConfigScaler
+from paramd._io import zero
 from paramd._native import Error
-from paramd._origins import zero
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
 
 _logger = logging.getLogger("paramd")

@@ -19,7 +19,7 @@ from paramd._frameworks.names import cluster_address, run_name, series_name
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.residence import is_accounted_for, make_name_free
 from paramd._frameworks.stopping import START_AFRESH, is_restart, stop
-from paramd._origins import zero
+from paramd._io import zero
 from paramd.transformers import _checkpoints, _settings
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, STATE_FILE, Checkpoint, Kind
 from paramd.transformers._position import Call, Position, position_in

@@ -15,15 +15,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from paramd import _native, _notes
+from paramd import _native
 from paramd._cluster import ask
 from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.residence import Residence, move_in, move_in_to_read, residence_of
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
+from paramd._io import notes
+from paramd._io.origin import Origin
+from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd._origins.origin import Origin
-from paramd._weights import weight_of
 
 
 class TrlState:
@@ -95,7 +96,7 @@ class TrlState:
         def mix_and_save() -> str:
             _write_mixture(model, residence, share)
             job, snapshot = residence.job, f"synced-{trainer.job.step}-{secrets.token_hex(4)}"
-            _notes.own_snapshot(job.name, snapshot)
+            notes.own_snapshot(job.name, snapshot)
             job.snapshot(snapshot)
             # The committed step names the snapshot before this one.
             needed = (snapshot, self._synced and self._synced[1])

@@ -16,6 +16,6 @@ def install() -> None:
     @functools.wraps(plain_init)
     def init(*args: Any, **kwargs: Any) -> None:
         plain_init(*args, **kwargs)
-        importlib.import_module("paramd._notes").wrapped_in_ddp()
+        importlib.import_module("paramd._io.notes").wrapped_in_ddp()
 
     ddp_class.__init__ = init

@@ -10,27 +10,27 @@ AFTER_IMPORT = {
     "accelerate": "paramd.accelerate._accelerator:install",
     "argparse": "_paramd_local_rank:install_in_argparse",
     "click.core": "_paramd_local_rank:install_in_click",
-    "deepspeed": "paramd._run.deepspeed_names:install",
-    "lightning": "paramd.lightning._stand_in:install",
-    "lightning.fabric.plugins.io.torch_io": "paramd._saves:install_in_lightning",
-    "lightning_fabric": "paramd._frameworks.lightning_guards:guard_fabric",
-    "llamafactory.hparams.parser": "paramd._run.llamafactory:install_in_parser",
-    "llamafactory.launcher": "paramd._run.llamafactory:install_in_launcher",
-    "llamafactory.model.loader": "paramd._run.llamafactory:install_in_loader",
-    "llamafactory.v1.launcher": "paramd._run.llamafactory:refuse_v1",
-    "paramd._saves": "paramd._saves:install_in_torch",
-    "pytorch_lightning": "paramd._frameworks.lightning_guards:guard_pytorch_lightning",
-    "safetensors.torch": "paramd._saves:install_in_safetensors",
+    "deepspeed": "paramd._patches.deepspeed_api:install",
+    "lightning": "paramd._patches.lightning_strategy:install",
+    "lightning.fabric.plugins.io.torch_io": "paramd._io.saves:install_in_lightning",
+    "lightning_fabric": "paramd._patches.lightning_guards:guard_fabric",
+    "llamafactory.hparams.parser": "paramd._patches.llamafactory:install_in_parser",
+    "llamafactory.launcher": "paramd._patches.llamafactory:install_in_launcher",
+    "llamafactory.model.loader": "paramd._patches.llamafactory:install_in_loader",
+    "llamafactory.v1.launcher": "paramd._patches.llamafactory:refuse_v1",
+    "paramd._io.saves": "paramd._io.saves:install_in_torch",
+    "pytorch_lightning": "paramd._patches.lightning_guards:guard_pytorch_lightning",
+    "safetensors.torch": "paramd._io.saves:install_in_safetensors",
     "torch.nn.parallel.distributed": "_paramd_ddp:install",
-    "transformers.integrations.deepspeed": "paramd._run.deepspeed_names:install_in_transformers",
+    "transformers.integrations.deepspeed": "paramd._patches.deepspeed_api:install_in_transformers",
     "transformers.modeling_utils": "paramd._pretrained:install",
     "transformers.trainer": "paramd.transformers._trainer:install",
     "transformers.training_args": "paramd.transformers._arguments:install",
-    "trl.trainer.ppo_trainer": "paramd._run.trl_ppo:install",
+    "trl.trainer.ppo_trainer": "paramd._patches.trl_ppo:install",
 }
 
 # Where such a package is not installed, the function fills each of its modules that is imported.
-STAND_INS = {"deepspeed": "paramd._run.deepspeed_names:fill"}
+STAND_INS = {"deepspeed": "paramd._patches.deepspeed_api:fill"}
 
 
 def _start() -> None:

@@ -1,0 +1,1 @@
+"""What a job is created from, and what it is saved and exported to."""

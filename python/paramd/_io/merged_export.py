@@ -1,0 +1,203 @@
+"""Exports a base model with its active adapters merged in, holding one layer at a time.
+
+PEFT does the arithmetic, on a private copy of each adapted layer.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paramd import _native
+from paramd._io.weight_folder import write_folder
+from paramd._model import huggingface
+from paramd._model.layout import TRAINABLE_DTYPES, Layout
+from paramd._model.peft_kinds import is_adapted, is_tuner
+from paramd._model.twins import twin_of
+from paramd._model.weights import weight_of
+from paramd._native import Error
+
+
+def export_merged(
+    layout: Layout, native: _native.Job, folder: Path, dtype: torch.dtype | None
+) -> None:
+    base = _base_model(layout)
+    if (folder / "adapter_config.json").exists():
+        raise Error(
+            f"{folder} holds an adapter, which from_pretrained would apply to the merged weights a "
+            "second time; export to another folder"
+        )
+
+    def write() -> None:
+        merged = _Merged(base, layout, native, dtype)
+        plain, plan = merged.plain, merged.plan
+        aliases = merged.aliases()
+        if parted := next((names for names in aliases if not merged.are_equal(names)), None):
+            _untie(plain, parted)
+            aliases = []
+        left_out = huggingface.unexported_names(plain, aliases)
+        kept = {key: like for key, like in plan.items() if key not in left_out}
+        write_folder(folder, kept, merged.read, huggingface.export_files(plain, dtype))
+
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            native.while_held(write)
+    except OSError as error:
+        raise Error(f"cannot export to {folder}: {error}") from error
+
+
+class _Merged:
+    """The merged model's state dict. The job must be held while this is made and read."""
+
+    def __init__(
+        self, base: nn.Module, layout: Layout, native: _native.Job, dtype: torch.dtype | None
+    ) -> None:
+        self._native = native
+        self._entries = layout.entries
+        committed = native.read_state().buffers
+        self._committed_buffers = {
+            id(module._buffers[attribute]): committed[key]
+            for key, (module, attribute) in layout.buffers().items()
+            if key in committed
+        }
+        self._layers = dict(_adapted_layers(base))
+        self._latest: tuple[str, dict[str, Tensor]] | None = None  # One merged layer, by its path.
+
+        # Without its adapters, the model has the keys and the shapes of the merged one.
+        self.plain = _unloaded(twin_of(base, lambda tensor: tensor), merge=False)
+        vars(self.plain).pop("peft_config", None)
+        self._unmerged = self.plain.state_dict(keep_vars=True)
+        self._keys = {
+            path: list(self.plain.get_submodule(path).state_dict(prefix=f"{path}.", keep_vars=True))
+            for path in self._layers
+        }
+        self._paths = {key: path for path, keys in self._keys.items() for key in keys}
+        if renamed := self._paths.keys() - self._unmerged.keys():
+            raise _unmergeable(f"the model saves '{min(renamed)}' under another name")
+        self.plan: dict[str, Tensor] = {}
+        for key, tensor in self._unmerged.items():
+            is_cast = isinstance(tensor, nn.Parameter) and tensor.dtype in TRAINABLE_DTYPES
+            like = self._committed_buffers.get(id(tensor), tensor)
+            target = dtype if dtype and is_cast else like.dtype
+            self.plan[key] = torch.empty(like.shape, dtype=target, device="meta")
+
+    def aliases(self) -> list[list[str]]:
+        """The keys of each weight that the base model ties."""
+        keys = defaultdict(list)
+        for key, tensor in self._unmerged.items():
+            keys[id(tensor)].append(key)
+        return [names for names in keys.values() if len(names) > 1]
+
+    def are_equal(self, aliases: list[str]) -> bool:
+        if self._paths.keys().isdisjoint(aliases):
+            return True
+        first = self.read(aliases[0])
+        return all(torch.equal(first, self.read(key)) for key in aliases[1:])
+
+    def read(self, key: str) -> Tensor:
+        if (path := self._paths.get(key)) is None:
+            exact = self._copy(self._unmerged[key])
+        else:
+            if self._latest is None or self._latest[0] != path:
+                self._latest = None
+                self._latest = (path, self._merge(path))
+            exact = self._latest[1][key]
+        values = exact.detach().to(self.plan[key].dtype)
+        if values.dtype is torch.float16 and (values.isinf() & exact.isfinite()).any():
+            raise Error(f"'{key}' has values that overflow float16; export as bfloat16 or float32")
+        return values
+
+    def _merge(self, path: str) -> dict[str, Tensor]:
+        layer = _unloaded(twin_of(self._layers[path], self._copy), merge=True)
+        merged: dict[str, Tensor] = layer.state_dict(prefix=f"{path}.")
+        planned = {key: self.plan[key].shape for key in self._keys[path]}
+        if {key: values.shape for key, values in merged.items()} != planned:
+            raise _unmergeable(f"merging changes the weights' names or shapes in '{path}'")
+        return merged
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """On the CPU. Weights come as float32 masters, so that the result is rounded only once."""
+        if (weight := weight_of(tensor)) is None:
+            values = self._committed_buffers.get(id(tensor), tensor).to("cpu", copy=True)
+        else:
+            is_trained = self._entries[weight.index].group is not None
+            dtype = torch.float32 if is_trained else tensor.dtype
+            values = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+            self._native.read([(weight.index, "master" if is_trained else "weight", values)])
+        if values.dtype in TRAINABLE_DTYPES:
+            values = values.float()
+        return nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
+
+
+def _base_model(layout: Layout) -> nn.Module:
+    model = layout.model
+    tuner: Any = next(filter(is_tuner, model.modules()), None)
+    base: nn.Module = model if tuner is None else tuner.model
+    if not any(map(is_adapted, base.modules())):
+        raise Error("merge=True needs a model with PEFT adapters that can be merged, such as LoRA")
+    inside = set(map(id, base.parameters()))
+    for entry in layout.entries:
+        if id(entry.parameter) not in inside:
+            raise _unmergeable(f"'{entry.name}' is not part of the adapted model")
+    for name, module in base.named_modules():
+        if is_adapted(module) and module.disable_adapters:
+            raise Error(f"the adapters of '{name}' are disabled; enable them, or leave out merge")
+    return base
+
+
+def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost ones, by path. One that is in two places comes twice."""
+    for name, child in module._modules.items():
+        if child is not None and is_adapted(child):
+            yield prefix + name, child
+        elif child is not None:
+            yield from _adapted_layers(child, f"{prefix}{name}.")
+
+
+def _unloaded(module: Any, merge: bool) -> nn.Module:
+    """Takes the adapters out of a twin, which it changes, and returns what stands in its place."""
+    while is_adapted(module):
+        if not merge and "modules_to_save" in module._modules:
+            module = module.original_module  # It shows what the base model ties.
+        elif hasattr(type(module), "unload_and_optionally_merge_module"):
+            module = module.unload_and_optionally_merge_module(
+                merge=merge, safe_merge=False, adapter_names=None
+            )
+        else:
+            if merge:
+                module.merge()
+            module = module.get_base_layer()
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = _unloaded(child, merge)
+    return module  # type: ignore[no-any-return]
+
+
+def _untie(plain: Any, names: list[str]) -> None:
+    """Adapters have made tied weights differ, so loading must not tie them again."""
+    if not huggingface.is_pretrained_model(plain):
+        return
+    # Encoder-decoders scale their outputs by that setting, or tie their stacks whatever it says.
+    config = plain.config = copy.deepcopy(plain.config)
+    tied = [each for each in (config, config.get_text_config()) if _ties_embeddings(each)]
+    if not tied or getattr(config, "is_encoder_decoder", False):
+        raise Error(
+            f"the adapters make '{names[0]}' and '{names[-1]}' differ, but {type(plain).__name__} "
+            "would tie them on loading; save the adapter with model.save_pretrained()"
+        )
+    for each in tied:
+        each.tie_word_embeddings = False
+
+
+def _ties_embeddings(config: Any) -> bool:
+    return bool(getattr(config, "tie_word_embeddings", False))
+
+
+def _unmergeable(reason: str) -> Error:
+    return Error(f"cannot merge while exporting: {reason}; use merge_and_unload() and save that")

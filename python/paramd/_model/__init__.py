@@ -1,0 +1,1 @@
+"""An attached model: its layout, weights, gradients, buffers, optimizer and state dicts."""

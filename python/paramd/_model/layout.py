@@ -1,0 +1,286 @@
+"""Decides where each of a model's tensors will live, and refuses a model that cannot be held."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paramd import _native
+from paramd._native import Error
+from paramd._tensors.deferred import DeferredParameter, values_of
+from paramd._tensors.lazy import LazyTensor
+
+TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TYPES = (LazyTensor, Tensor, nn.Parameter, DeferredParameter)
+_STORED_DTYPES = (
+    *TRAINABLE_DTYPES,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """A parameter that goes to the shards."""
+
+    parameter: Tensor
+    names: list[str]
+    dtype: torch.dtype
+    group: int | None  # None means frozen.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def spec(self, unexported: Collection[str]) -> _native.TensorSpec:
+        return _native.TensorSpec(
+            name=self.name,
+            aliases=self.names[1:],
+            unexported_names=[name for name in self.names if name in unexported],
+            shape=self.parameter.shape,
+            dtype=dtype_name(self.dtype),
+            group=self.group,
+        )
+
+
+class Layout:
+    """A model as it was when attached. Creating it changes nothing."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        dtype: torch.dtype | None,
+        device: torch.device,
+    ) -> None:
+        _check_wrappers(model)
+        self.model = model
+        self.device = device
+        self._parameters = list(model.named_parameters(remove_duplicate=False))
+        state = model.state_dict(keep_vars=True)
+        keys: dict[int, list[str]] = defaultdict(list)
+        for key, value in state.items():
+            keys[id(value)].append(key)
+
+        groups = _groups_by_parameter(model, optimizer)
+        uncast = _parameters_beside_statistics(model) | _parameters_kept_in_float32(model, dtype)
+        local = _biases_of_quantized_layers(model)
+        self.entries: list[Entry] = []
+        for name, parameter in model.named_parameters():
+            group = groups.get(id(parameter)) if parameter.requires_grad else None
+            is_cast = parameter.is_floating_point() and id(parameter) not in uncast
+            target = dtype if dtype is not None and is_cast else parameter.dtype
+            may_go = group is not None or id(parameter) not in local
+            if may_go and _goes_to_shards(name, parameter, target, is_trained=group is not None):
+                self.entries.append(Entry(parameter, keys[id(parameter)] or [name], target, group))
+            elif parameter.device not in (device, torch.device("meta")):
+                raise Error(
+                    f"parameter '{name}' stays in this process, and is on {parameter.device}; "
+                    f"move it to {device} before attaching"
+                )
+        if not self.entries:
+            raise Error("the model has no parameter that the shards can hold")
+        _check_overlaps(model, self.entries)
+
+        # A buffer is known by its key in the state dict, which a hook may have renamed.
+        self._buffer_keys: dict[str, str] = {}
+        for path, module, attribute in _persistent_buffers(model):
+            candidates = keys[id(module._buffers[attribute])]
+            if candidates and path not in candidates:
+                self._buffer_keys[path] = candidates[0]
+
+        names = {name for entry in self.entries for name in entry.names}
+        self.unsaved_names = names - state.keys()
+        stored = names | self.buffers().keys()
+        self.local_keys = [key for key in state if key not in stored]
+
+    def buffers(self) -> dict[str, tuple[nn.Module, str]]:
+        """Where the buffers that the job keeps are now, by key. Some may hold None."""
+        return {
+            self._buffer_keys.get(path, path): (module, attribute)
+            for path, module, attribute in _persistent_buffers(self.model)
+            if (buffer := module._buffers[attribute]) is None or is_storable(buffer, buffer.dtype)
+        }
+
+    def check_unchanged(self) -> None:
+        """Raises if parameters were added, removed or replaced. Wrapping a module is harmless."""
+        current = list(self.model.named_parameters(remove_duplicate=False))
+        before, now = _identities(self._parameters), _identities(current)
+        # A parametrization that comes and goes, as PEFT's on experts, changes their order.
+        if list(before.values()) == list(now.values()) or before == now:
+            return
+        known = set(before.values())
+        added = (name for name, identity in now.items() if identity not in known)
+        changed = (name for name in before | now if before.get(name) != now.get(name))
+        raise Error(
+            f"parameter '{next(added, None) or next(changed)}' was added, removed or replaced "
+            "after paramd.attach, so the job no longer matches the model. Resize embeddings, tie "
+            "weights and add heads or adapters before attaching"
+        )
+
+
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in TRAINABLE_DTYPES:
+        raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values` as the client takes them for a tensor of `dtype`. Masters keep full precision."""
+    values = values.clone() if isinstance(values, LazyTensor) else values_of(values)
+    if dtype not in TRAINABLE_DTYPES:
+        values = values.to(dtype)
+    elif values.dtype not in TRAINABLE_DTYPES:
+        values = values.float()
+    return values.detach().cpu().to_dense().contiguous()
+
+
+def host_copy(values: Tensor) -> Tensor:
+    return values.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+
+
+def _identities(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
+    """A frozen quantized one is known by its type, since each .to() of it makes another."""
+    return {
+        name: id(each) if type(each) in _PLAIN_TYPES or each.requires_grad else type(each)
+        for name, each in parameters
+    }
+
+
+def _check_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        kind = type(module).__name__
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise Error(
+                f"the model is wrapped in {kind}, but paramd averages gradients itself; "
+                "attach the bare model"
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Error(f"the model contains TorchScript ({kind}); attach the eager model")
+
+
+def _groups_by_parameter(model: nn.Module, optimizer: Optimizer | None) -> dict[int, int]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups: dict[int, int] = {}
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise Error(
+                    f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)} "
+                    "that is not a parameter of the model. Build the optimizer after changing the "
+                    "model, and put all that it trains in one module, such as an nn.ModuleDict"
+                )
+            if id(parameter) in groups:
+                raise Error(
+                    f"parameter '{names[id(parameter)]}' is in the optimizer twice; list it once"
+                )
+            groups[id(parameter)] = index
+    return groups
+
+
+def _parameters_beside_statistics(model: nn.Module) -> set[int]:
+    """Batch norm needs its scale and shift in the dtype of its statistics, which are never cast."""
+    return {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.running_mean is not None
+        for parameter in module.parameters(recurse=False)
+    }
+
+
+def _biases_of_quantized_layers(model: nn.Module) -> set[int]:
+    """bitsandbytes converts them in place, so frozen ones stay with their weights."""
+    return {
+        id(module._parameters.get("bias"))
+        for module in model.modules()
+        if type(module._parameters.get("weight")).__module__.startswith("bitsandbytes.")
+    }
+
+
+def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """Those that a Transformers model says would overflow, as from_pretrained leaves them."""
+    kept: set[int] = set()
+    for module in model.modules():
+        if dtype is not None and (plan := getattr(type(module), "_get_dtype_plan", None)):
+            patterns = [glob.replace("*", ".*") for glob in plan(module, dtype)]
+            kept.update(
+                id(parameter)
+                for name, parameter in module.named_parameters()
+                if parameter.dtype is torch.float32 and any(re.search(x, name) for x in patterns)
+            )
+    return kept
+
+
+def is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and dtype in _STORED_DTYPES
+    )
+
+
+def _goes_to_shards(name: str, parameter: Tensor, dtype: torch.dtype, is_trained: bool) -> bool:
+    if nn.parameter.is_lazy(parameter):
+        raise Error(f"parameter '{name}' has no shape yet; run a forward pass before attaching")
+    if parameter.is_inference():
+        raise Error(f"parameter '{name}' was made in inference mode; build the model outside it")
+    if not is_trained:
+        return is_storable(parameter, dtype)
+    if dtype not in TRAINABLE_DTYPES:
+        raise Error(
+            f"parameter '{name}' is {dtype_name(dtype)}, but only float32, bfloat16 and float16 "
+            "can be trained; convert it or freeze it"
+        )
+    if not is_storable(parameter, dtype):
+        raise Error(
+            f"parameter '{name}' is a {type(parameter).__name__} with layout {parameter.layout}, "
+            "but only a dense nn.Parameter can be trained; freeze it, and it stays in this process"
+        )
+    return True
+
+
+def _check_overlaps(model: nn.Module, entries: list[Entry]) -> None:
+    """Separate tensors that share memory would drift apart on the shards."""
+    tensors = [(entry.name, entry.parameter, True) for entry in entries]
+    tensors += [(name, buffer, False) for name, buffer in model.named_buffers()]
+    spans = []
+    for name, tensor, is_parameter in tensors:
+        has_memory = not isinstance(tensor, LazyTensor | DeferredParameter) and not tensor.is_meta
+        if has_memory and is_storable(tensor, tensor.dtype) and tensor.numel() > 0:
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + extent, name, is_parameter))
+    # The furthest end so far and its owner: of any tensor, and of a parameter. Buffers may overlap.
+    of_any = of_parameters = (0, "")
+    for start, end, name, is_parameter in sorted(spans, key=lambda span: span[0]):
+        reach, other = of_any if is_parameter else of_parameters
+        if start < reach:
+            raise Error(
+                f"'{other}' and '{name}' are separate tensors that share memory. To tie "
+                "them, use one nn.Parameter in both places; otherwise .clone() one"
+            )
+        of_any = max(of_any, (end, name))
+        if is_parameter:
+            of_parameters = (end, name)
+
+
+def _persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute in module._buffers:
+            if attribute not in module._non_persistent_buffers_set:
+                yield f"{prefix}.{attribute}" if prefix else attribute, module, attribute

@@ -1,0 +1,186 @@
+"""Makes state_dict() and load_state_dict() work on the modules of an attached model.
+
+The overrides are instance attributes, which copies and pickles of a module leave out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from paramd._model import tuners
+from paramd._model.peft_kinds import is_tuner
+from paramd._model.private_copies import PrivateCopy, private_copy_of
+from paramd._model.weights import weight_of
+from paramd._tensors.lazy import LazyTensor
+
+
+class StateDictEntry(LazyTensor):
+    """A lazy tensor that also has an address, which serialisers need: that of a private copy.
+
+    Entries that nobody saves, such as an adapter's frozen base, are never fetched.
+    """
+
+    _private_copy: PrivateCopy
+
+    @classmethod
+    def of(cls, handle: LazyTensor) -> StateDictEntry:
+        with torch._C._DisableTorchDispatch():
+            entry = Tensor._make_subclass(cls, handle)
+        vars(entry).update(vars(handle))
+        entry._private_copy = private_copy_of(handle._source)
+        return entry
+
+    def _adopt(self, view: Tensor) -> Self:
+        entry = super()._adopt(view)
+        entry._private_copy = self._private_copy
+        return entry
+
+    def _in_memory(self) -> Tensor:
+        return self.view_into(self._private_copy())
+
+    def _borrow(self) -> Tensor:
+        # Serialisers take a GPU's entries by .cpu(), and must get one step's values that way too.
+        weight = weight_of(self)
+        if self.is_cpu or weight is None or not weight.weights.follows_steps:
+            return super()._borrow()
+        return self.view_into(self._private_copy().to(self.device))
+
+    def data_ptr(self) -> int:
+        return self._in_memory().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._in_memory().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._in_memory().__reduce_ex__(protocol)
+
+
+class Loader(Protocol):
+    def __call__(
+        self, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+
+RunPass = Callable[[Callable[[], Any]], Any]
+
+
+class _Link:
+    """What an attached module knows of its job. It is also the model's forward pre-hook."""
+
+    def __init__(self, load: Loader, leave: Callable[[], None], poll: Callable[[], None]) -> None:
+        self.load = load
+        self.leave = leave
+        self.run_pass: RunPass = lambda forward: forward()
+        self._poll = poll
+
+    @_disable_dynamo
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        self._poll()
+
+    def __reduce__(self) -> Any:
+        # For a class that copies its attributes without asking __getstate__.
+        return _unlinked, ()
+
+
+def _unlinked() -> _Link:
+    return _Link(load_plainly, lambda: None, lambda: None)
+
+
+def load_plainly(
+    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    return type(module).load_state_dict(module, state_dict, *args, **kwargs)
+
+
+def link_modules(
+    model: nn.Module, load: Loader, leave: Callable[[], None], poll: Callable[[], None] | None
+) -> None:
+    """Routes load_state_dict() to `load`, and calls any `poll` before each forward pass.
+
+    `leave` must give the model ordinary weights, for PEFT to merge into.
+    """
+    link = _Link(load, leave, poll or (lambda: None))
+    for module in model.modules():
+        unlink_module(module)  # From a job that has been closed.
+        if any(weight_of(parameter) for parameter in module.parameters()):
+            vars(module)["_paramd_link"] = link
+            for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
+                vars(module)[method.__name__] = MethodType(method, module)
+    if poll is not None:
+        model.register_forward_pre_hook(link, prepend=True)
+
+
+def wrap_passes(model: nn.Module, run_pass: RunPass | None) -> None:
+    """Routes each call of a linked module through `run_pass`, or no longer does.
+
+    A pair of hooks would not do: the second is not called after Ctrl-C.
+    """
+    for module in model.modules():
+        if (link := vars(module).get("_paramd_link")) is None:
+            continue
+        if run_pass is None:
+            vars(module).pop(_call_impl.__name__, None)
+        else:
+            link.run_pass = run_pass
+            vars(module)[_call_impl.__name__] = MethodType(_call_impl, module)
+
+
+def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
+    """With `keep_job`, it behaves as a plain module, but `loader_of` still answers."""
+    link = vars(module).get("_paramd_link")
+    _remove_link(vars(module))
+    if keep_job and link is not None:
+        vars(module).update(_paramd_link=link, __getstate__=MethodType(__getstate__, module))
+
+
+def _remove_link(attributes: dict[str, Any]) -> None:
+    if attributes.pop("_paramd_link", None) is None:
+        return
+    for method in (*_OVERRIDES, *tuners.OVERRIDES, _call_impl):
+        attributes.pop(method.__name__, None)
+    hooks = attributes["_forward_pre_hooks"]
+    for key in [key for key, hook in hooks.items() if isinstance(hook, _Link)]:
+        del hooks[key]
+
+
+def loader_of(model: nn.Module) -> Loader | None:
+    links = (vars(module).get("_paramd_link") for module in model.modules())
+    return next((link.load for link in links if link is not None), None)
+
+
+def load_state_dict(
+    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    return vars(module)["_paramd_link"].load(module, state_dict, *args, **kwargs)
+
+
+@_disable_dynamo
+def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    plain: Any = type(module)._call_impl
+    return vars(module)["_paramd_link"].run_pass(lambda: plain(module, *args, **kwargs))
+
+
+def _save_to_state_dict(
+    module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    type(module)._save_to_state_dict(module, destination, prefix, keep_vars)
+    if not keep_vars:
+        for name in module._parameters:
+            if isinstance(handle := destination.get(prefix + name), LazyTensor):
+                destination[prefix + name] = StateDictEntry.of(handle)
+
+
+def __getstate__(module: nn.Module) -> dict[str, Any]:
+    state = dict(type(module).__getstate__(module))
+    state["_forward_pre_hooks"] = state["_forward_pre_hooks"].copy()
+    _remove_link(state)
+    return state
+
+
+_OVERRIDES: tuple[Callable[..., Any], ...] = (load_state_dict, _save_to_state_dict, __getstate__)

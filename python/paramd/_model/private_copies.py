@@ -1,0 +1,105 @@
+"""The copies in this process that give a state dict's entries their addresses.
+
+Each is made when first needed, and shared while any state dict holds it, since tied entries must
+have one address. They are in host memory, since a GPU may not hold the whole model.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from paramd._model.weights import Position, Weight, Weights
+from paramd._native import Error
+from paramd._tensors.lazy import Source
+
+PrivateCopy = Callable[[], Tensor]
+
+
+class _LiveCopy:
+    """Follows one weight, as a plain state dict follows its model."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._values: Tensor | None = None
+        self._generation = -1
+
+    def __call__(self) -> Tensor:
+        if self._values is None or self._generation != self._source.generation:
+            self._values = self._source.read(detached=True).to("cpu", copy=True)
+            self._generation = self._source.generation
+        return self._values
+
+
+class _StepCopy:
+    """The weights as of one step, for a model that others may train while it is being saved.
+
+    Those that may be in training are copied together. The rest, such as an adapter's base, are
+    left until they are wanted.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._values: dict[int, Tensor] = {}
+        self._position: Position | None = None
+        self._updates: tuple[Position, list[int]] | None = None
+
+    def is_outdated(self) -> bool:
+        return self._position not in (None, self._weights.position())
+
+    def values(self, index: int) -> Tensor:
+        if index not in self._values:
+            self._weights.native.while_held(lambda: self._read(index))
+        return self._values[index]
+
+    def _update_counts(self) -> list[int]:
+        """By tensor. The job's whole state comes with them, so they are read once a step."""
+        position = self._weights.position()
+        if self._updates is None or self._updates[0] != position:
+            self._updates = (position, self._weights.native.read_state().tensor_steps)
+        return self._updates[1]
+
+    def _read(self, wanted: int) -> None:
+        weights, parameters = self._weights, self._weights.parameters
+        indices, position = {wanted}, self._position or weights.position()
+        if self._position is None:
+            updates = self._update_counts()
+            indices |= {n for n, each in enumerate(parameters) if each.requires_grad or updates[n]}
+        elif self.is_outdated() and (
+            weights.native.revision != position[0] or self._update_counts()[wanted]
+        ):
+            raise Error(
+                f"parameter '{parameters[wanted]._source.name}' has changed since this state dict "
+                "was first read; take a new one, or use job.state_dict()"
+            )
+        values = {
+            index: torch.empty(parameters[index].shape, dtype=parameters[index].dtype, device="cpu")
+            for index in indices
+        }
+        weights.native.read([(index, "weight", into) for index, into in values.items()])
+        self._values.update(values)
+        self._position = position
+
+
+# By the id of what they copy, which they keep alive.
+_live_copies: weakref.WeakValueDictionary[int, _LiveCopy] = weakref.WeakValueDictionary()
+_step_copies: weakref.WeakValueDictionary[int, _StepCopy] = weakref.WeakValueDictionary()
+
+
+def private_copy_of(source: Source) -> PrivateCopy:
+    if not isinstance(source, Weight):
+        return _LiveCopy(source)
+    weights = source.weights
+    if not weights.follows_steps:
+        if not weights.closed:
+            weights.poll()
+            if not weights.in_slots:  # No step may follow to tell of it.
+                weights.native.raise_rollback()
+        return _live_copies.setdefault(id(source), _LiveCopy(source))
+    whole = _step_copies.get(id(weights))
+    if whole is None or whole.is_outdated():
+        whole = _step_copies[id(weights)] = _StepCopy(weights)
+    return lambda: whole.values(source.index)

@@ -1,1 +1,0 @@
-"""What PEFT's models need beyond lazy weights. Nothing here imports PEFT."""

@@ -1,0 +1,1 @@
+"""A trainer's part in a step: committing it, recovering from a fault, and the state it carries."""

@@ -1,0 +1,116 @@
+"""The daemon and the extension, linked against the emulated GPUs of tests/cc/emulation."""
+
+import concurrent.futures
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import paramd
+from paramctl import Paramctl
+from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
+
+EMULATED = Path(__file__).parents[3] / "build" / "bin" / "emulated"
+pytestmark = pytest.mark.skipif(not EMULATED.is_dir(), reason="the build found no CUDA toolkit")
+
+
+@pytest.fixture
+def gpu_cluster(monkeypatch):
+    """LocalCluster, with its shards on cuda:1."""
+    find = paramd._cluster._find_program
+    monkeypatch.setattr(
+        paramd._cluster,
+        "_find_program",
+        lambda name: str(EMULATED / name) if name == "paramd" else find(name),
+    )
+    return lambda *args, **options: paramd.LocalCluster(*args, **{"device": "cuda:1"} | options)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_gpu_shards_train_as_plain_pytorch_and_hand_over_to_cpu_shards(
+    attach, gpu_cluster, tmp_path, offload
+):
+    reference = wide_mlp()
+    plain_optimizer = adamw(reference)
+    with gpu_cluster(2, tmp_path) as cluster:
+        options = {"offload_weights": offload, "offload_optimizer": offload}
+        first = trainer(attach, reference, adamw, address=cluster.address, **options)
+        train(first.model, first.optimizer, 2)
+        assert first.job.routes[0].transport == ("shm" if offload else "grpc")
+        (job,) = Paramctl(cluster).json("status")["jobs"]
+        assert job["gpu_reserved_bytes"] == (0 if offload else job["reserved_bytes"])
+        assert ("on GPUs" in Paramctl(cluster).text("status")) != offload
+    with gpu_cluster(2, tmp_path, device=["cpu", "cuda:0"]) as cluster:
+        second = trainer(attach, reference, adamw, address=cluster.address, resume=True)
+        train(second.model, second.optimizer, range(2, 4))
+        train(reference, plain_optimizer, 4)
+        assert_matches(second.job, reference)
+
+
+def test_a_shard_whose_gpu_fails_ends_and_the_job_returns_to_its_snapshot(
+    attach, gpu_cluster, tmp_path, monkeypatch
+):
+    fault = tmp_path / "fault"
+    monkeypatch.setenv("EMULATED_GPU_FAULT", str(fault))
+    reference = wide_mlp()
+    with gpu_cluster(1) as cluster:
+        model, optimizer, job, _ = trainer(attach, reference, address=cluster.address)
+        train(model, optimizer, 1)
+        (pid,) = cluster.pids
+        fault.touch()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            second_step = pool.submit(train, model, optimizer, 1)
+            wait_until(lambda: cluster.pids != [pid])
+            fault.unlink()
+            with pytest.raises(paramd.StepAborted, match="rolled back from step 1"):
+                second_step.result(DEADLINE)
+        log = (cluster.data_dir / "shard-0.log").read_text()
+        assert "paramd: the GPU cuda:1 has failed: an illegal memory access" in log
+        assert_matches(job, reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:2"}, "cannot use cuda:2: 2 GPUs are visible"),
+        ({"daemon_args": ["--gpu-memory-limit=5GiB"]}, "5.0 GiB, but cuda:1 has only 4.0 GiB free"),
+    ],
+)
+def test_a_missing_gpu_or_too_high_a_limit_ends_the_start(gpu_cluster, options, message):
+    with pytest.raises(paramd.Error, match=message):
+        gpu_cluster(1, **options)
+
+
+@pytest.mark.parametrize(("gpu_mib", "route"), [(4096, "cuda-ipc"), (64, "grpc")])
+def test_the_extension_moves_gpu_tensors_on_the_callers_stream(
+    gpu_cluster, monkeypatch, gpu_mib, route
+):
+    monkeypatch.setenv("EMULATED_GPU_MIB", str(gpu_mib))
+    with gpu_cluster(1) as cluster:
+        script = Path(__file__).parents[1] / "helpers" / "emulated_trainer.py"
+        output = subprocess.check_output([sys.executable, script, EMULATED, cluster.address])
+    result = json.loads(output)
+    assert result["weights"] == [[1, 2, 3], [0.5, 1, 1.5], [0.25, 0.5, 0.75]]
+    assert result["route"][0] == route
+    assert ("no cuda-ipc: cannot allocate 128.0 MiB" in result["route"][1]) == (route == "grpc")
+    assert "no room" in result["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "key"),
+    [
+        ("optimizer_bench", ["--mebi-elements=1", "--steps=2"], "last_weights"),
+        ("gather_bench", ["--transport=shm", "--mebibytes=2"], "gather_gbps"),
+    ],
+)
+def test_the_benchmarks_run_on_a_gpu(program, arguments, key):
+    on_gpu, on_cpu = (
+        json.loads(subprocess.check_output([EMULATED / program, *arguments, f"--device={device}"]))
+        for device in ("cuda:1", "cpu")
+    )
+    assert len(on_gpu[key]) == len(on_cpu[key]) > 0
+    if key == "last_weights":
+        torch.testing.assert_close(on_gpu[key], on_cpu[key])
