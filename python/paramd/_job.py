@@ -53,7 +53,7 @@ class Route(NamedTuple):
 class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
-    _residence: object = None  # For _frameworks, the only outsider to use the private names here.
+    _manager: object = None  # For _frameworks, the only outsider to use the private names here.
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class Job:
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
-        if self._residence is not None:
+        if self._manager is not None:
             raise Error(f"this job's max_grad_norm cannot be set. {FRAMEWORKS_CLIP}")
         self._stepper.max_grad_norm = clipping_limit(limit)
 

@@ -138,7 +138,7 @@ class Residence:
 
 
 def residence_of(model: nn.Module) -> Residence | None:
-    residence = getattr(job_of(model), "_residence", None)
+    residence = getattr(job_of(model), "_manager", None)
     return residence if isinstance(residence, Residence) else None
 
 
@@ -166,7 +166,7 @@ def move_in(model: nn.Module, optimizer: Optimizer | None, **options: Any) -> Re
     residence = Residence(
         job, optimizer, options.get("dtype"), stateful, Saver(job), cluster_address()
     )
-    job._residence = residence
+    job._manager = residence
     return residence
 
 

@@ -131,7 +131,7 @@ class Stepper:
         self.weights.poll()
         self.weights.take_part_in_steps()
         # A framework keeps its schedulers in step by its own means.
-        if getattr(self.weights.job(), "_residence", None) is None:
+        if getattr(self.weights.job(), "_manager", None) is None:
             self.trainer_state.check_nothing_was_left_behind()
         trainer_state = self.trainer_state.save()
         buffers = self.buffers.changed() if self.rank == 0 else {}
