@@ -11,6 +11,7 @@ from typing import Any
 from paramd._native import Error
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._review import Review
+from paramd.deepspeed._source import name_of, read
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,10 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     report: dict[str, Any] = {"ok": False}
     try:
-        review = Review(file)
+        review = Review(read(file))
         report["values"] = review.values
         report["keys"] = [finding._asdict() for finding in review.findings]
-        report = {"stage": Config.from_review(review).stage, **report, "ok": True}
+        report = {"stage": Config.from_review(name_of(file), review).stage, **report, "ok": True}
     except Error as error:
         report["error"] = str(error)
         print(error, file=sys.stderr)

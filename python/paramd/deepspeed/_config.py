@@ -11,7 +11,7 @@ from paramd._native import Error
 from paramd.deepspeed._keys import OPTIMIZER_DEVICE, WEIGHTS_DEVICE
 from paramd.deepspeed._review import Finding, Review
 from paramd.deepspeed._settings import Given, Resolver, Settings
-from paramd.deepspeed._source import Source
+from paramd.deepspeed._source import Source, name_of, read
 
 _logger = logging.getLogger("paramd")
 
@@ -20,29 +20,29 @@ _logger = logging.getLogger("paramd")
 class Config:
     name: str
     findings: tuple[Finding, ...] = field(repr=False)
-    values: Mapping[str, Any]  # The honoured ones, by dotted path. Some are "auto".
-    _places: Mapping[str, str] = field(repr=False, compare=False)
+    values: Mapping[str, Any]  # The honoured keys' values, by dotted path. Some are "auto".
 
     @classmethod
-    def read(cls, source: Source) -> Config:
+    def read(cls, source: Source, name: str | None = None) -> Config:
         """Takes a dict, a path, or the text itself, plain or in URL-safe base64.
 
-        Raises paramd.Error if it is unreadable, or with every key that is refused.
+        Raises paramd.Error if it is unreadable, or with every key that is refused. Give the
+        file's `name` with a dict that was read from a file, so that messages can point to it.
         """
-        return cls.from_review(Review(source))
+        return cls.from_review(name or name_of(source), Review(read(source)))
 
     @classmethod
-    def from_review(cls, review: Review) -> Config:
-        if review.refusals:
-            raise Error("\n  ".join([f"paramd cannot follow {review.name}:", *review.refusals]))
-        return cls(review.name, tuple(review.findings), review.values, review.places)
+    def from_review(cls, name: str, review: Review) -> Config:
+        if refusals := [f"{x.key}: {x.note}" for x in review.findings if x.verdict == "refused"]:
+            raise Error("\n  ".join([f"paramd cannot follow {name}:", *refusals]))
+        return cls(name, tuple(review.findings), review.values)
 
     @property
     def stage(self) -> int:
         return int(self.values.get("zero_optimization.stage", 0))
 
     def log(self) -> None:
-        """Tells the "paramd" logger of all that is not done as written."""
+        """Warns of every key that paramd does not follow as it is written."""
         devices = (WEIGHTS_DEVICE, OPTIMIZER_DEVICE)
         if on_nvme := [path for path in devices if self.values.get(path) == "nvme"]:
             _logger.warning(
@@ -62,7 +62,7 @@ class Config:
         An "auto" that `given` leaves open in the optimizer or the scheduler is an error only when
         that is built.
         """
-        return Resolver(self.name, self.values, self._places, given).settings()
+        return Resolver(self.name, self.values, given).settings()
 
 
 def _by_block(keys: list[str]) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paramd.deepspeed import _kinds as kinds
-from paramd.deepspeed._source import Node
 
 
 @dataclass(frozen=True)
@@ -17,19 +16,19 @@ class Honoured:
     auto: str | None = None  # The field of Given that fills "auto", and that a value must equal.
     auto_is_default: bool = False
     changes_results: bool = True
-    same_as: str | None = None  # For an old spelling: the present key's path.
+    same_as: str | None = None  # The path of the key that has replaced this old spelling.
 
 
 @dataclass(frozen=True)
 class NoEffect:
-    """Covers all that is under the key, too."""
+    """The key is ignored, and so is everything under it."""
 
     note: str
 
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Refused if `is_on` holds for the value, or raises ValueError."""
+    """The key is refused if `is_on` returns true for its value, or raises ValueError."""
 
     note: str
     is_on: Callable[[Any], bool] = kinds.flag
@@ -38,7 +37,7 @@ class Unsupported:
 @dataclass(frozen=True)
 class Block:
     keys: Mapping[str, Rule]
-    others: NoEffect | None = None  # For keys that are not listed.
+    others: NoEffect | None = None  # The rule for keys that are not listed.
     is_strict: bool = False  # Any other key is refused.
     shorthand: str = "enabled"  # The key that a plain value in the block's place stands for.
     same_as: str | None = None
@@ -80,15 +79,15 @@ def _is_present(value: Any) -> bool:
 
 
 def _is_filled(value: Any) -> bool:
-    """For features that are on unless they say otherwise."""
-    enabled = value.get("enabled") if isinstance(value, Node) else None
+    """Judges a feature whose block switches it on, unless the block's `enabled` is false."""
+    enabled = value.get("enabled") if isinstance(value, dict) else None
     return bool(value) if enabled is None else kinds.flag(enabled)
 
 
 def _enables_anything(value: Any) -> bool:
-    return isinstance(value, Node) and any(
+    return isinstance(value, dict) and any(
         kinds.flag(inner) if name == "enabled" else _enables_anything(inner)
-        for name, inner, _ in value.entries
+        for name, inner in value.items()
     )
 
 
@@ -405,7 +404,7 @@ SYNONYMS = {
 
 
 def walk(keys: Mapping[str, Rule] = ROOT.keys, prefix: str = "") -> Iterator[tuple[str, Rule]]:
-    """Every rule under its dotted path. A parameter comes once for each type that takes it."""
+    """Yields each rule with its dotted path. A parameter comes once for each type that has it."""
     for name, rule in keys.items():
         yield prefix + name, rule
         if isinstance(rule, Block | Choice):

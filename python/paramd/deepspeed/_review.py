@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from paramd.deepspeed import _kinds as kinds
-from paramd.deepspeed import _source
 from paramd.deepspeed._keys import (
     ROOT,
     RULES,
@@ -18,7 +18,7 @@ from paramd.deepspeed._keys import (
     Unsupported,
     walk,
 )
-from paramd.deepspeed._source import Entry, Node
+from paramd.deepspeed._source import is_comment
 from paramd.deepspeed._spelling import intended_path, nearest
 
 AUTO = "auto"
@@ -32,48 +32,46 @@ class Finding(NamedTuple):
 
 
 class Review:
-    """Raises only if the source is unreadable; refused keys end up in `refusals`."""
+    """The verdicts on a config's keys. A refused key raises nothing here."""
 
-    def __init__(self, source: _source.Source) -> None:
-        self.name, root = _source.read(source)
+    def __init__(self, root: dict[str, Any]) -> None:
         self.findings: list[Finding] = []
-        self.values: dict[str, Any] = {}  # By each key's present spelling. Some are AUTO.
-        self.places: dict[str, str] = {}  # Where each of those is, for messages.
-        self.refusals: list[str] = []
-        self._lines: dict[str, int | None] = {}
-        self._spellings: dict[str, str] = {}
+        self.values: dict[str, Any] = {}  # The keys have their present spelling. Some are AUTO.
+        self._spellings: dict[str, str] = {}  # How the config spells each key of `values`.
         self._block("", "", root, ROOT)
         self._check_together()
 
-    def _place(self, key: str) -> str:
-        line = self._lines.get(key)
-        return key if line is None else f"{self.name}:{line}: {key}"
-
     def _say(self, key: str, verdict: Verdict, note: str) -> None:
-        if verdict == "refused":
-            self.refusals.append(f"{self._place(key)}: {note}")
-            self.findings = [x for x in self.findings if x.key != key or x.verdict == "refused"]
         self.findings.append(Finding(key, verdict, note))
 
-    def _entries(self, prefix: str, node: Node) -> Iterator[tuple[str, Entry]]:
-        """Each key with its path, apart from comments and repeats."""
-        seen: dict[str, Entry] = {}
-        for entry in node.entries:
-            key = prefix + entry.name
-            self._lines[key] = entry.line
-            first = seen.setdefault(entry.name, entry)
-            if entry.name.startswith(("_", "#", "//")) or entry.name in ("comment", "comments"):
-                if first is entry:
-                    self._say(key, "no effect", "a comment")
-            elif first is entry:
-                yield key, entry
-            elif repr(first.value) != repr(entry.value) and _may_matter(key):
-                self._say(key, "refused", f"line {first.line} gives it another value; keep one")
+    def _refuse(self, key: str, note: str, value: Any = None) -> None:
+        """Replaces any milder verdict on the key. Pass `value` if that is what is wrong."""
+        if isinstance(value, str) and _RUNS_ON.search(value):
+            note += f". {_QUOTING}"
+        self.findings = [x for x in self.findings if x.key != key or x.verdict == "refused"]
+        self._say(key, "refused", note)
 
-    def _block(self, prefix: str, home: str, node: Node, block: Block) -> None:
-        """`prefix` is the path as written, and `home` is its present spelling."""
+    def _entries(self, prefix: str, node: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+        """Yields the dotted path, the name and the value of each key that is still to be judged."""
+        for name, value in node.items():
+            key = prefix + name
+            if is_comment(name):
+                self._say(key, "no effect", "a comment")
+            elif name in ("compute_environment", "deepspeed_config"):
+                self._refuse(key, "is from Accelerate's file; give that to --config-file")
+            elif isinstance(value, str) and _SETTING_NAMES.intersection(_KEY.findall(value)):
+                self._refuse(
+                    key,
+                    f"its value {value!r} has swallowed another key. Write JSON, not YAML, with "
+                    "braces around blocks, commas between keys and quotes around words",
+                )
+            else:
+                yield key, name, value
+
+    def _block(self, prefix: str, home: str, node: dict[str, Any], block: Block) -> None:
+        """`prefix` is the block's path as written, and `home` is its present spelling."""
         is_off = "enabled" in block.keys and kinds.word(node.get("enabled")) in ("false", "0")
-        for key, (name, value, _) in self._entries(prefix, node):
+        for key, name, value in self._entries(prefix, node):
             if is_off and name != "enabled":
                 self._ignore(key, value, f"{prefix}enabled is false")
             elif name in block.keys:
@@ -92,20 +90,20 @@ class Review:
             self._ignore(key, value, rule.note)
         elif isinstance(rule, Unsupported):
             if _is_on(rule, value):
-                self._say(key, "refused", rule.note)
+                self._refuse(key, rule.note, value)
             else:
                 self._say(key, "no effect", "asks for nothing that paramd lacks")
-        elif isinstance(value, Node) and not value:
+        elif isinstance(value, dict) and not value:
             self._say(key, "no effect", "an empty block")
-        elif isinstance(value, Node) and isinstance(rule, Choice):
+        elif isinstance(value, dict) and isinstance(rule, Choice):
             self._choice(key, value, rule)
-        elif isinstance(value, Node) and isinstance(rule, Block):
+        elif isinstance(value, dict) and isinstance(rule, Block):
             self._block(f"{key}.", f"{rule.same_as or path}.", value, rule)
         elif isinstance(rule, Block) and rule.shorthand in rule.keys:
             inner = f"{rule.same_as or path}.{rule.shorthand}"
             self._key(key, inner, value, rule.keys[rule.shorthand])
         else:
-            self._say(key, "refused", f"must be a block in braces, not {value!r}")
+            self._refuse(key, f"must be a block in braces, not {value!r}")
 
     def _honour(self, key: str, path: str, value: Any, rule: Honoured) -> None:
         note = rule.note
@@ -118,13 +116,13 @@ class Review:
             try:
                 value = rule.kind(value)
             except ValueError as expected:
-                self._say(key, "refused", f"must be {expected}, not {value!r}")
+                self._refuse(key, f"must be {expected}, not {value!r}", value)
                 return
         if self.values.setdefault(path, value) != value:
             other = self._spellings[path]
-            self._say(key, "refused", f"contradicts {other}, which sets the same thing; keep one")
+            self._refuse(key, f"contradicts {other}, which sets the same thing; keep one")
             return
-        self._spellings[path], self.places[path] = key, self._place(key)
+        self._spellings[path] = key
         if value == "nvme":
             note = "paramd has no NVMe offload, so this stays in the shards' host memory"
         self._say(key, "honoured", note)
@@ -133,30 +131,27 @@ class Review:
         block, _, name = key.rpartition(".")
         if name in _MAIN_KEYS and block != "autotuning.arg_mappings":
             self._refuse_stray(key)
-        elif isinstance(value, Node) and value:
-            for inner, entry in self._entries(f"{key}.", value):
-                self._ignore(inner, entry.value, note)
+        elif isinstance(value, dict) and value:
+            for inner, _, inner_value in self._entries(f"{key}.", value):
+                self._ignore(inner, inner_value, note)
         else:
             self._say(key, "no effect", note)
 
     def _refuse_stray(self, key: str) -> None:
-        self._say(key, "refused", "belongs at the top level; is a brace misplaced?")
+        self._refuse(key, "belongs at the top level; is a brace misplaced?")
 
-    def _choice(self, key: str, node: Node, choice: Choice) -> None:
+    def _choice(self, key: str, node: dict[str, Any], choice: Choice) -> None:
         written = node.get("type")
         name = next((x for x in choice.types if x.lower() == kinds.word(written)), None)
         if name is None:
-            self._lines[f"{key}.type"] = next(
-                (entry.line for entry in node.entries if entry.name == "type"), self._lines[key]
-            )
             problem = "is missing" if written is None else f"paramd has no {written!r}"
             guess = nearest(str(written), choice.types)
             hint = f"did you mean {guess}? The" if guess else "the"
             types = ", ".join(choice.types)
-            self._say(f"{key}.type", "refused", f"{problem}; {hint} types are {types}")
-            for inner, entry in self._entries(f"{key}.", node):
-                if entry.name != "type":
-                    self._ignore(inner, entry.value, f"{key}.type is refused")
+            self._refuse(f"{key}.type", f"{problem}; {hint} types are {types}", written)
+            rest = {inner: value for inner, value in node.items() if inner != "type"}
+            for inner, _, value in self._entries(f"{key}.", rest):
+                self._ignore(inner, value, f"{key}.type is refused")
             return
         keys = {
             "type": Honoured(lambda _: name, _TYPE_NOTES.get(name, f"DeepSpeed's {name}")),
@@ -167,8 +162,7 @@ class Review:
         judged = {finding.key for finding in self.findings if finding.verdict != "no effect"}
         for parameter in choice.required.get(name, ()):
             if (path := f"{key}.params.{parameter}") not in judged:
-                self._lines.setdefault(path, self._lines[key])
-                self._say(path, "refused", f"is missing, and {name} needs it")
+                self._refuse(path, f"is missing, and {name} needs it")
 
     def _unknown(self, prefix: str, name: str, value: Any, block: Block) -> None:
         key = prefix + name
@@ -182,20 +176,20 @@ class Review:
         else:
             note = "not a DeepSpeed key"
         # Beside an optimizer's or a scheduler's type, any block is likely its parameters.
-        is_params = "params" in block.keys and isinstance(value, Node)
+        is_params = "params" in block.keys and isinstance(value, dict)
         matters = guess and (guess not in RULES or _changes_results(RULES[guess], value))
         if block.is_strict or is_params or matters:
-            self._say(key, "refused", note)
+            self._refuse(key, note)
             return
         self._say(key, "unknown", note)
-        if isinstance(value, Node):
-            for inner, entry in self._entries(f"{key}.", value):
-                if entry.name in _MAIN_KEYS:
+        if isinstance(value, dict):
+            for inner, inner_name, _ in self._entries(f"{key}.", value):
+                if inner_name in _MAIN_KEYS:
                     self._refuse_stray(inner)
 
     def _check_together(self) -> None:
         def refuse(path: str, note: str) -> None:
-            self._say(self._spellings[path], "refused", note)
+            self._refuse(self._spellings[path], note)
 
         get = self.values.get
         if get("fp16.enabled") is True and get("bf16.enabled") is True:
@@ -230,24 +224,26 @@ def _changes_results(rule: Rule, value: Any) -> bool:
     if isinstance(rule, Unsupported):
         return _is_on(rule, value)
     if isinstance(rule, Block):
-        inner = value if isinstance(value, Node) else Node((Entry(rule.shorthand, value, None),))
+        inner = value if isinstance(value, dict) else {rule.shorthand: value}
         return any(
-            _changes_results(rule.keys[name], entry.value)
-            for entry in inner.entries
-            if (name := nearest(entry.name, rule.keys))
+            _changes_results(rule.keys[name], inner_value)
+            for written, inner_value in inner.items()
+            if (name := nearest(written, rule.keys))
         )
     return isinstance(rule, Choice)
 
 
-def _may_matter(key: str) -> bool:
-    """False for a key that is, or is inside, one without effect."""
-    return not any(key == path or key.startswith(f"{path}.") for path in _WITHOUT_EFFECT)
-
-
-_WITHOUT_EFFECT = {path for path, _ in walk()} - {
-    path for path, rule in walk() if not isinstance(rule, NoEffect)
+# In Hjson a value without quotes runs to the end of its line. It can take in a comma, a comment or
+# the next key, which would be lost without a word if the value is one that paramd ignores.
+_RUNS_ON = re.compile(r"[,#\u2018-\u201e]|/[/*]")
+_KEY = re.compile(r"""(\w+)["']?\s*:""")
+_SETTING_NAMES = {"type", "params"} | {
+    path.rpartition(".")[2] for path, rule in walk() if not isinstance(rule, NoEffect)
 }
-# A misplaced brace can bury one of these in a block that is ignored.
+_QUOTING = (
+    "Put words in straight double quotes, and write true, false, null and numbers as JSON does"
+)
+# A misplaced brace can bury one of these keys in a block that is ignored.
 _MAIN_KEYS = {"fp16", "bf16", "zero_optimization"} | {
     name for name, rule in ROOT.keys.items() if isinstance(rule, Honoured | Choice)
 }

@@ -27,7 +27,7 @@ _AUTOCAST_SCALING = {"loss_scale_window": 2000, "hysteresis": 1}
 
 @dataclass(frozen=True, kw_only=True)
 class Given:
-    """What the framework says. None is no opinion, so "do not clip" is `max_grad_norm=0`."""
+    """The framework's settings. None leaves a setting open; `max_grad_norm=0` forbids clipping."""
 
     micro_batch: int | None = None
     accumulation: int | None = None
@@ -50,7 +50,7 @@ class _Recipe:
 
     type: str
     parameters: dict[str, Any]
-    unfilled: list[str]
+    unfilled: list[str]  # An error message for each "auto" that the framework leaves open.
     warnings: list[str]
 
 
@@ -84,7 +84,7 @@ class Settings:
         return _schedulers.TYPES[recipe.type](optimizer, **recipe.parameters)
 
     def loss_scaler(self) -> LossScaler | None:
-        """A new scaler if anything computes in float16, be it only under autocast."""
+        """Returns a new scaler if anything computes in float16, even if only under autocast."""
         return None if self._scaling is None else LossScaler(**self._scaling)
 
 
@@ -99,12 +99,11 @@ def _ready(recipe: _Recipe | None, block: str) -> _Recipe:
 
 
 class Resolver:
-    def __init__(
-        self, name: str, values: Mapping[str, Any], places: Mapping[str, str], given: Given
-    ) -> None:
+    """Compares a config's values with the framework's, and collects every conflict."""
+
+    def __init__(self, name: str, values: Mapping[str, Any], given: Given) -> None:
         self._name = name
         self._values = values
-        self._places = places
         self._given = given
         self._conflicts: list[str] = []
 
@@ -161,7 +160,7 @@ class Resolver:
             if given_field == "warmup_steps" and {written, theirs} == {0, 1}:
                 return written
             self._conflicts.append(
-                f"{self._places[path]} is {written}, but {self._called(given_field)} is {theirs}"
+                f"{path} is {written}, but {self._called(given_field)} is {theirs}"
             )
         return written
 
@@ -181,7 +180,7 @@ class Resolver:
             micro_batch = max(1, batch // (ranks * (accumulation or 1)))
         if accumulation is None:
             accumulation = max(1, batch // (ranks * micro_batch))
-        # With the framework's own factors where it has them, so that one round of fixes is enough.
+        # The framework's own factors come first, so that one round of fixes is enough.
         factors = {
             "micro_batch": self._given.micro_batch or micro_batch,
             "accumulation": self._given.accumulation or accumulation,
@@ -192,15 +191,16 @@ class Resolver:
         if batch != per_rank * ranks:
             factors["world_size"] = ranks
             product = " x ".join(f"{self._called(name)} {n}" for name, n in factors.items())
-            place = self._places["train_batch_size"]
-            self._conflicts.append(f"{place} is {batch}, but {product} is {per_rank * ranks}")
+            self._conflicts.append(
+                f"train_batch_size is {batch}, but {product} is {per_rank * ranks}"
+            )
 
     def _dtype(self) -> torch.dtype | None:
         earlier = len(self._conflicts)
         fp16, bf16 = self._agree("fp16.enabled", "fp16"), self._agree("bf16.enabled", "bf16")
         if fp16 and bf16 and len(self._conflicts) == earlier:
             sides = [
-                self._places[f"{name}.enabled"]
+                f"{name}.enabled"
                 if self._values.get(f"{name}.enabled") is True
                 else self._called(name)
                 for name in ("fp16", "bf16")
@@ -208,8 +208,9 @@ class Resolver:
             self._conflicts.append(f"{sides[0]} and {sides[1]} are both on")
         name = "float16" if fp16 else "bfloat16" if bf16 else "float32"
         if (written := self._values.get("data_types.param_dtype", name)) != name:
-            place = self._places["data_types.param_dtype"]
-            self._conflicts.append(f"{place} is {written}, but fp16 and bf16 select {name}")
+            self._conflicts.append(
+                f"data_types.param_dtype is {written}, but fp16 and bf16 select {name}"
+            )
         return torch.float16 if fp16 else torch.bfloat16 if bf16 else None
 
     def _recipe(self, block: str) -> _Recipe | None:
@@ -232,7 +233,7 @@ class Resolver:
                 recipe.parameters[key] = self._agree(path, rule.auto)
                 if recipe.parameters[key] is None:
                     recipe.unfilled.append(
-                        f'{self._places[path]} is "auto", but {self._called(rule.auto)} is unset'
+                        f'{self._name}: {path} is "auto", but {self._called(rule.auto)} is unset'
                     )
             elif defaults.get(key) is not None and theirs not in (None, defaults[key]):
                 recipe.warnings.append(

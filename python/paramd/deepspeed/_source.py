@@ -1,176 +1,108 @@
-"""Turns a dict, a file or base64 into a tree of keys that know their lines."""
+"""Reads a config from a dict, a file, or a string that holds its text."""
 
 from __future__ import annotations
 
 import base64
-import bisect
-import io
-import json
+import copy
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import hjson
-from hjson import decoder as hjson_parts
 
 from paramd._native import Error
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
-# In Hjson a string without quotes runs to the end of its line, so `lr: auto,` would be "auto,".
-# Here one word ends where it would in JSON, unless prose follows the comma.
-_WORD = re.compile(
-    r"""[^\s,{}\[\]]+?(?=
-        [ \t]*[}\]] | [ \t]*\# | [ \t]+/[/*]
-        | [ \t]*,[ \t]*(?:$ | ["'\#}\]\d.+-] | /[/*] | \w+[ \t]*:))""",
-    re.VERBOSE | re.MULTILINE,
-)
-_SWALLOWED_KEY = re.compile(r"""(?:[\s,]\w+|["'])\s*:""")
 _STRAY_QUOTE = re.compile('["\u2018\u2019\u201c\u201d\u201e]')
 
 
-class Entry(NamedTuple):
-    name: str
-    value: Any
-    line: int | None
+def name_of(source: Source | None) -> str:
+    """What messages call the source."""
+    if isinstance(source, str | os.PathLike) and _inline_text(source) is None:
+        return os.fspath(source)
+    return "the DeepSpeed config"
 
 
-@dataclass(frozen=True)
-class Node:
-    """The keys between a pair of braces, in order, with any repeats."""
-
-    entries: tuple[Entry, ...]
-
-    def get(self, name: str) -> Any:
-        return next((entry.value for entry in self.entries if entry.name == name), None)
-
-    def __bool__(self) -> bool:
-        return bool(self.entries)
-
-    def __repr__(self) -> str:
-        return "{" + ", ".join(f"{name!r}: {value!r}" for name, value, _ in self.entries) + "}"
-
-
-def read(source: Source) -> tuple[str, Node]:
-    """What to call the source in messages, and its keys."""
+def read(source: Source) -> dict[str, Any]:
+    """Returns the config as nested dicts, which the caller may change."""
     if isinstance(source, Mapping):
-        return "the DeepSpeed config", _from_mapping(source)
+        return {
+            str(name): read(value) if isinstance(value, Mapping) else copy.copy(value)
+            for name, value in source.items()
+        }
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a DeepSpeed config is a dict or a path, not {type(source).__name__}")
-    if isinstance(source, str) and not os.path.exists(source) and (data := _inline(source)):
-        name = "the inline DeepSpeed config"
-    else:
-        name = os.fspath(source)
-        try:
-            data = Path(name).read_bytes()
-        except OSError as error:
-            raise Error(f"cannot read the DeepSpeed config {name}: {error.strerror}") from None
-    # Keys and the values that count are ASCII, so a comment in a legacy encoding does no harm.
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-    return name, _parse(name, text.replace("\N{NO-BREAK SPACE}", " "))
+    name = name_of(source)
+    try:
+        text = _inline_text(source) or Path(source).read_text("utf-8-sig")
+        root = hjson.loads(text, object_pairs_hook=_checked_block)
+    except OSError as error:
+        raise Error(f"cannot read the DeepSpeed config {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Error(
+            f"{name} is not UTF-8 text; save it as UTF-8 (in PowerShell, with -Encoding utf8)"
+        ) from None
+    except hjson.HjsonDecodeError as error:
+        raise Error(f"{name}:{_explain(error)}") from None
+    except IndexError:
+        raise Error(f"{name}: a /* comment or a ''' string is never closed") from None
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise Error(f"{name}: {error}") from None
+    if not isinstance(root, dict) or not root:
+        raise Error(f'{name} has no keys; a DeepSpeed config has the form {{"key": value, ...}}')
+    return root
 
 
-def _from_mapping(mapping: Mapping[Any, Any]) -> Node:
-    return Node(
-        tuple(
-            Entry(str(name), _from_mapping(value) if isinstance(value, Mapping) else value, None)
-            for name, value in mapping.items()
-        )
-    )
+def is_comment(name: str) -> bool:
+    """JSON has no comments, so people write them as keys with such names."""
+    return name.startswith(("_", "#", "//")) or name in ("comment", "comments")
 
 
-def _inline(source: str) -> bytes | None:
-    """The config that a string holds, as itself or in base64. None for a mistyped path."""
+def _inline_text(source: str | os.PathLike[str]) -> str | None:
+    """The config that a string holds, plainly or in base64. None for a path, even a wrong one."""
+    if not isinstance(source, str) or os.path.exists(source):
+        return None
     if source.lstrip().startswith("{"):
-        return source.encode()
+        return source
     try:
         text = base64.b64decode("".join(source.split()) + "==", b"-_").decode()
     except ValueError:
         return None
-    return text.encode() if ":" in text or "{" in text else None
+    return text if ":" in text or "{" in text else None
 
 
-def _parse(name: str, text: str) -> Node:
-    parser = _Parser(text)
-    try:
-        root = parser.parse()
-    except hjson.HjsonDecodeError as error:
-        problem, line = error.msg, error.lineno
-        if problem.startswith(("Invalid control character", "Unterminated string")):
-            problem = "a string lacks its closing quote, or holds a tab"
-            line = text.count("\n", 0, error.pos - 1) + 1
-        elif error.pos >= len(text.rstrip()):
-            problem = "the text ends too soon; is a closing bracket missing?"
-        elif problem == "Extra data":
-            problem = "there is text outside the outermost braces, or one closing brace too many"
-        raise Error(f"{name}:{line}: {problem}") from None
-    except IndexError:
-        raise Error(f"{name}: a /* comment or a ''' string is never closed") from None
-    except RecursionError:
-        raise Error(f"{name}: brackets are nested too deeply") from None
-    if root == {}:
-        raise Error(f"{name} is empty")
-    if not isinstance(root, Node):
-        raise Error(f'{name}:1: a DeepSpeed config has the form {{"key": value, ...}}')
-    return root
+def _checked_block(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    block: dict[str, Any] = {}
+    for name, value in pairs:
+        first = block.setdefault(name, value)
+        if is_comment(name):
+            continue
+        if first != value:
+            raise ValueError(f"{name} is given twice, as {first!r} and as {value!r}; keep one")
+        # Hjson allows keys without quotes, so it takes such characters for a part of the name.
+        if _STRAY_QUOTE.search(name) or not name.isprintable():
+            raise ValueError(
+                f"the key {name!r} has a curly or unpaired quote, or an invisible character; "
+                "retype it with straight quotes and plain spaces"
+            )
+    return block
 
 
-class _Parser:
-    """Hjson's decoder, with its steps for objects and for bare values wrapped."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._line_ends = [match.start() for match in re.finditer("\n", text)]
-
-    def parse(self) -> Any:
-        decoder = hjson.HjsonDecoder()
-        decoder.parse_object = self._object
-        decoder.parse_tfnns = self._bare_value
-        decoder.scan_once, decoder.scan_object_once = hjson_parts.make_scanner(decoder)
-        return decoder.decode(self._text)
-
-    def _object(
-        self,
-        state: tuple[str, int],
-        encoding: str,
-        strict: bool,
-        scan: Callable[[str, int], Any],
-        _object_hook: None,
-        _pairs_hook: None,
-        *rest: Any,
-    ) -> tuple[Node, int]:
-        colons: list[int] = []
-
-        def scan_value(text: str, start: int) -> Any:
-            colons.append(text.rfind(":", 0, start))
-            return scan(text, start)
-
-        pairs, end = hjson_parts.JSONObject(state, encoding, strict, scan_value, None, list, *rest)
-        entries = []
-        for (key, value), colon in zip(pairs, colons, strict=True):
-            if _STRAY_QUOTE.search(key):
-                raise self._error(f"the key {key} needs a pair of straight quotes", colon)
-            entries.append(Entry(key, value, bisect.bisect(self._line_ends, colon) + 1))
-        return Node(tuple(entries)), end
-
-    def _bare_value(self, decoder: Any, text: str, start: int) -> tuple[Any, int]:
-        try:
-            value, end = hjson_parts.scantfnns(decoder, text, start)
-        except (OverflowError, ValueError) as error:
-            if isinstance(error, hjson.HjsonDecodeError):
-                raise self._error("a value is missing", start) from None
-            raise self._error("this number is too large", start) from None
-        if not isinstance(value, str):
-            return value, end
-        if word := _WORD.match(text, start):
-            value, end = word.group(), word.end()
-        if _SWALLOWED_KEY.search(value):
-            raise self._error(f"a comma, a brace or quotes are missing in: {value}", start)
-        return None if value == "None" else value, end
-
-    def _error(self, problem: str, position: int) -> Exception:
-        error: Exception = hjson.HjsonDecodeError(problem, self._text, position)
-        return error
+def _explain(error: hjson.HjsonDecodeError) -> str:
+    """The line's number, the likely cause, and the line itself."""
+    problem, before = error.msg, error.doc[: error.pos]
+    if problem.startswith(("Invalid control character", "Unterminated string")):
+        problem, before = "a string lacks its closing quote, or holds a tab", before[:-1]
+    elif error.pos >= len(error.doc.rstrip()):
+        problem = "the text ends too soon; a closing bracket is missing, or a word lacks its quotes"
+        before = before.rstrip()
+    elif problem == "Extra data":
+        problem = "there is text outside the outermost braces, or one closing brace too many"
+    elif problem.startswith("Found a punctuator"):
+        problem = "a value is missing, or an earlier word lacks its quotes"
+    index = before.count("\n")
+    line = error.doc.split("\n")[index].strip(" \t")[:80]
+    return f"{index + 1}: {problem}, in {line!r}. Write the config as JSON, in UTF-8"

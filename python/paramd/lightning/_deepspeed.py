@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import inspect
 import logging
@@ -20,7 +19,7 @@ from paramd._native import Error
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._review import AUTO
 from paramd.deepspeed._settings import Given, Settings
-from paramd.deepspeed._source import Node, Source, read
+from paramd.deepspeed._source import Source, read
 
 _logger = logging.getLogger("paramd")
 
@@ -54,7 +53,7 @@ def config_tree(source: Source | None, arguments: Mapping[str, Any]) -> dict[str
     if unknown := sorted(arguments.keys() - _ARGUMENTS):
         raise TypeError(f"Strategy got an unexpected keyword argument '{unknown[0]}'")
     unused = dict(arguments)
-    tree = {"zero_optimization": _take_zero(unused)} if source is None else _tree(read(source)[1])
+    tree = {"zero_optimization": _take_zero(unused)} if source is None else read(source)
     if "fp16" not in tree and (scaling := {k: unused.pop(k) for k in _SCALING if k in unused}):
         tree["fp16"] = {"enabled": AUTO, **scaling}
     if unused:
@@ -70,19 +69,6 @@ def _take_zero(arguments: dict[str, Any]) -> dict[str, Any]:
         if arguments.pop(switch, False):
             block[key] = {"device": arguments.pop(device, "cpu")}
     return block
-
-
-def _tree(node: Node) -> dict[str, Any]:
-    return {
-        name: _tree(value) if isinstance(value, Node) else copy.copy(value)
-        for name, value, _ in node.entries
-    }
-
-
-def read_config(source: Source | None, tree: Mapping[str, Any]) -> Config:
-    """From the source unless the tree has been edited, since a file's errors name their lines."""
-    is_as_written = source is not None and _tree(read(source)[1]) == tree
-    return Config.read(source if source is not None and is_as_written else tree)
 
 
 def resolve(config: Config, trainer: Trainer, **more: Any) -> Settings:

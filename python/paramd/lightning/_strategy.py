@@ -26,7 +26,7 @@ from paramd._job import Job
 from paramd._native import Error
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Settings
-from paramd.deepspeed._source import Source
+from paramd.deepspeed._source import Source, name_of
 from paramd.lightning import _checkpoints, _deepspeed
 from paramd.lightning._checkpoints import GENERATORS, JOB, KEY, OPTIMIZER_STATES
 from paramd.lightning._precision import ShardPrecision
@@ -81,7 +81,7 @@ class Strategy(DDPStrategy):
         self._loaded: tuple[_PATH, dict[str, Any]] | None = None  # Until `setup` has used it.
         if config is not None or arguments:
             self.config = _deepspeed.config_tree(config, arguments)
-            _deepspeed.read_config(config, self.config)  # A bad one fails before any model loads.
+            Config.read(self.config, name_of(config))  # A bad one fails before any model loads.
 
     @property
     def job(self) -> Job | None:
@@ -118,7 +118,7 @@ class Strategy(DDPStrategy):
         super().setup_environment()
         self._address = on_first_rank(lambda: self._address or cluster_address())
         if self.config is not None:
-            self._config = _deepspeed.read_config(self._source, self.config)
+            self._config = Config.read(self.config, name_of(self._source))
             self._settings = _deepspeed.resolve(self._config, trainer)
             self.precision_plugin.follow(self._settings, self.root_device)
             if self.is_global_zero and self._source is not None:

@@ -63,18 +63,16 @@ def test_every_kind_of_source(source):
 FORMS = {
     "bom and crlf": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": "// first\r" + TEXT.replace("\n", "\r"),
-    "utf-16": TEXT.encode("utf-16"),
-    "latin-1 comment": f"# größe\n{TEXT}".encode("latin-1"),
-    "no-break spaces": TEXT.replace("  ", "\N{NO-BREAK SPACE}" * 2),
-    "python's repr": repr(json.loads(TEXT)),
-    "no quotes": TEXT.replace('"', ""),
-    "no quotes, one line": json.dumps(json.loads(TEXT)).replace('"', ""),
+    "comments": "/* ours */\n" + TEXT.replace("24,", "24, // größe").replace("true", "true # on"),
+    "trailing commas": TEXT.replace("1000", "1000,").replace("0.95", "0.95,"),
+    "single quotes": TEXT.replace('"', "'"),
+    "hjson": TEXT.replace('"', "").replace(",\n", "\n"),
     "no commas": TEXT.replace(",\n", "\n"),
     "no outer braces": TEXT.strip()[1:-1],
-    "comment after a bare word": TEXT.replace('"cpu"', "cpu // or nvme"),
     "numbers as text": TEXT.replace("0.0003", '"3e-4"').replace("24", '" 24 "'),
     "other case": TEXT.replace('"Adam"', '"ADAM"').replace('"cpu"', '"CPU"'),
-    "repeat": TEXT.replace("{", '{"gradient_clipping": 0.5, "steps_per_print": 1,', 1),
+    "repeat": TEXT.replace("{", '{"gradient_clipping": 0.5, "_note": "a", "_note": "stage: 3",', 1),
+    "colon in a name": TEXT.replace("{", '{"wandb": {"project": "runs: big, s3://x"},', 1),
 }
 
 
@@ -84,38 +82,49 @@ def test_forms_of_one_file_mean_the_same(saved, content):
 
 
 FAULTS = {
-    "empty": (" \n", "ds.json is empty"),
-    "only comments": ("# nothing\n", "ds.json is empty"),
-    "list": ("[1, 2]", "ds.json:1: a DeepSpeed config has the form"),
-    "cut short": (TEXT.rstrip()[:-1], r"ds.json:\d+: .*closing bracket missing"),
-    "markdown fence": (f"```json\n{TEXT}```", "ds.json:2: .*outside the outermost braces"),
-    "extra brace": (TEXT.replace("true\n", "true}\n"), r"ds.json:\d+: .*one closing brace too"),
+    "empty": (" \n", "has no keys"),
+    "only comments": ("# nothing\n", "has no keys"),
+    "list": ("[1, 2]", "a DeepSpeed config has the form"),
+    "utf-16": (TEXT.encode("utf-16"), "save it as UTF-8"),
+    "utf-16 without a mark": (TEXT.encode("utf-16-le"), "in UTF-8"),
+    "latin-1 comment": (f"# größe\n{TEXT}".encode("latin-1"), "save it as UTF-8"),
+    "no-break space": (TEXT.replace(' "stage', '\xa0"stage'), "xa0.*plain spaces"),
+    "cut short": (TEXT.rstrip()[:-1], ":22: .*closing bracket is missing"),
+    "markdown fence": (f"```json\n{TEXT}```", ":2: .*outside the outermost braces"),
+    "extra brace": (TEXT.replace("true\n", "true}\n"), "one closing brace too"),
     "open comment": (TEXT + "/* old", "comment .* never closed"),
-    "open string": (TEXT.replace('"Adam"', '"Adam'), "ds.json:9: a string lacks its closing"),
-    "no value": (TEXT.replace("0.5", ""), "ds.json:4: a value is missing"),
-    "huge": (TEXT.replace("0.5", "1e999"), "ds.json:4: this number is too large"),
-    "decimal comma": (TEXT.replace("0.5", "0,5"), "ds.json:4: "),
-    "curly quotes": (TEXT.replace('"stage"', "\u201cstage\u201d"), "ds.json:17: .*straight quotes"),
+    "open string": (TEXT.replace('"Adam"', '"Adam'), ":9: a string lacks its closing"),
+    "no value": (TEXT.replace("0.5", ""), ":4: a value is missing"),
+    "huge": (TEXT.replace("0.5", "1e999"), "infinity"),
+    "decimal comma": (TEXT.replace("0.5", "0,5"), ":4: .*0,5"),
+    "curly key": (TEXT.replace('"stage"', "\u201cstage\u201d"), "stage.*straight quotes"),
+    "curly value": (TEXT.replace('"cpu"', "\u201ccpu\u201d"), "device: .*straight double quotes"),
+    "python's repr": (repr(json.loads(TEXT)), ":1: .*a word lacks its quotes"),
+    "python's False": ('{"amp": {\n"enabled": False,\n}}', "amp.enabled: .*false, null"),
+    "bare word and comma": (TEXT.replace('"Adam"', "Adam"), "type: .*'Adam,'.*double quotes"),
+    "bare word and comment": (TEXT.replace('"cpu"', "cpu // or nvme"), "device: .*double quotes"),
     "swallowed key": (
         '{\n"steps_per_print": 1 "gradient_clipping": 0\n}',
-        "ds.json:2: a comma, a brace or quotes are missing",
+        "steps_per_print: .* swallowed another key",
     ),
-    "yaml": ("fp16:\n  enabled: true\n", "ds.json:1: fp16: must be true or false"),
-    "deep": ("[" * 5000, "nested too deeply"),
+    "swallowed by True": ('{\n"dump_state": True, "fp16": true\n}', "dump_state: .* swallowed"),
+    "yaml": ("fp16:\n  enabled: true\n", "fp16: .*not YAML"),
+    "accelerate's yaml": ("deepspeed_config:\n  zero_stage: 3\n", "--config-file"),
+    "deep": ("[" * 5000, "recursion"),
     "repeat that differs": (
         TEXT.replace("{", '{"gradient_clipping": 2,', 1),
-        "ds.json:4: gradient_clipping: line 1 gives it another value",
+        "gradient_clipping is given twice, as 2 and as 0.5; keep one",
     ),
     **{
-        f"value {value}": (TEXT.replace("0.5", value), "ds.json:4: gradient_clipping: must be a")
+        f"value {value}": (TEXT.replace("0.5", value), "gradient_clipping: must be a")
         for value in ("NaN", "Infinity", '"n/a"', '""', '"auto."', "true", "-1", "[1]", "{}")
     },
 }
 
 
 @pytest.mark.parametrize(("content", "message"), FAULTS.values(), ids=FAULTS)
-def test_faults_are_named_with_their_line(saved, content, message):
-    with pytest.raises(paramd.Error, match=message):
+def test_faults_are_named_with_their_file(saved, content, message):
+    with pytest.raises(paramd.Error, match=f"(?s)ds.json.*{message}"):
         Config.read(saved(content))
 
 
@@ -143,7 +152,7 @@ def test_check_explains_the_other_keys_of_a_refused_file(saved, capsys):
     report = json.loads(capsys.readouterr().out)
     verdicts = {entry["key"]: entry["verdict"] for entry in report["keys"]}
     assert (verdicts["optimizer.type"], verdicts["bf16.enabled"]) == ("refused", "honoured")
-    assert not report["ok"] and "ds.json:9: optimizer.type" in report["error"]
+    assert not report["ok"] and "ds.json:\n  optimizer.type" in report["error"]
 
 
 def test_check_fails_on_an_unreadable_file_but_not_an_unknown_key(saved, capsys, tmp_path):

@@ -67,7 +67,7 @@ def test_auto_takes_the_trainers_values(caplog):
 def test_steps_are_needed_only_for_the_scheduler():
     settings = Config.read(DATA / "auto.json").resolve(EARLY)
     assert settings.has_optimizer and settings.has_scheduler
-    with pytest.raises(paramd.Error, match=r'auto\.json:24: .*total_num_steps is "auto"'):
+    with pytest.raises(paramd.Error, match=r'auto\.json: .*total_num_steps is "auto"'):
         settings.scheduler(settings.optimizer(weights()))
 
 
@@ -75,13 +75,15 @@ def test_all_contradictions_come_at_once_in_the_callers_words():
     config = Config.read(DATA / "literal.json")
     with pytest.raises(paramd.Error) as error:
         config.resolve(replace(LATE, accumulation=2, max_grad_norm=1.0))
-    assert [line.partition("literal.json:")[2] for line in str(error.value).splitlines()[1:]] == [
-        "3: gradient_accumulation_steps is 3, but accumulation is 2",
-        "2: train_batch_size is 24, but per_device_train_batch_size 4 x accumulation 2 x "
+    heading, *conflicts = str(error.value).split("\n  ")
+    assert "literal.json" in heading
+    assert conflicts == [
+        "gradient_accumulation_steps is 3, but accumulation is 2",
+        "train_batch_size is 24, but per_device_train_batch_size 4 x accumulation 2 x "
         "world_size 2 is 16",
-        "4: gradient_clipping is 0.5, but max_grad_norm is 1.0",
-        "6: bf16.enabled is True, but bf16 is False",
-        "11: optimizer.params.lr is 0.0003, but learning_rate is 0.02",
+        "gradient_clipping is 0.5, but max_grad_norm is 1.0",
+        "bf16.enabled is True, but bf16 is False",
+        "optimizer.params.lr is 0.0003, but learning_rate is 0.02",
     ]
     agreeing = replace(LATE, lr=3e-4, betas=[0.8, 0.95], fp16=False, bf16=True)
     assert config.resolve(agreeing).dtype == torch.bfloat16
