@@ -10,11 +10,8 @@
 #include "client/export_cast.h"
 #include "client/export_folder.h"
 #include "core/dtype.h"
-#include "core/file.h"
-#include "core/safetensors.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "nlohmann/json.hpp"
 
 namespace paramd::client {
 namespace {
@@ -23,14 +20,14 @@ constexpr std::size_t kBatchBytes = 64 * kMiB;
 
 // One name in the export, and where its values come from.
 struct Entry {
-  safetensors::Tensor output;
-  std::uint64_t count = 0;
-  const v1::ModelBuffer* buffer = nullptr;  // If null, they are read from the shards.
+  ExportedTensor output;
+  const v1::ModelBuffer* buffer = nullptr;  // If this is null, the shards have the values.
   TensorData source;
 
-  std::uint64_t output_bytes() const { return count * SizeOf(output.dtype); }
-  std::uint64_t read_bytes() const { return buffer != nullptr ? 0 : count * SizeOf(source.dtype); }
-  // With padding that keeps the next entry's memory aligned.
+  std::uint64_t read_bytes() const {
+    return buffer != nullptr ? 0 : output.count() * SizeOf(source.dtype);
+  }
+  // Includes the padding that keeps the next entry's memory aligned.
   std::uint64_t batch_bytes() const { return (read_bytes() + 7) / 8 * 8; }
 };
 
@@ -45,8 +42,7 @@ absl::Status AddTensor(const v1::JobSpec& spec, TensorId id, std::optional<v1::D
   names.insert(names.end(), tensor.aliases().begin(), tensor.aliases().end());
   for (const std::string& name : names) {
     if (std::ranges::count(tensor.unexported_names(), name) != 0) continue;
-    entries.push_back({.output = {name, dtype, {tensor.shape().begin(), tensor.shape().end()}},
-                       .count = ElementCount(tensor),
+    entries.push_back({.output = {{name, dtype, {tensor.shape().begin(), tensor.shape().end()}}},
                        .source = {.tensor = id, .part = part, .dtype = source_dtype}});
   }
   return absl::OkStatus();
@@ -60,48 +56,29 @@ absl::StatusOr<std::vector<Entry>> ListEntries(const v1::JobSpec& spec, const v1
   }
   RETURN_IF_ERROR(ValidateBuffers(state.buffers()));
   for (const v1::ModelBuffer& buffer : state.buffers()) {
-    entries.push_back(
-        {.output = {buffer.name(), buffer.dtype(), {buffer.shape().begin(), buffer.shape().end()}},
-         .count = buffer.data().size() / SizeOf(buffer.dtype()),
-         .buffer = &buffer});
+    const safetensors::Tensor header = {
+        buffer.name(), buffer.dtype(), {buffer.shape().begin(), buffer.shape().end()}};
+    entries.push_back({.output = {.header = header, .is_parameter = false}, .buffer = &buffer});
   }
   absl::flat_hash_set<std::string> names;
   for (const Entry& entry : entries) {
-    if (!names.insert(entry.output.name).second) {
-      return FailedPrecondition(Quoted(entry.output.name), " names both a weight and a buffer");
+    if (!names.insert(entry.output.header.name).second) {
+      return FailedPrecondition(Quoted(entry.output.header.name),
+                                " names both a weight and a buffer");
     }
   }
   return entries;
 }
 
-// Cuts `entries` into runs of at most `limit` bytes, or of one entry. There is always one run.
-std::vector<std::span<Entry>> Split(std::span<Entry> entries, std::uint64_t (Entry::*size)() const,
-                                    std::uint64_t limit) {
-  std::vector<std::span<Entry>> runs;
-  std::size_t begin = 0;
-  std::uint64_t bytes = 0;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const std::uint64_t more = (entries[i].*size)();
-    if (i > begin && bytes + more > limit) {
-      runs.push_back(entries.subspan(begin, i - begin));
-      begin = i;
-      bytes = 0;
-    }
-    bytes += more;
-  }
-  runs.push_back(entries.subspan(begin));
-  return runs;
-}
-
 // Streams entries from a held job into files, a batch at a time.
 class WeightWriter {
  public:
-  WeightWriter(Job& job, const ExportOptions& options, std::span<const Entry> entries)
-      : job_(job), options_(options) {
+  WeightWriter(Job& job, const ExportOptions& options, std::span<Entry> entries)
+      : job_(job), options_(options), entries_(entries) {
     std::uint64_t largest = 0;
     std::uint64_t all = 0;
     for (const Entry& entry : entries) {
-      total_bytes_ += entry.output_bytes();
+      total_bytes_ += entry.output.bytes();
       largest = std::max(largest, entry.batch_bytes());
       all += entry.batch_bytes();
     }
@@ -112,25 +89,21 @@ class WeightWriter {
 
   std::uint64_t total_bytes() const { return total_bytes_; }
 
-  absl::Status WriteFile(const std::filesystem::path& path, std::span<Entry> entries) {
-    std::ranges::stable_sort(entries, std::greater(),
-                             [](const Entry& entry) { return SizeOf(entry.output.dtype); });
-    std::vector<safetensors::Tensor> tensors;
-    for (const Entry& entry : entries) tensors.push_back(entry.output);
-    ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
-                     safetensors::Create(path, tensors, {{"format", "pt"}}));
-    for (const std::span<Entry> batch : Split(entries, &Entry::batch_bytes, kBatchBytes)) {
+  absl::Status AppendAll(std::span<std::size_t> positions, FileWriter& writer) {
+    const auto bytes_of = [&](std::size_t position) { return entries_[position].batch_bytes(); };
+    for (const std::span<std::size_t> batch : SplitBySize(positions, bytes_of, kBatchBytes)) {
       RETURN_IF_ERROR(Read(batch));
-      for (const Entry& entry : batch) RETURN_IF_ERROR(Append(entry, *writer));
+      for (const std::size_t position : batch) RETURN_IF_ERROR(Append(entries_[position], writer));
     }
-    return writer->Finish().status();
+    return absl::OkStatus();
   }
 
  private:
-  absl::Status Read(std::span<Entry> batch) {
+  absl::Status Read(std::span<const std::size_t> batch) {
     std::vector<TensorData> into;
     std::size_t offset = 0;
-    for (Entry& entry : batch) {
+    for (const std::size_t position : batch) {
+      Entry& entry = entries_[position];
       entry.source.memory = memory_.Slice(offset, entry.read_bytes());
       offset += entry.batch_bytes();
       if (entry.read_bytes() != 0) into.push_back(entry.source);
@@ -141,57 +114,42 @@ class WeightWriter {
   absl::Status Append(const Entry& entry, FileWriter& writer) {
     RETURN_IF_ERROR(entry.buffer != nullptr
                         ? writer.Append(std::as_bytes(std::span(entry.buffer->data())))
-                        : AppendAs(entry.output.name, entry.source.memory.view.HostBytes(),
-                                   entry.source.dtype, entry.output.dtype, writer));
-    done_bytes_ += entry.output_bytes();
+                        : AppendAs(entry.output.header.name, entry.source.memory.view.HostBytes(),
+                                   entry.source.dtype, entry.output.header.dtype, writer));
+    done_bytes_ += entry.output.bytes();
     if (options_.progress) options_.progress(done_bytes_, total_bytes_);
     return options_.interrupt ? options_.interrupt() : absl::OkStatus();
   }
 
   Job& job_;
   const ExportOptions& options_;
+  std::span<Entry> entries_;
   Buffer memory_;
   std::uint64_t done_bytes_ = 0;
   std::uint64_t total_bytes_ = 0;
 };
 
-std::string IndexOf(const std::vector<std::span<Entry>>& files) {
-  nlohmann::json weight_map;
-  std::uint64_t bytes = 0;
-  std::uint64_t parameters = 0;
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    for (const Entry& entry : files[i]) {
-      weight_map[entry.output.name] = WeightFileName(i, files.size());
-      bytes += entry.output_bytes();
-      if (entry.buffer == nullptr) parameters += entry.count;
-    }
-  }
-  const nlohmann::json index = {
-      {"metadata", {{"total_parameters", parameters}, {"total_size", bytes}}},
-      {"weight_map", std::move(weight_map)}};
-  return index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
-}
-
-// The job is held.
+// The caller must hold the job, so that no step changes the weights meanwhile.
 absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& folder,
                           ExportResult& result) {
   const std::uint64_t revision = job.revision();
   ASSIGN_OR_RETURN(const v1::JobState state, job.ReadState());
   ASSIGN_OR_RETURN(std::vector<Entry> entries, ListEntries(job.spec(), state, options.dtype));
-  const std::vector<std::span<Entry>> files =
-      Split(entries, &Entry::output_bytes, options.max_file_bytes);
+  std::vector<ExportedTensor> tensors;
+  tensors.reserve(entries.size());
+  for (const Entry& entry : entries) tensors.push_back(entry.output);
   WeightWriter writer(job, options, entries);
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    RETURN_IF_ERROR(writer.WriteFile(folder.Stage(WeightFileName(i, files.size())), files[i]));
-  }
-  // A hold cannot keep a job from going back to its head when a shard is lost.
+  RETURN_IF_ERROR(folder.StageWeights(tensors, options.max_file_bytes,
+                                      [&](std::span<std::size_t> positions, FileWriter& file) {
+                                        return writer.AppendAll(positions, file);
+                                      }));
+  // A hold cannot keep a job from going back to its last snapshot when a shard is lost.
   if (job.revision() != revision || job.step() != state.step()) {
     return Aborted("job ", Quoted(job.name()), " changed during the export; export it again");
   }
   result.step = state.step();
   result.bytes = writer.total_bytes();
-  if (files.size() == 1) return absl::OkStatus();
-  return WriteNewFile(folder.Stage(kWeightIndexName), IndexOf(files));
+  return absl::OkStatus();
 }
 
 absl::Status StageTextFiles(const v1::JobSpec& spec, std::optional<v1::DType> dtype,
@@ -201,12 +159,8 @@ absl::Status StageTextFiles(const v1::JobSpec& spec, std::optional<v1::DType> dt
   const std::map<std::string, std::string> sorted(spec.export_files().begin(),
                                                   spec.export_files().end());
   for (const auto& [name, text] : sorted) {
-    if (IsWeightFileName(name)) {
-      return FailedPrecondition("the job's export file ", Quoted(name),
-                                " has a weight file's name");
-    }
     const bool retype = dtype && name == "config.json";
-    RETURN_IF_ERROR(WriteNewFile(folder.Stage(name), retype ? WithDType(text, *dtype) : text));
+    RETURN_IF_ERROR(folder.StageText(name, retype ? WithDType(text, *dtype) : text));
   }
   return absl::OkStatus();
 }

@@ -13,19 +13,19 @@
 namespace paramd::client {
 
 struct ExportOptions {
-  // F32, BF16 or F16 for the floating-point weights, rounded once from their masters. By default
-  // each keeps its own dtype. Buffers and float64 weights always do.
+  // The dtype of the floating-point weights: F32, BF16 or F16, rounded once from their masters.
+  // By default each weight keeps its own dtype. Buffers and float64 weights always keep theirs.
   std::optional<v1::DType> dtype;
-  // Of tensor data. A larger tensor gets a file of its own.
+  // The most tensor data in one file. A larger tensor gets a file of its own.
   std::uint64_t max_file_bytes = 5'000'000'000;
   std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress;
-  // Polled while files are written, as the job's Patience is while it waits. An error is returned.
+  // Called after each tensor is written. If it returns an error, the export ends with that error.
   std::function<absl::Status()> interrupt;
 };
 
 struct ExportResult {
   std::uint64_t step = 0;
-  std::uint64_t bytes = 0;         // Of tensor data.
+  std::uint64_t bytes = 0;         // Counts tensor data only.
   std::vector<std::string> files;  // Names within the directory.
 };
 

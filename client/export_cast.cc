@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::size_t kCastElements = 64 * kKiB;
 
-// The first finite one of `values` whose 16-bit form in `narrowed` is infinite.
+// Returns the first finite value whose 16-bit form in `narrowed` is infinite.
 std::optional<float> FindOverflow(const std::byte* values, v1::DType from,
                                   std::span<const std::uint16_t> narrowed, v1::DType to) {
   const std::uint16_t infinity = to == v1::F16 ? 0x7c00 : 0x7f80;

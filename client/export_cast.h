@@ -19,7 +19,7 @@ void Convert(const void* values, v1::DType from, void* into, v1::DType to, std::
 absl::Status AppendAs(const std::string& tensor, std::span<const std::byte> values, v1::DType from,
                       v1::DType to, FileWriter& writer);
 
-// A config.json in which each "dtype" and "torch_dtype" that names one of those three names `to`.
+// Sets each "dtype" and "torch_dtype" of a config.json to `to`, if it names F32, BF16 or F16.
 // It edits the text, because Python writes JSON that strict parsers refuse, such as Infinity.
 std::string WithDType(std::string config, v1::DType to);
 

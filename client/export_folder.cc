@@ -6,14 +6,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <functional>
+#include <map>
+#include <numeric>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
+#include "core/checkpoint.h"
+#include "core/dtype.h"
 #include "core/file.h"
-#include "core/file_stream.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "core/unique_fd.h"
@@ -23,20 +23,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kSingleFileName = "model.safetensors";
 constexpr const char* kStagingPrefix = ".paramd-export-";
 constexpr const char* kLockName = ".paramd-lock";
 
-bool IsNumber(absl::string_view text) {
-  return !text.empty() && std::ranges::all_of(text, absl::ascii_isdigit);
-}
-
-bool IsNumberedFileName(absl::string_view name) {
-  if (!absl::ConsumePrefix(&name, "model-") || !absl::ConsumeSuffix(&name, ".safetensors")) {
-    return false;
-  }
-  const std::vector<absl::string_view> numbers = absl::StrSplit(name, "-of-");
-  return numbers.size() == 2 && std::ranges::all_of(numbers, IsNumber);
+bool IsWeightFileName(const std::string& name) {
+  return name == kSingleWeightFileName || name == kWeightIndexName ||
+         IsNumberedWeightFileName(name);
 }
 
 absl::StatusOr<bool> SameContent(const fs::path& first, const fs::path& second) {
@@ -50,13 +42,30 @@ absl::StatusOr<bool> SameContent(const fs::path& first, const fs::path& second) 
 
 }  // namespace
 
-std::string WeightFileName(std::size_t index, std::size_t count) {
-  if (count == 1) return kSingleFileName;
-  return absl::StrFormat("model-%05d-of-%05d.safetensors", index + 1, count);
+std::uint64_t ExportedTensor::count() const {
+  return std::accumulate(header.shape.begin(), header.shape.end(), std::uint64_t{1},
+                         std::multiplies());
 }
 
-bool IsWeightFileName(const std::string& name) {
-  return name == kSingleFileName || name == kWeightIndexName || IsNumberedFileName(name);
+std::uint64_t ExportedTensor::bytes() const { return count() * SizeOf(header.dtype); }
+
+std::vector<std::span<std::size_t>> SplitBySize(
+    std::span<std::size_t> items, absl::FunctionRef<std::uint64_t(std::size_t item)> bytes_of,
+    std::uint64_t limit) {
+  std::vector<std::span<std::size_t>> runs;
+  std::size_t begin = 0;
+  std::uint64_t bytes = 0;
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const std::uint64_t more = bytes_of(items[i]);
+    if (i > begin && bytes + more > limit) {
+      runs.push_back(items.subspan(begin, i - begin));
+      begin = i;
+      bytes = 0;
+    }
+    bytes += more;
+  }
+  runs.push_back(items.subspan(begin));
+  return runs;
 }
 
 // Excludes other processes from a directory. It locks a file inside, because NFS shares those
@@ -80,7 +89,7 @@ class ExportFolder::Lock {
     }
   }
 
-  // False if that cannot be known.
+  // Whether nobody holds the lock. Returns false if that cannot be known.
   static bool IsFree(const fs::path& directory) {
     const UniqueFd fd(open((directory / kLockName).c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW));
     return fd.valid() ? flock(fd.get(), LOCK_EX | LOCK_NB) == 0 : errno == ENOENT;
@@ -132,10 +141,50 @@ fs::path ExportFolder::Stage(const std::string& name) {
   return staging_ / name;
 }
 
-// Equal files do not count: one rank may be loading the export that another now repeats.
+absl::Status ExportFolder::StageText(const std::string& name, const std::string& text) {
+  if (IsWeightFileName(name)) {
+    return FailedPrecondition("the job's export file ", Quoted(name), " has a weight file's name");
+  }
+  return WriteNewFile(Stage(name), text);
+}
+
+absl::Status ExportFolder::StageWeights(std::span<const ExportedTensor> tensors,
+                                        std::uint64_t max_file_bytes, AppendValues append) {
+  std::vector<std::size_t> positions(tensors.size());
+  std::iota(positions.begin(), positions.end(), 0);
+  const std::vector<std::span<std::size_t>> files = SplitBySize(
+      positions, [&](std::size_t position) { return tensors[position].bytes(); }, max_file_bytes);
+  std::map<std::string, std::string> file_names;
+  std::uint64_t parameters = 0;
+  std::uint64_t bytes = 0;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::string name = WeightFileName(i, files.size());
+    // Putting wider dtypes first keeps each tensor aligned.
+    std::ranges::stable_sort(files[i], std::greater(), [&](std::size_t position) {
+      return SizeOf(tensors[position].header.dtype);
+    });
+    std::vector<safetensors::Tensor> headers;
+    for (const std::size_t position : files[i]) {
+      const ExportedTensor& tensor = tensors[position];
+      headers.push_back(tensor.header);
+      file_names[tensor.header.name] = name;
+      bytes += tensor.bytes();
+      if (tensor.is_parameter) parameters += tensor.count();
+    }
+    ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> file,
+                     safetensors::Create(Stage(name), headers, {{"format", "pt"}}));
+    RETURN_IF_ERROR(append(files[i], *file));
+    RETURN_IF_ERROR(file->Finish().status());
+  }
+  if (files.size() == 1) return absl::OkStatus();
+  return WriteNewFile(Stage(kWeightIndexName), FormatWeightIndex(file_names, parameters, bytes));
+}
+
+// Whether publishing would change a file that the folder's index names. A file with equal content
+// does not count, because one rank may be loading the export that another rank now repeats.
 absl::StatusOr<bool> ExportFolder::ReplacesIndexedWeights() const {
   for (const std::string& name : names_) {
-    if (!IsNumberedFileName(name)) continue;
+    if (!IsNumberedWeightFileName(name)) continue;
     ASSIGN_OR_RETURN(const bool exists, Exists(directory_ / name));
     if (exists && !SameContent(staging_ / name, directory_ / name).value_or(false)) return true;
   }

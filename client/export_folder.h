@@ -1,26 +1,36 @@
-// The folder that an export goes to, and the file names that Hugging Face loaders look for in it.
+// Writes a model into a folder, in the form that Hugging Face's loaders expect.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "core/file_stream.h"
+#include "core/safetensors.h"
 
 namespace paramd::client {
 
-inline constexpr const char* kWeightIndexName = "model.safetensors.index.json";
+struct ExportedTensor {
+  safetensors::Tensor header;
+  bool is_parameter = true;  // The index does not count buffers among the model's parameters.
 
-// For file `index`, from 0, of `count`.
-std::string WeightFileName(std::size_t index, std::size_t count);
+  std::uint64_t count() const;
+  std::uint64_t bytes() const;
+};
 
-// Whether `name` is the index's, or one that WeightFileName could give.
-bool IsWeightFileName(const std::string& name);
+// Cuts `items` into runs of at most `limit` bytes, or of one item. There is at least one run.
+std::vector<std::span<std::size_t>> SplitBySize(
+    std::span<std::size_t> items, absl::FunctionRef<std::uint64_t(std::size_t item)> bytes_of,
+    std::uint64_t limit);
 
-// Collects an export's files out of sight, then moves them into the folder. Whatever is not
-// published goes with the object or, if the process is killed, with the next export.
+// Collects an export's files in a hidden folder, then moves them into place. The destructor removes
+// files that were not published. If the process is killed, the next export removes them.
 class ExportFolder {
  public:
   // Creates the folder if it is missing.
@@ -30,11 +40,19 @@ class ExportFolder {
   ExportFolder& operator=(const ExportFolder&) = delete;
   ~ExportFolder();
 
-  // Where to write, and sync, the file that will be called `name`.
-  std::filesystem::path Stage(const std::string& name);
+  absl::Status StageText(const std::string& name, const std::string& text);
 
-  // Moves the staged files in, in order, and removes the weight files of earlier exports. The
-  // file that a loader opens first must be the last staged. Returns the names.
+  // Appends the values of the tensors at `positions` in the list to `file`, in that order.
+  using AppendValues =
+      absl::FunctionRef<absl::Status(std::span<std::size_t> positions, FileWriter& file)>;
+
+  // Writes safetensors files, calling `append` once for each, and an index if there are several.
+  // Call it once, after every StageText, so that a loader never finds weights without their config.
+  absl::Status StageWeights(std::span<const ExportedTensor> tensors, std::uint64_t max_file_bytes,
+                            AppendValues append);
+
+  // Moves the staged files in, in order, and removes the weight files of earlier exports. Returns
+  // the names of the new files.
   absl::StatusOr<std::vector<std::string>> Publish();
 
  private:
@@ -42,6 +60,8 @@ class ExportFolder {
 
   explicit ExportFolder(std::filesystem::path directory);
 
+  // Returns where to write, and sync, the file that will be called `name`.
+  std::filesystem::path Stage(const std::string& name);
   absl::Status RemoveAbandonedStaging() const;
   absl::StatusOr<bool> ReplacesIndexedWeights() const;
 

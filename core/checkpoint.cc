@@ -5,7 +5,11 @@
 #include <set>
 #include <string>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -16,9 +20,9 @@ namespace {
 
 using Paths = std::vector<std::filesystem::path>;
 
-// In the order in which Transformers looks for them.
-constexpr std::array kUsualNames = {"model.safetensors", "model.safetensors.index.json",
-                                    "pytorch_model.bin", "pytorch_model.bin.index.json"};
+// Transformers looks for these names in this order.
+constexpr std::array kUsualNames = {kSingleWeightFileName, kWeightIndexName, "pytorch_model.bin",
+                                    "pytorch_model.bin.index.json"};
 
 // A clone that was made without Git LFS has a few lines of text in place of each large file.
 absl::Status CheckNotLfsPointer(const std::filesystem::path& path) {
@@ -40,7 +44,9 @@ absl::StatusOr<Paths> FollowIndex(const std::filesystem::path& path) {
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object() ||
       !std::all_of(map->begin(), map->end(), [](const auto& file) { return file.is_string(); })) {
-    return InvalidArgument(Printable(path), " is not JSON with a weight_map of file names");
+    return InvalidArgument(Printable(path),
+                           " is not JSON with a weight_map of file names; "
+                           "download it again, or save it as plain JSON in UTF-8");
   }
   std::set<std::filesystem::path> files;
   for (const auto& file : *map) files.insert(path.parent_path() / file.get<std::string>());
@@ -70,7 +76,33 @@ absl::StatusOr<Paths> ChooseInFolder(const std::filesystem::path& folder) {
   return files;
 }
 
+bool IsNumber(absl::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, absl::ascii_isdigit);
+}
+
 }  // namespace
+
+std::string WeightFileName(std::size_t index, std::size_t count) {
+  if (count == 1) return kSingleWeightFileName;
+  return absl::StrFormat("model-%05d-of-%05d.safetensors", index + 1, count);
+}
+
+bool IsNumberedWeightFileName(const std::string& name) {
+  absl::string_view rest = name;
+  if (!absl::ConsumePrefix(&rest, "model-") || !absl::ConsumeSuffix(&rest, ".safetensors")) {
+    return false;
+  }
+  const std::vector<absl::string_view> numbers = absl::StrSplit(rest, "-of-");
+  return numbers.size() == 2 && std::ranges::all_of(numbers, IsNumber);
+}
+
+std::string FormatWeightIndex(const std::map<std::string, std::string>& files,
+                              std::uint64_t total_parameters, std::uint64_t total_bytes) {
+  const nlohmann::json index = {
+      {"metadata", {{"total_parameters", total_parameters}, {"total_size", total_bytes}}},
+      {"weight_map", files}};
+  return index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+}
 
 absl::StatusOr<Paths> ListWeightFiles(const std::filesystem::path& path) {
   std::error_code unused;  // A path that cannot be examined fails below, with the reason.

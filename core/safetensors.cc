@@ -38,7 +38,7 @@ absl::StatusOr<std::string> JsonString(const std::string& text) {
 }
 
 struct EncodedHeader {
-  std::string bytes;  // With the length in front.
+  std::string bytes;  // The header's length comes first.
   std::uint64_t data_bytes = 0;
 };
 
@@ -81,7 +81,7 @@ absl::StatusOr<EncodedHeader> EncodeHeader(std::span<const Tensor> tensors,
 // token out of place however deep or long the rest is.
 class HeaderParser final : public Json::json_sax_t {
  public:
-  // Offsets are still relative to the data.
+  // The offsets that it returns count from the start of the data, not of the file.
   static absl::StatusOr<Header> Parse(std::string_view json) {
     HeaderParser parser;
     if (!Json::sax_parse(json, static_cast<Json::json_sax_t*>(&parser))) {

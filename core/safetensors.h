@@ -34,12 +34,12 @@ struct Tensor {
 
 struct StoredTensor {
   Tensor tensor;
-  std::uint64_t offset = 0;  // From the start of the file.
+  std::uint64_t offset = 0;  // Counts from the start of the file.
   std::uint64_t bytes = 0;
 };
 
 struct Header {
-  std::vector<StoredTensor> tensors;  // By offset.
+  std::vector<StoredTensor> tensors;  // Sorted by offset.
   Metadata metadata;
 };
 
@@ -51,10 +51,10 @@ absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& 
                                                    const Metadata& metadata);
 
 // Checks that the tensors have distinct names and known dtypes, and fill the rest of the file
-// exactly. Anything else is DATA_LOSS, by file name.
+// exactly. Otherwise it returns DATA_LOSS, with the file's name in the message.
 absl::StatusOr<Header> ReadHeader(File& file);
 
-// The same for the JSON text alone, which `data_bytes` bytes follow.
+// Parses and checks a header's JSON text. `data_bytes` is the size of the data that follows it.
 absl::StatusOr<Header> ParseHeader(std::string_view json, std::uint64_t data_bytes);
 
 }  // namespace paramd::safetensors

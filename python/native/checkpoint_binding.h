@@ -4,7 +4,7 @@
 
 namespace paramd::python {
 
-// Finding the weight files of a model's folder.
+// Defines list_weight_files and is_pickled.
 void BindWeightFiles(nanobind::module_& module);
 
 }  // namespace paramd::python

@@ -1,10 +1,16 @@
 #include "python/native/export_binding.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "client/export.h"
 #include "client/export_folder.h"
+#include "core/status.h"
+#include "core/text.h"
+#include "python/native/tensors.h"
 #include "python/native/waiting.h"
 
 namespace paramd::python {
@@ -12,41 +18,61 @@ namespace {
 
 using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): it misses literals.
 
-// Can be closed, since a traceback may keep a Python object alive for long after a failure.
-class Folder {
- public:
-  explicit Folder(const std::filesystem::path& directory)
-      : folder_(Blocking([&] { return client::ExportFolder::Open(directory); })) {}
+// A tensor's name, dtype and shape, and whether it is a parameter.
+using Description = std::tuple<std::string, std::string, std::vector<std::int64_t>, bool>;
 
-  std::filesystem::path Stage(const std::string& name) { return Opened().Stage(name); }
-
-  void Publish() {
-    client::ExportFolder& folder = Opened();
-    Blocking([&] { return folder.Publish().status(); });
+// The caller must not hold the GIL. It is taken only to get the values and to drop them.
+absl::Status AppendFromPython(const nb::callable& read, const client::ExportedTensor& tensor,
+                              FileWriter& file) {
+  const nb::gil_scoped_acquire locked;
+  Array values;
+  try {
+    const nb::object result = read(tensor.header.name);
+    if (!nb::try_cast(result, values) || values.device_type() != nb::device::cpu::value) {
+      return InvalidArgument(Quoted(tensor.header.name), " is not a tensor on the CPU");
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+    return PythonRaised();
   }
-
-  void Close() { folder_.reset(); }
-
- private:
-  client::ExportFolder& Opened() {
-    if (!folder_) throw Error("the export's folder is closed");
-    return *folder_;
+  if (values.nbytes() != tensor.bytes()) {
+    return InvalidArgument(Quoted(tensor.header.name), " has ", values.nbytes(), " bytes, not ",
+                           tensor.bytes());
   }
+  const std::span bytes(static_cast<const std::byte*>(values.data()), values.nbytes());
+  const nb::gil_scoped_release unlocked;
+  return file.Append(bytes);
+}
 
-  std::unique_ptr<client::ExportFolder> folder_;
-};
+void WriteModelFolder(const std::filesystem::path& directory,
+                      const std::map<std::string, std::string>& texts,
+                      const std::vector<Description>& described, const nb::callable& read,
+                      std::uint64_t max_file_bytes) {
+  std::vector<client::ExportedTensor> tensors;
+  tensors.reserve(described.size());
+  for (const auto& [name, dtype, shape, is_parameter] : described) {
+    tensors.push_back({.header = {name, ParseDType(dtype), shape}, .is_parameter = is_parameter});
+  }
+  const auto append = [&](std::span<std::size_t> positions, FileWriter& file) -> absl::Status {
+    for (const std::size_t position : positions) {
+      RETURN_IF_ERROR(AppendFromPython(read, tensors[position], file));
+    }
+    return absl::OkStatus();
+  };
+  Blocking([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::unique_ptr<client::ExportFolder> folder,
+                     client::ExportFolder::Open(directory));
+    for (const auto& [name, text] : texts) RETURN_IF_ERROR(folder->StageText(name, text));
+    RETURN_IF_ERROR(folder->StageWeights(tensors, max_file_bytes, append));
+    return folder->Publish().status();
+  });
+}
 
 }  // namespace
 
 void BindExportFolder(nb::module_& module) {
-  module.attr("MAX_EXPORT_FILE_BYTES") = client::ExportOptions().max_file_bytes;
-  nb::class_<Folder>(module, "ExportFolder")
-      .def(nb::init<const std::filesystem::path&>(), "directory"_a)
-      .def_static("weight_file_name", &client::WeightFileName, "index"_a, "count"_a)
-      .def("stage", &Folder::Stage, "name"_a)
-      .def("publish", &Folder::Publish)
-      .def("close", &Folder::Close, nb::call_guard<nb::gil_scoped_release>())
-      .attr("INDEX_NAME") = client::kWeightIndexName;
+  module.def("write_model_folder", &WriteModelFolder, "directory"_a, "texts"_a, "tensors"_a,
+             "read"_a, "max_file_bytes"_a = client::ExportOptions().max_file_bytes);
 }
 
 }  // namespace paramd::python

@@ -4,7 +4,7 @@
 
 namespace paramd::python {
 
-// Defines ExportFolder.
+// Defines write_model_folder, which exports tensors that Python computes.
 void BindExportFolder(nanobind::module_& module);
 
 }  // namespace paramd::python

@@ -30,7 +30,6 @@ class _SnapshotTensor(TypedDict):
 __version__: str
 
 MAX_SHARDS: int
-MAX_EXPORT_FILE_BYTES: int
 
 # Of the machine, or of the cgroup if that allows less.
 def usable_cores() -> int: ...
@@ -153,15 +152,14 @@ class PortableSnapshot:
     def state(self) -> JobState: ...
     def read(self, into: _TensorData) -> None: ...
 
-# client/export_folder.h has the contracts.
-class ExportFolder:
-    INDEX_NAME: str
-    def __init__(self, directory: Path) -> None: ...
-    @staticmethod
-    def weight_file_name(index: int, count: int) -> str: ...
-    def stage(self, name: str) -> Path: ...
-    def publish(self) -> None: ...
-    def close(self) -> None: ...  # Removes what was not published.
+# client/export_folder.h has the contracts. `read` is asked for one contiguous CPU tensor at a time.
+def write_model_folder(
+    directory: Path,
+    texts: dict[str, str],
+    tensors: Sequence[tuple[str, str, Sequence[int], bool]],  # Name, dtype, shape, is a parameter.
+    read: Callable[[str], torch.Tensor],
+    max_file_bytes: int = ...,
+) -> None: ...
 
 # core/checkpoint.h has the contracts.
 def list_weight_files(path: Path) -> list[Path]: ...

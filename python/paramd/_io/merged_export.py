@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from paramd import _native
-from paramd._io.weight_folder import write_folder
 from paramd._model import huggingface
-from paramd._model.layout import TRAINABLE_DTYPES, Layout
+from paramd._model.layout import TRAINABLE_DTYPES, Layout, dtype_name
 from paramd._model.peft_kinds import is_adapted, is_tuner
 from paramd._model.twins import twin_of
 from paramd._model.weights import weight_of
@@ -42,14 +41,16 @@ def export_merged(
             _untie(plain, parted)
             aliases = []
         left_out = huggingface.unexported_names(plain, aliases)
-        kept = {key: like for key, like in plan.items() if key not in left_out}
-        write_folder(folder, kept, merged.read, huggingface.export_files(plain, dtype))
+        tensors = [
+            (key, dtype_name(like.dtype), like.shape, merged.is_parameter(key))
+            for key, like in plan.items()
+            if key not in left_out
+        ]
+        texts = huggingface.export_files(plain, dtype)
+        _native.write_model_folder(folder, texts, tensors, merged.read)
 
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            native.while_held(write)
-    except OSError as error:
-        raise Error(f"cannot export to {folder}: {error}") from error
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        native.while_held(write)
 
 
 class _Merged:
@@ -80,12 +81,15 @@ class _Merged:
         self._paths = {key: path for path, keys in self._keys.items() for key in keys}
         if renamed := self._paths.keys() - self._unmerged.keys():
             raise _unmergeable(f"the model saves '{min(renamed)}' under another name")
-        self.plan: dict[str, Tensor] = {}
+        self.plan: dict[str, Tensor] = {}  # Each key's shape and dtype, as a meta tensor.
         for key, tensor in self._unmerged.items():
-            is_cast = isinstance(tensor, nn.Parameter) and tensor.dtype in TRAINABLE_DTYPES
+            is_cast = self.is_parameter(key) and tensor.dtype in TRAINABLE_DTYPES
             like = self._committed_buffers.get(id(tensor), tensor)
             target = dtype if dtype and is_cast else like.dtype
             self.plan[key] = torch.empty(like.shape, dtype=target, device="meta")
+
+    def is_parameter(self, key: str) -> bool:
+        return isinstance(self._unmerged[key], nn.Parameter)
 
     def aliases(self) -> list[list[str]]:
         """The keys of each weight that the base model ties."""
@@ -111,7 +115,7 @@ class _Merged:
         values = exact.detach().to(self.plan[key].dtype)
         if values.dtype is torch.float16 and (values.isinf() & exact.isfinite()).any():
             raise Error(f"'{key}' has values that overflow float16; export as bfloat16 or float32")
-        return values
+        return values.contiguous()
 
     def _merge(self, path: str) -> dict[str, Tensor]:
         layer = _unloaded(twin_of(self._layers[path], self._copy), merge=True)
@@ -122,7 +126,7 @@ class _Merged:
         return merged
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """On the CPU. Weights come as float32 masters, so that the result is rounded only once."""
+        """Copies to the CPU, in float32 and from the masters, so that a merge rounds only once."""
         if (weight := weight_of(tensor)) is None:
             values = self._committed_buffers.get(id(tensor), tensor).to("cpu", copy=True)
         else:
@@ -152,7 +156,7 @@ def _base_model(layout: Layout) -> nn.Module:
 
 
 def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost ones, by path. One that is in two places comes twice."""
+    """Yields the outermost adapted layers by path. A layer that is in two places comes twice."""
     for name, child in module._modules.items():
         if child is not None and is_adapted(child):
             yield prefix + name, child

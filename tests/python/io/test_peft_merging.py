@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import functools
+import json
 import shutil
 
 import peft
@@ -14,7 +16,7 @@ from torch import nn
 import paramd
 from adapted_models import ENDS, adapted, lora
 from language_models import llama, logits, saved_tensors, t5, train, train_all
-from paramd._io import weight_folder
+from paramd import _native
 from paramd._job import job_of
 from support import assert_equal, assert_matches, in_threads, sgd, trainer, trainers
 
@@ -139,7 +141,8 @@ def test_all_ranks_may_export_several_files_over_an_earlier_export(attach, tmp_p
     _, reference = adapted("linear")
     team = trainers(attach, reference)
     team[0].job.export(tmp_path, merge=True)
-    monkeypatch.setattr(weight_folder, "MAX_EXPORT_FILE_BYTES", 40_000)
+    in_small_files = functools.partial(_native.write_model_folder, max_file_bytes=40_000)
+    monkeypatch.setattr(_native, "write_model_folder", in_small_files)
     for _ in range(2):
         train_all(team, reference.train(), steps=1)
         in_threads(lambda each: each.job.export(tmp_path, merge=True), team)
@@ -149,6 +152,17 @@ def test_all_ranks_may_export_several_files_over_an_earlier_export(attach, tmp_p
         *("config.json", "generation_config.json", "model.safetensors.index.json"),
         *(f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)),
     }
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    count = loaded.num_parameters()
+    assert index["metadata"] == {"total_parameters": count, "total_size": 4 * count}
+
+
+def test_a_tensor_of_another_size_than_was_announced_is_not_written(tmp_path):
+    with pytest.raises(paramd.Error, match="'x' has 8 bytes, not 4"):
+        _native.write_model_folder(
+            tmp_path, {}, [("x", "float32", [1], True)], lambda _: torch.ones(2)
+        )
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("merge", [True, False])
@@ -164,7 +178,7 @@ def test_next_export_removes_what_a_killed_merge_left_but_spares_a_live_one(
         assert list(folder.glob(".*")) == [live]
         return torch.ones(1)
 
-    weight_folder.write_folder(folder, {"x": torch.ones(1)}, export_meanwhile, {})
+    _native.write_model_folder(folder, {}, [("x", "float32", [1], True)], export_meanwhile)
     assert not list(folder.glob(".*"))
 
 
