@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 class Lion(Optimizer):
     """Moves each weight by `lr`, against the sign of its momentum (Chen et al., 2023).
 
-    The decay is decoupled, as AdamW's is.
+    The weight decay is decoupled, as AdamW's is.
     """
 
     def __init__(

@@ -28,7 +28,7 @@ class SavedTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_trained: bool
-    # The "weight", and the moments that are wanted. Each call reads one whole array.
+    # Each function reads one whole array: the "weight", or a moment that the optimizer needs.
     parts: dict[_Part, Callable[[], Tensor]]
     steps: int = 0
 
@@ -43,11 +43,14 @@ class Checkpoint:
     buffers_may_resize: bool = False
 
     def fill(self, origin: Origin, layout: Layout, with_optimizer: bool) -> None:
-        """Reads only the buffers. What was frozen and is now trained keeps `origin`'s moments."""
+        """Points `origin` at the saved values. Only the buffers are read at once.
+
+        A tensor that was frozen and is now trained keeps the moments that `origin` has for it.
+        """
         if with_optimizer:
             origin.step = self.step
             origin.tensor_steps = origin.tensor_steps or [0] * len(layout.entries)
-        thawed = []
+        unfrozen = []
         for index, saved in self._match(origin, layout).items():
             origin.values[index, "weight"] = saved.parts["weight"]
             if layout.entries[index].group is None or not with_optimizer:
@@ -58,13 +61,13 @@ class Checkpoint:
                 origin.values.update({(index, part): read for part, read in saved.parts.items()})
                 origin.tensor_steps[index] = saved.steps
             else:
-                thawed.append(saved.names[0])
-        if thawed:
+                unfrozen.append(saved.names[0])
+        if unfrozen:
             _logger.warning(
                 "%s has no optimizer state for %d tensors that were frozen, such as '%s'",
                 self.path,
-                len(thawed),
-                thawed[0],
+                len(unfrozen),
+                unfrozen[0],
             )
         self._fill_buffers(origin, layout)
 

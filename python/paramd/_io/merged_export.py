@@ -63,7 +63,7 @@ class _Merged:
         self._entries = layout.entries
         committed = native.read_state().buffers
         self._committed_buffers = {
-            id(module._buffers[attribute]): committed[key]
+            id(module.get_buffer(attribute)): committed[key]
             for key, (module, attribute) in layout.buffers().items()
             if key in committed
         }
@@ -165,10 +165,10 @@ def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _unloaded(module: Any, merge: bool) -> nn.Module:
-    """Takes the adapters out of a twin, which it changes, and returns what stands in its place."""
+    """Takes the adapters out of a copy made by `twin_of`, and returns the plain module."""
     while is_adapted(module):
         if not merge and "modules_to_save" in module._modules:
-            module = module.original_module  # It shows what the base model ties.
+            module = module.original_module  # The original shows which weights the base ties.
         elif hasattr(type(module), "unload_and_optionally_merge_module"):
             module = module.unload_and_optionally_merge_module(
                 merge=merge, safe_merge=False, adapter_names=None
@@ -187,7 +187,8 @@ def _untie(plain: Any, names: list[str]) -> None:
     """Adapters have made tied weights differ, so loading must not tie them again."""
     if not huggingface.is_pretrained_model(plain):
         return
-    # Encoder-decoders scale their outputs by that setting, or tie their stacks whatever it says.
+    # An encoder-decoder cannot be untied: tie_word_embeddings also scales its outputs, or it ties
+    # its two stacks whatever that setting says.
     config = plain.config = copy.deepcopy(plain.config)
     tied = [each for each in (config, config.get_text_config()) if _ties_embeddings(each)]
     if not tied or getattr(config, "is_encoder_decoder", False):

@@ -1,4 +1,4 @@
-"""What a worker tells the paramd-run that started it. In any other process these do nothing.
+"""Notes from a worker to the paramd-run that started it. Without a launcher, none is sent.
 
 A note is one line of JSON in a file that all workers of a node append to. _run/inbox.py reads it.
 """
@@ -26,7 +26,7 @@ def saved(job: str, step: int) -> None:
 
 
 def own_snapshot(job: str, name: str) -> None:
-    """An adapter takes it, not the user, so it is no reason to keep the run's folder."""
+    """An adapter took this snapshot, not the user, so the run need not keep its folder for it."""
     _send("own_snapshot", job=job, name=name)
 
 

@@ -1,4 +1,4 @@
-"""What a job is created from."""
+"""The origin of a job: the weights, moments, buffers and step that it is created with."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from paramd._model.buffers import Buffers
 from paramd._model.layout import Layout, for_upload
+from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.weights import weight_of
+from paramd._tensors.lazy import LazyTensor
 
 if TYPE_CHECKING:
     from paramd._native import _Part, _TensorData
@@ -21,10 +25,10 @@ _BATCH_BYTES = 8 << 20
 class Origin:
     """Every trainer makes one, but only the job's creator reads its values, a few at a time."""
 
-    # By a tensor's index in the layout, and its part: "weight" or a moment.
+    # The key is a tensor's index in the layout and its part, which is "weight" or a moment.
     values: dict[tuple[int, _Part], Callable[[], Tensor]]
     buffers: dict[str, Tensor]
-    tensor_steps: list[int]  # Empty, or how many updates each tensor has had.
+    tensor_steps: list[int]  # How many updates each tensor has had. Empty if none has had any.
     step: int = 0
 
     def batches(self, layout: Layout) -> Iterator[list[_TensorData]]:
@@ -39,3 +43,28 @@ class Origin:
                 batch.clear()  # The caller still refers to it while the next is read.
                 size = 0
         yield batch
+
+
+def of_model(layout: Layout, optimizer: OptimizerAdapter | None) -> Origin:
+    """Takes the values that the model and optimizer hold. A trainer that joins needs none."""
+    origin = Origin({}, {}, [])
+    for index, entry in enumerate(layout.entries):
+        if has_values(entry.parameter):
+            origin.values[index, "weight"] = _given(entry.parameter)
+    for key, buffer in Buffers(layout).items():
+        if not buffer.is_meta:
+            origin.buffers[key] = buffer.detach().cpu().contiguous()
+    if optimizer is not None:
+        moments, origin.tensor_steps = optimizer.uploads(optimizer.optimizer.state)
+        origin.values.update({(index, part): _given(values) for index, part, values in moments})
+    return origin
+
+
+def has_values(parameter: Tensor) -> bool:
+    if (weight := weight_of(parameter)) is not None:
+        return weight.weights.is_handed_over
+    return not parameter.is_meta and not isinstance(parameter, LazyTensor)
+
+
+def _given(values: Tensor) -> Callable[[], Tensor]:
+    return lambda: values

@@ -1,4 +1,4 @@
-"""The values that a job is created with: the model's own, or those of files or a checkpoint."""
+"""Chooses where a job's first values come from: the model, weight files or a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from paramd._io import snapshot, weight_files, zero
-from paramd._io.model_values import has_values, of_model
-from paramd._io.origin import Origin
+from paramd._io.origin import Origin, has_values, of_model
 from paramd._model.buffers import Buffers
 from paramd._model.layout import Layout
 from paramd._model.optimizer import OptimizerAdapter

@@ -1,4 +1,4 @@
-"""Portable copies of paramd's own snapshots. core/snapshot/portable.h knows the format."""
+"""Makes and imports portable copies of snapshots. core/snapshot/portable.h has the format."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ def copy(
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether `path` is a copy or has one in SUBFOLDER, even a damaged one."""
+    """Whether `path` or its SUBFOLDER is a portable snapshot, even a damaged one."""
     return PortableSnapshot.is_at(path) or PortableSnapshot.is_at(path / SUBFOLDER)
 
 
 def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter | None) -> None:
-    """The checksums are verified when the first value is read, so only by the job's creator."""
+    """Points `origin` at the snapshot. Reading the first value verifies all the checksums."""
     if PortableSnapshot.is_at(path / SUBFOLDER):
         path /= SUBFOLDER
     snapshot = PortableSnapshot(path)

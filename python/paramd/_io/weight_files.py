@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from paramd._io.model_values import has_values
-from paramd._io.origin import Origin
+from paramd._io.origin import Origin, has_values
 from paramd._model import huggingface
 from paramd._model.buffers import Buffers, same_bits
 from paramd._model.layout import Layout, dtype_name
@@ -26,12 +25,13 @@ _logger = logging.getLogger("paramd")
 
 
 @dataclasses.dataclass(eq=False)
-class _Slot:
-    """A parameter or a buffer, and what the files hold for it."""
+class _Target:
+    """A parameter or a buffer of the model, and what the files hold for it."""
 
     names: list[str]
     own: Tensor
-    saved: list[conversions.Converted] = dataclasses.field(default_factory=list)  # Several if tied.
+    # The files may hold a tied parameter under several of its names.
+    saved: list[conversions.Converted] = dataclasses.field(default_factory=list)
     is_loaded: bool = False
 
     @property
@@ -44,20 +44,22 @@ def fill(origin: Origin, path: Path, layout: Layout) -> None:
 
     Only buffers are read here.
     """
-    parameters = [_Slot(entry.names, entry.parameter) for entry in layout.entries]
-    buffers = [_Slot([key], buffer) for key, buffer in Buffers(layout).items()]
+    parameters = [_Target(entry.names, entry.parameter) for entry in layout.entries]
+    buffers = [_Target([key], buffer) for key, buffer in Buffers(layout).items()]
     stored = _open(path)
-    checkpoint = _Checkpoint(path, layout.model, stored, parameters, buffers)
-    for index, slot in enumerate(parameters):
-        if slot.is_loaded:
-            origin.values[index, "weight"] = checkpoint.reader(slot)
-    for slot in buffers:
-        if slot.is_loaded:
-            origin.buffers[slot.name] = checkpoint.reader(slot)().to(slot.own.dtype).contiguous()
-    checkpoint.report()
+    matching = _Matching(path, layout.model, stored, parameters, buffers)
+    for index, target in enumerate(parameters):
+        if target.is_loaded:
+            origin.values[index, "weight"] = matching.reader(target)
+    for target in buffers:
+        if target.is_loaded:
+            origin.buffers[target.name] = (
+                matching.reader(target)().to(target.own.dtype).contiguous()
+            )
+    matching.report()
 
 
-class _Checkpoint:
+class _Matching:
     """Matches saved tensors with a model's. Creating it refuses files that do not fit."""
 
     def __init__(
@@ -65,33 +67,33 @@ class _Checkpoint:
         path: Path,
         model: nn.Module,
         stored: dict[str, Traced],
-        parameters: list[_Slot],
-        buffers: list[_Slot],
+        parameters: list[_Target],
+        buffers: list[_Target],
     ) -> None:
         self._path = path
-        self._slots = parameters + buffers
+        self._targets = parameters + buffers
         self._pretrained = huggingface.Pretrained.inside(model)
         self._match(stored)
-        used = {key for slot in self._slots for saved in slot.saved for key in saved.keys}
+        used = {key for target in self._targets for saved in target.saved for key in saved.keys}
         self._unused = stored.keys() - used
 
         vocabulary = _vocabulary_tensors(model)
-        for slot in self._slots:
-            slot.is_loaded = bool(slot.saved) and all(
-                self._fits(slot, saved, id(slot.own) in vocabulary) for saved in slot.saved
+        for target in self._targets:
+            target.is_loaded = bool(target.saved) and all(
+                self._fits(target, saved, id(target.own) in vocabulary) for saved in target.saved
             )
         self._check_rest_is_new(parameters, buffers)
 
-    def reader(self, slot: _Slot) -> Callable[[], Tensor]:
-        return functools.partial(self._read, slot)
+    def reader(self, target: _Target) -> Callable[[], Tensor]:
+        return functools.partial(self._read, target)
 
     def report(self) -> None:
-        for slot in self._slots:
-            if not slot.is_loaded:
-                _logger.warning("%s, so it keeps the model's own values", self._difference(slot))
-            elif slot.saved[0].tensor.shape != slot.own.shape:
-                rows = min(len(slot.own), len(slot.saved[0].tensor))
-                _logger.warning("%s, so only %d rows are loaded", self._difference(slot), rows)
+        for target in self._targets:
+            if not target.is_loaded:
+                _logger.warning("%s, so it keeps the model's own values", self._difference(target))
+            elif target.saved[0].tensor.shape != target.own.shape:
+                rows = min(len(target.own), len(target.saved[0].tensor))
+                _logger.warning("%s, so only %d rows are loaded", self._difference(target), rows)
         if self._unused:
             _logger.warning(
                 "the model does not use %d tensors of %s, such as '%s'",
@@ -105,15 +107,17 @@ class _Checkpoint:
         if self._pretrained is None:
             available = {key: conversions.Converted(each, [key]) for key, each in stored.items()}
         else:
-            inner = self._pretrained.inner_names(n for slot in self._slots for n in slot.names)
+            inner = self._pretrained.inner_names(
+                n for target in self._targets for n in target.names
+            )
             available = conversions.convert(self._pretrained.model, stored, inner.values())
-        for slot in self._slots:
-            names = [name for name in slot.names if name in available]
-            names = names or [inner[name] for name in slot.names if inner.get(name) in available]
-            slot.saved = [available[name] for name in dict.fromkeys(names)]
+        for target in self._targets:
+            names = [name for name in target.names if name in available]
+            names = names or [inner[name] for name in target.names if inner.get(name) in available]
+            target.saved = [available[name] for name in dict.fromkeys(names)]
 
-    def _fits(self, slot: _Slot, saved: conversions.Converted, has_token_rows: bool) -> bool:
-        theirs, own = saved.tensor, slot.own
+    def _fits(self, target: _Target, saved: conversions.Converted, has_token_rows: bool) -> bool:
+        theirs, own = saved.tensor, target.own
         is_quantized = theirs.itemsize == 1 or not theirs.is_floating_point()
         if is_quantized and isinstance(own, nn.Parameter) and own.is_floating_point():
             raise Error(
@@ -126,30 +130,42 @@ class _Checkpoint:
             return False
         return len(theirs) > len(own) or has_values(own)
 
-    def _check_rest_is_new(self, parameters: list[_Slot], buffers: list[_Slot]) -> None:
-        """A model that was built with values has random ones everywhere, so they prove nothing."""
-        loaded = [slot for slot in parameters if slot.is_loaded]
-        rest = [slot for slot in parameters if not slot.is_loaded]
-        has_chosen_values = not all(has_values(slot.own) for slot in loaded)
-        kin = {_kin(name) for slot in self._slots if slot.is_loaded for name in slot.names}
-        modules = {name.rpartition(".")[0] for slot in loaded for name in slot.names}
+    def _check_rest_is_new(self, parameters: list[_Target], buffers: list[_Target]) -> None:
+        """Refuses a tensor that the files lack, unless it looks like a new head or adapter.
 
-        def is_new(slot: _Slot) -> bool:
-            is_parameter = isinstance(slot.own, nn.Parameter)
+        If the loaded parameters were on the meta device, the user gave the others their values on
+        purpose. Otherwise every parameter has random values, so only the names tell what is new.
+        """
+        loaded = [target for target in parameters if target.is_loaded]
+        rest = [target for target in parameters if not target.is_loaded]
+        has_chosen_values = not all(has_values(target.own) for target in loaded)
+        loaded_patterns = {
+            _without_layer_numbers(name)
+            for target in self._targets
+            if target.is_loaded
+            for name in target.names
+        }
+        modules = {name.rpartition(".")[0] for target in loaded for name in target.names}
+
+        def is_new(target: _Target) -> bool:
+            is_parameter = isinstance(target.own, nn.Parameter)
             if is_parameter and has_chosen_values:
                 return True
-            if self._pretrained is not None and self._pretrained.may_be_new(slot.name):
+            if self._pretrained is not None and self._pretrained.may_be_new(target.name):
                 return True
-            if slot.saved or (is_parameter and self._pretrained is not None):
+            if target.saved or (is_parameter and self._pretrained is not None):
                 return False
-            return _kin(slot.name) not in kin and slot.name.rpartition(".")[0] not in modules
+            return (
+                _without_layer_numbers(target.name) not in loaded_patterns
+                and target.name.rpartition(".")[0] not in modules
+            )
 
-        for slot in rest + [slot for slot in buffers if not slot.is_loaded]:
-            if not has_values(slot.own):
-                raise Error(f"{self._difference(slot)}, and {self._remedy(slot)}")
-            if not is_new(slot):
+        for target in rest + [target for target in buffers if not target.is_loaded]:
+            if not has_values(target.own):
+                raise Error(f"{self._difference(target)}, and {self._remedy(target)}")
+            if not is_new(target):
                 raise Error(
-                    f"{self._difference(slot)}, and it does not look like a new head or adapter. "
+                    f"{self._difference(target)}, and it does not look like a new head or adapter. "
                     "If it is new, put the parameters that are to be loaded on the meta device"
                 )
         if not has_chosen_values and _size(rest) > _size(loaded):
@@ -158,24 +174,24 @@ class _Checkpoint:
                 f"{len(parameters)} parameters) would keep the values that it was built with"
             )
         if self._pretrained is not None:
-            self._pretrained.check_adapters_suit_other_weights(slot.name for slot in rest)
+            self._pretrained.check_adapters_suit_other_weights(target.name for target in rest)
 
-    def _difference(self, slot: _Slot) -> str:
-        for saved in slot.saved:
-            if saved.tensor.shape != slot.own.shape:
+    def _difference(self, target: _Target) -> str:
+        for saved in target.saved:
+            if saved.tensor.shape != target.own.shape:
                 return (
-                    f"'{slot.name}' has shape {tuple(saved.tensor.shape)} in {self._path}, "
-                    f"but {tuple(slot.own.shape)} in the model"
+                    f"'{target.name}' has shape {tuple(saved.tensor.shape)} in {self._path}, "
+                    f"but {tuple(target.own.shape)} in the model"
                 )
-        return f"{self._path} has no tensor '{slot.name}'"
+        return f"{self._path} has no tensor '{target.name}'"
 
-    def _remedy(self, slot: _Slot) -> str:
-        if not slot.saved and self._pretrained and self._pretrained.should_be_tied(slot.name):
+    def _remedy(self, target: _Target) -> str:
+        if not target.saved and self._pretrained and self._pretrained.should_be_tied(target.name):
             return "it is not tied; call model.tie_weights() first"
         return "the model has no values for it. If it is new or resized, initialise it first"
 
-    def _read(self, slot: _Slot) -> Tensor:
-        first, *others = slot.saved
+    def _read(self, target: _Target) -> Tensor:
+        first, *others = target.saved
         values = read(first.tensor.recipe)
         for other in others:
             if not same_bits(values, read(other.tensor.recipe).to(values.dtype)):
@@ -183,24 +199,24 @@ class _Checkpoint:
                     f"'{first.keys[0]}' and '{other.keys[0]}' differ in {self._path}, "
                     "but are one tied parameter in the model"
                 )
-        if values.shape == slot.own.shape:
+        if values.shape == target.own.shape:
             return values
-        if len(values) > len(slot.own):
-            return values[: len(slot.own)]
-        return torch.cat([values, values_of(slot.own).detach()[len(values) :].cpu()])
+        if len(values) > len(target.own):
+            return values[: len(target.own)]
+        return torch.cat([values, values_of(target.own).detach()[len(values) :].cpu()])
 
 
-def _size(slots: list[_Slot]) -> int:
-    return sum(slot.own.numel() for slot in slots)
+def _size(targets: list[_Target]) -> int:
+    return sum(target.own.numel() for target in targets)
 
 
-def _kin(name: str) -> str:
-    """The same for a tensor and its counterparts in the other layers of a stack."""
+def _without_layer_numbers(name: str) -> str:
+    """Gives a tensor the same name as its counterparts in the other layers of a stack."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
 
 
 def _vocabulary_tensors(model: nn.Module) -> set[int]:
-    """Those with a row for each token, where the saved rows stay good after resizing."""
+    """The ids of the tensors with a row for each token. Their saved rows survive resizing."""
     modules = huggingface.vocabulary_modules(model)
     if modules is None:
         modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from paramd._io.checkpoint import Checkpoint, SavedTensor
 from paramd._io.origin import Origin
-from paramd._io.zero_archive import Inert, Stored
-from paramd._io.zero_files import File, Files, is_checkpoint, understanding
+from paramd._io.zero_archive import StandIn, StoredTensor
+from paramd._io.zero_files import File, Files, blaming, is_checkpoint
 from paramd._model.layout import Layout
 from paramd._model.optimizer import MOMENTS, OptimizerAdapter
 from paramd._native import Error
@@ -33,29 +33,29 @@ if TYPE_CHECKING:
 __all__ = ["Progress", "fill", "is_checkpoint", "progress"]
 
 _Shape = tuple[int, ...]
-# Settings that give away an optimizer whose state has the same keys as a supported one's.
+# These optimizers' states have the same keys as Adam's, so only a setting tells them apart.
 _LOOKALIKES = {"max_coeff": "LAMB", "use_muon": "Muon"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    global_steps: int  # Skipped ones too.
+    global_steps: int  # This counts skipped steps too.
     skipped_steps: int
-    lr_scheduler: dict[str, Any] | None  # Its state_dict(), if DeepSpeed stepped it.
-    rates: list[float]  # Each parameter group's.
+    lr_scheduler: dict[str, Any] | None  # Its state_dict(), or None if DeepSpeed did not step it.
+    rates: list[float]  # The learning rate of each parameter group.
     loss_scaler: dict[str, Any] | None  # Its attributes, such as "cur_scale" and "dynamic".
 
 
 def progress(path: Path) -> Progress:
-    """Where the run stood. It reads no weights or moments."""
+    """Reads how far the run had come, without reading weights or moments."""
     files = Files(path)
-    with understanding(files.optimizer.path):
+    with blaming(files.optimizer.path):
         groups = _base_state(files.optimizer)["param_groups"]
         rates = [float(_number(group["lr"])) for group in groups]
         scaler = files.optimizer.content.get("loss_scaler")
         attributes = None if scaler is None else _plain(scaler.state)
     model = files.model.content
-    with understanding(files.model.path):
+    with blaming(files.model.path):
         steps, skipped = int(model["global_steps"]), int(model["skipped_steps"])
         return Progress(steps, skipped, _plain(model.get("lr_scheduler")), rates, attributes)
 
@@ -63,7 +63,7 @@ def progress(path: Path) -> Progress:
 def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter | None) -> None:
     """Checks every file's structure. Weights and moments are read only by the job's creator."""
     files = Files(path)
-    with understanding(files.folder):
+    with blaming(files.folder):
         model = files.model.content
         tensors = list(_trained(files, optimizer.kind if optimizer else None))
         frozen = list(_frozen_slices(files) if files.is_stage_3 else _frozen_whole(files, tensors))
@@ -71,7 +71,7 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter
         buffers = {
             key: stored.read
             for key, stored in model["module"].items()
-            if isinstance(stored, Stored)
+            if isinstance(stored, StoredTensor)
         }
         # Stage 1 never lists frozen parameters, so there an omission shows only by their absence.
         own = dict(layout.model.named_parameters())
@@ -86,13 +86,15 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter
 
 class _Vector:
     """The ranks' slices of one flat vector, which holds `size` elements before its last padding.
-    In stage 3, `size` and offsets count within one rank's slice."""
+
+    In stage 3, `size` and offsets count within one rank's slice.
+    """
 
     def __init__(
         self, files: Sequence[File], slices: Sequence[Any], what: str, size: int, is_stage_3: bool
     ) -> None:
         for file, stored in zip(files, slices, strict=True):
-            if not (isinstance(stored, Stored) and stored.is_flat):
+            if not (isinstance(stored, StoredTensor) and stored.is_flat):
                 raise Error(f"{file.path} has no flat tensor for {what}")
             if stored.dtype != slices[0].dtype or (is_stage_3 and stored.count != size):
                 raise Error(
@@ -100,7 +102,7 @@ class _Vector:
                     f"{size} of {slices[0].dtype}"
                 )
         self.dtype: torch.dtype = slices[0].dtype
-        self._slices: Sequence[Stored] = slices
+        self._slices: Sequence[StoredTensor] = slices
         self._is_stage_3 = is_stage_3
         self._starts = [0, *itertools.accumulate(stored.count for stored in slices)]
         if not is_stage_3:
@@ -119,9 +121,9 @@ class _Vector:
             done += count
         return values.view(shape)
 
-    def _runs(self, offset: int, count: int) -> Iterator[tuple[Stored, int, int]]:
+    def _runs(self, offset: int, count: int) -> Iterator[tuple[StoredTensor, int, int]]:
         if self._is_stage_3:
-            share = _share(count, len(self._slices))
+            share = _share_per_rank(count, len(self._slices))
             for rank, stored in enumerate(self._slices):
                 yield stored, offset, max(0, min(share, count - rank * share))
             return
@@ -146,7 +148,7 @@ def _trained(files: Files, kind: _Optimizer | None) -> Iterator[SavedTensor]:
     for group, shapes in enumerate(model["param_shapes"]):
         sizes = [math.prod(shape) for shape in shapes.values()]
         if files.is_stage_3:
-            sizes = [_share(size, len(ranks)) for size in sizes]
+            sizes = [_share_per_rank(size, len(ranks)) for size in sizes]
         elif paddings is not None:
             sizes = [size + padding for size, padding in zip(sizes, paddings[group], strict=True)]
         slices: dict[_Part, list[Any]] = {
@@ -177,7 +179,7 @@ class _States:
     def __init__(self, file: File, group_count: int, updates: int) -> None:
         self.path = file.path
         self._updates = updates
-        with understanding(file.path):
+        with blaming(file.path):
             saved = _base_state(file)
             self._states = [
                 (saved["state"].get(key, {}), settings)
@@ -188,7 +190,7 @@ class _States:
             raise Error(f"{self.path} has state for {len(self._states)} of {group_count} groups")
 
     def take(self, group: int, kind: _Optimizer) -> tuple[dict[_Part, Any], int]:
-        """The moments, if there are any yet, and how many updates they have had."""
+        """Returns the group's moments, if it has any yet, and how many updates they have had."""
         state, settings = self._states[group]
         held = {key: value for key, value in state.items() if key != "step" and value is not None}
         if kind == "adagrad" and held.keys() == {"exp_avg_sq"}:  # DeepSpeed's own Adagrad.
@@ -211,7 +213,7 @@ class _States:
 def _moments(
     states: Sequence[_States], group: int, kind: _Optimizer
 ) -> tuple[dict[_Part, list[Any]], int]:
-    """Each moment's slices by rank, and the step count on which the ranks agree."""
+    """Returns each moment's slices by rank, and the step count on which the ranks agree."""
     taken = [rank.take(group, kind) for rank in states]
     first, steps = taken[0]
     for rank, (moments, own_steps) in zip(states, taken, strict=True):
@@ -224,7 +226,7 @@ def _frozen_slices(files: Files) -> Iterator[SavedTensor]:
     ranks = files.models()
     for name, shape in (files.model.content.get("frozen_param_shapes") or {}).items():
         slices = [(file.content.get("frozen_param_fragments") or {}).get(name) for file in ranks]
-        size = _share(math.prod(shape), len(ranks))
+        size = _share_per_rank(math.prod(shape), len(ranks))
         vector = _Vector(ranks, slices, f"'{name}'", size, is_stage_3=True)
         read = functools.partial(vector.read, 0, tuple(shape))
         yield SavedTensor([name], tuple(shape), vector.dtype, False, {"weight": read})
@@ -232,9 +234,9 @@ def _frozen_slices(files: Files) -> Iterator[SavedTensor]:
 
 def _frozen_whole(files: Files, trained: Sequence[SavedTensor]) -> Iterator[SavedTensor]:
     """Below stage 3 the module's state dict is complete, and tied tensors share memory in it."""
-    names: dict[tuple[Stored, str], list[str]] = {}
+    names: dict[tuple[StoredTensor, str], list[str]] = {}
     for name, stored in files.model.content["module"].items():
-        if isinstance(stored, Stored):
+        if isinstance(stored, StoredTensor):
             names.setdefault((stored, "" if stored.count else name), []).append(name)
     others = {*files.model.content["buffer_names"], *(saved.names[0] for saved in trained)}
     for (stored, _), tied in names.items():
@@ -259,20 +261,20 @@ def _base_state(file: File) -> dict[str, Any]:
     return saved
 
 
-def _share(count: int, ranks: int) -> int:
+def _share_per_rank(count: int, ranks: int) -> int:
     return -(-count // ranks)
 
 
 def _number(value: Any) -> Any:
-    return value.read().item() if isinstance(value, Stored) else value
+    return value.read().item() if isinstance(value, StoredTensor) else value
 
 
 def _plain(value: Any) -> Any:
-    """`value` with its tensors read, and None for each object that only code could rebuild."""
-    if isinstance(value, Stored):
+    """Reads the tensors in `value`, and puts None for each object that only code could rebuild."""
+    if isinstance(value, StoredTensor):
         return value.read()
     if isinstance(value, dict):
         return type(value)({key: _plain(each) for key, each in value.items()})
     if isinstance(value, list | tuple):
         return type(value)(map(_plain, value))
-    return None if isinstance(value, Inert) or callable(value) else value
+    return None if isinstance(value, StandIn) or callable(value) else value

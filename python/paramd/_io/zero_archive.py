@@ -38,7 +38,7 @@ _STORAGE_DTYPES = {
 _NUMPY_SCALARS = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}
 
 
-class Inert:
+class StandIn:
     """Stands for an object of any class, or the result of any function, that a pickle names."""
 
     arguments: tuple[Any, ...] = ()
@@ -97,7 +97,7 @@ class _Record:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor in a file. Two are equal if they are the same view of the same memory."""
 
     record: _Record
@@ -133,7 +133,7 @@ class Stored:
 
 
 def load(path: Path) -> Any:
-    """Tensors come as Stored, and objects other than plain containers and numbers as Inert."""
+    """Returns a StoredTensor for each tensor, and a StandIn for each object that needs code."""
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -165,33 +165,35 @@ class _Unpickler(pickle.Unpickler):
         self._records = records
 
     def find_class(self, module: str, name: str) -> Any:
-        """Never imports. A pickle can set attributes on the result, so nothing shared is given."""
+        """Imports nothing. A pickle can set attributes on the result, so no result is shared."""
         if module == "torch" and name in _STORAGE_DTYPES:
             return _STORAGE_DTYPES[name]
         if (build := _BUILDERS.get(f"{module}.{name}")) is not None:
             return lambda *arguments: build(*arguments)
-        return type(name, (Inert,), {})
+        return type(name, (StandIn,), {})
 
     def persistent_load(self, key: Any) -> tuple[_Record, Any]:
         _, dtype, name, *_ = key
         return self._records[f"data/{name}"], dtype
 
 
-def _tensor(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored | Inert:
+def _tensor(
+    storage: Any, offset: int, shape: Any, strides: Any, *rest: Any
+) -> StoredTensor | StandIn:
     record, dtype = storage
     if not isinstance(dtype, torch.dtype):
-        return Inert()
-    tensor = Stored(record, dtype, offset, tuple(shape), tuple(strides))
+        return StandIn()
+    tensor = StoredTensor(record, dtype, offset, tuple(shape), tuple(strides))
     end = (offset + tensor.extent) * dtype.itemsize
     if min((offset, *shape, *strides)) < 0 or (tensor.count > 0 and end > record.size):
         raise Error(f"{record.path} is damaged: a tensor lies outside its storage")
     return tensor
 
 
-def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
-    """Schedulers that compute with NumPy leave these as rates."""
+def _numpy_scalar(dtype: StandIn, data: bytes) -> Any:
+    """A scheduler that computes with NumPy leaves NumPy scalars as learning rates."""
     code = _NUMPY_SCALARS.get(dtype.arguments[0])
-    return Inert() if code is None else struct.unpack(code, data)[0]
+    return StandIn() if code is None else struct.unpack(code, data)[0]
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {

@@ -26,7 +26,7 @@ class File(NamedTuple):
 
 
 def is_checkpoint(path: Path) -> bool:
-    """True for a damaged one too, lest weights that lie beside it be taken in its place."""
+    """A damaged checkpoint counts too, so that weights beside it are not loaded in its place."""
     return (path / "latest").is_file() or _has_states(path) or any(path.glob("global_step*/"))
 
 
@@ -34,7 +34,7 @@ def folder_of(path: Path) -> Path:
     if _has_states(path):
         return path
     try:
-        tag = (path / "latest").read_text(encoding="utf-8", errors="replace").strip()
+        tag = (path / "latest").read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise Error(
             f"cannot read {path / 'latest'}: {error.strerror}; give the global_step<N> folder"
@@ -45,8 +45,8 @@ def folder_of(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def understanding(path: Path) -> Iterator[None]:
-    """Blames the file for a structure other than the expected one."""
+def blaming(path: Path) -> Iterator[None]:
+    """Turns the errors that an unexpected structure causes into one that names the file."""
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
@@ -54,7 +54,7 @@ def understanding(path: Path) -> Iterator[None]:
 
 
 class Files:
-    """A checkpoint's folder. Creating it reads rank 0's two files, but for their tensors."""
+    """A checkpoint's folder. Creating it reads rank 0's two files, except for their tensors."""
 
     def __init__(self, path: Path) -> None:
         self.folder = folder_of(path)
@@ -65,11 +65,11 @@ class Files:
         self.model = self._load_model(0)
 
     def optimizers(self) -> list[File]:
-        """By rank."""
+        """Loads every rank's optimizer file, in the order of the ranks."""
         return [self.optimizer, *map(self._load_optimizer, range(1, len(self._optimizer_paths)))]
 
     def models(self) -> list[File]:
-        """By rank, for stage 3."""
+        """Loads every rank's model file. Only stage 3 writes one for each rank."""
         files = [self.model, *map(self._load_model, range(1, len(self._optimizer_paths)))]
         for file in files[1:]:
             if file.content.get("global_steps") != self.model.content.get("global_steps"):
@@ -78,7 +78,7 @@ class Files:
 
     def _load_optimizer(self, rank: int) -> File:
         path = self._optimizer_paths[rank]
-        with understanding(path):
+        with blaming(path):
             content = zero_archive.load(path)["optimizer_state_dict"]
             counts = content["partition_count"]
             counts = set(counts) if isinstance(counts, list) else {counts}
@@ -94,7 +94,7 @@ class Files:
     def _load_model(self, rank: int) -> File:
         prefix = f"zero_pp_rank_{rank}_" if self.is_stage_3 else ""
         path = self.folder / f"{prefix}mp_rank_00_model_states.pt"
-        with understanding(path):
+        with blaming(path):
             content = dict(zero_archive.load(path))
             degrees = content.get("checkpoint_parallel_dimensions", {}).values()
             if max([content.get("mp_world_size", 1), *degrees]) > 1:

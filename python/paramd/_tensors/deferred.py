@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from paramd._tensors import mappings
-from paramd._tensors.recipes import Computed, Recipe, Stored, meta_like, read, undisturbed
+from paramd._tensors.recipes import Call, Recipe, Stored, meta_like, read, undisturbed
 
 _DATA: Any = torch._C.TensorBase.data
 _lock = threading.RLock()
@@ -95,7 +95,7 @@ def deferred_parameter(
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """The tensor, or a deferred one's values, which leaves it deferred. Not to be written."""
+    """Returns the values for reading only. A deferred parameter stays deferred."""
     return read(tensor._recipe) if isinstance(tensor, DeferredParameter) else tensor
 
 
@@ -109,7 +109,7 @@ def cast_later(name: str, parameter: Tensor, dtype: torch.dtype) -> None:
     else:
         recipe = Stored(parameter.data)
     like = meta_like(parameter).to(dtype)
-    _defer(parameter, name, Computed(Tensor.to, (recipe, dtype)), like)
+    _defer(parameter, name, Call(Tensor.to, (recipe, dtype)), like)
 
 
 def _is_aliased(tensor: Tensor) -> bool:

@@ -31,15 +31,15 @@ class Device:
         return torch.cuda.current_stream(self.torch).cuda_stream
 
     def return_freed_memory(self) -> None:
-        """The weights have left, but allocators keep what they held. A shard may share the GPU."""
+        """Makes the allocators give back the weights' memory, which a shard may need."""
         if self._is_gpu:
             torch.cuda.empty_cache()
-        with contextlib.suppress(AttributeError):  # Another C library.
+        with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
             ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_device(model: nn.Module, wanted: torch.device | str | None) -> torch.device:
-    """`wanted`, or else where the parameters are, with the index of a GPU made explicit."""
+    """Returns `wanted`, or else the parameters' device. A GPU always comes with its index."""
     if wanted is None:
         names = {each.device: name for name, each in model.named_parameters() if not each.is_meta}
         if len(names) > 1:

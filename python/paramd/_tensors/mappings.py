@@ -26,7 +26,7 @@ def is_mapped(values: Tensor) -> bool:
 
 
 def scratch_copy(values: Tensor, name: str) -> Tensor:
-    """A copy in a file without a name, which goes when the tensor does. Writes stay private."""
+    """Copies into an unnamed file that lasts as long as the tensor. Writes stay in memory."""
     if values.nbytes < _SMALLEST_BYTES:
         return values.clone()
     strides = torch.empty_like(values, device="meta").stride()

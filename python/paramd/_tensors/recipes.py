@@ -30,34 +30,34 @@ class Stored:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Computed:
+class Call:
     """A function's result. Recipes among its arguments stand for their values."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    output: int | None = None  # Which of several results.
+    output: int | None = None  # Picks one result if the function returns several.
 
     def compute(self) -> Tensor:
         args, kwargs = tree_map_only(
-            (Stored, Computed), lambda recipe: recipe.compute(), (self.args, self.kwargs)
+            (Stored, Call), lambda recipe: recipe.compute(), (self.args, self.kwargs)
         )
         result = self.function(*args, **kwargs)
         return result if self.output is None else result[self.output]  # type: ignore[no-any-return]
 
 
-Recipe = Stored | Computed
+Recipe = Stored | Call
 
 
 def read(recipe: Recipe) -> Tensor:
-    """The values, which may be the checkpoint's own memory. Nothing is cached."""
+    """Computes the values anew on each call. They may be the checkpoint's own memory."""
     with undisturbed():
         return recipe.compute()
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """A weight's first use may come under any mode, and none must affect its values."""
+    """Suspends torch's modes, such as autocast, which must not affect a weight's first read."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
@@ -70,11 +70,14 @@ def undisturbed() -> Iterator[None]:
 
 
 class Untraceable(BaseException):
-    """A conversion works in place. Transformers would report an Exception as a bad checkpoint."""
+    """Raised if a conversion works in place.
+
+    It is not an Exception, because Transformers would catch that and blame the checkpoint.
+    """
 
 
 class Traced(Tensor):
-    """Has a shape and a dtype. Operations on it give longer recipes instead of values."""
+    """A tensor without values. An operation on it gives a longer recipe instead of computing."""
 
     recipe: Recipe
 
@@ -101,7 +104,7 @@ class Traced(Tensor):
             return cls._create(args[0].recipe, args[0])
         if op._schema.is_mutable:
             raise Untraceable(f"{op} works in place")
-        call = Computed(op, *tree_map_only(Tensor, recipe_of, (args, kwargs)))
+        call = Call(op, *tree_map_only(Tensor, recipe_of, (args, kwargs)))
         shapes = _without_values(op, args, kwargs)
         if isinstance(shapes, Tensor):
             return cls._create(call, shapes)
@@ -122,7 +125,7 @@ def meta_like(tensor: Tensor) -> Tensor:
 
 
 def _without_values(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The results on the meta device. None if the values decide them, or the call is wrong."""
+    """Runs `op` on the meta device. Returns None if it needs the values, or the call is wrong."""
     args, kwargs = tree_map_only(Tensor, meta_like, (args, kwargs))
     if kwargs.get("device") is not None:
         if kwargs["device"].type != "cpu":

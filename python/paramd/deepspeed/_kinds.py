@@ -33,7 +33,7 @@ def flag(value: Any) -> bool:
 
 
 def _as_float(value: Any) -> float:
-    """NaN, which is in no range, for what is not a number."""
+    """Returns NaN, which is in no range, for a value that is not a number."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -75,7 +75,7 @@ def betas(value: Any) -> tuple[float, ...]:
 
 
 def by_group(kind: Kind) -> Kind:
-    """One value, or a list with one for each parameter group."""
+    """Accepts one value, or a list with one for each parameter group."""
     return lambda value: tuple(map(kind, value)) if isinstance(value, list | tuple) else kind(value)
 
 
@@ -97,7 +97,7 @@ def device_from_flag(value: Any) -> str:
 
 
 def dtype(value: Any) -> str:
-    """The name of a torch dtype."""
+    """Returns the name of a torch dtype."""
     if (name := word(value).removeprefix("torch.")) not in _DTYPES:
         raise ValueError('"fp16", "bf16" or "fp32"')
     return _DTYPES[name]

@@ -30,8 +30,8 @@ class LossScaler:
         self._hysteresis = max(1, hysteresis)
         self._forgives_at_once = consecutive_hysteresis
         self._minimum = float(min_loss_scale)
-        self._clean_steps = 0  # Since the last overflow.
-        self._overflows_left = self._hysteresis  # The last of these halves the scale.
+        self._clean_steps = 0  # Counts the steps since the last overflow.
+        self._overflows_left = self._hysteresis  # The scale halves when these run out.
 
     def update(self, overflowed: bool) -> None:
         """Call it after every step. Raises paramd.Error if the scale should fall and cannot."""
@@ -76,7 +76,7 @@ class LossScaler:
         self._overflows_left = min(max(1, int(state_dict["overflows_left"])), self._hysteresis)
 
     def load_deepspeed_state(self, attributes: Mapping[str, Any]) -> None:
-        """Goes on from a pickled DeepSpeed scaler. A fixed one, as bf16 runs save, has no state."""
+        """Resumes from a pickled DeepSpeed scaler. It ignores the fixed one of a bf16 run."""
         if "cur_scale" not in attributes:
             raise Error(f"a DeepSpeed loss scaler has a cur_scale, not only {sorted(attributes)}")
         if attributes.get("last_overflow_iter") is None:

@@ -131,7 +131,7 @@ class WarmupCosineLR(Scheduler):
 
     def _rate(self, updates: int, options: Mapping[str, Any]) -> float:
         if updates == 0:
-            return 0.0  # Whatever warmup_min_ratio is.
+            return 0.0  # DeepSpeed starts at 0, whatever warmup_min_ratio is.
         position, length, share = _warmup(updates, options)
         lowest = options["warmup_min_ratio"]
         if position >= length:
@@ -177,7 +177,8 @@ class OneCycle(Scheduler):
         if not options["cycle_momentum"]:
             return None
         if updates == 0:
-            return options["cycle_min_mom"], self._BETA2  # The next has nearly the highest.
+            # DeepSpeed starts at the lowest beta1, then jumps to nearly the highest.
+            return options["cycle_min_mom"], self._BETA2
         height, decay = self._phase(updates, options)
         beta1 = _between(options["cycle_max_mom"], options["cycle_min_mom"], height)
         beta1 *= 1 + options["decay_mom_rate"] * decay

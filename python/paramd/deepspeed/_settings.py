@@ -45,8 +45,8 @@ class Given:
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """An optimizer or scheduler block."""
+class _Component:
+    """The optimizer or the scheduler that a config asks for."""
 
     type: str
     parameters: dict[str, Any]
@@ -61,8 +61,8 @@ class Settings:
     autocast_dtype: torch.dtype | None
     offload_weights: bool
     offload_optimizer: bool
-    _optimizer: _Recipe | None
-    _scheduler: _Recipe | None
+    _optimizer: _Component | None
+    _scheduler: _Component | None
     _scaling: dict[str, Any] | None
 
     @property
@@ -75,27 +75,27 @@ class Settings:
 
     def optimizer(self, params: ParamsT) -> Optimizer:
         """A group's own settings override the config's."""
-        recipe = _ready(self._optimizer, "optimizer")
-        return _optimizers.build(recipe.type, params, recipe.parameters)
+        component = _ready(self._optimizer, "optimizer")
+        return _optimizers.build(component.type, params, component.parameters)
 
     def scheduler(self, optimizer: Optimizer) -> _schedulers.Scheduler:
         """Sets the first update's rates at once. Step it after each update that is applied."""
-        recipe = _ready(self._scheduler, "scheduler")
-        return _schedulers.TYPES[recipe.type](optimizer, **recipe.parameters)
+        component = _ready(self._scheduler, "scheduler")
+        return _schedulers.TYPES[component.type](optimizer, **component.parameters)
 
     def loss_scaler(self) -> LossScaler | None:
         """Returns a new scaler if anything computes in float16, even if only under autocast."""
         return None if self._scaling is None else LossScaler(**self._scaling)
 
 
-def _ready(recipe: _Recipe | None, block: str) -> _Recipe:
-    if recipe is None:
+def _ready(component: _Component | None, block: str) -> _Component:
+    if component is None:
         raise Error(f"the DeepSpeed config has no {block}")
-    if recipe.unfilled:
-        raise Error("\n".join(recipe.unfilled))
-    for warning in recipe.warnings:
+    if component.unfilled:
+        raise Error("\n".join(component.unfilled))
+    for warning in component.warnings:
         _logger.warning("%s", warning)
-    return recipe
+    return component
 
 
 class Resolver:
@@ -121,7 +121,7 @@ class Resolver:
             scaling.pop("auto_cast", None)
         elif autocast_dtype == torch.float16:
             scaling = dict(_AUTOCAST_SCALING)
-        optimizer, scheduler = self._recipe("optimizer"), self._recipe("scheduler")
+        optimizer, scheduler = self._component("optimizer"), self._component("scheduler")
         if self._conflicts:
             heading = f'{self._name} does not fit the run; "auto" takes the trainer\'s value:'
             raise Error("\n  ".join([heading, *self._conflicts]))
@@ -136,10 +136,10 @@ class Resolver:
             _scaling=scaling,
         )
 
-    def _called(self, given_field: str) -> str:
+    def _name_of(self, given_field: str) -> str:
         return self._given.names.get(given_field, given_field)
 
-    def _says(self, given_field: str) -> Any:
+    def _given_value(self, given_field: str) -> Any:
         value = getattr(self._given, given_field)
         return tuple(value) if isinstance(value, list) else value
 
@@ -151,8 +151,8 @@ class Resolver:
         }
 
     def _agree(self, path: str, given_field: str) -> Any:
-        """The value of whichever side has one, or None. Two that differ are a conflict."""
-        written, theirs = self._values.get(path, AUTO), self._says(given_field)
+        """Returns the config's value, else the framework's, else None. Notes any conflict."""
+        written, theirs = self._values.get(path, AUTO), self._given_value(given_field)
         if written == AUTO:
             return theirs
         if theirs is not None and written != theirs:
@@ -160,7 +160,7 @@ class Resolver:
             if given_field == "warmup_steps" and {written, theirs} == {0, 1}:
                 return written
             self._conflicts.append(
-                f"{path} is {written}, but {self._called(given_field)} is {theirs}"
+                f"{path} is {written}, but {self._name_of(given_field)} is {theirs}"
             )
         return written
 
@@ -172,7 +172,7 @@ class Resolver:
             if micro_batch is None:
                 self._conflicts.append(
                     f"nothing gives the batch size: set {MICRO_BATCH}, train_batch_size or "
-                    + self._called("micro_batch")
+                    + self._name_of("micro_batch")
                 )
             return
         ranks = self._given.world_size or 1
@@ -190,7 +190,7 @@ class Resolver:
             ranks = max(1, batch // per_rank)
         if batch != per_rank * ranks:
             factors["world_size"] = ranks
-            product = " x ".join(f"{self._called(name)} {n}" for name, n in factors.items())
+            product = " x ".join(f"{self._name_of(name)} {n}" for name, n in factors.items())
             self._conflicts.append(
                 f"train_batch_size is {batch}, but {product} is {per_rank * ranks}"
             )
@@ -202,7 +202,7 @@ class Resolver:
             sides = [
                 f"{name}.enabled"
                 if self._values.get(f"{name}.enabled") is True
-                else self._called(name)
+                else self._name_of(name)
                 for name in ("fp16", "bf16")
             ]
             self._conflicts.append(f"{sides[0]} and {sides[1]} are both on")
@@ -213,7 +213,7 @@ class Resolver:
             )
         return torch.float16 if fp16 else torch.bfloat16 if bf16 else None
 
-    def _recipe(self, block: str) -> _Recipe | None:
+    def _component(self, block: str) -> _Component | None:
         if (name := self._values.get(f"{block}.type")) is None:
             return None
         choice = RULES[block]
@@ -224,20 +224,20 @@ class Resolver:
             if block == "optimizer"
             else _schedulers.TYPES[name].defaults
         )
-        recipe = _Recipe(name, {**defaults, **written}, [], [])
+        component = _Component(name, {**defaults, **written}, [], [])
         for key, rule in choice.types[name].items():
             if not (isinstance(rule, Honoured) and rule.auto):
                 continue
-            path, theirs = f"{block}.params.{key}", self._says(rule.auto)
+            path, theirs = f"{block}.params.{key}", self._given_value(rule.auto)
             if key in written:
-                recipe.parameters[key] = self._agree(path, rule.auto)
-                if recipe.parameters[key] is None:
-                    recipe.unfilled.append(
-                        f'{self._name}: {path} is "auto", but {self._called(rule.auto)} is unset'
+                component.parameters[key] = self._agree(path, rule.auto)
+                if component.parameters[key] is None:
+                    component.unfilled.append(
+                        f'{self._name}: {path} is "auto", but {self._name_of(rule.auto)} is unset'
                     )
             elif defaults.get(key) is not None and theirs not in (None, defaults[key]):
-                recipe.warnings.append(
+                component.warnings.append(
                     f"{self._name} has no {path}, so it is {defaults[key]} as in DeepSpeed, though "
-                    f'{self._called(rule.auto)} is {theirs}; write "auto" to use that'
+                    f'{self._name_of(rule.auto)} is {theirs}; write "auto" to use that'
                 )
-        return recipe
+        return component

@@ -19,7 +19,9 @@ _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 class LossAndAccuracy(NamedTuple):
     loss: Tensor
-    accuracy: Tensor  # The share of the labels not ignored that have the largest logit; or 0.
+    accuracy: (
+        Tensor  # The share of the counted labels that have the largest logit. 0 if none count.
+    )
 
 
 class RowResults(NamedTuple):
@@ -57,8 +59,8 @@ class Criterion:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.operation}: {message}")
 
-    def accept(self, labels: Tensor, rows: Tensor, classes: int) -> Tensor:
-        """Checks the labels and the class weights against `rows`, and gives the labels flat."""
+    def checked_labels(self, labels: Tensor, rows: Tensor, classes: int) -> Tensor:
+        """Checks the labels and the class weights against `rows`, and flattens the labels."""
         if not isinstance(labels, Tensor) or labels.dtype not in _LABEL_DTYPES:
             kind = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
             raise TypeError(f"{self.operation}: labels must be class indices, not {kind}")
@@ -75,12 +77,12 @@ class Criterion:
                 raise self.error(f"{classes} classes have weights of shape {list(weight.shape)}")
             if weight.requires_grad and torch.is_grad_enabled():
                 raise self.error("the class weights get no gradient, but require one")
-            # A copy, since backward must see the same ones.
+            # The weights are copied, so that backward sees the same values.
             self.class_weight = values(weight).to(torch.float32, copy=True).contiguous()
         return labels.reshape(-1).long().contiguous()
 
     def check_range(self, labels: Tensor, classes: int, *, may_wait: bool) -> None:
-        """Unless it `may_wait` for a GPU, a bad label fails an assertion there, as in torch."""
+        """Raises for a bad label. Without `may_wait`, a GPU asserts instead, as in torch."""
         is_bad = (labels.clamp(0, classes - 1) != labels) if classes else labels == labels
         is_bad &= labels != self.ignore_index
         rule = f"neither one of the {classes} classes nor ignore_index ({self.ignore_index})"
@@ -90,7 +92,7 @@ class Criterion:
             raise IndexError(f"{self.operation}: the label {labels[is_bad][0].item()} is {rule}")
 
     def row_factor(self, labels: Tensor) -> Tensor:
-        """What the sum of the rows' losses is multiplied by."""
+        """Returns the factor that turns the sum of the rows' losses into the result."""
         if self.reduction != "mean":
             return torch.ones((), dtype=torch.float32, device=labels.device)
         counted = labels != self.ignore_index
@@ -101,7 +103,7 @@ class Criterion:
             return counted.sum(dtype=torch.float32).clamp_(min=1).reciprocal_()
         else:
             total = (self.class_weight[labels * counted] * counted).sum()
-        # With every label ignored the sum is 0, and the mean stays so.
+        # With every label ignored the sum is 0, and the mean must be 0 too.
         return torch.where(counted.any(), total.reciprocal(), 1)
 
     def forward(self, logits: Tensor, labels: Tensor) -> RowResults:

@@ -1,3 +1,5 @@
+"""Gated linear units."""
+
 from __future__ import annotations
 
 import math
@@ -19,7 +21,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 @_disable_dynamo
 def geglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """gelu(gate, approximate="tanh") * up. Without `up`, as `swiglu`."""
+    """gelu(gate, approximate="tanh") * up. Without `up`, it splits `gate` as `swiglu` does."""
     return _glu("geglu", Activation.GELU_TANH, gate, up)
 
 

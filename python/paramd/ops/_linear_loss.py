@@ -1,4 +1,4 @@
-"""A head and its cross-entropy, a chunk of tokens at a time. The products are torch's."""
+"""A linear head fused with its cross-entropy. torch computes the matrix products."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from paramd.ops._criterion import Criterion, Reduction
-from paramd.ops._sweep import Sweep, converted
+from paramd.ops._sweep import Sweep, convert_and_release
 from paramd.ops._tensors import check, first_order
 
-# Hidden states and a weight. The logits are the sum of such products: a head's, and its adapters'.
+# A term is hidden states and a weight. The logits sum the head's product and its adapters'.
 Term = tuple[Tensor, Tensor]
 
 
@@ -55,7 +55,7 @@ def linear_cross_entropy(
     _check(criterion, terms, bias)
     if chunk_tokens is not None and chunk_tokens < 1:
         raise criterion.error(f"chunk_tokens is {chunk_tokens}, not None or a positive number")
-    flat = criterion.accept(labels, hidden, weight.shape[0])
+    flat = criterion.checked_labels(labels, hidden, weight.shape[0])
     criterion.check_range(flat, weight.shape[0], may_wait=True)
 
     kept = (flat != ignore_index).nonzero().squeeze(1)
@@ -78,7 +78,7 @@ def _product_dtype(terms: list[Term]) -> torch.dtype:
     if torch.is_autocast_enabled(hidden.device.type):
         return torch.get_autocast_dtype(hidden.device.type)
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
-    # An adapter is wider than a float16 head because its gradients would underflow in that.
+    # An adapter of a float16 head has a wider dtype, because its gradients would underflow.
     if dtype is torch.float16 and any(each.dtype is not dtype for term in terms for each in term):
         return torch.float32
     return dtype
@@ -103,7 +103,8 @@ class _LinearLoss(torch.autograd.Function):
     """Where it can, forward finds the gradients too, while it has each chunk's logits.
 
     It cannot if each token has its own upstream gradient, nor in float16, whose gradients would
-    underflow without the loss scale. Backward then computes the logits again, as a second one does.
+    underflow without the loss scale. Backward then computes the logits again, as it does when it
+    runs for a second time.
     """
 
     @staticmethod
@@ -112,18 +113,18 @@ class _LinearLoss(torch.autograd.Function):
     ) -> Any:
         reduces = sweep.criterion.reduction != "none"
         factor = sweep.criterion.row_factor(labels)
-        ahead = grad_enabled and reduces and sweep.dtype is not torch.float16
-        wanted = [ahead and needed for needed in ctx.needs_input_grad[3:]]
+        in_forward = grad_enabled and reduces and sweep.dtype is not torch.float16
+        wanted = [in_forward and needed for needed in ctx.needs_input_grad[3:]]
         losses, predictions, gradients = sweep(labels, inputs, wanted, factor)
         ctx.save_for_backward(labels, factor, *inputs)
-        ctx.sweep, ctx.gradients = sweep, gradients if ahead else None
+        ctx.sweep, ctx.gradients = sweep, gradients if in_forward else None
         return losses.sum() * factor if reduces else losses, predictions
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dloss: Tensor, _: Tensor) -> Any:
         labels, factor, *inputs = ctx.saved_tensors
-        # Given away, since autograd may keep them as .grad and add to them.
+        # The gradients are used only once, since autograd may keep them as .grad and add to them.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
             *_, gradients = ctx.sweep(labels, inputs, ctx.needs_input_grad[3:], dloss * factor)
@@ -131,4 +132,4 @@ class _LinearLoss(torch.autograd.Function):
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(scale)
-        return None, None, None, *map(converted, gradients, inputs)
+        return None, None, None, *map(convert_and_release, gradients, inputs)

@@ -1,3 +1,5 @@
+"""Cross-entropy of logits that are already computed."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -26,7 +28,8 @@ def cross_entropy(
 ) -> Any:
     """torch's cross-entropy, in float32, with the classes in the *last* dimension.
 
-    `weight` is by class. With `softcap`, a logit z counts as softcap * tanh(z / softcap).
+    `weight` has one value for each class.
+    With `softcap`, a logit z counts as softcap * tanh(z / softcap).
     `z_loss` adds that multiple of logsumexp squared to a token's loss, weighted as its label is.
     A mean divides by `num_items` if that is given; if every label is ignored, it is 0.
     With `return_accuracy` the result is (loss, accuracy).
@@ -44,7 +47,7 @@ def cross_entropy(
         return_accuracy,
     )
     classes = logits.shape[-1] if logits.ndim else 0
-    flat = criterion.accept(labels, logits, classes)
+    flat = criterion.checked_labels(labels, logits, classes)
     criterion.check_range(flat, classes, may_wait=False)
     losses, predictions = _Losses.apply(logits, flat, criterion)
     if reduction == "none":

@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm."""
+
 from __future__ import annotations
 
 import math

@@ -1,3 +1,5 @@
+"""Rotary position embedding."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -46,7 +48,7 @@ def _heads(tensor: Tensor) -> Tensor:
 
 
 def _new_heads(like: Tensor, dtype: torch.dtype, token_major: bool) -> Tensor:
-    """Token-major is how a projection lays heads out. Keeping that spares its backward a copy."""
+    """A projection lays its heads out token by token. Keeping that saves its backward a copy."""
     if not token_major:
         return new(like, like.shape, dtype)
     _, heads, tokens, width = like.shape
@@ -60,7 +62,7 @@ def _rotate(ctx: Any, backward: bool, cos: Tensor, sin: Tensor, *operands: Tenso
     results = []
     for operand, (dtype, token_major) in zip(operands, ctx.layouts, strict=True):
         if not backward and not (dtype is cos.dtype is sin.dtype):
-            dtype = torch.float32  # What any two of the three dtypes promote to.
+            dtype = torch.float32  # Any two different dtypes promote to this.
         results.append(_new_heads(operand, dtype, token_major))
     launcher(cos).rope(backward, *arrays(*tables, *map(_heads, operands), *results))
     return tuple(results)

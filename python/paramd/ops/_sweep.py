@@ -13,18 +13,19 @@ from paramd import _kernels
 from paramd.ops._criterion import Criterion
 from paramd.ops._tensors import arrays, new, values
 
-# Each chunk reads the weight twice, and reads and writes its gradient. With fewer tokens than
-# these, that traffic would slow the products down.
+# Each chunk reads the weight twice, and reads and writes its gradient. In a chunk smaller than
+# these sizes, that traffic would slow the products down.
 _GPU_TOKENS = 2048
 _CPU_BYTES_PER_CLASS = 1024
-_LEAST_LOGITS = 1 << 23  # In a chunk, so that a small vocabulary is not held up by Python.
+# A chunk has at least this many logits, so that Python does not slow a small vocabulary down.
+_LEAST_LOGITS = 1 << 23
 _SLAB_ELEMENTS = 1 << 21
 
 
 @dataclass(frozen=True)
 class Sweep:
     criterion: Criterion
-    dtype: torch.dtype  # Of the products.
+    dtype: torch.dtype  # The matrix products compute in this dtype.
     chunk_tokens: int | None
 
     def __call__(
@@ -32,13 +33,13 @@ class Sweep:
     ) -> tuple[Tensor, Tensor | None, list[Any]]:
         """Gives each token's loss and prediction, and the `wanted` gradients of `inputs`.
 
-        Those are the bias or None, and then each term's hidden states and weight.
+        `inputs` are the bias or None, and then each term's hidden states and weight.
         """
         bias, *operands = (None if each is None else values(each).to(self.dtype) for each in inputs)
         terms: list[Any] = list(zip(operands[::2], operands[1::2], strict=True))
         classes = terms[0][1].shape[0]
         chunks = self._chunks(labels, classes)
-        # One product adds in float32 by itself. Over several, the sum must be kept in it.
+        # A single product sums in float32 internally. A sum over chunks needs a float32 tensor.
         sum_dtype = self.dtype if len(chunks) == 1 else torch.float32
         dtypes = [torch.float32, *(self.dtype, sum_dtype) * len(terms)]
         gradients: list[Any] = [
@@ -73,7 +74,7 @@ class Sweep:
         return losses, torch.cat(predictions) if predictions else None, gradients
 
     def _chunks(self, labels: Tensor, classes: int) -> list[slice]:
-        """At least one, and as even as whole tiles of a product allow."""
+        """Cuts the tokens into one or more chunks, as evenly as tiles of 64 tokens allow."""
         tokens, size = labels.shape[0], self.chunk_tokens
         if size is None:
             most = _CPU_BYTES_PER_CLASS // self.dtype.itemsize if labels.is_cpu else _GPU_TOKENS
@@ -94,21 +95,21 @@ def _project(terms: list[tuple[Tensor, Tensor]], bias: Tensor | None, logits: Te
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    """total += left @ right, where `total` may be wider than they. If `first`, it is not read."""
+    """Adds left @ right to `total`, which may have a wider dtype. `first` overwrites it instead."""
     if total.dtype is left.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
     elif total.is_cuda:
         torch.addmm(total, left, right, total.dtype, beta=0 if first else 1, out=total)
     else:
-        # The CPU has no product with a wider result. Slabs keep the narrow one in the cache.
+        # The CPU has no product with a wider result. Slabs keep the narrow result in the cache.
         rows = max(1, _SLAB_ELEMENTS // max(total.shape[1], 1))
         for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
             product = torch.mm(left_part, right, out=left.new_empty(part.shape))
             (part.copy_ if first else part.add_)(product)
 
 
-def converted(gradient: Tensor | None, like: Tensor) -> Tensor | None:
-    """Uses `gradient` up. On the CPU it shrinks as the result grows, so both are never whole."""
+def convert_and_release(gradient: Tensor | None, like: Tensor) -> Tensor | None:
+    """Casts `gradient` to the dtype of `like`. On the CPU, it frees the source page by page."""
     if gradient is None or gradient.dtype is like.dtype:
         return gradient
     if not gradient.is_cpu:

@@ -1,4 +1,4 @@
-"""Between torch's tensors and the kernels."""
+"""Checks torch's tensors, and hands their memory to the kernels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import _to_dlpack as to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 from paramd import _kernels
 from paramd._tensors.deferred import DeferredParameter, load
@@ -54,7 +54,7 @@ def supports(*tensors: object) -> bool:
 
 
 def check(operation: str, **tensors: Tensor | None) -> None:
-    """All that are given suit the kernels, and are on the first one's device."""
+    """Raises unless the tensors suit the kernels and share a device. Only the first is required."""
     first = ""
     for name, tensor in tensors.items():
         if tensor is None and first:
@@ -69,14 +69,14 @@ def check(operation: str, **tensors: Tensor | None) -> None:
 
 
 def values(tensor: Tensor) -> Tensor:
-    """An ordinary tensor to read from. For a parameter on the shards, it is good for one call."""
+    """Returns an ordinary tensor to read. For a parameter on the shards, use it for one call."""
     if type(tensor) not in _ORDINARY:
         tensor = tensor.computed() if isinstance(tensor, Computed) else borrow(load(tensor))
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def rows(tensor: Tensor) -> Tensor:
-    """The values, as rows at equal distances. They are copied only if they lie otherwise."""
+    """Returns the values as evenly spaced, contiguous rows. It copies only if it must."""
     tensor = values(tensor)
     if tensor.is_contiguous():
         return tensor
@@ -87,7 +87,7 @@ def rows(tensor: Tensor) -> Tensor:
 def new(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()
 ) -> Tensor:
-    """Uninitialised, on the device of `like`. Any `strides` leave no gaps."""
+    """Allocates an uninitialised tensor on the device of `like`. `strides` must leave no gaps."""
     if like.is_cpu and dtype in _DTYPES and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
         return _kernels.new_output(_DTYPES[dtype], shape, strides)
     if strides:
@@ -122,7 +122,7 @@ def first_order(backward: _Function) -> _Function:
 
 
 def _with_memory(gradient: Tensor | None) -> Tensor | None:
-    """Some of torch's derivatives, such as that of sgn, are zeros without any."""
+    """Some of torch's derivatives, such as that of sgn, are zeros that have no memory."""
     if gradient is None or not gradient._is_zerotensor():
         return gradient
     return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)

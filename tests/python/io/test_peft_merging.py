@@ -1,10 +1,9 @@
 """Getting a merged model out of a job: merge_and_unload(), unload() and export(merge=True)."""
 
 import copy
-import json
-import pickle
 import functools
 import json
+import pickle
 import shutil
 
 import peft

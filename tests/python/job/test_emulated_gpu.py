@@ -20,10 +20,10 @@ pytestmark = pytest.mark.skipif(not EMULATED.is_dir(), reason="the build found n
 @pytest.fixture
 def gpu_cluster(monkeypatch):
     """LocalCluster, with its shards on cuda:1."""
-    find = paramd._cluster._find_program
+    find = paramd._cluster.local.find_program
     monkeypatch.setattr(
-        paramd._cluster,
-        "_find_program",
+        paramd._cluster.local,
+        "find_program",
         lambda name: str(EMULATED / name) if name == "paramd" else find(name),
     )
     return lambda *args, **options: paramd.LocalCluster(*args, **{"device": "cuda:1"} | options)

@@ -12,7 +12,7 @@ import pytest
 
 import paramd
 from paramctl import Paramctl
-from paramd._cluster import _Progress
+from paramd._cluster.status import StallTimer
 from paramd._native import usable_memory_bytes
 from support import (
     DEADLINE,
@@ -221,6 +221,6 @@ def test_only_a_wait_without_moving_bytes_times_out(monkeypatch):
 
     with monkeypatch.context() as monkeypatch:
         monkeypatch.setattr(time, "monotonic", lambda: 0)
-        progress = _Progress(timeout=600)
+        progress = StallTimer(timeout=600)
         moments = [(500, 1), (1000, 2), (1500, 3), (2000, 3), (2101, 3)]
         assert [has_stalled(*each) for each in moments] == [False, False, False, False, True]

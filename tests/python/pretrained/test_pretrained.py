@@ -44,8 +44,8 @@ def _uninstalled(monkeypatch, tmp_path):
 @pytest.fixture
 def computed(monkeypatch):
     """Grows whenever a conversion runs."""
-    calls, compute = [], recipes.Computed.compute
-    monkeypatch.setattr(recipes.Computed, "compute", lambda self: calls.append(1) or compute(self))
+    calls, compute = [], recipes.Call.compute
+    monkeypatch.setattr(recipes.Call, "compute", lambda self: calls.append(1) or compute(self))
     return calls
 
 

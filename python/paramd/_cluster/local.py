@@ -7,36 +7,35 @@ import contextlib
 import json
 import logging
 import os
-import select
 import shutil
 import subprocess
-import sysconfig
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from paramd._cluster.daemon import Daemon
+from paramd._cluster.programs import ask, find_program, wants_credentials
+from paramd._cluster.status import StallTimer, Status, all_joined, member_count, new_snapshot_error
 from paramd._native import Error, usable_memory_bytes
 
 _logger = logging.getLogger("paramd")
 
-_ANNOUNCEMENT = "paramd listening on "
 _POLL_SECONDS = 0.02
 # A shard is given up when it dies this often without the cluster being ready in between.
 _MAX_DEATHS = 5
 _STOP_POLL_SECONDS = 0.25
 
-# Flags that cannot be right for several daemons at once, or that the cluster's arguments decide.
+# The daemons do not inherit these variables. One value cannot suit several daemons at once, or the
+# cluster's arguments decide it.
 _NOT_INHERITED = {
     "PARAMD_ADVERTISE",
     "PARAMD_DEVICE",
     "PARAMD_HEALTH_LISTEN",
     "PARAMD_METRICS_LISTEN",
 }
-
-_Status = dict[str, Any]  # As paramctl prints it.
 
 
 class LocalCluster:
@@ -50,7 +49,7 @@ class LocalCluster:
         host: The name or address of this machine at which the daemons listen and are reached.
             Beyond loopback, `daemon_args` must have credentials or "--insecure".
         daemon_args: More arguments for every daemon, such as ["--memory-limit", "2GiB"].
-            Without that one, the daemons divide 90% of the machine's memory.
+            Without that limit, the daemons divide 90% of the machine's memory.
         credentials: The folder with which to call daemons that `daemon_args` has secured.
         timeout: Seconds for which starting or stopping may make no progress.
     """
@@ -78,8 +77,8 @@ class LocalCluster:
             raise ValueError(f"there are {len(self._devices)} devices for {shards} shards")
         if wants_credentials(daemon_args) and not credentials:
             raise ValueError("the daemons get TLS or tokens, so the cluster needs credentials=")
-        self._paramd = _find_program("paramd")
-        _find_program("paramctl")
+        self._paramd = find_program("paramd")
+        find_program("paramctl")
         self._shard_count = shards
         self._daemon_args = list(daemon_args)
         self._credentials = ("--credentials", os.fspath(credentials))
@@ -91,12 +90,12 @@ class LocalCluster:
         self._data_dir.mkdir(0o700, parents=True, exist_ok=True)
         self._any_port = f"[{host}]:0" if ":" in host else f"{host}:0"
         self._address = self._any_port
-        self._daemons: list[_Daemon] = []
-        self._deaths = [0] * shards  # Since the cluster was last ready.
+        self._daemons: list[Daemon] = []
+        self._deaths = [0] * shards  # Each shard's deaths since the cluster was last ready.
         self._failure: str | None = None
-        self._refusal = ""  # Why paramctl last got no status.
+        self._status_error = ""  # Why paramctl last got no status.
         self._closing = threading.Event()
-        self._savers: list[_Daemon] | None = None  # Those that held jobs when closing began.
+        self._saving_daemons: list[Daemon] | None = None  # They held jobs when closing began.
         self._supervisor: threading.Thread | None = None
         _open_clusters.add(self)
         try:
@@ -104,8 +103,8 @@ class LocalCluster:
                 self._daemons.append(self._spawn(index))
                 if index == 0:
                     self._address = self._daemons[0].read_address(timeout)
-            self._wait_for(lambda status: _all_joined(status, shards))
-            self._resize(shards)  # An earlier resize would outlast --shards.
+            self._wait_for(lambda status: all_joined(status, shards))
+            self._resize(shards)  # The size that an earlier cluster saved overrides --shards.
             self.wait_until_ready()
         except BaseException:
             _open_clusters.discard(self)
@@ -116,7 +115,7 @@ class LocalCluster:
 
     @property
     def address(self) -> str:
-        """HOST:PORT, for `paramd.attach` and `paramctl`. Restarts keep it."""
+        """The HOST:PORT for `paramd.attach` and `paramctl`. It stays the same after a restart."""
         self._check_not_failed()
         return self._address
 
@@ -128,7 +127,7 @@ class LocalCluster:
 
     @property
     def data_dir(self) -> Path:
-        """Also holds each daemon's log, as shard-N.log."""
+        """The folder with the jobs, and with each daemon's log as shard-N.log."""
         return self._data_dir
 
     @property
@@ -147,29 +146,29 @@ class LocalCluster:
         for index in range(len(self._daemons), shards):
             self._deaths.append(0)
             self._daemons.append(self._spawn(index))
-        self._wait_for(lambda status: _all_joined(status, shards))
+        self._wait_for(lambda status: all_joined(status, shards))
         self._resize(shards)
 
     def _resize(self, shards: int) -> None:
         status = self._status()
-        if status is not None and sum(not shard["spare"] for shard in status["shards"]) == shards:
+        if status is not None and member_count(status) == shards:
             return
         result = ask(self._address, self._timeout, *self._credentials, "resize", str(shards))
         if result.returncode != 0:
             raise Error(result.stderr)
 
-    def _wait_for(self, condition: Callable[[_Status], bool]) -> None:
-        progress = _Progress(self._timeout)
+    def _wait_for(self, condition: Callable[[Status], bool]) -> None:
+        timer = StallTimer(self._timeout)
         while True:
             self._check_open()
             if self._supervisor is None and (dead := self._dead()):
                 raise Error(dead[0].describe_exit())
             if (status := self._status()) is not None and condition(status):
                 return
-            if progress.has_stalled(status):
+            if timer.has_stalled(status):
                 raise Error(
                     f"the cluster was not ready after {self._timeout} s: "
-                    f"{self._refusal or self._daemons[0].last_log_line()}"
+                    f"{self._status_error or self._daemons[0].last_log_line()}"
                 )
             time.sleep(_POLL_SECONDS)
 
@@ -192,7 +191,7 @@ class LocalCluster:
         _open_clusters.discard(self)
         self._kill_and_clean_up()
         self._check_not_failed()
-        for daemon in self._savers or []:
+        for daemon in self._saving_daemons or []:
             if saves and daemon.process.returncode != 0:
                 raise Error(
                     f"{daemon.describe_exit()}; steps since a job's last snapshot may be lost"
@@ -214,24 +213,24 @@ class LocalCluster:
         if self._failure is not None:
             raise Error(self._failure)
 
-    def _dead(self) -> list[_Daemon]:
+    def _dead(self) -> list[Daemon]:
         return [daemon for daemon in self._daemons if daemon.process.poll() is not None]
 
     def _is_ready(self) -> bool:
         status = self._status()
         return status is not None and status["ready"]
 
-    def _status(self) -> _Status | None:
-        """Nothing while a daemon is dead, since the coordinator may not know yet."""
+    def _status(self) -> Status | None:
+        """Returns None while a daemon is dead, since the coordinator may not know of that yet."""
         status = None if self._dead() else self._ask_status()
         return None if self._dead() else status
 
-    def _ask_status(self) -> _Status | None:
+    def _ask_status(self) -> Status | None:
         result = ask(self._address, 1, *self._credentials, "status")
-        self._refusal = result.stderr
+        self._status_error = result.stderr
         return json.loads(result.stdout) if result.returncode == 0 else None
 
-    def _spawn(self, index: int) -> _Daemon:
+    def _spawn(self, index: int) -> Daemon:
         options = {
             "--listen": self._address if index == 0 else self._any_port,
             "--data-dir": self._data_dir / f"shard-{index}",
@@ -250,7 +249,7 @@ class LocalCluster:
         if not environment.get("PARAMD_MEMORY_LIMIT"):
             share = usable_memory_bytes() // 10 * 9 // max(self._shard_count, index + 1)
             environment["PARAMD_MEMORY_LIMIT"] = str(share)
-        return _Daemon(index, command, environment, self._data_dir / f"shard-{index}.log")
+        return Daemon(index, command, environment, self._data_dir / f"shard-{index}.log")
 
     def _supervise(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
@@ -280,25 +279,25 @@ class LocalCluster:
     def _stop_gracefully(self) -> None:
         """Returns once every daemon has ended."""
         before = self._ask_status()
-        if self._savers is None:
-            size = sum(not shard["spare"] for shard in before["shards"]) if before else None
+        if self._saving_daemons is None:
+            size = member_count(before) if before else None
             members = self._daemons[:size]
             # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
             is_whole = before["ready"] if before else not any(self._deaths)
             is_live = is_whole and all(each.process.poll() is None for each in members)
-            self._savers = members if is_live else []
-        # Unlike a signal, this cannot be taken for the second one, which gives the jobs up.
+            self._saving_daemons = members if is_live else []
+        # Closing stdin is safe to repeat, whereas a second signal makes a daemon drop its jobs.
         for daemon in self._daemons:
             daemon.close_pipes()
-        progress = _Progress(self._timeout)
+        timer = StallTimer(self._timeout)
         while running := [each for each in self._daemons if each.process.poll() is None]:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 running[0].process.wait(_STOP_POLL_SECONDS)
                 continue
-            status = self._ask_status()  # A spare has ended already.
+            status = self._ask_status()  # _status() would give None, since spares end at once.
             before = before or status
-            cause = _new_snapshot_error(before, status) if before and status else None
-            if cause is None and progress.has_stalled(status):
+            cause = new_snapshot_error(before, status) if before and status else None
+            if cause is None and timer.has_stalled(status):
                 cause = f"saving made no progress for {self._timeout} s"
             if cause is not None:
                 pids = " ".join(str(daemon.process.pid) for daemon in running)
@@ -315,133 +314,6 @@ class LocalCluster:
             daemon.close_pipes()
         if self._is_temporary:
             shutil.rmtree(self._data_dir, ignore_errors=True)
-
-
-class _Progress:
-    """Tells a cluster that is loading or saving from one that is stuck."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
-        self._latest: list[object] = []
-
-    def has_stalled(self, status: _Status | None) -> bool:
-        if status is not None:
-            latest: list[object] = [
-                (job["name"], each) for job in status["jobs"] for each in job["progress"]
-            ]
-            if latest and latest != self._latest:
-                self._latest = latest
-                self._deadline = time.monotonic() + self._timeout
-        return time.monotonic() > self._deadline
-
-
-class _Daemon:
-    """One process. It stops by itself when our end of its stdin closes, however we die."""
-
-    def __init__(
-        self, index: int, command: list[str], environment: dict[str, str], log: Path
-    ) -> None:
-        self.index = index
-        self._log = log
-        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            self._log_start = file.tell()
-            self.process = subprocess.Popen(
-                command,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=file,
-                env=environment,
-                start_new_session=True,  # The terminal's Ctrl-C is for the parent to handle.
-            )
-
-    def read_address(self, timeout: float) -> str:
-        assert self.process.stdout is not None
-        output = select.poll()
-        output.register(self.process.stdout, select.POLLIN)
-        if not output.poll(timeout * 1000):
-            raise Error(f"shard {self.index} did not start in {timeout} s: {self.last_log_line()}")
-        line = self.process.stdout.readline().decode(errors="replace").strip()
-        if line.startswith(_ANNOUNCEMENT):
-            return line.removeprefix(_ANNOUNCEMENT)
-        if line:
-            raise Error(f"shard {self.index} printed {line!r} instead of its address")
-        self.process.wait(timeout)
-        raise Error(self.describe_exit())
-
-    def describe_exit(self) -> str:
-        status = self.process.returncode
-        if status < 0:
-            return f"shard {self.index} was ended by signal {-status}"
-        return f"shard {self.index} exited with status {status}: {self.last_log_line()}"
-
-    def last_log_line(self) -> str:
-        try:
-            with self._log.open("rb") as file:
-                file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - 4096))
-                lines = file.read().decode(errors="replace").splitlines()
-        except OSError:
-            lines = []
-        return lines[-1] if lines else "it logged nothing"
-
-    def close_pipes(self) -> None:
-        for pipe in (self.process.stdin, self.process.stdout):
-            if pipe is not None:
-                pipe.close()
-
-
-def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
-    """Runs `paramctl --json`, because a process that has used gRPC itself cannot fork trainers."""
-    options = ["--address", address, "--timeout", str(min(timeout, 1e7)), "--json"]
-    result = subprocess.run(
-        [_find_program("paramctl"), *options, *words],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    result.stderr = result.stderr.strip().removeprefix("paramctl: ")
-    return result
-
-
-def make_credentials(folder: Path, hosts: Sequence[str]) -> list[str]:
-    """Fills `folder` for daemons at `hosts` and their clients. Returns the daemons' arguments."""
-    result = ask("", 1, "credentials", "--", os.fspath(folder), *hosts)
-    if result.returncode != 0:
-        raise Error(result.stderr)
-    files = {"tls-cert": "tls.crt", "tls-key": "tls.key", "tls-ca": "ca.crt", "token-file": "token"}
-    return [f"--{flag}={folder.absolute() / name}" for flag, name in files.items()]
-
-
-def flag_names(daemon_args: Sequence[str]) -> set[str]:
-    return {str(word).partition("=")[0] for word in daemon_args}
-
-
-def wants_credentials(daemon_args: Sequence[str]) -> bool:
-    """Whether daemons with these arguments, and this process's environment, would."""
-    inherited = os.environ.get("PARAMD_TLS_CA") or os.environ.get("PARAMD_TOKEN_FILE")
-    return bool(inherited or flag_names(daemon_args) & {"--tls-ca", "--token-file"})
-
-
-def _all_joined(status: _Status, shards: int) -> bool:
-    return {shard["index"] for shard in status["shards"] if shard["up"]} >= set(range(shards))
-
-
-def _new_snapshot_error(before: _Status, after: _Status) -> str | None:
-    failures = {job["name"]: job["totals"]["failed_snapshots"] for job in before["jobs"]}
-    for job in after["jobs"]:
-        has_failed = job["totals"]["failed_snapshots"] > failures.get(job["name"], 0)
-        if has_failed and job["snapshot_error"]:
-            return f"job {job['name']!r} could not be saved: {job['snapshot_error']}"
-    return None
-
-
-def _find_program(name: str) -> str:
-    folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
-    program = shutil.which(name, path=os.pathsep.join(folders))
-    if program is None:
-        raise Error(f"the {name} program is neither in {folders[0]} nor on PATH")
-    return program
 
 
 _open_clusters: set[LocalCluster] = set()

@@ -1,0 +1,6 @@
+"""Starts daemons on this machine, and talks to any cluster through paramctl."""
+
+from paramd._cluster.local import LocalCluster
+from paramd._cluster.programs import ask, flag_names, make_credentials, wants_credentials
+
+__all__ = ["LocalCluster", "ask", "flag_names", "make_credentials", "wants_credentials"]
