@@ -32,21 +32,12 @@ Traffic Sum(Traffic sum, const Traffic& more) {
   return sum;
 }
 
-bool LostSteps(const v1::JobView& before, const v1::JobView& after) {
-  if (after.stamp().step() != before.stamp().step()) {
-    return after.stamp().step() < before.stamp().step();
-  }
-  return after.commit().job_id() != before.commit().job_id() ||
-         after.commit().attempt() != before.commit().attempt();
-}
-
-bool LostWrite(const v1::JobView& before, const v1::JobView& after) {
-  return before.unsaved_write() && after.stamp().job_id() != before.stamp().job_id();
-}
-
 }  // namespace
 
-Attachment::Attachment(JobOptions options) : options_(std::move(options)) {
+Attachment::Attachment(JobOptions options, bool trains)
+    : options_(std::move(options)),
+      trains_(trains),
+      recovery_(std::make_shared<Recovery>(options_.name, trains, options_.rank)) {
   // So that Close ends a wait for the cluster on another thread.
   options_.patience.interrupt = [this, interrupt = options_.patience.interrupt] {
     if (closed_) return Closed();
@@ -68,11 +59,13 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
   RETURN_IF_ERROR(ValidateRank(options.rank, options.world_size));
   if (!options.device) options.device = NewHostDevice();
   RETURN_IF_ERROR(transport::ValidateTransport(options.transport, options.device->id()));
-  std::unique_ptr<Attachment> self(new Attachment(std::move(options)));
+  const bool trains = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;
+  std::unique_ptr<Attachment> self(new Attachment(std::move(options), trains));
   if (wanted != nullptr) *self->request_.mutable_spec() = *wanted;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->JoinOrCreate(origin));
   self->spec_ = connection->spec();
-  self->trains_ = wanted != nullptr && wanted->optimizer() != v1::NO_OPTIMIZER;
+  Recovery& recovery = *self->recovery_;
+  connection->session().Inform(recovery, [&](JobView view) { recovery.OnView(std::move(view)); });
   const MutexLock lock(self->mutex_);
   self->connection_ = connection;
   self->routes_ = connection->router().routes();
@@ -95,7 +88,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::JoinOrCreate(const Origi
   return Dial([](Connection& /*fresh*/) { return absl::OkStatus(); });
 }
 
-absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then) {
+absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Action& then) {
   Patience patience = options_.patience;
   const Clock::time_point start = Clock::now();
   Clock::time_point last_sign_of_restart = start;
@@ -110,7 +103,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then
         ASSIGN_OR_RETURN(options_.name, JobToRead(*cluster, options_));
       }
     }
-    auto connection = std::make_shared<Connection>(std::move(admin), options_);
+    auto connection = std::make_shared<Connection>(std::move(admin), recovery_, options_);
     absl::Status status = connection->Attach(options_, request_);
     if (status.ok()) status = then(*connection);
     if (status.ok()) return connection;
@@ -128,7 +121,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Attempt& then
   }
 }
 
-absl::Status Attachment::Persist(const Attempt& attempt) {
+absl::Status Attachment::Persist(const Action& action) {
   RETURN_IF_ERROR(CheckNotForked());
   for (int outages = 0;; ++outages) {
     // A reference of its own keeps the connection alive if another thread closes or replaces it.
@@ -142,7 +135,7 @@ absl::Status Attachment::Persist(const Attempt& attempt) {
     }
     if (!connection) return Closed();
     absl::Status status = connection->session().ended();
-    if (status.ok()) status = connection->session().Explain(attempt(*connection));
+    if (status.ok()) status = connection->session().Explain(action(*connection));
     if (!IsOutage(*connection, status) || outages == kMaxVoidsInARow) return status;
     if (held) return Aborted(status.message(), " while the job was being read");
     RETURN_IF_ERROR(Rejoin(connection, status));
@@ -163,30 +156,19 @@ absl::Status Attachment::Rejoin(const std::shared_ptr<Connection>& broken,
     return Annotate(dialled.status(), absl::StrCat(cause.message(), ", and rejoining failed"));
   }
   Connection& fresh = **dialled;
-  fresh.slot().Succeed(broken->slot(), cause);
-
-  const JobView before = broken->session().view();
-  const JobView after = fresh.session().view();
-  const bool lost_write = LostWrite(*before, *after);
+  broken->slot().Retire();
   absl::Status rollback;
-  if (lost_write || LostSteps(*before, *after)) {
-    rollback =
-        Aborted(cause.message(), "; job ", Quoted(options_.name), " was rolled back from step ",
-                before->stamp().step(), " to its snapshot of step ", after->stamp().step(),
-                lost_write ? ", which lacks the weights that were written since" : "");
-    waiter.Notice(std::string(rollback.message()));
+  {
+    const MutexLock lock(mutex_);
+    if (!connection_) return Closed();
+    fresh.session().Inform(
+        *recovery_, [&](JobView view) { rollback = recovery_->OnRejoin(std::move(view), cause); });
+    outages_ = {outages_.count + 1, std::string((rollback.ok() ? cause : rollback).message())};
+    past_traffic_ = Sum(past_traffic_, broken->traffic());
+    routes_ = fresh.router().routes();
+    connection_ = *dialled;
   }
-  const MutexLock lock(mutex_);
-  if (!connection_) return Closed();
-  if ((trains_ || lost_write) && !rollback.ok()) {
-    rollback_ = rollback;
-    write_is_lost_ |= lost_write;
-  }
-  outages_ = {outages_.count + 1, std::string((rollback.ok() ? cause : rollback).message())};
-  past_revisions_ += before->revision() + 2;  // Past the one that `broken` shows.
-  past_traffic_ = Sum(past_traffic_, broken->traffic());
-  routes_ = fresh.router().routes();
-  connection_ = *dialled;
+  if (!rollback.ok()) waiter.Notice(std::string(rollback.message()));
   return absl::OkStatus();
 }
 
@@ -194,7 +176,7 @@ absl::Status Attachment::WhileHeld(const std::function<absl::Status()>& body) {
   const std::thread::id thread = std::this_thread::get_id();
   std::optional<absl::Status> result;
   RETURN_IF_ERROR(Persist([&](Connection& connection) {
-    RETURN_IF_ERROR(TakeRollback());
+    RETURN_IF_ERROR(recovery_->TakeRollback());
     absl::Status status = connection.WhileHeld([&] {
       bool is_outermost = false;
       {
@@ -215,23 +197,6 @@ absl::Status Attachment::WhileHeld(const std::function<absl::Status()>& body) {
   return result.value_or(absl::OkStatus());
 }
 
-absl::Status Attachment::rollback() const {
-  const MutexLock lock(mutex_);
-  return rollback_;
-}
-
-absl::Status Attachment::TakeRollback() {
-  const MutexLock lock(mutex_);
-  write_is_lost_ = false;
-  return std::exchange(rollback_, {});
-}
-
-absl::Status Attachment::TakeLostWrite() {
-  const MutexLock lock(mutex_);
-  const absl::Status rollback = std::exchange(rollback_, {});
-  return std::exchange(write_is_lost_, false) ? rollback : absl::OkStatus();
-}
-
 void Attachment::Close() {
   if (!CheckNotForked().ok()) return;
   std::shared_ptr<Connection> connection;
@@ -239,11 +204,10 @@ void Attachment::Close() {
     const MutexLock lock(mutex_);
     connection = std::exchange(connection_, nullptr);
     if (!connection) return;
-    last_view_ = connection->session().view();
     past_traffic_ = Sum(past_traffic_, connection->traffic());
   }
   closed_ = true;
-  connection->session().Detach(connection->slot().in_mid_step(), Closed());
+  connection->session().Detach(recovery_->in_mid_step(), Closed());
 }
 
 absl::Status Attachment::Closed() const {
@@ -257,17 +221,18 @@ std::shared_ptr<Connection> Attachment::connection() const {
 }
 
 JobView Attachment::view() const {
-  if (!CheckNotForked().ok()) return std::make_shared<v1::JobView>();
-  const MutexLock lock(mutex_);
-  return connection_ ? connection_->session().view() : last_view_;
+  return CheckNotForked().ok() ? recovery_->view() : std::make_shared<v1::JobView>();
+}
+
+Standing Attachment::standing() const {
+  return CheckNotForked().ok() ? recovery_->standing() : Standing();
 }
 
 std::uint64_t Attachment::revision() const {
   if (!CheckNotForked().ok()) return 0;
   const MutexLock lock(mutex_);
-  if (!connection_) return past_revisions_ + last_view_->revision();
-  Session& session = connection_->session();
-  return past_revisions_ + session.view()->revision() + (session.ended().ok() ? 0 : 1);
+  const bool is_broken = connection_ && !connection_->session().ended().ok();
+  return recovery_->revision() + (is_broken ? 1 : 0);
 }
 
 Traffic Attachment::traffic() const {

@@ -13,8 +13,10 @@
 
 namespace paramd::client {
 
-Connection::Connection(Admin coordinator, const JobOptions& options)
+Connection::Connection(Admin coordinator, std::shared_ptr<Recovery> recovery,
+                       const JobOptions& options)
     : admin_(std::move(coordinator)),
+      recovery_(std::move(recovery)),
       session_(admin_, Waiter(options.patience,
                               [this, name = options.name] { return admin_.DescribeWait(name); })) {}
 
@@ -40,7 +42,7 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
       pace.frame_bytes, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
   fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
-  slot_ = std::make_unique<Slot>(spec_, session_, *router_, options);
+  slot_ = std::make_unique<Slot>(spec_, session_, *router_, *recovery_, options);
   AnnounceRoutes();
   return absl::OkStatus();
 }

@@ -17,7 +17,7 @@ namespace paramd::client {
 // checked, and Job has the contracts.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Admin coordinator, const JobOptions& options);
+  Connection(Admin coordinator, std::shared_ptr<Recovery> recovery, const JobOptions& options);
 
   // Comes first. The job's name and this trainer's label are filled in.
   absl::Status Attach(const JobOptions& options, v1::TrainerMessage::Attach attach);
@@ -57,6 +57,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Release(bool nothing_written);
 
   const Admin admin_;
+  const std::shared_ptr<Recovery> recovery_;
   Session session_;
   v1::JobSpec spec_;
   std::unique_ptr<Router> router_;

@@ -62,13 +62,8 @@ absl::Status Job::Scatter(TensorId tensor, v1::DType dtype, Buffer gradient, Str
     return InvalidArgument(Quoted(TensorOf(spec(), tensor).name()),
                            " is frozen, and takes no gradient");
   }
-  return attachment_->With([&](Connection& connection) {
-    // They would only void the attempt of ranks that have been told already.
-    if (const absl::Status rollback = attachment_->rollback(); !rollback.ok()) {
-      connection.slot().Spoil(std::string(rollback.message()));
-    }
-    return connection.slot().Scatter(data, stream);
-  });
+  return attachment_->With(
+      [&](Connection& connection) { return connection.slot().Scatter(data, stream); });
 }
 
 absl::Status Job::Discard() {
@@ -81,12 +76,7 @@ absl::Status Job::Abandon() {
 
 absl::StatusOr<v1::StepOutcome> Job::Step(const SlotReport& report) {
   RETURN_IF_ERROR(CheckTrains());
-  return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::StepOutcome> {
-    absl::Status rollback = attachment_->TakeRollback();
-    if (rollback.ok()) return connection.Step(report);
-    connection.slot().Abandon().IgnoreError();  // If it fails, the next step is aborted too.
-    return rollback;
-  });
+  return attachment_->With([&](Connection& connection) { return connection.Step(report); });
 }
 
 absl::StatusOr<std::optional<SlotTicket>> Job::NextSlot(std::uint32_t per_step,
@@ -96,7 +86,7 @@ absl::StatusOr<std::optional<SlotTicket>> Job::NextSlot(std::uint32_t per_step,
   return attachment_->With(
       [&](Connection& connection) -> absl::StatusOr<std::optional<SlotTicket>> {
         RETURN_IF_ERROR(connection.CheckNotHolding("take a slot"));
-        RETURN_IF_ERROR(attachment_->TakeLostWrite());
+        RETURN_IF_ERROR(attachment_->recovery().TakeLostWrite());
         v1::TrainerMessage::TakeSlot terms;
         terms.set_per_step(per_step);
         terms.set_until_step(until_step);
@@ -140,7 +130,7 @@ absl::Status Job::Read(const std::vector<TensorData>& into) {
     }
   }
   return attachment_->With([&](Connection& connection) {
-    RETURN_IF_ERROR(attachment_->TakeRollback());
+    RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
     return connection.Read(into);
   });
 }
@@ -153,8 +143,10 @@ absl::StatusOr<v1::JobState> Job::ReadState() {
 absl::Status Job::Write(const Contents& contents) {
   RETURN_IF_ERROR(ValidateContents(spec(), contents));
   return attachment_->With([&](Connection& connection) {
-    RETURN_IF_ERROR(attachment_->TakeRollback());
-    return connection.Write(contents);
+    RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
+    RETURN_IF_ERROR(connection.Write(contents));
+    attachment_->recovery().OnOwnChange();
+    return absl::OkStatus();
   });
 }
 
@@ -162,7 +154,7 @@ absl::StatusOr<v1::SnapshotInfo> Job::Snapshot(const std::string& snapshot, bool
                                                bool weights_only) {
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
     RETURN_IF_ERROR(connection.CheckNotHolding("take a snapshot"));
-    RETURN_IF_ERROR(attachment_->TakeRollback());
+    RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
     RETURN_IF_ERROR(connection.ConfirmAttached());
     return connection.admin().CreateSnapshot(name(), snapshot, wait, weights_only);
   });
@@ -171,11 +163,12 @@ absl::StatusOr<v1::SnapshotInfo> Job::Snapshot(const std::string& snapshot, bool
 absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool weights_only) {
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
     RETURN_IF_ERROR(connection.CheckNotHolding("restore"));
-    if (weights_only) RETURN_IF_ERROR(attachment_->TakeRollback());
+    if (weights_only) RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
     RETURN_IF_ERROR(connection.ConfirmAttached());
     ASSIGN_OR_RETURN(v1::SnapshotInfo info,
                      connection.admin().RestoreSnapshot(name(), snapshot, weights_only));
-    attachment_->TakeRollback().IgnoreError();  // Nothing of it is left.
+    attachment_->recovery().TakeRollback().IgnoreError();  // The restore supersedes it.
+    attachment_->recovery().OnOwnChange();
     return info;
   });
 }
@@ -194,10 +187,16 @@ absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
 
 absl::Status Job::BeginStep() {
   if (!attachment_->trains()) return absl::OkStatus();
-  return attachment_->With([](Connection& connection) {
+  return attachment_->With([&](Connection& connection) {
     // The stop waits for a hold, so the holder must not wait for the stop.
-    return connection.is_held_here() ? absl::OkStatus() : connection.session().BeginAttempt();
+    if (!connection.is_held_here()) RETURN_IF_ERROR(connection.session().BeginAttempt());
+    attachment_->recovery().BeginForward();
+    return absl::OkStatus();
   });
+}
+
+void Job::MarkCaughtUp(const v1::JobState& state) {
+  if (CheckNotForked().ok()) attachment_->recovery().OnCaughtUp(state.step(), state.commit());
 }
 
 absl::Status Job::Rejoin() {
@@ -206,7 +205,7 @@ absl::Status Job::Rejoin() {
 
 absl::Status Job::TakeRollback() {
   RETURN_IF_ERROR(CheckNotForked());
-  return attachment_->TakeRollback();
+  return attachment_->recovery().TakeRollback();
 }
 
 void Job::Close() { attachment_->Close(); }
@@ -218,13 +217,13 @@ bool Job::created() const { return attachment_->created(); }
 std::uint64_t Job::step() const { return attachment_->view()->stamp().step(); }
 std::uint64_t Job::revision() const { return attachment_->revision(); }
 std::uint64_t Job::buffers_step() const { return attachment_->view()->buffers_step(); }
+Standing Job::standing() const { return attachment_->standing(); }
 Outages Job::outages() const { return attachment_->outages(); }
 std::vector<v1::Route> Job::routes() const { return attachment_->routes(); }
 Traffic Job::traffic() const { return attachment_->traffic(); }
 
 bool Job::in_mid_step() const {
-  const std::shared_ptr<Connection> connection = attachment_->connection();
-  return connection && connection->slot().in_mid_step();
+  return attachment_->connection() != nullptr && attachment_->recovery().in_mid_step();
 }
 
 std::optional<v1::StepOutcome> Job::last() const {

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "client/admin.h"
 #include "client/patience.h"
+#include "client/standing.h"
 #include "core/limits.h"
 #include "core/spec.h"
 #include "core/view.h"
@@ -150,8 +151,9 @@ class Job {
   // unless the allocator is stream-ordered.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
 
-  // Says that a fixed rank's forward pass begins. A resize or a graceful stop then lets the step
-  // finish. If one is under way, this waits it out. It sends nothing, and may be repeated.
+  // Says that a fixed rank's forward pass begins. If the weights change before Step, that is then
+  // ABORTED. A resize or a graceful stop lets the step finish, and this call waits out one that is
+  // under way. It sends nothing, and may be repeated.
   absl::Status BeginStep();
 
   // Adds to this slot's gradient, in the background: leave the memory unchanged until its owner
@@ -216,6 +218,11 @@ class Job {
   // ABORTED if there was a rollback that no call has reported yet. This counts as reporting it.
   absl::Status TakeRollback();
 
+  // Says that the trainer's own state, such as its schedule and its place in the data, belongs to
+  // the step that `state` was read at. From then on, standing() shows when the job leaves that step
+  // without this trainer, and a step that begins before the next such call is ABORTED.
+  void MarkCaughtUp(const v1::JobState& state);
+
   // Detaches, and deletes nothing. Later calls fail.
   void Close();
 
@@ -227,7 +234,9 @@ class Job {
   std::optional<v1::StepOutcome> last() const;
   // The slot is open. After a failed Step, this says whether calling it again can finish the slot.
   bool in_mid_step() const;
-  std::uint64_t revision() const;  // Changes with every write, restore and outage.
+  Standing standing() const;
+  // Changes with every write, restore and outage, and if a rank finds that it has missed steps.
+  std::uint64_t revision() const;
   // The last step that changed the buffers, unless revision() has changed since.
   std::uint64_t buffers_step() const;
   Outages outages() const;

@@ -112,6 +112,7 @@ void Session::Receive(v1::CoordinatorMessage message) {
   }
   if (message.has_view()) {
     view_ = std::make_shared<v1::JobView>(message.view());
+    if (recovery_ != nullptr) recovery_->OnView(view_);
     changed_.NotifyAll();
     if (!view_->wants_seen()) return;
     v1::TrainerMessage seen;
@@ -136,6 +137,12 @@ void Session::End(const absl::Status& reason) {
 JobView Session::view() const {
   const MutexLock lock(mutex_);
   return view_;
+}
+
+void Session::Inform(Recovery& recovery, const std::function<void(JobView)>& first) {
+  const MutexLock lock(mutex_);
+  first(view_);
+  recovery_ = &recovery;
 }
 
 absl::StatusOr<JobView> Session::AwaitUsable(std::uint64_t newer_than) {

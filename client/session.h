@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,13 +11,12 @@
 
 #include "absl/status/statusor.h"
 #include "client/admin.h"
+#include "client/recovery.h"
 #include "client/waiter.h"
 #include "core/mutex.h"
 #include "paramd/v1/session.pb.h"
 
 namespace paramd::client {
-
-using JobView = std::shared_ptr<const v1::JobView>;
 
 // The trainer's stream to the coordinator, and the latest view of the job that came down it.
 // It sends heartbeats from a thread of its own. Thread-safe.
@@ -50,6 +50,9 @@ class Session {
 
   // The latest view, even of a session that is over.
   JobView view() const;
+
+  // Gives `first` the latest view now, and `recovery` each later one before any caller sees it.
+  void Inform(Recovery& recovery, const std::function<void(JobView)>& first);
 
   // The first view under which weights can be used, and whose serial is above `newer_than`.
   absl::StatusOr<JobView> AwaitUsable(std::uint64_t newer_than = 0);
@@ -86,6 +89,7 @@ class Session {
   CondVar pulse_changed_;
   std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};  // 0 until attached.
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
+  Recovery* recovery_ ABSL_GUARDED_BY(mutex_) = nullptr;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::uint64_t> begun_attempt_ ABSL_GUARDED_BY(mutex_);
   std::uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -4,29 +4,27 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "client/local_sums.h"
 #include "client/pace.h"
+#include "client/recovery.h"
 #include "client/router.h"
 #include "client/session.h"
 #include "core/mutex.h"
 
 namespace paramd::client {
 
-// This trainer's slot in each step: its claim or lease, its gradients on their way, and its finish.
-// The contracts are those of Job's calls.
+// Sends this trainer's part of each step over one connection: its claim or lease, its gradients and
+// its finish. Recovery decides what is sent. The contracts are those of Job's calls.
 class Slot {
  public:
-  Slot(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options);
+  Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
+       const JobOptions& options);
 
-  // Takes over from the slot of a connection that `cause` has ended. What that one had scattered
-  // is lost, unless its step committed.
-  void Succeed(Slot& earlier, const absl::Status& cause);
-  // Drops all gradients until the next finish, which fails with `reason`.
-  void Spoil(const std::string& reason);
+  // Keeps calls that are still under way on this connection from changing `recovery`.
+  void Retire();
 
   // Claims the rank, unless this trainer is elastic or others hold the step. It then only reads.
   absl::Status PrepareToFetch();
@@ -40,24 +38,12 @@ class Slot {
   absl::Status FinishLease(const SlotReport& report);
   void Leave();
 
-  // No step can commit until this trainer finishes.
-  bool holds_step() const { return leased_ || (claimed_ && !finishing_); }
-  bool in_mid_step() const;
+  // True if no step can commit until this trainer finishes.
+  bool holds_step() const;
   std::uint64_t scattered_bytes() const { return scattered_bytes_; }
 
  private:
-  // What this slot has put into one attempt.
-  struct Contribution {
-    v1::Stamp stamp;
-    std::uint32_t index = 0;
-    std::optional<std::uint32_t> scatter_as;  // As in SlotGrant.
-    // Set if it is for no open attempt: another rank has discarded the one that it works on, or
-    // the connection was lost.
-    std::optional<std::string> void_reason;
-    std::vector<std::uint64_t> chunk_counts;
-    absl::flat_hash_set<TensorId> tensors;
-  };
-
+  // Gradients that wait to be sent together.
   struct Batch {
     std::vector<TensorData> gradients;
     std::size_t bytes = 0;
@@ -72,39 +58,32 @@ class Slot {
 
   // Does nothing once it has succeeded.
   absl::Status Claim();
-  void SendLeave();
-  // The outcome of a step that committed just as the connection was lost.
-  std::optional<v1::StepOutcome> TakeOwedOutcome();
-  Contribution& Open(const v1::JobView& view) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Says whether that filled the batch, and sent it.
-  bool Enqueue(Contribution& open, TensorData gradient, Stream* stream)
+  // Returns whether the gradient filled the batch, which was then sent.
+  bool Enqueue(const Recovery::Target& target, TensorData gradient, Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Flush(Contribution& open) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Flush(const Recovery::Target& target) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until no more than `bytes` are unacknowledged, or only the latest batch is.
   absl::Status Drain(std::size_t bytes);
-  absl::StatusOr<v1::StepOutcome> FinishAttempt(const SlotReport& report);
-  absl::StatusOr<v1::TrainerMessage> PrepareFinish(const SlotReport& report);
-  void Reset(std::uint64_t discards);
+  absl::StatusOr<v1::StepOutcome> FinishRank(const SlotReport& report);
+  // Sends the remaining gradients, and returns the finish once the shards have them all.
+  absl::StatusOr<v1::TrainerMessage> SendRest(const SlotReport& report);
+  // Drops what is left of the slot's gradients, if the slot is over.
+  void TidyUp();
 
   Session& session_;
   Router& router_;
+  Recovery& recovery_;
   const std::uint32_t rank_;
   const std::uint32_t world_size_;
   const Pace pace_;
   std::atomic<bool> claimed_ = false;
-  std::atomic<bool> claims_to_fetch_ = true;
-  std::atomic<bool> elastic_ = false;  // From a Lease until Leave.
-  std::atomic<bool> leased_ = false;
-  std::atomic<bool> finishing_ = false;
   std::atomic<std::uint64_t> scattered_bytes_ = 0;
-  std::atomic<int> aborts_in_a_row_ = 0;
 
   mutable Mutex mutex_;
-  absl::Status displaced_ ABSL_GUARDED_BY(mutex_);  // Another trainer took the rank.
-  std::optional<v1::StepOutcome> owed_ ABSL_GUARDED_BY(mutex_);
-  bool succeeded_ ABSL_GUARDED_BY(mutex_) = false;
-  std::optional<Contribution> open_ ABSL_GUARDED_BY(mutex_);
-  std::uint64_t discards_ ABSL_GUARDED_BY(mutex_) = 0;  // Since the last commit.
+  bool retired_ ABSL_GUARDED_BY(mutex_) = false;
+  // The finish reports these two, so that the shards can check that nothing is missing.
+  std::vector<std::uint64_t> chunk_counts_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<TensorId> tensors_ ABSL_GUARDED_BY(mutex_);
   LocalSums sums_ ABSL_GUARDED_BY(mutex_);
   Batch batch_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<const Sent>> sent_ ABSL_GUARDED_BY(mutex_);

@@ -51,11 +51,19 @@ void DeleteJob(const std::string& address, const std::string& job) {
   });
 }
 
+void RestoreSnapshot(const std::string& address, const std::string& job, const std::string& name) {
+  Blocking([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const client::Admin admin, client::Admin::Connect(address, Interruptible()));
+    return admin.RestoreSnapshot(job, name).status();
+  });
+}
+
 }  // namespace
 
 void BindCluster(nb::module_& module) {
   module.def("read_job_state", &ReadJobState, "address"_a, "job"_a);
   module.def("snapshot_names", &SnapshotNames, "address"_a, "job"_a, "with_automatic"_a = true);
+  module.def("restore_snapshot", &RestoreSnapshot, "address"_a, "job"_a, "name"_a);
   module.def("delete_job", &DeleteJob, "address"_a, "job"_a);
 }
 

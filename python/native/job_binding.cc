@@ -14,7 +14,6 @@
 #include "client/download.h"
 #include "client/export.h"
 #include "core/status.h"
-#include "core/text.h"
 #include "python/native/tensors.h"
 #include "python/native/torch_device.h"
 #include "python/native/waiting.h"
@@ -202,9 +201,27 @@ std::vector<TensorId> TrainedTensors(const Job& job) {
   return trained;
 }
 
-std::pair<std::uint64_t, std::string> OutagesOf(const Job& job) {
-  const client::Outages outages = job.outages();
-  return {outages.count, Printable(outages.last_reason)};
+std::pair<std::uint64_t, std::optional<std::uint64_t>> PositionOf(const Job& job) {
+  const bool follows = job.standing().role == client::Role::kFollower;
+  return {job.revision(), follows ? std::optional(job.step()) : std::nullopt};
+}
+
+void BindStanding(nb::module_& module) {
+  nb::enum_<client::Role>(module, "Role")
+      .value("FOLLOWER", client::Role::kFollower)
+      .value("RANK", client::Role::kRank)
+      .value("ELASTIC", client::Role::kElastic);
+  nb::enum_<client::Phase>(module, "Phase")
+      .value("IDLE", client::Phase::kIdle)
+      .value("FORWARD", client::Phase::kForward)
+      .value("BACKWARD", client::Phase::kBackward)
+      .value("FINISHING", client::Phase::kFinishing)
+      .value("COMMITTED", client::Phase::kCommitted);
+  nb::enum_<client::Lag>(module, "Lag")
+      .value("NONE", client::Lag::kNone)
+      .value("MISSED_STEPS", client::Lag::kMissedSteps)
+      .value("RESTORED", client::Lag::kRestored)
+      .value("OUTAGE", client::Lag::kOutage);
 }
 
 void WhileHeld(Job& job, const nb::callable& body) {
@@ -272,6 +289,7 @@ void Close(Job& job) {
 
 void BindJob(nb::module_& module) {
   module.def("job_names", &JobNames, "address"_a);
+  BindStanding(module);
 
   nb::class_<Contents>(module, "Contents")
       .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
@@ -301,6 +319,7 @@ void BindJob(nb::module_& module) {
       .def("begin_step", [](Job& job) { Blocking([&] { return job.BeginStep(); }); })
       .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); })
       .def("raise_rollback", [](Job& job) { Check(job.TakeRollback()); })
+      .def("mark_caught_up", &Job::MarkCaughtUp, "state"_a)
       .def("while_held", &WhileHeld, "body"_a)
       // Never converted, or the values would land in a temporary.
       .def("read", &Read, "into"_a.noconvert())
@@ -336,7 +355,12 @@ void BindJob(nb::module_& module) {
       .def_prop_ro("in_mid_step", &Job::in_mid_step)
       .def_prop_ro("revision", &Job::revision)
       .def_prop_ro("buffers_step", &Job::buffers_step)
-      .def_prop_ro("outages", &OutagesOf)
+      .def_prop_ro("position", &PositionOf)
+      .def_prop_ro("role", [](const Job& job) { return job.standing().role; })
+      .def_prop_ro("phase", [](const Job& job) { return job.standing().phase; })
+      .def_prop_ro("lag", [](const Job& job) { return job.standing().lag; })
+      .def_prop_ro("is_void", [](const Job& job) { return job.standing().is_void; })
+      .def_prop_ro("outages", [](const Job& job) { return job.outages().count; })
       .def_prop_ro("routes", &RoutesOf)
       .def_prop_ro("traffic", &TrafficOf);
 }

@@ -85,15 +85,15 @@ def attach(
             or a checkpoint of ZeRO or of paramd, which also brings its moments and step count.
         offload_weights: Shards with a GPU keep the weights in pinned host memory, even if they
             would fit. The trainer that creates the job decides.
-        offload_optimizer: The same for the masters, the moments and the gradient sums.
+        offload_optimizer: Does the same for the masters, the moments and the gradient sums.
         timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
         reconnect_timeout: Seconds to wait for a coordinator that has gone, or is yet to come. The
             default is $PARAMD_RECONNECT_TIMEOUT, else 60, and 10 for the first connection.
         slot_timeout: Seconds that a trainer may spend in mid-step without using a weight, before
             it counts as hung. 0 allows any. This and the last three default to the daemon's.
         max_consecutive_skips: This many skipped steps in a row are an error. None allows any.
-        snapshot_every_steps: Between the job's automatic snapshots. 0 means never.
-        snapshot_every_seconds: The same in time.
+        snapshot_every_steps: Steps between the job's automatic snapshots. 0 means never.
+        snapshot_every_seconds: Seconds between them.
         keep_snapshots: How many automatic snapshots the job keeps.
     """
     if not isinstance(model, nn.Module):
@@ -113,7 +113,7 @@ def attach(
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     check_dtype(dtype)
-    max_grad_norm = clipping_limit(max_grad_norm)  # Before there is a job to leave behind.
+    max_grad_norm = clipping_limit(max_grad_norm)  # It fails before any job is created.
     for option, value in (
         ("cache_bytes", cache_bytes),
         ("slot_timeout", slot_timeout),
@@ -180,7 +180,6 @@ def attach(
                 native,
                 revision,
                 state,
-                name=native.name,
                 rank=rank,
                 layout=layout,
                 device=compute_device,
@@ -217,7 +216,7 @@ def _check_not_attached(model: nn.Module) -> None:
         weight = weight_of(parameter)
         if weight is not None and not (weight.weights.closed or weight.weights.is_handed_over):
             raise Error(
-                f"parameter '{name}' is already attached to job '{weight.weights.job_name}'. "
+                f"parameter '{name}' is already attached to job '{weight.weights.native.name}'. "
                 "Close that job first, or attach a copy.deepcopy of the model"
             )
 

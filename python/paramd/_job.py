@@ -26,7 +26,7 @@ from paramd._model.passes import Passes
 from paramd._model.twins import take_out
 from paramd._model.weights import Weights, weight_of
 from paramd._native import Error, StepOutcome
-from paramd._step.recovery import Follower
+from paramd._step.recovery import Recovery
 from paramd._step.slots import Slot, SlotLoop
 from paramd._step.stepper import Stepper
 from paramd._step.trainer_state import TrainerState
@@ -53,7 +53,7 @@ class Route(NamedTuple):
 class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
-    _manager: object = None  # For _frameworks, the only outsider to use the private names here.
+    _manager: object = None  # A framework's ManagedJob, which may use the private names here.
 
     def __init__(
         self,
@@ -61,7 +61,6 @@ class Job:
         revision: int,
         state: _native.JobState,
         *,
-        name: str,
         rank: int,
         layout: Layout,
         device: Device,
@@ -70,9 +69,9 @@ class Job:
         max_grad_norm: float | None,
         max_consecutive_skips: int | None,
     ) -> None:
-        """`state` is the job's, read after `revision`."""
+        """`state` must have been read after `revision`, so that no change is missed."""
         self._native = native
-        self._name = name
+        self._name = native.name
         self._rank = rank
         self._layout = layout
         self._optimizer = optimizer
@@ -80,31 +79,21 @@ class Job:
         limit = clipping_limit(max_grad_norm)
         self._buffers = Buffers(layout)
         self._slots: weakref.ref[Generator[Slot]] | None = None
-        self._follower = Follower(native, name, optimizer is not None, trainer_state, self._buffers)
-
-        self._follower.committed = (state.step, state.trainer_state)
         trainer_state.join(state, native.last)
 
         # Nothing below refuses, so a refused attach leaves the model as it was.
         self._buffers.move_to_device()
         self._buffers.load(state.buffers)
-        self._weights = Weights(
-            native,
-            device,
-            name,
-            layout.entries,
-            follows_steps=optimizer is None,
-            on_change=self._follower.catch_up,
-            on_abort=self._follower.catch_up_on_missed_steps,
-        )
+        position = (revision, None if optimizer else state.step)
+        self._weights = Weights(native, device, layout.entries, self._buffers, position)
         self._weights.job = weakref.ref(self)
-        self._weights.accept((revision, None if optimizer else state.step))
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)
-        self._follower.watch(self._weights, self._gradients)
+        self._recovery = Recovery(
+            self._weights, self._gradients, self._buffers, trainer_state, state
+        )
         self._stepper = Stepper(
             native=native,
-            name=name,
             rank=rank,
             layout=layout,
             optimizer=optimizer,
@@ -112,13 +101,12 @@ class Job:
             gradients=self._gradients,
             buffers=self._buffers,
             trainer_state=trainer_state,
-            follower=self._follower,
+            recovery=self._recovery,
             max_grad_norm=limit,
             max_consecutive_skips=max_consecutive_skips,
         )
-        # Reading a weight polls too, but a forward pass may use a buffer first.
-        poll = self._weights.poll if state.buffers else None
-        link_modules(layout.model, self._load_into, self._let_model_leave, poll)
+        catch_up = self._recovery.catch_up if optimizer or state.buffers else None
+        link_modules(layout.model, self._load_into, self._let_model_leave, catch_up)
         if optimizer is not None:
             optimizer.take_over(native, self._stepper.finish_step, self._write)
             self._weights.on_forward = self._stepper.amend_schedulers
@@ -127,7 +115,7 @@ class Job:
             wrap_passes(layout.model, self._passes.run)
         amend = weakref.WeakMethod(self._stepper.amend_schedulers)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native, amend)
-        saves.watch(name, native, layout)
+        saves.watch(self._name, native, layout)
 
     @property
     def name(self) -> str:
@@ -136,7 +124,7 @@ class Job:
     @property
     def step(self) -> int:
         """How many steps have finished, skipped ones too."""
-        return self._follower.tell_step()
+        return self._recovery.tell_step()
 
     @property
     def last(self) -> StepOutcome | None:
@@ -145,7 +133,7 @@ class Job:
 
     @property
     def routes(self) -> list[Route]:
-        """By shard."""
+        """How tensors move to and from each shard."""
         return [Route(*route) for route in self._native.routes]
 
     @property
@@ -194,7 +182,7 @@ class Job:
             raise ValueError(f"until_step must not be negative, but is {until_step}")
         if self._slots is not None and (earlier := self._slots()) is not None:
             earlier.close()
-        if self._gradients.any_sent() and self._gradients.abort_reason is None:
+        if self._gradients.any_sent() and not self._native.is_void:
             raise Error("job.slots() needs optimizer.step() or zero_grad() after backward first")
         self._trainer_state.check_slots_can_follow()
         slots = self._run_slots(per_step, min(until_step, 2**64 - 1), seed)
@@ -257,11 +245,11 @@ class Job:
         state = self._native.read_state()
         self._buffers.load(state.buffers)
         if not weights_only and not self._weights.in_slots:
-            self._follower.load_trainer_state(state)
+            self._recovery.load(state)
         return snapshot
 
     def snapshots(self) -> list[Snapshot]:
-        """Those that are durable, oldest first."""
+        """The job's durable snapshots, oldest first."""
         return [Snapshot(**fields) for fields in self._native.list_snapshots()]
 
     def delete_snapshot(self, name: str) -> None:
@@ -328,12 +316,12 @@ class Job:
 
     def _let_model_leave(self) -> None:
         self._weights.check_open("the model's weights")
-        self._weights.poll()
+        self._recovery.catch_up()
         take_out(self._layout, self._native)
         self._stepper.has_lost_model = True
 
     def _reload_trainer_state(self) -> None:
-        self._follower.load_trainer_state(self._native.read_state())
+        self._recovery.load(self._native.read_state())
 
     def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
         loop = SlotLoop(
@@ -345,19 +333,15 @@ class Job:
             self._stepper.report_slot,
             self._stepper.count_skips,
         )
-        self._weights.take_part_in_steps()
-        self._weights.in_slots = True
         wrap_passes(self._layout.model, None)
         self._passes.drop_copies()
         try:
             yield from loop.run(per_step, until_step, seed)
         finally:
-            self._weights.in_slots = False
-            self._weights.follows_steps = True  # Others may go on without this trainer.
+            # Others may go on without this trainer, which now follows their steps.
             wrap_passes(self._layout.model, self._passes.run)
-            self._follower.committed = None
-            self._weights.accept(None)
-        self._weights.poll()
+            self._weights.mark_outdated()
+        self._recovery.catch_up()
 
     def _load_into(
         self,
@@ -373,7 +357,7 @@ class Job:
                 "shards; leave out assign"
             )
         self._layout.check_unchanged()
-        self._weights.poll()
+        self._recovery.catch_up()
         before = {key: (buffer.clone(), _version(buffer)) for key, buffer in self._buffers.items()}
         try:
             with self._weights.staging() as staged:
@@ -401,25 +385,25 @@ class Job:
         return result
 
     def _write(self, contents: _native.Contents) -> None:
-        self._weights.poll()
+        self._recovery.catch_up()
         self._native.write(contents)
         self._after_own_change()
 
     def _write_from(self, origin: Origin) -> None:
-        """Its weights, a few at a time, and its buffers. It may read the present weights."""
+        """Writes the origin's weights in batches, then its buffers. It may read the model."""
         try:
             for batch in origin.batches(self._layout):
-                self._weights.poll()
+                self._recovery.catch_up()
                 self._native.write(_native.Contents(batch, {}, []))
-                self._weights.accept(self._weights.position())
+                self._weights.mark_current()
         finally:
-            self._invalidate()  # Once, since it visits every parameter.
+            self._invalidate()  # This visits every parameter, so it is done once.
         if origin.buffers:
             self._write(_native.Contents([], origin.buffers, []))
             self._buffers.load(origin.buffers)
 
     def _after_own_change(self) -> None:
-        self._weights.accept(self._weights.position())
+        self._weights.mark_current()
         self._invalidate()
 
     def _invalidate(self) -> None:
@@ -427,22 +411,22 @@ class Job:
         self._gradients.mark_overwritten()
 
     def _commit_changes_since_step(self) -> None:
-        """So that a save has them, as one of the plain model would."""
-        self._weights.poll()
+        """Gives the job the loop's changes to schedulers and buffers, so that a save has them."""
+        self._recovery.catch_up()
         if not self._weights.follows_steps:
             self._stepper.amend_schedulers(is_final=False)
             self._stepper.amend_buffers()
 
 
 def clipping_limit(limit: float | None) -> float:
-    """As the shards take it: 0 means none."""
+    """Returns the limit as the shards take it, where 0 means no clipping."""
     if limit is not None and not limit >= 0:
         raise ValueError(f"max_grad_norm must be zero or more, not {limit}")
     return limit if limit and limit < math.inf else 0
 
 
 def job_of(model: nn.Module) -> Job | None:
-    """The open job that the model, or one that it is part of, is attached to."""
+    """Returns the open job that holds the model, or a larger model that it is part of."""
     job = getattr(loader_of(model), "__self__", None)
     return job if isinstance(job, Job) and not job._weights.closed else None
 

@@ -21,7 +21,7 @@ class Buffers:
                 yield key, buffer
 
     def changed(self) -> dict[str, Tensor]:
-        """Copies of those that differ from the job's. Version counters would miss some writes."""
+        """Copies the buffers that differ from the job's. Version counters would miss writes."""
         return {
             key: host_copy(buffer)
             for key, buffer in self.items()
@@ -32,12 +32,12 @@ class Buffers:
         self._committed.update(values)
 
     def revert(self) -> None:
-        """Undoes what this trainer has done to them since they were committed."""
+        """Undoes this trainer's changes to the buffers since the last commit."""
         if self._committed:
             self.assign(self._committed)
 
     def move_to_device(self) -> None:
-        """All of them, the non-persistent ones too. One that modules share stays shared."""
+        """Moves non-persistent buffers too. A buffer that modules share stays shared."""
         moved: dict[Tensor, Tensor] = {}
         for module in self._layout.model.modules():
             for attribute, buffer in module._buffers.items():
@@ -60,7 +60,7 @@ class Buffers:
                 if old is None or old.is_meta or old.is_inference() or not _same_type(old, new):
                     module._buffers[attribute] = new.to(self._layout.device, copy=True)
                 elif not same_bits(old, new):
-                    # Through .data, so that a backward pass under way can finish.
+                    # Writing through .data lets a backward pass under way finish.
                     old.data.copy_(new)
 
 

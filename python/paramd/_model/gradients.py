@@ -35,8 +35,8 @@ class _State(enum.Enum):
     LOCAL = enum.auto()  # None, or a tensor that the user assigned.
     ZEROS = enum.auto()
     SENT = enum.auto()  # A gradient for the coming step.
-    APPLIED = enum.auto()  # At least in part, the gradient of an earlier step.
-    LOST = enum.auto()  # One voided by a failed step, or this trainer's own write or restore.
+    APPLIED = enum.auto()  # The gradient of an earlier step, perhaps with more added.
+    LOST = enum.auto()  # A gradient that a failed step or this trainer's own write dropped.
 
 
 class Gradients:
@@ -45,12 +45,11 @@ class Gradients:
     def __init__(self, weights: Weights, trained: Sequence[int]) -> None:
         self.weights = weights
         self.items: int | None = None
-        self.abort_reason: str | None = None  # Set once the slot is known to be void.
-        # What torch.amp.GradScaler has asked for since the last step.
+        # These two hold what torch.amp.GradScaler has asked for since the last step.
         self.unscale_by: float | None = None
         self.overflow_flags: list[Tensor] = []
         self._sent: set[Gradient] = set()
-        self._withdrawn: set[Gradient] = set()  # Cleared here, but still in the shards' sums.
+        self._withdrawn: set[Gradient] = set()  # Cleared by the loop, but still in the sums.
         self._all = [Gradient(self, index) for index in trained]
 
     def send(self, gradient: Gradient, values: Tensor) -> None:
@@ -59,11 +58,9 @@ class Gradients:
                 f"parameter '{gradient.name}' got a gradient after GradScaler.unscale_(); "
                 "call that after the step's last backward pass"
             )
-        self.weights.poll()
         self._sent.add(gradient)
         gradient.state = _State.SENT
-        if self.abort_reason is None:
-            self.weights.scatter(gradient.index, values)
+        self.weights.scatter(gradient.index, values)
 
     def withdraw(self, gradient: Gradient) -> None:
         self._sent.remove(gradient)
@@ -73,7 +70,7 @@ class Gradients:
         try:
             self.weights.native.discard()
         except Error:
-            # After an interrupted step, for instance: the shards still have them all.
+            # The shards still have all the gradients, as after an interrupted step.
             self._sent, self._withdrawn = self._withdrawn, set()
             for kept in self._sent:
                 kept.state = _State.SENT
@@ -88,9 +85,8 @@ class Gradients:
 
     def flush(self) -> None:
         """Sends what backward has not. Raises unless the sums then equal the plain gradients."""
-        if self.abort_reason is not None:
-            self.weights.native.abandon()
-            raise StepAborted(self.abort_reason)
+        if self.weights.native.is_void:
+            return  # The finish reports it.
         if self._withdrawn:
             raise Error(
                 f"the gradient of '{_first(self._withdrawn).name}' was cleared or replaced while "
@@ -125,33 +121,30 @@ class Gradients:
         self._reset()
 
     def mark_aborted(self) -> None:
-        """The caller is being told that the gradients are gone."""
+        """The loop is being told that the gradients are gone."""
         for gradient in self._all:
             if gradient.state in (_State.SENT, _State.LOST):
                 gradient.state = _State.LOCAL
-        self.abort_reason = None
         self._reset()
 
     def clear(self) -> None:
-        """As zero_grad() after a step, for a slot that is finished or left."""
+        """Does what zero_grad() does after a step, for a slot that is finished or left."""
         for gradient in self._all:
             gradient.state = _State.LOCAL
             gradient.assign(None)
-        self.abort_reason = None
         self._reset()
 
     def mark_overwritten(self) -> None:
         """This trainer wrote to the job or restored it."""
-        if self._sent or self.abort_reason is not None:
+        if self._sent:
             self.mark_lost()
             self.weights.native.abandon()
 
     def mark_lost(self) -> None:
-        """The shards have dropped the gradients, and the caller may not know."""
-        if self._sent or self.abort_reason is not None:
+        """The shards have dropped the gradients, and the loop may not know."""
+        if self._sent:
             for gradient in self._sent:
                 gradient.state = _State.LOST
-            self.abort_reason = None
             self._reset()
 
     def _reset(self) -> None:
@@ -184,7 +177,7 @@ class Gradient:
         hooks: Any = parameter._post_accumulate_grad_hooks
         for key in [key for key in hooks if key != own]:
             hook = hooks.pop(key)
-            if hook is not _after_accumulation:  # Left by a job that has been closed.
+            if hook is not _after_accumulation:  # A closed job may have left one.
                 hooks[key] = hook
 
     def send_accumulated(self) -> None:
@@ -258,8 +251,8 @@ class Gradient:
 
 @_disable_dynamo
 def _after_accumulation(parameter: LazyTensor) -> None:
-    # Not a method: the garbage collector cannot see through torch's hold on a hook, so one that
-    # referred to the job would keep it attached for ever.
+    # This is no method, because the garbage collector cannot see through torch's hold on a hook.
+    # A hook that referred to the job would keep it attached for ever.
     assert parameter._gradient is not None
     parameter._gradient.send_accumulated()
 

@@ -5,7 +5,7 @@ The overrides are instance attributes, which copies and pickles of a module leav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, Protocol, Self
 
@@ -71,20 +71,22 @@ RunPass = Callable[[Callable[[], Any]], Any]
 
 
 class _Link:
-    """What an attached module knows of its job. It is also the model's forward pre-hook."""
+    """What an attached module knows of its job. It also serves as a forward pre-hook."""
 
-    def __init__(self, load: Loader, leave: Callable[[], None], poll: Callable[[], None]) -> None:
+    def __init__(
+        self, load: Loader, leave: Callable[[], None], catch_up: Callable[[], None]
+    ) -> None:
         self.load = load
         self.leave = leave
         self.run_pass: RunPass = lambda forward: forward()
-        self._poll = poll
+        self._catch_up = catch_up
 
     @_disable_dynamo
     def __call__(self, module: nn.Module, args: Any) -> None:
-        self._poll()
+        self._catch_up()
 
     def __reduce__(self) -> Any:
-        # For a class that copies its attributes without asking __getstate__.
+        # Some classes copy their attributes without asking __getstate__.
         return _unlinked, ()
 
 
@@ -99,21 +101,30 @@ def load_plainly(
 
 
 def link_modules(
-    model: nn.Module, load: Loader, leave: Callable[[], None], poll: Callable[[], None] | None
+    model: nn.Module, load: Loader, leave: Callable[[], None], catch_up: Callable[[], None] | None
 ) -> None:
-    """Routes load_state_dict() to `load`, and calls any `poll` before each forward pass.
+    """Routes load_state_dict() to `load`, and calls any `catch_up` before each forward pass.
 
     `leave` must give the model ordinary weights, for PEFT to merge into.
     """
-    link = _Link(load, leave, poll or (lambda: None))
+    link = _Link(load, leave, catch_up or (lambda: None))
     for module in model.modules():
-        unlink_module(module)  # From a job that has been closed.
+        unlink_module(module)  # A closed job may have left its link.
         if any(weight_of(parameter) for parameter in module.parameters()):
             vars(module)["_paramd_link"] = link
             for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
                 vars(module)[method.__name__] = MethodType(method, module)
-    if poll is not None:
-        model.register_forward_pre_hook(link, prepend=True)
+    # A method such as encode() calls the model's parts and not the model, so they get the hook too.
+    for module in dict.fromkeys([model, *_callable_parts(model)]) if catch_up else ():
+        if "_paramd_link" in vars(module):
+            module.register_forward_pre_hook(link, prepend=True)
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the module's children, and for a mere container among them, its children instead."""
+    for child in module.children():
+        is_container = type(child).forward is nn.Module.forward
+        yield from _callable_parts(child) if is_container else [child]
 
 
 def wrap_passes(model: nn.Module, run_pass: RunPass | None) -> None:

@@ -76,7 +76,7 @@ class OptimizerAdapter:
                 )
 
     def uploads(self, state: _State) -> tuple[list[_TensorData], list[int]]:
-        """The moments in `state`, and every tensor's step count."""
+        """Returns the moments in `state`, and every tensor's step count."""
         moments: list[_TensorData] = []
         steps = [0] * len(self._entries)
         for index, entry in enumerate(self._entries):
@@ -98,7 +98,7 @@ class OptimizerAdapter:
         return moments, steps
 
     def _in_place_of_meta(self, entry: Entry, saved: Mapping[str, Any]) -> Tensor:
-        """Adagrad makes its state at once, on its parameters' device. This takes no memory."""
+        """Returns Adagrad's initial state, which it made on the meta device, using no memory."""
         if self.kind != "adagrad" or int(saved["step"]) != 0:
             raise Error(
                 f"the optimizer state of '{entry.name}' is on the meta device, and has no values; "
@@ -245,7 +245,7 @@ class _StateIsRemote(defaultdict[Tensor, Any]):
 
 
 def is_attached(optimizer: Optimizer) -> bool:
-    """Or was, until its job was closed."""
+    """Also True once the optimizer's job has been closed."""
     return isinstance(optimizer.state, _StateIsRemote)
 
 

@@ -22,7 +22,7 @@ class Passes:
 
     @property
     def are_needed(self) -> bool:
-        """False for a job that nobody can train."""
+        """False for a job that nobody can train, whose weights no step changes."""
         return bool(self._trained)
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -49,21 +49,21 @@ class Passes:
 
     def _fetch_one_step(self) -> Pinned:
         weights = self._weights
-        if self._latest is not None and self._latest.position == weights.position():
+        if self._latest is not None and self._latest.position == weights.native.position:
             return self._latest
         self.drop_copies()  # The cache refills only the copies that nothing else refers to.
         attempts = [self._pin(self._trained)]
-        if attempts[0].position != weights.position():
+        if attempts[0].position != weights.native.position:
             attempts.clear()
             weights.native.while_held(lambda: attempts.append(self._pin(self._trained)))
         self._latest = attempts[0]
         return attempts[0]
 
     def _pin(self, indices: list[int]) -> Pinned:
-        """The result is of one step if the job is still at its position."""
+        """The weights are all of one step if the job is still at the result's position."""
         weights = self._weights
-        position, (outages, _) = weights.position(), weights.native.outages
-        weights.poll()  # This loads the step's buffers.
+        position, outages = weights.native.position, weights.native.outages
+        weights.refresh()  # This loads the step's buffers.
         return Pinned(position, outages, {index: weights.fetch(index) for index in indices})
 
     @contextlib.contextmanager

@@ -37,7 +37,7 @@ class _LiveCopy:
 class _StepCopy:
     """The weights as of one step, for a model that others may train while it is being saved.
 
-    Those that may be in training are copied together. The rest, such as an adapter's base, are
+    Weights that may be in training are copied together. The rest, such as an adapter's base, are
     left until they are wanted.
     """
 
@@ -48,7 +48,7 @@ class _StepCopy:
         self._updates: tuple[Position, list[int]] | None = None
 
     def is_outdated(self) -> bool:
-        return self._position not in (None, self._weights.position())
+        return self._position not in (None, self._weights.native.position)
 
     def values(self, index: int) -> Tensor:
         if index not in self._values:
@@ -56,15 +56,15 @@ class _StepCopy:
         return self._values[index]
 
     def _update_counts(self) -> list[int]:
-        """By tensor. The job's whole state comes with them, so they are read once a step."""
-        position = self._weights.position()
+        """Returns each tensor's count of updates. They are costly, and so read once a step."""
+        position = self._weights.native.position
         if self._updates is None or self._updates[0] != position:
             self._updates = (position, self._weights.native.read_state().tensor_steps)
         return self._updates[1]
 
     def _read(self, wanted: int) -> None:
         weights, parameters = self._weights, self._weights.parameters
-        indices, position = {wanted}, self._position or weights.position()
+        indices, position = {wanted}, self._position or weights.native.position
         if self._position is None:
             updates = self._update_counts()
             indices |= {n for n, each in enumerate(parameters) if each.requires_grad or updates[n]}
@@ -84,7 +84,7 @@ class _StepCopy:
         self._position = position
 
 
-# By the id of what they copy, which they keep alive.
+# Each copy is filed under the id of its original, which it keeps alive.
 _live_copies: weakref.WeakValueDictionary[int, _LiveCopy] = weakref.WeakValueDictionary()
 _step_copies: weakref.WeakValueDictionary[int, _StepCopy] = weakref.WeakValueDictionary()
 
@@ -95,8 +95,8 @@ def private_copy_of(source: Source) -> PrivateCopy:
     weights = source.weights
     if not weights.follows_steps:
         if not weights.closed:
-            weights.poll()
-            if not weights.in_slots:  # No step may follow to tell of it.
+            weights.refresh()
+            if not weights.in_slots:  # No step may follow to report a rollback.
                 weights.native.raise_rollback()
         return _live_copies.setdefault(id(source), _LiveCopy(source))
     whole = _step_copies.get(id(weights))

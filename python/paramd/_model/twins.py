@@ -16,10 +16,10 @@ from paramd._tensors.lazy import LOCAL_GRAD, user_attributes
 
 
 def twin_of(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    """New, unlinked modules whose parameters and buffers are what `convert` makes of the model's.
+    """Returns unlinked copies of the modules, with `convert` applied to their tensors.
 
-    It is for reading and rearranging, not for running: hooks and patched methods still refer to
-    the original. copy.deepcopy would follow those, and fetch all that they lead to.
+    The twin is for reading and rearranging, not for running: hooks and patched methods still refer
+    to the original. copy.deepcopy would follow those, and fetch all that they lead to.
     """
     twins: dict[int, Any] = {}
 

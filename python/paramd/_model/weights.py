@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from paramd import _native
+from paramd._model.buffers import Buffers
 from paramd._model.layout import Entry
-from paramd._native import Error, StepAborted
+from paramd._native import Error, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.device import Device
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, user_attributes
 
-# The job's revision, and its step if that counts as a change.
+# The job's revision, and for a follower its step too. The weights are the same while this is.
 Position = tuple[int, int | None]
 
 
@@ -27,8 +28,8 @@ class Pinned(NamedTuple):
     """What a forward pass reads in place of the job's latest weights."""
 
     position: Position
-    outages: int  # How many the trainer had had.
-    values: dict[int, Tensor]  # By index. The rest cannot change with a step.
+    outages: int  # How many the trainer had had when the pass began.
+    values: dict[int, Tensor]  # The trained weights by index. Steps do not change the others.
 
 
 class Weights:
@@ -38,35 +39,24 @@ class Weights:
         self,
         native: _native.Job,
         device: Device,
-        job_name: str,
         entries: list[Entry],
-        *,
-        follows_steps: bool,
-        on_change: Callable[[], None],
-        on_abort: Callable[[], None],
+        buffers: Buffers,
+        position: Position,
     ) -> None:
-        """`on_change` is called when others have changed the job, and must call `accept`.
-        `on_abort` is called before a fetch or a scatter raises StepAborted.
-
-        With `follows_steps`, for a trainer that takes no part in them, a step counts as a change.
-        """
+        """`buffers` have the values that the job had at `position`."""
         self.native = native
         self.device = device
-        self.job_name = job_name
-        self.job: Callable[[], Any] = lambda: None  # The Job, while it lives.
+        self.job: Callable[[], Any] = lambda: None  # Returns the Job, while it lives.
         self.closed = False
-        self.is_handed_over = False  # Another job may be created from these.
+        self.is_handed_over = False  # Another job may be created from these weights.
         self.generation = 0
-        # Whether gradients may yet come from values read since the last change.
-        self.forward_began = False
-        self.in_slots = False
         self.staged: dict[int, Tensor] | None = None
-        self.follows_steps = follows_steps
-        self.on_forward: Callable[[], None] = lambda: None  # As `forward_began` is set.
+        # Called as a step's first forward pass begins. A read-only model has none.
+        self.on_forward: Callable[[], None] | None = None
+        self._buffers = buffers
+        self._position: Position | None = position
+        self._lock = threading.RLock()
         self._per_thread = threading.local()
-        self._on_change = on_change
-        self._on_abort = on_abort
-        self._accepted: Position | None = None
         self.parameters = [
             _make_lazy(entry, Weight(self, index, entry.name))
             for index, entry in enumerate(entries)
@@ -75,8 +65,17 @@ class Weights:
         self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
 
     @property
+    def follows_steps(self) -> bool:
+        """Whether others may take steps while this process uses the weights."""
+        return self.native.role is Role.FOLLOWER
+
+    @property
+    def in_slots(self) -> bool:
+        return self.native.role is Role.ELASTIC
+
+    @property
     def pinned(self) -> Pinned | None:
-        """For the calling thread's forward pass."""
+        """What the calling thread's forward pass reads, if it is a follower's."""
         return getattr(self._per_thread, "pinned", None)
 
     @pinned.setter
@@ -84,69 +83,72 @@ class Weights:
         self._per_thread.pinned = pinned
 
     def fetch_for_pass(self, index: int) -> Tensor:
-        if not self.follows_steps or (pinned := self.pinned) is None:
+        if (pinned := self.pinned) is None:
             return self.fetch(index)
         if index in pinned.values:
             return pinned.values[index]
         values = self.fetch(index)
         if self.native.revision != pinned.position[0]:
             self.native.rejoin()  # An outage changes the revision too, but no frozen weight.
-            if self.native.outages[0] == pinned.outages:
+            if self.native.outages == pinned.outages:
                 raise StepAborted(
-                    f"job '{self.job_name}' was written to or restored during this forward pass; "
-                    "run it again"
+                    f"job '{self.native.name}' was written to or restored during this forward "
+                    "pass; run it again"
                 )
         return values
 
     def fetch(self, index: int) -> Tensor:
-        try:
-            return self.native.fetch(index, self.device.native, self.device.stream())
-        except StepAborted:
-            self._on_abort()
-            raise
+        return self.native.fetch(index, self.device.native, self.device.stream())
 
     def scatter(self, index: int, gradient: Tensor) -> None:
-        try:
-            self.native.scatter(index, gradient, self.device.native, self.device.stream())
-        except StepAborted:
-            self._on_abort()
-            raise
+        self.native.scatter(index, gradient, self.device.native, self.device.stream())
 
     def check_open(self, wanted: str) -> None:
         if self.closed:
             raise Error(
-                f"cannot read {wanted}: job '{self.job_name}' is closed. "
+                f"cannot read {wanted}: job '{self.native.name}' is closed. "
                 "Take job.state_dict() before closing, or attach again with resume=True"
             ) from None
 
-    def position(self) -> Position:
-        return self.native.revision, self.native.step if self.follows_steps else None
+    def begin_forward(self) -> None:
+        """From now until its outcome, a change to the weights makes the step void."""
+        assert self.on_forward is not None
+        self.native.begin_step()
+        if self.native.position != self._position:  # That call may have waited out a resize.
+            self.refresh()
+            self.invalidate()
+        self.on_forward()
 
-    def accept(self, position: Position | None) -> None:
-        self._accepted = position
-
-    def has_accepted(self, position: Position) -> bool:
-        return position == self._accepted
-
-    def has_accepted_revision(self, position: Position) -> bool:
-        return self._accepted is not None and self._accepted[0] == position[0]
-
-    def take_part_in_steps(self) -> None:
-        self.follows_steps = False
-        if self._accepted is not None:
-            self._accepted = (self._accepted[0], None)
+    def refresh(self) -> None:
+        """Brings the model's buffers and autograd's versions up to date with the job's weights."""
+        native = self.native
+        if native.position == self._position or self.pinned is not None:
+            return
+        with self._lock:
+            if self.in_slots:  # The slot is void, and the next one starts afresh.
+                self.mark_current()
+                return
+            native.rejoin()
+            position = native.position
+            if not self.is_current() or (self.follows_steps and position != self._position):
+                self._buffers.load(native.read_state().buffers)
+                if native.phase is Phase.IDLE:  # Otherwise backward may run to its end.
+                    self.invalidate()
+            self._position = position
 
     def is_current(self) -> bool:
-        return self.position() == self._accepted
+        """Whether the model has seen the job's latest write, restore or outage."""
+        return self._position is not None and self._position[0] == self.native.revision
 
-    def poll(self) -> None:
-        if self.position() != self._accepted and self.pinned is None:
-            self._on_change()
+    def mark_current(self) -> None:
+        self._position = self.native.position
+
+    def mark_outdated(self) -> None:
+        self._position = None
 
     def invalidate(self) -> None:
         """Makes graphs built so far fail in backward, as an in-place update does."""
         self.generation += 1
-        self.forward_began = False
         torch.autograd.graph.increment_version(self.parameters)
         torch.clear_autocast_cache()
 
@@ -173,19 +175,17 @@ class Weight:
         return self.weights.generation
 
     def read(self, detached: bool) -> Tensor:
-        weights = self.weights
+        weights, native = self.weights, self.weights.native
         try:
-            weights.poll()
-            if not weights.forward_began and not detached and _may_lead_to_gradients():
-                if not weights.in_slots:
-                    weights.native.begin_step()
-                    weights.poll()  # It may have waited out a resize.
-                weights.forward_began = True
-                weights.on_forward()
+            weights.refresh()
+            is_idle = native.phase is Phase.IDLE
+            if is_idle and weights.on_forward and not detached and _may_lead_to_gradients():
+                weights.begin_forward()
+                is_idle = False
             values = weights.fetch_for_pass(self.index)
-            # No step will follow to tell of a rollback, and these may be on their way to a file.
-            if weights.follows_steps or not (weights.forward_began or weights.in_slots):
-                weights.native.raise_rollback()
+            # No step will follow to tell of a rollback, and the values may be about to be saved.
+            if is_idle or weights.follows_steps:
+                native.raise_rollback()
             return values
         except Error as error:
             weights.check_open(f"parameter '{self.name}'")

@@ -130,6 +130,6 @@ def _moment(parameter: Tensor, key: str) -> _Part:
 def _read(parameter: Tensor, part: _Part) -> Tensor:
     job, index = _locate(parameter)
     values = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
-    job._weights.poll()
+    job._weights.refresh()
     job._native.while_held(lambda: job._native.read([(index, part, values)]))
     return values.to(parameter.device)

@@ -13,17 +13,17 @@ from torch import nn
 
 from paramd._native import Error
 
-_MOST_BYTES = 512 << 10  # Half of what a trainer's state may have.
+_MOST_BYTES = 512 << 10  # This is half of what a trainer's state may hold.
 
 
 class ExtraState:
     def __init__(self, model: nn.Module, encode: Callable[[object], bytes]) -> None:
         """`encode` raises Error for a state that could not be loaded again."""
         self._committed: dict[str, nn.Module] = {}
-        # The others, each with a digest of its state until that is seen to change.
+        # These modules' states cannot commit. A digest of each shows when it changes.
         self._watched: dict[str, tuple[nn.Module, bytes]] = {}
         self._changed: set[str] = set()
-        self._lost: set[str] = set()  # By a load, and not made up for by the script.
+        self._lost: set[str] = set()  # A resume lost these, and the script has not loaded them.
         room = _MOST_BYTES
         for name, module in model.named_modules():
             kind = type(module)
@@ -81,7 +81,7 @@ class ExtraState:
 
 
 def _digest_of(module: nn.Module) -> bytes:
-    """Empty for a state that no checkpoint could hold either."""
+    """Returns nothing for a state that no checkpoint could hold either."""
     file = io.BytesIO()
     try:
         torch.save(module.get_extra_state(), file)

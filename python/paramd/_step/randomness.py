@@ -26,7 +26,7 @@ def seed_all(seed: int) -> None:
 
 
 def save(device: torch.device) -> bytes:
-    """It runs at every step, so it avoids pickling."""
+    """Encodes the generators' states. It runs at every step, and so avoids pickling."""
     gpu = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
     parts = (torch.get_rng_state().numpy().tobytes(), gpu, _save_python(), _save_numpy())
     return b"".join(_SIZE.pack(len(part)) + part for part in parts)

@@ -1,117 +1,146 @@
-"""Keeps a trainer up with what happens to its job: outages, and others' writes and restores."""
+"""Does in Python what the client's Recovery decides; see client/recovery.h.
+
+That state machine knows whether a step committed, and whether the job is still at the step that
+this trainer's schedulers, loaders and generators belong to. Only Python can reload those objects.
+It does so where the script calls the model, the optimizer or the job, and never as it reads a
+weight.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
+
+from torch import Tensor
 
 from paramd import _native
 from paramd._model.buffers import Buffers
 from paramd._model.gradients import Gradients
 from paramd._model.weights import Weights
+from paramd._native import Lag, Phase, StepAborted, StepOutcome
 from paramd._step.trainer_state import TrainerState
 
 _logger = logging.getLogger("paramd")
 
 
-class Follower:
-    _weights: Weights
-    _gradients: Gradients
-
+class Recovery:
     def __init__(
         self,
-        native: _native.Job,
-        name: str,
-        trains: bool,
-        trainer_state: TrainerState,
+        weights: Weights,
+        gradients: Gradients,
         buffers: Buffers,
+        trainer_state: TrainerState,
+        state: _native.JobState,
     ) -> None:
-        self._native = native
-        self._name = name
-        self._trains = trains
-        self._trainer_state = trainer_state
+        """`trainer_state` has been loaded from `state`."""
+        self._native = weights.native
+        self._weights = weights
+        self._gradients = gradients
         self._buffers = buffers
-        # The step and the encoded state that the trainer's objects stand at; unknown after slots.
-        self.committed: tuple[int, bytes] | None = None
-        self.is_finishing = False  # The shards alone can say what became of the slot.
-        self._step_told: tuple[int, int] | None = None  # With its revision.
-        self._outages_seen = 0
+        self._trainer_state = trainer_state
         self._lock = threading.RLock()
-
-    def watch(self, weights: Weights, gradients: Gradients) -> None:
-        """They are made later, since they call back here."""
-        self._weights, self._gradients = weights, gradients
+        # The revision and the step at which the loop last read job.step.
+        self._step_told: tuple[int, int] | None = None
+        self._commit_is_unreported = False
+        self._mark_caught_up(state)
 
     def tell_step(self) -> int:
-        """The job's step, for a loop that may choose its batch by it."""
+        """Returns the job's step to a loop, which may choose its batch by it."""
         _, step = self._step_told = (self._native.revision, self._native.step)
         return step
 
-    def catch_up(self, is_announced: bool = False) -> None:
-        """Follows an outage, or another's write or restore. It may run inside any forward or
-        backward pass. `is_announced` says that the loop is being told to compute job.step again."""
-        with self._lock:
-            if self._weights.in_slots:  # The slot is void, and the next starts afresh.
-                self._weights.accept(self._weights.position())
-                return
-            self._native.rejoin()
-            position, state = self._weights.position(), self._native.read_state()
-            has_only_stepped = self._weights.follows_steps and self._weights.has_accepted_revision(
-                position
-            )
-            if self.committed is None or (self._trains and has_only_stepped):
-                self._trainer_state.follow(state, self._native.last, everything=False)
-                self.committed = (state.step, state.trainer_state)
-            is_rolled_back = self._trains and (state.step, state.trainer_state) != self.committed
-            if not self._weights.has_accepted(position):
-                self._weights.accept(position)
-                self._buffers.load(state.buffers)
-                if self.is_finishing and self._native.in_mid_step:
-                    return
-                cause = self._describe_change(state.step if is_rolled_back else None)
-                if self._trains and (self._weights.forward_began or self._gradients.any_sent()):
-                    # Backward may run to its end; optimizer.step() then tells the loop.
-                    self._gradients.abort_reason = (
-                        f"{cause} after this step's forward pass began; compute job.step again"
-                    )
-                    return
-                self._weights.invalidate()
-                if is_rolled_back and not is_announced and self._may_have_wrong_batch(state.step):
-                    self._gradients.abort_reason = (
-                        f"{cause}, perhaps after this batch was chosen; compute job.step again"
-                    )
-            if is_rolled_back and self._gradients.abort_reason is None:
-                self.load_trainer_state(state)
-            elif is_announced:
-                self._trainer_state.rewind_generators(state)
+    def catch_up(self) -> None:
+        """Follows what others have done to the job, as far as the loop need not know of it.
 
-    def catch_up_on_missed_steps(self) -> None:
-        """A rank is refused, once, if the job has stepped since this trainer attached."""
+        Otherwise the trainer stays behind, so that its next step is aborted.
+        """
+        self._weights.refresh()
+        if (lag := self._native.lag) is Lag.NONE:
+            self._trainer_state.undo_repeats()
+            return
         with self._lock:
-            if not self._trains or self._weights.in_slots or self._native.in_mid_step:
-                return
+            if lag is Lag.MISSED_STEPS and self._weights.follows_steps:
+                state = self._native.read_state()
+                self._trainer_state.follow(state, self._native.last, everything=False)
+                self._mark_caught_up(state)
+            elif self._native.phase is Phase.IDLE:
+                state = self._native.read_state()
+                if lag is Lag.MISSED_STEPS:
+                    self._buffers.load(state.buffers)
+                elif not self._may_have_wrong_batch(state.step):
+                    self._follow(state)
+
+    def load(self, state: _native.JobState) -> None:
+        """Puts the trainer's objects where they were when the job's present step began."""
+        self._trainer_state.load(state, self._native.last)
+        self._mark_caught_up(state)
+
+    def finish(
+        self, report: _native.SlotReport, trainer_state: bytes, buffers: dict[str, Tensor]
+    ) -> StepOutcome:
+        """Waits for the step. After any exception but StepAborted, the loop may call it again.
+
+        `trainer_state` and `buffers` are what the report holds.
+        """
+        step = self.step
+        try:
+            outcome = self._native.finish_step(report)
+            self._on_commit(outcome, trainer_state, buffers)
+        except BaseException as error:
+            # Ctrl-C can come after the client has ended the slot, and before Python knows how.
+            if not isinstance(error, StepAborted) and not self._native.in_mid_step:
+                last = self._native.last
+                if last is not None and last.step == step + 1:
+                    self._on_commit(last, trainer_state, buffers)
+                    self._commit_is_unreported = True
+                else:
+                    self._gradients.mark_lost()
+            raise
+        return outcome
+
+    def take_unreported_commit(self) -> bool:
+        """Returns True if the loop is only repeating a call whose step did commit."""
+        is_unreported, self._commit_is_unreported = self._commit_is_unreported, False
+        return is_unreported and self._gradients.any_applied() and self._native.phase is Phase.IDLE
+
+    def prepare_to_redo(self, keeps_buffers: bool) -> None:
+        """Comes before StepAborted reaches the loop, which then computes job.step again."""
+        with self._lock:
             self._gradients.mark_aborted()
+            self._trainer_state.mark_aborted()
+            if not keeps_buffers:
+                self._buffers.revert()
             self._weights.invalidate()
             state = self._native.read_state()
-            if (state.step, state.trainer_state) != self.committed:
+            self._weights.refresh()
+            if self._native.lag is Lag.NONE:
+                self._trainer_state.rewind_generators(state)
+            else:
                 self._buffers.load(state.buffers)
-                self.load_trainer_state(state)
+                self._follow(state)
+            with contextlib.suppress(StepAborted):
+                self._native.raise_rollback()  # The loop hears of it by the error under way.
 
-    def _describe_change(self, restored_step: int | None) -> str:
-        outages, reason = self._native.outages
-        if outages != self._outages_seen:
-            self._outages_seen = outages
-            return reason
-        if restored_step is None:
-            return f"job '{self._name}' was written to or restored"
-        _logger.warning("job '%s' was restored to step %d", self._name, restored_step)
-        return f"job '{self._name}' was restored to step {restored_step}"
+    def _follow(self, state: _native.JobState) -> None:
+        if self._native.lag is Lag.RESTORED:
+            _logger.warning("job '%s' was restored to step %d", self._native.name, state.step)
+        self.load(state)
+
+    def _on_commit(
+        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
+    ) -> None:
+        self.step = outcome.step
+        self._buffers.mark_committed(buffers)
+        self._trainer_state.mark_committed(outcome, trainer_state)
+        self._gradients.mark_applied(outcome.skipped)
+        self._weights.invalidate()
+
+    def _mark_caught_up(self, state: _native.JobState) -> None:
+        self.step = state.step  # The trainer's objects belong to this step.
+        self._native.mark_caught_up(state)
 
     def _may_have_wrong_batch(self, restored_step: int) -> bool:
-        """Whether the loop ties its data to steps, and has not yet followed a restore."""
+        """Returns True if the loop ties its data to steps, and has not seen the restored one."""
         present = (self._native.revision, restored_step)
         return self._trainer_state.may_choose_data() or self._step_told not in (None, present)
-
-    def load_trainer_state(self, state: _native.JobState) -> None:
-        self._trainer_state.load(state, self._native.last)
-        self.committed = (state.step, state.trainer_state)

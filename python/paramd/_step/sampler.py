@@ -22,7 +22,7 @@ class SlotSampler:
         dataset: Anything with a length, or the length itself.
         batch_size: Rows in a slot.
         shuffle: Each epoch has an order of its own, which costs 8 bytes a row.
-        seed: Of those orders. A trainer that gives another than the others is refused.
+        seed: Decides those orders. A trainer whose seed differs from the others' is refused.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class SlotSampler:
         return [int(self._order(epoch)[row]) if self._shuffle else row for epoch, row in places]
 
     def steps_for(self, epochs: float, per_step: int) -> int:
-        """The `until_step` by which that many epochs have been seen."""
+        """Returns the `until_step` by which that many epochs have been seen."""
         return int(-(-epochs * self._rows // (per_step * self._batch_size)))
 
 

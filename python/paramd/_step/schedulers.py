@@ -27,19 +27,19 @@ class Schedulers:
 
     def __init__(self, objects: Mapping[str, object], optimizer: Optimizer | None) -> None:
         self._all = {name: x for name, x in objects.items() if isinstance(x, LRScheduler)}
-        # Those whose rates depend on their position alone.
+        # A schedule is a scheduler whose rates depend on its position alone.
         self.schedules = {name: x for name, x in self._all.items() if is_schedule(x)}
         self._optimizer = optimizer
-        # After which kinds of step, "applied" and "skipped", each has been seen to stand still.
+        # The kinds of step, "applied" or "skipped", after which the loop has not stepped each one.
         self._pauses: dict[str, set[str]] = {name: set() for name in self._all}
-        self._periods: dict[str, int] = {}  # In steps, for each that has been seen to move.
-        # The last commit: its count of steps, its kind, and where it had each scheduler.
+        self._periods: dict[str, int] = {}  # How many steps lie between the calls of each one.
+        # These describe the last commit: its step count, its kind, and each scheduler's position.
         self._steps = 0
         self._kind = "applied"
         self._positions: dict[str, int] = {}
         self._is_amended = False
-        # Since a load: the occasional ones that it has moved, with their positions and states, the
-        # rates that it has left, and those that it could not move for want of a metric.
+        # These last from a load until the next commit. The load has stepped the schedulers in
+        # `_made_up` on the loop's behalf, and could not step those in `_owed` for want of a metric.
         self._made_up: dict[str, tuple[int, dict[str, Any]]] = {}
         self._made_up_rates: list[float] = []
         self._owed: set[str] = set()
@@ -48,7 +48,7 @@ class Schedulers:
         return {name: position_of(scheduler) for name, scheduler in self._all.items()}
 
     def habits(self) -> dict[str, Any]:
-        """Notes what the loop has done since the last commit, and gives all that is known."""
+        """Notes the loop's calls since the last commit, and returns its habits for saving."""
         self.undo_repeats()
         for name, position in self._positions.items():
             has_moved = position_of(self._all[name]) != position
@@ -76,11 +76,12 @@ class Schedulers:
         self._positions, self._made_up, self._owed = {}, {}, set()
 
     def take_amendment(self, is_final: bool) -> dict[str, Any] | None:
-        """What the loop has done since the last commit and `go_on` would not repeat, once.
+        """Returns, once, what the loop has done since the commit and `go_on` would not repeat.
 
         `is_final` says that the loop has had its chance to step its schedulers.
         """
-        self.undo_repeats()
+        if self._repeated():  # The job knows of that call, and `habits` will undo the second.
+            return None
         states = {}
         for name, position in {} if self._is_amended else self._positions.items():
             if position_of(self._all[name]) != position:
@@ -126,11 +127,14 @@ class Schedulers:
                 self._made_up[name] = position_of(scheduler), copy.deepcopy(scheduler.state_dict())
 
     def undo_repeats(self) -> None:
-        """A loop that goes on at the end of an epoch may make the call that `go_on` has made."""
-        for name, (position, state) in self._made_up.items():
-            if position_of(self._all[name]) != position:
-                self._all[name].load_state_dict(copy.deepcopy(state))
-                set_rates(self._optimizer, self._made_up_rates)
+        """Undoes a call that the loop has made at an epoch's end, if `go_on` had made it too."""
+        for name in self._repeated():
+            self._all[name].load_state_dict(copy.deepcopy(self._made_up[name][1]))
+            set_rates(self._optimizer, self._made_up_rates)
+
+    def _repeated(self) -> list[str]:
+        made_up = self._made_up.items()
+        return [name for name, (position, _) in made_up if position_of(self._all[name]) != position]
 
     def _is_occasional(self, name: str) -> bool:
         return name not in self.schedules or "applied" in self._pauses[name]
@@ -145,7 +149,7 @@ def is_schedule(value: object) -> bool:
 
 
 def position_of(scheduler: LRScheduler) -> int:
-    """How often it has been stepped. A chain keeps no count of its own."""
+    """Returns how often it has been stepped. A chain keeps no count of its own."""
     if isinstance(scheduler, ChainedScheduler):
         return position_of(scheduler._schedulers[0])
     return scheduler.last_epoch

@@ -10,7 +10,7 @@ from paramd import _native
 from paramd._model.buffers import Buffers
 from paramd._model.gradients import Gradients
 from paramd._model.weights import Weights
-from paramd._native import Error, StepAborted, StepOutcome
+from paramd._native import Error, Lag, StepAborted, StepOutcome
 from paramd._step import randomness
 from paramd._step.trainer_state import TrainerState
 from paramd._step.unlisted import used_scalers, watch_scalers
@@ -20,10 +20,10 @@ from paramd._step.unlisted import used_scalers, watch_scalers
 class Slot:
     """One micro-batch of one step. Whatever the loop does with it must follow from these alone."""
 
-    step: int  # From 0.
+    step: int  # Counted from 0.
     index: int  # From 0 to per_step - 1.
     per_step: int
-    seed: int  # What the global random generators start this slot with.
+    seed: int  # The global random generators start this slot with this seed.
     # How the loop's samplers have been set up, by name. All slots of one loop share it.
     _orders: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
 
@@ -31,7 +31,7 @@ class Slot:
         self._orders.setdefault(name, set()).add(order)
 
     def _data_orders(self) -> dict[str, str]:
-        """What all trainers must agree on. A name that stands for several samplers is left out."""
+        """Returns the set-ups that trainers must agree on, but none for an ambiguous name."""
         return {name: min(orders) for name, orders in self._orders.items() if len(orders) == 1}
 
 
@@ -49,15 +49,16 @@ class SlotLoop:
     gradients: Gradients
     buffers: Buffers
     trainer_state: TrainerState
-    report: Callable[[Slot], _native.SlotReport]  # Also sends the last gradients.
+    report: Callable[[Slot], _native.SlotReport]  # It also sends the last gradients.
     on_outcome: Callable[[StepOutcome], None]
-    # What the trainer's objects stand at.
+    # The trainer's objects and buffers were last loaded at these.
     _revision: int | None = None
     _step: int | None = None
     _buffers_step: int | None = None
 
     def run(self, per_step: int, until_step: int, seed: int) -> Iterator[Slot]:
-        self._revision = self.native.revision if self.weights.is_current() else None
+        is_current = self.weights.is_current() and self.native.lag in (Lag.NONE, Lag.MISSED_STEPS)
+        self._revision = self.native.revision if is_current else None
         orders: dict[str, set[str]] = {}
         try:
             while (ticket := self.native.next_slot(per_step, until_step, str(seed))) is not None:

@@ -1,4 +1,4 @@
-"""Ends a trainer's part in a step: what it reports, and what it does with the outcome."""
+"""Builds the report with which a trainer finishes its slot, and amends a committed step."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from paramd._model.gradients import Gradients
 from paramd._model.layout import Layout
 from paramd._model.optimizer import OptimizerAdapter
 from paramd._model.weights import Weights
-from paramd._native import Error, StepAborted, StepOutcome
-from paramd._step.recovery import Follower
+from paramd._native import Error, Phase, StepAborted, StepOutcome
+from paramd._step.recovery import Recovery
 from paramd._step.slots import Slot
 from paramd._step.trainer_state import TrainerState
 
@@ -25,10 +25,9 @@ _logger = logging.getLogger("paramd")
 
 @dataclass(kw_only=True)
 class Stepper:
-    """`finish_step` is optimizer.step() for a fixed rank; job.slots() calls the other two."""
+    """`finish_step` is optimizer.step() for a fixed rank. job.slots() uses `report_slot`."""
 
     native: _native.Job
-    name: str
     rank: int
     layout: Layout
     optimizer: OptimizerAdapter | None
@@ -36,13 +35,13 @@ class Stepper:
     gradients: Gradients
     buffers: Buffers
     trainer_state: TrainerState
-    follower: Follower
+    recovery: Recovery
     max_grad_norm: float  # 0 means no clipping.
     max_consecutive_skips: int | None
-    has_lost_model: bool = False  # The layout then has a twin of it.
+    has_lost_model: bool = False  # The model has left the job, and the layout holds a twin of it.
     _consecutive_skips: int = 0
-    _thread: int = field(default_factory=threading.get_ident)  # It took the last step, or attached.
-    _outcome_is_owed: bool = False  # An interrupt hid from the caller that its step committed.
+    # The loop's thread, which is the one that attached or took the last step.
+    _thread: int = field(default_factory=threading.get_ident)
 
     def finish_step(self) -> None:
         assert self.optimizer is not None
@@ -50,8 +49,7 @@ class Stepper:
             raise Error(
                 "job.slots() takes the steps itself; leave optimizer.step() out of its loop"
             )
-        is_owed, self._outcome_is_owed = self._outcome_is_owed, False
-        if is_owed and self.gradients.any_applied() and not self.weights.forward_began:
+        if self.recovery.take_unreported_commit():
             return
         try:
             self.count_skips(self._commit(self.optimizer))
@@ -60,15 +58,7 @@ class Stepper:
             for name in ("grad_scale", "found_inf"):
                 vars(self.optimizer.optimizer).pop(name, None)
             if isinstance(error, StepAborted):
-                self.follower.is_finishing = False
-                self.gradients.mark_aborted()
-                self.trainer_state.mark_aborted()
-                if self.rank == 0:
-                    self.buffers.revert()
-                self.weights.invalidate()
-                self.follower.catch_up(is_announced=True)
-                with contextlib.suppress(StepAborted):
-                    self.native.raise_rollback()  # This error tells of it.
+                self.recovery.prepare_to_redo(keeps_buffers=self.rank != 0)
             raise
 
     def report_slot(self, slot: Slot) -> _native.SlotReport:
@@ -80,56 +70,55 @@ class Stepper:
         )
 
     def amend_schedulers(self, is_final: bool = True) -> None:
-        """Tells the job of a scheduler that the loop has stepped since, as at an epoch's end.
-
-        `is_final` says that the loop has had its chance to step its schedulers.
-        """
-        committed = self.follower.committed
+        """Tells the job of a scheduler that the loop has stepped since the commit, as at the end of
+        an epoch. `is_final` says that the loop has had its chance to step its schedulers."""
         # Another thread could find a scheduler in the middle of its step().
-        if self._thread != threading.get_ident() or self.weights.in_slots or committed is None:
+        if self._thread != threading.get_ident() or self.weights.in_slots:
             return
-        # If this fails, so has the connection, and a load goes by the loop's habits instead.
+        # If this fails, so has the connection, and a resume goes by the loop's habits instead.
         with contextlib.suppress(Error):
             if amendment := self.trainer_state.take_amendment(is_final):
-                self.native.amend(committed[0], amendment, {})
+                self.native.amend(self.recovery.step, amendment, {})
 
     def amend_buffers(self) -> None:
         """Commits what rank 0 has done to its buffers since the last step, unless it has begun the
         next. It may run on another thread."""
-        committed = self.follower.committed
-        if self.rank != 0 or committed is None or self._has_begun_step():
+        step = self.recovery.step
+        if self.rank != 0 or self._has_begun_step():
             return
         changed = self.buffers.changed()
-        if changed and not self._has_begun_step() and self.native.amend(committed[0], b"", changed):
+        if changed and not self._has_begun_step() and self.native.amend(step, b"", changed):
             self.buffers.mark_committed(changed)
 
     def _has_begun_step(self) -> bool:
         # If the loop itself saves after a forward pass, that pass may well lead to no step.
-        is_beside_forward = self.weights.forward_began and self._thread != threading.get_ident()
-        return is_beside_forward or self.weights.in_slots or self.gradients.any_sent()
+        if self._thread != threading.get_ident() and self.native.phase is not Phase.IDLE:
+            return True
+        return self.weights.in_slots or self.gradients.any_sent()
 
     def count_skips(self, outcome: StepOutcome) -> None:
         if not outcome.skipped:
             self._consecutive_skips = 0
             return
         self._consecutive_skips += 1
+        name, limit = self.native.name, self.max_consecutive_skips
         _logger.warning(
             "job '%s' skipped step %d: the gradient norm is %s",
-            self.name,
+            name,
             outcome.step,
             outcome.grad_norm,
         )
-        limit = self.max_consecutive_skips
         if limit is not None and self._consecutive_skips >= limit:
             raise Error(
-                f"job '{self.name}' skipped {self._consecutive_skips} steps in a row because "
+                f"job '{name}' skipped {self._consecutive_skips} steps in a row because "
                 "their gradients overflowed or were NaN. Check the data and the learning rate, "
                 "prefer bfloat16 to float16, or raise max_consecutive_skips="
             )
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
-        self.weights.poll()
-        self.weights.take_part_in_steps()
+        self.recovery.catch_up()
+        if self.native.phase is Phase.IDLE:  # The loop has assigned its gradients, or has none.
+            self.weights.begin_forward()
         # A framework keeps its schedulers in step by its own means.
         if getattr(self.weights.job(), "_manager", None) is None:
             self.trainer_state.check_nothing_was_left_behind()
@@ -138,23 +127,8 @@ class Stepper:
         scale = getattr(optimizer.optimizer, "grad_scale", None)
         loss_scale = (self.gradients.unscale_by or 1) if scale is None else float(scale)
         report = self._report(trainer_state, buffers, loss_scale, {})
-        assert self.follower.committed is not None
-        step = self.follower.committed[0]
-        try:
-            outcome = self.native.finish_step(report)
-            self._mark_committed(outcome, trainer_state, buffers)
-        except BaseException as error:
-            # The caller may try again, which must not finish a slot that has lost its gradients.
-            if not isinstance(error, StepAborted) and not self.native.in_mid_step:
-                last = self.native.last
-                if last is not None and last.step == step + 1:
-                    self._mark_committed(last, trainer_state, buffers)
-                    self._outcome_is_owed = True
-                else:
-                    self.gradients.mark_lost()
-            raise
-        finally:
-            self.follower.is_finishing = self.native.in_mid_step
+        outcome = self.recovery.finish(report, trainer_state, buffers)
+        self._thread = threading.get_ident()
         return outcome
 
     def _report(
@@ -168,8 +142,8 @@ class Stepper:
         assert self.optimizer is not None
         if self.has_lost_model:
             raise Error(
-                f"the model left job '{self.name}' at merge_and_unload() or unload(), so a step "
-                "would not reach it; to train it further, attach it with a new optimizer"
+                f"the model left job '{self.native.name}' at merge_and_unload() or unload(), so a "
+                "step would not reach it; to train it further, attach it with a new optimizer"
             )
         self.trainer_state.extra.check_none_is_lost()
         self.layout.check_unchanged()
@@ -185,13 +159,3 @@ class Stepper:
             changed_buffers=buffers,
             data_orders=data_orders,
         )
-
-    def _mark_committed(
-        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
-    ) -> None:
-        self.follower.committed = (outcome.step, trainer_state)
-        self._thread = threading.get_ident()
-        self.buffers.mark_committed(buffers)
-        self.trainer_state.mark_committed(outcome, trainer_state)
-        self.gradients.mark_applied(outcome.skipped)
-        self.weights.invalidate()

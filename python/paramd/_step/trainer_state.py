@@ -70,18 +70,18 @@ class TrainerState:
         self._initial = self.save()
         self._initial_seed = torch.initial_seed()
         self._initial_rates = self.rates()
-        # Some schedulers also cycle these.
+        # Some schedulers also cycle the momenta.
         self._initial_momenta: list[dict[str, Any]] = [
             {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
             for group in self._groups()
         ]
-        # The step and the committed state that the objects are up to date with, if any.
+        # The step and the encoded state that the objects were last loaded from or saved as.
         self._stands_at: tuple[int, bytes] | None = (0, b"")
         self._first_step = 0
         self._has_committed = False
         self._has_checked_slots = False
-        # From a load until the next step: where schedulers outside `stateful` stood before it, by
-        # id. One that is not here had yet to be stepped.
+        # This is set from a load until the next step. It has the position that each scheduler
+        # outside `stateful` had before the load, by its id. A missing one had never been stepped.
         self._unlisted_positions: dict[int, int] | None = None
 
     def save(self, with_generators: bool = True) -> bytes:
@@ -106,9 +106,12 @@ class TrainerState:
         self._has_committed, self._unlisted_positions = True, None
 
     def take_amendment(self, is_final: bool) -> bytes:
-        """For the job's `after_step`; empty if there is nothing to add. See Schedulers."""
+        """Returns what to store as the job's `after_step`, or nothing. See Schedulers."""
         amendment = self._schedulers.take_amendment(is_final)
         return b"" if amendment is None else _encode(amendment)
+
+    def undo_repeats(self) -> None:
+        self._schedulers.undo_repeats()
 
     def mark_aborted(self) -> None:
         """A scaler forgets an unscale_() only in update(), which an aborted step never reaches."""
@@ -122,7 +125,7 @@ class TrainerState:
             self._stands_at = None
 
     def check_nothing_was_left_behind(self) -> None:
-        """Before a step: refuses a scheduler outside `stateful` that has not followed a load."""
+        """Refuses a step if a scheduler outside `stateful` has not followed a load."""
         if self._unlisted_positions is None:
             return
         for scheduler in self._unlisted():
@@ -165,7 +168,7 @@ class TrainerState:
         return {name: position_of(x) for name, x in self._schedulers.schedules.items()}
 
     def join(self, state: _native.JobState, last: StepOutcome | None) -> None:
-        """Comes first, with the state that the job was found in."""
+        """Must be called first, with the state that the job was found in."""
         self._first_step = state.first_step
         if state.step > 0:
             self.load(state, last)
@@ -175,15 +178,15 @@ class TrainerState:
         if not self._has_committed:
             self._unlisted_positions = {} if state.step > state.first_step else None
         elif self._stands_at is None or self._stands_at[0] != state.step:
-            # One that the loop has never stepped is where it would have been at any step.
+            # A scheduler that the loop has never stepped is in its place at any step.
             self._unlisted_positions = {id(x): position_of(x) or -1 for x in self._unlisted()}
         self._load(self._objects, state, last, with_rates=True, in_slots=False)
         self._load_extra_state(state)
         self.rewind_generators(state)
 
     def follow(self, state: _native.JobState, last: StepOutcome | None, everything: bool) -> None:
-        """For slots: the same for the schedulers and scalers, or for all objects. What the loop has
-        changed since the last step stays, and so do rates that no scheduler sets."""
+        """Loads the schedulers and scalers, or all objects, as elastic slots need them. What the
+        loop has changed since the last step stays, and so do rates that no scheduler sets."""
         if self._stands_at == (state.step, state.trainer_state):
             return
         objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
@@ -282,7 +285,7 @@ class TrainerState:
         set_rates(self._optimizer, rates)
 
     def _start_schedulers_at(self, step: int) -> None:
-        """For a job made from a checkpoint. One that the script has loaded is left where it is."""
+        """Steps fresh schedulers to a checkpoint's step, and leaves those that were loaded."""
         fresh = []
         for scheduler in self._schedulers.schedules.values():
             if position_of(scheduler) > 0:
@@ -295,9 +298,9 @@ class TrainerState:
                     scheduler.step()
 
     def _replay(self, name: str, state: _native.JobState) -> None:
-        """For a scheduler that the job has never seen, and that is taken to follow every step.
+        """Steps a scheduler that the job has never seen once for each of the job's steps.
 
-        One that the script had stepped before attaching stays where it was then.
+        If the script had stepped it before attaching, it stays where it was then.
         """
         scheduler = self._schedulers.schedules[name]
         initial = _decode(_split(self._initial)[2])["states"][name]
@@ -321,7 +324,7 @@ class TrainerState:
 
 
 def saved_objects(state: _native.JobState) -> dict[str, Any]:
-    """The states of the `stateful` objects that committed with the job's last step."""
+    """Returns the states of the `stateful` objects that committed with the job's last step."""
     _, _, encoded = _split(state.trainer_state)
     return dict(_decode(encoded)["states"]) if encoded else {}
 
@@ -331,7 +334,7 @@ def _follows_steps(value: Stateful) -> bool:
 
 
 def _split(state: bytes) -> tuple[int, bytes, bytes]:
-    """The rank, the generators and the objects. A C++ trainer's state has none of them."""
+    """Returns the rank, the generators and the objects. A C++ trainer's state has none."""
     if not state.startswith(_MARK):
         return 0, b"", b""
     _, rank, size = _HEADER.unpack_from(state)
@@ -357,7 +360,7 @@ def _decode(encoded: bytes) -> Any:
 
 
 def update_scale(state: dict[str, Any], overflowed: bool) -> None:
-    """GradScaler.update(), on its state dict."""
+    """Does GradScaler.update() to the scaler's state dict."""
     scale = torch.tensor(state["scale"], dtype=torch.float32)
     clean_steps = torch.tensor(state["_growth_tracker"], dtype=torch.int32)
     torch._amp_update_scale_(

@@ -25,7 +25,7 @@ def unlisted_schedulers(optimizer: Optimizer | None, listed: Iterable[object]) -
     listed = list(listed)
     if not _search(optimizer, listed):
         return []
-    gc.collect()  # One that the script has dropped does no harm.
+    gc.collect()  # A scheduler that the script has dropped does no harm.
     return _search(optimizer, listed)
 
 
@@ -36,7 +36,7 @@ def watch_scalers() -> None:
 
 
 def used_scalers() -> set[GradScaler]:
-    """Ends the watch."""
+    """Returns the scalers that were used since `watch_scalers`, and ends the watch."""
     used, _watch.scalers = _watch.scalers, None
     return used or set()
 

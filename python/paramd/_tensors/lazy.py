@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
 
-if TYPE_CHECKING:
-    from paramd._model.gradients import Gradient
-
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-_COLLECTIVES = ("c10d", "_c10d_functional")  # Namespaces of operations.
+_COLLECTIVES = ("c10d", "_c10d_functional")  # The namespaces of collective operations.
 
 # The descriptors that LazyTensor overrides.
 _DATA: Any = torch._C.TensorBase.data
@@ -44,19 +41,40 @@ class Source(Protocol):
         """Changes when the values do."""
 
     def read(self, detached: bool) -> Tensor:
-        """All the values, borrowed. A read that is not `detached` may lead to a gradient."""
+        """Lends all the values. A read that is not `detached` may lead to a gradient."""
 
     def stage(self, values: Tensor) -> bool:
         """Takes new values if a state dict is being loaded, and says whether it did."""
+
+
+class GradientSink(Protocol):
+    """Where a trained parameter's gradients go, which also decides what `.grad` shows."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether `.grad` shows the placeholder."""
+
+    @property
+    def placeholder(self) -> Tensor:
+        """Stands for the gradient on the shards."""
+
+    def assign(self, values: Tensor | None) -> None:
+        """Takes what the script assigns to `.grad`."""
+
+    def send_accumulated(self) -> None:
+        """Sends what autograd has just put into `.grad`."""
+
+    def access_error(self) -> Error:
+        """Explains why the gradient cannot be read."""
 
 
 class LazyTensor(Tensor):
     """A parameter that lives on the shards, or a view of one."""
 
     _source: Source
-    _is_whole = False  # Laid out exactly as the source's values are.
+    _is_whole = False  # True if it is laid out exactly as the source's values are.
     _is_detached = False
-    _gradient: Gradient | None = None  # Only a trained parameter has one.
+    _gradient: GradientSink | None = None  # Only a trained parameter has one.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -91,7 +109,7 @@ class LazyTensor(Tensor):
         return _handler(op)(op, args, kwargs or {})
 
     def view_into(self, values: Tensor) -> Tensor:
-        """This tensor's part of the source's `values`."""
+        """Returns this tensor's part of the source's `values`."""
         if self._is_whole:
             return values
         if values.dtype is self.dtype and not self.is_neg():
@@ -234,12 +252,12 @@ class LazyTensor(Tensor):
 
 
 def borrow(tensor: Tensor) -> Tensor:
-    """The tensor, or a lazy one's values: not to be written, nor kept past the operation."""
+    """Returns the tensor's values, which must not be written or kept past the operation."""
     return tensor._borrow() if isinstance(tensor, LazyTensor) else tensor
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
-    """What others have set on a tensor object."""
+    """Returns the attributes that scripts and libraries have set on a tensor object."""
     ours = ("_source", "_is_whole", "_is_detached", "_gradient", "_is_param", "_private_copy")
     deferred = ("_recipe", "_recipe_name")
     return {name: value for name, value in vars(tensor).items() if name not in ours + deferred}
@@ -300,7 +318,7 @@ def _written_arguments(op: OpOverload) -> set[str]:
     if "backward" not in op.name() and "no_" not in op.name():
         # Normalisations update their statistics, although their schemas do not say so.
         written |= names & {"running_mean", "running_var"}
-    # Nor do the schemas of collectives and of many extensions, which only the name gives away.
+    # Collectives and many extensions also write without saying so. Only their names show it.
     name = op.overloadpacket.__name__
     if not written and ((name.endswith("_") and not name.endswith("__")) or name == "irecv"):
         written.add(arguments[0].name)

@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(simulation_test ${sources})
-target_link_libraries(simulation_test PRIVATE wired GTest::gmock GTest::gtest_main)
+target_link_libraries(simulation_test PRIVATE wired paramd::client GTest::gmock GTest::gtest_main)
 paramd_compile_by_folder(simulation_test)
 if(PARAMD_SANITIZE)
   paramd_add_test(simulation simulation_test PARAMD_SIM_SEEDS=150)

@@ -1,24 +1,14 @@
 #include "tests/cc/simulation/client.h"
 
 namespace paramd::simulation {
-namespace {
 
 using namespace std::chrono_literals;
 
-// As client/attachment.cc decides it.
-bool LooksRolledBack(const v1::JobView& before, const v1::JobView& after) {
-  if (before.unsaved_write() && after.stamp().job_id() != before.stamp().job_id()) return true;
-  if (after.stamp().step() != before.stamp().step()) {
-    return after.stamp().step() < before.stamp().step();
-  }
-  return after.commit().job_id() != before.commit().job_id() ||
-         after.commit().attempt() != before.commit().attempt();
-}
-
-}  // namespace
-
-Client::Client(World& world, std::string name, bool trains)
-    : world_(world), process_(world.timeline, std::move(name)), life_(Live()) {
+Client::Client(World& world, std::string name, bool trains, std::uint32_t rank)
+    : world_(world),
+      recovery_(kJob, trains, rank),
+      process_(world.timeline, std::move(name)),
+      life_(Live()) {
   v1::TrainerMessage::Attach& attach = *attach_.mutable_attach();
   attach.set_job(kJob);
   if (trains) *attach.mutable_spec() = Spec();
@@ -45,12 +35,11 @@ Task Client::Live() {
     sessions_.emplace_back(world_, process_);
     absl::Status status = co_await Join();
     if (status.ok()) {
-      status = co_await Work();
-      last_view_ = view();
+      status = outage_ = co_await Work();
     }
     if (!absl::IsUnavailable(status)) {
       v1::TrainerMessage detach;
-      detach.mutable_detach()->set_in_mid_step(session().in_mid_step());
+      detach.mutable_detach()->set_in_mid_step(recovery_.in_mid_step());
       session().Send(std::move(detach));
       co_return status;
     }
@@ -67,9 +56,15 @@ Task Client::Join() {
   routers_.emplace_back(world_, process_, session(), attached);
   if (attached.creator()) CO_RETURN_IF_ERROR(co_await Create());
   attach_.mutable_attach()->set_rejoin(true);
-  if (last_view_) {
-    world_.referee.CheckRejoin(*last_view_, view(), LooksRolledBack(*last_view_, view()));
+  const client::JobView before = recovery_.view();
+  const auto first = std::make_shared<v1::JobView>(view());
+  if (outage_.ok()) {
+    recovery_.OnView(first);
+  } else {
+    const absl::Status rollback = recovery_.OnRejoin(first, outage_);
+    world_.referee.CheckRejoin(*before, *first, absl::IsAborted(rollback));
   }
+  session().Inform(recovery_);
   co_return absl::OkStatus();
 }
 

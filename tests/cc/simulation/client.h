@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <optional>
 #include <string>
 
 #include "tests/cc/simulation/router.h"
@@ -9,11 +8,12 @@
 
 namespace paramd::simulation {
 
-// A model of client/attachment.cc: a process that attaches to the job, creating it if need be, and
-// rejoins after an outage. Any other error ends it.
+// A process that attaches to the job, creating it if need be, and rejoins after an outage. Any
+// other error ends it. Only its I/O is modelled: the client library's own Recovery makes its
+// decisions.
 class Client {
  public:
-  Client(World& world, std::string name, bool trains);
+  Client(World& world, std::string name, bool trains, std::uint32_t rank = 0);
   virtual ~Client() = default;
 
   Process& process() { return process_; }
@@ -31,6 +31,7 @@ class Client {
   bool leaving() const { return leaving_; }
 
   World& world_;
+  client::Recovery recovery_;
 
  private:
   Task Live();
@@ -42,7 +43,7 @@ class Client {
   bool leaving_ = false;
   std::deque<Session> sessions_;
   std::deque<Router> routers_;
-  std::optional<v1::JobView> last_view_;  // Of the last session that was joined.
+  absl::Status outage_;  // What ended the last session that was joined.
   Task life_;
 };
 

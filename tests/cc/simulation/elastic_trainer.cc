@@ -18,6 +18,8 @@ class ElasticTrainer final : public Trainer {
 
   // A void slot is no error.
   Task TrySlot() {
+    recovery_.TakeLostWrite().IgnoreError();
+    CO_RETURN_IF_ERROR(recovery_.PrepareLease());
     v1::TrainerMessage request;
     request.mutable_take_slot()->set_per_step(per_step_);
     request.mutable_take_slot()->set_until_step(view().stamp().step() + 1 + world_.dice.Below(8));
@@ -27,8 +29,8 @@ class ElasticTrainer final : public Trainer {
       if (world_.Mishap(4)) LeaveSlots();
       co_return absl::OkStatus();
     }
+    recovery_.OnLease(grant);
     Batch batch = NewBatch(grant.stamp(), grant.index(), per_step_);
-    if (grant.has_scatter_as()) batch.scatter_as = grant.scatter_as();
     CO_RETURN_IF_ERROR(co_await Forward(batch));
     if (GivesUp()) co_return absl::OkStatus();
     CO_RETURN_IF_ERROR(co_await Backward(batch));
@@ -36,8 +38,9 @@ class ElasticTrainer final : public Trainer {
     co_return co_await FinishSlot(batch);
   }
 
-  Task FinishSlot(const Batch& batch) {
-    const v1::TrainerMessage request = Finish(batch);
+  Task FinishSlot(Batch& batch) {
+    v1::TrainerMessage request;
+    CO_RETURN_IF_ERROR(co_await PrepareFinish(batch, request));
     const std::uint64_t call = session().Start(request);
     if (world_.Mishap(8)) session().Start(request);  // It must change nothing.
     const absl::Status status = co_await session().Await(call);
@@ -47,6 +50,7 @@ class ElasticTrainer final : public Trainer {
     } else if (!status.ok()) {
       co_return status;
     }
+    recovery_.OnLeaseEnded();
     CheckWeights(batch);
     co_return absl::OkStatus();
   }
@@ -54,15 +58,13 @@ class ElasticTrainer final : public Trainer {
   // Now and then, as a `break` out of the loop would.
   bool GivesUp() {
     if (!leaving() && !world_.Mishap(60)) return false;
-    world_.journal.Reach(session().in_mid_step() ? "slot left in mid-step" : "slot handed back");
+    world_.journal.Reach(recovery_.in_mid_step() ? "slot left in mid-step" : "slot handed back");
     LeaveSlots();
     return true;
   }
 
   void LeaveSlots() {
-    v1::TrainerMessage message;
-    message.mutable_leave_slots()->set_in_mid_step(session().in_mid_step());
-    session().Send(std::move(message));
+    if (const auto message = recovery_.LeaveSlots()) session().Send(*message);
     session().set_in_mid_step(false);
   }
 

@@ -20,6 +20,7 @@ void Session::Receive(const v1::CoordinatorMessage& message) {
   }
   view_ = message.view();
   world_.referee.CheckView(view_);
+  if (recovery_ != nullptr && ended_.ok()) recovery_->OnView(std::make_shared<v1::JobView>(view_));
   if (!view_.wants_seen()) return;
   v1::TrainerMessage seen;
   seen.mutable_seen()->set_serial(view_.serial());

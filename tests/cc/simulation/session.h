@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 
+#include "client/recovery.h"
 #include "paramd/v1/session.pb.h"
 #include "server/coordinator/task.h"
 #include "tests/cc/simulation/world.h"
@@ -28,6 +29,8 @@ class Session {
   const v1::CoordinatorMessage& reply() const { return reply_; }
 
   const v1::JobView& view() const { return view_; }
+  // Gives `recovery` each view from now on.
+  void Inform(client::Recovery& recovery) { recovery_ = &recovery; }
   // Ends once no write or restore is under way, with an error if the job is damaged.
   Task AwaitUsable() const;
 
@@ -37,7 +40,6 @@ class Session {
   // What its heartbeats say.
   void CountTransfer() { pulse_.set_transfers(pulse_.transfers() + 1); }
   void set_in_mid_step(bool in_mid_step) { pulse_.set_in_mid_step(in_mid_step); }
-  bool in_mid_step() const { return pulse_.in_mid_step(); }
 
  private:
   void Receive(const v1::CoordinatorMessage& message);
@@ -46,6 +48,7 @@ class Session {
   World& world_;
   Process& process_;
   Socket& socket_;
+  client::Recovery* recovery_ = nullptr;
   absl::Status ended_;
   v1::JobView view_;
   v1::TrainerMessage::Heartbeat pulse_;

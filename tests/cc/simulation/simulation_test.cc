@@ -33,9 +33,10 @@ constexpr const char* kPaths[] = {
     "stopped daemon", "stopped cluster", "write on a full disk", "change on a read-only disk",
     "I/O error", "stop postponed", "snapshot timed out",
     // Steps.
-    "applied step", "skipped step", "aborted step", "discarded gradients", "void slot",
-    "slot handed back", "slot left in mid-step", "in doubt, and committed", "in doubt, and void",
-    "rank taken over", "silent trainer dismissed", "stalled trainer dismissed",
+    "applied step", "skipped step", "aborted step", "discarded gradients", "abandoned slot",
+    "dropped gradient", "slot void before its finish", "void slot", "slot handed back",
+    "slot left in mid-step", "in doubt, and committed", "in doubt, and void", "rank taken over",
+    "silent trainer dismissed", "stalled trainer dismissed",
     // Reads and writes.
     "confirmed read", "held read", "outdated read", "write", "write that broke off",
     "half-made job discarded",

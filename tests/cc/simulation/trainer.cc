@@ -21,26 +21,40 @@ Task Trainer::Forward(Batch& batch) {
   co_return co_await Sleep(20ms, 200ms);
 }
 
-Task Trainer::Backward(const Batch& batch) {
-  session().set_in_mid_step(true);
+Task Trainer::Backward(Batch& batch) {
   for (const TensorId tensor : batch.chunks) {
-    if (view().stamp().attempt() == batch.stamp.attempt()) router().Scatter(batch, tensor);
+    CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
+    const absl::StatusOr<std::optional<client::Recovery::Target>> admitted =
+        recovery_.AdmitGradient();
+    CO_RETURN_IF_ERROR(admitted.status());
+    session().set_in_mid_step(true);
+    if (const std::optional<client::Recovery::Target>& target = *admitted) {
+      batch.stamp = target->stamp;
+      batch.scatter_as = target->scatter_as;
+      router().Scatter(batch, tensor);
+    } else {
+      world_.journal.Reach("dropped gradient");
+    }
     if (world_.Mishap(6)) router().Resend();
     const Duration stall = world_.Mishap(250) ? 2500ms : 0ms;
     CO_RETURN_IF_ERROR(co_await Sleep(stall, stall + 30ms));
   }
-  CO_RETURN_IF_ERROR(co_await router().Drain());
-  co_return co_await session().AwaitUsable();
+  co_return absl::OkStatus();
 }
 
-v1::TrainerMessage Trainer::Finish(const Batch& batch) {
+Task Trainer::PrepareFinish(Batch& batch, v1::TrainerMessage& request) {
+  CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
+  const absl::StatusOr<client::Recovery::Target> target = recovery_.PrepareFinish();
+  CO_RETURN_IF_ERROR(target.status());
+  CO_RETURN_IF_ERROR(co_await router().Drain());
+  CO_RETURN_IF_ERROR(recovery_.SendFinish());
   if (world_.Mishap(6)) router().Resend();  // It races with the seal.
   session().set_in_mid_step(false);
+  batch.stamp = target->stamp;
   world_.referee.OnFinish(batch);
-  v1::TrainerMessage request;
   *request.mutable_finish() = batch.Finish();
   router().CountChunks(batch, *request.mutable_finish());
-  return request;
+  co_return absl::OkStatus();
 }
 
 void Trainer::CheckWeights(const Batch& batch) {

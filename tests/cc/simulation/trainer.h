@@ -10,16 +10,18 @@ namespace paramd::simulation {
 // What ranks and elastic trainers both do with a slot.
 class Trainer : public Client {
  protected:
-  Trainer(World& world, std::string name) : Client(world, std::move(name), /*trains=*/true) {}
+  Trainer(World& world, std::string name, std::uint32_t rank = 0)
+      : Client(world, std::move(name), /*trains=*/true, rank) {}
 
   Batch NewBatch(const v1::Stamp& stamp, std::uint32_t slot, std::uint32_t slots);
 
   // Gathers the weights and computes. A refused gather leaves the batch without weights.
   Task Forward(Batch& batch);
-  // Scatters, with repeats, until the shards have acknowledged all. It may stall on the way.
-  Task Backward(const Batch& batch);
-  // The request, of which the referee is told.
-  v1::TrainerMessage Finish(const Batch& batch);
+  // Scatters what Recovery admits, with repeats. It may stall on the way.
+  Task Backward(Batch& batch);
+  // Waits for the shards to acknowledge all, and builds `request`, of which the referee is told.
+  // ABORTED means that Recovery knows the slot to be void.
+  Task PrepareFinish(Batch& batch, v1::TrainerMessage& request);
   // A holder confirms no read. The reply to its finish proves that it held the step throughout.
   void CheckWeights(const Batch& batch);
 };

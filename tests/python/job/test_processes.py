@@ -96,11 +96,11 @@ def test_ctrl_c_just_as_the_step_commits_does_not_make_the_retry_another_step(at
             native.finish_step(report)
             raise KeyboardInterrupt
 
-    native, job._stepper.native = job._stepper.native, Interrupted()
+    native, job._recovery._native = job._recovery._native, Interrupted()
     loss_of(model, batch(0)).backward()
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
-    job._stepper.native = native
+    job._recovery._native = native
     optimizer.step()
     assert job.step == 1
 

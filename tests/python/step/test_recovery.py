@@ -199,6 +199,49 @@ def test_a_replacement_that_attached_early_goes_on_from_the_last_step(attach):
     assert_equal(replacement.train(5), expected)
 
 
+def restored_by_another(attach, ctl):
+    """Returns a trainer at step 4 whose job is back at step 2, and which has not read job.step."""
+    noisy = NoisyTrainer(attach, "restored")
+    for step in range(4):
+        if step == 2:
+            noisy.job.snapshot("two")
+            noisy.generator = torch.get_rng_state()
+        loss_of(noisy.model, batch(step)).backward()
+        noisy.optimizer.step()
+        noisy.optimizer.zero_grad()
+        noisy.scheduler.step()
+    ctl.text("snapshot", "restore", "restored", "two")
+    return noisy
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+def test_reading_a_weight_reloads_no_scheduler_and_no_generator(attach, ctl, grad_mode):
+    noisy = restored_by_another(attach, ctl)
+    generator = torch.get_rng_state()
+    with grad_mode():
+        noisy.model[0].weight.sum()
+    assert noisy.scheduler.last_epoch == 4
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model[0]])
+def test_calling_the_model_or_its_part_follows_a_restore(attach, ctl, part):
+    noisy = restored_by_another(attach, ctl)
+    part(noisy.model)(torch.ones(2, 8)).sum().backward()
+    assert noisy.scheduler.last_epoch == 2
+    noisy.optimizer.step()
+    assert noisy.job.step == 3
+
+
+def test_a_pass_that_could_not_follow_a_restore_is_aborted(attach, ctl):
+    noisy = restored_by_another(attach, ctl)
+    noisy.model[0].weight.sum().backward()
+    with pytest.raises(paramd.StepAborted, match="was restored to step 2"):
+        noisy.optimizer.step()
+    assert (noisy.job.step, noisy.scheduler.last_epoch) == (2, 2)
+    assert torch.equal(torch.get_rng_state(), noisy.generator)
+
+
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
 def test_a_read_only_model_is_told_that_its_write_was_lost(attach, cluster, grad_mode):
     model = mlp()

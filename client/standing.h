@@ -1,0 +1,40 @@
+// Where a trainer stands in relation to its job. client/recovery.h moves it between these states.
+#pragma once
+
+#include <cstdint>
+
+namespace paramd::client {
+
+// How a trainer takes part in steps.
+enum class Role : std::uint8_t {
+  kFollower,  // Others take the steps. This is a reader, or a trainer that has left its slots.
+  kRank,      // It holds the same slot of every step.
+  kElastic,   // It leases slots, one at a time.
+};
+
+// How far a trainer has come with its slot.
+enum class Phase : std::uint8_t {
+  kIdle,       // It has computed nothing since the last outcome.
+  kForward,    // It has read weights that gradients may come from.
+  kBackward,   // It has produced gradients.
+  kFinishing,  // Its finish is unanswered, so only the coordinator knows if the step committed.
+  kCommitted,  // The step committed as the connection was lost. The next Step returns the outcome.
+};
+
+// Why the job is not at the step that the trainer's own state, such as its scheduler, belongs to.
+enum class Lag : std::uint8_t {
+  kNone,
+  kMissedSteps,  // Others have taken steps without this trainer.
+  kRestored,     // Someone has restored a snapshot.
+  kOutage,       // The trainer rejoined and found the job at another step, as after a rollback.
+};
+
+struct Standing {
+  Role role = Role::kFollower;
+  Phase phase = Phase::kIdle;
+  Lag lag = Lag::kNone;
+  // What the trainer is computing cannot be applied. Its gradients are dropped until it finishes.
+  bool is_void = false;
+};
+
+}  // namespace paramd::client
