@@ -27,7 +27,7 @@ from paramd._native import Error, StepAborted
 
 
 class _Contents:
-    """What a save of those parameters has in it."""
+    """The sizes of the tensors that a save of some parameters must contain."""
 
     def __init__(self, entries: list[Entry]) -> None:
         self.elements = sum(entry.parameter.numel() for entry in entries)
@@ -57,7 +57,7 @@ class _Tally:
         self._trained = _Contents(list(trained.values()))
         # Once PEFT has merged an adapter, it is in the layers that it had wrapped.
         self._merged = _Contents([each for each in layout.entries if ".base_layer." in each.name])
-        # The smallest matrix, since vectors often start alike in all models.
+        # The probe is the smallest matrix, since vectors often start alike in all models.
         shapes = {index: entry.parameter.shape for index, entry in trained.items()}
         self._probe_index = min(shapes, key=lambda n: (len(shapes[n]) != 2, shapes[n].numel()))
         self._probe_size = shapes[self._probe_index].numel()
@@ -67,7 +67,7 @@ class _Tally:
         weakref.finalize(layout, self._let_go).atexit = False
 
     def _begin_step(self) -> None:
-        self._written: Counter[int] = Counter()  # Elements, by the size of their tensor.
+        self._written: Counter[int] = Counter()  # Counts elements by their tensor's size.
         self._probe: Tensor | None = None
         self._has_written_probe = False
         self._is_saved = False
@@ -83,7 +83,7 @@ class _Tally:
         return layout is not None and layout.model is not self.model() and not self._is_saved
 
     def read_probe(self) -> None:
-        """If the job cannot be read, an earlier reading of this step stands."""
+        """Reads the probe from the shards. If that fails, a reading from this step stands."""
         self.step()
         native, layout = self._native, self._layout()
         if native is None or layout is None:
@@ -97,7 +97,7 @@ class _Tally:
         try:
             native.while_held(lambda: native.read([(self._probe_index, "weight", values)]))
         except StepAborted:
-            raise  # It tells of a rollback, which is told only once.
+            raise  # A rollback is reported only once, so the script must see it.
         except Error:
             return
         self._probe = values
@@ -110,7 +110,7 @@ class _Tally:
         if candidates := [each for each in alike if each.numel() == self._probe_size]:
             self.read_probe()
             if (probe := self._probe) is not None:
-                self._has_written_probe |= any(_has_values(each, probe) for each in candidates)
+                self._has_written_probe |= any(_equals_probe(each, probe) for each in candidates)
         is_whole = self._has_written_probe and self._trained.are_among(self._written)
         if is_whole or (may_be_merged and self._merged.are_among(self._written)):
             for job, its_step in [*self.earlier, (self.job, step)]:
@@ -127,8 +127,8 @@ class _Tally:
         self._native = None
 
 
-def _has_values(saved: Tensor, probe: Tensor) -> bool:
-    """In the dtype of either, since a save may be of the masters, or be rounded."""
+def _equals_probe(saved: Tensor, probe: Tensor) -> bool:
+    """Compares in both dtypes, since a save may hold the masters or rounded weights."""
     if saved.is_meta or saved.layout is not torch.strided or not saved.is_floating_point():
         return False
     saved = saved.detach().cpu().reshape(probe.shape)
@@ -207,7 +207,7 @@ def _count(tensors: list[tuple[str, Tensor]]) -> None:
 
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """Each named tensor, with the last word of its name."""
+    """Yields each named tensor with the last word of its name."""
     if not isinstance(value, nn.Module | Mapping | list | tuple) or id(value) in seen:
         return
     seen.add(id(value))

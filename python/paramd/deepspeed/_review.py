@@ -236,7 +236,7 @@ def _changes_results(rule: Rule, value: Any) -> bool:
 # In Hjson a value without quotes runs to the end of its line. It can take in a comma, a comment or
 # the next key, which would be lost without a word if the value is one that paramd ignores.
 _RUNS_ON = re.compile(r"[,#\u2018-\u201e]|/[/*]")
-_KEY = re.compile(r"""(\w+)["']?\s*:""")
+_KEY = re.compile(r"""(?:["',\s]|^(?=\w+:\s))(\w+)["']?\s*:""")
 _SETTING_NAMES = {"type", "params"} | {
     path.rpartition(".")[2] for path, rule in walk() if not isinstance(rule, NoEffect)
 }

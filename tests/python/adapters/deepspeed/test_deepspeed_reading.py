@@ -72,7 +72,9 @@ FORMS = {
     "numbers as text": TEXT.replace("0.0003", '"3e-4"').replace("24", '" 24 "'),
     "other case": TEXT.replace('"Adam"', '"ADAM"').replace('"cpu"', '"CPU"'),
     "repeat": TEXT.replace("{", '{"gradient_clipping": 0.5, "_note": "a", "_note": "stage: 3",', 1),
-    "colon in a name": TEXT.replace("{", '{"wandb": {"project": "runs: big, s3://x"},', 1),
+    "colon in a name": TEXT.replace(
+        "{", '{"wandb": {"project": "runs: big", "group": "lr:1e-5"},', 1
+    ),
 }
 
 
