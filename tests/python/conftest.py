@@ -11,7 +11,7 @@ import torch
 import paramd
 from faults import FaultyDisk
 from paramctl import Paramctl
-from paramd._frameworks import residence
+from paramd._frameworks import ledger
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -87,9 +87,9 @@ def start_anew(cluster, job_name, monkeypatch):
 
     def start_anew(run=job_name):
         monkeypatch.setenv("PARAMD_JOB_NAME", run)
-        monkeypatch.setattr(residence, "_readers", itertools.count())
-        monkeypatch.setattr(residence, "_loops", itertools.count())
-        monkeypatch.setattr(residence, "_jobs", {})
+        monkeypatch.setattr(ledger, "_readers", itertools.count())
+        monkeypatch.setattr(ledger, "_loops", itertools.count())
+        monkeypatch.setattr(ledger, "_jobs", {})
 
     monkeypatch.setenv("PARAMD_ADDRESS", cluster.address)
     monkeypatch.setenv("PARAMD_SNAPSHOT_DIR", str(cluster.data_dir / "snapshots"))

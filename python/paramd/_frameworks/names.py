@@ -12,11 +12,11 @@ import time
 
 from paramd._frameworks.ranks import on_first_rank
 
-# A job's name may have 80. The longest suffix is a Trainer's trial's: -SERIES-CALL-TOKEN, with 8
-# bytes each for the series and the token, and room for 5 digits.
+# A job's name may have 80 bytes. This leaves room for the longest suffix, which a Trainer's trial
+# gets: -SERIES-CALL-TOKEN, with 8 bytes each for the series and the token, and 5 for the call.
 MAX_RUN_NAME_BYTES = 56
 
-# Ends the name of a snapshot that its checkpoint has a copy of. Checkpoints without a copy exist.
+# This ends a snapshot's name if its checkpoint has a copy. Older checkpoints may have no copy.
 COPIED = "-copied"
 
 
@@ -27,7 +27,7 @@ def cluster_address() -> str:
 
 
 def snapshot_dir() -> str | None:
-    """The shards', if this process may read it. Otherwise checkpoints come through the network."""
+    """Returns the shards' snapshot folder, or None if this process must download snapshots."""
     folder = os.environ.get("PARAMD_SNAPSHOT_DIR")
     return folder if folder and os.access(os.path.join(folder, "jobs"), os.R_OK) else None
 
@@ -37,9 +37,10 @@ def new_run_name() -> str:
 
 
 def series_name(output_dir: str | os.PathLike[str] = "") -> str:
-    """The same after a restart, even if the script then leaves out trainings that it has finished.
+    """Returns the common prefix of the jobs that a script trains for one output folder.
 
-    A worker may also start several scripts, which then differ at least in their arguments.
+    It is the same after a restart, even if the script leaves out trainings that it has finished.
+    Scripts that a worker starts are told apart by their arguments.
     """
     is_started_by_a_worker = os.environ.get("PARAMD_RUN_PID") not in (None, str(os.getppid()))
     key = repr((str(output_dir), sys.argv if is_started_by_a_worker else None))
@@ -54,7 +55,7 @@ def run_name() -> str:
 
 
 def reading_name(number: int) -> str:
-    """For a read-only job, which is of no use once its script has ended."""
+    """Names a read-only job, which is of no use once its script has ended."""
     return f"{series_name()}-reading-{number}"
 
 
@@ -63,7 +64,7 @@ def is_reading_name(name: str, run: str) -> bool:
 
 
 def reference_name(trained_job: str) -> str:
-    """For a reference model that follows the trained one, and that a restart therefore needs."""
+    """Names the job of a reference model that follows the trained model. A restart needs it."""
     return f"{trained_job}-ref"
 
 
@@ -72,7 +73,7 @@ def is_reference_name(name: str, run: str) -> bool:
 
 
 def loop_name(number: int | str) -> str:
-    """For a job whose training loop a restart cannot take to the job's last step."""
+    """Names the job of a loop, which after a restart can go on only from a checkpoint."""
     return f"{series_name()}-loop-{number}"
 
 
@@ -81,13 +82,13 @@ def is_loop_name(name: str) -> bool:
 
 
 def is_own_snapshot(name: str) -> bool:
-    """Whether an adapter took it, and not the user."""
+    """Whether an adapter took the snapshot, and not the user."""
     pattern = rf"(checkpoint|last|synced)-\d+(-[0-9a-f]{{8}})+({COPIED})?"
     return re.fullmatch(pattern, name) is not None
 
 
 def is_needed_snapshot(name: str) -> bool:
-    """For one taken on request: whether it is the user's, or all that some checkpoint has."""
+    """Whether a requested snapshot is the user's, or belongs to a checkpoint without a copy."""
     has_no_copy = name.startswith("checkpoint-") and not name.endswith(COPIED)
     return has_no_copy or not is_own_snapshot(name)
 

@@ -10,7 +10,8 @@ _ABSENT = object()
 
 
 def replace(owner: object, name: str, value: Any) -> Callable[[], None]:
-    """Returns what undoes it, which may be called more than once."""
+    """Returns a function that undoes the change, and that may be called more than once."""
+    getattr(owner, name)  # If a library has renamed the attribute, fail rather than do nothing.
     before = vars(owner).get(name, _ABSENT)
     _put(owner, name, value)
     return lambda: _put(owner, name, before)
@@ -26,7 +27,7 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
 
 
 def _put(owner: object, name: str, value: Any) -> None:
-    """Past an instance's `__setattr__`."""
+    """Sets or removes the attribute, without calling an instance's `__setattr__`."""
     if not isinstance(owner, type):
         vars(owner)[name] = value
         if value is _ABSENT:

@@ -22,7 +22,7 @@ def barrier() -> None:
 
 
 def on_first_rank(function: Callable[[], _Result]) -> _Result:
-    """Every rank gets the result, or an error."""
+    """Calls the function on rank 0. Every rank must call this, and gets the result or an error."""
     if not _is_distributed():
         return function()
     outcome: list[Any] = [None, None]

@@ -27,6 +27,12 @@ def set_group_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> 
         group.update({key: tuple(x) if key == "betas" else x for key, x in saved.items()})
 
 
+def load_groups(optimizer: Optimizer, saved: Sequence[dict[str, Any]]) -> None:
+    """Takes everything but the parameters from a state dict's groups."""
+    for group, options in zip(optimizer.param_groups, saved, strict=True):
+        group.update(options | {"params": group["params"]})
+
+
 def set_deepspeed_rates(optimizer: Optimizer, rates: Sequence[float], checkpoint: Path) -> None:
     """DeepSpeed drops the groups that train nothing, so `rates` may leave them out."""
     groups = optimizer.param_groups

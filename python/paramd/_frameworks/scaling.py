@@ -1,14 +1,13 @@
-"""Loss scaling, where the shards unscale and tell of an overflow."""
+"""Loss scalers. The shards unscale the gradients, and report an overflow."""
 
 from __future__ import annotations
 
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim import Optimizer
 
-from paramd._frameworks.patching import replaced
 from paramd._step.trainer_state import update_scale
 from paramd.deepspeed._scaler import LossScaler
+from paramd.deepspeed._settings import Settings
 
 
 class ConfigScaler:
@@ -29,10 +28,9 @@ class ConfigScaler:
 Scaler = GradScaler | ConfigScaler
 
 
-def step_unscaling(optimizer: Optimizer, scaler: Scaler | None) -> None:
-    """Steps an attached optimizer. `update_scaler` follows."""
-    with replaced(optimizer, "grad_scale", scaler and scaler.get_scale()):
-        optimizer.step()
+def scaler_of(settings: Settings) -> ConfigScaler | None:
+    scaler = settings.loss_scaler()
+    return None if scaler is None else ConfigScaler(scaler)
 
 
 def update_scaler(scaler: Scaler, overflowed: bool) -> None:

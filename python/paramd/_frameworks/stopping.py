@@ -13,11 +13,11 @@ RESUME_ELSEWHERE = "The job is kept. To go on, resume from a checkpoint under an
 
 
 def is_restart() -> bool:
-    """As opposed to a run that the user has started again, perhaps with a changed script."""
+    """Whether the launcher restarted the script. A user who runs it again may have changed it."""
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def stop(reason: str) -> NoReturn:
-    """`reason` says how to go on. paramd-run repeats it, and does not restart the workers."""
+    """Raises, and keeps paramd-run from restarting the workers. `reason` says how to go on."""
     notes.forbid_restart(reason)
     raise Error(reason)

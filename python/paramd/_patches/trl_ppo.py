@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from paramd._native import Error
-from paramd.accelerate._jobs import move_in_untrained, stands_apart
+from paramd.accelerate._jobs import attach_untrained, stands_apart
 
 
 def install() -> None:
@@ -25,7 +25,7 @@ def install() -> None:
         accelerator = trainer.accelerator
         for model in (trainer.ref_model, trainer.reward_model):
             if model is not None and stands_apart(model, trainer.model):
-                move_in_untrained(model, **accelerator._attach_options(accelerator._plugin))
+                attach_untrained(model, accelerator._job_options(accelerator._plugin))
         plain_create(trainer, *args, **kwargs)
 
     trainer_class.create_optimizer_and_scheduler = create_optimizer_and_scheduler

@@ -20,29 +20,20 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, Du
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from paramd._frameworks.options import script_options
-from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import residence_of
-from paramd._frameworks.scaling import ConfigScaler
+from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.options import Options, job_options
+from paramd._frameworks.scaling import scaler_of
 from paramd._job import Job, job_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd.accelerate import (
-    _checkpoints,
-    _clipping,
-    _deepspeed,
-    _folders,
-    _jobs,
-    _state,
-    _zero_checkpoints,
-)
+from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state
 from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer
 from paramd.accelerate._optimizer import unwrapped
 
 PlainAccelerator: Any = plain_module.Accelerator
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-# By argument: what it is called, and the variable that also asks for it.
+# Each refused argument has its name for messages, and the variable that also asks for it.
 _REFUSED_PLUGINS = {
     "fsdp_plugin": ("FSDP", "ACCELERATE_USE_FSDP"),
     "megatron_lm_plugin": ("Megatron-LM", "ACCELERATE_USE_MEGATRON_LM"),
@@ -56,7 +47,7 @@ _is_left_plain = ContextVar("paramd_accelerator_is_left_plain", default=False)
 
 @contextlib.contextmanager
 def left_plain() -> Iterator[None]:
-    """An Accelerator created inside acts as Accelerate's own, for a caller that has the job.
+    """An Accelerator created inside acts as Accelerate's own, since the caller manages the job.
 
     It ignores $ACCELERATE_USE_DEEPSPEED; see `_deepspeed.config_in_environment`.
     """
@@ -109,7 +100,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         _check_supported(given, str(precision))
         new_plugins = _take_plugins(given)
         if new_plugins is not None or _state.shown_plugins() is not None:
-            given["mixed_precision"] = "no"  # The config has the say.
+            given["mixed_precision"] = "no"  # The config decides the precision.
             if AcceleratorState._shared_state:
                 AcceleratorState._shared_state["_mixed_precision"] = "no"
         if _state.has_only_cpu_ranks():
@@ -122,7 +113,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
                 f"{self.num_processes}; without a GPU, create it with cpu=True"
             )
         self._is_preparing = False
-        self._new_models: dict[nn.Module, dict[str, Any]] = {}  # With their `attach` options.
+        self._new_models: dict[nn.Module, Options] = {}
         self._made_of_dummies: dict[DummyOptim, LoopOptimizer] = {}
         if new_plugins is not None:
             _state.show_plugins(self.state, new_plugins)
@@ -132,12 +123,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             self._take_precision_from_config()
 
     def job_of(self, model: nn.Module) -> Job | None:
-        """The job that holds a prepared model. `load_state` may move it to another."""
+        """Returns the job that holds a prepared model. `load_state` may give it another job."""
         return job_of(model)
-
-    @property
-    def deepspeed_plugin(self) -> Any:
-        return _state.plugin_for_caller(self.state)
 
     @property
     def _plugin(self) -> Any:
@@ -148,14 +135,13 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         settings = _deepspeed.precision_settings(self._plugin)
         self.state._mixed_precision = _PRECISIONS[settings.autocast_dtype or settings.dtype]
         self.native_amp = settings.autocast_dtype is not None
-        scaler = settings.loss_scaler()
-        self.scaler = scaler and ConfigScaler(scaler)
+        self.scaler = scaler_of(settings)
 
     # Preparing
 
     @_unless_plain
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        with self._moving_in_afterwards():
+        with self._attaching_afterwards():
             if (plugin := self._plugin) is not None and any(map(_is_for_an_engine, args)):
                 _deepspeed.settle_batch(
                     self, plugin, [x for x in args if isinstance(x, DataLoader)]
@@ -175,8 +161,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         if self.verify_device_map(model):
             raise Error("paramd does not support a device_map with several devices; leave it out")
         is_placed = self.device_placement if device_placement is None else device_placement
-        with self._moving_in_afterwards():
-            options = self._attach_options(None if evaluation_mode else self._plugin)
+        with self._attaching_afterwards():
+            options = self._job_options(None if evaluation_mode else self._plugin)
             self._new_models[model] = options | ({} if is_placed else {"device": None})
             if self._plugin is not None and not evaluation_mode:
                 _deepspeed.cast_inputs_if_asked(model, self._plugin)
@@ -185,7 +171,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
 
     @_unless_plain
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        with self._moving_in_afterwards():
+        with self._attaching_afterwards():
             known = [x for x in self._optimizers if x.optimizer is optimizer]
             if known or isinstance(optimizer, AcceleratedOptimizer):
                 return super().prepare_optimizer(known[0] if known else optimizer)
@@ -220,21 +206,21 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
                 self._give_schedule(optimizer, None)
 
     @contextlib.contextmanager
-    def _moving_in_afterwards(self) -> Iterator[None]:
-        """Once the outermost call is over, so that a model meets the optimizer that follows it."""
+    def _attaching_afterwards(self) -> Iterator[None]:
+        """Attaches when the outermost call ends, so that a model meets an optimizer after it."""
         if self._is_preparing:
             yield
             return
         self._is_preparing = True
         try:
             yield
-            self._move_in()
+            self._attach_prepared()
         finally:
             self._is_preparing = False
             self._new_models.clear()
 
-    def _move_in(self) -> None:
-        waiting = [x for x in self._optimizers if isinstance(x, LoopOptimizer) and not x.residence]
+    def _attach_prepared(self) -> None:
+        waiting = [x for x in self._optimizers if isinstance(x, LoopOptimizer) and not x.managed]
         trained = {optimizer: _jobs.models_of(optimizer, self._models) for optimizer in waiting}
         all_trained = [model for models in trained.values() for model in models]
         if len(set(all_trained)) < len(all_trained):
@@ -242,26 +228,25 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         for optimizer, models in trained.items():
             if models:
                 plugin = optimizer.plugin
-                options = self._attach_options(plugin)
-                residence = _jobs.move_in_to_train(models, optimizer, **options)
+                managed = _jobs.attach_trained(models, optimizer, self._job_options(plugin))
                 settings = plugin and _deepspeed.settings_of(plugin, self.num_processes)
-                optimizer.settle(residence, models, settings)
+                optimizer.begin_in(managed, models, settings)
         for model, options in self._new_models.items():
             if model not in all_trained:
-                _jobs.move_in_untrained(model, **options)
+                _jobs.attach_untrained(model, options)
 
-    def _attach_options(self, plugin: Any) -> dict[str, Any]:
-        options: dict[str, Any] = {
-            "rank": self.process_index,
-            "world_size": self.num_processes,
-            "device": self.device if self.device_placement else None,
-        }
-        if self.init_handler is not None and self.init_handler.timeout is not None:
-            options["timeout"] = self.init_handler.timeout.total_seconds()
-        settings = None if plugin is None else _deepspeed.settings_of(plugin, self.num_processes)
-        if settings is not None:
-            options["dtype"] = settings.dtype
-        return options | script_options(settings, self.attach_options)
+    def _job_options(self, plugin: Any) -> Options:
+        settings = plugin and _deepspeed.settings_of(plugin, self.num_processes)
+        timeout = self.init_handler and self.init_handler.timeout
+        return job_options(
+            settings,
+            self.attach_options,
+            rank=self.process_index,
+            world_size=self.num_processes,
+            device=self.device if self.device_placement else None,
+            dtype=settings.dtype if settings else None,
+            timeout=None if timeout is None else timeout.total_seconds(),
+        )
 
     def _sharded_optimizers(self) -> list[LoopOptimizer]:
         return [x for x in self._optimizers if isinstance(x, LoopOptimizer) and x.is_sharded]
@@ -271,7 +256,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     @_unless_plain
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self._give_schedules_that_nobody_asked_for()
-        if len(optimizers := self._sharded_optimizers()) == 1:  # Else it may be for another.
+        # With several optimizers, there is no telling which of them this pass is for.
+        if len(optimizers := self._sharded_optimizers()) == 1:
             optimizers[0].check_steps_are_taken()
         for optimizer in optimizers:
             optimizer.note_backward()
@@ -298,7 +284,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
 
     @_unless_plain
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """The shards unscale theirs in the step."""
+        """Unscales only gradients in this process. The shards unscale theirs in the step."""
         asked = self._optimizers if optimizer is None else optimizer
         sharded = list(map(unwrapped, self._sharded_optimizers()))
         listed = asked if isinstance(asked, list | tuple) else [asked]
@@ -326,27 +312,15 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         self._check_no_step_is_owed("called save_state")
         self._give_schedules_that_nobody_asked_for()
-        with _checkpoints.saving(self) as folders:
-            super().save_state(output_dir, *args, **kwargs)
-        return folders[0]
+        plain = super().save_state
+        return _checkpoints.save(self, output_dir, lambda into: plain(into, *args, **kwargs))
 
     @_unless_plain
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        def options_of(optimizer: LoopOptimizer) -> dict[str, Any]:
-            return self._attach_options(optimizer.plugin)
-
         self._give_schedules_that_nobody_asked_for()
-        on_first_rank(lambda: _folders.tidy_before_loading(self, input_dir))
-        if folder := on_first_rank(lambda: _zero_checkpoints.find(self, input_dir)):
-            loading = _zero_checkpoints.loading(self, folder, options_of)
-        else:
-            loading = _checkpoints.loading(self, options_of)
-        with loading:
-            # The files are on their way to the shards, and would not fit on a GPU.
-            super().load_state(input_dir, *args, **kwargs | {"map_location": "cpu"})
-        for optimizer in self._sharded_optimizers():
-            assert optimizer.earlier_attempts is not None
-            optimizer.earlier_attempts.note_checkpoint()
+        # The files are on their way to the shards, and would not fit on a GPU.
+        plain, kwargs = super().load_state, kwargs | {"map_location": "cpu"}
+        _checkpoints.load(self, input_dir, lambda folder: plain(folder, *args, **kwargs))
 
     @_unless_plain
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -360,9 +334,9 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
         self._check_no_step_is_owed("called get_state_dict")
-        home = residence_of(model) if self._plugin is not None and self.is_main_process else None
-        if home is not None and home.model is model:
-            return home.job.state_dict()
+        managed = ManagedJob.of(model)
+        if self._plugin is not None and self.is_main_process and managed and managed.model is model:
+            return managed.job.state_dict()
         return super().get_state_dict(model, unwrap)
 
     @_unless_plain
@@ -392,7 +366,7 @@ def _check_supported(given: Mapping[str, Any], precision: str) -> None:
 
 
 def _take_plugins(given: dict[str, Any]) -> Any:
-    """Out of the arguments. None if there are none, or if an earlier Accelerator's go on."""
+    """Removes the plugins from the arguments. Returns None if this Accelerator has no new ones."""
     named = [given.pop(name, None) for name in ("deepspeed_plugin", "deepspeed_plugins")]
     if None not in named:
         raise ValueError("pass either deepspeed_plugin or deepspeed_plugins, not both")

@@ -1,23 +1,25 @@
 """Accelerate's save_state and load_state, with a snapshot in place of each optimizer's state.
 
-Accelerate's own code still names, rotates, writes and reads the folder. It is shown stand-ins for
-what the shards hold.
+Accelerate's own code still writes and reads the files. It is shown stand-ins for what the shards
+hold.
 """
 
 from __future__ import annotations
 
 import contextlib
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import nn
 
-from paramd._frameworks import loop_checkpoints
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._frameworks.rates import load_groups
 from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd.accelerate import _folders
@@ -25,84 +27,91 @@ from paramd.accelerate._loop_optimizer import LoopOptimizer
 
 
 class LoadThisCheckpointUnderParamdRun:
-    """Named in optimizer.bin, so plain Accelerate refuses the file by this name. Never move it."""
+    """optimizer.bin names this class, so that plain Accelerate refuses the file. Never move it."""
 
 
 _MARK = f"{__name__}.{LoadThisCheckpointUnderParamdRun.__name__}"
 
 
-@contextlib.contextmanager
-def saving(accelerator: Any) -> Iterator[list[Path]]:
-    """Around the plain save_state. It adds the folder to the list. Rank 0 may call it alone."""
+def save(accelerator: Any, output_dir: Any, plain_save: Callable[[Any], object]) -> Path:
+    """Returns the checkpoint's folder. Rank 0 may call this alone."""
+    folder = _folders.folder_to_save(accelerator, output_dir)
     optimizers = _with_jobs(accelerator).items() if accelerator.is_main_process else ()
-    sharded = {index: x.residence for index, x in optimizers if x.residence and x.is_sharded}
-
-    def begin_snapshots(_models: Any, _weights: Any, folder: str) -> None:
-        for index, residence in sharded.items():
-            tie_folder = _tie_folder(folder, index)
-            loop_checkpoints.save_alone(residence, tie_folder, accelerator.num_processes)
-
-    hooks = {"paramd": begin_snapshots, **accelerator._save_model_state_pre_hook}
+    jobs = {index: x.managed for index, x in optimizers if x.managed and x.is_sharded}
     with (
-        replaced(accelerator, "_save_model_state_pre_hook", hooks),
+        _folders.saving_whole(accelerator, folder, _step_of(accelerator)) as into,
         _optimizers_stood_in_for(accelerator),
-        _folders.saving_whole(accelerator, _step_of(accelerator)) as folders,
+        contextlib.ExitStack() as stack,
     ):
-        try:
-            yield folders
-        finally:
-            for residence in sharded.values():
-                residence.saver.wait()
-    for residence in sharded.values():
-        residence.saver.note_move(folders[0] / _folders.UNFINISHED, folders[0])
+        for index, managed in jobs.items():
+            stack.callback(managed.saves.wait)
+            managed.save(_snapshot_folder(into, index))
+        plain_save(into if isinstance(output_dir, Path) else str(into))  # Hooks get this type.
+    for managed in jobs.values():
+        managed.saves.note_move(into, folder)
+    return folder
 
 
-@contextlib.contextmanager
-def loading(
-    accelerator: Any, options_of: Callable[[LoopOptimizer], dict[str, Any]]
-) -> Iterator[None]:
-    """Around the plain load_state. `options_of` gives `attach`'s. Every rank must call it."""
+def load(accelerator: Any, input_dir: Any, plain_load: Callable[[str], object]) -> None:
+    """Every rank must call this."""
+    folder = on_first_rank(lambda: _folders.folder_to_load(accelerator, input_dir))
+    barrier()
+    with contextlib.ExitStack() as stack:
+        is_of_deepspeed = on_first_rank(lambda: _was_saved_by_deepspeed(folder))
+        (_resume_from_deepspeed if is_of_deepspeed else _resume)(accelerator, folder, stack)
+        plain_load(str(folder))
+    barrier()
+    for optimizer in accelerator._sharded_optimizers():
+        optimizer.go_on_in(optimizer.managed)
+        optimizer.note_checkpoint()
+    # A rank that is new to the run has no file to take its place in the accumulation from.
+    accelerator.step = on_first_rank(lambda: accelerator.step)
+
+
+def _resume(accelerator: Any, folder: Path, stack: contextlib.ExitStack) -> None:
+    """Restores the snapshots. While `stack` lasts, the plain load_state spares what they held."""
     optimizers = _with_jobs(accelerator)
     restored: list[nn.Module] = []
-
-    def restore_snapshots(_models: Any, folder: str) -> None:
-        for index in on_first_rank(lambda: [i for i in optimizers if _has_snapshot(folder, i)]):
-            optimizer = optimizers[index]
-            if optimizer.is_sharded:
-                assert optimizer.residence is not None
-                holder, options = optimizer.residence.model, options_of(optimizer)
-                residence = loop_checkpoints.load(
-                    holder, optimizer.optimizer, _tie_folder(folder, index), **options
-                )
-                optimizer.go_on_in(residence)
-                restored.extend(holder.modules())
-        if restored:
-            _folders.restore_generators_file(accelerator, Path(folder), _step_of(accelerator))
+    for index in on_first_rank(lambda: [i for i in optimizers if _has_snapshot(folder, i)]):
+        optimizer = optimizers[index]
+        if optimizer.managed and optimizer.is_sharded:
+            model, options = optimizer.managed.model, accelerator._job_options(optimizer.plugin)
+            saved = _snapshot_folder(folder, index)
+            optimizer.go_on_in(ManagedJob.resume(model, optimizer.optimizer, options, saved))
+            restored.extend(model.modules())
+    if restored:
+        _folders.restore_generators_file(accelerator, folder, _step_of(accelerator))
 
     def spare_sharded_weights(models: list[Any], _folder: str) -> None:
-        """The file has no masters, and where it is all there is, one rank's upload is enough."""
+        """A snapshot is more exact than the model's file. Without one, only rank 0 uploads."""
         barrier()
         for index, model in enumerate(models):
             is_left_out = model in restored or not accelerator.is_main_process
             if is_left_out and any(map(weight_of, model.parameters())):
                 models[index] = _WithoutShardedWeights(model)
 
-    own_hooks = accelerator._load_model_state_pre_hook
-    hooks = {"paramd first": restore_snapshots, **own_hooks, "paramd last": spare_sharded_weights}
-    barrier()
-    with (
-        replaced(accelerator, "_load_model_state_pre_hook", hooks),
-        _optimizers_stood_in_for(accelerator),
-        torch.serialization.safe_globals([LoadThisCheckpointUnderParamdRun]),
-    ):
-        yield
-    barrier()
-    for optimizer in optimizers.values():
-        if optimizer.is_sharded:
-            assert optimizer.residence is not None
-            optimizer.go_on_in(optimizer.residence)
-    # A rank that is new to the run has no file to take its place in the accumulation from.
-    accelerator.step = on_first_rank(lambda: accelerator.step)
+    stack.enter_context(accelerator.register_load_state_pre_hook(spare_sharded_weights))
+    stack.enter_context(_optimizers_stood_in_for(accelerator))
+    stack.enter_context(torch.serialization.safe_globals([LoadThisCheckpointUnderParamdRun]))
+
+
+def _resume_from_deepspeed(accelerator: Any, folder: Path, stack: contextlib.ExitStack) -> None:
+    """Makes a job of the engine's files. While `stack` lasts, load_state reads only the others."""
+    optimizers: list[LoopOptimizer] = accelerator._sharded_optimizers()
+    if len(optimizers) != 1 or len(accelerator._models) != 1:
+        raise Error(
+            f"{folder} is a checkpoint of DeepSpeed, and load_state reads one only for a single "
+            "prepared model and its optimizer"
+        )
+    [optimizer], [model] = optimizers, accelerator._models
+    options = accelerator._job_options(optimizer.plugin)
+    managed = ManagedJob.for_loop(model, optimizer.optimizer, options, weights=folder)
+    optimizer.go_on_in(managed)
+    managed.follow_zero_checkpoint(folder, optimizer.schedule, optimizer.scaler)
+    own = [x for x in accelerator._schedulers if not isinstance(x, DeepSpeedSchedulerWrapper)]
+    shown = {"_models": [], "_optimizers": [], "_schedulers": own, "scaler": None}
+    for name, value in shown.items():
+        stack.enter_context(replaced(accelerator, name, value))
 
 
 class _OptimizerWithoutState:
@@ -119,10 +128,8 @@ class _OptimizerWithoutState:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if _MARK not in saved and self._uploads:
             self._optimizer.load_state_dict(saved)
-            return
-        groups = saved["groups" if _MARK in saved else "param_groups"]
-        for group, options in zip(self._optimizer.param_groups, groups, strict=True):
-            group.update(options | {"params": group["params"]})
+        else:
+            load_groups(self._optimizer, saved["groups" if _MARK in saved else "param_groups"])
 
 
 class _WithoutShardedWeights:
@@ -141,11 +148,11 @@ class _WithoutShardedWeights:
 
 
 def _with_jobs(accelerator: Any) -> dict[int, LoopOptimizer]:
-    """By their numbers in the file names."""
+    """Returns the optimizers that have or had a job, by their numbers in the file names."""
     return {
         index: optimizer
         for index, optimizer in enumerate(accelerator._optimizers)
-        if isinstance(optimizer, LoopOptimizer) and optimizer.residence is not None
+        if isinstance(optimizer, LoopOptimizer) and optimizer.managed is not None
     }
 
 
@@ -157,21 +164,25 @@ def _optimizers_stood_in_for(accelerator: Any) -> contextlib.AbstractContextMana
 
 
 def _step_of(accelerator: Any) -> int:
-    """Tells one save from the next, and is the same on all ranks."""
-    return sum(x.residence.job.step for x in accelerator._sharded_optimizers())
+    """Returns a number that tells one save from the next, and is the same on all ranks."""
+    return sum(x.managed.job.step for x in accelerator._sharded_optimizers())
 
 
-def _optimizer_file(folder: str, index: int) -> Path:
-    return Path(folder, f"optimizer_{index}.bin" if index else "optimizer.bin")
+def _snapshot_folder(folder: Path, index: int) -> Path:
+    return folder / f"optimizer_{index}" if index else folder
 
 
-def _tie_folder(folder: str | Path, index: int) -> Path:
-    return Path(folder, f"optimizer_{index}" if index else "")
+def _was_saved_by_deepspeed(folder: Path) -> bool:
+    """If the folder has been saved over, the later save counts."""
+    latest, optimizer = folder / "latest", folder / "optimizer.bin"
+    return latest.is_file() and not (
+        optimizer.is_file() and optimizer.stat().st_mtime_ns >= latest.stat().st_mtime_ns
+    )
 
 
-def _has_snapshot(folder: str, index: int) -> bool:
-    """False for a plain checkpoint, even one that was saved over one of ours."""
-    if not (file := _optimizer_file(folder, index)).is_file():
+def _has_snapshot(folder: Path, index: int) -> bool:
+    """Returns False for a plain checkpoint, even if it was saved over one of ours."""
+    if not (file := folder / (f"optimizer_{index}.bin" if index else "optimizer.bin")).is_file():
         raise Error(f"{folder} is not a whole checkpoint: it has no {file.name}")
     with zipfile.ZipFile(file) as archive:
         pickled = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -14,7 +14,7 @@ from paramd.accelerate._loop_optimizer import LoopOptimizer
 def optimizer_to_clip(
     parameters: Sequence[Tensor], optimizers: Sequence[LoopOptimizer]
 ) -> LoopOptimizer | None:
-    """None if the gradients are all in this process."""
+    """Returns None if the gradients are all in this process."""
     given = set(map(id, parameters))
     owners = [
         optimizer

@@ -34,7 +34,7 @@ _NAMES = {
 
 
 def config_in_environment() -> dict[str, Any] | None:
-    """The config that Accelerate's variables describe, if $ACCELERATE_USE_DEEPSPEED is true.
+    """Returns the config that Accelerate's variables describe, if $ACCELERATE_USE_DEEPSPEED is true.
 
     What they leave open is "auto".
     """
@@ -58,7 +58,7 @@ def check(plugin: Any, mixed_precision: str, is_logged: bool) -> None:
 
 
 def precision_settings(plugin: Any) -> Settings:
-    """Only the dtypes and the loss scaler count. Scripts may still change the rest."""
+    """Use only the result's dtypes and loss scaler, since scripts may still change the rest."""
     config = _written(plugin)
     for key in ("train_batch_size", MICRO_BATCH):
         config.pop(key, None)
@@ -87,7 +87,7 @@ def settle_batch(accelerator: Any, plugin: Any, loaders: Sequence[Any]) -> None:
 
 
 def settings_of(plugin: Any, ranks: int, values: dict[str, Any] | None = None) -> Settings:
-    """`values` stand for "auto", by dotted path."""
+    """Resolves the plugin's config. `values` replace "auto", and are keyed by dotted path."""
     config = _written(plugin)
     _fill(config, values or {})
     has_batch = any(config.get(key, "auto") != "auto" for key in ("train_batch_size", MICRO_BATCH))
@@ -96,7 +96,7 @@ def settings_of(plugin: Any, ranks: int, values: dict[str, Any] | None = None) -
 
 
 def optimizer_for(given: Any, plugin: Any, ranks: int) -> Optimizer:
-    """The config's for a DummyOptim, and otherwise the script's own."""
+    """Returns the config's optimizer for a DummyOptim, and otherwise the script's own."""
     is_in_config = plugin is not None and "optimizer" in plugin.deepspeed_config
     if not isinstance(given, DummyOptim):
         if is_in_config:
@@ -121,7 +121,7 @@ def check_own_scheduler(plugin: Any) -> None:
 def scheduler_for(
     dummy: DummyScheduler | None, optimizer: Optimizer, plugin: Any, accelerator: Any
 ) -> Any:
-    """To be stepped once for each applied update, on any number of ranks."""
+    """Returns a scheduler to step once for each applied update, on any number of ranks."""
     if dummy is not None and dummy.lr_scheduler_callable is not None:
         return dummy.lr_scheduler_callable(optimizer)
     if not has_scheduler(plugin):

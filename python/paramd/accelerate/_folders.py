@@ -10,11 +10,9 @@ from __future__ import annotations
 import contextlib
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from accelerate import accelerator as plain_module
 
 from paramd._frameworks.patching import replaced
 from paramd._io import snapshot
@@ -22,41 +20,31 @@ from paramd._io import snapshot
 UNFINISHED = ".paramd-saving"
 _FINISHED = ".paramd-saved"
 _GENERATORS = ".paramd-generators"
-_GENERATORS_KEPT = 2  # For the save under way, and the one that it replaces.
+_GENERATORS_KEPT = 2  # One is for the save under way, and one for the save that it replaces.
+
+
+def folder_to_save(accelerator: Any, output_dir: Any) -> Path:
+    """Chooses the folder as Accelerate does."""
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        return Path(output_dir)
+    number = accelerator.save_iteration
+    if (folder := Path(accelerator.project_dir, "checkpoints", f"checkpoint_{number}")).exists():
+        raise ValueError(f"{folder} already exists; set project_configuration.iteration past it")
+    accelerator.wait_for_everyone()
+    return folder
 
 
 @contextlib.contextmanager
-def saving_whole(accelerator: Any, step: int) -> Iterator[list[Path]]:
-    """Around the plain save_state. The list gets the folder, once that has chosen it."""
-    folders: list[Path] = []
+def saving_whole(accelerator: Any, folder: Path, step: int) -> Iterator[Path]:
+    """Gives the path that this rank's plain save_state is to write into."""
     is_main, project = accelerator.is_main_process, accelerator.project_configuration
-
-    def begin(_models: Any, _weights: Any, folder: str) -> None:
-        folders.append(Path(folder))
-        if is_main:
-            _finish_move(folders[0])
-            _remove(folders[0] / UNFINISHED)
-            (folders[0] / UNFINISHED).mkdir()
-
-    def redirected(function: Callable[..., Any], position: int) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            staging = folders[0] / UNFINISHED
-            folder = staging if isinstance(args[position], Path) else str(staging)
-            return function(*args[:position], folder, *args[position + 1 :], **kwargs)
-
-        return call if is_main else function
-
-    hooks = {key: redirected(x, 2) for key, x in accelerator._save_model_state_pre_hook.items()}
-    with contextlib.ExitStack() as stack:
-        hooks = {"paramd's folder": begin, **hooks}
-        stack.enter_context(replaced(accelerator, "_save_model_state_pre_hook", hooks))
-        # Accelerate would delete old checkpoints before it writes the new one.
-        stack.enter_context(replaced(project, "total_limit", None))
-        for name, position in (("save_accelerator_state", 0), ("save_custom_state", 1)):
-            function = redirected(getattr(plain_module, name), position)
-            stack.enter_context(replaced(plain_module, name, function))
-        yield folders
-    [folder] = folders
+    if is_main:
+        _finish_move(folder)
+        _remove(folder / UNFINISHED)
+        (folder / UNFINISHED).mkdir(parents=True)
+    # Accelerate would choose a folder itself, and delete old checkpoints before this one is whole.
+    with replaced(project, "automatic_checkpoint_naming", False):
+        yield folder / UNFINISHED if is_main else folder
     if not is_main:
         _keep_generators_file(folder, accelerator.process_index, step)
         return
@@ -68,20 +56,26 @@ def saving_whole(accelerator: Any, step: int) -> Iterator[list[Path]]:
             shutil.rmtree(old)
 
 
-def tidy_before_loading(accelerator: Any, input_dir: str | None) -> None:
-    """For rank 0. Without `input_dir`, load_state takes the newest folder, which must be whole."""
+def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
+    """Tidies up after a killed save, and chooses the folder as Accelerate does. Rank 0 calls it."""
     if input_dir is not None:
-        _finish_move(Path(input_dir).expanduser())
-    elif accelerator.project_configuration.automatic_checkpoint_naming:
-        for folder in _numbered(Path(accelerator.project_dir, "checkpoints")):
-            _finish_move(folder)
-            is_unfinished = (folder / UNFINISHED).exists() or not any(folder.iterdir())
-            if is_unfinished and not any(folder.glob("random_states_0.*")):
-                shutil.rmtree(folder)
+        if not (folder := Path(input_dir).expanduser()).is_dir():
+            raise ValueError(f"the checkpoint folder {folder} does not exist")
+        _finish_move(folder)
+        return folder
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise ValueError("load_state needs input_dir, or automatic_checkpoint_naming")
+    parent = Path(accelerator.project_dir, "checkpoints")
+    for folder in _numbered(parent):
+        _finish_move(folder)
+        is_unfinished = (folder / UNFINISHED).exists() or not any(folder.iterdir())
+        if is_unfinished and not any(folder.glob("random_states_0.*")):
+            shutil.rmtree(folder)
+    return sorted(parent.iterdir(), key=_number_of)[-1]
 
 
 def restore_generators_file(accelerator: Any, folder: Path, step: int) -> None:
-    """This rank may have overwritten it for a save that rank 0 did not finish."""
+    """Puts back this rank's file, if it was overwritten for a save that rank 0 did not finish."""
     rank = accelerator.process_index
     file, kept = folder / f"random_states_{rank}.pkl", folder / _GENERATORS / f"{rank}-{step}"
     if kept.is_file() and not (file.is_file() and file.read_bytes() == kept.read_bytes()):
@@ -99,19 +93,23 @@ def _keep_generators_file(folder: Path, rank: int, step: int) -> None:
 
 
 def _numbered(parent: Path) -> list[Path]:
-    """Automatically named checkpoints, oldest first."""
+    """Returns the automatically named checkpoints, oldest first."""
     folders = [x for x in parent.glob("*") if re.fullmatch(r"checkpoint_\d+", x.name)]
-    return sorted(folders, key=lambda each: int(each.name.partition("_")[2]))
+    return sorted(folders, key=_number_of)
+
+
+def _number_of(folder: Path) -> int:
+    return int(re.findall(r"\d+", folder.name)[0])
 
 
 def _finish_move(folder: Path) -> None:
     if (folder / _FINISHED).is_dir():
-        (folder / "latest").unlink(missing_ok=True)  # It would lead to DeepSpeed's files.
+        (folder / "latest").unlink(missing_ok=True)  # It would point to DeepSpeed's older files.
         _merge(folder / _FINISHED, folder)
 
 
 def _merge(source: Path, target: Path) -> None:
-    """Files that only `target` has stay, as if the save had written there, except in a snapshot."""
+    """Moves the files into `target`, which keeps its others. A snapshot is replaced as a whole."""
     for entry in list(source.iterdir()):
         place = target / entry.name
         if entry.is_dir() and place.is_dir() and entry.name != snapshot.SUBFOLDER:

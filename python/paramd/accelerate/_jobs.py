@@ -1,18 +1,17 @@
 """Puts prepared models in jobs: one for each optimizer, and a read-only one for each other model.
 
-Every rank must call these, in the same order.
+Every rank must call these functions, in the same order.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
-from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
+from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.options import Options
 from paramd._model.layout import is_storable
 from paramd._model.weights import weight_of
 from paramd.accelerate._loop_optimizer import LoopOptimizer
@@ -21,9 +20,9 @@ _logger = logging.getLogger("paramd")
 
 
 def models_of(optimizer: LoopOptimizer, prepared: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those that it trains. None yet, if some of its parameters are in no prepared model."""
+    """Returns the models that the optimizer trains, or [] until all of them are prepared."""
     missing, models = _ids(optimizer.parameters()), []
-    # Largest first, so that a part which was prepared beside its whole is left out.
+    # The largest come first, so that a part which was prepared beside its whole is left out.
     for model in sorted(prepared, key=lambda model: -len(_ids(model.parameters()))):
         if found := missing & _ids(model.parameters()):
             missing -= found
@@ -31,41 +30,31 @@ def models_of(optimizer: LoopOptimizer, prepared: Sequence[nn.Module]) -> list[n
     return [] if missing else [model for model in prepared if model in models]
 
 
-def move_in_to_train(
-    models: list[nn.Module], optimizer: LoopOptimizer, **options: Any
-) -> Residence:
-    """The models bring their weights along from any earlier jobs, which are deleted."""
+def attach_trained(
+    models: list[nn.Module], optimizer: LoopOptimizer, options: Options
+) -> ManagedJob:
+    """Puts the models in one new job. They bring their weights along from any earlier jobs."""
     holder = models[0] if len(models) == 1 else nn.ModuleList(models)
-    earlier = {each.job.name: each for each in map(residence_of, models) if each is not None}
-    for each in earlier.values():
-        if not _ids(each.model.parameters()) <= _ids(holder.parameters()):
+    for earlier in filter(None, map(ManagedJob.of, models)):
+        if not _ids(earlier.model.parameters()) <= _ids(holder.parameters()):
             _logger.warning(
                 "a model that was prepared earlier shares parameters with this one, and cannot be "
                 "used any more. To keep it, prepare it after this one"
             )
-    first = residence_of(holder)  # The only one that move_in sees to.
-    with contextlib.ExitStack() as stack:
-        for each in earlier.values():
-            if each is not first:
-                stack.enter_context(each.handing_over())
-        residence = move_in_to_loop(holder, optimizer.optimizer, **options)
-    for each in earlier.values():
-        if each.optimizer is not None or each is not first:
-            each.retire()
-    return residence
+    return ManagedJob.for_loop(holder, optimizer.optimizer, options, models)
 
 
-def move_in_untrained(model: nn.Module, **options: Any) -> None:
-    """A model stays in this process if it has nothing for the shards, or shares with another."""
+def attach_untrained(model: nn.Module, options: Options) -> None:
+    """Gives the model a read-only job, unless it has no weights to store or some are attached."""
     parameters = list(model.parameters())
     if not any(map(weight_of, parameters)) and any(is_storable(x, x.dtype) for x in parameters):
-        move_in_to_read(model, **options)
+        ManagedJob.for_reading(model, options)
     elif options["device"] is not None:
         model.to(options["device"])
 
 
 def stands_apart(model: nn.Module, trained: nn.Module | None) -> bool:
-    """Whether it has parameters, and none of the trained model's: each can be in one job only."""
+    """Whether the model has parameters, and shares none. A parameter can be in one job only."""
     own = _ids(model.parameters())
     return bool(own) and (trained is None or own.isdisjoint(_ids(trained.parameters())))
 

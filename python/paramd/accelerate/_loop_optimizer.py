@@ -14,13 +14,10 @@ from typing import Any, NoReturn
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from paramd._frameworks.loop_restarts import EarlierAttempts
-from paramd._frameworks.residence import Residence
-from paramd._frameworks.scaling import step_unscaling, update_scaler
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._model.weights import weight_of
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd.accelerate._norm import LateNorm
@@ -46,26 +43,26 @@ _SECONDS_BEFORE_HINT = 30.0
 
 @dataclasses.dataclass
 class _Clip:
-    """From clip_grad_norm_ until the script's optimizer.step()."""
+    """A request to clip. It lasts from clip_grad_norm_ until the script's optimizer.step()."""
 
     limit: float
     guards: list[RemovableHandle]
     norms: list[weakref.ref[LateNorm]] = dataclasses.field(default_factory=list)
-    outcome: StepOutcome | None = None  # Once the step is taken.
-    settings: list[dict[str, Any]] | None = None  # The groups', if it was taken early.
+    outcome: StepOutcome | None = None  # It is set once the step is taken.
+    settings: list[dict[str, Any]] | None = None  # The groups' options, if the step came early.
 
 
 class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Acts as Accelerate's own for as long as none of its parameters is on the shards."""
 
+    managed: ManagedJob | None = None
+
     def __init__(self, optimizer: Optimizer, scaler: Any, plugin: Any) -> None:
         super().__init__(optimizer, device_placement=False, scaler=scaler)
         self._is_accelerate_prepared = True
         self.plugin = plugin  # The DeepSpeedPlugin that was selected, if any.
-        self.schedule: Any = None  # The config's, which follows the steps by itself.
-        self.residence: Residence | None = None
-        self.models: list[nn.Module] = []  # Those in its job.
-        self.earlier_attempts: EarlierAttempts | None = None
+        self.schedule: Any = None  # The config's scheduler, which this optimizer steps.
+        self.models: list[nn.Module] = []  # The prepared models in this optimizer's job.
         self._settings: Settings | None = None
         # Adagrad alone has state before its first step.
         self._came_with_state = any(each.get("step", 1) for each in optimizer.state.values())
@@ -73,12 +70,17 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._whole_batches = 0  # Backward passes with sync_gradients, since the last step.
         self._dropped_batches = 0
         self._is_stepping = False
+        self._was_skipped = False
         self._warned: set[str] = set()
 
     @property
     def is_sharded(self) -> bool:
-        """Not any more once its model has moved on to another job."""
-        return self.residence is not None and self.residence.is_open
+        """Whether it has a job. That ends when its model is attached to another job."""
+        return self.managed is not None and self.managed.is_open
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self._was_skipped if self.managed else bool(super().step_was_skipped)
 
     def parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
@@ -89,29 +91,32 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             for group in self.param_groups
         ]
 
-    def settle(
-        self, residence: Residence, models: list[nn.Module], settings: Settings | None
+    def begin_in(
+        self, managed: ManagedJob, models: list[nn.Module], settings: Settings | None
     ) -> None:
         self.optimizer.register_step_pre_hook(self._refuse_step_past_wrapper)
         self.models, self._settings = models, settings
-        self.earlier_attempts = EarlierAttempts()
+        self.go_on_in(managed)
         # A script may also keep the optimizer's state in a checkpoint of its own.
-        self.optimizer.register_load_state_dict_post_hook(self.earlier_attempts.note_checkpoint)
+        self.optimizer.register_load_state_dict_post_hook(self.note_checkpoint)
         if self._came_with_state:
-            self.earlier_attempts.note_checkpoint()
-        self.go_on_in(residence)
+            self.note_checkpoint()
 
-    def go_on_in(self, residence: Residence) -> None:
-        """From the step that the job is at."""
+    def go_on_in(self, managed: ManagedJob) -> None:
+        """Forgets the step under way, and goes on from the step that the job is at."""
         self._end_clip()
-        self.residence, self._whole_batches = residence, 0
-        residence.expected_step = residence.job.step
+        self.managed, self._whole_batches = managed, 0
+        managed.expected_step = managed.job.step
+
+    def note_checkpoint(self, *_: object) -> None:
+        assert self.managed is not None
+        self.managed.note_checkpoint()
 
     def note_backward(self) -> None:
         self._whole_batches += self.gradient_state.sync_gradients
 
     def check_steps_are_taken(self) -> None:
-        """Before backward. DeepSpeed steps in that, so a loop written for it may never step."""
+        """Call it before backward. DeepSpeed steps there, so a loop for it may never step."""
         is_due = self._whole_batches >= self.gradient_state.num_steps
         if self._settings is not None and is_due and self._has_gradients():
             raise Error(_NEVER_STEPS)
@@ -128,7 +133,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._conclude(outcome)
 
     def clip(self, max_norm: float, device: torch.device) -> Tensor | None:
-        assert self.residence is not None
+        assert self.managed is not None
         if self._settings is not None:
             if max_norm != (limit := self._settings.max_grad_norm):
                 self._warn_once(
@@ -137,7 +142,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
                 )
             has_just_stepped = not self._whole_batches and not self._has_gradients()
             if has_just_stepped or not self.gradient_state.sync_gradients:
-                last = self.residence.job.last
+                last = self.managed.job.last
                 return None if last is None else torch.tensor(last.grad_norm, device=device)
             max_norm = limit or torch.inf
         elif not self.gradient_state.sync_gradients:
@@ -160,7 +165,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return norm
 
     def step_if_norm_is_held(self) -> None:
-        """Before a collective call, which a rank that has read the norm would never reach."""
+        """Call it before a collective call, which a rank that has read the norm cannot reach."""
         clip = self._clip
         if clip and clip.outcome is None and any(norm() is not None for norm in clip.norms):
             self._step_early(clip)
@@ -190,52 +195,45 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             self.check_no_step_is_owed("called zero_grad")
             self._end_clip()
             if self._settings is not None and not self._whole_batches:
-                return  # Under DeepSpeed, it never drops what has been accumulated.
+                return  # Under DeepSpeed, zero_grad never drops accumulated gradients.
             self._whole_batches = 0
             self._check_drop()
         super().zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has plain parameters, and no job."""
-        return dict(super().__getstate__(), residence=None, models=[], _settings=None, _clip=None)
+        return dict(super().__getstate__(), managed=None, models=[], _settings=None, _clip=None)
 
     def _check_drop(self) -> None:
-        if self._settings is not None and self.residence and self.residence.job.last is None:
+        if self._settings is not None and self.managed and self.managed.job.last is None:
             self._dropped_batches += 1
             if self._dropped_batches > _DROPS_BEFORE_A_FIRST_STEP:
                 raise Error(_NEVER_STEPS)
 
     def _take_step(self) -> StepOutcome:
-        assert self.residence is not None and self.earlier_attempts is not None
-        job, clip = self.residence.job, self._clip
-        self.earlier_attempts.check("have it call load_state on a folder that save_state wrote")
-        self.residence.check_step("go on from a checkpoint with load_state")
+        managed, clip = self.managed, self._clip
+        assert managed is not None
+        managed.check("have the script call load_state on a folder that save_state wrote")
         limit = self._settings.max_grad_norm if self._settings else None
-        self.residence.clip_at(clip.limit if clip else limit)
+        managed.clip_at(clip.limit if clip else limit)
         self._is_stepping = True
         try:
-            step_unscaling(self.optimizer, self.scaler)
+            outcome = managed.commit(self.scaler)
         except StepAborted:
             self._end_clip()
             raise
         finally:
             self._is_stepping = False
-        self.residence.expected_step += 1
-        self.residence.delete_predecessor()
-        outcome = job.last
-        assert outcome is not None
         if clip is not None:
             clip.outcome = outcome
         return outcome
 
     def _conclude(self, outcome: StepOutcome) -> None:
+        """Does what the script expects of optimizer.step(), even if the shards stepped earlier."""
+        assert self.managed is not None
         self._end_clip()
         self._whole_batches = 0
-        # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
-        is_unheard = self.defaults.get("fused") and isinstance(self.scaler, GradScaler)
-        self._is_overflow = outcome.skipped and not is_unheard
-        if self.scaler is not None:
-            update_scaler(self.scaler, outcome.skipped)
+        self._was_skipped = self.managed.conclude(outcome, self.scaler)
         if self._settings is not None:
             self.optimizer.zero_grad()
         if self.schedule is not None and not outcome.skipped:
@@ -271,7 +269,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             guard.remove()
 
     def _has_gradients(self) -> bool:
-        return self.residence is not None and self.residence.has_gradients()
+        return self.managed is not None and self.managed.has_gradients()
 
     def _on_forward(self, model: nn.Module, args: Any) -> None:
         self.check_no_step_is_owed("ran the model")
@@ -293,7 +291,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             raise Error("step the optimizer that prepare() returned, not the one that it was given")
 
     def _step_in_this_process(self, closure: Callable[[], Any] | None) -> None:
-        if self.residence is not None:
+        if self.managed is not None:
             refuse_second_optimizer()
         if any(map(weight_of, self.parameters())):
             raise Error(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +14,6 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import deepspeed
 
 _USE_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
-# To these, a plugin means that the models are DeepSpeed's engines.
-_ENGINE_DRIVERS = ("accelerate", "peft", "transformers", "trl")
 
 
 def is_on(variable: str) -> bool:
@@ -29,7 +26,10 @@ def is_deepspeed_asked_for() -> bool:
 
 @contextlib.contextmanager
 def deepspeed_not_asked_for() -> Iterator[None]:
-    """Hides $ACCELERATE_USE_DEEPSPEED, on which Accelerate and Transformers set up DeepSpeed."""
+    """Hides $ACCELERATE_USE_DEEPSPEED, on which Accelerate and Transformers set up DeepSpeed.
+
+    Both read the variable directly, and have no argument that overrides it.
+    """
     value = os.environ.pop(_USE_DEEPSPEED, None)
     try:
         yield
@@ -43,12 +43,12 @@ def launched_ranks() -> int:
 
 
 def has_only_cpu_ranks() -> bool:
-    """Without `cpu=True`, Accelerate would then make every rank the only one."""
+    """Such ranks need `cpu=True`, or Accelerate makes each believe that it is the only one."""
     return launched_ranks() > 1 and not torch.accelerator.is_available()
 
 
 def install() -> None:
-    """For scripts that create the state before any Accelerator, or import DeepSpeed's helpers."""
+    """Serves scripts that create the state before an Accelerator, or import DeepSpeed's helpers."""
     plain_init = PartialState.__init__
 
     @functools.wraps(plain_init)
@@ -70,15 +70,15 @@ def install() -> None:
 
 
 def shown_plugins() -> Any:
-    """An earlier Accelerator's plugin, or its dict of them, or None."""
+    """Returns the plugin, or the dict of plugins, that an earlier Accelerator was given."""
     return AcceleratorState._shared_state.get("deepspeed_plugins")
 
 
 def show_plugins(state: Any, plugins: Any) -> None:
-    """Lets scripts read and select them as usual, though `distributed_type` is not DEEPSPEED."""
+    """Lets scripts read and select the plugins, though `distributed_type` is not DEEPSPEED."""
     each = list(plugins.values()) if isinstance(plugins, dict) else [plugins]
     for plugin in each:
-        # It would make from_pretrained build models for DeepSpeed.
+        # The real method would make from_pretrained build models for DeepSpeed.
         plugin.set_deepspeed_weakref = _do_nothing
         plugin._set_selected(plugin is each[0])
     state.deepspeed_plugins = plugins
@@ -92,18 +92,19 @@ def selected_plugin(state: Any) -> Any:
     return plugins
 
 
-def plugin_for_caller(state: Any) -> Any:
-    """What the code that reads a property, whose getter calls this, may know of the plugin."""
-    reader = sys._getframe(2).f_globals.get("__name__", "")
-    return None if reader.partition(".")[0] in _ENGINE_DRIVERS else selected_plugin(state)
+class _StateWithoutPlugin(AcceleratorState):  # type: ignore[misc]
+    deepspeed_plugin = None
+
+
+def hide_plugin(accelerator: Any) -> None:
+    """Makes this one accelerator show no plugin. Its state still shares all else with others."""
+    accelerator.state.__class__ = _StateWithoutPlugin
 
 
 @functools.cache
 def _open_state_to_plugins() -> None:
-    plain_getter = AcceleratorState.deepspeed_plugin.fget
-    AcceleratorState.deepspeed_plugin = property(
-        lambda state: plain_getter(state) or plugin_for_caller(state)
-    )
+    """Accelerate's own code asks `distributed_type` before it looks at a plugin."""
+    AcceleratorState.deepspeed_plugin = property(selected_plugin)
     for name in ("get_deepspeed_plugin", "select_deepspeed_plugin"):
         setattr(AcceleratorState, name, _also_without_deepspeed(getattr(AcceleratorState, name)))
 

@@ -20,12 +20,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paramd._frameworks import loop_checkpoints
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.names import loop_name
+from paramd._frameworks.options import Options
 from paramd._frameworks.ranks import barrier, on_first_rank
-from paramd._frameworks.residence import Residence
+from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._frameworks.stopping import is_restart, stop
-from paramd._frameworks.tie import Tie
 from paramd._native import Error
 from paramd._step import randomness
 from paramd.lightning._refusals import refusal
@@ -37,7 +37,7 @@ OPTIMIZER_STATES = "optimizer_states"
 
 
 class _StateInSnapshot(MutableMapping[int, Any]):
-    """What on_load_checkpoint finds in place of the moments. It may only replace this."""
+    """on_load_checkpoint finds this in place of the moments. It may replace it, but not read it."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise refusal(
@@ -52,31 +52,32 @@ def _saves_of(file: Path) -> Path:
     return file.with_name(f"{file.name}.paramd")
 
 
-def begin_snapshot(residence: Residence, file: Path, world_size: int) -> dict[str, Any]:
-    """Every rank must call it. Returns what the file is to hold under KEY."""
-    assert residence.optimizer is not None
-    name = on_first_rank(lambda: f"{residence.job.step}-{secrets.token_hex(4)}")
-    loop_checkpoints.save(residence, _saves_of(file) / name, world_size)
-    # As in a state dict, so that a hook can put an empty state beside them.
+def begin_snapshot(managed: ManagedJob, file: Path) -> dict[str, Any]:
+    """Returns what the file is to hold under KEY. Every rank must call this."""
+    assert managed.optimizer is not None
+    name = on_first_rank(lambda: f"{managed.job.step}-{secrets.token_hex(4)}")
+    barrier()
+    on_first_rank(lambda: managed.save(_saves_of(file) / name))
+    # The groups look as in a state dict, so that a hook can put an empty state beside them.
     numbers = itertools.count()
     groups = [
         group | {"params": [next(numbers) for _ in group["params"]]}
-        for group in residence.optimizer.param_groups
+        for group in managed.optimizer.param_groups
     ]
     return {"folder": f"{_saves_of(file).name}/{name}", "param_groups": groups}
 
 
-def remove_snapshots(residence: Residence | None, file: Path, keep: str | None = None) -> None:
-    """Those of the file's saves, except for the folder that it names now."""
+def remove_snapshots(managed: ManagedJob | None, file: Path, keep: str | None = None) -> None:
+    """Removes the snapshots that were saved for the file, except for the folder `keep`."""
     saves = _saves_of(file)
 
     def folders() -> list[Path]:
         return list(saves.iterdir()) if saves.is_dir() else []
 
-    def ties() -> list[Tie]:
-        return [Tie.read(folder) for folder in folders() if Tie.is_in(folder)]
+    def records() -> list[SnapshotRecord]:
+        return [SnapshotRecord.read(each) for each in folders() if SnapshotRecord.is_in(each)]
 
-    with residence.saver.deleting_snapshots_too(ties) if residence else contextlib.nullcontext():
+    with managed.saves.deleting_snapshots_too(records) if managed else contextlib.nullcontext():
         for folder in folders():
             if keep is None or folder != file.parent / keep:
                 shutil.rmtree(folder)
@@ -84,12 +85,12 @@ def remove_snapshots(residence: Residence | None, file: Path, keep: str | None =
             saves.rmdir()
 
 
-def once_whole(residence: Residence | None, action: Callable[[], None]) -> None:
-    """Puts off a deletion until the checkpoints under way are whole. If one fails, it is off."""
-    if residence is None:
+def once_whole(managed: ManagedJob | None, action: Callable[[], None]) -> None:
+    """Puts off a deletion until the checkpoints under way are whole. A failure cancels it."""
+    if managed is None:
         action()
     else:
-        residence.saver.finish(Path(), None, action)
+        managed.saves.once_whole(action)
 
 
 def shown_optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +98,7 @@ def shown_optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def wants_snapshot(checkpoint: Mapping[str, Any]) -> bool:
-    """False for a plain checkpoint, and if a hook has dropped or replaced the optimizer's state."""
+    """Returns False for a plain checkpoint, or if a hook has dropped or replaced the state."""
     states = checkpoint.get(OPTIMIZER_STATES) or ()
     return any(isinstance(each.get("state"), _StateInSnapshot) for each in states)
 
@@ -105,18 +106,18 @@ def wants_snapshot(checkpoint: Mapping[str, Any]) -> bool:
 def resume(
     model: nn.Module,
     optimizer: Optimizer,
+    options: Options,
     file: Path,
     checkpoint: Mapping[str, Any],
-    **options: Any,
-) -> Residence:
-    """Every rank must call it. Takes `attach`'s options."""
+) -> ManagedJob:
+    """Every rank must call this."""
     folder = on_first_rank(lambda: _find_folder(file.resolve(), checkpoint[KEY]["folder"]))
-    if not on_first_rank(lambda: Tie.is_in(folder)):
+    if not on_first_rank(lambda: SnapshotRecord.is_in(folder)):
         raise Error(
             f"{file} has its optimizer's state in {folder}, which is missing. Copy that along with "
             "the file, or save with Strategy(single_file_checkpoints=True)"
         )
-    residence = loop_checkpoints.load(model, optimizer, folder, **options)
+    managed = ManagedJob.resume(model, optimizer, options, folder)
 
     def write_edits() -> None:
         """The file's weights count, and on_load_checkpoint or the user may have changed them."""
@@ -127,21 +128,21 @@ def resume(
             if type(saved) is Tensor and key in current and not _agree(saved, current[key])
         }
         if edited:
-            residence.job.load_state_dict(edited, strict=False)
+            managed.job.load_state_dict(edited, strict=False)
 
     barrier()
     on_first_rank(write_edits)
-    return residence
+    return managed
 
 
 def _find_folder(file: Path, named: str) -> Path:
-    """The file may have been renamed, with its folder or without."""
+    """Finds the snapshot, even if the file has been renamed with or without its folder."""
     renamed = _saves_of(file) / Path(named).name
-    return renamed if Tie.is_in(renamed) else file.parent / named
+    return renamed if SnapshotRecord.is_in(renamed) else file.parent / named
 
 
 def _agree(saved: Tensor, current: Tensor) -> bool:
-    """In the narrower dtype, since the run may go on in another precision."""
+    """Compares in the narrower dtype, since the run may go on in another precision."""
     dtype = min(saved.dtype, current.dtype, key=lambda each: each.itemsize)
     return torch.equal(saved.to("cpu", dtype), current.to("cpu", dtype))
 
@@ -165,7 +166,7 @@ def check_restart_keeps_its_place(path: object, checkpoint: Mapping[str, Any]) -
 
 
 def gather_generators(device: torch.device) -> list[str]:
-    """Every rank's random state, which Lightning does not save. Every rank must call it."""
+    """Returns every rank's random state, which Lightning omits. Every rank must call this."""
     states = [randomness.save(device).hex()]
     if dist.is_initialized() and dist.get_world_size() > 1:
         own, states = states[0], states * dist.get_world_size()
@@ -174,12 +175,6 @@ def gather_generators(device: torch.device) -> list[str]:
 
 
 def restore_generators(checkpoint: Mapping[str, Any], rank: int, device: torch.device) -> None:
-    """So that the next epoch shuffles and drops out as in the unbroken run."""
+    """Makes the next epoch shuffle and drop out as in the unbroken run."""
     if rank < len(states := checkpoint.get(GENERATORS, ())):
         randomness.load(bytes.fromhex(states[rank]), device)
-
-
-def restore_groups(optimizer: Optimizer, checkpoint: Mapping[str, Any]) -> None:
-    groups = checkpoint[OPTIMIZER_STATES][0]["param_groups"]
-    for group, saved in zip(optimizer.param_groups, groups, strict=True):
-        group.update(saved | {"params": group["params"]})

@@ -72,7 +72,7 @@ def _take_zero(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(config: Config, trainer: Trainer, **more: Any) -> Settings:
-    """The data loader decides the batch size, so the config's need only agree with each other."""
+    """The loader decides the batch, so the config's batch sizes need only agree with each other."""
 
     def is_written(path: str) -> bool:
         return bool(config.values.get(path, AUTO) != AUTO)
@@ -90,7 +90,7 @@ def resolve(config: Config, trainer: Trainer, **more: Any) -> Settings:
     if trainer.state.fn == "fit":
         accumulation = trainer.accumulate_grad_batches
         given = dataclasses.replace(given, accumulation=accumulation, world_size=trainer.world_size)
-    if (precision := str(trainer.precision)) != "32-true":  # The default is no opinion.
+    if (precision := str(trainer.precision)) != "32-true":  # The default leaves it to the config.
         is_bf16 = precision.startswith("bf16")
         given = dataclasses.replace(given, bf16=is_bf16, fp16=not is_bf16)
     return config.resolve(given)
@@ -114,7 +114,7 @@ def optimization(
     if not has_optimizer or open_keys.intersection(_RATES):
         optimizers, schedulers = _init_optimizers_and_lr_schedulers(module)
     if len(optimizers) > 1:
-        return optimizers, schedulers  # For the strategy to refuse.
+        return optimizers, schedulers  # The strategy refuses them.
 
     given: dict[str, Any] = {}
     for name in open_keys.intersection(_RATES):

@@ -16,18 +16,20 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from paramd._frameworks.residence import Residence
-from paramd._frameworks.scaling import ConfigScaler, Scaler, step_unscaling, update_scaler
+from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.scaling import ConfigScaler, Scaler, scaler_of
 from paramd.deepspeed._settings import Settings
 from paramd.lightning._refusals import clipping_by_value, refusal
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
-# Lightning files a plugin's state under its class's name. The first lets plain runs share it.
+# Lightning saves a plugin's state under its class's name, so plain runs can read a GradScaler's.
 _SCALER_KEYS = {GradScaler: "MixedPrecision", ConfigScaler: "paramd_loss_scaler"}
 
 
 class ShardPrecision(Precision):
     """Computes as the plugin that the Trainer chose, and leaves the update to the shards."""
+
+    _managed: ManagedJob  # `train_on` sets it.
 
     def __init__(self, plain: Precision) -> None:
         if type(plain) not in (Precision, MixedPrecision, HalfPrecision, DeepSpeedPrecision):
@@ -37,15 +39,14 @@ class ShardPrecision(Precision):
             )
         self.precision = plain.precision
         self.scaler: Scaler | None = getattr(plain, "scaler", None)
-        self.dtype = _TRUE_DTYPES.get(plain.precision)  # None leaves the weights' as it is.
+        self.dtype = _TRUE_DTYPES.get(plain.precision)  # With None, the weights keep their dtype.
         self._plain = plain
         self._forward_context: Callable[[], Any] = plain.forward_context
-        self._residence: Residence | None = None
         self._configured_norm = 0.0
         self._is_clipped = False
 
     def follow(self, settings: Settings, device: torch.device) -> None:
-        """As under DeepSpeed, "mixed" then means 16-bit weights and inputs, and no autocast."""
+        """Applies a config. As under DeepSpeed, "mixed" means 16-bit weights and no autocast."""
         self.dtype, self._configured_norm = settings.dtype, settings.max_grad_norm
         if (autocast_dtype := settings.autocast_dtype) is not None:
             self._forward_context = lambda: torch.autocast(device.type, autocast_dtype)
@@ -53,14 +54,14 @@ class ShardPrecision(Precision):
         elif isinstance(self._plain, MixedPrecision):
             self._forward_context = contextlib.nullcontext
         if not isinstance(self.scaler, ConfigScaler):
-            scaler = settings.loss_scaler()
-            self.scaler = None if scaler is None else ConfigScaler(scaler)
+            self.scaler = scaler_of(settings)
 
-    def train_on(self, residence: Residence, optimizer: Optimizer) -> None:
-        self._residence = residence
-        self._begin_step()
-        # A hook, since manual optimization may step the bare optimizer.
-        optimizer.register_step_post_hook(self._begin_step)
+    def train_on(self, managed: ManagedJob, optimizer: Optimizer) -> None:
+        self._managed = managed
+        managed.expected_step = managed.job.step
+        self._forget_clipping()
+        # Manual optimization may step the bare optimizer, which only a hook notices.
+        optimizer.register_step_post_hook(self._after_step)
 
     # Dtypes
 
@@ -101,13 +102,12 @@ class ShardPrecision(Precision):
         clip_val: float = 0.0,
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
-        """Takes effect in the coming step."""
+        """Sets the limit for the coming step, in which the shards clip."""
         if clip_val <= 0:
             return
         if gradient_clip_algorithm != GradClipAlgorithmType.NORM:
             raise clipping_by_value()
-        assert self._residence is not None
-        self._residence.clip_at(min(clip_val, self._residence.job.max_grad_norm or clip_val))
+        self._managed.clip_at(min(clip_val, self._managed.job.max_grad_norm or clip_val))
         self._is_clipped = True
 
     def optimizer_step(  # type: ignore[override]
@@ -119,19 +119,15 @@ class ShardPrecision(Precision):
         if loss is None and model.automatic_optimization:  # training_step has skipped the batch.
             self._forget_clipping()
             return None
-        step_unscaling(optimizer, self.scaler)
-        assert self._residence is not None and self._residence.job.last is not None
-        update_scaler(self.scaler, self._residence.job.last.skipped)
+        self._managed.step(self.scaler)
         return loss
 
-    def _begin_step(self, *_: object) -> None:
-        assert self._residence is not None
-        self._residence.expected_step = self._residence.job.step
+    def _after_step(self, *_: object) -> None:
+        self._managed.note_step()
         self._forget_clipping()
 
     def _forget_clipping(self) -> None:
-        assert self._residence is not None
-        self._residence.clip_at(self._configured_norm)
+        self._managed.clip_at(self._configured_norm)
         self._is_clipped = False
 
     # Checkpoints

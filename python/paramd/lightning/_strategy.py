@@ -17,11 +17,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from paramd._frameworks.loop_restarts import EarlierAttempts
+from paramd._frameworks.loop_restarts import EarlierLaunches
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.names import cluster_address
-from paramd._frameworks.options import check_attach_options, script_options
+from paramd._frameworks.options import Options, check_attach_options, job_options
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import Residence, move_in_to_loop, move_in_to_read, residence_of
+from paramd._frameworks.rates import load_groups
 from paramd._job import Job
 from paramd._native import Error
 from paramd.deepspeed._config import Config
@@ -32,6 +33,7 @@ from paramd.lightning._checkpoints import GENERATORS, JOB, KEY, OPTIMIZER_STATES
 from paramd.lightning._precision import ShardPrecision
 from paramd.lightning._refusals import check_fit, refusal
 
+_REMEDY = 'pass a checkpoint to fit() as ckpt_path, such as "last"'
 _DDP_ARGUMENTS = (
     "accelerator",
     "parallel_devices",
@@ -52,7 +54,7 @@ class Strategy(DDPStrategy):
             rank 0's memory, instead of into a snapshot beside it.
         attach_options: More arguments for `paramd.attach`, such as `cache_bytes`.
         timeout: How long a rank waits for the others.
-        arguments: Those of Lightning's DeepSpeedStrategy.
+        arguments: The arguments of Lightning's DeepSpeedStrategy.
     """
 
     strategy_name = "paramd"
@@ -70,6 +72,7 @@ class Strategy(DDPStrategy):
         for_ddp = {name: arguments.pop(name) for name in _DDP_ARGUMENTS if name in arguments}
         super().__init__(timeout=timeout, **for_ddp)
         self._address = address
+        self._timeout_seconds = None if timeout is None else timeout.total_seconds()
         self._single_file_checkpoints = single_file_checkpoints
         self._attach_options = dict(attach_options or {})
         check_attach_options(self._attach_options)
@@ -78,15 +81,15 @@ class Strategy(DDPStrategy):
         self.config: dict[str, Any] | None = None
         self._config: Config | None = None
         self._settings: Settings | None = None
-        self._loaded: tuple[_PATH, dict[str, Any]] | None = None  # Until `setup` has used it.
+        self._loaded: tuple[_PATH, dict[str, Any]] | None = None  # `setup` uses and clears it.
         if config is not None or arguments:
             self.config = _deepspeed.config_tree(config, arguments)
-            Config.read(self.config, name_of(config))  # A bad one fails before any model loads.
+            Config.read(self.config, name_of(config))  # This reports a bad config early.
 
     @property
     def job(self) -> Job | None:
         """The model's job, once the Trainer has run."""
-        return None if self._residence is None else self._residence.job
+        return None if self._managed is None else self._managed.job
 
     @property
     def precision_plugin(self) -> ShardPrecision:
@@ -104,8 +107,8 @@ class Strategy(DDPStrategy):
         return self.lightning_module
 
     @property
-    def _residence(self) -> Residence | None:
-        return None if self.lightning_module is None else residence_of(self.lightning_module)
+    def _managed(self) -> ManagedJob | None:
+        return None if self.lightning_module is None else ManagedJob.of(self.lightning_module)
 
     # Setting up
 
@@ -133,16 +136,15 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        if self._residence is None:
+        if self._managed is None:
             self.precision_plugin.convert_module(self._module)
-        with self._in_cluster():
-            if trainer.state.fn == "fit":
-                self.setup_optimizers(trainer)
-                self._attach_to_train()
-            elif not self._can_stay():
-                move_in_to_read(self._module, **self._options())
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+            self._attach_to_train()
+        elif not self._can_stay():
+            ManagedJob.for_reading(self._module, self._job_options())
         self._loaded = None
-        # The parameters are as these ask by now, so they reach only buffers and metrics.
+        # The parameters have their dtype and device, so these calls affect buffers and metrics.
         self.precision_plugin.convert_module(self._module)
         self.model_to_device()
 
@@ -158,61 +160,43 @@ class Strategy(DDPStrategy):
             raise refusal("fit() without an optimizer", "configure_optimizers() gave none")
 
     def _attach_to_train(self) -> None:
-        module, optimizer, before = self._module, self.optimizers[0], self._residence
-        earlier_attempts = EarlierAttempts()
+        module, optimizer, options = self._module, self.optimizers[0], self._job_options()
+        # Whether the loop would begin again is known already, so stop before there is a new job.
+        managed, earlier_launches = self._managed, EarlierLaunches(options["address"])
         if self._loaded is not None:
             _checkpoints.check_restart_keeps_its_place(*self._loaded)
-            earlier_attempts.note_checkpoint()
-        earlier_attempts.check('pass a checkpoint to fit() as ckpt_path, such as "last"')
+            earlier_launches.note_checkpoint()
+        earlier_launches.check(_REMEDY)
         if self._loaded is not None and _checkpoints.wants_snapshot(self._loaded[1]):
             path, checkpoint = self._loaded
-            now = _checkpoints.resume(module, optimizer, Path(path), checkpoint, **self._options())
-        elif before is not None and before.optimizer is optimizer and self._can_stay():
-            now = before
-        else:
-            now = move_in_to_loop(module, optimizer, **self._options())
-            if before is not None and before.optimizer is not None:
-                before.retire()
-        self.precision_plugin.train_on(now, optimizer)
+            managed = _checkpoints.resume(module, optimizer, options, Path(path), checkpoint)
+        elif managed is None or managed.optimizer is not optimizer or not self._can_stay():
+            managed = ManagedJob.for_loop(module, optimizer, options)
+        self.precision_plugin.train_on(managed, optimizer)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
         for name in ("state_dict", "load_state_dict", "add_param_group"):
             setattr(self._lightning_optimizers[0], name, getattr(optimizer, name))
 
     def _can_stay(self) -> bool:
         """Whether the model has a job that still matches it. configure_model may build anew."""
-        residence = self._residence
-        if residence is None or self.precision_plugin.dtype not in (None, residence.dtype):
-            return False
-        return residence.still_suits(self.root_device)
+        managed, dtype = self._managed, self.precision_plugin.dtype
+        return bool(managed and managed.has_dtype(dtype) and managed.still_suits(self.root_device))
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "rank": self.global_rank,
-            "world_size": self.world_size,
-            "device": self.root_device,
-            "dtype": self.precision_plugin.dtype,
-            "timeout": None if self._timeout is None else self._timeout.total_seconds(),
-            **script_options(self._settings, self._attach_options),
-        }
-
-    @contextlib.contextmanager
-    def _in_cluster(self) -> Iterator[None]:
-        """What makes and deletes jobs takes the address from the environment."""
-        assert self._address is not None
-        before = os.environ.get("PARAMD_ADDRESS")
-        os.environ["PARAMD_ADDRESS"] = self._address
-        try:
-            yield
-        finally:
-            del os.environ["PARAMD_ADDRESS"]
-            if before is not None:
-                os.environ["PARAMD_ADDRESS"] = before
+    def _job_options(self) -> Options:
+        return job_options(
+            self._settings,
+            self._attach_options,
+            rank=self.global_rank,
+            world_size=self.world_size,
+            device=self.root_device,
+            dtype=self.precision_plugin.dtype,
+            timeout=self._timeout_seconds,
+            address=self._address,
+        )
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if (residence := self._residence) is not None:
-            residence.check_step("go on from a checkpoint with fit(ckpt_path=...)")
-            residence.saver.check()
-            residence.delete_predecessor()
+        if (managed := self._managed) is not None:
+            managed.check(_REMEDY)
 
     def teardown(self) -> None:
         """The model stays attached, and so cannot move to the CPU as it otherwise would."""
@@ -231,19 +215,18 @@ class Strategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None
     ) -> None:
-        file, residence = self._local_file(self.broadcast(filepath)), self._residence
+        file, managed = self._local_file(self.broadcast(filepath)), self._managed
         checkpoint, folder = dict(checkpoint), None
         if checkpoint.get(OPTIMIZER_STATES):
-            if residence is None or residence.optimizer is not self.optimizers[0]:
+            if managed is None or managed.optimizer is not self.optimizers[0]:
                 raise Error(
                     "this Trainer's optimizer is gone, since the model has moved to another job; "
                     "save with weights_only=True, or with the Trainer that last ran fit()"
                 )
-            checkpoint[JOB] = residence.job.name
+            checkpoint[JOB] = managed.job.name
             checkpoint[GENERATORS] = _checkpoints.gather_generators(self.root_device)
             if file is not None and not self._single_file_checkpoints:
-                with self._in_cluster():
-                    checkpoint[KEY] = _checkpoints.begin_snapshot(residence, file, self.world_size)
+                checkpoint[KEY] = _checkpoints.begin_snapshot(managed, file)
                 folder = checkpoint[KEY]["folder"]
                 del checkpoint[OPTIMIZER_STATES]
             elif self.is_global_zero:
@@ -251,35 +234,35 @@ class Strategy(DDPStrategy):
         if not self.is_global_zero:
             return
         if file is not None and file.exists():
-            self._await_checkpoints()  # A whole checkpoint gives way only to another.
+            self._await_checkpoints()  # Only a whole checkpoint may replace the old one.
         self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         if file is not None:
             _checkpoints.once_whole(
-                residence, lambda: _checkpoints.remove_snapshots(residence, file, keep=folder)
+                managed, lambda: _checkpoints.remove_snapshots(managed, file, keep=folder)
             )
         if self._module.trainer.state.stage is None or self._module.trainer.interrupted:
             self._await_checkpoints()  # No teardown follows.
 
     def remove_checkpoint(self, filepath: _PATH) -> None:
-        file, residence = self._local_file(filepath), self._residence
+        file, managed = self._local_file(filepath), self._managed
         if file is None:
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
 
             def remove() -> None:
                 file.unlink(missing_ok=True)
-                _checkpoints.remove_snapshots(residence, file)
+                _checkpoints.remove_snapshots(managed, file)
 
-            _checkpoints.once_whole(residence, remove)
+            _checkpoints.once_whole(managed, remove)
 
     def _local_file(self, path: _PATH) -> Path | None:
-        """None if the checkpoint goes where no folder can lie beside it."""
+        """Returns None if the checkpoint goes where no folder can lie beside it."""
         is_local = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(path)
         return Path(path).absolute() if is_local else None
 
     def _await_checkpoints(self) -> None:
-        if (residence := self._residence) is not None:
-            residence.saver.wait()
+        if (managed := self._managed) is not None:
+            managed.saves.wait()
 
     # Loading. Lightning loads the weights before `setup`, and the optimizer's state after it.
 
@@ -299,10 +282,9 @@ class Strategy(DDPStrategy):
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._residence is not None and not self._can_stay():
-            with self._in_cluster():
-                move_in_to_read(self._module, **self._options())
-        self.barrier()  # An attached model's weights are those of all ranks.
+        if self._managed is not None and not self._can_stay():
+            ManagedJob.for_reading(self._module, self._job_options())
+        self.barrier()  # All ranks share an attached model's weights.
         super().load_model_state_dict(checkpoint, strict)
         self.barrier()
 
@@ -314,5 +296,5 @@ class Strategy(DDPStrategy):
         elif self._loaded is not None:
             raise refusal("restoring a checkpoint in mid-run", "use fit(ckpt_path=...)")
         else:
-            _checkpoints.restore_groups(self.optimizers[0], checkpoint)
+            load_groups(self.optimizers[0], checkpoint[OPTIMIZER_STATES][0]["param_groups"])
         _checkpoints.restore_generators(checkpoint, self.global_rank, self.root_device)

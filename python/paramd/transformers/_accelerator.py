@@ -15,7 +15,9 @@ from paramd.accelerate._optimizer import unwrapped
 
 
 class ShardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """`take_step` returns whether the step was skipped."""
+    """Leaves the step to `take_step`, which returns whether the step was skipped."""
+
+    step_was_skipped = False
 
     def __init__(self, optimizer: Optimizer, take_step: Callable[[], bool]) -> None:
         super().__init__(optimizer, device_placement=False)
@@ -24,13 +26,13 @@ class ShardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def step(self, closure: None = None) -> None:
         if self.gradient_state.sync_gradients:
-            self._is_overflow = self._take_step()
+            self.step_was_skipped = self._take_step()
 
 
 def take_over(
     trainer: Any, take_step: Callable[[], bool], attach_to_read: Callable[[nn.Module], None]
 ) -> None:
-    """A reference or a teacher becomes a read-only job. Others are prepared as usual."""
+    """Gives a reference model or a teacher a read-only job, and prepares other models as usual."""
     accelerator = trainer.accelerator
     prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
@@ -41,7 +43,8 @@ def take_over(
             if not (evaluation_mode and stands_apart(model, trainer.model)):
                 return prepare_model(model, device_placement, evaluation_mode)
             attach_to_read(model)
-        return prepare_model(model, device_placement=False, evaluation_mode=True)  # So no DDP.
+        # In evaluation mode, Accelerate adds no DDP.
+        return prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_sharded_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if optimizer is trainer.optimizer:

@@ -28,8 +28,8 @@ _NAMES = {
 
 
 def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
-    """The field keeps its value, since scripts ask it whether the weights are sharded."""
-    config_of(args)  # A bad one fails before the model is loaded.
+    """Runs `finish` with the config hidden. Scripts still find it in `args.deepspeed` later."""
+    config_of(args)  # This reports a bad config before the model is loaded.
     if has_only_cpu_ranks():
         args.use_cpu = True
     with replaced(args, "deepspeed", None), deepspeed_not_asked_for():
@@ -38,10 +38,10 @@ def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
 
 @dataclasses.dataclass
 class TrainingArguments(training_args.TrainingArguments):
-    """For `paramd.transformers.Trainer`. As a mixin, it comes after the other subclass."""
+    """The arguments of `paramd.transformers.Trainer`. As a mixin, list it after the other base."""
 
     def __init_subclass__(cls) -> None:
-        """A dataclass takes each field from its first base, and this one has them all."""
+        """Checks the bases' order, since a dataclass takes each default from its first base."""
         ours, bases = TrainingArguments.__dataclass_fields__, cls.__mro__
         for later in bases[bases.index(TrainingArguments) :]:
             for name, field in getattr(later, "__dataclass_fields__", {}).items():

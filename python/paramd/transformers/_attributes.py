@@ -13,7 +13,7 @@ _NUMBERS = (bool, int, float)
 
 
 class Attributes:
-    """Saves only those that have changed since it was created, so the script's own values count."""
+    """Saves only the values that have changed since its creation, so the script's own count."""
 
     def __init__(self, trainer: Any) -> None:
         self._parameters = list(trainer.model.parameters())
@@ -21,7 +21,8 @@ class Attributes:
         seen: Counter[str] = Counter()
         for callback in trainer.callback_handler.callbacks:
             kind = type(callback)
-            if not kind.__module__.startswith("transformers."):  # Those say what they need.
+            # Transformers' own callbacks export the state that they need.
+            if not kind.__module__.startswith("transformers."):
                 seen[kind.__name__] += 1
                 self._owners[f"callback {kind.__name__} {seen[kind.__name__]}"] = callback
         self._initial = {name: _numbers_of(owner) for name, owner in self._owners.items()}

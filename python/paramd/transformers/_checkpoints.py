@@ -1,4 +1,4 @@
-"""A `checkpoint-N` folder: what kind it is, and how it is tied to a snapshot."""
+"""A `checkpoint-N` folder: what kind it is, and which snapshot it names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import logging
 import re
 from pathlib import Path
 
-from paramd._frameworks.tie import Tie
+from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._io import snapshot, zero
 from paramd._native import Error
 
@@ -16,46 +16,48 @@ _logger = logging.getLogger("paramd")
 
 STATE_FILE = "trainer_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
-# In place of optimizer.pt. Without the file, a plain Trainer would resume with a fresh optimizer.
+# optimizer.pt holds this. Without that file, a plain Trainer would resume with a fresh optimizer.
 _NOTICE = b"The optimizer's state is in the snapshot that paramd.json names. Use paramd-run.\n"
 
 
-def write_tie(tie: Tie, folder: Path) -> None:
+def write_record(record: SnapshotRecord, folder: Path) -> None:
     (folder / OPTIMIZER_FILE).write_bytes(_NOTICE)
-    tie.write(folder)
+    record.write(folder)
 
 
-def tie_of(folder: Path) -> Tie | None:
-    """Nothing if another Trainer has since saved over the folder."""
+def record_of(folder: Path) -> SnapshotRecord | None:
+    """Returns None if the checkpoint is not ours, or another Trainer has since saved over it."""
     try:
         with (folder / OPTIMIZER_FILE).open("rb") as file:
             if file.read(len(_NOTICE)) != _NOTICE or zero.is_checkpoint(folder):
                 return None
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return Tie.read(folder)
+    return SnapshotRecord.read(folder)
 
 
-def readable_tie_of(folder: Path) -> Tie | None:
+def readable_record_of(folder: Path) -> SnapshotRecord | None:
     try:
-        return tie_of(folder)
+        return record_of(folder)
     except Error:
         return None
 
 
-def ties_in(output_dir: Path) -> list[Tie]:
-    return [tie for tie in map(readable_tie_of, folders_in(output_dir)) if tie is not None]
+def records_in(output_dir: Path) -> list[SnapshotRecord]:
+    return [
+        record for record in map(readable_record_of, folders_in(output_dir)) if record is not None
+    ]
 
 
 def clear(folder: Path) -> None:
-    """Before a save over an old checkpoint, whose optimizer would not match the new weights."""
+    """Prepares to save over an old checkpoint, whose optimizer would not match the new weights."""
     for name in (STATE_FILE, OPTIMIZER_FILE, "latest"):
         (folder / name).unlink(missing_ok=True)
-    Tie.remove_from(folder)
+    SnapshotRecord.remove_from(folder)
 
 
 def folders_in(output_dir: Path) -> list[Path]:
-    """Newest first."""
+    """Returns the checkpoints' folders, newest first."""
     numbered = [
         (int(match[1]), folder)
         for folder in output_dir.glob("checkpoint-*")
@@ -65,8 +67,8 @@ def folders_in(output_dir: Path) -> list[Path]:
 
 
 class Kind(enum.Enum):
-    COPIED = enum.auto()  # It holds a copy of its snapshot.
-    IN_CLUSTER = enum.auto()  # The cluster has its snapshot.
+    COPIED = enum.auto()  # A new job is created from its copy of the snapshot.
+    IN_CLUSTER = enum.auto()  # The job that wrote it restores the snapshot.
     ZERO = enum.auto()
     PLAIN = enum.auto()
 
@@ -75,7 +77,7 @@ class Kind(enum.Enum):
 class Checkpoint:
     folder: Path
     kind: Kind
-    tie: Tie | None = None
+    record: SnapshotRecord | None = None
 
     @property
     def weights(self) -> Path | None:
@@ -84,23 +86,22 @@ class Checkpoint:
         return {Kind.COPIED: copy, Kind.ZERO: self.folder}.get(self.kind)
 
 
-def open_checkpoint(folder: Path, address: str) -> Checkpoint:
+def open_checkpoint(folder: Path, address: str, own_job: str | None = None) -> Checkpoint:
     if not (folder / STATE_FILE).is_file():
         raise Error(f"{folder} is not a whole checkpoint: it has no {STATE_FILE}")
-    tie = tie_of(folder)
-    if tie is None:
+    record = record_of(folder)
+    if record is None:
         return Checkpoint(folder, Kind.ZERO if zero.is_checkpoint(folder) else Kind.PLAIN)
-    return Checkpoint(
-        folder, Kind.COPIED if tie.find_copy(folder, address) else Kind.IN_CLUSTER, tie
-    )
+    copy = record.find_copy(folder, address, own_job)
+    return Checkpoint(folder, Kind.COPIED if copy else Kind.IN_CLUSTER, record)
 
 
-def open_last_checkpoint(output_dir: Path, address: str) -> Checkpoint:
-    """Passes over those that were still being written when their run ended."""
+def open_last_checkpoint(output_dir: Path, address: str, own_job: str | None) -> Checkpoint:
+    """Passes over checkpoints that were still being written when their run ended."""
     errors = []
     for folder in folders_in(output_dir):
         try:
-            checkpoint = open_checkpoint(folder, address)
+            checkpoint = open_checkpoint(folder, address, own_job)
         except Error as error:
             errors.append(error)
             continue

@@ -1,4 +1,4 @@
-"""A config's optimizer and scheduler, which replace those that a Trainer would create."""
+"""A config's optimizer and scheduler, which replace the Trainer's own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _made: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def methods(trainer: Any, settings: Settings, plain: type) -> dict[str, Callable[..., Any]]:
-    """What is to stand in for the Trainer's `create_optimizer` and `create_scheduler`."""
+    """Returns replacements for the Trainer's `create_optimizer` and `create_scheduler`."""
 
     def create_optimizer(*_: Any, **__: Any) -> Any:
         if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:
@@ -34,7 +34,7 @@ def methods(trainer: Any, settings: Settings, plain: type) -> dict[str, Callable
         if trainer.lr_scheduler is not None:
             raise _conflict("scheduler")
         trainer.lr_scheduler = settings.scheduler(unwrapped(trainer.optimizer))
-        trainer._created_lr_scheduler = True  # So that the next train() gets a new one.
+        trainer._created_lr_scheduler = True  # The next train() then gets a new scheduler.
         return trainer.lr_scheduler
 
     result: dict[str, Callable[..., Any]] = {}

@@ -29,18 +29,18 @@ class Loading:
         self._state: dict[str, Any] = {}
         self._is_replaying = False
         self._batches_to_drop = 0
-        self._has_workers = False  # Persistent ones, from an earlier epoch.
+        self._has_workers = False  # Whether an earlier epoch has left persistent workers running.
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
 
     def replay(self, state: dict[str, Any]) -> None:
-        """The next epoch and its first fetch are those that `state` was saved in."""
+        """Makes the next epoch begin with the fetch in which `state` was saved."""
         self._state, self._is_replaying = dict(state), True
 
     @contextlib.contextmanager
     def epoch(self, loader: Any, skipped: int) -> Iterator[None]:
-        """Around an epoch of the Trainer's, which leaves out that many batches."""
+        """Surrounds an epoch in which the Trainer leaves out the first `skipped` batches."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
             if self._is_replaying:
@@ -58,10 +58,10 @@ class Loading:
 
     def _skipping_fewer(self, skip: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         def skip_fewer(loader: Any, count: int) -> Any:
-            loaded = max(count - self._state["skipped"], 0)  # By the earlier attempt.
-            if (
-                _is_persistent(loader) and loaded == count
-            ):  # Later epochs need this loader's workers.
+            # The earlier launch really loaded this many of the batches to skip.
+            loaded = max(count - self._state["skipped"], 0)
+            # Later epochs need this loader's own persistent workers.
+            if _is_persistent(loader) and loaded == count:
                 self._batches_to_drop = loaded
                 return loader
             # A worker's generators can only be brought back by loading its batches again.
@@ -107,7 +107,7 @@ def _is_persistent(loader: Any) -> bool:
 
 
 def _start_workers(loader: Any, collator: Any) -> None:
-    """Persistent ones draw their seed in the first epoch, and must not draw it in this one."""
+    """Starts persistent workers early, since the unbroken run drew their seed in another epoch."""
     if _has_workers_that_draw(loader, collator):
         stop(
             "the loader's persistent workers draw random numbers, and a restart cannot bring their "
@@ -117,7 +117,7 @@ def _start_workers(loader: Any, collator: Any) -> None:
 
 
 def _has_workers_that_draw(loader: Any, collator: Any) -> bool:
-    """It tries one row. An iterable's skipped batches are loaded anyway."""
+    """Loads one row to find out. An iterable needs no answer, as skipping loads its batches."""
     if not getattr(loader, "num_workers", 0) or isinstance(loader.dataset, IterableDataset):
         return False
     if getattr(collator, "seed", None) is not None:
@@ -125,6 +125,6 @@ def _has_workers_that_draw(loader: Any, collator: Any) -> bool:
     before = randomness.save(_HOST)
     try:
         copy.copy(loader.collate_fn)([loader.dataset[0]])
-    except Exception:  # It works only in a worker, or on whole batches.
+    except Exception:  # The loader may work only in a worker, or only on whole batches.
         return True
     return randomness.save(_HOST) != before

@@ -24,8 +24,8 @@ class LogHistory:
         self._seen = 0
 
     def tail(self, history: list[dict[str, Any]]) -> tuple[int, str]:
-        """How many entries are in the file, and the others as JSON."""
-        if len(history) < self._seen:  # Someone has cleared it.
+        """Returns how many entries are in the file, and the later entries as JSON."""
+        if len(history) < self._seen:  # The script has cleared the history.
             self._entries.clear()
             self._bytes = self._seen = 0
         filed = self._seen - len(self._entries)
@@ -44,7 +44,7 @@ class LogHistory:
 
 def _write(file: Path, entries: list[str], is_first: bool) -> None:
     text = "".join(f"{entry}\n" for entry in entries)
-    if is_first:  # An earlier attempt's file is needed until this one is whole.
+    if is_first:  # An earlier launch's file is needed until the new file is whole.
         file.parent.mkdir(parents=True, exist_ok=True)
         file.with_suffix(".new").write_text(text, encoding="utf-8")
         file.with_suffix(".new").replace(file)
@@ -54,7 +54,7 @@ def _write(file: Path, entries: list[str], is_first: bool) -> None:
 
 
 def older_entries(count: int, file: Path, output_dir: Path) -> list[dict[str, Any]]:
-    """The first `count`. Without the file, the newest whole checkpoint may have them."""
+    """Returns the first `count` entries, from the file or else from the newest whole checkpoint."""
     entries: list[dict[str, Any]] = []
     if count > 0 and file.is_file():
         with file.open(encoding="utf-8") as lines:

@@ -1,8 +1,8 @@
 """Where a Trainer stands, which commits with each step so that a restarted one can go on.
 
 The commit comes in the middle of Trainer's step N, before it logs, evaluates and saves. A restarted
-Trainer therefore enters step N again and computes nothing. Where the update would be, it takes this
-state, and then does the rest as the first one did, or would have.
+Trainer therefore enters step N again and computes nothing. In place of the update, it loads this
+state. It then logs, evaluates and saves as the earlier launch did, or would have done.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
+from packaging.version import Version
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_callback import ExportableState
 
@@ -26,12 +28,7 @@ from paramd.transformers._position import Position
 from paramd.transformers._trl_state import TrlState
 
 _LOG_BYTES = 256 << 10  # A trainer's whole state must fit in 1 MiB.
-_COUNTERS = (
-    "_total_loss_scalar",
-    "_globalstep_last_logged",
-    "_initial_global_step",
-    "current_flos",
-)
+_IS_RECENT = Version(transformers.__version__) >= Version("5.27")
 _OWN_TO_A_RANK = ("is_local_process_zero", "is_world_process_zero")
 _SET_BY_ARGUMENTS = (
     "max_steps",
@@ -70,7 +67,7 @@ class Progress:
         self._started = time.time()
 
     def begin_epoch(self) -> None:
-        """Attributes count from here, since on_train_begin sets up what belongs to one process."""
+        """Starts to watch attributes. What on_train_begin has set belongs to one process."""
         self._attributes = self._attributes or Attributes(self._trainer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,11 +81,11 @@ class Progress:
         scaler = trainer.accelerator.scaler
         return {
             "position": vars(self.position) | {"settings": json.dumps(self.position.settings)},
-            # As JSON, like Trainer's own files, which takes NumPy's floats too.
+            # JSON accepts NumPy's floats, as it does in Trainer's own files.
             "state": json.dumps(state),
             "callbacks": json.dumps([each.state() for each in _exportable(trainer)]),
             "log": self._log.tail(trainer.state.log_history),
-            "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
+            "counters": _counters(trainer),
             "attributes": self._attributes.state_dict(),
             "loading": self.loading.state_dict(),
             "trl": self.trl.save(trainer, _side_file(self.position, "answers")),
@@ -112,7 +109,7 @@ class Progress:
             _exportable(trainer), json.loads(saved["callbacks"]), strict=True
         ):
             vars(callback).update(state.get("attributes", {}))
-        if "attributes" in saved:  # Not every job's state has these.
+        if "attributes" in saved:  # A job that an older release stored may lack these.
             self._attributes.load_state_dict(saved["attributes"])
             self.trl.load(trainer, saved["trl"])
         vars(trainer).update(saved["counters"])
@@ -137,8 +134,19 @@ class Progress:
         return [*older, *json.loads(tail)]
 
 
+def _counters(trainer: Any) -> dict[str, Any]:
+    counters = {
+        "_total_loss_scalar": trainer._total_loss_scalar,
+        "_globalstep_last_logged": trainer._globalstep_last_logged,
+        "current_flos": trainer.current_flos,
+    }
+    if _IS_RECENT or hasattr(trainer, "_initial_global_step"):  # Transformers 5.6 lacks it.
+        counters["_initial_global_step"] = trainer._initial_global_step
+    return counters
+
+
 def _side_file(position: Position, kind: str) -> Path:
-    """For what is too large to commit. Uploads to the Hub leave out names that start with _."""
+    """Names a file for what is too large to commit. Uploads to the Hub leave out `_paramd`."""
     return Path(position.folder, "_paramd", f"{kind}-{position.series[-8:]}-{position.call}")
 
 
@@ -147,7 +155,7 @@ def _log_file(position: Position) -> Path:
 
 
 def scheduler_state(trainer: Any) -> Any:
-    """Without NumPy's scalars, which could not be loaded again."""
+    """Returns the state with plain numbers, since NumPy's scalars could not be loaded again."""
     return tree_map_only(np.generic, lambda x: x.item(), trainer.lr_scheduler.state_dict())
 
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.patching import replaced
-from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.rates import set_deepspeed_rates, set_group_settings
-from paramd._frameworks.scaling import ConfigScaler
-from paramd._io import zero
+from paramd._frameworks.rates import set_group_settings
 from paramd._native import Error
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
 
@@ -23,7 +21,7 @@ SCHEDULER_FILE = "scheduler.pt"
 
 
 def check_global_batch(trainer: Any, before: int, source: object) -> None:
-    """Trainer finds its place in the data by counting steps."""
+    """Refuses another global batch, since Trainer counts steps to find its place in the data."""
     args, now = trainer.args, trainer.get_total_train_batch_size(trainer.args)
     if before == now:
         return
@@ -42,14 +40,14 @@ def check_global_batch(trainer: Any, before: int, source: object) -> None:
 def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epoch: int) -> None:
     """On the same ranks, a new batch size is the user's own choice, as without paramd."""
     args, state = trainer.args, trainer.state
-    tie = checkpoint.tie
-    ranks = tie.world_size if tie else len(list(checkpoint.folder.glob("rng_state*.pth")))
+    record = checkpoint.record
+    ranks = record.world_size if record else len(list(checkpoint.folder.glob("rng_state*.pth")))
     if ranks == args.world_size or args.ignore_data_skip:
         return
-    if tie is not None and tie.global_batch is not None:
-        check_global_batch(trainer, tie.global_batch, checkpoint.folder)
+    if record is not None and record.global_batch is not None:
+        check_global_batch(trainer, record.global_batch, checkpoint.folder)
         return
-    # Others' checkpoints do not record the batch, but it shows in how far the steps have got.
+    # Other trainers' checkpoints do not record the batch, but their steps and epochs imply it.
     epochs = state.global_step / updates_per_epoch
     has_length = hasattr(trainer.train_dataset, "__len__")
     if (ranks > 0 and not has_length) or not math.isclose(
@@ -76,34 +74,26 @@ def load_before_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
         )
 
 
-def load_after_attaching(trainer: Any, checkpoint: Checkpoint, plain: type) -> None:
+def load_after_attaching(
+    trainer: Any, managed: ManagedJob, checkpoint: Checkpoint, plain: type
+) -> None:
+    schedule, scaler = trainer.lr_scheduler, trainer.accelerator.scaler
+    schedule_file = checkpoint.folder / SCHEDULER_FILE
     if checkpoint.kind is Kind.ZERO:
-        _follow_deepspeed(trainer, checkpoint.folder)
+        is_in_file = schedule_file.is_file() and not hasattr(schedule, "seek")
+        state = _load(schedule_file) if is_in_file else None
+        managed.follow_zero_checkpoint(checkpoint.folder, schedule, scaler, state)
     elif (checkpoint.folder / OPTIMIZER_FILE).is_file():
-        trainer.lr_scheduler.load_state_dict(_load(checkpoint.folder / SCHEDULER_FILE))
-        if checkpoint.tie is not None:
-            set_group_settings(trainer.optimizer, checkpoint.tie.groups)
-        if trainer.accelerator.scaler is not None:
+        if checkpoint.record is not None and checkpoint.kind is Kind.IN_CLUSTER:
+            managed.restore(checkpoint.record.snapshot)
+        schedule.load_state_dict(_load(schedule_file))
+        if checkpoint.record is not None:
+            set_group_settings(trainer.optimizer, checkpoint.record.groups)
+        if scaler is not None:
             trainer._load_scaler(str(checkpoint.folder))
     # A subclass's override may load state of its own.
     with replaced(plain, "_load_optimizer_and_scheduler", lambda *_: None):
         trainer._load_optimizer_and_scheduler(str(checkpoint.folder))
-
-
-def _follow_deepspeed(trainer: Any, folder: Path) -> None:
-    progress, scheduler = on_first_rank(lambda: zero.progress(folder)), trainer.lr_scheduler
-    if hasattr(scheduler, "seek"):
-        scheduler.seek(progress.global_steps - progress.skipped_steps)
-    else:
-        file = folder / SCHEDULER_FILE
-        state = _load(file) if file.is_file() else progress.lr_scheduler
-        if not state or "last_epoch" not in state:
-            raise Error(f"{folder} has no state for a {type(scheduler).__name__}; use its config")
-        scheduler.load_state_dict(state)
-        set_deepspeed_rates(trainer.optimizer, scheduler.get_last_lr(), folder)
-    scaler = trainer.accelerator.scaler
-    if isinstance(scaler, ConfigScaler) and progress.loss_scaler is not None:
-        scaler.scaler.load_deepspeed_state(progress.loss_scaler)
 
 
 def _load(file: Path, mmap: bool = False) -> Any:

@@ -22,28 +22,28 @@ from torch.utils.data import Subset, TensorDataset
 from paramd.accelerate._optimizer import unwrapped
 from paramd.transformers._checkpoints import STATE_FILE
 
-#: A job can follow a change of these, as a plain Trainer does when it resumes.
+#: A job can follow a change of these arguments, as a plain Trainer does when it resumes.
 LENGTH = ("max_steps", "num_train_epochs")
 
-# Words in the names of arguments about output, evaluation, speed or secrets. The global batch has
-# a check of its own, which allows another number of ranks.
+# These words mark arguments about output, evaluation, speed or secrets. The global batch has a
+# check of its own, which allows another number of ranks.
 _HARMLESS = re.compile(
     "(^|_)(dir|path|name|id|url|host|port|token|key|secret|password|log|logging|save|eval|predict|"
     "report|project|hub|push|wandb|swanlab|trackio|tqdm|debug|metrics?|best|greater|include|resume|"
     "overwrite|do|ddp|rank|cpu|gpu|device|dataloader|proc|cache|timeout|checkpointing|compile|"
     "liger|deepspeed|accelerator|accumulation|devices|ignore_data_skip|restore_callback)(_|$)"
 )
-# These have such a word too.
+# These arguments decide the result, although their names have a harmless word.
 _DECISIVE = re.compile(
     "^lora_|^(teacher|ref|reward)_.*path$|(eos|bos|pad)_token|template|column|drop_last|do_sample"
 )
 _SAMPLED_ROWS = 16
-_SAMPLED_VALUES = 256  # Of one tensor.
+_SAMPLED_VALUES = 256  # This many values are read of each tensor in a row.
 _LONGEST_TEXT = 64
 
 
 def settings_of(trainer: Any) -> dict[str, str]:
-    """By a name that a user would know. Call it before train() has created the optimizer."""
+    """Returns the settings by the names that users know. Call it before train() sets anything up."""
     args = trainer.args
     values = {
         name: value
@@ -61,7 +61,7 @@ def settings_of(trainer: Any) -> dict[str, str]:
 
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
-    """Describes each, by name. A setting that only one side knows is no change."""
+    """Describes each change, by name. A setting that only one side knows is no change."""
     return {
         name: f"{name} has changed" if x.startswith("#") else f"{name} was {x}, not {now[name]}"
         for name, x in before.items()
@@ -78,7 +78,7 @@ def _digest(text: str) -> str:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it reads the same in every process."""
+    """Whether the value's text is the same in every process."""
     if isinstance(value, dict):
         return all(map(_is_plain, value.values()))
     if isinstance(value, list | tuple):
@@ -106,7 +106,7 @@ def _of_model(model: Any) -> Iterator[tuple[str, object]]:
 
 
 def _of_optimizer(trainer: Any) -> dict[str, object]:
-    """Only if the script has made it, or given its arguments."""
+    """Returns the optimizer's settings, if the script has made it or given its arguments."""
     if trainer.optimizer is not None:
         optimizer = unwrapped(trainer.optimizer)
         rates = [float(x.get("initial_lr", x["lr"])) for x in optimizer.param_groups]
@@ -117,7 +117,7 @@ def _of_optimizer(trainer: Any) -> dict[str, object]:
 
 
 def _describe_data(data: Any) -> object:
-    """Its length, and some rows if reading them runs none of the user's code."""
+    """Returns the length, and some rows if reading them runs none of the user's code."""
     datasets = sys.modules.get("datasets")
     if type(data) is Subset:
         return _describe_data(data.dataset), _describe_data(list(data.indices))

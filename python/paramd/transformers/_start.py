@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from paramd import _native
+from paramd._frameworks.ledger import is_accounted_for, make_name_free
 from paramd._frameworks.names import cluster_address, run_name, series_name
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import is_accounted_for, make_name_free
 from paramd._frameworks.stopping import START_AFRESH, is_restart, stop
 from paramd._io import zero
 from paramd.transformers import _checkpoints, _settings
@@ -26,20 +26,20 @@ from paramd.transformers._position import Call, Position, position_in
 
 _logger = logging.getLogger("paramd")
 
-_calls: Counter[str] = Counter()  # Of train(), by series.
+_calls: Counter[str] = Counter()  # How often train() has been called, by series.
 
-# Six digits or more, as in 20270101-120000 or 12:00:00.
+# A time has six digits or more, as in 20270101-120000 or 12:00:00.
 _TIME = re.compile(r"\d(\D?\d){5,}")
-# A date, or the seconds since 1970. Other digits may as well be a seed or a size.
+# This matches a date, or the seconds since 1970. Other digits may as well be a seed or a size.
 _DATE = re.compile(r"(?<!\d)(20\d\d\D?[01]\d\D?[0-3]\d|[12]\d{9})")
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    fresh: Position  # This call's, before its first step.
+    fresh: Position  # This call's position before its first step.
     job: str
     checkpoint: Checkpoint | None = None
-    # Where the job stands, if an earlier attempt at this run has got as far as this call.
+    # Where the job stands, if an earlier launch of this run has got as far as this call.
     position: Position | None = None
     job_step: int | None = None
 
@@ -49,7 +49,7 @@ class Start:
 
     @property
     def is_over(self) -> bool:
-        """An earlier attempt finished this call, and has trained on since."""
+        """Whether an earlier launch finished this call, and has trained on since."""
         return self.position is not None and self.position.call > self.fresh.call
 
 
@@ -60,8 +60,8 @@ def decide(
     is_trial: bool,
     settings: Callable[[], dict[str, str]],
 ) -> Start:
-    """`current_job` holds the Trainer's optimizer already. Every rank must call this."""
-    series, run = series_name(output_dir), run_name()
+    """`current_job` is the job that has the Trainer's optimizer. Every rank must call this."""
+    series, run, address = series_name(output_dir), run_name(), cluster_address()
 
     def on_rank_0() -> Start:
         token, call = secrets.token_hex(4), _calls[series]
@@ -83,24 +83,28 @@ def decide(
                 fresh.calls = dict(earlier.position.calls)
                 _finish_copies(Path(earlier.position.folder or output_dir))
                 return earlier
-        start = Start(fresh, job=next(filter(make_name_free, _generations(name))))
-        if not resume_from:
-            fresh.calls[call] = Call(_settings.digest_of(fresh.settings))._asdict()
-            return dataclasses.replace(start, job=current_job or start.job)
-        if isinstance(resume_from, bool):
-            checkpoint = _checkpoints.open_last_checkpoint(output_dir, cluster_address())
-        else:
-            checkpoint = _checkpoints.open_checkpoint(Path(resume_from), cluster_address())
-        folder = checkpoint.folder
+        new_job = next(each for each in _generations(name) if make_name_free(address, each))
         digest = _settings.digest_of(fresh.settings)
+        if not resume_from:
+            fresh.calls[call] = Call(digest)._asdict()
+            return Start(fresh, current_job or new_job)
+        if isinstance(resume_from, bool):
+            checkpoint = _checkpoints.open_last_checkpoint(output_dir, address, current_job)
+        else:
+            checkpoint = _checkpoints.open_checkpoint(Path(resume_from), address, current_job)
+        folder = checkpoint.folder
         fresh.calls[call] = Call(digest, str(folder.resolve()), _digest_of(folder))._asdict()
-        return _resuming(start, checkpoint, current_job)
+        if checkpoint.kind is Kind.IN_CLUSTER:
+            assert checkpoint.record is not None
+            return Start(fresh, checkpoint.record.job, checkpoint)
+        may_stay = checkpoint.kind is Kind.PLAIN
+        return Start(fresh, current_job if current_job and may_stay else new_job, checkpoint)
 
     return on_first_rank(on_rank_0)
 
 
 def _generations(name: str) -> Iterator[str]:
-    """A call that leaves its earlier job for a checkpoint gets the next name."""
+    """Yields a call's job names. A call that leaves its job for a checkpoint gets the next one."""
     yield name
     for number in itertools.count(2):
         yield f"{name}-r{number}"
@@ -116,14 +120,14 @@ def _start_at(job: str, fresh: Position) -> Start | None:
 def _earlier_start(
     fresh: Position, name: str, current_job: str | None, asked: Path | None
 ) -> Start | None:
-    """In the job where an earlier attempt has trained for this call, into the same folder."""
+    """Finds the job that an earlier launch has trained for this call and this output folder."""
     jobs = _native.job_names(cluster_address())
     own = [job for job in jobs if re.fullmatch(rf"{re.escape(name)}(-r\d+)?", job)]
     own.sort(key=lambda job: (len(job), job), reverse=True)
     # A checkpoint without a copy of its snapshot goes on in the job that wrote it.
     folders = [*_checkpoints.folders_in(Path(fresh.folder))[:2], *([asked] if asked else [])]
-    tied = [tie.job for tie in map(_checkpoints.readable_tie_of, folders) if tie is not None]
-    for job in dict.fromkeys(filter(None, [*own, current_job, *tied])):
+    named = [each.job for each in map(_checkpoints.readable_record_of, folders) if each]
+    for job in dict.fromkeys(filter(None, [*own, current_job, *named])):
         start = _start_at(job, fresh)
         if (
             start
@@ -135,9 +139,9 @@ def _earlier_start(
 
 
 def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) -> Start | None:
-    """For a script that puts the time into output_dir.
+    """Finds the earlier job of a script that puts the time into output_dir.
 
-    Its earlier job is the one whose folder came at the same point in the script.
+    That job's folder came at the same point in the script as this call's folder does.
     """
     starts = [
         start
@@ -162,7 +166,7 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
     if unfinished is not None and unfinished.position is not None and not has_checkpoint:
         before, changed = unfinished.position, "; ".join(_changes(unfinished).values())
         stop(
-            f"an earlier attempt took job '{unfinished.job}' to step {before.global_step + 1} with "
+            f"an earlier launch took job '{unfinished.job}' to step {before.global_step + 1} with "
             f"output_dir {before.folder}, but {changed or f'it is now {fresh.folder}'}. The job is "
             f"kept. To go on, give the earlier value. {START_AFRESH}"
         )
@@ -181,7 +185,7 @@ def _changes(start: Start) -> dict[str, str]:
 
 
 def _may_go_on(start: Start, resume_from: str | os.PathLike[str] | bool | None) -> bool:
-    """False if the checkpoint is to count instead. Stops the run if neither can."""
+    """Whether the job goes on, and not the checkpoint. Stops the run if neither can."""
     changes = _changes(start)
     if resume_from:
         return not changes and (resume_from is True or _leads_to_job(Path(resume_from), start))
@@ -198,8 +202,8 @@ def _may_go_on(start: Start, resume_from: str | os.PathLike[str] | bool | None) 
 def _leads_to_job(asked: Path, start: Start) -> bool:
     """Whether a script that is merely run again would pass this checkpoint.
 
-    That is the one that it passed the first time, or the last that the job wrote. Any other is the
-    user's choice, and so is an earlier step of a run that has finished.
+    Such a script passes the same checkpoint as before, or the last that the job wrote. Any other
+    checkpoint is the user's choice, and so is an earlier step of a run that has finished.
     """
     before, asked = start.position, asked.resolve()
     assert before is not None
@@ -216,33 +220,20 @@ def _leads_to_job(asked: Path, start: Start) -> bool:
 
 
 def _finish_copies(output_dir: Path) -> None:
-    """The earlier attempt may have ended before its last checkpoints got their snapshots."""
+    """Copies the snapshots into the last checkpoints, if the earlier launch ended too soon."""
     for folder in _checkpoints.folders_in(output_dir)[:2]:
-        with contextlib.suppress(_native.Error):  # It is unfinished in other ways too.
+        with contextlib.suppress(_native.Error):  # The checkpoint lacks other files too.
             _checkpoints.open_checkpoint(folder, cluster_address())
 
 
 def _may_be_written_by(job: str, folder: Path) -> bool:
-    if (tie := _checkpoints.readable_tie_of(folder)) is not None:
-        return tie.job == job
+    if (record := _checkpoints.readable_record_of(folder)) is not None:
+        return record.job == job
     has_optimizer = (folder / OPTIMIZER_FILE).is_file() or zero.is_checkpoint(folder)
     return not (has_optimizer and (folder / STATE_FILE).is_file())
 
 
 def _digest_of(folder: Path) -> str | None:
-    """None if the checkpoint is gone, as after rotation."""
+    """Returns None if the checkpoint is gone, as after rotation."""
     file = folder / STATE_FILE
     return hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else None
-
-
-def _resuming(start: Start, checkpoint: Checkpoint, current_job: str | None) -> Start:
-    job, tie = start.job, checkpoint.tie
-    at_hand = _native.snapshot_names(cluster_address(), current_job) if current_job else []
-    if tie is not None and tie.job == current_job and tie.snapshot in at_hand:
-        checkpoint = dataclasses.replace(checkpoint, kind=Kind.IN_CLUSTER)
-    if checkpoint.kind is Kind.IN_CLUSTER:
-        assert tie is not None
-        job = tie.job
-    elif checkpoint.kind is Kind.PLAIN:
-        job = current_job or job
-    return dataclasses.replace(start, job=job, checkpoint=checkpoint)

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor, nn
 from transformers import trainer as plain_module
 
-from paramd._frameworks.options import check_attach_options, script_options
+from paramd._frameworks.ledger import mark_as_trial
+from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.options import Options, check_attach_options, job_options
 from paramd._frameworks.patching import replace, replaced
 from paramd._frameworks.ranks import on_first_rank
-from paramd._frameworks.residence import mark_as_trial, move_in, move_in_to_read, residence_of
-from paramd._frameworks.scaling import ConfigScaler, step_unscaling, update_scaler
+from paramd._frameworks.scaling import scaler_of
 from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd.accelerate._accelerator import left_plain
 from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._state import hide_plugin
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Settings
 from paramd.transformers import (
@@ -48,13 +50,25 @@ class _OnShards(CheckpointingTrainer):
 
     _config: Config | None = None
     _settings: Settings | None = None
-    _has_later_weights = False  # After a restart: the job has trained past the last call's end.
+    # True after a restart, if the job has trained past the point where this train() call ended.
+    _has_later_weights = False
 
     @property
     def job(self) -> Job | None:
         """The model's job, once it has trained or been evaluated."""
-        residence = residence_of(self.model)
-        return None if residence is None else residence.job
+        managed = ManagedJob.of(self.model)
+        return None if managed is None else managed.job
+
+    @property
+    def accelerator(self) -> Any:
+        return self._own_accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        # Transformers and TRL treat the model as a DeepSpeed engine if this shows a plugin.
+        if accelerator is not None:
+            hide_plugin(accelerator)
+        self._own_accelerator = accelerator
 
     # Setting up
 
@@ -73,8 +87,7 @@ class _OnShards(CheckpointingTrainer):
             # As under DeepSpeed, the weights themselves are 16-bit. Autocast is only on request.
             if self._settings.autocast_dtype is None:
                 self.accelerator.native_amp = False
-            scaler = self._settings.loss_scaler()
-            self.accelerator.scaler = scaler and ConfigScaler(scaler)
+            self.accelerator.scaler = scaler_of(self._settings)
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         if self._settings is not None and self._settings.autocast_dtype is not None:
@@ -83,7 +96,7 @@ class _OnShards(CheckpointingTrainer):
         return super()._build_accelerator_args(**kwargs)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """The trained model's weights go to the shards instead, and its buffers move then."""
+        """Leaves the trained model alone. Attaching moves its weights and its buffers."""
         if self.model is not None and model is not self.model:
             super()._move_model_to_device(model, device)
 
@@ -106,19 +119,19 @@ class _OnShards(CheckpointingTrainer):
             return None
         return settings.dtype or (torch.float32 if settings.autocast_dtype is None else None)
 
-    def _attach_arguments(self) -> dict[str, Any]:
-        args = self.args
-        return {
-            "rank": args.process_index,
-            "world_size": args.world_size,
-            "device": args.device,
-            "dtype": self._dtype,
-            "timeout": args.ddp_timeout,
-            **script_options(self._settings, self.attach_options),
-        }
+    def _job_options(self) -> Options:
+        return job_options(
+            self._settings,
+            self.attach_options,
+            rank=self.args.process_index,
+            world_size=self.args.world_size,
+            device=self.args.device,
+            dtype=self._dtype,
+            timeout=self.args.ddp_timeout,
+        )
 
     def _attach_to_read(self, model: nn.Module) -> None:
-        move_in_to_read(model, **self._attach_arguments())
+        ManagedJob.for_reading(model, self._job_options())
 
     # Starting to train
 
@@ -141,15 +154,15 @@ class _OnShards(CheckpointingTrainer):
         if trial is not None:
             mark_as_trial(self._begun.job)
         self._has_later_weights = self._begun.is_over
-        self.__dict__.pop("_residence", None)  # It would keep a replaced model's job.
+        self.__dict__.pop("_managed", None)  # It would keep a replaced model's job alive.
         with contextlib.ExitStack() as self._undo:
             self._show_liger_flag = replace(self.args, "use_liger_kernel", False)
             self._undo.callback(self._show_liger_flag)
-            # The checkpoint is loaded below, by what kind it is.
+            # `_attach_to_train` loads the checkpoint, in the way that its kind needs.
             return super().train(None, trial, *args, **kwargs)
 
     def _job_to_go_on_in(self) -> str | None:
-        before = residence_of(self.model) if self.model_init is None else None
+        before = ManagedJob.of(self.model) if self.model_init is None else None
         if before is None or before.optimizer is None:
             return None
         return before.job.name if before.optimizer is unwrapped(self.optimizer) else None
@@ -196,43 +209,39 @@ class _OnShards(CheckpointingTrainer):
 
     @property
     def _progress(self) -> Progress:
-        progress: Progress = self._residence.stateful[KEY]
+        progress: Progress = self._managed.options["stateful"][KEY]
         return progress
 
     def _attach_to_train(self, start: _start.Start) -> None:
         checkpoint, optimizer = start.checkpoint, unwrapped(self.optimizer)
-        residence = residence_of(self.model)
-        if start.position is None and residence is not None and residence.job.name == start.job:
-            self._keep_result_of_last_call(residence, residence.stateful[KEY].position)
+        managed = ManagedJob.of(self.model)
+        if start.position is None and managed is not None and managed.job.name == start.job:
+            self._keep_result_of_last_call(managed, managed.options["stateful"][KEY].position)
         if checkpoint is not None:
             _resuming.load_before_attaching(self, checkpoint)
         is_in_cluster = checkpoint is not None and checkpoint.kind is Kind.IN_CLUSTER
-        if residence is None or residence.job.name != start.job:
-            residence = move_in(
+        if managed is None or managed.job.name != start.job:
+            managed = ManagedJob.attach(
                 self.model,
                 optimizer,
+                self._job_options(),
                 name=start.job,
                 stateful={KEY: Progress()},
                 resume=start.position is not None or is_in_cluster,
                 weights=checkpoint.weights if checkpoint else None,
-                **self._attach_arguments(),
             )
-        self._residence, job = residence, residence.job
-        self._undo.callback(residence.saver.wait)
-        limit = (self._settings or self.args).max_grad_norm
-        residence.clip_at(max(limit or 0, 0))
+        self._managed = managed
+        self._undo.callback(managed.saves.wait)
+        managed.clip_at(max((self._settings or self.args).max_grad_norm or 0, 0))
         if checkpoint is not None:
-            if is_in_cluster:
-                assert checkpoint.tie is not None
-                self._residence.restore(checkpoint.tie.snapshot, weights_only=False)
-            _resuming.load_after_attaching(self, checkpoint, PlainTrainer)
+            _resuming.load_after_attaching(self, managed, checkpoint, PlainTrainer)
 
         batch = self.get_total_train_batch_size(self.args)
         self._position = dataclasses.replace(
             start.fresh, global_batch=batch, max_steps=self.state.max_steps
         )
         self._step_token = start.position.token if start.position else start.token
-        residence.expected_step = job.step if start.job_step is None else start.job_step
+        managed.expected_step = managed.job.step if start.job_step is None else start.job_step
         self._earlier_seconds = 0.0
         self._end_replay: Callable[[], None] | None = None
         if start.is_over:
@@ -242,10 +251,10 @@ class _OnShards(CheckpointingTrainer):
         self._progress.follow(self, self._position, is_replaying=self._end_replay is not None)
 
     def _begin_replay(self) -> None:
-        """See _progress.py."""
+        """Makes the Trainer enter the job's last step again, as _progress.py explains."""
         # The best model may have been loaded since the last step.
         if snapshot := on_first_rank(self._snapshot_of_this_step):
-            self._residence.restore(snapshot, weights_only=True)
+            self._managed.restore(snapshot, weights_only=True)
         stack = self._undo.enter_context(contextlib.ExitStack())
 
         def compute_nothing(model: nn.Module, *_: Any, **__: Any) -> Tensor:
@@ -277,34 +286,27 @@ class _OnShards(CheckpointingTrainer):
         """The shards clip."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
-        """Trainer asks before the step and logs after it, by when this holds the norm."""
+        """Returns a tensor that the step fills in. Trainer logs it only after the step."""
         self._grad_norm = torch.full((), torch.nan, dtype=torch.float64, device="cpu")
         return self._grad_norm
 
     def _take_step(self) -> bool:
-        residence, scaler = self._residence, self.accelerator.scaler
-        job = residence.job
-        residence.check_step("run the script again to go on from there")
-        residence.saver.check()
-        if self._end_replay is not None:
+        """Returns whether the step counts as skipped."""
+        managed, scaler = self._managed, self.accelerator.scaler
+        managed.check("run the script again")
+        if self._end_replay is None:
+            managed.commit(scaler)
+            self._step_token = self._position.token
+        else:
             self._end_replay()
             self._end_replay = None
-            residence.reload_trainer_state()
+            managed.reload_trainer_state()
             self._earlier_seconds = self._progress.apply()
-        else:
-            assert residence.optimizer is not None
-            step_unscaling(residence.optimizer, scaler)
-            residence.expected_step += 1
-            self._step_token = self._position.token
         self._position.update += 1
-        outcome = job.last
+        outcome = managed.job.last
         assert outcome is not None
         self._grad_norm.fill_(outcome.grad_norm)
-        if scaler is not None:
-            update_scaler(scaler, outcome.skipped)
-        # Accelerate never hears that a fused optimizer has skipped, so a plain schedule moves on.
-        is_fused = self.optimizer.defaults.get("fused")
-        return outcome.skipped and not (is_fused and isinstance(scaler, torch.amp.GradScaler))
+        return managed.conclude(outcome, scaler)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
@@ -318,21 +320,21 @@ class _OnShards(CheckpointingTrainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **kwargs: Any) -> Any:
         if not training and model is self.model and self.job is None:
-            self._attach_to_evaluate()  # For a subclass with an evaluation loop of its own.
+            self._attach_to_evaluate()  # A subclass may have an evaluation loop of its own.
         return super()._wrap_model(model, training, **kwargs)
 
     def _attach_to_evaluate(self) -> None:
-        options = self._attach_arguments()
+        options = self._job_options()
         if self.args.fp16_full_eval or self.args.bf16_full_eval:
             options["dtype"] = torch.float16 if self.args.fp16_full_eval else torch.bfloat16
-        residence = residence_of(self.model)
-        if residence is None or options["dtype"] not in (None, residence.dtype):
-            move_in_to_read(self.model, **options)
+        managed = ManagedJob.of(self.model)
+        if managed is None or not managed.has_dtype(options["dtype"]):
+            ManagedJob.for_reading(self.model, options)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:
             self._attach_to_evaluate()
-        # The job has the dtype that these ask for, and its weights cannot be cast.
+        # The job already has the dtype that these flags ask for, and its weights cannot be cast.
         with (
             replaced(self.args, "fp16_full_eval", False),
             replaced(self.args, "bf16_full_eval", False),
@@ -353,6 +355,6 @@ class Trainer(_OnShards):
 
 def install() -> None:
     """Makes every Trainer that this process imports from now on train on paramd."""
-    # Not `Trainer` itself, which could then no longer be listed before Seq2SeqTrainer.
+    # If `Trainer` itself were installed, it could no longer be listed before Seq2SeqTrainer.
     installed = type("Trainer", (_OnShards,), {"__module__": plain_module.__name__})
     vars(plain_module)["Trainer"] = installed

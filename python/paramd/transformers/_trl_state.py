@@ -17,20 +17,23 @@ from torch import nn
 
 from paramd import _native
 from paramd._cluster import ask
+from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
 from paramd._frameworks.ranks import barrier, on_first_rank
-from paramd._frameworks.residence import Residence, move_in, move_in_to_read, residence_of
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
-from paramd._io import notes
 from paramd._io.origin import Origin
 from paramd._model.weights import weight_of
 from paramd._native import Error
+
+# These trainers of TRL must have the private attributes, so that a rename fails. Others may.
+_WITH_ANSWERS = {"GRPOTrainer", "RLOOTrainer"}
+_WITH_METRICS = {"SFTTrainer", "RewardTrainer", "DPOTrainer", "KTOTrainer", *_WITH_ANSWERS}
 
 
 class TrlState:
     def __init__(self) -> None:
         self._synced: tuple[str, str] | None = None  # The reference's job, and its last snapshot.
-        self._answers: object = None  # Those in the last of the files.
+        self._answers: object = None  # The answers that the newest file holds.
         self._answer_files: list[Path] = []
 
     def save(self, trainer: Any, stem: Path) -> dict[str, Any]:
@@ -40,7 +43,7 @@ class TrlState:
         return {"metrics": metrics, "answers": answers, "synced": self._synced}
 
     def load(self, trainer: Any, saved: dict[str, Any]) -> None:
-        """Every rank must call it."""
+        """Every rank must call this."""
         metrics = _training_metrics(trainer)
         metrics.clear()
         for key, (mean, count, nans) in saved["metrics"].items():
@@ -51,8 +54,10 @@ class TrlState:
             self._load_reference(trainer, *saved["synced"])
 
     def _save_answers(self, trainer: Any, stem: Path) -> tuple[str, int] | None:
-        """Only if the next step uses them too. Each generation is written once."""
-        args, answers = trainer.args, getattr(trainer, "_buffered_inputs", None)
+        """Saves the answers if the next step uses them too. Each generation is written once."""
+        if not _is_one_of(trainer, _WITH_ANSWERS) and not hasattr(trainer, "_buffered_inputs"):
+            return None
+        args, answers = trainer.args, trainer._buffered_inputs
         period = getattr(args, "steps_per_generation", 1) * getattr(trainer, "num_iterations", 1)
         if answers is None or trainer._step % period == 0:
             return None
@@ -60,7 +65,7 @@ class TrlState:
             file = stem.with_name(f"{stem.name}-{args.process_index}-{trainer._step}.pt")
             file.parent.mkdir(parents=True, exist_ok=True)
             torch.save(answers, file)
-            # The committed step names the file before this one.
+            # The previous file stays, since the committed step names it.
             for old in self._answer_files[:-1]:
                 old.unlink(missing_ok=True)
             self._answers, self._answer_files = answers, [*self._answer_files[-1:], file]
@@ -83,22 +88,21 @@ class TrlState:
             callback.sync_target_model = functools.partial(self._sync, trainer)
 
     def _sync(self, trainer: Any, model: nn.Module, reference: nn.Module, share: float) -> None:
-        before, name = residence_of(reference), reference_name(trainer.job.name)
+        before, name = ManagedJob.of(reference), reference_name(trainer.job.name)
         assert before is not None
-        residence: Residence = before
+        managed: ManagedJob = before
         barrier()
         if trainer.state.is_hyper_param_search:  # A trial never goes on after a restart.
-            on_first_rank(lambda: _write_mixture(model, residence, share))
+            on_first_rank(lambda: _write_mixture(model, managed, share))
             return
-        if residence.job.name != name:
-            residence = move_in_to_read(reference, name, **trainer._attach_arguments())
+        if managed.job.name != name:
+            managed = ManagedJob.for_reading(reference, trainer._job_options(), name)
 
         def mix_and_save() -> str:
-            _write_mixture(model, residence, share)
-            job, snapshot = residence.job, f"synced-{trainer.job.step}-{secrets.token_hex(4)}"
-            notes.own_snapshot(job.name, snapshot)
-            job.snapshot(snapshot)
-            # The committed step names the snapshot before this one.
+            _write_mixture(model, managed, share)
+            job, snapshot = managed.job, f"synced-{trainer.job.step}-{secrets.token_hex(4)}"
+            managed.snapshot(snapshot)
+            # The previous snapshot stays, since the committed step names it.
             needed = (snapshot, self._synced and self._synced[1])
             for each in job.snapshots():
                 if is_own_snapshot(each.name) and each.name not in needed:
@@ -108,7 +112,7 @@ class TrlState:
         self._synced = (name, on_first_rank(mix_and_save))
 
     def _load_reference(self, trainer: Any, job: str, snapshot: str) -> None:
-        """As it was during the committed step, whose sync the Trainer then does again."""
+        """Brings back the reference of the committed step. The Trainer then repeats its sync."""
         address = cluster_address()
         if snapshot not in on_first_rank(lambda: _native.snapshot_names(address, job)):
             if trainer.state.global_step + 1 < trainer.state.max_steps:
@@ -125,14 +129,21 @@ class TrlState:
 
         on_first_rank(restore)
         for callback in _syncing_callbacks(trainer):
-            move_in(callback.ref_model, None, name=job, resume=True, **trainer._attach_arguments())
+            options = trainer._job_options()
+            ManagedJob.attach(callback.ref_model, None, options, name=job, resume=True)
         self._synced = (job, snapshot)
 
 
-def _training_metrics(trainer: Any) -> dict[str, list[float]]:
+def _is_one_of(trainer: Any, names: set[str]) -> bool:
+    return any(x.__name__ in names and x.__module__.startswith("trl.") for x in type(trainer).mro())
+
+
+def _training_metrics(trainer: Any) -> Any:
+    # In TRL 0.24, DPO and KTO have `_stored_metrics` instead, which a restart does not bring back.
+    if _is_one_of(trainer, _WITH_METRICS) and not hasattr(trainer, "_stored_metrics"):
+        return trainer._metrics["train"]
     by_mode = getattr(trainer, "_metrics", None)
-    metrics: dict[str, list[float]] = by_mode.get("train", {}) if isinstance(by_mode, dict) else {}
-    return metrics
+    return by_mode.get("train", {}) if isinstance(by_mode, dict) else {}
 
 
 def _summary(values: list[float]) -> tuple[float, int, int]:
@@ -143,11 +154,11 @@ def _summary(values: list[float]) -> tuple[float, int, int]:
 
 def _syncing_callbacks(trainer: Any) -> list[Any]:
     callbacks = trainer.callback_handler.callbacks
-    return [x for x in callbacks if hasattr(x, "sync_target_model") and residence_of(x.ref_model)]
+    return [x for x in callbacks if hasattr(x, "sync_target_model") and ManagedJob.of(x.ref_model)]
 
 
 @torch.no_grad()
-def _write_mixture(model: nn.Module, reference: Residence, share: float) -> None:
+def _write_mixture(model: nn.Module, reference: ManagedJob, share: float) -> None:
     def mixture(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         return old.mul(1 - share).add_(new, alpha=share)
 
@@ -156,4 +167,4 @@ def _write_mixture(model: nn.Module, reference: Residence, share: float) -> None
         weight = weight_of(old)
         assert weight is not None  # TRL trains no quantized model without adapters.
         origin.values[weight.index, "weight"] = functools.partial(mixture, old, new)
-    reference.write(origin)
+    reference.write_weights(origin)

@@ -55,9 +55,9 @@ def test_checkpoint_without_a_copy_goes_on_in_its_job_and_keeps_its_snapshot(mak
     saved, job = weights_of(loop.model), loop.accelerator.job_of(loop.model)
     job.snapshot("checkpoint-2-0123abcd")
     shutil.rmtree(tmp_path / "named" / "paramd")
-    tie = tmp_path / "named" / "paramd.json"
+    record = tmp_path / "named" / "paramd.json"
     named = {"snapshot": "checkpoint-2-0123abcd", "snapshot_dir": None}
-    tie.write_text(json.dumps(json.loads(tie.read_text()) | named))
+    record.write_text(json.dumps(json.loads(record.read_text()) | named))
     for _ in range(2):
         loop.train(4, 6).accelerator.save_state(tmp_path / "later")
         make.restart(f"other-{tmp_path.name}")

@@ -10,6 +10,7 @@ from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 import deepspeed_loop
 import paramd
+import paramd.transformers
 import peer
 from deepspeed_loop import CONFIG, SAVED_AT, configured, outcome
 from loops import CLIP, Loop, assert_close, decay, loader, seeded, weights_of
@@ -95,7 +96,9 @@ def test_variables_may_name_a_file(make, monkeypatch, tmp_path):
     )
 
 
-def test_scripts_see_the_plugin_but_libraries_that_would_start_deepspeed_do_not(make):
+def test_scripts_see_the_plugin_but_a_trainer_does_not(make, tmp_path):
+    # Creating these later would reset Accelerate's state.
+    arguments = paramd.transformers.TrainingArguments(tmp_path, use_cpu=True)
     accelerator = configured(make).accelerator
     plugin = accelerator.state.deepspeed_plugin
     assert plugin is accelerator.deepspeed_plugin is AcceleratorState().deepspeed_plugin
@@ -103,10 +106,10 @@ def test_scripts_see_the_plugin_but_libraries_that_would_start_deepspeed_do_not(
     assert accelerator.distributed_type == DistributedType.NO
     with plugin.zero3_init_context_manager(enable=False):
         assert not plugin.is_zero3_init_enabled()
-    in_trl = {"__name__": "trl.trainer.ppo_trainer", "accelerator": accelerator}
-    assert (
-        eval("accelerator.state.deepspeed_plugin or accelerator.deepspeed_plugin", in_trl) is None
-    )
+    trainer = paramd.transformers.Trainer(seeded(), arguments)
+    assert not trainer.is_deepspeed_enabled
+    assert trainer.accelerator.state.deepspeed_plugin is None
+    assert accelerator.state.deepspeed_plugin is plugin
 
 
 def test_each_model_follows_the_plugin_that_is_selected(make):

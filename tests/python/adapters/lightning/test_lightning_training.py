@@ -1,5 +1,7 @@
 """The strategy in one process, against a plain Trainer."""
 
+import os
+
 import pytest
 import torch
 from lightning.pytorch import callbacks
@@ -185,4 +187,10 @@ def test_the_address_is_an_argument_or_a_variable(cluster, monkeypatch):
     monkeypatch.delenv("PARAMD_ADDRESS")
     with pytest.raises(ValueError, match="PARAMD_ADDRESS"):
         fit(Strategy())
-    assert_same(fit(Strategy(address=cluster.address)), fit())
+
+    class Watchful(Regression):
+        def configure_optimizers(self):
+            assert "PARAMD_ADDRESS" not in os.environ
+            return super().configure_optimizers()
+
+    assert_same(fit(Strategy(address=cluster.address), Watchful()), fit())

@@ -94,7 +94,7 @@ def test_an_old_checkpoint_stays_until_the_next_is_whole(make, disk, tmp_path, m
     class FillDisk(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == 3:
-                ours._residence.saver.wait()
+                ours._managed.saves.wait()
                 faults.enter_context(disk.fault("full"))
 
     with paramd.LocalCluster(1) as cluster, contextlib.ExitStack() as faults:
@@ -306,7 +306,7 @@ def test_a_rollback_ends_the_run_and_a_restart_goes_on_from_the_snapshot(make, s
     class RollBack(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 5:
-                broken._residence.saver.wait()
+                broken._managed.saves.wait()
                 broken.job.restore(broken.job.snapshots()[-1].name)
 
     broken = make(trainer={"callbacks": [RollBack()]}, **SCHEDULED)

@@ -22,6 +22,18 @@ def counting_forwards(trainer):
     return forwards
 
 
+@pytest.mark.parametrize("name", ["_total_loss_scalar", "_initial_global_step"])
+def test_a_counter_that_transformers_has_renamed_is_an_error(make, name):
+    class Renaming(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            delattr(ours, name)
+
+    ours = make(trainer={"callbacks": [Renaming()]})
+    with pytest.raises(AttributeError, match=name):
+        ours.train()
+    assert ours.job.step == 0
+
+
 def test_a_restart_keeps_what_callbacks_have_changed(make, start_anew):
     class Meddler(transformers.TrainerCallback):
         steps = 0
@@ -136,13 +148,13 @@ def test_a_long_log_comes_back(make, start_anew, tmp_path, monkeypatch, source):
 
 
 def test_a_restart_finds_its_job_with_the_time_in_the_folder(make, start_anew, tmp_path):
-    def attempt(number):
+    def launch(number):
         start_anew()
         return make(output_dir=str(tmp_path / f"v{number}-20270101-12000{number}"), **SAVING)
 
-    crash(attempt(0), "on_step_end", 3)
-    crash(attempt(1), "on_step_end", 5)
-    last = attempt(2)
+    crash(launch(0), "on_step_end", 3)
+    crash(launch(1), "on_step_end", 5)
+    last = launch(2)
     forwards = counting_forwards(last)
     assert_same_run(trained(last), trained(make.plain(**SAVING)))
     assert len(forwards) == 1

@@ -1,4 +1,4 @@
-"""`paramd.json`, which ties a checkpoint's folder to the snapshot that holds its optimizer."""
+"""`paramd.json`, which names the snapshot that holds a checkpoint's optimizer state."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Tie:
+class SnapshotRecord:
     job: str
     snapshot: str
-    snapshot_dir: str | None  # If the trainer could read it.
+    snapshot_dir: str | None  # It is None if the trainer could not read the shards' folder.
     world_size: int
-    global_batch: int | None  # If the framework knows it.
+    global_batch: int | None  # It is None if the framework does not know the batch.
     groups: list[dict[str, Any]]  # See rates.py.
 
     @staticmethod
@@ -30,7 +30,7 @@ class Tie:
         return (folder / _FILE).is_file()
 
     @classmethod
-    def read(cls, folder: Path) -> Tie:
+    def read(cls, folder: Path) -> SnapshotRecord:
         try:
             fields = json.loads((folder / _FILE).read_bytes())
             if (version := fields.pop("format")) != _FORMAT:
@@ -41,7 +41,7 @@ class Tie:
 
     @staticmethod
     def remove_from(folder: Path) -> None:
-        """With its copy of the snapshot."""
+        """Removes the record, and the folder's copy of the snapshot."""
         (folder / _FILE).unlink(missing_ok=True)
         if (folder / snapshot.SUBFOLDER).exists():
             shutil.rmtree(folder / snapshot.SUBFOLDER)
@@ -56,14 +56,19 @@ class Tie:
         if not (into := folder / snapshot.SUBFOLDER).exists():
             snapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, into)
 
-    def find_copy(self, folder: Path, address: str) -> Path | None:
-        """None if only the cluster has the snapshot. Raises if nobody has it."""
+    def find_copy(self, folder: Path, address: str, own_job: str | None = None) -> Path | None:
+        """Returns the copy to create a job from, or None if `job` is to restore its snapshot.
+
+        A restore is preferred if the model is in that job already, which `own_job` tells.
+        """
+        if self.job == own_job and self.snapshot in _native.snapshot_names(address, self.job):
+            return None
         if (copy := folder / snapshot.SUBFOLDER).is_dir():
             return copy
         reason = f"job '{self.job}' of the cluster at {address} has no snapshot '{self.snapshot}'"
         if self.snapshot_dir is not None:
             try:
-                self.copy_snapshot(folder)  # Its trainer ended before it could.
+                self.copy_snapshot(folder)  # The trainer ended before it had made the copy.
                 return copy
             except (Error, OSError) as error:
                 reason += f", and {error}"

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from paramd import _native
 from paramd._frameworks.names import is_loop_name
-from paramd._frameworks.tie import Tie
+from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._io import notes, snapshot
 from paramd._job import Job
 from paramd._native import Error
@@ -17,27 +18,27 @@ from paramd._native import Error
 _logger = logging.getLogger("paramd")
 
 
-class Saver:
+class BackgroundSaves:
     """Saves one checkpoint at a time. Older ones are deleted only once the new one is whole."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, native: _native.Job) -> None:
         self._job = job
+        self._native = native
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paramd-checkpoint")
         self._pending: list[Future[None]] = []
-        self._downloads: dict[int, Path] = {}  # The last, by the job's revision at the time.
+        # The last download, by the job's revision then. The next one links to its frozen weights.
+        self._downloads: dict[int, Path] = {}
 
-    def begin(self, folder: Path, tie: Tie) -> None:
+    def begin(self, folder: Path, record: SnapshotRecord) -> None:
         """Fixes the snapshot's contents. If its files are out of reach, it downloads them now."""
-        self._job._commit_changes_since_step()  # Or the two requests would find two states.
-        notes.own_snapshot(self._job.name, tie.snapshot)
-        step = self._job.step
-        self._pending.append(self._thread.submit(self._await_snapshot, tie.snapshot, step))
-        self._job.snapshot(tie.snapshot, wait=False)
-        if tie.snapshot_dir is None:
-            native, into = self._job._native, folder / snapshot.SUBFOLDER
-            revision = native.revision
+        name, step = record.snapshot, self._job.step
+        notes.own_snapshot(self._job.name, name)
+        self._pending.append(self._thread.submit(self._await_snapshot, name, step))
+        self._job.snapshot(name, wait=False)
+        if record.snapshot_dir is None:
+            revision, into = self._native.revision, folder / snapshot.SUBFOLDER
             folder.mkdir(parents=True, exist_ok=True)
-            native.download(tie.snapshot, into, self._downloads.get(revision))
+            self._native.download(name, into, self._downloads.get(revision))
             self._downloads = {revision: into}
 
     def note_move(self, source: Path, target: Path) -> None:
@@ -48,18 +49,24 @@ class Saver:
             if path.is_relative_to(source)
         }
 
-    def finish(self, folder: Path, tie: Tie | None, rotate: Callable[[], None]) -> None:
-        """Call it once the trainer has written its part of the folder."""
+    def finish(
+        self, folder: Path, record: SnapshotRecord | None, rotate: Callable[[], None]
+    ) -> None:
+        """Copies the snapshot into the folder, then rotates. Write the other files first."""
+        if record is not None and record.snapshot_dir is not None:
+            self.once_whole(lambda: record.copy_snapshot(folder))
+        self.once_whole(rotate)
+
+    def once_whole(self, action: Callable[[], None]) -> None:
+        """Runs the action after the saves under way, unless one of them fails."""
         begun = list(self._pending)
 
-        def complete() -> None:
+        def run() -> None:
             for future in begun:
                 future.result()
-            if tie is not None and tie.snapshot_dir is not None:
-                tie.copy_snapshot(folder)
-            rotate()
+            action()
 
-        self._pending.append(self._thread.submit(complete))
+        self._pending.append(self._thread.submit(run))
 
     def check(self) -> None:
         """Raises if a checkpoint has failed, without waiting for one."""
@@ -73,15 +80,17 @@ class Saver:
             raise errors[0]
 
     @contextlib.contextmanager
-    def deleting_snapshots_too(self, ties: Callable[[], Iterable[Tie]]) -> Iterator[None]:
-        """Those of the checkpoints that the body deletes. `ties` lists the checkpoints."""
-        before = {tie.snapshot for tie in ties() if tie.job == self._job.name}
+    def deleting_snapshots_too(
+        self, records: Callable[[], Iterable[SnapshotRecord]]
+    ) -> Iterator[None]:
+        """Deletes the snapshots of the checkpoints that the body removes from `records()`."""
+        before = {each.snapshot for each in records() if each.job == self._job.name}
         yield
-        self.delete(before - {tie.snapshot for tie in ties() if tie.job == self._job.name})
+        self.delete(before - {each.snapshot for each in records() if each.job == self._job.name})
 
     def delete(self, names: Collection[str]) -> None:
-        """Spares the newest, and what a restarted Trainer takes its last step from."""
-        spared_step = None if is_loop_name(self._job.name) else self._job._native.step
+        """Deletes snapshots, except the newest and those that a restarted Trainer would need."""
+        spared_step = None if is_loop_name(self._job.name) else self._native.step
         snapshots = self._job.snapshots() if names else []
         for each in snapshots[:-1]:
             if each.name in names and each.step != spared_step:
@@ -94,7 +103,7 @@ class Saver:
         """Asking for the same snapshot twice takes it once, unless this call comes a step late."""
         failure = None
         try:
-            self._job._native.snapshot(name, True, False)
+            self._native.snapshot(name, True, False)
         except Error as error:
             failure = error
         if not any(each.name == name and each.step == step for each in self._job.snapshots()):
