@@ -34,7 +34,7 @@ _NAMES = {
 
 
 def config_in_environment() -> dict[str, Any] | None:
-    """Returns the config that Accelerate's variables describe, if $ACCELERATE_USE_DEEPSPEED is true.
+    """Returns the config that Accelerate's variables describe, if they ask for DeepSpeed.
 
     What they leave open is "auto".
     """

@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
@@ -81,7 +80,7 @@ class Strategy(DDPStrategy):
         self.config: dict[str, Any] | None = None
         self._config: Config | None = None
         self._settings: Settings | None = None
-        self._loaded: tuple[_PATH, dict[str, Any]] | None = None  # `setup` uses and clears it.
+        self._loaded: tuple[str | Path, dict[str, Any]] | None = None  # `setup` uses and clears it.
         if config is not None or arguments:
             self.config = _deepspeed.config_tree(config, arguments)
             Config.read(self.config, name_of(config))  # This reports a bad config early.
@@ -213,7 +212,7 @@ class Strategy(DDPStrategy):
         return {}
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
         file, managed = self._local_file(self.broadcast(filepath)), self._managed
         checkpoint, folder = dict(checkpoint), None
@@ -243,7 +242,7 @@ class Strategy(DDPStrategy):
         if self._module.trainer.state.stage is None or self._module.trainer.interrupted:
             self._await_checkpoints()  # No teardown follows.
 
-    def remove_checkpoint(self, filepath: _PATH) -> None:
+    def remove_checkpoint(self, filepath: str | Path) -> None:
         file, managed = self._local_file(filepath), self._managed
         if file is None:
             super().remove_checkpoint(filepath)
@@ -255,7 +254,7 @@ class Strategy(DDPStrategy):
 
             _checkpoints.once_whole(managed, remove)
 
-    def _local_file(self, path: _PATH) -> Path | None:
+    def _local_file(self, path: str | Path) -> Path | None:
         """Returns None if the checkpoint goes where no folder can lie beside it."""
         is_local = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(path)
         return Path(path).absolute() if is_local else None
@@ -267,7 +266,7 @@ class Strategy(DDPStrategy):
     # Loading. Lightning loads the weights before `setup`, and the optimizer's state after it.
 
     def load_checkpoint(
-        self, checkpoint_path: _PATH, weights_only: bool | None = None
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
         if os.path.isdir(checkpoint_path):
             raise refusal(

@@ -43,7 +43,7 @@ _LONGEST_TEXT = 64
 
 
 def settings_of(trainer: Any) -> dict[str, str]:
-    """Returns the settings by the names that users know. Call it before train() sets anything up."""
+    """Returns the settings by the names that users know. Call it before train() begins."""
     args = trainer.args
     values = {
         name: value

@@ -16,14 +16,12 @@ import torch
 from torch import nn
 
 from paramd import _native
-from paramd._cluster import ask
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.names import cluster_address, is_own_snapshot, reference_name
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._io.origin import Origin
 from paramd._model.weights import weight_of
-from paramd._native import Error
 
 # These trainers of TRL must have the private attributes, so that a rename fails. Others may.
 _WITH_ANSWERS = {"GRPOTrainer", "RLOOTrainer"}
@@ -118,16 +116,8 @@ class TrlState:
             if trainer.state.global_step + 1 < trainer.state.max_steps:
                 stop(f"job '{job}' has lost the synced reference, '{snapshot}'. {RESUME_ELSEWHERE}")
             return
-
-        def restore() -> None:
-            """Before attaching, since a rank that was killed in a sync has left the job damaged."""
-            timeout = trainer.args.ddp_timeout
-            if (
-                result := ask(address, timeout, "snapshot", "restore", "--", job, snapshot)
-            ).returncode:
-                raise Error(result.stderr)
-
-        on_first_rank(restore)
+        # A rank that was killed in a sync has left the job damaged, so restore before attaching.
+        on_first_rank(lambda: _native.restore_snapshot(address, job, snapshot))
         for callback in _syncing_callbacks(trainer):
             options = trainer._job_options()
             ManagedJob.attach(callback.ref_model, None, options, name=job, resume=True)
