@@ -76,13 +76,13 @@ def measure(llama: dict[str, Any], folder: str, *, adapt: bool = False) -> dict[
     from safetensors.torch import load_file
 
     import paramd
-    from paramd import _pretrained
+    from paramd._patches.transformers import patch_loading
 
     size = _write_checkpoint(llama, Path(folder))
     if adapt:  # PEFT's first use imports its quantizers, at a cost that no model's size changes.
         layers: Any = torch.nn.Sequential(torch.nn.Linear(1, 1))
         peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"]))
-    _pretrained.install()
+    patch_loading()
     load = transformers.LlamaForCausalLM.from_pretrained
     heads: list[torch.Tensor] = []
 

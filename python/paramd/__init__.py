@@ -1,6 +1,6 @@
 """Train PyTorch models whose weights and optimizer state live in paramd shard servers."""
 
-from paramd import ops, optim
+from paramd import _upstream, ops, optim  # noqa: F401 (_upstream checks torch before its use.)
 from paramd._attach import attach
 from paramd._cluster import LocalCluster
 from paramd._fuse import Fusion, fuse

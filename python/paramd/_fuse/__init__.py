@@ -10,14 +10,15 @@ from torch import nn
 
 from paramd._fuse.families import patcher_for
 from paramd._fuse.patch import LeftAlone
+from paramd._upstream import check
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """What `fuse` did, by the modules' names. The model's own is ""."""
+    """What `fuse` did, by module name. The model's own name is the empty string."""
 
-    fused: dict[str, str] = field(default_factory=dict)  # With which op.
-    left_alone: dict[str, str] = field(default_factory=dict)  # And why.
+    fused: dict[str, str] = field(default_factory=dict)  # The op that each module now uses.
+    left_alone: dict[str, str] = field(default_factory=dict)  # Why each was not fused.
 
     def __str__(self) -> str:
         names = defaultdict(list)
@@ -40,6 +41,7 @@ def fuse(model: nn.Module, *, logits: bool = False) -> Fusion:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, not a {type(model).__name__}")
+    check("fuse")
     fusion = Fusion()
     for name, module in model.named_modules():
         try:

@@ -18,7 +18,7 @@ _SWITCH = "paramd.fuse(model, logits=True) computes them in every forward pass"
 
 
 class _StepCount:
-    """Of all optimizers. The fused ones change a weight without changing its version."""
+    """Counts all optimizers' steps, since a fused step does not change a weight's version."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -46,7 +46,7 @@ class _Recipe:
 
     def compute(self, operands: list[Any]) -> Tensor:
         if self._autocast:
-            # Not by autocast itself, which is off inside the dispatch that asks for the values.
+            # Autocast cannot do this, since it is off in the dispatch that asks for the values.
             operands = [x if x is None else x.to(self._autocast_dtype) for x in operands]
         with torch.autocast(self.device.type, enabled=False):
             return logits_of(operands, self._softcap).to(self.dtype)
@@ -130,7 +130,7 @@ class DeferredLogits(Computed):
         raise _refusal("take other data")
 
     def is_shared(self) -> bool:
-        return False  # torch's would end the process, for want of an address.
+        return False  # torch's method would abort, since the storage has no address.
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.computed().numpy(force=force)
@@ -171,7 +171,7 @@ class _Defer(torch.autograd.Function):
 
 
 def defer_logits(operands: list[Any], softcap: float | None, loss: Tensor) -> Tensor:
-    """They can be read until the backward pass of `loss`, after which an optimizer may step."""
+    """The logits can be read until the backward pass of `loss`. After it, weights may change."""
     recipe = _Recipe(operands, softcap)
     if loss.requires_grad:
         loss.register_hook(recipe.expire)

@@ -1,4 +1,4 @@
-"""Which classes fuse knows. A subclass or a namesake may compute something else, and is not one."""
+"""The classes that fuse knows. Subclasses and namesakes may differ, so they are left alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from paramd._fuse import layers, rope
 from paramd._fuse.loss import patch_loss
 from paramd._fuse.patch import LeftAlone
 
-Patcher = Callable[[nn.Module], str]  # Gives the name of the op, or raises LeftAlone.
+Patcher = Callable[[nn.Module], str]  # It returns the op's name, or raises LeftAlone.
 
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")
 
@@ -27,7 +27,7 @@ _LAYERS: dict[tuple[str, str], Patcher] = {
     ("Mixtral", "Experts"): layers.patch_experts,
 }
 
-# And whether the model caps its logits.
+# The value says whether the model caps its logits.
 _LANGUAGE_MODELS = {
     **{(family, "ForCausalLM"): family in ("Gemma2", "Gemma3") for family in _FAMILIES},
     ("Gemma3", "ForConditionalGeneration"): False,
@@ -40,7 +40,7 @@ _KIND = re.compile(
 
 
 def patcher_for(module: nn.Module, logits: bool) -> Patcher | None:
-    """None for a module of no kind that fuse deals with."""
+    """Returns None for a kind of module that fuse never changes."""
     kind = type(module)
     if not (match := _KIND.fullmatch(kind.__name__)) or kind.__module__.startswith("peft."):
         return None

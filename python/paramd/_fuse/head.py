@@ -19,10 +19,10 @@ _LORA = "peft.tuners.lora.layer.Linear"
 class Head:
     linear: nn.Linear
     lora: Any = None
-    adapters: tuple[str, ...] = ()  # Those of `lora` that are active.
+    adapters: tuple[str, ...] = ()  # The active PEFT adapters of `lora`.
 
     def operands(self, hidden: Tensor) -> list[Any]:
-        """The bias or None, then hidden states and a weight for the head and each adapter."""
+        """Returns the bias or None, then an input and a weight for the head and each adapter."""
         operands = [self.linear.bias, hidden, self.linear.weight]
         for name in self.adapters:
             down = self.lora.lora_A[name]
@@ -41,7 +41,7 @@ def logits_of(operands: list[Any], softcap: float | None) -> Tensor:
 
 
 def see_through(module: Any) -> Head | None:
-    """As the module is set now. None if it does anything else, or anyone watches its calls."""
+    """Returns None if the module is hooked, or is now more than a linear layer with LoRA."""
     if is_observed(module):
         return None
     if type(module) is nn.Linear:

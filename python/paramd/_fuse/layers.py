@@ -1,4 +1,4 @@
-"""The fused norms and feed-forward layers. Arguments keep the originals' names."""
+"""The fused norms and feed-forward layers. Their parameters are named as in Transformers."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _packed_mlp(mlp: Any, hidden_states: Tensor) -> Any:
 
 def patch_experts(experts: Any) -> str:
     name = _name_of_unit(experts.act_fn)
-    if not hasattr(experts, "_apply_gate") or experts.config._experts_implementation == "eager":
+    if experts.config._experts_implementation == "eager":
         raise LeftAlone("the 'eager' implementation of experts has no gate to replace")
     patch(experts, _experts_gate, "_apply_gate")
     return name

@@ -36,7 +36,7 @@ def _has_usual_loss(model: Any) -> bool:
     if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
         return False
     if not hasattr(model, "_loss_function") and getattr(model, "loss_type", None) is None:
-        return True  # The default, which asking for would log a warning.
+        return True  # It has the default loss, and reading loss_function would log a warning.
     function = model.loss_function
     return is_from_transformers(function) and function.__name__ == "ForCausalLMLoss"
 
@@ -58,7 +58,7 @@ def _forward(capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _StandIn:
-    """The model, for one call. With a `head`, its logits have no columns until deferred."""
+    """Stands in for the model during one call. Given a `head`, it computes no logits."""
 
     def __init__(self, model: Any, head: Head | None, softcap: float | None) -> None:
         self._model = model

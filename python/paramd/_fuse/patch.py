@@ -53,12 +53,12 @@ class _Method:
 
     @property
     def __wrapped__(self) -> Any:
-        """So that Trainer and `generate` see the original's signature."""
+        """Lets Trainer and `generate` see the original's signature."""
         return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
 
 
 def patch(module: nn.Module, function: Callable[..., Any], name: str = "forward") -> None:
-    """Does nothing the second time."""
+    """Makes `function` the module's method `name`. A second call does nothing."""
     if not is_from_transformers(getattr(type(module), name)):
         raise LeftAlone(f"something else has replaced its class's {name}")
     if (present := vars(module).get(name)) is None:
@@ -69,7 +69,7 @@ def patch(module: nn.Module, function: Callable[..., Any], name: str = "forward"
 
 
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
-    """torch's own would leave the replica's methods bound to the original."""
+    """torch's own method would leave the replica's methods bound to the original."""
     replica: nn.Module = getattr(type(module), _REPLICATE)(module)
     for name, value in vars(module).items():
         if isinstance(value, _Method):
@@ -78,17 +78,17 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
 
 
 def is_from_transformers(function: Any) -> bool:
-    """By where it was written, which functools.wraps cannot disguise."""
+    """Goes by the function's globals, which functools.wraps cannot disguise."""
     while function is not None:
         home = getattr(function, "__globals__", {}).get("__name__", "")
-        if not home.startswith(("transformers.", "kernels.")):  # It uses that one's decorators.
+        if not home.startswith(("transformers.", "kernels.")):  # Transformers uses `kernels`.
             return False
         function = getattr(function, "__wrapped__", None)
     return True
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether anyone would notice if it were not called."""
+    """Whether a hook or a replaced forward would notice if the module were not called."""
     return bool(
         module._forward_pre_hooks
         or module._forward_hooks

@@ -41,14 +41,14 @@ def _is_our_rope(function: Any) -> bool:
     (q, k), (cos, sin) = numbers[:96].view(2, 1, 2, 3, 8), numbers[96:].view(2, 1, 3, 8)
     try:
         theirs = function(q.clone(), k.clone(), cos, sin)
-    except Exception:  # Another library's kernel, which needs a GPU.
+    except Exception:  # It may be another library's kernel, which needs a GPU.
         return False
     pairs = zip(theirs, ops.rope(q, k, cos, sin), strict=True)
     return all(torch.allclose(one, other, atol=1e-6) for one, other in pairs)
 
 
 class _Globals(dict[str, Any]):
-    """A file's globals as they are at each use, but for RoPE."""
+    """A live view of a file's globals, in which only RoPE is replaced."""
 
     def __init__(self, originals: dict[str, Any]) -> None:
         # The interpreter reads its own names without calling __missing__.
@@ -62,7 +62,7 @@ class _Globals(dict[str, Any]):
 
 @functools.cache
 def _with_fused_rope(function: Any) -> FunctionType:
-    """A copy of the function, and of the decorators around it."""
+    """Returns a copy of the function and its decorators that calls the fused RoPE."""
     namespace, closure = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
         namespace = _Globals(namespace)

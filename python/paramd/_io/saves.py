@@ -7,13 +7,10 @@ from a twin, a teacher or an average. Names are of little use, since libraries c
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -158,35 +155,10 @@ def expect_save(job: str) -> None:
         _tallies[job].read_probe()
 
 
-def install_in_torch() -> None:
-    torch.save = torch.serialization.save = _counting(torch.save)
-
-
-def install_in_safetensors() -> None:
-    module: Any = sys.modules["safetensors.torch"]
-    module.save_file = _counting(module.save_file)
-
-
-def install_in_lightning() -> None:
-    """Its checkpoints reach torch.save with a buffer in place of the file."""
-    io_class: Any = sys.modules["lightning.fabric.plugins.io.torch_io"].TorchCheckpointIO
-    io_class.save_checkpoint = _counting(io_class.save_checkpoint, skip=1)
-
-
-def _counting(save: Callable[..., Any], skip: int = 0) -> Callable[..., Any]:
-    """After `skip` parameters, `save` takes what to write and then where."""
-    signature = inspect.signature(save)
-
-    @functools.wraps(save)
-    def save_and_count(*args: Any, **kwargs: Any) -> Any:
-        result = save(*args, **kwargs)
-        if _tallies:
-            contents, target = signature.bind(*args, **kwargs).args[skip : skip + 2]
-            if _is_file(target):
-                _count(list(_tensors_in(contents, set())))
-        return result
-
-    return save_and_count
+def count(contents: object, target: object) -> None:
+    """Call it after the script has written `contents` to `target`, a path or a stream."""
+    if _tallies and _is_file(target):
+        _count(list(_tensors_in(contents, set())))
 
 
 def _is_file(target: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What exports and weights= need to know about the models of Transformers and PEFT."""
+"""What attach and exports need to know about the models of Transformers and PEFT."""
 
 from __future__ import annotations
 
@@ -6,32 +6,52 @@ import contextlib
 import copy
 import dataclasses
 import re
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from paramd._model.layout import dtype_name
 from paramd._native import Error
+from paramd._upstream import check, find
 
 # What PEFT inserts into the name of a weight that it wraps.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")  # Never imported just to ask.
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    return isinstance(model, find("transformers.modeling_utils:PreTrainedModel") or ())
+
+
+def check_libraries(model: nn.Module) -> None:
+    """Checks Transformers and PEFT, but only if the model is built with them."""
+    if any(map(is_pretrained_model, model.modules())):
+        check("Transformers models")
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        check("PEFT models")
+
+
+def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """The ids of the parameters that from_pretrained would not cast, lest they overflow."""
+    kept: set[int] = set()
+    owners: Iterable[Any] = filter(is_pretrained_model, model.modules()) if dtype else ()
+    for owner in owners:
+        patterns = [glob.replace("*", ".*") for glob in owner._get_dtype_plan(dtype)]
+        kept.update(
+            id(parameter)
+            for name, parameter in owner.named_parameters()
+            if parameter.dtype is torch.float32 and any(re.search(x, name) for x in patterns)
+        )
+    return kept
 
 
 def export_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
-    # Adapters rename the weights; with a config, from_pretrained would fill in random ones.
+    # PEFT renames the weights. Given a config, from_pretrained would fill in random ones.
     if not is_pretrained_model(model) or hasattr(model, "peft_config"):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    config.dtype = dtype_name(dtype or model.dtype)
+    config.dtype = dtype or model.dtype
     files = {"config.json": config.to_json_string()}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
@@ -41,14 +61,15 @@ def export_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
 def unexported_names(model: Any, aliases: Iterable[list[str]]) -> set[str]:
     """The names that save_pretrained leaves out, mostly because loading ties them again.
 
-    `aliases` has the names of each weight.
+    `aliases` has a list of names for each weight.
     """
     if not is_pretrained_model(model):
         return set()
     patterns = [
         f"{prefix}.{key}" if prefix else key
         for prefix, module in model.named_modules()
-        for key in getattr(module, "_tied_weights_keys", None) or ()
+        if is_pretrained_model(module)
+        for key in module._tied_weights_keys or ()
     ]
     dropped = set(model._keys_to_ignore_on_save or ())
     for names in aliases:
@@ -58,7 +79,7 @@ def unexported_names(model: Any, aliases: Iterable[list[str]]) -> set[str]:
 
 
 def vocabulary_modules(model: nn.Module) -> list[nn.Module] | None:
-    """Those that resize_token_embeddings changes. None if there is no Transformers model."""
+    """The modules that resize_token_embeddings changes, or None without a Transformers model."""
     owners: list[Any] = [module for module in model.modules() if is_pretrained_model(module)]
     found = []
     for owner in owners:
@@ -77,7 +98,7 @@ class Pretrained:
 
     @classmethod
     def inside(cls, outermost: nn.Module) -> Pretrained | None:
-        """None unless there is exactly one, not counting its own parts."""
+        """Returns None unless there is exactly one Transformers model, apart from nested ones."""
         found: list[Pretrained] = []
         for path, module in outermost.named_modules():
             if is_pretrained_model(module) and not (found and path.startswith(found[0].prefix)):
@@ -85,11 +106,11 @@ class Pretrained:
         return found[0] if len(found) == 1 else None
 
     def inner_names(self, names: Iterable[str]) -> dict[str, str]:
-        """What each was called before wrapping. Leaves out the wrappers' own."""
+        """Maps each name to what it was before wrapping, and leaves out the wrappers' tensors."""
         return {name: self._inner(name) for name in names if name.startswith(self.prefix)}
 
     def may_be_new(self, name: str) -> bool:
-        """Whether fine-tuning commonly adds it: a head, a pooler or an adapter."""
+        """Whether fine-tuning commonly adds this tensor, in a head, a pooler or a PEFT adapter."""
         if not name.startswith(self.prefix) or self._is_adapter(name):
             return True
         model, inner = self.model, self._inner(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paramd import _native
+from paramd._model import huggingface
 from paramd._native import Error
 from paramd._tensors.deferred import DeferredParameter, values_of
 from paramd._tensors.lazy import LazyTensor
@@ -65,6 +65,7 @@ class Layout:
         device: torch.device,
     ) -> None:
         _check_wrappers(model)
+        huggingface.check_libraries(model)
         self.model = model
         self.device = device
         self._parameters = list(model.named_parameters(remove_duplicate=False))
@@ -74,7 +75,7 @@ class Layout:
             keys[id(value)].append(key)
 
         groups = _groups_by_parameter(model, optimizer)
-        uncast = _parameters_beside_statistics(model) | _parameters_kept_in_float32(model, dtype)
+        uncast = _parameters_beside_statistics(model) | huggingface.kept_in_float32(model, dtype)
         local = _biases_of_quantized_layers(model)
         self.entries: list[Entry] = []
         for name, parameter in model.named_parameters():
@@ -106,7 +107,7 @@ class Layout:
         self.local_keys = [key for key in state if key not in stored]
 
     def buffers(self) -> dict[str, tuple[nn.Module, str]]:
-        """Where the buffers that the job keeps are now, by key. Some may hold None."""
+        """The module and attribute of each buffer that the job keeps. A buffer may be None."""
         return {
             self._buffer_keys.get(path, path): (module, attribute)
             for path, module, attribute in _persistent_buffers(self.model)
@@ -117,7 +118,7 @@ class Layout:
         """Raises if parameters were added, removed or replaced. Wrapping a module is harmless."""
         current = list(self.model.named_parameters(remove_duplicate=False))
         before, now = _identities(self._parameters), _identities(current)
-        # A parametrization that comes and goes, as PEFT's on experts, changes their order.
+        # A parametrization that comes and goes, like PEFT's on experts, changes the order.
         if list(before.values()) == list(now.values()) or before == now:
             return
         known = set(before.values())
@@ -140,7 +141,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def for_upload(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values` as the client takes them for a tensor of `dtype`. Masters keep full precision."""
+    """Converts values to upload into a tensor of `dtype`. Masters keep full precision."""
     values = values.clone() if isinstance(values, LazyTensor) else values_of(values)
     if dtype not in TRAINABLE_DTYPES:
         values = values.to(dtype)
@@ -154,7 +155,7 @@ def host_copy(values: Tensor) -> Tensor:
 
 
 def _identities(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
-    """A frozen quantized one is known by its type, since each .to() of it makes another."""
+    """A frozen quantized parameter is known by its type, since each .to() makes a new object."""
     return {
         name: id(each) if type(each) in _PLAIN_TYPES or each.requires_grad else type(each)
         for name, each in parameters
@@ -203,26 +204,12 @@ def _parameters_beside_statistics(model: nn.Module) -> set[int]:
 
 
 def _biases_of_quantized_layers(model: nn.Module) -> set[int]:
-    """bitsandbytes converts them in place, so frozen ones stay with their weights."""
+    """bitsandbytes converts these biases in place, so frozen ones must stay in this process."""
     return {
         id(module._parameters.get("bias"))
         for module in model.modules()
         if type(module._parameters.get("weight")).__module__.startswith("bitsandbytes.")
     }
-
-
-def _parameters_kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
-    """Those that a Transformers model says would overflow, as from_pretrained leaves them."""
-    kept: set[int] = set()
-    for module in model.modules():
-        if dtype is not None and (plan := getattr(type(module), "_get_dtype_plan", None)):
-            patterns = [glob.replace("*", ".*") for glob in plan(module, dtype)]
-            kept.update(
-                id(parameter)
-                for name, parameter in module.named_parameters()
-                if parameter.dtype is torch.float32 and any(re.search(x, name) for x in patterns)
-            )
-    return kept
 
 
 def is_storable(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -265,7 +252,7 @@ def _check_overlaps(model: nn.Module, entries: list[Entry]) -> None:
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             extent = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
             spans.append((tensor.data_ptr(), tensor.data_ptr() + extent, name, is_parameter))
-    # The furthest end so far and its owner: of any tensor, and of a parameter. Buffers may overlap.
+    # These hold the furthest end so far, with its tensor's name. Two buffers may overlap.
     of_any = of_parameters = (0, "")
     for start, end, name, is_parameter in sorted(spans, key=lambda span: span[0]):
         reach, other = of_any if is_parameter else of_parameters

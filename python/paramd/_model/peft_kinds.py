@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-
 from torch import nn
+
+from paramd._upstream import find
 
 
 def is_tuner(module: nn.Module) -> bool:
-    """A LoraModel or the like: it holds the base model as `model`, and can merge into it."""
-    return _is_a(module, "peft.tuners.tuners_utils", "BaseTuner")
+    """Whether it is a LoraModel or the like, which holds the base model and can merge into it."""
+    return isinstance(module, find("peft.tuners.tuners_utils:BaseTuner") or ())
 
 
 def is_adapted(module: nn.Module) -> bool:
-    """What PEFT has put in the place of one of the base model's modules."""
-    return _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer") or _is_a(
-        module, "peft.utils.other", "AuxiliaryTrainingWrapper"
-    )
-
-
-def _is_a(module: nn.Module, home: str, name: str) -> bool:
-    return isinstance(module, getattr(sys.modules.get(home), name, ()))
+    """Whether PEFT has put it in the place of one of the base model's modules."""
+    kinds = ("peft.tuners.tuners_utils:BaseTunerLayer", "peft.utils.other:AuxiliaryTrainingWrapper")
+    return any(isinstance(module, find(kind) or ()) for kind in kinds)

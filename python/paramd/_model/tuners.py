@@ -1,4 +1,4 @@
-"""Overrides those methods of an attached tuner that would write to the base model's weights."""
+"""Overrides the methods of an attached PEFT tuner that would write to the base model's weights."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def unmerge_adapter(tuner: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _cast_adapter_dtype(tuner: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """load_adapter() widens 16-bit adapters. Attached ones compute in the dtype of their job."""
+    """Keeps load_adapter() from widening 16-bit weights, which must keep their job's dtype."""
 
 
 OVERRIDES: tuple[Callable[..., Any], ...] = (

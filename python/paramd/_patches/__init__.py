@@ -1,1 +1,1 @@
-"""What paramd-run changes in other libraries. _run/bootstrap/sitecustomize.py applies it."""
+"""What paramd-run changes in other libraries. bootstrap/sitecustomize.py says when."""

@@ -1,4 +1,4 @@
-"""DeepSpeed's safe_get_* and safe_set_*. Its own ignore a parameter that ZeRO does not hold."""
+"""Replaces DeepSpeed's safe_get_* and safe_set_*, which ignore parameters outside ZeRO."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """None only for a frozen parameter: the others' gradients are on the shards, or will be."""
+    """Refuses a trained parameter, whose gradient is on the shards or will be."""
     if isinstance(param, LazyTensor) and param._gradient is not None and param.requires_grad:
         raise param._gradient.access_error()
     return param.grad
@@ -107,7 +107,7 @@ FUNCTIONS: list[Callable[..., Any]] = [
 
 
 def _locate(parameter: Tensor) -> tuple[Job, int]:
-    """Its job, and its index there."""
+    """Returns the parameter's job, and its index in that job."""
     weight = weight_of(parameter)
     if weight is None or weight.weights.parameters[weight.index] is not parameter:
         raise Error("DeepSpeed's safe_* functions need a parameter of an attached model itself")

@@ -8,7 +8,6 @@ import datetime
 import enum
 import importlib
 import os
-import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from paramd._native import Error
 from paramd._patches import deepspeed_access
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.lazy import LazyTensor
+from paramd._upstream import patch
 
 _ZERO = "deepspeed.runtime.zero"
 _PARTITION = "deepspeed.runtime.zero.partition_parameters"
@@ -31,13 +31,8 @@ _TRAINING_REMEDY = (
 )
 
 
-class _NoEffect(contextlib.nullcontext[None]):
-    def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__()
-
-
 class GatheredParameters:
-    """Weights are always readable. Attached ones refuse writes, and the others are broadcast."""
+    """Broadcasts writes to unattached weights. Attached weights are readable and refuse writes."""
 
     def __init__(
         self,
@@ -62,7 +57,7 @@ class GatheredParameters:
             return
         is_modifier = dist.get_rank() == self._modifier
         for parameter in self._plain:
-            # One that the modifier has not even read is still as in its file, on every rank.
+            # If the modifier has not read a deferred parameter, every rank has it as in its file.
             is_untouched = isinstance(parameter, DeferredParameter) or parameter.is_meta
             box = [parameter.detach().cpu() if is_modifier and not is_untouched else None]
             dist.broadcast_object_list(box, src=self._modifier)
@@ -70,8 +65,11 @@ class GatheredParameters:
                 parameter.data.copy_(box[0])
 
 
-class Init(_NoEffect, contextlib.ContextDecorator):
-    """Weights move to the shards when the model is attached, not when it is built."""
+class Init(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """Does nothing: weights move to the shards when a model is attached, not when it is built."""
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        super().__init__()
 
 
 class ZeroParamStatus(enum.Enum):
@@ -91,7 +89,7 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Starts torch's default process group, unless it is there."""
+    """Starts torch's default process group, unless it exists."""
     if dist.is_initialized() or dist_init_required is False:
         return
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
@@ -109,7 +107,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 def set_z3_leaf_modules(model: torch.nn.Module, *arguments: object, **options: object) -> list[Any]:
-    """No module needs it: ranks may take different paths through any."""
+    """Does nothing, since ranks may take different paths through any module."""
     return []
 
 
@@ -120,28 +118,13 @@ def initialize(*arguments: object, **options: object) -> NoReturn:
     )
 
 
-def install() -> None:
-    """Replaces what in the real package would train without paramd, or silently do nothing."""
-    vars(sys.modules["deepspeed"]).update(initialize=initialize, init_distributed=init_distributed)
-    for name in (_ZERO, _PARTITION):
-        if name in sys.modules:
-            vars(sys.modules[name]).update(Init=Init, GatheredParameters=GatheredParameters)
-    for name in _UTILS:
-        if name in sys.modules:
-            vars(sys.modules[name]).update(_by_name(deepspeed_access.FUNCTIONS))
-
-
-def install_in_transformers() -> None:
-    """HfDeepSpeedConfig would make from_pretrained give the weights to rank 0 alone."""
-    vars(sys.modules["transformers.integrations.deepspeed"]).update(
-        set_hf_deepspeed_config=lambda config: None, HfDeepSpeedConfig=_inert_config
-    )
-
-
-def _inert_config(config_file_or_dict: object) -> object:
-    """Accelerate's class needs no DeepSpeed. Importing it within the hook would be circular."""
-    module = importlib.import_module("accelerate.utils.deepspeed")
-    return module.HfDeepSpeedConfig(config_file_or_dict)
+def patch_deepspeed() -> None:
+    """Replaces the real package's names that would train without paramd, or silently do nothing."""
+    patch("deepspeed", initialize=initialize, init_distributed=init_distributed)
+    for module in (_ZERO, _PARTITION):
+        patch(module, Init=Init, GatheredParameters=GatheredParameters)
+    for module in _UTILS:
+        patch(module, **_by_name(deepspeed_access.FUNCTIONS))
 
 
 def fill(module: ModuleType) -> None:

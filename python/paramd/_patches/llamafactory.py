@@ -1,12 +1,7 @@
-"""Runs a LLaMA-Factory recipe without DeepSpeed or Liger. Its trainers need nothing more.
-
-Each `install_in_*` follows the import of that module of LLaMA-Factory.
-"""
+"""Runs a LLaMA-Factory recipe without DeepSpeed or Liger. Its trainers need nothing more."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import importlib
 import os
 import sys
@@ -15,6 +10,7 @@ from typing import Any, NoReturn
 from paramd._frameworks.patching import replaced
 from paramd._fuse import fuse
 from paramd._native import Error
+from paramd._upstream import find, patch, wrap
 from paramd.deepspeed._config import Config
 
 # These bring an optimizer, a backward pass or a launcher of their own.
@@ -35,82 +31,67 @@ _REFUSED_SWITCHES = (
 _STAGES_WITHOUT_LOGITS = ("pt", "sft")
 
 
-def install_in_launcher() -> None:
-    """It would start a torchrun of its own in each of paramd-run's workers."""
-    launcher: Any = sys.modules["llamafactory.launcher"]
-    plain_launch = launcher.launch
+def patch_launcher() -> None:
+    """LLaMA-Factory would start a torchrun of its own in each of paramd-run's workers."""
 
-    def launch() -> None:
+    @wrap("llamafactory.launcher", "launch")
+    def launch(plain: Any) -> Any:
         if sys.argv[1:2] != ["train"]:
-            plain_launch()
-            return
+            return plain()
         _check_ranks()
         del sys.argv[1]
-        importlib.import_module("llamafactory.train.tuner").run_exp()
-
-    launcher.launch = launch
+        return importlib.import_module("llamafactory.train.tuner").run_exp()
 
 
 def refuse_v1() -> NoReturn:
     raise Error("paramd-run does not support LLaMA-Factory's USE_V1, which has its own trainer")
 
 
-def install_in_parser() -> None:
-    parser: Any = sys.modules["llamafactory.hparams.parser"]
-    plain_get, plain_parse = parser.get_train_args, parser._parse_train_args
+def patch_parser() -> None:
+    parser = find("llamafactory.hparams.parser")
 
-    @functools.wraps(plain_get)
-    def get_train_args(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as hidden:
-
-            def parse(*args: Any, **kwargs: Any) -> Any:
-                model_args, _, training_args, *_ = parsed = plain_parse(*args, **kwargs)
-                _check_supported(parsed)
-                # From the checks that DeepSpeed and Liger are installed.
-                hidden.enter_context(replaced(training_args, "deepspeed", None))
-                hidden.enter_context(replaced(model_args, "enable_liger_kernel", False))
-                return parsed
-
-            hidden.enter_context(replaced(parser, "_parse_train_args", parse))
-            model_args, _, training_args, *_ = result = plain_get(*args, **kwargs)
+    @wrap("llamafactory.hparams.parser", "get_train_args")
+    def get_train_args(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model_args, _, training_args, *_ = parsed = parser._parse_train_args(*args, **kwargs)
+        _check_supported(parsed)
+        with (
+            replaced(parser, "_parse_train_args", lambda *_, **__: parsed),
+            # LLaMA-Factory would insist that DeepSpeed and Liger are installed.
+            replaced(training_args, "deepspeed", None),
+            replaced(model_args, "enable_liger_kernel", False),
+        ):
+            result = plain(*args, **kwargs)
         model_args.device_map = None  # It would load the whole model onto each rank's GPU.
         is_zero3 = bool(training_args.deepspeed) and Config.read(training_args.deepspeed).stage == 3
-        # As under ZeRO-3, it then makes no float32 copy of what is trained.
-        adapter: Any = importlib.import_module("llamafactory.model.adapter")
-        adapter.is_deepspeed_zero3_enabled = lambda: is_zero3
+        # Under ZeRO-3, LLaMA-Factory makes no float32 copy of the trained weights.
+        importlib.import_module("llamafactory.model.adapter")
+        patch("llamafactory.model.adapter", is_deepspeed_zero3_enabled=lambda: is_zero3)
         return result
 
-    parser.get_train_args = get_train_args
 
+def patch_loader() -> None:
+    patch("llamafactory.model.loader", apply_liger_kernel=lambda *_, **__: None)
 
-def install_in_loader() -> None:
-    loader: Any = sys.modules["llamafactory.model.loader"]
-    plain_load = loader.load_model
-
-    @functools.wraps(plain_load)
+    @wrap("llamafactory.model.loader", "load_model")
     def load_model(
+        plain: Any,
         tokenizer: Any,
         model_args: Any,
         finetuning_args: Any,
         is_trainable: bool = False,
         add_valuehead: bool = False,
     ) -> Any:
-        model = plain_load(tokenizer, model_args, finetuning_args, is_trainable, add_valuehead)
+        model = plain(tokenizer, model_args, finetuning_args, is_trainable, add_valuehead)
         if is_trainable and model_args.enable_liger_kernel:
             fuse(model, logits=finetuning_args.stage not in _STAGES_WITHOUT_LOGITS)
         return model
 
-    adapter: Any = sys.modules["llamafactory.model.adapter"]
-    plain_set_up_lora = adapter._setup_lora_tuning
-
-    def set_up_lora(*args: Any, **kwargs: Any) -> Any:
-        """Under ZeRO-3 it merges no earlier adapter, and so would ignore create_new_adapter."""
+    @wrap("llamafactory.model.adapter", "_setup_lora_tuning")
+    def set_up_lora(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Under ZeRO-3 it merges no earlier PEFT adapter, and so would ignore create_new_adapter.
+        adapter = find("llamafactory.model.adapter")
         with replaced(adapter, "is_deepspeed_zero3_enabled", lambda: False):
-            return plain_set_up_lora(*args, **kwargs)
-
-    adapter._setup_lora_tuning = set_up_lora
-    loader.load_model = load_model
-    loader.apply_liger_kernel = lambda *_, **__: None
+            return plain(*args, **kwargs)
 
 
 def _check_ranks() -> None:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
-import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -20,33 +18,12 @@ from torch import Tensor, nn
 from paramd._tensors import mappings
 from paramd._tensors.deferred import DeferredParameter, cast_later, deferred_parameter
 from paramd._tensors.recipes import Stored, Traced, Untraceable, read
+from paramd._upstream import find
 
 _logger = logging.getLogger("paramd")
-_plain_load: Callable[..., Any] | None = None
 
 
-def check_transformers_version() -> None:
-    version = importlib.import_module("transformers").__version__
-    if int(version.partition(".")[0]) < 5:
-        raise ImportError(  # Transformers' lazy imports would hide a RuntimeError.
-            f"paramd needs Transformers 5 or later, but this is {version}; "
-            "run: pip install 'transformers>=5'"
-        )
-
-
-def install() -> None:
-    """Does nothing if it is installed already."""
-    global _plain_load
-    if _plain_load is not None:
-        return
-    check_transformers_version()
-    modeling: Any = importlib.import_module("transformers.modeling_utils")
-    _plain_load = modeling.convert_and_load_state_dict_in_model
-    modeling.convert_and_load_state_dict_in_model = functools.partial(_load, _plain_load)
-    modeling.PreTrainedModel._apply = _apply
-
-
-def _load(
+def load(
     plain_load: Callable[..., Any],
     model: nn.Module,
     state_dict: dict[str, Any],
@@ -54,9 +31,10 @@ def _load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Wraps convert_and_load_state_dict_in_model, which is `plain_load`."""
     if not _is_from_mapped_files_to_cpu(model, load_config):
         return plain_load(model, state_dict, load_config, *args, **kwargs)
-    # Conversions remember what they have matched.
+    # Conversions remember what they have matched, so a second try needs a fresh copy.
     unused_mapping = copy.deepcopy(load_config.weight_mapping)
     traced = {
         key: stored if key.endswith("_extra_state") else _traced(stored)
@@ -80,7 +58,7 @@ def _load(
 
 def _is_from_mapped_files_to_cpu(model: nn.Module, load_config: Any) -> bool:
     return (
-        # A state dict, or an adapter's, is the caller's, who may change it later.
+        # A given state dict, like a PEFT adapter's, belongs to the caller, who may change it.
         load_config.pretrained_model_name_or_path is not None
         and not hasattr(model, "peft_config")
         and load_config.hf_quantizer is None
@@ -111,16 +89,15 @@ def _usable(name: str, traced: Traced) -> Tensor:
     return usable  # type: ignore[no-any-return]
 
 
-def _apply(model: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-    """Module.to(), .half() and the like, with the casts of file-backed parameters put off."""
+def apply(model: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """Replaces the method behind .to() and .half(), to defer casts of file-backed parameters."""
     for name, parameter in model.named_parameters(recurse=recurse):
         # With four dimensions or five, `fn` may change the memory format too.
         if _is_file_backed(parameter) and parameter.ndim < 4:
             sample = fn(torch.empty(0, dtype=parameter.dtype, device="cpu"))
             if sample.is_cpu and sample.dtype is not parameter.dtype:
                 cast_later(name, parameter, sample.dtype)
-    modeling = importlib.import_module("transformers.modeling_utils")
-    return super(modeling.PreTrainedModel, model)._apply(fn, recurse)
+    return super(find("transformers.modeling_utils:PreTrainedModel"), model)._apply(fn, recurse)
 
 
 def _is_file_backed(parameter: Tensor) -> bool:

@@ -17,15 +17,15 @@ from paramd._tensors.recipes import Traced, Untraceable, read
 @dataclasses.dataclass(frozen=True)
 class Converted:
     tensor: Traced
-    keys: list[str]  # What it is made of.
+    keys: list[str]  # The checkpoint's keys that the tensor is made from.
 
 
 def convert(
     model: Any, stored: Mapping[str, Traced], names: Collection[str]
 ) -> dict[str, Converted]:
-    """What from_pretrained would make of `stored` for a model with these `names`.
+    """Returns the tensors that from_pretrained would make for a model with these `names`.
 
-    A key that leads to none of them stays as it is.
+    A key that maps to none of the names is passed through unchanged.
     """
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading

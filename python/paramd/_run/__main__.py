@@ -9,15 +9,15 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import api as launcher
 
+from paramd._frameworks.patching import replaced
 from paramd._native import Error
-from paramd._run import bootstrap
+from paramd._patches import bootstrap
 from paramd._run.agent import Agent
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options, parse
@@ -25,15 +25,20 @@ from paramd._run.reaper import Reaper
 from paramd._run.run import Run
 from paramd._run.signals import StopSignals
 from paramd._run.verdict import signal_name, status_of_signal
+from paramd._upstream import check
 
 
 def main() -> int:
     try:
+        check("launcher")
         options = parse(sys.argv[1:])
         signals = StopSignals(options.config.signals_to_handle)
     except RunError as error:
         say(str(error))
         return error.status
+    except Error as error:
+        say(str(error))
+        return 1
     options.config.signals_to_handle = signals.names
     private_folder = Path(tempfile.mkdtemp(prefix="paramd-run-"))
     # systemd-tmpfiles spares a locked folder, however long the run lasts.
@@ -64,7 +69,7 @@ def _launch(options: Options, run: Run, signals: StopSignals, reaper: Reaper) ->
             try:
                 os.environ["PYTHONPATH"] = bootstrap.python_path()
                 # launch_agent has no argument for the agent's class.
-                with mock.patch.object(launcher, "LocalElasticAgent", make_agent):
+                with replaced(launcher, "LocalElasticAgent", make_agent):
                     launcher.launch_agent(options.config, program, arguments)
             finally:
                 signals.ignore_from_now()

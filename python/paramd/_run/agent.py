@@ -8,10 +8,8 @@ import os
 import signal
 import time
 from typing import Any
-from unittest import mock
 
-from torch._C._distributed_c10d import Store, TCPStore
-from torch.distributed import DistError
+from torch.distributed import DistError, Store, TCPStore
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     Worker,
@@ -35,6 +33,7 @@ from paramd._run.stalls import StallWatch, session_of
 from paramd._run.verdict import Fault, Verdict, judge
 
 _SLACK_SECONDS = 15
+_UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 class Agent(LocalElasticAgent):
@@ -60,7 +59,7 @@ class Agent(LocalElasticAgent):
         self._budget = Budget(config.max_restarts)
         self._has_ended_for_all = False
         self._workers_store: TCPStore | None = None
-        self._stop_seconds: int = getattr(self, "_shutdown_timeout", 30)
+        self._stop_seconds: int = getattr(config, "shutdown_timeout", 30)  # torch 2.11 has none.
         # How long a live node may take to stop its workers and say so.
         self._patience = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
         self._reaper = reaper
@@ -93,8 +92,11 @@ class Agent(LocalElasticAgent):
             self._attempt.report([Fault.of_node(self._attempt.node, "left to admit a new node")])
             self._attempt = None
         # c10d would keep one store for the workers of all attempts, and hide it from late nodes.
-        with mock.patch.dict(os.environ, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"):
+        given, os.environ[_UNSHARED_STORE] = os.environ.get(_UNSHARED_STORE, "0"), "1"
+        try:
             super()._rendezvous(worker_group)
+        finally:
+            os.environ[_UNSHARED_STORE] = given
         self._renew_workers_store(worker_group)
 
     def _assign_worker_ranks(

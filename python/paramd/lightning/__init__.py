@@ -2,7 +2,11 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from paramd.lightning._strategy import Strategy
+from paramd._upstream import check
+
+check("Lightning")
+
+from paramd.lightning._strategy import Strategy  # noqa: E402
 
 __all__ = ["Strategy"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from paramd._pretrained import check_transformers_version
+from paramd._upstream import check
 
 if TYPE_CHECKING:
     from paramd.transformers._arguments import TrainingArguments
@@ -17,9 +17,9 @@ _HOMES = {"Trainer": "_trainer", "TrainingArguments": "_arguments"}
 
 
 def __getattr__(name: str) -> Any:
-    # Late, and after Transformers' own modules: importing those makes paramd-run import ours.
+    # Under paramd-run, importing Transformers' modules imports ours, so ours are imported late.
     if name not in _HOMES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    check_transformers_version()
     importlib.import_module("transformers.trainer")
+    check("Trainer")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -16,7 +16,7 @@ from transformers import core_model_loading
 
 import paramd
 from language_models import bert, gpt2, llama, logits, mixtral, t5, tokens, with_lora
-from paramd import _pretrained
+from paramd._patches.transformers import patch_loading
 from paramd._tensors import mappings, recipes
 from paramd._tensors.deferred import DeferredParameter
 from support import assert_equal, assert_matches, sgd
@@ -26,10 +26,10 @@ Classifier = hf.AutoModelForSequenceClassification
 
 
 def uninstall():
-    if _pretrained._plain_load is not None:
-        hf.modeling_utils.convert_and_load_state_dict_in_model = _pretrained._plain_load
+    if "_apply" in vars(hf.PreTrainedModel):
+        loading = hf.modeling_utils.convert_and_load_state_dict_in_model
+        hf.modeling_utils.convert_and_load_state_dict_in_model = loading.__wrapped__
         del hf.PreTrainedModel._apply
-        _pretrained._plain_load = None
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def computed(monkeypatch):
 def both(function):
     """The results with and without paramd, having checked that they drew the same numbers."""
     results, generators = [], []
-    for switch in (uninstall, _pretrained.install):
+    for switch in (uninstall, patch_loading):
         switch()
         torch.manual_seed(1)
         results.append(function())
@@ -119,7 +119,7 @@ def test_pickled_checkpoint_with_old_key_names_loads(tmp_path):
 
 def test_wrong_shape_is_still_an_error(tmp_path):
     llama().save_pretrained(tmp_path)
-    _pretrained.install()
+    patch_loading()
     with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         CausalLM.from_pretrained(tmp_path, vocab_size=104, dtype=torch.float16)
 
@@ -148,16 +148,6 @@ def test_device_map_and_state_dict_load_as_usual(tmp_path):
         ),
     ):
         assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
-
-
-def test_installing_twice_is_undone_once(tmp_path):
-    llama().save_pretrained(tmp_path)
-    _pretrained.install()
-    _pretrained.install()
-    assert is_deferred(CausalLM.from_pretrained(tmp_path, dtype=torch.float16))
-    uninstall()
-    assert not is_deferred(CausalLM.from_pretrained(tmp_path, dtype=torch.float16))
-    assert not is_deferred(CausalLM.from_pretrained(tmp_path).half())
 
 
 def initialise(model):
@@ -363,7 +353,7 @@ def test_resized_tied_embeddings_train_and_load_without_paramd(attach, tmp_path)
 def test_new_head_is_initialised_and_the_same_for_all_trainers(attach, tmp_path):
     backbone = llama(pad_token_id=0).bfloat16()
     backbone.save_pretrained(tmp_path)
-    _pretrained.install()
+    patch_loading()
     models = [Classifier.from_pretrained(tmp_path, dtype=torch.float32) for _ in range(2)]
     assert not torch.equal(models[0].score.weight, models[1].score.weight)
     for rank, model in enumerate(models):

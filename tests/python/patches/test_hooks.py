@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 import peer
-from paramd._run import bootstrap
-from paramd._run.bootstrap.sitecustomize import AFTER_IMPORT
+from paramd._patches import bootstrap
+from paramd._patches.bootstrap.sitecustomize import AFTER_IMPORT
 from support import DEADLINE
 
 
@@ -38,19 +38,20 @@ def worker(tmp_path):
     return run
 
 
-def hook_of(module):
-    return AFTER_IMPORT[module].split(":")[0]
-
-
 def path_of(module):
     return f"{module.replace('.', '/')}.py"
 
 
-def hooked(module):
+def hook_of(module):
+    return AFTER_IMPORT[module].split(":")[0]
+
+
+def hooked(module, body="print('hook')"):
     """A module, and a hook that reads it when it is itself imported, as real ones do."""
+    function = AFTER_IMPORT[module].split(":")[1]
     return {
         path_of(module): f"print('{module}'); whole = True",
-        path_of(hook_of(module)): f"from {module} import whole\ndef install(): print('hook')",
+        path_of(hook_of(module)): f"from {module} import whole\ndef {function}(): {body}",
     }
 
 
@@ -58,9 +59,9 @@ def hooked(module):
 FAKES = {
     "paramd/__init__.py": "",
     "transformers/__init__.py": "",
-    **hooked("transformers.training_args"),
+    "safetensors/__init__.py": "",
     **hooked("transformers.trainer"),
-    **hooked("transformers.modeling_utils"),
+    **hooked("safetensors.torch"),
 }
 
 
@@ -71,13 +72,12 @@ def test_each_hook_runs_once_right_after_its_module(worker):
         print("paramd" in sys.modules)
         import transformers.trainer
         print(type(transformers.trainer.__spec__.loader).__name__)
-        from transformers import training_args, modeling_utils, trainer
+        import safetensors.torch, transformers.trainer
     """
     assert worker(script, FAKES) == [
         "False",
         *("transformers.trainer", "hook", "SourceFileLoader"),
-        *("transformers.training_args", "hook"),
-        *("transformers.modeling_utils", "hook"),
+        *("safetensors.torch", "hook"),
     ]
 
 
@@ -90,12 +90,12 @@ def test_failing_hook_fails_every_import_of_its_module(worker):
     script = """
         for _ in range(2):
             try:
-                import transformers.modeling_utils
+                import safetensors.torch
             except ZeroDivisionError:
                 print("failed")
     """
-    broken = {path_of(hook_of("transformers.modeling_utils")): "def install(): 1 / 0"}
-    assert worker(script, FAKES | broken) == ["transformers.modeling_utils", "failed"] * 2
+    broken = hooked("safetensors.torch", "1 / 0")
+    assert worker(script, FAKES | broken) == ["safetensors.torch", "failed"] * 2
 
 
 def test_hooks_reach_spawned_processes(worker):
@@ -213,17 +213,24 @@ STAND_IN_SCRIPT = """
 """
 
 
-@pytest.mark.parametrize(
-    "line", ["import transformers.modeling_utils", "from paramd.transformers import Trainer"]
-)
-def test_old_transformers_is_refused_by_its_version(worker, line):
+def test_a_missing_name_fails_the_import_with_its_message(worker):
+    """It is an ImportError, because Transformers' lazy imports would hide a paramd.Error."""
     files = {
         "transformers/__init__.py": "__version__ = '4.57.1'",
         "transformers/modeling_utils.py": "",
+        "click/__init__.py": "__version__ = '10.0'",
+        "click/core.py": "class Command: pass",
     }
-    script = f"try:\n    {line}\nexcept ImportError as error:\n    print(error)"
-    (message,) = worker(script, files)
-    assert message.startswith("paramd needs Transformers 5 or later, but this is 4.57.1")
+    script = """
+        for module in ("click.core", "transformers.modeling_utils"):
+            try:
+                __import__(module)
+            except ImportError as error:
+                print(error)
+    """
+    of_click, of_transformers = worker(script, files)
+    assert "Command.parse_args, which click 10.0 does not have" in of_click
+    assert "which Transformers 4.57.1 does not have" in of_transformers
 
 
 @pytest.mark.parametrize("is_installed", [False, True])

@@ -15,10 +15,10 @@ class ImportHooks:
     """A finder for the front of `sys.meta_path`. Functions are named as "module:function".
 
     Args:
-        after_import: By module, what to call once it has run. If that fails, so does the import.
-            When the function's own package caused the import, the call waits until that is whole.
-        stand_ins: By top-level package, what fills its modules if it is not installed. It gets an
-            empty module, and raises ImportError for one that it does not offer.
+        after_import: The function to call after each module has run. If it fails, so does the
+            import. If the function's own package caused the import, the call comes after it.
+        stand_ins: The function that fills a package's modules if the package is not installed. It
+            gets an empty module, and raises ImportError if it does not offer that module.
     """
 
     def __init__(self, after_import: Mapping[str, str], stand_ins: Mapping[str, str]) -> None:
@@ -39,7 +39,7 @@ class ImportHooks:
         ):
             return None
         spec = self._ask_other_finders(name, path, target)
-        # A mere folder of that name, which may hold configs, has no loader yet.
+        # A plain folder of that name, which may hold configs, has no loader.
         if spec is not None and spec.loader is not None:
             self._missing.discard(name)
             spec.loader = _WatchedLoader(spec.loader, self._execute)  # type: ignore[assignment]
@@ -51,7 +51,7 @@ class ImportHooks:
     def _ask_other_finders(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None
     ) -> ModuleSpec | None:
-        # Only those behind this one: any before it has declined, or is itself asking.
+        # An earlier finder has declined already, or is the one that is asking us.
         finders: list[Any] = sys.meta_path
         for finder in finders[finders.index(self) + 1 :]:
             if hasattr(finder, "find_spec"):
@@ -75,12 +75,15 @@ class ImportHooks:
         if name in self._after_import:
             thread.due.append(self._after_import[name])
         while thread.due and not thread.own_imports:
-            _load(thread.due.pop(0))()
+            try:
+                _load(thread.due.pop(0))()
+            except RuntimeError as error:  # Transformers' lazy imports would hide its message.
+                raise ImportError(str(error)) from error
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.own_imports = 0  # Under way, in the functions' packages.
+        self.own_imports = 0  # How many modules of the functions' packages are being imported.
         self.due: list[str] = []
 
 
