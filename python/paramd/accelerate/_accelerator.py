@@ -27,8 +27,7 @@ from paramd._job import Job, job_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state
-from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer
-from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer, unwrapped
 
 PlainAccelerator: Any = plain_module.Accelerator
 _Method = TypeVar("_Method", bound=Callable[..., Any])

@@ -307,6 +307,13 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             _logger.warning("%s", message)
 
 
+def unwrapped(optimizer: Any) -> Optimizer:
+    """Finds torch's optimizer in one that Accelerate has prepared."""
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer  # type: ignore[no-any-return]
+
+
 def refuse_second_optimizer() -> NoReturn:
     raise Error(
         "paramd does not support two optimizers for one model at a time; use parameter groups, or "

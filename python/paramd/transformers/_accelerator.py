@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from paramd._job import job_of
 from paramd.accelerate._jobs import stands_apart
-from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._loop_optimizer import unwrapped
 
 
 class ShardedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import logging
 import re
 from pathlib import Path
 
 from paramd._frameworks.snapshot_record import SnapshotRecord
-from paramd._io import snapshot, zero
+from paramd._io import zero
 from paramd._native import Error
 
 _logger = logging.getLogger("paramd")
@@ -66,34 +65,25 @@ def folders_in(output_dir: Path) -> list[Path]:
     return [folder for _, folder in sorted(numbered, reverse=True)]
 
 
-class Kind(enum.Enum):
-    COPIED = enum.auto()  # A new job is created from its copy of the snapshot.
-    IN_CLUSTER = enum.auto()  # The job that wrote it restores the snapshot.
-    ZERO = enum.auto()
-    PLAIN = enum.auto()
-
-
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    kind: Kind
-    record: SnapshotRecord | None = None
+    record: SnapshotRecord | None  # Only paramd's checkpoints have one.
+    # What a new job is created from: a copy of the snapshot, or ZeRO's files. With a record but no
+    # weights, the job that wrote the checkpoint restores its snapshot.
+    weights: Path | None
 
     @property
-    def weights(self) -> Path | None:
-        """What to create a job from, if the checkpoint is of such a kind."""
-        copy = self.folder / snapshot.SUBFOLDER
-        return {Kind.COPIED: copy, Kind.ZERO: self.folder}.get(self.kind)
+    def is_plain(self) -> bool:
+        return self.record is None and self.weights is None
 
 
 def open_checkpoint(folder: Path, address: str, own_job: str | None = None) -> Checkpoint:
     if not (folder / STATE_FILE).is_file():
         raise Error(f"{folder} is not a whole checkpoint: it has no {STATE_FILE}")
-    record = record_of(folder)
-    if record is None:
-        return Checkpoint(folder, Kind.ZERO if zero.is_checkpoint(folder) else Kind.PLAIN)
-    copy = record.find_copy(folder, address, own_job)
-    return Checkpoint(folder, Kind.COPIED if copy else Kind.IN_CLUSTER, record)
+    if record := record_of(folder):
+        return Checkpoint(folder, record, record.find_copy(folder, address, own_job))
+    return Checkpoint(folder, None, folder if zero.is_checkpoint(folder) else None)
 
 
 def open_last_checkpoint(output_dir: Path, address: str, own_job: str | None) -> Checkpoint:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from paramd._native import Error
-from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._loop_optimizer import unwrapped
 from paramd.deepspeed._settings import Settings
 
 _logger = logging.getLogger("paramd")

@@ -13,7 +13,7 @@ from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.patching import replaced
 from paramd._frameworks.rates import set_group_settings
 from paramd._native import Error
-from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint, Kind
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint
 
 _logger = logging.getLogger("paramd")
 
@@ -62,7 +62,7 @@ def check_checkpoint_batch(trainer: Any, checkpoint: Checkpoint, updates_per_epo
 
 def load_before_attaching(trainer: Any, checkpoint: Checkpoint) -> None:
     """A plain checkpoint's weights and moments go through the model and the optimizer."""
-    if checkpoint.kind is not Kind.PLAIN:
+    if not checkpoint.is_plain:
         return
     trainer._load_from_checkpoint(str(checkpoint.folder))
     if (file := checkpoint.folder / OPTIMIZER_FILE).is_file():
@@ -78,17 +78,17 @@ def load_after_attaching(
     trainer: Any, managed: ManagedJob, checkpoint: Checkpoint, plain: type
 ) -> None:
     schedule, scaler = trainer.lr_scheduler, trainer.accelerator.scaler
-    schedule_file = checkpoint.folder / SCHEDULER_FILE
-    if checkpoint.kind is Kind.ZERO:
+    record, schedule_file = checkpoint.record, checkpoint.folder / SCHEDULER_FILE
+    if record is None and checkpoint.weights is not None:
         is_in_file = schedule_file.is_file() and not hasattr(schedule, "seek")
         state = _load(schedule_file) if is_in_file else None
         managed.follow_zero_checkpoint(checkpoint.folder, schedule, scaler, state)
     elif (checkpoint.folder / OPTIMIZER_FILE).is_file():
-        if checkpoint.record is not None and checkpoint.kind is Kind.IN_CLUSTER:
-            managed.restore(checkpoint.record.snapshot)
+        if record is not None and checkpoint.weights is None:
+            managed.restore(record.snapshot)
         schedule.load_state_dict(_load(schedule_file))
-        if checkpoint.record is not None:
-            set_group_settings(trainer.optimizer, checkpoint.record.groups)
+        if record is not None:
+            set_group_settings(trainer.optimizer, record.groups)
         if scaler is not None:
             trainer._load_scaler(str(checkpoint.folder))
     # A subclass's override may load state of its own.

@@ -19,7 +19,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._loop_optimizer import unwrapped
 from paramd.transformers._checkpoints import STATE_FILE
 
 #: A job can follow a change of these arguments, as a plain Trainer does when it resumes.

@@ -21,7 +21,7 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.stopping import START_AFRESH, is_restart, stop
 from paramd._io import zero
 from paramd.transformers import _checkpoints, _settings
-from paramd.transformers._checkpoints import OPTIMIZER_FILE, STATE_FILE, Checkpoint, Kind
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, STATE_FILE, Checkpoint
 from paramd.transformers._position import Call, Position, position_in
 
 _logger = logging.getLogger("paramd")
@@ -76,8 +76,7 @@ def decide(
             asked = None if isinstance(resume_from, bool | None) else Path(resume_from)
             earlier = _earlier_start(fresh, name, current_job, asked)
             earlier = earlier or _start_in_another_folder(fresh, run, bool(resume_from))
-            if earlier is not None and _may_go_on(earlier, resume_from):
-                assert earlier.position is not None
+            if earlier and earlier.position and _may_go_on(earlier, resume_from):
                 step = earlier.position.global_step + 1
                 _logger.warning("job '%s' goes on after step %d", earlier.job, step)
                 fresh.calls = dict(earlier.position.calls)
@@ -94,11 +93,10 @@ def decide(
             checkpoint = _checkpoints.open_checkpoint(Path(resume_from), address, current_job)
         folder = checkpoint.folder
         fresh.calls[call] = Call(digest, str(folder.resolve()), _digest_of(folder))._asdict()
-        if checkpoint.kind is Kind.IN_CLUSTER:
-            assert checkpoint.record is not None
-            return Start(fresh, checkpoint.record.job, checkpoint)
-        may_stay = checkpoint.kind is Kind.PLAIN
-        return Start(fresh, current_job if current_job and may_stay else new_job, checkpoint)
+        if checkpoint.weights is not None:
+            return Start(fresh, new_job, checkpoint)
+        job = checkpoint.record.job if checkpoint.record else current_job
+        return Start(fresh, job or new_job, checkpoint)
 
     return on_first_rank(on_rank_0)
 

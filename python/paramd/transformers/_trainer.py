@@ -23,7 +23,7 @@ from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd.accelerate._accelerator import left_plain
-from paramd.accelerate._optimizer import unwrapped
+from paramd.accelerate._loop_optimizer import unwrapped
 from paramd.accelerate._state import hide_plugin
 from paramd.deepspeed._config import Config
 from paramd.deepspeed._settings import Settings
@@ -37,7 +37,6 @@ from paramd.transformers import (
     _trl,
 )
 from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
-from paramd.transformers._checkpoints import Kind
 from paramd.transformers._position import KEY
 from paramd.transformers._progress import Progress
 
@@ -219,7 +218,7 @@ class _OnShards(CheckpointingTrainer):
             self._keep_result_of_last_call(managed, managed.options["stateful"][KEY].position)
         if checkpoint is not None:
             _resuming.load_before_attaching(self, checkpoint)
-        is_in_cluster = checkpoint is not None and checkpoint.kind is Kind.IN_CLUSTER
+        is_in_cluster = bool(checkpoint and checkpoint.record and not checkpoint.weights)
         if managed is None or managed.job.name != start.job:
             managed = ManagedJob.attach(
                 self.model,

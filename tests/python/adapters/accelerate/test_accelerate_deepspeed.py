@@ -111,6 +111,14 @@ def test_scripts_see_the_plugin_but_a_trainer_does_not(make, tmp_path):
     assert trainer.accelerator.state.deepspeed_plugin is None
     assert accelerator.state.deepspeed_plugin is plugin
 
+    def as_in_trls_ppo(**options):
+        trainer.accelerator = make(**options)
+        return trainer.accelerator
+
+    own = configured(as_in_trls_ppo).accelerator
+    assert own.deepspeed_plugin is None
+    assert own.gradient_accumulation_steps == CONFIG["gradient_accumulation_steps"]
+
 
 def test_each_model_follows_the_plugin_that_is_selected(make):
     teacher = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
