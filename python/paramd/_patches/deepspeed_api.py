@@ -20,7 +20,7 @@ from paramd._native import Error
 from paramd._patches import deepspeed_access
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.lazy import LazyTensor
-from paramd._upstream import patch
+from paramd._upstream.patching import patch
 
 _ZERO = "deepspeed.runtime.zero"
 _PARTITION = "deepspeed.runtime.zero.partition_parameters"

@@ -6,7 +6,8 @@ import importlib
 from typing import Any, NoReturn
 
 from paramd._native import Error
-from paramd._upstream import find, patch, wrap
+from paramd._upstream import find
+from paramd._upstream.patching import patch, wrap
 
 _USE_THE_TRAINER = "Use the Trainer, or call paramd.attach in a plain PyTorch loop"
 

@@ -7,10 +7,10 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from paramd._frameworks.patching import replaced
 from paramd._fuse import fuse
 from paramd._native import Error
-from paramd._upstream import find, patch, wrap
+from paramd._upstream import find
+from paramd._upstream.patching import patch, replaced, wrap
 from paramd.deepspeed._config import Config
 
 # These bring an optimizer, a backward pass or a launcher of their own.

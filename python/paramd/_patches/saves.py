@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paramd._io import saves
-from paramd._upstream import patch, wrap
+from paramd._upstream.patching import patch, wrap
 
 
 def patch_torch() -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 from paramd import _pretrained
-from paramd._upstream import check, patch, wrap
+from paramd._upstream import check
+from paramd._upstream.patching import patch, wrap
 
 
 def patch_loading() -> None:
@@ -29,6 +31,17 @@ def patch_deepspeed_config() -> None:
     )
 
 
+def patch_arguments() -> None:
+    ours = importlib.import_module("paramd.transformers._arguments")
+
+    @wrap("transformers.training_args:TrainingArguments", "__post_init__")
+    def post_init(plain: Any, args: Any) -> None:
+        ours.finish_without_deepspeed(args, lambda: plain(args))
+
+
 def patch_trainer() -> None:
     check("Trainer")
-    importlib.import_module("paramd.transformers._trainer").install()
+    # If our `Trainer` itself were installed, it could no longer be listed before Seq2SeqTrainer.
+    base = importlib.import_module("paramd.transformers._trainer")._OnShards
+    module = "transformers.trainer"
+    patch(module, Trainer=type("Trainer", (base,), {"__module__": module}))

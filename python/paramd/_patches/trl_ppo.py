@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from paramd._native import Error
-from paramd._upstream import wrap
+from paramd._upstream.patching import wrap
 from paramd.accelerate._jobs import attach_untrained, stands_apart
 
 

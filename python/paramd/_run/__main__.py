@@ -15,7 +15,6 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import api as launcher
 
-from paramd._frameworks.patching import replaced
 from paramd._native import Error
 from paramd._patches import bootstrap
 from paramd._run.agent import Agent
@@ -26,6 +25,7 @@ from paramd._run.run import Run
 from paramd._run.signals import StopSignals
 from paramd._run.verdict import signal_name, status_of_signal
 from paramd._upstream import check
+from paramd._upstream.patching import replaced
 
 
 def main() -> int:
@@ -47,14 +47,14 @@ def main() -> int:
         run = Run(options, private_folder)
         status = 1
         try:
-            status = _launch(options, run, signals, reaper)
+            status = _run_workers(options, run, signals, reaper)
         finally:
             is_saved = run.end(succeeded=status == 0)
     return status or int(not is_saved)
 
 
-def _launch(options: Options, run: Run, signals: StopSignals, reaper: Reaper) -> int:
-    """Returns the exit status once the workers are gone. Signals are ignored from then on."""
+def _run_workers(options: Options, run: Run, signals: StopSignals, reaper: Reaper) -> int:
+    """Returns the exit status once the workers are gone. Signals are then ignored."""
     with contextlib.ExitStack() as agents:
 
         def make_agent(**torch_options: Any) -> Agent:

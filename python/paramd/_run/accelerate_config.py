@@ -1,4 +1,4 @@
-"""The file of `accelerate launch --config_file`, as the variables that workers then read."""
+"""Turns the file of `accelerate launch --config_file` into the variables that workers read."""
 
 from __future__ import annotations
 
@@ -36,12 +36,15 @@ class AccelerateConfig(NamedTuple):
 
 
 def read(path: str) -> AccelerateConfig:
-    """Raises ValueError, whatever is wrong."""
+    """Raises ValueError for any fault in the file."""
     try:
         module = importlib.import_module("accelerate.commands.config.config_args")
         config = module.load_config_from_file(path)
-    except Exception as error:  # Its reader lets PyYAML's errors and its own slips through.
-        raise ValueError(f"it cannot be read as a config of Accelerate: {error}") from None
+    except Exception as error:  # Accelerate's reader raises errors of many types.
+        raise ValueError(
+            f"it cannot be read as a config of Accelerate: {error}. It must be YAML in UTF-8, as "
+            "`accelerate config` writes it"
+        ) from None
     kind = _choice(config.distributed_type)
     if kind not in _SUPPORTED_TYPES:
         raise ValueError(f"paramd does not support its distributed_type, {kind}")
@@ -56,10 +59,9 @@ def read(path: str) -> AccelerateConfig:
         raise ValueError(f"its {ranks} processes cannot be divided among {nodes} machines")
 
     variables = {"ACCELERATE_MIXED_PRECISION": _precision(config.mixed_precision)}
-    if config.use_cpu is True:
-        variables["ACCELERATE_USE_CPU"] = "true"
-    if config.debug is True:
-        variables["ACCELERATE_DEBUG_MODE"] = "true"
+    for name, variable in (("use_cpu", "ACCELERATE_USE_CPU"), ("debug", "ACCELERATE_DEBUG_MODE")):
+        if _choice(getattr(config, name)) == "TRUE":
+            variables[variable] = "true"
     if config.gpu_ids is not None and str(config.gpu_ids).lower() != "all":
         variables["CUDA_VISIBLE_DEVICES"] = _gpu_ids(config.gpu_ids)
     if kind == "DEEPSPEED":
@@ -78,7 +80,7 @@ def _block(config: Any, name: str) -> dict[str, Any]:
 
 
 def _gpu_ids(value: object) -> str:
-    """CUDA would take what it cannot read for no GPU at all."""
+    """Checks the list, since CUDA would silently see no GPU if it could not read it."""
     ids = [each.strip(" '") for each in str(value).strip("[]").split(",")]
     if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in ids):
         raise ValueError(f"its gpu_ids is {value!r}, not 'all' or a list such as 0,1")

@@ -22,8 +22,8 @@ from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher.api import LaunchConfig
 
-from paramd._run.attempt import Attempt
 from paramd._run.budget import Budget
+from paramd._run.launch import Launch
 from paramd._run.messages import RunError, say
 from paramd._run.progress import Progress
 from paramd._run.reaper import Reaper
@@ -39,8 +39,8 @@ _UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 class Agent(LocalElasticAgent):
     """`run` raises RunError if the workers fail for good. Call `close` in any case."""
 
-    _attempt: Attempt | None = None
-    _before: Progress  # The attempt's start.
+    _launch: Launch | None = None
+    _before: Progress  # The cluster's state when the present launch began.
     _watch: StallWatch | None = None
 
     def __init__(
@@ -55,43 +55,43 @@ class Agent(LocalElasticAgent):
         self._run = run
         self._config = config
         self._signals = signals
-        self._restarts = 0  # In all.
+        self._restarts = 0  # Unlike the budget, this count is never reset.
         self._budget = Budget(config.max_restarts)
         self._has_ended_for_all = False
         self._workers_store: TCPStore | None = None
         self._stop_seconds: int = getattr(config, "shutdown_timeout", 30)  # torch 2.11 has none.
         # How long a live node may take to stop its workers and say so.
-        self._patience = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
+        self._report_seconds = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
         self._reaper = reaper
 
     def close(self) -> None:
-        """Takes leave of the other nodes, which may go on if they need nothing of this one."""
+        """Tells the other nodes that this one has stopped. They go on unless they need it."""
         self._reaper.kill()
         self._stop_watching()
-        if (attempt := self._attempt) is None:
+        if (launch := self._launch) is None:
             return
         is_needed = self._run.has_shards or self._run.hosts_rendezvous
         with contextlib.suppress(DistError):
             if not self._has_ended_for_all:
                 if is_needed:
-                    attempt.abandon(f"node {attempt.node}, which the others need, has stopped")
+                    launch.abandon(f"node {launch.node}, which the others need, has stopped")
                 else:
-                    attempt.fail([Fault.of_node(attempt.node, "has stopped")])
-            attempt.leave(self._patience if is_needed else 0)
+                    launch.fail([Fault.of_node(launch.node, "has stopped")])
+            launch.leave(self._report_seconds if is_needed else 0)
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         try:
             return super()._invoke_run(role)
         except (DistError, RendezvousConnectionError):
-            self._attempt = None  # Its store has gone, and torch logs a stack for each use.
+            self._launch = None  # The store has gone, and torch would log a stack for each use.
             raise
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
-        if self._attempt is not None:
-            # If only a new node is the reason, workers elsewhere may fail for want of ours.
-            self._attempt.report([Fault.of_node(self._attempt.node, "left to admit a new node")])
-            self._attempt = None
-        # c10d would keep one store for the workers of all attempts, and hide it from late nodes.
+        if self._launch is not None:
+            # If this restart only admits a new node, workers elsewhere may fail once ours stop.
+            self._launch.report([Fault.of_node(self._launch.node, "left to admit a new node")])
+            self._launch = None
+        # c10d would keep one store for the workers of all launches, and hide it from late nodes.
         given, os.environ[_UNSHARED_STORE] = os.environ.get(_UNSHARED_STORE, "0"), "1"
         try:
             super()._rendezvous(worker_group)
@@ -105,20 +105,20 @@ class Agent(LocalElasticAgent):
         """This is where the agent first holds a new round's store."""
         self._signals.raise_from_now()
         timeout = float(self._config.rdzv_configs["timeout"])
-        self._attempt = attempt = Attempt(store, group_rank, group_world_size, timeout)
-        self._restarts = max(attempt.gather("restarts", self._restarts))
-        self._budget.spent = max(attempt.gather("spent", self._budget.spent))
-        self._run.agree(attempt)
+        self._launch = launch = Launch(store, group_rank, group_world_size, timeout)
+        self._restarts = max(launch.gather("restarts", self._restarts))
+        self._budget.spent = max(launch.gather("spent", self._budget.spent))
+        self._run.agree(launch)
         workers: list[Worker] = super()._assign_worker_ranks(
-            attempt.store, group_rank, group_world_size, spec
+            launch.store, group_rank, group_world_size, spec
         )
         return workers
 
     def _renew_workers_store(self, group: WorkerGroup) -> None:
         """In a used store, init_process_group would find the addresses of dead workers."""
-        attempt = self._attempt
-        assert attempt is not None
-        is_given_and_unused = bool(group.spec.master_port) and attempt.number == 0
+        launch = self._launch
+        assert launch is not None
+        is_given_and_unused = bool(group.spec.master_port) and launch.number == 0
         if is_given_and_unused or not group.spec.rdzv_handler.use_agent_store:
             return
 
@@ -126,16 +126,16 @@ class Agent(LocalElasticAgent):
             self._workers_store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
             return self._workers_store.port
 
-        group.master_port = attempt.broadcast("port", 0, serve)
+        group.master_port = launch.broadcast("port", 0, serve)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._before = self._run.prepare_workers()
-        self._budget.begin_attempt(self._before)
+        self._budget.begin_launch(self._before)
         # torch derives TORCHELASTIC_RESTART_COUNT and the logs' folder from this.
         self._remaining_restarts = worker_group.spec.max_restarts - self._restarts
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self._reaper.watch(pids.values())  # Each worker leads a process group.
-        self._watch = StallWatch(self._run.glance, self._before)
+        self._watch = StallWatch(self._run.progress, self._before)
         return pids
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
@@ -148,35 +148,35 @@ class Agent(LocalElasticAgent):
             self._watch.stop()
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        """A new node has to wait if admitting it would cost the run its place."""
-        assert self._attempt is not None
-        if worker_group.state is not WorkerState.HEALTHY or self._attempt.obstacle() is None:
+        """Makes a new node wait if the script could not resume after a restart."""
+        assert self._launch is not None
+        if worker_group.state is not WorkerState.HEALTHY or self._launch.obstacle() is None:
             super()._restart_workers(worker_group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        attempt = self._attempt
-        assert attempt is not None
+        launch = self._launch
+        assert launch is not None
         self._reaper.forget_ended()
         codes = self._exit_codes()
         faults = [*self._run.follow_workers(), *self._stalled_workers(worker_group)]
-        attempt.set_obstacle(self._run.obstacle())
-        if faults or any(codes.values()) or attempt.has_failed():
-            return self._end_attempt(attempt, worker_group, faults)
+        launch.set_obstacle(self._run.obstacle())
+        if faults or any(codes.values()) or launch.has_failed():
+            return self._end_launch(launch, worker_group, faults)
         if None in codes.values():
-            attempt.beat()
-        elif attempt.finish():
+            launch.heartbeat()
+        elif launch.finish():
             self._has_ended_for_all = True
-            self._run.share_saves(attempt)
+            self._run.share_saves(launch)
             self._reaper.watch([])  # What a script leaves running on purpose may stay.
             result: RunResult = super()._monitor_workers(worker_group)
             return result
-        elif attempt.seconds_of_silence() > max(self._exit_barrier_timeout, self._patience):
+        elif launch.seconds_of_silence() > max(self._exit_barrier_timeout, self._report_seconds):
             self._has_ended_for_all = True
             raise RunError("the workers here have finished, but another node has gone silent")
         return RunResult(state=WorkerState.HEALTHY)
 
     def _stalled_workers(self, group: WorkerGroup) -> list[Fault]:
-        """Another node's are included, since its launcher may be frozen too."""
+        """Includes other nodes' workers, since their launchers may be frozen too."""
         assert self._watch is not None
         ranks = {worker.id: worker.global_rank for worker in group.workers}
         faults = []
@@ -189,24 +189,24 @@ class Agent(LocalElasticAgent):
                 faults.append(Fault.of_stall(rank, stall.reason, time.time()))
         return faults
 
-    def _end_attempt(self, attempt: Attempt, group: WorkerGroup, faults: list[Fault]) -> RunResult:
-        # Noted before the other workers are stopped, whose exits then mean nothing.
+    def _end_launch(self, launch: Launch, group: WorkerGroup, faults: list[Fault]) -> RunResult:
+        # The exit codes are read first, since those of workers that we stop mean nothing.
         failed = {rank: code for rank, code in self._exit_codes().items() if code}
         noticed, started = time.time(), time.monotonic()
-        attempt.fail()
+        launch.fail()
         self._stop_workers(group)
         if time.monotonic() - started < self._stop_seconds:
-            # So no SIGKILL was ours. A killed worker can be slower to exit than those it upsets.
+            # We have sent no SIGKILL. A killed worker may exit later than the peers it upsets.
             codes = self._exit_codes()
             failed |= {rank: code for rank, code in codes.items() if code == -signal.SIGKILL}
-        attempt.report(
-            faults  # The exits that came with these are only their effect.
+        launch.report(
+            faults  # If there are such faults, the exits are only their effect.
             or [
                 Fault.of_worker(group.workers[rank].global_rank, code, noticed, self._log_of(rank))
                 for rank, code in failed.items()
             ]
         )
-        verdict = attempt.verdict(functools.partial(self._judge, attempt), self._patience)
+        verdict = launch.verdict(functools.partial(self._judge, launch), self._report_seconds)
         if not verdict.restart:
             self._has_ended_for_all = True
             self._run.can_go_on = not verdict.is_forbidden
@@ -217,11 +217,11 @@ class Agent(LocalElasticAgent):
         self._remaining_restarts = 1  # torch's loop restarts only if some remain.
         return RunResult(state=WorkerState.FAILED)
 
-    def _judge(self, attempt: Attempt, faults: list[Fault]) -> Verdict:
-        return judge(faults, attempt.obstacle(), self._before, self._run.progress(), self._budget)
+    def _judge(self, launch: Launch, faults: list[Fault]) -> Verdict:
+        return judge(faults, launch.obstacle(), self._before, self._run.progress(), self._budget)
 
     def _exit_codes(self) -> dict[int, int | None]:
-        """By local rank."""
+        """Maps each local rank to its exit code, or to None while it runs."""
         assert isinstance(self._pcontext, SubprocessContext)
         return {rank: each.proc.poll() for rank, each in self._pcontext.subprocess_handlers.items()}
 

@@ -9,17 +9,17 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.spent = 0
-        self._records: dict[str, int] = {}  # The highest step of each job at any attempt's start.
+        self._records: dict[str, int] = {}  # The highest step of each job at any launch's start.
         self._last_exit: tuple[int, int] | None = None
 
-    def begin_attempt(self, before: Progress) -> None:
+    def begin_launch(self, before: Progress) -> None:
         for job, step in before.steps.items():
             self._records[job] = max(step, self._records.get(job, 0))
 
     def refill_for(self, before: Progress, after: Progress, own_status: int | None) -> None:
-        """Refills it if the attempt took the run further than it had ever been.
+        """Refills the budget if the launch took the run further than it had ever been.
 
-        `own_status` is the script's, if it failed by itself. A script that fails alike after
+        `own_status` is the script's exit status if it failed by itself. One that fails alike after
         equally many steps, wherever it starts, would otherwise be restarted for ever.
         """
         taken = sum(max(0, step - before.steps.get(job, 0)) for job, step in after.steps.items())

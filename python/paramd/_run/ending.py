@@ -22,11 +22,11 @@ class Ending:
     shards: Shards | None
     inbox: Inbox
     at_start: Progress
-    now: Progress | None  # None if the cluster does not answer, or is another node's.
+    now: Progress | None  # It is None if the cluster does not answer, or is another node's.
     can_go_on: bool
 
     def finish(self, *, succeeded: bool) -> bool:
-        """False if jobs that should be kept were not saved."""
+        """Returns False if jobs that should be kept were not saved."""
         if succeeded and self._went_without_paramd():
             say(
                 "no worker attached a model, so the script ran without paramd. It needs "
@@ -70,7 +70,7 @@ class Ending:
         return is_saved
 
     def _jobs_of_this_run(self) -> dict[str, int]:
-        """With their steps. A --data-dir may also hold the jobs of earlier runs."""
+        """Returns each job's step. A --data-dir may also hold the jobs of earlier runs."""
         return {
             job: step
             for job, step in (self.now.steps if self.now else {}).items()
@@ -96,9 +96,9 @@ class Ending:
         return not self.now.unknown.isdisjoint(self._jobs_of_this_run())
 
     def _named_snapshots(self, *, stays: bool) -> dict[str, list[str]] | None:
-        """Those that the user has asked for, by job. None if the cluster cannot tell.
+        """Returns the user's own snapshots by job, or None if the cluster cannot tell.
 
-        A name that only looks like an adapter's is passed over only if the folder `stays` anyway.
+        A name that merely looks like an adapter's is left out only if the folder `stays` anyway.
         """
         if self._is_in_doubt():
             return None
@@ -116,7 +116,7 @@ class Ending:
     def _delete_read_only_jobs(self, succeeded: bool) -> None:
         """Reference models would otherwise pile up in a cluster that outlives its runs."""
         for job in self.now.steps if self.now is not None and self.now.ready else ():
-            # A failed run needs those that followed the trained model, to go on.
+            # To resume, a failed run needs the references that were synced with its model.
             if is_reading_name(job, self.name) or (succeeded and is_reference_name(job, self.name)):
                 with contextlib.suppress(Error):  # Another node still uses it, or has deleted it.
                     requested = snapshot_names(self.address, job, with_automatic=False)
@@ -124,7 +124,7 @@ class Ending:
                         delete_job(self.address, job)
 
     def _has_steps(self) -> bool:
-        """In doubt it does."""
+        """Whether the run has committed steps to resume from. It is true if in doubt."""
         if self.now is None or self._is_in_doubt():
             return True
         if self.shards is not None:

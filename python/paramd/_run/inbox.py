@@ -7,21 +7,21 @@ from pathlib import Path
 
 
 class Inbox:
-    """The attributes are as of the last `read`."""
+    """The attributes hold what the notes said at the last `read`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         path.touch()
         self._offset = 0
         self.ever_attached: set[str] = set()
-        self.saved: set[tuple[str, int]] = set()  # Jobs and steps.
-        self.own_snapshots: set[tuple[str, str]] = set()  # The adapters', by job and name.
-        # These three are of the workers' present start.
+        self.saved: set[tuple[str, int]] = set()  # Each is a job and a step.
+        self.own_snapshots: set[tuple[str, str]] = set()  # Adapters took these (job, name).
+        # These three describe only the present launch.
         self.attached: dict[str, int] = {}  # The step at which each job was first seen.
         self.obstacle: str | None = None  # Why a restart would not go on where the run was.
         self.uses_ddp = False
 
-    def begin_attempt(self) -> None:
+    def begin_launch(self) -> None:
         self.read()
         self.attached, self.obstacle, self.uses_ddp = {}, None, False
 

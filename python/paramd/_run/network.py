@@ -23,7 +23,7 @@ def endpoint(config: LaunchConfig) -> tuple[str, int] | None:
 
 
 def listens_on(port: int) -> bool:
-    """Whether this very process does. Of several launchers on a host, c10d does not say which."""
+    """Whether this process listens there. c10d does not say which launcher hosts its store."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
@@ -39,7 +39,7 @@ def listens_on(port: int) -> bool:
 
 
 def resolve(host: str) -> str:
-    """An IP address, of version 4 if there is one."""
+    """Returns the host's IP address, and prefers IPv4."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 

@@ -1,4 +1,4 @@
-"""The command line: torchrun's, and the cluster's."""
+"""Parses the command line, which has torchrun's options and the cluster's."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _USAGE_STATUS = 2
 @dataclass(frozen=True)
 class Options:
     config: LaunchConfig
-    command: list[str]  # A worker's.
+    command: list[str]  # What each worker runs.
     address: str | None
     job_name: str | None
     data_dir: Path | None
@@ -38,7 +38,7 @@ class Options:
     shard_devices: list[str]
     shard_args: list[str]
     has_given_restarts: bool
-    words: list[str]  # As given.
+    words: list[str]  # The launcher's own arguments, as the user gave them.
 
     def command_to_go_on(self, job_name: str, data_dir: Path | None) -> str:
         added = []
@@ -50,7 +50,7 @@ class Options:
 
 
 def command_to_export(job: str, data_dir: Path) -> str:
-    """It starts shards on that folder, for as long as the export takes."""
+    """The command starts shards on `data_dir` for as long as the export takes."""
     paramctl = str(Path(sysconfig.get_path("scripts"), "paramctl"))
     export = ["paramctl" if shutil.which("paramctl") else paramctl, "export", "--", job, "exported"]
     options = ["--shards", "1", "--shard-device", "cpu", "--data-dir", str(data_dir), "--no-python"]

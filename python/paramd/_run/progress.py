@@ -11,9 +11,9 @@ from paramd._attach import reconnect_timeout_from_environment
 from paramd._cluster import ask
 from paramd._run.messages import RunError, say
 
-_ANSWER_SECONDS = 10
-_NOT_IN_MEMORY = ("damaged", "loading", "offline", "unloaded")  # Phases of a job.
-_PATIENCE_SECONDS = 60  # As long as a trainer waits for a coordinator by default.
+ANSWER_SECONDS = 10
+_NOT_IN_MEMORY = ("damaged", "loading", "offline", "unloaded")  # These are phases of a job.
+_WAIT_SECONDS = 60  # A trainer waits as long for a coordinator by default.
 
 
 class Stall(NamedTuple):
@@ -29,10 +29,10 @@ class Stall(NamedTuple):
 class Progress:
     epoch: int
     ready: bool
-    steps: dict[str, int]  # By job. 0 for one that is still at the step that it was created at.
+    steps: dict[str, int]  # A job that has taken no step since its creation counts as 0.
     shards: int
     stalls: frozenset[Stall] = frozenset()
-    unknown: frozenset[str] = frozenset()  # Not loaded, so their 0 in `steps` means nothing.
+    unknown: frozenset[str] = frozenset()  # These jobs are not loaded, so their steps are unknown.
 
     def has_steps_beyond(self, earlier: Progress) -> bool:
         return any(step > earlier.steps.get(job, 0) for job, step in self.steps.items())
@@ -41,8 +41,8 @@ class Progress:
         return earlier.ready and (not self.ready or self.epoch != earlier.epoch)
 
 
-def read(address: str, seconds: float = _ANSWER_SECONDS) -> Progress | None:
-    """None if the cluster does not answer."""
+def read(address: str, seconds: float = ANSWER_SECONDS) -> Progress | None:
+    """Returns None if the cluster does not answer."""
     try:
         return _read(address, seconds)
     except RunError:
@@ -51,7 +51,7 @@ def read(address: str, seconds: float = _ANSWER_SECONDS) -> Progress | None:
 
 def wait_for_answer(address: str) -> Progress:
     try:
-        deadline = time.monotonic() + (reconnect_timeout_from_environment() or _PATIENCE_SECONDS)
+        deadline = time.monotonic() + (reconnect_timeout_from_environment() or _WAIT_SECONDS)
     except ValueError as error:
         raise RunError(str(error)) from None
     if (progress := read(address)) is not None:
@@ -59,7 +59,7 @@ def wait_for_answer(address: str) -> Progress:
     say(f"waiting for the cluster at {address}")
     while True:
         try:
-            return _read(address, _ANSWER_SECONDS)
+            return _read(address, ANSWER_SECONDS)
         except RunError:
             if time.monotonic() > deadline:
                 raise

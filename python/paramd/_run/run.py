@@ -10,17 +10,15 @@ from typing import NamedTuple
 
 from paramd._frameworks.names import new_run_name
 from paramd._io import notes
-from paramd._run import credentials, network, progress
-from paramd._run.attempt import Attempt
+from paramd._run import network, progress
 from paramd._run.ending import Ending
 from paramd._run.inbox import Inbox
+from paramd._run.launch import Launch
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options
 from paramd._run.progress import Progress
-from paramd._run.shards import Shards
+from paramd._run.shards import CLIENT_FILES, Shards
 from paramd._run.verdict import Fault
-
-_GLANCE_SECONDS = 2
 
 
 class _Node(NamedTuple):
@@ -28,14 +26,14 @@ class _Node(NamedTuple):
     has_given_address: bool
     has_agreed: bool
     hosts_rendezvous: bool
-    rendezvous_ip: str | None  # As this node resolves it.
+    rendezvous_ip: str | None  # The rendezvous host's address, as this node resolves it.
 
 
 class _Agreement(NamedTuple):
     name: str
     address: str
     is_open: bool  # The run's own shards want no credentials.
-    credential_files: dict[str, str] | None  # If the run has made its own.
+    credential_files: dict[str, str] | None  # It is None unless the run has made credentials.
 
 
 class Run:
@@ -49,25 +47,25 @@ class Run:
         self._credentials = private_folder / "credentials"
         self._inbox = Inbox(private_folder / "notes")
         self._unfinished: dict[str, int] = {}  # What a restarted script must attach again.
-        self._before: Progress | None = None  # The present attempt's start.
+        self._before: Progress | None = None  # The cluster's state when this launch began.
         self._has_told_of_ddp = False
         self.hosts_rendezvous = False
-        self.can_go_on = True  # By the same command.
+        self.can_go_on = True  # Whether the same command would resume the run.
 
     @property
     def has_shards(self) -> bool:
         return self._shards is not None
 
-    def agree(self, attempt: Attempt) -> None:
-        """Gives every node the same name and cluster, which last through all later attempts."""
-        nodes = [_Node(*node) for node in attempt.gather("node", self._describe_node())]
+    def agree(self, launch: Launch) -> None:
+        """Gives every node the same name and cluster, which last through all later launches."""
+        nodes = [_Node(*node) for node in launch.gather("node", self._describe_node())]
         _check_alike(nodes)
         leader = min(
             range(len(nodes)),
             key=lambda index: (not nodes[index].has_agreed, not nodes[index].hosts_rendezvous),
         )
-        agreement = _Agreement(*attempt.broadcast("run", leader, lambda: self._propose(nodes)))
-        attempt.forget("run", leader)  # Anyone can read the store, and this holds the token.
+        agreement = _Agreement(*launch.broadcast("run", leader, lambda: self._propose(nodes)))
+        launch.forget("run", leader)  # Anyone can read the store, and this holds the token.
         name, address = agreement.name, agreement.address
         if self._options.job_name not in (None, name):
             raise RunError(f"--job-name is {self._options.job_name!r}, but the run is {name!r}")
@@ -77,7 +75,7 @@ class Run:
         self._name, self._address = name, self._options.address or address
         if is_first:
             if agreement.credential_files is not None:
-                credentials.unpack(agreement.credential_files, self._credentials)
+                self._write_credentials(agreement.credential_files)
             where = self._shards.description if self._shards else f"the cluster at {self._address}"
             say(f"running {name!r} on {where}")
 
@@ -104,18 +102,18 @@ class Run:
             if self._shards is not None and self._options.job_name is None and now.steps:
                 earlier = ", ".join(map(repr, now.steps))
                 say(f"this is a new run; --job-name would continue one in --data-dir: {earlier}")
-        self._inbox.begin_attempt()
+        self._inbox.begin_launch()
         self._before = now
         self._unfinished = {
             job: step
             for job, step in now.steps.items()
             if step and job in self._inbox.ever_attached and (job, step) not in self._inbox.saved
-            if not self._is_adapters(job)
+            if not self._is_managed(job)
         }
         return now
 
     def follow_workers(self) -> list[Fault]:
-        """Reads their notes. It is a fault if a restarted script begins again in a new job."""
+        """Reads the workers' notes. A restarted script that begins a new job is at fault."""
         inbox = self._inbox
         inbox.read()
         if inbox.uses_ddp and not self._has_told_of_ddp:
@@ -128,7 +126,7 @@ class Run:
         if not self._unfinished or self._unfinished.keys() & inbox.attached.keys():
             return []
         for job, step in inbox.attached.items():
-            if step == 0 and job not in self._before.steps and not self._is_adapters(job):
+            if step == 0 and job not in self._before.steps and not self._is_managed(job):
                 earlier, reached = max(self._unfinished.items(), key=lambda item: item[1])
                 inbox.obstacle = (
                     f"it left job {earlier!r} at step {reached}. Give attach that name and "
@@ -137,15 +135,15 @@ class Run:
                 return [Fault(f"the script began again, in the new job {job!r}", 1, False)]
         return []
 
-    def _is_adapters(self, job: str) -> bool:
-        """Whether a framework's adapter has named the job, and so sees to its resuming."""
+    def _is_managed(self, job: str) -> bool:
+        """Whether an adapter has named the job, and therefore resumes it by itself."""
         return re.match(rf"{re.escape(self._name)}-[0-9a-f]{{8}}(-|$)", job) is not None
 
-    def share_saves(self, attempt: Attempt) -> None:
+    def share_saves(self, launch: Launch) -> None:
         """The node that saves the model need not be the one with the shards."""
-        for saves in attempt.gather("saves", list(self._inbox.saved)):
+        for saves in launch.gather("saves", list(self._inbox.saved)):
             self._inbox.saved.update(map(tuple, saves))
-        for snapshots in attempt.gather("snapshots", list(self._inbox.own_snapshots)):
+        for snapshots in launch.gather("snapshots", list(self._inbox.own_snapshots)):
             self._inbox.own_snapshots.update(map(tuple, snapshots))
 
     def obstacle(self) -> str | None:
@@ -158,18 +156,14 @@ class Run:
         return self._inbox.obstacle
 
     def uses(self, job: str) -> bool:
-        """Whether this node's workers have attached it since their start."""
+        """Whether this node's workers have attached the job in this launch."""
         return job in self._inbox.attached
 
-    def progress(self) -> Progress | None:
-        return progress.read(self._address)
-
-    def glance(self) -> Progress | None:
-        """As `progress`, with less patience."""
-        return progress.read(self._address, _GLANCE_SECONDS)
+    def progress(self, seconds: float = progress.ANSWER_SECONDS) -> Progress | None:
+        return progress.read(self._address, seconds)
 
     def end(self, *, succeeded: bool) -> bool:
-        """Call it when the workers are gone. False if jobs that should be kept were not saved."""
+        """Call it when the workers are gone. Returns False if needed jobs were not saved."""
         if self._at_start is None:
             return self._shards is None or self._shards.stop(is_needed=False)
         self._inbox.read()
@@ -183,6 +177,12 @@ class Run:
             now=self.progress() if self._shards or self._options.address else None,
             can_go_on=self.can_go_on,
         ).finish(succeeded=succeeded)
+
+    def _write_credentials(self, files: dict[str, str]) -> None:
+        self._credentials.mkdir(mode=0o700)
+        for name in CLIENT_FILES:
+            (self._credentials / name).touch(mode=0o600)
+            (self._credentials / name).write_text(files[name])
 
     def _describe_node(self) -> _Node:
         options, ip = self._options, None
@@ -201,7 +201,7 @@ class Run:
         if self._options.address is not None:
             return _Agreement(name, self._options.address, False, None)
         self._shards = shards = Shards(self._options, self._host(nodes))
-        files = credentials.pack(shards.own_credentials) if shards.own_credentials else None
+        files = shards.client_files()
         return _Agreement(name, shards.address, not shards.credentials, files)
 
     def _host(self, nodes: list[_Node]) -> str:

@@ -15,6 +15,7 @@ from paramd._run.messages import RunError, count, say
 from paramd._run.options import Options
 
 _MAX_DEFAULT_CPU_SHARDS = 8
+CLIENT_FILES = ("ca.crt", "token")  # Other nodes get these. The shards' key stays on their node.
 
 
 class Shards:
@@ -27,7 +28,7 @@ class Shards:
         )
         self.credentials = _choose_credentials(arguments)
         is_open = "--insecure" in flag_names(arguments) and not self.credentials
-        self.own_credentials: Path | None = None  # Those that were made for this run.
+        self.own_credentials: Path | None = None  # It is set if they were made for this run.
         self._is_ours = options.data_dir is None
         self.data_dir = (options.data_dir or _new_folder()).absolute()
         try:
@@ -58,10 +59,15 @@ class Shards:
             f"with data in {self.data_dir}"
         )
 
+    def client_files(self) -> dict[str, str] | None:
+        """Returns what trainers need of the credentials, if those were made for this run."""
+        folder = self.own_credentials
+        return {name: (folder / name).read_text() for name in CLIENT_FILES} if folder else None
+
     def stop(self, *, is_needed: bool) -> bool:
         """Saves the jobs, if they are needed or the folder is the user's.
 
-        False if that fails. The daemons then keep the jobs in memory, and go on trying.
+        Returns False if that fails. The daemons then keep the jobs in memory, and go on trying.
         """
         keep = is_needed or not self._is_ours
         try:
@@ -79,7 +85,7 @@ class Shards:
 
 
 def choose_devices(options: Options, cores: int, gpus: int) -> list[str]:
-    """One for each shard."""
+    """Returns a device for each shard."""
     workers = options.config.nproc_per_node
     devices = options.shard_devices or [f"cuda:{index}" for index in range(min(workers, gpus))]
     if devices in ([], ["cpu"]):
@@ -114,7 +120,7 @@ def _variable_of(flag: str) -> str:
 
 
 def _choose_credentials(arguments: list[str]) -> str:
-    """Empty if the shards want none: then the variable is meant for another cluster."""
+    """Returns "" if the shards want none, since $PARAMD_CREDENTIALS is then another cluster's."""
     if not wants_credentials(arguments):
         return ""
     if credentials := os.environ.get("PARAMD_CREDENTIALS"):

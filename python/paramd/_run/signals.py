@@ -12,7 +12,7 @@ from paramd._run.messages import RunError
 
 class StopSignals:
     def __init__(self, names: str) -> None:
-        """`names` is --signals-to-handle. Until `raise_from_now`, they just end the process."""
+        """`names` is --signals-to-handle. Until `raise_from_now`, the signals end the process."""
         self._signals = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
         for name in filter(None, map(str.strip, names.split(","))):
             if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
@@ -25,11 +25,11 @@ class StopSignals:
 
     @property
     def names(self) -> str:
-        """For torch, which sets handlers of its own at each start of the workers."""
+        """torch needs the names, since it sets its own handlers at each launch."""
         return ",".join(sorted(number.name for number in self._signals))
 
     def raise_from_now(self) -> None:
-        """They raise the exception on which torch's agent passes the signal to its workers."""
+        """Makes each signal raise the exception on which torch's agent stops its workers."""
         for number in self._signals:
             signal.signal(number, _raise)
 

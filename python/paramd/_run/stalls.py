@@ -19,8 +19,8 @@ _POLL_SECONDS = 2
 class StallWatch:
     """Asks the cluster from a thread, since an answer may take seconds. Call `stop` in any case."""
 
-    def __init__(self, read: Callable[[], Progress | None], before: Progress) -> None:
-        self.stalls: frozenset[Stall] = frozenset()  # Those that came after `before`.
+    def __init__(self, read: Callable[[float], Progress | None], before: Progress) -> None:
+        self.stalls: frozenset[Stall] = frozenset()  # These began after `before`.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._poll, args=(read, before), daemon=True)
         self._thread.start()
@@ -29,15 +29,15 @@ class StallWatch:
         self._stopping.set()
         self._thread.join()
 
-    def _poll(self, read: Callable[[], Progress | None], before: Progress) -> None:
+    def _poll(self, read: Callable[[float], Progress | None], before: Progress) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError):  # The machine may be short of processes for a while.
-                now = read()
+                now = read(_POLL_SECONDS)
                 self.stalls = frozenset() if now is None else now.stalls - before.stalls
 
 
 def session_of(stall: Stall) -> int | None:
-    """If the trainer is a live process of this machine. Each worker leads a session."""
+    """The Unix session of a trainer that is alive on this machine. Each worker leads one."""
     host, _, pid = stall.label.rpartition(" pid ")
     if host != socket.gethostname() or not pid.isdecimal():
         return None

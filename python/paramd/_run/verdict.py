@@ -1,4 +1,4 @@
-"""Whether a failed attempt is worth another."""
+"""Whether a failed launch is worth another."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple
 from paramd._run.budget import Budget
 from paramd._run.progress import Progress
 
-_SIGNAL_STATUS = 128  # Plus the signal's number, as shells have it.
+_SIGNAL_STATUS = 128  # Shells add the signal's number to this.
 
 
 class Fault(NamedTuple):
     description: str
     status: int
-    is_accident: bool  # As opposed to the script's own doing.
+    is_accident: bool  # It is false if the script failed by itself.
     time: float = 0
 
     @staticmethod
@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
     restart: bool
     message: str
     status: int
-    spent: int = 0  # Of the budget, with this restart.
+    spent: int = 0  # How much of the budget is spent, this restart included.
     is_forbidden: bool = False  # The same command would not go on where the run was.
 
 

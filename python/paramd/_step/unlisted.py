@@ -12,6 +12,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from paramd._upstream.patching import wrap
+
 
 class _Watch(threading.local):
     scalers: set[GradScaler] | None = None
@@ -72,12 +74,9 @@ def _attributes_of(holder: object) -> Iterator[object]:
 def _patch_scale() -> None:
     """A scaled loss does not show that it was scaled, and under slots() the scaler never meets the
     optimizer. This call is the only sign."""
-    plain: Any = GradScaler.scale
 
-    @functools.wraps(plain)
-    def scale(self: GradScaler, outputs: Any) -> Any:
-        if _watch.scalers is not None and self.is_enabled():
-            _watch.scalers.add(self)
-        return plain(self, outputs)
-
-    GradScaler.scale = scale  # type: ignore[method-assign]
+    @wrap("torch.amp:GradScaler", "scale")
+    def scale(plain: Any, scaler: GradScaler, outputs: Any) -> Any:
+        if _watch.scalers is not None and scaler.is_enabled():
+            _watch.scalers.add(scaler)
+        return plain(scaler, outputs)

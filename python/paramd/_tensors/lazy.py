@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
+from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -409,18 +410,14 @@ def _communicate(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def _guard_gathers() -> None:
     """torch does not dispatch on nested lists, and loses an error raised in gloo's own thread."""
 
-    def guarded(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
-        def gather(group: Any, *args: Any, **kwargs: Any) -> Any:
-            given = {"outputs": args[0]} if args else kwargs
-            if (target := _first_lazy(given, {"outputs", "output_tensors"})) is not None:
-                raise _write_error(target, f"the collective {name}")
-            return plain(group, *args, **kwargs)
+    def gather(plain: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {"outputs": args[0]} if args else kwargs
+        if (target := _first_lazy(given, {"outputs", "output_tensors"})) is not None:
+            raise _write_error(target, f"the collective {plain.__name__}")
+        return plain(group, *args, **kwargs)
 
-        return gather
-
-    group_class = torch.distributed.ProcessGroup
     for name in ("gather", "allgather", "allgather_coalesced"):
-        setattr(group_class, name, guarded(name, getattr(group_class, name)))
+        wrap("torch.distributed:ProcessGroup", name)(gather)
 
 
 def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The contract with other libraries: checks the names in table.py, and applies patches.
+"""Checks that other libraries have the names which table.py lists.
 
 An owner is written "module" or "module:Class". Nothing here imports an owner's module.
 """
@@ -10,7 +10,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
@@ -25,23 +25,9 @@ def check(part: str) -> None:
     _check(TABLE[part])
 
 
-def patch(owner: str, **values: Any) -> None:
-    """Checks the owner's patched names, and then replaces some for the rest of the process."""
-    _check(_patched_rows(owner))
-    for name, value in values.items():
-        setattr(find(owner), name, value)
-
-
-def wrap(owner: str, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Patches a function with the decorated one, which gets the original as its first argument."""
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        _check(_patched_rows(owner))
-        plain = getattr(find(owner), name)
-        wrapped = functools.wraps(plain)(lambda *args, **kwargs: wrapper(plain, *args, **kwargs))
-        setattr(find(owner), name, wrapped)
-
-    return install
+def check_patched(owner: str) -> None:
+    """Raises Error if the owner lacks a name that paramd patches in it."""
+    _check(x for rows in TABLE.values() for x in rows if type(x) is Patched and x.owner == owner)
 
 
 def find(owner: str) -> Any:
@@ -49,10 +35,6 @@ def find(owner: str) -> Any:
     module, _, path = owner.partition(":")
     names = filter(None, path.split("."))
     return functools.reduce(lambda x, name: getattr(x, name, None), names, sys.modules.get(module))
-
-
-def _patched_rows(owner: str) -> Iterator[Used]:
-    return (x for rows in TABLE.values() for x in rows if type(x) is Patched and x.owner == owner)
 
 
 def _check(rows: Iterable[Used]) -> None:

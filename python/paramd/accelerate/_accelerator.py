@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -347,13 +346,6 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def free_memory(self, *objects: Any) -> Any:
         self._made_of_dummies.clear()
         return super().free_memory(*objects)
-
-
-def install() -> None:
-    """Makes every Accelerator that this process imports from now on train on paramd."""
-    _state.install()
-    for module in (plain_module, sys.modules["accelerate"]):
-        vars(module)["Accelerator"] = Accelerator
 
 
 def _check_supported(given: Mapping[str, Any], precision: str) -> None:

@@ -17,11 +17,11 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import nn
 
 from paramd._frameworks.managed_job import ManagedJob
-from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.rates import load_groups
 from paramd._model.weights import weight_of
 from paramd._native import Error
+from paramd._upstream.patching import replaced
 from paramd.accelerate import _folders
 from paramd.accelerate._loop_optimizer import LoopOptimizer
 

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paramd._frameworks.patching import replaced
 from paramd._io import snapshot
+from paramd._upstream.patching import replaced
 
 UNFINISHED = ".paramd-saving"
 _FINISHED = ".paramd-saved"

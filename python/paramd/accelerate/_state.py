@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate import utils
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import deepspeed
+from accelerate.state import AcceleratorState
+
+from paramd._upstream.patching import patch, wrap
 
 _USE_DEEPSPEED = "ACCELERATE_USE_DEEPSPEED"
 
@@ -45,28 +45,6 @@ def launched_ranks() -> int:
 def has_only_cpu_ranks() -> bool:
     """Such ranks need `cpu=True`, or Accelerate makes each believe that it is the only one."""
     return launched_ranks() > 1 and not torch.accelerator.is_available()
-
-
-def install() -> None:
-    """Serves scripts that create the state before an Accelerator, or import DeepSpeed's helpers."""
-    plain_init = PartialState.__init__
-
-    @functools.wraps(plain_init)
-    def init(state: Any, cpu: bool = False, **kwargs: Any) -> None:
-        if PartialState._shared_state:
-            plain_init(state, cpu, **kwargs)
-            return
-        with deepspeed_not_asked_for():
-            plain_init(state, cpu or has_only_cpu_ranks(), **kwargs)
-
-    PartialState.__init__ = init
-    # Accelerate offers these only where DeepSpeed is installed.
-    for name in ("DummyOptim", "DummyScheduler", "HfDeepSpeedConfig"):
-        setattr(utils, name, getattr(deepspeed, name))
-    plain_get_active = deepspeed.get_active_deepspeed_plugin
-    utils.get_active_deepspeed_plugin = deepspeed.get_active_deepspeed_plugin = lambda state: (
-        selected_plugin(state) or plain_get_active(state)
-    )
 
 
 def shown_plugins() -> Any:
@@ -104,17 +82,14 @@ def hide_plugin(accelerator: Any) -> None:
 @functools.cache
 def _open_state_to_plugins() -> None:
     """Accelerate's own code asks `distributed_type` before it looks at a plugin."""
-    AcceleratorState.deepspeed_plugin = property(selected_plugin)
+    owner = "accelerate.state:AcceleratorState"
+    patch(owner, deepspeed_plugin=property(selected_plugin))
     for name in ("get_deepspeed_plugin", "select_deepspeed_plugin"):
-        setattr(AcceleratorState, name, _also_without_deepspeed(getattr(AcceleratorState, name)))
+        wrap(owner, name)(_also_without_deepspeed)
 
 
-def _also_without_deepspeed(guarded: Any) -> Any:
-    @functools.wraps(guarded)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return (guarded if shown_plugins() is None else guarded.__wrapped__)(*args, **kwargs)
-
-    return method
+def _also_without_deepspeed(guarded: Any, *args: Any, **kwargs: Any) -> Any:
+    return (guarded if shown_plugins() is None else guarded.__wrapped__)(*args, **kwargs)
 
 
 def _do_nothing() -> None:

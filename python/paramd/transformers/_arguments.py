@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from accelerate import DistributedType
 from transformers import training_args
 
-from paramd._frameworks.patching import replaced
 from paramd._native import Error
+from paramd._upstream.patching import replaced
 from paramd.accelerate._deepspeed import config_in_environment
 from paramd.accelerate._state import deepspeed_not_asked_for, has_only_cpu_ranks, launched_ranks
 from paramd.deepspeed._config import Config
@@ -27,7 +26,7 @@ _NAMES = {
 }
 
 
-def _finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
+def finish_without_deepspeed(args: Any, finish: Callable[[], None]) -> None:
     """Runs `finish` with the config hidden. Scripts still find it in `args.deepspeed` later."""
     config_of(args)  # This reports a bad config before the model is loaded.
     if has_only_cpu_ranks():
@@ -52,16 +51,7 @@ class TrainingArguments(training_args.TrainingArguments):
                     )
 
     def __post_init__(self) -> None:
-        _finish_without_deepspeed(self, super().__post_init__)
-
-
-def install() -> None:
-    """Makes all TrainingArguments of this process behave as ours."""
-    plain: Any = training_args.TrainingArguments
-    finish = plain.__post_init__
-    plain.__post_init__ = functools.wraps(finish)(
-        lambda args: _finish_without_deepspeed(args, functools.partial(finish, args))
-    )
+        finish_without_deepspeed(self, super().__post_init__)
 
 
 def config_of(args: Any) -> Config | None:

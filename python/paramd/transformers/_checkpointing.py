@@ -14,10 +14,10 @@ from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
 from paramd._frameworks.managed_job import ManagedJob
-from paramd._frameworks.patching import replaced
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._native import Error
+from paramd._upstream.patching import replaced
 from paramd.transformers import _checkpoints, _resuming
 from paramd.transformers._position import Position
 from paramd.transformers._progress import scheduler_state

@@ -16,9 +16,9 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import trainer as plain_module
 
-from paramd._frameworks.patching import replaced
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._step import randomness
+from paramd._upstream.patching import replaced
 
 _HOST = torch.device("cpu")
 

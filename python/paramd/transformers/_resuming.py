@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from paramd._frameworks.managed_job import ManagedJob
-from paramd._frameworks.patching import replaced
 from paramd._frameworks.rates import set_group_settings
 from paramd._native import Error
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint

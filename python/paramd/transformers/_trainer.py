@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import trainer as plain_module
 
 from paramd._frameworks.ledger import mark_as_trial
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.options import Options, check_attach_options, job_options
-from paramd._frameworks.patching import replace, replaced
 from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.scaling import scaler_of
 from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
+from paramd._upstream import check
+from paramd._upstream.patching import replace, replaced
 from paramd.accelerate._accelerator import left_plain
 from paramd.accelerate._loop_optimizer import unwrapped
 from paramd.accelerate._state import hide_plugin
@@ -72,6 +72,7 @@ class _OnShards(CheckpointingTrainer):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
+        check("TRL")
         _arguments.check_supported(self.args)
         _arguments.undo_claim_of_deepspeed(self.args)
         self._config = _arguments.config_of(self.args)
@@ -350,10 +351,3 @@ class Trainer(_OnShards):
 
     class MyTrainer(paramd.transformers.Trainer, Seq2SeqTrainer): ...
     """
-
-
-def install() -> None:
-    """Makes every Trainer that this process imports from now on train on paramd."""
-    # If `Trainer` itself were installed, it could no longer be listed before Seq2SeqTrainer.
-    installed = type("Trainer", (_OnShards,), {"__module__": plain_module.__name__})
-    vars(plain_module)["Trainer"] = installed

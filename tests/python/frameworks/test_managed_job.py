@@ -9,7 +9,7 @@ import paramd
 from paramd import _native
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.options import job_options
-from paramd._frameworks.patching import replace
+from paramd._upstream.patching import replace
 from support import adamw, assert_matches, batch, loss_of, mlp, train
 
 CLIP = 0.1

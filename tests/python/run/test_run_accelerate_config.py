@@ -58,6 +58,12 @@ def test_the_file_becomes_accelerates_variables(text):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,3"
 
 
+@pytest.mark.parametrize("value", ["true", "'true'"])
+def test_a_switch_may_be_in_quotes(value):
+    options(ZERO3.replace("use_cpu: false", f"use_cpu: {value}"))
+    assert os.environ["ACCELERATE_USE_CPU"] == "true"
+
+
 @pytest.mark.parametrize(
     ("written", "shown"), [("[0, 1]", "0,1"), ("'[0,1]'", "0,1"), ("0", "0"), ("ALL", None)]
 )
@@ -93,7 +99,7 @@ def test_the_command_line_counts_first():
         ("debug: false", "dynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_config"),
         ("debug: false", "dynamo_config: inductor", "dynamo_config is 'inductor', not a block"),
         ("gpu_ids: 2,3", "gpu_ids: 2-3", "gpu_ids is '2-3'"),
-        ("debug: false", "debug: [", "cannot be read .* line"),
+        ("debug: false", "debug: [", "cannot be read .* line.* must be YAML in UTF-8"),
         ("debug", "debog", "unknown keys.*debog"),
     ],
 )

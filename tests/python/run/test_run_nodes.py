@@ -57,8 +57,8 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
         ]
     assert_trained_as_one_process(tmp_path)
     records = starts(tmp_path)
-    attempts = [(each["TORCHELASTIC_RESTART_COUNT"], each["step"]) for each in records]
-    assert attempts == [("0", 0), ("0", 0), ("1", 2), ("1", 2)]
+    launches = [(each["TORCHELASTIC_RESTART_COUNT"], each["step"]) for each in records]
+    assert launches == [("0", 0), ("0", 0), ("1", 2), ("1", 2)]
     assert len({(each["PARAMD_ADDRESS"], each["PARAMD_JOB_NAME"]) for each in records}) == 1
     assert sum("PARAMD_SNAPSHOT_DIR" in each for each in records) == 2
     assert data_dirs(tmp_path) == []  # On whichever node rank 0 has saved the model.

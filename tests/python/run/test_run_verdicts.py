@@ -24,17 +24,17 @@ from support import mlp, sgd, train, trainer, wait_until
 KILLED, RAISED = -signal.SIGKILL, 1
 
 
-def restarts(limit, *attempts, obstacle=None):
-    """How many of the attempts, each an exit code and the jobs' steps after it, are restarted."""
+def restarts(limit, *launches, obstacle=None):
+    """How many of the launches, each an exit code and the jobs' steps after it, are restarted."""
     budget, before = Budget(limit), Progress(1, True, {}, 1)
-    for count, (code, steps) in enumerate(attempts):
-        budget.begin_attempt(before)
+    for count, (code, steps) in enumerate(launches):
+        budget.begin_launch(before)
         after = Progress(1, True, steps, 1)
         verdict = judge([Fault.of_worker(0, code, 0)], obstacle, before, after, budget)
         if not verdict.restart:
             return count
         budget.spent, before = verdict.spent, after
-    return len(attempts)
+    return len(launches)
 
 
 def test_progress_refills_the_budget():
@@ -46,7 +46,7 @@ def test_progress_refills_the_budget():
 
 
 @pytest.mark.parametrize(
-    "attempt",
+    "launch",
     [
         pytest.param(lambda n: (KILLED, {"a": 5}), id="no new step"),
         pytest.param(lambda n: (KILLED, {"a": 5 - n % 2}), id="rolled back"),
@@ -54,8 +54,8 @@ def test_progress_refills_the_budget():
         pytest.param(lambda n: (RAISED, {"a": 5 * n + 5}), id="the same failure after more steps"),
     ],
 )
-def test_run_that_only_repeats_itself_runs_out_of_restarts(attempt):
-    assert restarts(3, *map(attempt, range(10))) == 3
+def test_run_that_only_repeats_itself_runs_out_of_restarts(launch):
+    assert restarts(3, *map(launch, range(10))) == 3
 
 
 def test_obstacle_forbids_any_restart():

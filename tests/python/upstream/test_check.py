@@ -17,6 +17,7 @@ import paramd.lightning
 import paramd.transformers
 from language_models import llama, with_lora
 from paramd import _upstream
+from paramd._upstream.patching import patch
 from paramd._upstream.table import TABLE, TESTED
 
 VERSION = transformers.__version__
@@ -102,7 +103,7 @@ def test_fuse_and_attach_check_peft(attach, monkeypatch):
 def test_a_patch_of_a_missing_name_is_refused(monkeypatch):
     monkeypatch.delattr(torch.serialization, "save")
     with pytest.raises(paramd.Error, match=r"torch\.serialization\.save, which torch"):
-        _upstream.patch("torch.serialization", save=print)
+        patch("torch.serialization", save=print)
     assert not hasattr(torch.serialization, "save")
 
 

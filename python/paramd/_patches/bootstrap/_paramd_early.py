@@ -53,7 +53,7 @@ def _local_rank(declared: Iterable[str]) -> list[str]:
 
 
 def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Does what paramd._upstream.wrap does, and imports that only to report a missing name."""
+    """Does what paramd's `wrap` does, and imports paramd only to report a missing name."""
     module, class_name = owner.split(":")
     parser_class = getattr(sys.modules[module], class_name, None)
     if not hasattr(parser_class, name):

@@ -7,7 +7,7 @@ import sys
 
 # Each function is called without arguments, right after the script has imported that module.
 AFTER_IMPORT = {
-    "accelerate": "paramd.accelerate._accelerator:install",
+    "accelerate": "paramd._patches.accelerate:patch_accelerate",
     "argparse": "_paramd_early:patch_argparse",
     "click.core": "_paramd_early:patch_click",
     "deepspeed": "paramd._patches.deepspeed_api:patch_deepspeed",
@@ -25,7 +25,7 @@ AFTER_IMPORT = {
     "transformers.integrations.deepspeed": "paramd._patches.transformers:patch_deepspeed_config",
     "transformers.modeling_utils": "paramd._patches.transformers:patch_loading",
     "transformers.trainer": "paramd._patches.transformers:patch_trainer",
-    "transformers.training_args": "paramd.transformers._arguments:install",
+    "transformers.training_args": "paramd._patches.transformers:patch_arguments",
     "trl.trainer.ppo_trainer": "paramd._patches.trl_ppo:patch_ppo_trainer",
 }
 

@@ -1,12 +1,34 @@
-"""Changes an attribute for a while, where a framework offers no other way in."""
+"""Changes another library's attributes, for good or for a while, where it offers no other way."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from paramd._upstream import check_patched, find
+
 _ABSENT = object()
+
+
+def patch(owner: str, **values: Any) -> None:
+    """Replaces names for the rest of the process. They need a `Patched` row in table.py."""
+    check_patched(owner)
+    for name, value in values.items():
+        setattr(find(owner), name, value)
+
+
+def wrap(owner: str, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Patches a function with the decorated one, which gets the original as its first argument."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        check_patched(owner)
+        plain = getattr(find(owner), name)
+        wrapped = functools.wraps(plain)(lambda *args, **kwargs: wrapper(plain, *args, **kwargs))
+        setattr(find(owner), name, wrapped)
+
+    return install
 
 
 def replace(owner: object, name: str, value: Any) -> Callable[[], None]:

@@ -1,7 +1,7 @@
-"""What the nodes tell each other about one start of the workers, through the rendezvous store.
+"""What the nodes tell each other about one launch of the workers, through the rendezvous store.
 
 torch's agents each decide alone whether to restart, and under static rendezvous they reuse their
-keys. Here every attempt has its own keys, and ends in one verdict for all nodes.
+keys. Here every launch has its own keys, and ends in one verdict for all nodes.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from paramd._run.verdict import Fault, Verdict
 _POLL_SECONDS = 0.05
 
 
-class Attempt:
-    """Every node of the group makes one, and then makes the same calls."""
+class Launch:
+    """Every node creates one for each launch, and then makes the same calls on it."""
 
     def __init__(self, store: Store, node: int, nodes: int, timeout: float) -> None:
         self.node = node
@@ -42,12 +42,12 @@ class Attempt:
         self._beats, self._last_beat = 0, time.monotonic()
 
     def gather(self, key: str, value: Any) -> list[Any]:
-        """Every node's value, by node."""
+        """Returns every node's value, in the nodes' order."""
         self._put(f"{key}/{self.node}", value)
         return [self._get(f"{key}/{node}", node) for node in range(self.nodes)]
 
     def broadcast(self, key: str, sender: int, make: Callable[[], Any]) -> Any:
-        """What `make` returns on that node. Its RunError is raised on all."""
+        """Runs `make` on the sender, and gives all nodes its result or its RunError."""
         if self.node == sender:
             try:
                 self._put(key, {"value": make()})
@@ -66,18 +66,18 @@ class Attempt:
             self.store.delete_key(key)
 
     def set_obstacle(self, obstacle: str | None) -> None:
-        """Says why this node's workers could not go on after a restart, even if it is lost."""
+        """Records why this node's workers could not resume. The record outlives the node."""
         if obstacle != self._obstacle:
             self._obstacle = obstacle
             self._put(f"obstacle/{self.node}", obstacle)
 
     def obstacle(self) -> str | None:
-        """The first that any node has set."""
+        """Returns the first obstacle that any node has set."""
         keys = (f"obstacle/{node}" for node in range(self.nodes))
         obstacles = (self._get(key, None) for key in keys if self.store.check([key]))
         return next(filter(None, obstacles), None)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Shows finished nodes that someone is still at work."""
         self.store.add("beats", 1)
 
@@ -107,11 +107,11 @@ class Attempt:
             self._put(f"report/{self.node}", faults)
             self._has_reported = True
 
-    def verdict(self, judge: Callable[[list[Fault]], Verdict], patience: float) -> Verdict:
-        """The first node to ask judges all reports. One that takes too long to report is lost."""
+    def verdict(self, judge: Callable[[list[Fault]], Verdict], timeout: float) -> Verdict:
+        """The first node to ask judges all reports. A node that reports too late counts as lost."""
         if self.store.add("judges", 1) > 1:
             return Verdict(*self._get("verdict", None))
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         faults = []
         for node in range(self.nodes):
             if self._wait(f"report/{node}", deadline):
@@ -128,10 +128,10 @@ class Attempt:
         self.store.set("abandoned", reason)
         self.store.set("failed", "1")
 
-    def leave(self, patience: float) -> None:
-        """The last use of the store. Its host should have the patience to outlast the others'."""
+    def leave(self, timeout: float) -> None:
+        """Ends the use of the store, and waits up to `timeout` for the other nodes to do so."""
         if self.store.add("left", 1) < self.nodes:
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             while time.monotonic() < deadline and self.store.add("left", 0) < self.nodes:
                 time.sleep(_POLL_SECONDS)
 
