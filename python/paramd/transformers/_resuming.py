@@ -12,6 +12,7 @@ import torch
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.rates import set_group_settings
 from paramd._native import Error
+from paramd._upstream.patching import replaced
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint
 
 _logger = logging.getLogger("paramd")

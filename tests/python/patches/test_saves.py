@@ -1,0 +1,104 @@
+"""What counts as saving a model, and when a run may therefore remove its folder."""
+
+import copy
+import io
+import os
+import signal
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+
+import paramd
+from paramd._io import notes, saves
+from paramd._patches.saves import patch_safetensors, patch_torch
+from paramd._run.ending import Ending
+from paramd._run.inbox import Inbox
+from paramd._run.options import parse
+from paramd._run.progress import read
+from paramd._run.shards import Shards
+from support import mlp, sgd, train, trainer, wait_until
+
+
+@pytest.fixture
+def inbox(tmp_path, monkeypatch):
+    """Makes this process a worker."""
+    inbox = Inbox(tmp_path / "notes")
+    monkeypatch.setenv(notes.VARIABLE, str(inbox.path))
+    monkeypatch.setattr(saves, "_tallies", {})
+    for owner in (torch, torch.serialization):
+        monkeypatch.setattr(owner, "save", owner.save)  # So that it is restored.
+    monkeypatch.setattr(safetensors.torch, "save_file", safetensors.torch.save_file)
+    patch_torch()
+    patch_safetensors()
+    return inbox
+
+
+def test_job_is_saved_only_once_all_that_it_trains_is_in_files(attach, inbox, tmp_path):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    file = tmp_path / "model.pt"
+
+    def is_saved_by(save):
+        train(model, optimizer, 1)
+        save()
+        inbox.read()
+        return (job.name, job.step) in inbox.saved
+
+    def save_in_parts(parts):
+        for name, values in list(model.state_dict().items())[parts]:
+            safetensors.torch.save_file({f"renamed.{name}": values}, tmp_path / "part")
+
+    def save_after_closing():
+        weights = job.state_dict()
+        job.close()
+        torch.save(weights, file)
+
+    assert is_saved_by(lambda: torch.save({"model": model.state_dict()}, file))
+    with file.open("wb") as opened:
+        assert is_saved_by(lambda: torch.save(obj=model, f=opened))
+    assert is_saved_by(lambda: torch.save(copy.deepcopy(model).half(), file))
+    assert is_saved_by(lambda: job.export(tmp_path / "export"))
+    assert is_saved_by(lambda: save_in_parts(slice(None)))
+    assert not is_saved_by(lambda: save_in_parts(slice(1)))
+    assert not is_saved_by(lambda: save_in_parts(slice(1, None)))
+    assert not is_saved_by(lambda: torch.save(model.state_dict(), io.BytesIO()))
+    assert not is_saved_by(lambda: torch.save(mlp().state_dict(), file))  # A twin.
+    assert not is_saved_by(lambda: torch.save({"logits": torch.ones(9999)}, file))
+    assert is_saved_by(save_after_closing)
+
+
+def test_folder_stays_while_a_job_in_it_cannot_be_loaded(inbox, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        options = parse(["--shards=1", __file__])
+    shards = Shards(options, "127.0.0.1")
+    try:
+        at_start, model = read(shards.address), mlp()
+        optimizer = sgd(model)
+        with paramd.attach(model, optimizer, name="a", address=shards.address) as job:
+            train(model, optimizer, 1)
+            job.snapshot("head")
+        inbox.read()
+        inbox.own_snapshots.add(("a", "head"))
+        for file in shards.cluster.snapshot_dir.rglob("*.safetensors"):
+            file.write_bytes(b"")
+        os.kill(shards.cluster.pids[0], signal.SIGKILL)
+        wait_until(
+            lambda: (now := read(shards.address)) and now.ready and now.epoch > at_start.epoch
+        )
+        ending = Ending(
+            options=options,
+            name="run",
+            address=shards.address,
+            shards=shards,
+            inbox=inbox,
+            at_start=at_start,
+            now=read(shards.address),
+            can_go_on=True,
+        )
+        assert ending.now.unknown == {"a"}
+        ending.finish(succeeded=False)
+        assert list(shards.data_dir.rglob("head.json"))
+    finally:
+        shards.cluster.close(save=False)
