@@ -53,7 +53,7 @@ absl::Status Validate(const DaemonOptions& options) {
   return absl::OkStatus();
 }
 
-// Of an address that Validate has passed.
+// `address` must have passed Validate.
 std::string HostOf(const std::string& address) { return transport::ParseAddress(address)->host; }
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "[::]"; }
@@ -63,7 +63,7 @@ std::shared_ptr<Device> DeviceOf(const DaemonOptions& options) {
   return NewHostDevice(options.threads.value_or(UsableCores()));
 }
 
-// The tenth that is left is for rings, staging and the process itself.
+// The default limits leave a tenth of the memory for rings, staging and the process itself.
 TierBytes LimitsOf(const DaemonOptions& options) {
   const std::uint64_t gpu_free = options.gpu ? options.gpu->free_bytes() : 0;
   return {.gpu = options.gpu_memory_limit_bytes.value_or(gpu_free / 10 * 9),
@@ -71,7 +71,7 @@ TierBytes LimitsOf(const DaemonOptions& options) {
               std::min(UsableMemoryBytes(), MappableBytes()) / 10 * 9)};
 }
 
-// Where trainers reach the shard.
+// Returns the host at which trainers reach the shard.
 std::string AdvertisedHost(const DaemonOptions& options) {
   if (!options.advertise.empty()) return HostOf(options.advertise);
   return IsWildcard(HostOf(options.listen)) ? HostName() : HostOf(options.listen);
@@ -85,8 +85,8 @@ absl::StatusOr<bool> IsExposed(const DaemonOptions& options) {
   return !std::ranges::all_of(*endpoints, &transport::Endpoint::is_loopback);
 }
 
-// Otherwise the first snapshot or trainer would find out. A shard may start before the snapshot
-// directory exists.
+// Finds unusable directories at the start, rather than at the first snapshot or trainer. A missing
+// one is accepted, since a shard may start before the snapshot directory exists.
 absl::Status CheckDirectories(const DaemonOptions& options) {
   const auto is_writable = [](const fs::path& path) { return access(path.c_str(), W_OK) == 0; };
   for (const fs::path& path : {options.data_dir, options.snapshot_dir}) {
@@ -112,7 +112,7 @@ class DaemonImpl final : public Daemon {
         shard_service_(transport::NewShardService(shard_, ports_, admission_,
                                                   std::bind_front(&Gate::MayWrite, gate_.get()))) {}
 
-  // First, so that no call outlasts what it uses.
+  // The server stops first, so that no call outlives the members that it uses.
   ~DaemonImpl() override { server_.reset(); }
 
   absl::Status Listen(const DaemonOptions& options) {

@@ -20,20 +20,20 @@ struct DaemonOptions {
   std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
   std::string advertise;                  // Default: where it listens.
   std::string health_listen;              // Default: nowhere.
-  std::string metrics_listen;             // The same.
+  std::string metrics_listen;             // Default: nowhere.
   SecurityOptions security;
   std::filesystem::path data_dir;
   std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
   std::uint32_t shard_index = 0;
-  Settings settings;                                    // Only shard 0 uses them.
-  std::string coordinator;                              // Only the other shards do.
-  std::shared_ptr<Gpu> gpu;                             // Without one, everything is the host's.
+  Settings settings;                                    // Only shard 0 uses the settings.
+  std::string coordinator;                              // Shard 0's address, for the other shards.
+  std::shared_ptr<Gpu> gpu;                             // If null, all state lives in host memory.
   std::optional<std::uint64_t> memory_limit_bytes;      // Default: most of the machine's.
   std::optional<std::uint64_t> gpu_memory_limit_bytes;  // Default: most of what is free.
   std::optional<std::uint64_t> snapshot_memory_bytes;   // Default: an eighth of the host's limit.
   std::size_t max_connections = transport::Admission::kDefaultLimit;
   std::optional<int> threads;  // Default: one for each usable core.
-  // Not NCCL, which listens on the machine's network by itself.
+  // NCCL is off by default, since it opens listening ports of its own on the machine's network.
   std::set<transport::Kind> transports = {transport::Kind::kShm, transport::Kind::kCudaIpc};
   std::filesystem::path shm_socket_dir;  // Default: abstract sockets.
 };
@@ -41,7 +41,7 @@ struct DaemonOptions {
 // One shard server, and the coordinator too if it is shard 0.
 class Daemon {
  public:
-  // Listens once this returns.
+  // The daemon is listening when this returns.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
   virtual ~Daemon() = default;
 
@@ -51,7 +51,7 @@ class Daemon {
   // some job could not be saved.
   virtual absl::Status Run() = 0;
 
-  // Has the cluster save its jobs, then ends Run. From any thread.
+  // Asks the cluster to save its jobs, after which Run returns. Any thread may call it.
   virtual void Stop() = 0;
 };
 

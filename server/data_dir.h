@@ -16,8 +16,8 @@ class DataDir {
   std::filesystem::path catalog() const { return path_ / "catalog"; }
   std::filesystem::path snapshots() const { return path_ / "snapshots"; }
 
-  // The highest epoch that the daemon has been in; 0 at first. A full or damaged disk may make a
-  // restart forget it, which costs only a warning: epochs also differ by their random ids.
+  // The highest cluster epoch that the daemon has been in, or 0. A full or damaged disk may lose it
+  // over a restart. That is harmless, since epochs also differ by their random ids.
   std::uint64_t epoch() const { return epoch_; }
   void SetEpoch(std::uint64_t epoch);
 

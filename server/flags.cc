@@ -61,7 +61,7 @@ void DescribeFaultFlags(CLI::App& app, DaemonOptions& options) {
 }
 
 void DescribeSecurityFlags(CLI::App& app, SecurityOptions& security) {
-  // An unset shell variable must not turn a protection off.
+  // An empty path is refused, so that an unset shell variable cannot turn a protection off.
   const auto add_file = [&](const char* name, std::filesystem::path& path,
                             const char* description) {
     AddPath(app, name, "FILE", path, description)->check([](const std::string& given) {
@@ -151,7 +151,7 @@ void DescribeVariables(CLI::App& app) {
   }
 }
 
-// CLI11 blames the flag even if the value came from its variable.
+// Names the environment variable that a bad value came from, since CLI11 always blames the flag.
 std::string Explain(const CLI::App& app, const std::string& error, std::span<char*> words) {
   for (const CLI::Option* option : app.get_options()) {
     const std::string flag = option->get_name();

@@ -16,7 +16,7 @@ struct Flags {
   bool exit_with_stdin = false;
 };
 
-// Nothing if it has printed the help or the version.
+// Returns nothing if it has printed the help or the version.
 absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv);
 
 }  // namespace paramd::server

@@ -12,7 +12,7 @@
 namespace paramd::server {
 namespace {
 
-// What a closed or full file does not take is lost.
+// The text is lost if the file is closed or its disk is full.
 void WriteToStderr(std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(STDERR_FILENO, text.data(), text.size());

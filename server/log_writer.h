@@ -11,14 +11,13 @@
 
 namespace paramd::server {
 
-// Carries lines to standard error on a thread of its own, so that a reader that has stopped holds
-// nobody up. The thread may be stuck when the process ends, so a writer is never destroyed.
-// Thread-safe.
+// Writes lines to standard error on its own thread, so that a stalled reader blocks nobody. The
+// thread may be stuck when the process ends, so a writer is never destroyed. Thread-safe.
 class LogWriter {
  public:
   static constexpr std::size_t kMaxPendingBytes = 4 * kMiB;
 
-  // `describe_gap` makes the line that stands for a number of dropped ones.
+  // `describe_gap` returns the line that reports a number of dropped lines.
   explicit LogWriter(std::function<std::string(std::uint64_t)> describe_gap);
   ~LogWriter() = delete;
 

@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
   if (!device.is_host()) {
     // Loading a kernel at its first launch could find the GPU filled by a trainer.
     setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
-    // The state is lost with the GPU. Ending here makes the cluster go back to its snapshots.
+    // A failed GPU has lost its state. Exiting makes the cluster return to its snapshots.
     const auto exit = [](const absl::Status& why) { _exit(Fail(why)); };
     ASSIGN_OR_RETURN(options.gpu, paramd::OpenGpu(device.index, exit));
   }
@@ -59,14 +59,15 @@ void FitArenasToAddressSpace() {
   mallopt(M_ARENA_MAX, static_cast<int>(arenas));
 }
 
-// Only shard 0 knows them all. The other shards stop waiting for it when it is gone.
+// Returns the directories whose deletion makes a stop give up. Only shard 0 needs them, since the
+// other shards exit once it is gone.
 std::vector<std::filesystem::path> ClusterDirectories(const DaemonOptions& options) {
   if (options.shard_index > 0) return {};
   return {options.data_dir, options.snapshot_dir.empty() ? options.data_dir : options.snapshot_dir};
 }
 
-// For an exception that nothing catches during start-up, which is a lack of threads or memory. The
-// log's own thread may be the one that failed.
+// Reports an uncaught exception during start-up, which means a lack of threads or memory. It
+// bypasses the log, whose own thread may be the one that could not start.
 [[noreturn]] void EndFailedStart() {
   try {
     if (const std::exception_ptr error = std::current_exception()) std::rethrow_exception(error);

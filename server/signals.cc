@@ -36,7 +36,7 @@ sigset_t HeldSignals() {
   return signals;
 }
 
-// True for the first request.
+// Returns true for the first request.
 bool RequestStop() {
   const bool is_first = !stop_requested.exchange(true);
   stop_requested.notify_all();
@@ -85,7 +85,7 @@ void WatchSignals(const std::vector<std::filesystem::path>& directories) {
            absl::StrCat("still stopping; to give up the unsaved steps, send process ", getpid(),
                         first_signal ? " another SIGTERM" : " two SIGTERMs, a second apart")});
     }
-    // Its parent is gone, and whoever cleaned up after the parent does not want the jobs.
+    // The daemon's parent is gone, and whoever deleted the directories does not want the jobs.
     if (stdin_ended && !directories.empty() && std::ranges::all_of(directories, IsDeleted)) {
       GiveUp("its directories were deleted");
     }
@@ -104,7 +104,7 @@ void HoldSignals() {
   for (const int signal : ignored) {
     struct sigaction current{};
     sigaction(signal, nullptr, &current);
-    // A profiler may have a handler there.
+    // An existing handler, such as a profiler's, is left in place.
     if (current.sa_handler == SIG_DFL) static_cast<void>(std::signal(signal, SIG_IGN));
   }
 }

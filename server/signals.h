@@ -6,19 +6,19 @@
 
 namespace paramd::server {
 
-// Has every signal whose default action would end the process ignored, or held for
-// WatchForStop. Those that report a crash are left alone. Call it before any thread starts.
+// Ignores each signal whose default action would end the process, or blocks it for WatchForStop.
+// Signals that report a crash are left alone. Call it before any thread starts.
 void HoldSignals();
 
-// Starts the thread that hears requests to stop. It ends the process with status 1 on a second
-// SIGTERM or SIGINT, and when standard input has ended and all of `directories` are gone, if it has
-// any.
+// Starts the thread that waits for requests to stop. It ends the process with status 1 on a second
+// SIGTERM or SIGINT. It does the same if standard input has ended, `directories` is not empty, and
+// all of them have been deleted.
 void WatchForStop(bool stdin_stops, const std::vector<std::filesystem::path>& directories);
 
 // Returns once a stop has been asked for, or after FinishWith.
 void AwaitStop();
 
-// The daemon has nothing left to save, so a second signal ends the process with this status.
+// Notes that the daemon has nothing left to save. A second signal now exits with `status`.
 void FinishWith(int status);
 
 }  // namespace paramd::server

@@ -10,7 +10,8 @@
 namespace paramd::server {
 namespace {
 
-// An unmounted volume looks like a new directory. One to which the jobs were copied is accepted.
+// Detects an unmounted volume, which looks like a new directory. A new directory is accepted if the
+// jobs were copied into it.
 absl::Status CheckHoldsTheJobs(const std::filesystem::path& root, const Catalog& catalog) {
   const absl::StatusOr<std::string> id = snapshot::ReadDirectoryId(root);
   if (!absl::IsNotFound(id.status())) RETURN_IF_ERROR(id.status());

@@ -1,4 +1,4 @@
-// What shard 0 makes sure of before it uses a snapshot directory.
+// The checks that shard 0 makes before it uses a snapshot directory.
 #pragma once
 
 #include <filesystem>
@@ -9,8 +9,8 @@
 
 namespace paramd::server {
 
-// Creates the directory if need be, and owns it for as long as the store lives. Refuses one that
-// lacks the catalog's jobs, one whose file system cannot hold snapshots, and a running cluster's.
+// Creates the directory if need be, and owns it for as long as the store lives. Fails if it lacks
+// the catalog's jobs, if its file system cannot hold snapshots, or if a running cluster owns it.
 absl::StatusOr<snapshot::Store> OpenSnapshotDir(const std::filesystem::path& root,
                                                 Catalog& catalog);
 

@@ -24,7 +24,7 @@ using Presence = Job::Presence;
 
 absl::Status Withdrawn() { return absl::CancelledError("the request was withdrawn"); }
 
-// Several fit in either deadline.
+// The interval is short enough that several heartbeats fit in either timeout.
 Seconds HeartbeatInterval(const Job& job) {
   Seconds deadline = job.cluster.settings().trainer_timeout;
   if (job.policy.slot_timeout > Seconds(0)) deadline = std::min(deadline, job.policy.slot_timeout);
@@ -41,7 +41,7 @@ Scattered AsReported(bool in_mid_step) {
   return in_mid_step ? Scattered::kSomething : Scattered::kNothing;
 }
 
-// Refuses buffers of those sizes unless the job has room for them.
+// Fails unless the job has room for the changed buffers and `more_bytes`.
 absl::Status ReserveForBuffers(Job& job, const BufferSizes& changed, std::uint64_t more_bytes = 0) {
   ASSIGN_OR_RETURN(const std::uint64_t bytes, CheckedBytesOf(job.state.buffers(), changed));
   return job.Reserve(bytes + TrainerStateBytes(job.state) + more_bytes);
@@ -72,7 +72,8 @@ void Admit(Job& job, const Request& request, Standing standing, bool may_train) 
 // Ends a granted write whose holder has sent EndWrite.
 Task CompleteWrite(Job& job, std::shared_ptr<Lease> lease) {
   ApplyBufferChanges(*job.state.mutable_buffers(), lease->end_write->buffers());
-  ModelBuffers().Swap(lease->end_write->mutable_buffers());  // The trainer keeps its last lease.
+  // Frees the buffers, which would otherwise live until the trainer's next hold or write.
+  ModelBuffers().Swap(lease->end_write->mutable_buffers());
   if (!lease->end_write->tensor_steps().empty()) {
     *job.state.mutable_tensor_steps() = lease->end_write->tensor_steps();
   }
@@ -86,7 +87,7 @@ Task Establish(Job& job, Request end_request) {
     job.Dismiss(end_request.peer, FailedPrecondition("job ", Quoted(job.name),
                                                      " was not created: ", saved.message()));
     co_await Until([&] { return job.archive.idle(); });
-    // Unless a disk that was given up on has answered after all.
+    // The job stays if a disk that had timed out has written the snapshot after all.
     if (job.snapshots.head().empty()) {
       CO_RETURN_IF_ERROR(co_await job.Deallocate());
       job.Forget();
@@ -223,7 +224,7 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
     return InvalidArgument("there must be a step count for each tensor, or for none");
   }
   for (const std::uint64_t steps : end.tensor_steps()) {
-    // It would wrap around to 0, by which Adam divides.
+    // A huge count could wrap around to 0, which would make Adam divide by zero.
     if (!std::in_range<std::int64_t>(steps)) return InvalidArgument("a step count is ", steps);
   }
   if (!std::in_range<std::int64_t>(end.first_step())) {
@@ -263,7 +264,7 @@ absl::Status Amend(Job& job, const Trainer& trainer, const Message::Amend& amend
 
 void SendState(Job& job, const Request& request, std::uint32_t rank) {
   v1::CoordinatorMessage message;
-  // Set aside, so that each rank does not copy the states of all.
+  // The states are set aside during the copy, so that each rank gets only its own.
   google::protobuf::RepeatedPtrField<std::string> all;
   all.Swap(job.state.mutable_trainer_states());
   v1::JobState& state = *message.mutable_state() = job.state;
@@ -332,7 +333,7 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       }
       return absl::OkStatus();
     case Message::kRoutes:
-      // Every status carries them.
+      // The size is limited because every status report includes the routes.
       if (std::cmp_greater(message.routes().routes_size(), job.cluster.size) ||
           message.ByteSizeLong() > job.cluster.size * kKiB) {
         return InvalidArgument("the routes are too long");
@@ -344,7 +345,7 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
   }
 }
 
-// What is wrong with the trainer, or nothing.
+// Says how the trainer has stalled, or returns nothing if it has not.
 std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
   const Seconds now = job.cluster.uptime();
   if (const Seconds limit = job.cluster.settings().trainer_timeout;
@@ -354,7 +355,7 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
   const bool slot_is_open = trainer.elastic
                                 ? trainer.elastic->slot.has_value()
                                 : trainer.status.has_rank() && trainer.heartbeat.in_mid_step();
-  // While the job is busy, it may be the trainer that is kept waiting.
+  // A trainer is not blamed while the job is busy, since it may be waiting for the job.
   const bool is_awaited = (slot_is_open && job.operations.idle() && job.archive.idle()) ||
                           trainer.heartbeat.computes_while_holding();
   if (!is_awaited) trainer.progressed_at = now;
@@ -401,7 +402,7 @@ absl::Status ValidateAttach(const Message::Attach& attach) {
 }
 
 void Attach(Job& job, const Request& request, const Message::Attach& attach) {
-  // Before the attach is queued, so that its view tells what became of the earlier session's slot.
+  // An earlier session is ended first, so that the new one's view shows what became of its slot.
   const auto earlier = std::ranges::find(job.trainers, attach.trainer_id(),
                                          [](const auto& entry) { return entry.second.id; });
   if (attach.trainer_id() != 0 && earlier != job.trainers.end()) {

@@ -22,7 +22,8 @@ std::uint64_t BytesOf(const ModelBuffers& present, const BufferSizes& changed) {
     if (!changed.contains(buffer.name())) total += buffer.name().size() + buffer.data().size();
   }
   for (const auto& [name, size] : changed) {
-    total += name.size() + std::min<std::uint64_t>(size, kMaxBufferBytes + 1);  // It cannot wrap.
+    // The size is capped so that the sum cannot overflow.
+    total += name.size() + std::min<std::uint64_t>(size, kMaxBufferBytes + 1);
   }
   return total;
 }

@@ -1,5 +1,5 @@
-// A job's model buffers and trainer states, which the coordinator keeps. Changed buffers replace
-// those of the same name, or join them.
+// A job's model buffers and trainer states, which the coordinator keeps. A changed buffer replaces
+// the one of the same name, or is added if there is none.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ BufferSizes SizesOf(const ModelBuffers& buffers);
 std::uint64_t BytesOf(const ModelBuffers& present, const BufferSizes& changed = {});
 std::uint64_t TrainerStateBytes(const v1::JobState& state);
 
-// As BytesOf, but an error if that is more than any job may have.
+// Like BytesOf, but fails if the result exceeds kMaxBufferBytes.
 absl::StatusOr<std::uint64_t> CheckedBytesOf(const ModelBuffers& present,
                                              const BufferSizes& changed);
 

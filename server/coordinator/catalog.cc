@@ -31,7 +31,7 @@ constexpr const char* kKeptInMemory = "; it is kept in memory until it can be wr
 
 std::string JobKey(const std::string& job) { return kJobPrefix + job; }
 
-// In hexadecimal, so that no job's prefix begins another's.
+// The name is in hexadecimal, so that no job's prefix is the start of another's.
 std::string StepPrefix(const std::string& job) {
   return absl::StrCat("step/", absl::BytesToHexString(job), "/");
 }
@@ -48,7 +48,7 @@ void EraseJob(rocksdb::WriteBatch& batch, const std::string& job) {
 
 absl::Status Convert(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
-  // A full or forbidden disk is no damage, and a new catalog would fare no better.
+  // A full or forbidden disk does not count as damage, since a new catalog would fail too.
   const bool is_damage = !status.IsIOError() || status.IsPathNotFound();
   return {is_damage ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
           "catalog: " + status.ToString()};
@@ -62,7 +62,7 @@ class NoInfoLog final : public rocksdb::Logger {
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
 };
 
-// The catalog recovers by opening the database again, which RocksDB's own attempts would race with.
+// The catalog recovers by reopening the database, and RocksDB's own recovery would race with that.
 class NoAutomaticRecovery final : public rocksdb::EventListener {
  public:
   void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
@@ -75,7 +75,7 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenDatabase(const std::filesystem:
                                                           bool read_only) {
   rocksdb::Options options;
   options.create_if_missing = !read_only;
-  options.write_buffer_size = 64 * kKiB;  // The least. It takes some 500 steps to fill.
+  options.write_buffer_size = 64 * kKiB;  // This is the minimum. About 500 steps fill it.
   options.max_manifest_file_size = kMiB;
   options.max_file_opening_threads = 1;
   options.allow_fallocate = false;
@@ -135,7 +135,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Open(const std::filesystem::pa
   return catalog;
 }
 
-// Reads only, so that it works on a full disk.
+// Opens the database read-only, so that it works on a full disk.
 absl::Status Catalog::Load() {
   ASSIGN_OR_RETURN(const bool exists, Exists(directory_ / "CURRENT"));
   if (!exists) return absl::OkStatus();
@@ -181,7 +181,7 @@ absl::Status Catalog::MoveAside(const absl::Status& damage) const {
 
 absl::Status Catalog::CatchUp() {
   next_try_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
-  // A failed attempt can leave files behind, so none is made that is sure to fail.
+  // A failed open can leave files behind, so the free space is checked first.
   std::error_code error;
   const std::uintmax_t free = std::filesystem::space(ParentOf(directory_), error).available;
   if (error) return ErrnoError("catalog: cannot reach " + Quoted(directory_), error.value());

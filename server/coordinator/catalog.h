@@ -29,18 +29,19 @@ class Catalog {
  public:
   static constexpr std::uint64_t kHistorySteps = 1000;
 
-  // A missing catalog is created. So is a damaged one, after it has been moved aside.
+  // Creates the catalog if it is missing. A damaged one is moved aside and replaced.
   static absl::StatusOr<std::unique_ptr<Catalog>> Open(const std::filesystem::path& directory);
   ~Catalog();
 
   const std::filesystem::path& directory() const { return directory_; }
 
   absl::StatusOr<Recollection> Recall() const;
-  // Of the snapshot directory that holds the jobs. Empty if none was recorded.
+  // The id of the snapshot directory that holds the jobs, or empty if none was recorded.
   std::string snapshot_dir_id() const;
   absl::StatusOr<v1::History> History(const std::string& job) const;
 
-  // The first three wait for the disk. The others survive the process, but maybe not the machine.
+  // PutSnapshotDirId, PutEpoch and PutSize sync the disk. What the other three write survives a
+  // crash of the process, but maybe not of the machine.
   absl::Status PutSnapshotDirId(const std::string& id);
   absl::Status PutEpoch(std::uint64_t number);
   absl::Status PutSize(const v1::ClusterSize& size);
@@ -49,7 +50,7 @@ class Catalog {
   absl::Status DeleteJob(const std::string& job);
 
  private:
-  // All but the step history.
+  // Everything in the catalog except the step history.
   struct Records {
     std::string snapshot_dir_id;
     std::uint64_t epoch = 0;
@@ -62,8 +63,8 @@ class Catalog {
   static absl::StatusOr<Records> ReadRecords(rocksdb::DB& db);
   absl::Status Load() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status MoveAside(const absl::Status& damage) const;
-  // The batch holds a change that `records_` has already. `job` is empty for the cluster's own.
-  // With `may_drop`, it is left out rather than wait for RocksDB to flush earlier ones.
+  // Writes a change that `records_` already has. `job` is empty for the cluster's own records. With
+  // `may_drop`, the batch is dropped if it would have to wait for RocksDB to flush.
   absl::Status Write(rocksdb::WriteBatch& batch, const std::string& job, bool may_drop = false)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Opens the database again, and writes what it has missed.
@@ -74,7 +75,7 @@ class Catalog {
   mutable Mutex mutex_;
   Records records_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<rocksdb::DB> db_ ABSL_GUARDED_BY(mutex_);  // Null while the disk fails.
-  absl::Status failure_ ABSL_GUARDED_BY(mutex_);             // Why it is null.
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);             // Why `db_` is null.
   std::set<std::string> missed_jobs_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point next_try_ ABSL_GUARDED_BY(mutex_);
 };

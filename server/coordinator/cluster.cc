@@ -8,7 +8,7 @@
 namespace paramd::server {
 
 void Cluster::SetTime(Time now) {
-  // Ticks come several times a second, so a longer gap is the coordinator's own.
+  // Ticks come several times a second, so a longer gap means that the coordinator was stalled.
   uptime_ += std::clamp<Seconds>(now - now_, Seconds(0), Seconds(0.5));
   now_ = now;
 }

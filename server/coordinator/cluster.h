@@ -43,22 +43,22 @@ class Cluster {
 
   void SetTime(Time now);
   Time now() const { return now_; }
-  // The clock of all deadlines. It stands still while the coordinator does, and when the date is
-  // set, so that neither makes everyone else look late.
+  // The clock for all deadlines. It skips the time in which the coordinator was stalled, and
+  // ignores changes of the date, so that neither makes trainers or shards look late.
   Seconds uptime() const { return uptime_; }
 
-  // Those of the first `count` that have not joined.
+  // Returns the indices below `count` of the shards that have not joined.
   std::vector<std::uint32_t> MissingShards(std::uint32_t count) const;
 
-  // Sends to every shard, and wants no answer.
+  // Sends the command to every shard, and expects no answer.
   void Tell(const v1::Command& command);
 
   // Sends each shard its command, and ends with the first error once all have answered.
   Task AskEach(std::string job, std::vector<v1::Command> commands, Answers* answers = nullptr);
   Task Ask(const std::string& job, const v1::Command& command, Answers* answers = nullptr);
 
-  // Stores what `work` returns for the snapshot directory in `result`. `work` may outlive the task.
-  // It concerns only `job`, or the whole directory if that is empty.
+  // Runs `work` on the snapshot directory, and stores what it returns in `result`. `work` may
+  // outlive the task. It touches only `job`'s files, or the whole directory if `job` is empty.
   template <typename Result>
   Task OnDisk(std::string job, std::function<Result(const snapshot::Store&)> work, Result& result) {
     const auto outcome = std::make_shared<Result>();
@@ -69,24 +69,24 @@ class Cluster {
     co_return StatusOf(result);
   }
   Task OnDisk(std::string job, std::function<absl::Status(const snapshot::Store&)> work);
-  // Fails while such work is overdue: that of `job`, or by default of any.
+  // Fails while disk work for `job` is overdue. An empty name asks about every job.
   absl::Status CheckDiskAnswers(const std::string& job = "") const;
 
   void OnDiskDone(std::uint64_t id) { disk_.OnDone(id, uptime_); }
 
-  // Something has happened that the job's operations may be waiting for. Only jobs that were woken
-  // are run, so that an event costs the same however many jobs there are.
+  // Notes an event that the job's operations may be waiting for. Only jobs that were woken are run,
+  // so that an event costs the same however many jobs there are.
   void Wake(const std::string& job) { woken_.insert(job); }
   std::optional<std::string> TakeWoken();
 
   std::uint32_t size;
-  std::map<std::uint32_t, Member> members;  // By index. Those from `size` on are spares.
+  std::map<std::uint32_t, Member> members;  // By index. Indices from `size` on are spares.
   std::map<std::uint64_t, Round*> rounds;   // By command id.
   std::map<std::string, Job*> jobs;         // By name. Each adds and removes itself.
   std::set<std::string> wanting_room;       // Jobs that wait for others to give memory back.
   v1::Epoch epoch;
-  std::string owner_file;  // This cluster's, in the snapshot directory.
-  bool displaced = false;  // Another cluster has taken that directory over.
+  std::string owner_file;  // The file that marks the snapshot directory as this cluster's.
+  bool displaced = false;  // Another cluster has taken over the snapshot directory.
 
  private:
   static absl::Status StatusOf(const absl::Status& status) { return status; }

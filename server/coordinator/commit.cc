@@ -15,10 +15,10 @@ namespace {
 
 using Finish = v1::TrainerMessage::Finish;
 
-// As in torch.nn.utils.clip_grad_norm_.
+// The same value as in torch.nn.utils.clip_grad_norm_.
 constexpr double kClipEpsilon = 1e-6;
 
-// The settings by name, for finding and naming a difference.
+// Lists the settings with their names, so that a difference can be found and reported.
 std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& settings) {
   std::vector<std::pair<std::string, double>> values = {{"max_grad_norm", settings.max_grad_norm()},
                                                         {"the loss scale", settings.loss_scale()}};
@@ -38,7 +38,7 @@ std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& sett
 }
 
 absl::Status CheckRanksAgree(const Attempt& attempt) {
-  if (attempt.next_slot > 0) return absl::OkStatus();  // Slots are compared as they finish.
+  if (attempt.next_slot > 0) return absl::OkStatus();  // Elastic slots are compared as they finish.
   const Finish& first = attempt.finished.at(0).finish;
   for (const auto& [rank, slot] : attempt.finished) {
     RETURN_IF_ERROR(CheckAgreement("rank", 0, first, rank, slot.finish));
@@ -158,10 +158,12 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
 
 Task SealAndCommit(Job& job, std::uint64_t attempt) {
   if (job.state.step() == job.state.first_step() && job.view.unsaved_write()) {
-    // These are the real initial weights. A failure shows in status, and in `unsaved_write`.
+    // A write before the first step holds the real initial weights, so it is saved first. A failure
+    // shows in the job's status and in `unsaved_write`.
     (co_await SaveAutomatically(job)).IgnoreError();
   }
-  if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();  // Voided while queued.
+  // The attempt may have become void while its commit was queued.
+  if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();
   job.attempt.sealed = true;
   const std::vector<TensorId> tensors = TensorsWithGradient(job);
   Answers answers;
@@ -229,7 +231,7 @@ absl::Status AdmitFinish(Job& job, const Finish& finish) {
       return InvalidArgument(Quoted(TensorOf(job.spec, tensor).name()), " is frozen");
     }
   }
-  // Every rank's state goes into a manifest, but only one elastic slot's.
+  // A manifest stores the state of every rank, but of only one slot of an elastic step.
   const std::size_t states = job.attempt.next_slot > 0 ? 1 : std::max(job.world_size, 1U);
   const std::size_t limit = std::min(kMaxTrainerStateBytes, kMaxAllTrainerStatesBytes / states);
   if (finish.trainer_state().size() > limit) {

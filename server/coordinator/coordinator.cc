@@ -17,7 +17,7 @@ namespace paramd::server {
 namespace {
 
 void RunJob(Job& job) {
-  // Each lane may be waiting for what another has just done.
+  // An operation in one queue may be waiting for what another queue has just done.
   for (bool again = true; again;) {
     again = job.operations.Run(job.cluster.now());
     const bool was_settled = !job.save || job.save->outcome;
@@ -119,7 +119,7 @@ absl::Status Coordinator::OpenSession(PeerId peer, const v1::TrainerMessage& mes
 void Coordinator::OnTrainerMessage(PeerId peer, const v1::TrainerMessage& message) {
   if (Job* job = JobOf(peer)) {
     HandleTrainerMessage(*job, peer, message);
-  } else if (!sessions_.contains(peer)) {  // Otherwise it has been told that its session is over.
+  } else if (!sessions_.contains(peer)) {  // A known session that has no job was dismissed.
     if (const absl::Status status = OpenSession(peer, message); !status.ok()) {
       v1::CoordinatorMessage refusal;
       *refusal.mutable_error() = ToProto(status);
@@ -188,8 +188,8 @@ void Coordinator::Call(const std::string& job, Lane Job::* lane, const char* pha
                        Callback<Result> done, Start start) {
   const absl::StatusOr<Job*> found = JobForCall(job);
   if (!found.ok()) return done(found.status());
-  // Every call passes through the first lane, which keeps it behind the loading of the job, and
-  // out of the way of a restore.
+  // Every call first passes through `operations`, so that it waits for a load or a restore that was
+  // queued before it.
   const auto result = std::make_shared<Result>();
   const Lane::Done answer = [result, done = std::move(done)](const absl::Status& status) {
     done(status.ok() ? absl::StatusOr<Result>(*result) : status);

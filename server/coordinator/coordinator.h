@@ -14,7 +14,7 @@ namespace paramd::server {
 // What the catalog knew when the daemon started.
 struct Recollection {
   std::uint64_t epoch = 0;
-  v1::ClusterSize size;  // Empty unless it was resized.
+  v1::ClusterSize size;  // Empty unless the cluster was resized.
   std::vector<v1::CatalogEntry> jobs;
 };
 
@@ -24,7 +24,7 @@ struct Recollection {
 // Not thread-safe. After each event, or several, the caller calls Run.
 class Coordinator {
  public:
-  // Called exactly once, like an effect.
+  // A callback is called exactly once. Like an effect, it must not call back into the coordinator.
   template <typename Result>
   using Callback = std::function<void(absl::StatusOr<Result>)>;
 
@@ -32,7 +32,7 @@ class Coordinator {
               std::uint64_t seed);
 
   void SetTime(Time now) { cluster_.SetTime(now); }
-  // Enforces the deadlines. It is due every kTick, whether or not anything else happens.
+  // OnTick enforces the deadlines. Call it every kTick, whether or not anything else happens.
   static constexpr std::chrono::milliseconds kTick{200};
   void OnTick();
   // Takes every operation as far as the events so far allow.
@@ -48,7 +48,7 @@ class Coordinator {
 
   void OnDiskDone(std::uint64_t id) { cluster_.OnDiskDone(id); }
 
-  // As in ClusterStatus.
+  // See ClusterStatus.restored.
   bool restored() const;
 
   // The one-shot calls of coordinator.proto.
@@ -64,10 +64,10 @@ class Coordinator {
 
  private:
   enum class Phase : std::uint8_t {
-    kWaiting,   // For shards.
-    kStarting,  // An epoch.
+    kWaiting,   // Some shards have not joined.
+    kStarting,  // A cluster epoch is beginning.
     kServing,
-    kStopping,  // Saving the jobs, since a shard wants to leave, or for a resize.
+    kStopping,  // The jobs are being saved, for a resize or because a shard wants to leave.
   };
 
   struct Resizing {
@@ -97,17 +97,18 @@ class Coordinator {
   Job& JobNamed(const std::string& name);
   absl::StatusOr<Job*> JobForCall(const std::string& name);
 
-  // Queues `start(job, result)` in a lane, and answers `done` with `result` when that has ended.
+  // Adds `start(job, result)` to one of the job's queues, and calls `done` with `result` at its
+  // end.
   template <typename Result, typename Start>
   void Call(const std::string& job, Lane Job::* lane, const char* phase, Callback<Result> done,
             Start start);
 
   Cluster cluster_;
   Phase phase_ = Phase::kWaiting;
-  std::map<PeerId, std::string> sessions_;  // The job that each has named.
+  std::map<PeerId, std::string> sessions_;  // The name of each session's job.
   std::map<std::string, Job> jobs_;
   std::size_t reviving_jobs_ = 0;
-  // After a stop that failed: how long the cluster serves before it tries again, and until when.
+  // After a failed stop, the cluster serves for `stop_pause_`, and tries again at `stop_again_at_`.
   Seconds stop_pause_{};
   Seconds stop_again_at_{};
   std::optional<Task> starting_;

@@ -11,13 +11,14 @@
 
 namespace paramd::server {
 
-// Orders the coordinator's work on the snapshot directory. One job's runs in order, and beside that
-// of other jobs. Work for no job, whose name is empty, runs alone.
+// Orders the coordinator's work on the snapshot directory. Each job's work runs in order, in
+// parallel with other jobs'. Work with an empty job name concerns the whole directory, and runs
+// alone.
 class DiskQueue {
  public:
   struct Work {
     std::string job;
-    std::function<void(const snapshot::Store&)> run;  // Off the coordinator's thread.
+    std::function<void(const snapshot::Store&)> run;  // Runs off the coordinator's thread.
     std::function<void()> done;
   };
 
@@ -26,8 +27,8 @@ class DiskQueue {
   void Add(Work work, Seconds now);
   void OnDone(std::uint64_t id, Seconds now);
 
-  // Whether the job has work that began before `moment`, or that waits only for such work. An empty
-  // name asks about any job.
+  // Whether `job` has running work that began before `moment`, or has queued work while all running
+  // work is that old. An empty name asks about every job.
   bool IsStuckSince(const std::string& job, Seconds moment) const;
 
  private:

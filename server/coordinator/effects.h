@@ -15,8 +15,8 @@ namespace paramd::server {
 // Names one trainer's session.
 using PeerId = std::uint64_t;
 
-// Everything that the coordinator does to the world. No call may feed it an event before
-// returning. Messages to one receiver keep their order, and those to a departed one are dropped.
+// Everything that the coordinator does to the world. No effect may feed the coordinator an event
+// before it returns. Messages to one receiver keep their order, and are dropped if it has left.
 class Effects {
  public:
   virtual ~Effects() = default;
@@ -24,15 +24,15 @@ class Effects {
   virtual void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) = 0;
   virtual void SendToShard(std::uint32_t shard, const v1::Command& command) = 0;
 
-  // Runs `work` later, off the coordinator's thread, then calls OnDiskDone(id). Up to kDiskThreads
-  // are asked for at a time, and they may run side by side.
+  // UseDisk runs `work` later, off the coordinator's thread, then calls OnDiskDone(id). At most
+  // kDiskThreads requests are outstanding at a time, and they may run in parallel.
   static constexpr std::size_t kDiskThreads = 4;
   virtual void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) = 0;
 
-  // The catalog.
+  // These five update the catalog.
   virtual void RecordEpoch(std::uint64_t number) = 0;
   virtual void RecordSize(const v1::ClusterSize& size) = 0;
-  // Also forgets the history past the entry's step.
+  // Also drops the job's history past the entry's step.
   virtual void RecordJob(const v1::CatalogEntry& entry) = 0;
   virtual void RecordStep(const std::string& job, const v1::StepOutcome& outcome) = 0;
   virtual void ForgetJob(const std::string& job) = 0;

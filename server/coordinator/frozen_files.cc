@@ -45,7 +45,7 @@ Task CheckFrozenFiles(Job& job, std::vector<v1::SnapshotFile>& files) {
 
 void DistrustFrozenFiles(Job& job) {
   job.frozen_files.reset();
-  // A snapshot that is being written may yet hand them on.
+  // A snapshot that is being written may still pass the files on, so the next check must read them.
   job.frozen_read_at = -kLongestUnread;
 }
 

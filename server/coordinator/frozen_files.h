@@ -14,7 +14,7 @@ std::vector<v1::SnapshotFile> FrozenFilesOf(const v1::Manifest& manifest);
 // `files` has their present times.
 Task CheckFrozenFiles(Job& job, std::vector<v1::SnapshotFile>& files);
 
-// After damage was found: the next snapshot writes the frozen tensors from memory.
+// Makes the next snapshot write the frozen tensors from memory, after damage was found.
 void DistrustFrozenFiles(Job& job);
 
 }  // namespace paramd::server

@@ -94,7 +94,7 @@ void Job::Unload() {
   world_size = 0;
   attempt = {};
   losses = 0;
-  // Clearing these would keep their memory.
+  // Swapping frees their memory, which Clear would keep.
   ModelBuffers().Swap(state.mutable_buffers());
   google::protobuf::RepeatedPtrField<std::string>().Swap(state.mutable_trainer_states());
   current_snapshots.clear();
@@ -152,7 +152,7 @@ Task Job::Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes) {
     }
     spec_bytes_ = new_spec.ByteSizeLong();
     reserved_bytes_ = 0;
-    // Shard 0 has checked its own part only, without what the coordinator keeps beside it.
+    // Shard 0 has checked only its tensors, without what the coordinator keeps in the same process.
     status = CheckFits(CountedBytes(state_bytes));
   }
   if (!status.ok()) {

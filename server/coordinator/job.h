@@ -23,12 +23,12 @@ struct Request {
   std::uint64_t id = 0;
 };
 
-// A trainer's hold or write, from its request until it lets go.
+// A trainer's hold or write, from its request until the trainer releases it.
 struct Lease {
   bool ended = false;
-  bool writable = false;  // A write, and granted.
+  bool writable = false;  // This is a write, and it has been granted.
   bool may_have_written = true;
-  std::optional<v1::TrainerMessage::EndWrite> end_write;  // Set if that is how it ended.
+  std::optional<v1::TrainerMessage::EndWrite> end_write;  // Set if an EndWrite ended it.
   Request end_request;
 };
 
@@ -41,9 +41,10 @@ struct Elastic {
 
   v1::TrainerMessage::TakeSlot terms;
   std::optional<Request> waiting;
-  std::optional<Slot> slot;  // Its attempt may be void by now.
-  absl::Status failure;      // Of the step, for its next TakeSlot.
-  int losses_outlived = 0;   // How many of the job's `losses` came while it was there.
+  std::optional<Slot> slot;  // The leased slot. Its attempt may be void by now.
+  absl::Status failure;      // Why the step failed. The trainer's next TakeSlot reports it.
+  // How many of the job's `losses` happened while this trainer was present.
+  int losses_outlived = 0;
 };
 
 struct Trainer {
@@ -52,12 +53,13 @@ struct Trainer {
   bool attached = false;
   bool rejoined = false;
   bool may_train = false;
-  bool uses_job = false;     // It trains the job knowingly, so the job is no leftover.
-  bool read_only = false;    // By its token.
-  bool missed_step = false;  // One committed between its attach and its claim.
+  // It created or knowingly joined the job to train it, so the job is no leftover.
+  bool uses_job = false;
+  bool read_only = false;    // Its token is read-only.
+  bool missed_step = false;  // A step committed between its Attach and its Claim.
   std::uint64_t seen_serial = 0;
-  bool pauses = false;                         // As its Attach said.
-  std::optional<std::uint64_t> begun_attempt;  // As its last Seen said.
+  bool pauses = false;                         // See Attach.pauses.
+  std::optional<std::uint64_t> begun_attempt;  // From its latest Seen.
   std::shared_ptr<Lease> lease;
   std::optional<Elastic> elastic;
 
@@ -71,36 +73,38 @@ struct Trainer {
 struct Attempt {
   struct Slot {
     v1::TrainerMessage::Finish finish;
-    std::optional<Request> request;  // A rank's, which waits for the outcome.
-    PeerId holder = 0;               // An elastic trainer, which may have left since.
+    std::optional<Request> request;  // A rank's Finish, which waits for the step's outcome.
+    PeerId holder = 0;  // The elastic trainer that finished the slot. It may have left since.
   };
 
-  std::map<std::uint32_t, Slot> finished;  // By index.
-  std::uint64_t trainer_state_bytes = 0;   // Of all those.
-  std::optional<Time> waiting_since;       // The first finish, or the first lease.
-  bool queued = false;                     // For its commit.
-  bool sealed = false;                     // Too late to void.
+  std::map<std::uint32_t, Slot> finished;  // By slot index.
+  std::uint64_t trainer_state_bytes = 0;   // The total over the finished slots.
+  std::optional<Time> waiting_since;       // When the first slot was finished or leased.
+  bool queued = false;                     // Its commit is queued.
+  bool sealed = false;                     // It can no longer become void.
 
-  // Elastic steps: all below `next_slot` have been leased, and `returned` have come back undone.
+  // In an elastic step, every slot below `next_slot` has been leased. The slots in `returned` came
+  // back unfinished, and are leased again first.
   std::uint32_t next_slot = 0;
   std::set<std::uint32_t> returned;
-  // By index, for the slots whose holder was lost: as in SlotGrant. Numbers past the step's slots
-  // are used, each once.
+  // Maps each slot whose holder was lost to the number that its scatters now carry; see SlotGrant.
+  // These numbers start at the step's slot count, and each is used once.
   std::map<std::uint32_t, std::uint32_t> scatter_as;
   std::uint32_t extra_numbers = 0;
 };
 
-// A snapshot from its cut on.
+// A snapshot that has been cut. `outcome` is set once it is durable or has failed.
 struct Save {
   v1::SnapshotInfo info;
-  std::uint64_t changes = 0;  // The job's, at the cut.
+  std::uint64_t changes = 0;  // The value of Job::changes at the cut.
   std::optional<absl::Status> outcome;
   Seconds cut_at{};
-  std::vector<std::function<void()>> waiters;  // For the outcome.
+  std::vector<std::function<void()>> waiters;  // Called when `outcome` is set.
 };
 
-// Identifies what a write or restore puts into each half of a job; empty for a half that it leaves
-// alone. It lets all ranks make the same calls, of which only the first has any effect.
+// Identifies what a write or restore puts into the model and into the optimizer's state. A field is
+// empty if that half is left alone. This lets all ranks make the same call, of which only the first
+// has any effect.
 struct Change {
   std::string model;
   std::string optimizer;
@@ -110,7 +114,8 @@ struct Change {
            (optimizer.empty() || optimizer == earlier.optimizer);
   }
 
-  // The two together. A change that does not identify itself may have touched anything.
+  // Combines this change with an earlier one. A change with no fingerprints may have touched
+  // anything, so the result is then empty too.
   Change After(const Change& earlier) const {
     if (model.empty() && optimizer.empty()) return {};
     return {model.empty() ? earlier.model : model,
@@ -121,8 +126,8 @@ struct Change {
 class Job {
  public:
   enum class Presence : std::uint8_t {
-    kAbsent,   // Only a name that operations queue on.
-    kOffline,  // In snapshots alone.
+    kAbsent,   // The job does not exist. This object only queues the requests that name it.
+    kOffline,  // The job exists only in its snapshots.
     kLoaded,
   };
 
@@ -132,22 +137,24 @@ class Job {
   ~Job();
 
   bool idle() const { return operations.idle() && archive.idle() && checks.idle(); }
-  // Refuses a request that would queue behind absurdly many.
+  // Fails if kMaxQueuedOperations requests are waiting already.
   absl::Status CheckRoom() const;
 
-  // Overrides the policy with the fields that are present. Says whether any was new.
+  // Overrides the policy with the fields that `wanted` has. Returns true if that changed
+  // `own_policy`.
   bool Adopt(const v1::JobPolicy& wanted);
 
   void Reply(const Request& request, v1::CoordinatorMessage message);
   void Reply(const Request& request, const absl::Status& status);
-  // A `done` that reports a failure to the request. The operation sends its own success.
+  // Returns a callback that replies only to a failure. The operation sends its own success.
   Lane::Done ReplyIfFailed(const Request& request);
 
-  // Forgets a trainer that holds no rank or slot, and ends its lease. Dismiss also tells it why.
+  // Forgets a trainer that has no rank or slot, and ends its hold or write. Dismiss also tells the
+  // trainer why.
   void Remove(PeerId peer);
   void Dismiss(PeerId peer, const absl::Status& reason);
-  // The first half of Dismiss, for one whose rank or slot is yet to be taken away. Had it learned
-  // of the next attempt first, it could have scattered into it.
+  // Ends the trainer's session, but keeps its record. Call it before taking its rank or slot away:
+  // a trainer that learned of the next attempt could scatter into it.
   void Fence(PeerId peer, const absl::Status& reason);
 
   // Whether a change of the weights waits for the trainer's Seen.
@@ -156,23 +163,23 @@ class Job {
   // Notes how long the trainer's slot has taken, for status.
   void TimeSlot(PeerId peer);
 
-  // The epoch is over: every operation and session ends with `reason`.
+  // Ends every operation and session with `reason`, because the cluster epoch is over.
   void GoOffline(const absl::Status& reason);
-  // Forgets all that lasts only while the job is in the shards' memory.
+  // Clears the state that is valid only while the job is in the shards' memory.
   void Unload();
-  // The job no longer exists.
+  // Marks the job as nonexistent, and removes it from the catalog.
   void Forget();
-  // Only a restore can make the job usable again.
+  // Refuses all use of the job until a snapshot is restored.
   void MarkDamaged(const std::string& cause);
 
   v1::Command NewCommand() const;
 
-  // Reserves the shards' memory under a new id. On failure none is kept.
-  // `state_bytes` is as for Reserve.
+  // Reserves the shards' memory under a new job id, and `state_bytes` as Reserve does. On failure
+  // no memory is kept.
   Task Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes = 0);
   Task Deallocate();
-  // Makes sure that shard 0's memory limit has room for the coordinator to keep the job's
-  // description, and this much of buffers and trainer states.
+  // Reserves room in shard 0's memory limit for the job's spec, and for `state_bytes` of buffers
+  // and trainer states.
   absl::Status Reserve(std::uint64_t state_bytes);
 
   // Sends the view to every attached trainer, or to one.
@@ -181,31 +188,31 @@ class Job {
   // Moves the shards to the view's stamp, and publishes it.
   void Advance(bool wants_seen = false);
   // Drops the attempt's gradients, and fails the ranks that had finished. Elastic trainers start
-  // over, and hear of it only if `cause` is not ABORTED.
+  // over, and get an error only if `cause` is not ABORTED. Does nothing to a sealed attempt.
   void Void(const absl::Status& cause);
 
-  // Bracket a change of the weights that is no step. Each ends once all trainers know.
+  // These two enclose a write or a restore. Each ends once all trainers have seen the new view.
   Task BeginChange(std::string reason);
   Task EndChange();
 
   absl::Status CheckExists() const;
   absl::Status CheckLoaded() const;
-  absl::Status CheckUsable() const;  // Loaded and not damaged.
+  absl::Status CheckUsable() const;  // Fails unless the job is loaded and undamaged.
 
   void Record();
   void Log(Severity severity, const std::string& message);
 
   Cluster& cluster;
   const std::string name;
-  v1::JobPolicy own_policy;  // What its trainers have chosen.
-  Policy policy;             // That, over the daemon's.
+  v1::JobPolicy own_policy;  // The settings that the job's trainers have chosen.
+  Policy policy;             // The daemon's settings, overridden by `own_policy`.
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
-  bool reviving = false;       // From the start of an epoch until it is loaded, or cannot be.
+  bool reviving = false;       // Its first load in this cluster epoch has not ended.
   bool loading = false;        // A load from its head is queued or under way.
   bool unloading = false;      // It is giving its memory to another job.
   bool unloaded = false;       // It is offline only to leave room, and loads when it is used.
-  bool being_deleted = false;  // Its folder may be gone already.
+  bool being_deleted = false;  // A deletion is under way, so its folder may be gone already.
   Seconds used_at{};           // When it last had a trainer.
   Seconds frozen_read_at{};    // When its frozen files were last written, or read in full.
   v1::JobSpec spec;
@@ -214,36 +221,38 @@ class Job {
   v1::JobView view;
 
   std::map<PeerId, Trainer> trainers;
-  std::map<std::uint32_t, PeerId> claims;     // By rank.
-  std::vector<std::shared_ptr<Lease>> holds;  // Those that share the hold under way, if any.
-  std::deque<PeerId> slot_queue;              // Elastic trainers that wait, in order.
-  std::vector<v1::StalledTrainer> stalled;    // As in JobStatus.
-  std::uint32_t world_size = 0;               // The slots of a step.
+  std::map<std::uint32_t, PeerId> claims;     // The holder of each rank.
+  std::vector<std::shared_ptr<Lease>> holds;  // The readers that share the current hold, if any.
+  std::deque<PeerId> slot_queue;              // Elastic trainers that wait for a slot, in order.
+  std::vector<v1::StalledTrainer> stalled;    // See JobStatus.stalled.
+  std::uint32_t world_size = 0;               // The number of slots in a step.
   Attempt attempt;
-  int voids_in_a_row = 0;  // Of elastic attempts.
-  int losses = 0;          // Elastic trainers that have failed in a slot since the last step.
-  std::string last_loss;   // How the latest of them failed.
-  // By rank, for the run that created the job: whether that rank has yet to attach.
+  int voids_in_a_row = 0;  // Counts only attempts of elastic steps.
+  int losses = 0;          // How many elastic trainers have failed in a slot since the last step.
+  std::string last_loss;   // Why the latest loss happened.
+  // For each rank of the run that created the job, whether it has yet to attach.
   std::vector<bool> awaited_ranks;
   std::uint64_t changes = 0;  // Counts steps, writes and restores.
 
   v1::SnapshotList snapshots;
-  std::set<std::string> current_snapshots;  // Those that equal the present state.
-  // Files of the head that hold the frozen tensors as they are now.
+  std::set<std::string> current_snapshots;  // The snapshots that equal the job's present state.
+  // The head's files of frozen tensors, if they still match the tensors in memory.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
-  Change last_change;          // By writes and restores since the last step.
-  std::shared_ptr<Save> save;  // The latest.
-  // Automatic snapshots are timed from here: the latest cut or restore.
+  Change last_change;          // What writes and restores have changed since the last step.
+  std::shared_ptr<Save> save;  // The latest snapshot that was cut.
+  // The step and time of the latest cut or restore, from which automatic snapshots are scheduled.
   std::uint64_t scheduled_from_step = 0;
   Seconds scheduled_from{};
   std::string snapshot_error;
-  std::optional<absl::Status> parked;  // How saving it for the end of the epoch went.
+  // The result of saving the job for a stop or a resize; see Park.
+  std::optional<absl::Status> parked;
   Tally tally;
 
-  // The lanes come last, since their operations refer to the rest.
-  Lane operations;  // On the live state: steps, cuts, writes, restores and holds.
-  Lane archive;     // Writing and deleting snapshots. While the first is busy, only it adds any.
-  Lane checks;      // Verifying them.
+  // The queues come last, since their operations refer to the other members.
+  Lane operations;  // Works on the live state: steps, cuts, writes, restores and holds.
+  // Writes and deletes snapshots. While `operations` is busy, nothing else adds work here.
+  Lane archive;
+  Lane checks;  // Verifies snapshots.
 
  private:
   Task AwaitSeen();

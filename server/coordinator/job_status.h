@@ -7,7 +7,7 @@ namespace paramd::server {
 
 v1::JobStatus Describe(const Job& job);
 
-// What the job's time goes to at present: a phase of JobTotals.
+// Returns the phase of JobTotals that the job's time currently counts towards.
 const char* PhaseOfTime(const Job& job);
 
 }  // namespace paramd::server

@@ -1,4 +1,4 @@
-// Who may create or join a job, and on whose values. session.proto has the contracts.
+// Decides who may create or join a job. session.proto has the contracts.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,17 @@ namespace paramd::server {
 enum class Standing : std::uint8_t {
   kCreator,
   kUser,      // It asked for the job as it is, or joins trainers that are using it.
-  kLateRank,  // It is the first to come with its rank, in a run of the creator's size.
-  kStranger,  // It may not: the job could be left over from another run.
+  kLateRank,  // It is the first to attach with its rank, and has the creator's world size.
+  kStranger,  // There is no such reason, and the job could be left over from another run.
 };
 
 bool MayCreate(const v1::TrainerMessage::Attach& attach);
 absl::Status CheckMayJoin(const Job& job, const v1::TrainerMessage::Attach& attach);
 
-// For the trainer that creates the job.
+// Notes which ranks the creator's run has, so that each may join once without `resume`.
 void AwaitOtherRanks(Job& job, const v1::TrainerMessage::Attach& attach);
 
-// For one that has passed CheckMayJoin.
+// Records a trainer that has passed CheckMayJoin, and returns why it may join.
 Standing NoteArrival(Job& job, const v1::TrainerMessage::Attach& attach);
 
 }  // namespace paramd::server

@@ -19,20 +19,20 @@ class Lane {
   using Done = std::function<void(const absl::Status&)>;
 
   struct Operation {
-    const char* phase;  // For status.
+    const char* phase;  // The name that the job's status shows.
     Task task;
     Done done;        // If set, called exactly once.
-    PeerId peer = 0;  // The trainer that it waits for, if any.
+    PeerId peer = 0;  // The trainer that the operation waits for, if any.
     std::optional<Time> started;
   };
 
   void Enqueue(Operation operation) { operations_.push_back(std::move(operation)); }
-  // Only before the first has started.
+  // Must not be called once the first operation has started.
   void EnqueueFirst(Operation operation) { operations_.push_front(std::move(operation)); }
 
-  // Runs as far as it can. True if an operation ended.
+  // Runs operations until one has to wait. Returns true if any ended.
   bool Run(Time now);
-  // Ends them all, wherever they wait.
+  // Ends every operation with `reason`, wherever it is waiting.
   void Cancel(const absl::Status& reason);
 
   bool idle() const { return operations_.empty(); }

@@ -13,15 +13,15 @@
 namespace paramd::server {
 namespace {
 
-// Whether the spec would fit if only the jobs that `stays` picks held memory. `state_bytes` is as
-// for Job::Allocate.
+// Whether the spec would fit if only the jobs that `stays` selects held memory. `state_bytes` has
+// the same meaning as in Job::Allocate.
 template <typename Predicate>
 bool WouldFit(const Cluster& cluster, const v1::JobSpec& spec, std::uint64_t state_bytes,
               Predicate stays) {
   const Placement placement(spec, cluster.size);
   for (std::uint32_t shard = 0; shard < cluster.size; ++shard) {
     TierBytes reserved;
-    if (shard == 0) {  // What the coordinator keeps of the job.
+    if (shard == 0) {  // The coordinator's part of the job counts against shard 0.
       const std::uint64_t kept = spec.ByteSizeLong() + state_bytes;
       reserved.host = kept - std::min<std::uint64_t>(kept, kUncountedJobBytes);
     }
@@ -49,7 +49,7 @@ bool SomeJobIsSettling(const Cluster& cluster) {
   });
 }
 
-// Null if there is none.
+// Returns null if no job can be unloaded.
 Job* LongestIdleJob(const Cluster& cluster, const std::set<std::string>& except) {
   Job* found = nullptr;
   for (const auto& [name, job] : cluster.jobs) {
@@ -62,7 +62,7 @@ Job* LongestIdleJob(const Cluster& cluster, const std::set<std::string>& except)
 Task SaveAndUnload(Job& job) {
   CO_RETURN_IF_ERROR(co_await SaveAndVerify(job));
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
-  if (HasTrainers(job)) co_return absl::OkStatus();  // One has come meanwhile.
+  if (HasTrainers(job)) co_return absl::OkStatus();  // A trainer has attached meanwhile.
   job.presence = Job::Presence::kOffline;
   job.unloaded = true;
   job.Unload();

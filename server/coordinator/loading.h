@@ -5,14 +5,15 @@
 
 namespace paramd::server {
 
-// Like Job::Allocate, but while the job does not fit, idle jobs are saved and unloaded, the longest
-// unused first. None is unloaded for a job that would still not fit, or that nobody has asked for.
+// Like Job::Allocate, but saves and unloads idle jobs until the job fits, the longest unused first.
+// Nothing is unloaded for a job that would still not fit, or that no request is waiting for.
 Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes = 0);
 
 // Returns an offline job to its head. A failure becomes its `offline_reason`.
 Task Revive(Job& job);
 
-// For a request that needs the job in memory: queues a Revive ahead of it, if it is not there.
+// Queues a Revive unless the job is in memory or on its way there. Call it before queueing a
+// request that needs the job loaded.
 void LoadOnUse(Job& job);
 
 }  // namespace paramd::server

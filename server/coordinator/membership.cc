@@ -1,4 +1,4 @@
-// Shards joining and leaving, and the epochs that follow from it.
+// Shards joining and leaving, and the cluster epochs that this begins and ends.
 #include <algorithm>
 #include <set>
 
@@ -19,7 +19,7 @@ namespace {
 constexpr Seconds kFirstStopPause(1);
 constexpr Seconds kLongestStopPause(15);
 
-// What an epoch learns from the snapshot directory.
+// What a new cluster epoch finds in the snapshot directory.
 struct Survey {
   std::string owner_file;
   std::vector<snapshot::StoredJob> jobs;
@@ -35,12 +35,14 @@ v1::Command Dismissal(const absl::Status& saved) {
 absl::StatusOr<Survey> ScanAndSweep(const snapshot::Store& store) {
   Survey survey{.owner_file = store.owner_file()};
   ASSIGN_OR_RETURN(survey.jobs, store.Scan());
-  // Files of snapshots that the last epoch left unfinished. They harm nothing if they stay.
+  // Removes the files of snapshots that the last epoch left unfinished. They are harmless if they
+  // stay.
   for (const snapshot::StoredJob& job : survey.jobs) store.Sweep(job.name).IgnoreError();
   return survey;
 }
 
-// The catalog's policy is the later one, unless the catalog has missed the newest snapshot.
+// Takes the policy from the newest snapshot if the catalog does not know that snapshot. Otherwise
+// the catalog's policy is the more recent.
 void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
   if (stored.snapshots.empty()) return;
   const v1::SnapshotInfo* known = FindSnapshot(job, stored.snapshots.back().name());
@@ -154,7 +156,7 @@ void Coordinator::FinishStopping(bool someone_leaves) {
     if (!job.parked) return;
     saved.Update(*job.parked);
   }
-  // A cluster that has lost its snapshot directory to another could never succeed.
+  // A cluster whose snapshot directory was taken over can never save, so it does not try again.
   if (someone_leaves && !saved.ok() && !cluster_.displaced) return PostponeStopping(saved);
   if (someone_leaves) {
     EndEpoch("a shard was stopped");
@@ -189,7 +191,7 @@ void Coordinator::PostponeStopping(const absl::Status& cause) {
 }
 
 void Coordinator::DismissLeavers(const absl::Status& saved) {
-  // Backwards, so that the coordinator's own daemon is the last to hear.
+  // The order is reversed so that the coordinator's own daemon is dismissed last.
   for (auto entry = cluster_.members.rbegin(); entry != cluster_.members.rend(); ++entry) {
     auto& [index, member] = *entry;
     if (member.leaving && !std::exchange(member.dismissed, true)) {
@@ -208,7 +210,7 @@ Task Coordinator::StartEpoch() {
   v1::Command command;
   *command.mutable_stamp()->mutable_epoch() = cluster_.epoch;
   command.mutable_begin_epoch();
-  // Those that a resize has made spares drop their jobs too.
+  // Shards that a resize has turned into spares must drop their jobs too.
   for (const auto& entry : cluster_.members) {
     if (entry.first >= cluster_.size) cluster_.effects().SendToShard(entry.first, command);
   }
@@ -228,8 +230,8 @@ Task Coordinator::StartEpoch() {
 }
 
 void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
-  // A job whose folder is missing keeps its list, and so stays offline. Were it forgotten, a
-  // trainer that resumes it would begin again at step 0.
+  // A job whose folder is missing keeps its list of snapshots, and so stays offline. If it were
+  // forgotten, a trainer that resumes it would begin again at step 0.
   for (auto& [name, job] : jobs_) {
     if (std::exchange(job.being_deleted, false)) job.snapshots.Clear();
   }

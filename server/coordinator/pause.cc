@@ -8,7 +8,8 @@ namespace paramd::server {
 namespace {
 
 constexpr Seconds kShortestWaitForStep{10};
-constexpr Seconds kLongestWaitForStep{300};  // The rest of a grace period is for the snapshot.
+// This leaves the rest of a supervisor's grace period for the snapshot.
+constexpr Seconds kLongestWaitForStep{300};
 constexpr double kStepsToWaitFor = 3;
 
 template <typename Predicate>
@@ -25,7 +26,7 @@ void SetPausing(Job& job, bool pausing) {
   if (is_heeded) job.Publish(/*wants_seen=*/pausing);
 }
 
-// Commits share the lane, so while a step is under way this gives way and queues itself again.
+// Commits use the same queue, so while a step is under way this ends and queues itself again.
 Task PauseAndPark(Job& job, Seconds deadline) {
   const auto is_late = [&] { return job.cluster.uptime() > deadline; };
   const auto has_not_seen = [&](const Trainer& trainer) { return job.AwaitsSeenOf(trainer); };

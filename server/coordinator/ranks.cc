@@ -115,7 +115,7 @@ void ReleaseRank(Job& job, PeerId peer, bool may_have_scattered, const char* how
     job.Log(Severity::kWarning, std::string(cause.message()));
     job.Void(cause);
   }
-  // Those who come next count their discards from zero.
+  // The next trainers will count their discards from zero.
   if (job.claims.empty() && job.view.discards() > 0) {
     job.view.set_discards(0);
     job.Publish(/*wants_seen=*/job.view.writing());

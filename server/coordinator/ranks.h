@@ -8,7 +8,7 @@ namespace paramd::server {
 
 absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& claim);
 
-// On success the reply comes later.
+// On success, the reply is sent when the step commits or becomes void.
 absl::Status FinishRank(Job& job, const Request& request, const v1::TrainerMessage::Finish& finish);
 
 absl::Status DiscardAttempt(Job& job, PeerId peer, const v1::TrainerMessage::Discard& discard);

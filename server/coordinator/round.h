@@ -17,10 +17,11 @@ class Cluster;
 
 using Answers = std::vector<v1::ShardMessage::Answer>;  // By shard.
 
-// One command to each shard, and their answers. What comes after it is destroyed is ignored.
+// One command to each shard, and their answers. Answers that arrive after the round has been
+// destroyed are ignored.
 class Round {
  public:
-  // A disk is too slow once this much takes it longer than the timeout.
+  // A disk counts as too slow if it needs more than the disk timeout for this many bytes.
   static constexpr std::uint64_t kStrideBytes = 256 * kMiB;
 
   // Sends the commands, on behalf of `job`.
@@ -36,12 +37,12 @@ class Round {
   const std::string& job() const { return job_; }
   bool done() const { return unanswered_ == 0; }
   const absl::Status& status() const { return status_; }  // The first error so far.
-  Answers TakeAnswers();                                  // Once done.
+  Answers TakeAnswers();                                  // Call it only once done().
 
-  // Names a shard whose disk is too slow.
+  // Fails, naming the shard, if some shard's disk is too slow.
   absl::Status CheckPace() const;
 
-  // For status.
+  // These two are for the job's status.
   std::vector<std::uint32_t> Unanswered() const;
   std::optional<v1::Progress> Progress() const;
 
@@ -55,7 +56,7 @@ class Round {
   Cluster& cluster_;
   const std::string job_;
   const std::uint64_t id_;
-  const char* const activity_;  // Null unless it is about files.
+  const char* const activity_;  // The name for Progress, or null if the command uses no files.
   std::vector<Share> shares_;   // By shard.
   std::size_t unanswered_;
   absl::Status status_;

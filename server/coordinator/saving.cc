@@ -12,7 +12,7 @@ using snapshot::Store;
 
 bool HeadIsCurrent(const Job& job) { return job.current_snapshots.contains(job.snapshots.head()); }
 
-// Tells those who wait. Only the first outcome counts.
+// Sets the snapshot's outcome and calls its waiters. Only the first call has any effect.
 void Settle(Job& job, Save& save, const absl::Status& status) {
   if (save.outcome) return;
   save.outcome = Annotate(status, "snapshot " + Quoted(save.info.name()) + " failed");
@@ -35,10 +35,11 @@ std::unique_ptr<Round> StartSaving(Job& job, v1::Command::Save save) {
   return std::make_unique<Round>(job.cluster, job.name, std::vector(job.cluster.size, command));
 }
 
-// Ends once the shards have written their files, which join the manifest, or have been told to
-// stop.
+// Waits for the shards to write their files, and adds them to the manifest. If a shard fails or is
+// too slow, the others are told to stop.
 Task AwaitFiles(Job& job, std::unique_ptr<Round> started, v1::Manifest& manifest) {
-  const std::unique_ptr<Round> owned = std::move(started);  // A parameter would outlast the body.
+  // A local ends with the coroutine's body, whereas a parameter lives as long as its Task.
+  const std::unique_ptr<Round> owned = std::move(started);
   Round& round = *owned;
   const auto is_over = [&] { return round.done() || !round.CheckPace().ok(); };
   co_await Until([&] { return is_over() || !round.status().ok(); });
@@ -125,14 +126,16 @@ Task Write(Job& job, std::shared_ptr<Save> save, std::unique_ptr<Round> round,
     if (save->info.automatic()) status = co_await Prune(job);
     co_return status;
   }
-  if (absl::IsDeadlineExceeded(status)) Settle(job, *save, status);  // The sweep may hang too.
+  // A timeout is reported at once, since the sweep may hang too.
+  if (absl::IsDeadlineExceeded(status)) Settle(job, *save, status);
   Task sweep = job.cluster.OnDisk(
       job.name, [name = job.name](const Store& store) { return store.Sweep(name); });
   (co_await sweep).IgnoreError();  // The next sweep tries again.
   co_return status;
 }
 
-// The archive is idle. The shards get their commands now, ahead of the next update's.
+// Starts a snapshot. The archive must be idle. The shards get their commands at once, so these come
+// before the next update.
 void Cut(Job& job, v1::SnapshotInfo info) {
   info.set_step(job.state.step());
   info.set_created_unix_ms(
@@ -187,8 +190,8 @@ void ChooseName(const Job& job, v1::SnapshotInfo& wanted) {
   }
 }
 
-// Sets `save` to the snapshot that answers the request: a new one, or the same one asked for
-// before.
+// Sets `save` to the snapshot that answers the request: a new one, or an earlier one if the request
+// is a repetition.
 Task CutOnRequest(Job& job, v1::SnapshotInfo wanted, std::shared_ptr<Save>& save) {
   CO_RETURN_IF_ERROR(job.CheckUsable());
   if (wanted.name().empty()) ChooseName(job, wanted);
@@ -212,7 +215,7 @@ Task CutOnRequest(Job& job, v1::SnapshotInfo wanted, std::shared_ptr<Save>& save
   co_return absl::OkStatus();
 }
 
-// Also writes HEAD again, if that is what has gone bad.
+// Also writes the HEAD file again, in case that file has gone bad.
 Task VerifyHead(Job& job) {
   v1::SnapshotInfo head;
   Task verify = VerifySnapshot(job, "", head);
@@ -299,7 +302,7 @@ Task SaveAndVerify(Job& job) {
 Task Park(Job& job) {
   absl::Status status;
   if (job.CheckUsable().ok()) status = co_await SaveAndVerify(job);
-  (co_await AwaitArchive(job)).IgnoreError();  // Old snapshots are being deleted.
+  (co_await AwaitArchive(job)).IgnoreError();  // Waits until old snapshots have been pruned.
   job.parked = Annotate(status, "job " + Quoted(job.name));
   co_await Until([&] { return !job.parked; });
   co_return status;

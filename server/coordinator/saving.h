@@ -11,20 +11,21 @@ namespace paramd::server {
 void RequestSnapshot(Job& job, const v1::CreateSnapshotRequest& request,
                      std::function<void(absl::StatusOr<v1::SnapshotInfo>)> done);
 
-// Cuts an automatic one if the job's policy wants it and no step would have to wait for that,
-// and fails one that the coordinator's disk has left hanging. Follows every event.
+// Cuts an automatic snapshot if one is due and no step would have to wait for it. Also fails a
+// snapshot for which the coordinator's disk has timed out. Call it after every event.
 void TendSnapshots(Job& job);
 
-// The rest is for operations on the live state.
+// The remaining tasks must run in Job::operations.
 
 // Ends once the head holds the present state.
 Task SaveAutomatically(Job& job);
 
-// The same before the memory is given up. It also reads back the files that it did not write
-// itself, and saves again if one is bad.
+// Like SaveAutomatically, for a job that is about to give up its memory. It also reads back the
+// head's files that it did not just write, and saves again if one is bad.
 Task SaveAndVerify(Job& job);
 
-// For the end of an epoch: saves the job, sets `parked`, and holds the job until that is reset.
+// Saves the job for the end of a cluster epoch, and sets `parked` to the result. Later operations
+// wait until `parked` is reset.
 Task Park(Job& job);
 
 }  // namespace paramd::server

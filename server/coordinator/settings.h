@@ -8,7 +8,7 @@ namespace paramd::server {
 
 using Seconds = std::chrono::duration<double>;
 
-// The fields of JobPolicy in session.proto, by which a job overrides these.
+// The settings that a job may override. See JobPolicy in job.proto.
 struct Policy {
   std::uint64_t snapshot_every_steps = 0;
   Seconds snapshot_every{900};
@@ -17,10 +17,10 @@ struct Policy {
 };
 
 struct Settings {
-  std::uint32_t shards = 1;  // Until a resize.
+  std::uint32_t shards = 1;  // The cluster's size until a resize.
   Policy policy;
-  Seconds trainer_timeout{30};  // Of silence.
-  Seconds disk_timeout{60};     // For a manifest, or for each Round::kStrideBytes.
+  Seconds trainer_timeout{30};  // How long a trainer may be silent.
+  Seconds disk_timeout{60};     // The time allowed for a manifest, or for each Round::kStrideBytes.
 };
 
 }  // namespace paramd::server

@@ -11,8 +11,8 @@
 namespace paramd::server {
 namespace {
 
-// The holder of a void slot may still be computing on the shards' weights, so it holds the step
-// too. It started before those who replace it, and so is rarely the last.
+// A trainer whose slot is void may still be computing on the shards' weights, so the commit waits
+// for it too. It began before its replacement did, and so is rarely the last to finish.
 void CommitUnlessHeld(Job& job) {
   if (job.attempt.finished.size() < job.world_size) return;
   const bool held = std::ranges::any_of(job.trainers, [](const auto& entry) {
@@ -38,7 +38,7 @@ bool WantsSlots(const Job& job, const Trainer& trainer) {
 
 absl::Status CheckSameTerms(const Job& job, PeerId peer,
                             const v1::TrainerMessage::TakeSlot& terms) {
-  // One that has nothing left to do may be passing through an earlier phase of the program.
+  // A trainer with no steps left to take may be passing through an earlier phase of its script.
   if (job.state.step() >= terms.until_step()) return absl::OkStatus();
   for (const auto& [other_peer, other] : job.trainers) {
     if (other_peer == peer || !WantsSlots(job, other)) continue;
@@ -53,13 +53,13 @@ absl::Status CheckSameTerms(const Job& job, PeerId peer,
     if (theirs.seed() != terms.seed()) {
       return differs("seed", Printable(terms.seed()), Printable(theirs.seed()));
     }
-    break;  // The others all agree.
+    break;  // The other trainers agree with each other, so one comparison is enough.
   }
   return absl::OkStatus();
 }
 
-// The trainers that are there now finish the step among themselves. Otherwise one that fails and
-// is restarted, again and again, could keep them from ever finishing it.
+// Gives the trainers that are present priority for the rest of the step. Otherwise a trainer that
+// keeps failing and restarting could prevent them from ever finishing it.
 void CountLoss(Job& job, const absl::Status& cause) {
   job.last_loss = std::string(cause.message());
   job.Log(Severity::kWarning, job.last_loss);
@@ -95,7 +95,7 @@ void RefuseDissenters(Job& job, PeerId peer, const absl::Status& disagreement) {
   }
 }
 
-// Takes back the slot of a trainer that has left in it.
+// Takes back the unfinished slot of a trainer that has left.
 void ReturnSlot(Job& job, const Trainer& trainer, std::uint32_t index, Scattered scattered,
                 const char* how_it_left) {
   Attempt& attempt = job.attempt;
@@ -114,7 +114,7 @@ void ReturnSlot(Job& job, const Trainer& trainer, std::uint32_t index, Scattered
   CountLoss(job, cause);
 }
 
-// False if the trainer must go on waiting.
+// Replies to a waiting TakeSlot. Returns false if the trainer must go on waiting.
 bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request,
             int most_losses_outlived) {
   absl::Status refusal = std::exchange(elastic.failure, {});
@@ -131,7 +131,7 @@ bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request
     if (!index) return false;
     elastic.slot = {job.view.stamp().attempt(), *index};
     trainer.progressed_at = trainer.slot_began_at = job.cluster.uptime();
-    trainer.heartbeat.clear_in_mid_step();  // It was about an earlier slot.
+    trainer.heartbeat.clear_in_mid_step();  // The flag was about an earlier slot.
     message.mutable_slot_grant()->set_index(*index);
     if (const auto moved = job.attempt.scatter_as.find(*index);
         moved != job.attempt.scatter_as.end()) {
@@ -143,7 +143,7 @@ bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request
 }
 
 // Ends a loop that can never finish, as when one batch crashes whoever takes it. A trainer that has
-// outlived all of the losses goes on, since the fault is then likely to be the others' own.
+// outlived all of the losses goes on, since the fault probably lies with the others.
 void GiveUpIfFutile(Job& job) {
   const bool keeps_losing = job.losses >= kMaxVoidsInARow;
   if (!keeps_losing && job.voids_in_a_row < kMaxVoidsInARow) return;
@@ -218,7 +218,7 @@ void LeaveSlots(Job& job, PeerId peer, Scattered scattered, const char* how_it_l
   }
   if (job.attempt.next_slot == 0) return;
   CommitUnlessHeld(job);
-  // Whoever comes next may run another program, and must not inherit half a step.
+  // The next trainer may run another script, and must not inherit half a step.
   const bool deserted = std::ranges::none_of(
       job.trainers, [](const auto& entry) { return entry.second.elastic.has_value(); });
   if (deserted && !job.attempt.queued && job.attempt.next_slot > 0) {

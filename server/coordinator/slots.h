@@ -17,7 +17,7 @@ enum class Scattered : std::uint8_t { kNothing, kSomething, kUnknown };
 // sent any, the attempt is void: at once if that is known, and otherwise at the seal.
 void LeaveSlots(Job& job, PeerId peer, Scattered scattered, const char* how_it_left);
 
-// Answers those that wait, as far as it can. Follows every event.
+// Answers the waiting TakeSlot requests that can be answered. Call it after every event.
 void HandOutSlots(Job& job);
 
 }  // namespace paramd::server

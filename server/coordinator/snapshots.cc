@@ -33,7 +33,7 @@ Task ReadManifest(Job& job, std::string name, absl::StatusOr<v1::Manifest>& mani
       job.name,
       [job_name = job.name, name](const Store& store) { return store.Read(job_name, name); },
       manifest);
-  // A slow disk must not hold up a live job for ever, but an offline one has nothing better to do.
+  // A slow disk must not block a loaded job for ever, but an offline job can only wait.
   const bool is_live = job.presence == Presence::kLoaded;
   const auto disk = [&] { return job.cluster.CheckDiskAnswers(job.name); };
   co_await Until([&] { return read.Poll() || (is_live && !disk().ok()); });
@@ -64,7 +64,7 @@ Task MoveHead(Job& job, std::string name) {
   co_return absl::OkStatus();
 }
 
-// Between BeginChange and EndChange.
+// Must run between BeginChange and EndChange.
 Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   v1::Command command = job.NewCommand();
   command.mutable_load()->set_job(job.name);
@@ -86,8 +86,8 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   co_return absl::OkStatus();
 }
 
-// Overwrites the memory that the job has. All that the disk can refuse comes first, but for the
-// reading of files that were just verified.
+// Loads a snapshot into the memory that the job has. Everything that the disk can refuse happens
+// before the memory changes, except for reading the files, which were just verified.
 Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   const std::string& name = manifest.info().name();
   CO_RETURN_IF_ERROR(co_await VerifyFilesOf(job, manifest));
@@ -120,11 +120,12 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   co_return status;
 }
 
-// For an offline job, which stays so on failure. Memory is reserved first, since a job that does
-// not fit need not be read.
+// Loads an offline job, which stays offline on failure. Memory is reserved first, so that the files
+// of a job that does not fit are never read.
 Task AllocateAndLoad(Job& job, const v1::Manifest& manifest) {
   job.spec = manifest.spec();
-  job.state.set_step(std::max(job.state.step(), manifest.info().step()));  // For status.
+  // The job's status shows this step even if the load fails.
+  job.state.set_step(std::max(job.state.step(), manifest.info().step()));
   Task allocate = AllocateMakingRoom(job, manifest.spec());
   CO_RETURN_IF_ERROR(co_await allocate);
   const absl::Status status = co_await Overwrite(job, manifest, /*weights_only=*/false);
@@ -193,7 +194,7 @@ Task AwaitArchive(Job& job) {
 }
 
 Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info) {
-  // It may be the one that is being written.
+  // The snapshot may still be being written.
   if (const std::shared_ptr<Save> save = job.save; save && save->info.name() == name) {
     co_await Until([&] { return save->outcome.has_value(); });
   }
@@ -204,7 +205,7 @@ Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info) {
   absl::Status status = co_await read;
   if (status.ok()) status = co_await VerifyFilesOf(job, *manifest);
   if (!status.ok()) {
-    // A file that was deleted meanwhile is no damage.
+    // A snapshot that was deleted meanwhile is reported as missing, not as damaged.
     (co_await AwaitArchive(job)).IgnoreError();
     CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
     // The job counts as unsaved again, so that its next automatic snapshot is not skipped.
@@ -270,7 +271,8 @@ Task DeleteJob(Job& job) {
     co_return FailedPrecondition("job ", Quoted(job.name), " is in use by ",
                                  Quoted(entry.second.status.label()));
   }
-  // Without snapshots in the catalog, a restart that finds no folder takes the job for deleted.
+  // The catalog's list of snapshots is emptied first, so that a restart that finds no folder treats
+  // the job as deleted.
   v1::CatalogEntry entry;
   entry.set_job(job.name);
   entry.set_step(job.state.step());

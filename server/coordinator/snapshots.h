@@ -1,5 +1,5 @@
-// A job's operations on the snapshots that it has; saving.h makes them. coordinator.proto has the
-// contracts. `info` outlives the task.
+// Operations on a job's existing snapshots; saving.h creates them. coordinator.proto has the
+// contracts. An `info` argument must outlive the task.
 #pragma once
 
 #include <string>
@@ -9,12 +9,12 @@
 
 namespace paramd::server {
 
-// Null if there is none.
+// Returns null if the job has no snapshot of that name.
 const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name);
 
 v1::SnapshotList IndexOf(const snapshot::StoredJob& stored);
 
-// After a change that the disk failed in the middle of: takes the list and the head from the disk.
+// Reads the list of snapshots and the head from the disk, as is needed after a change has failed.
 Task ListAgain(Job& job);
 
 // Has the shards read the files, and check their sizes and checksums.
@@ -24,13 +24,13 @@ Task VerifyFiles(Job& job, std::vector<v1::SnapshotFile> files);
 void AdoptHead(Job& job, const v1::Manifest& manifest);
 void RestartSchedule(Job& job);
 
-// An empty name means the head. For the lane of checks.
+// Runs in Job::checks. An empty name means the head.
 Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info);
 
-// For the archive's lane.
+// Runs in Job::archive.
 Task DeleteSnapshot(Job& job, std::string name);
 
-// The rest is for the lane of the live state.
+// The remaining tasks must run in Job::operations.
 
 // Ends once no snapshot is being written or deleted; fails rather than wait for a hung disk.
 Task AwaitArchive(Job& job);

@@ -17,7 +17,7 @@ class Tally {
   void CountSnapshot(Seconds duration);
   void CountFailedSnapshot() { totals_.set_failed_snapshots(totals_.failed_snapshots() + 1); }
 
-  // The time from `now` on goes to `phase`.
+  // Counts the time from `now` on towards `phase`.
   void Enter(const char* phase, Seconds now);
 
   void Describe(Seconds now, v1::JobStatus& status) const;

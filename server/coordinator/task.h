@@ -27,7 +27,8 @@ class [[nodiscard]] Task {
   using Handle = std::coroutine_handle<promise_type>;
 
   struct promise_type {
-    // Not an aggregate, or it would be initialised from the coroutine's arguments.
+    // This keeps the type from being an aggregate, which would be initialised from the coroutine's
+    // arguments.
     promise_type() = default;
 
     Task get_return_object() { return Task(Handle::from_promise(*this)); }
@@ -49,7 +50,7 @@ class [[nodiscard]] Task {
     if (handle_) handle_.destroy();
   }
 
-  // Runs as far as it can. True once it has ended.
+  // Runs the coroutine until it has to wait. Returns true once it has ended.
   bool Poll() {
     std::function<bool()>& can_resume = handle_.promise().can_resume;
     while (!handle_.done() && (!can_resume || can_resume())) {

@@ -46,7 +46,8 @@ absl::StatusOr<std::unique_ptr<Exporter>> Exporter::Listen(const std::string& ad
   if (exporter->server_ == nullptr) return CannotListen(address);
   exporter->listener_->Start([server = exporter->server_](int connection) {
     if (const auto peer = transport::RemoteEnd(connection); peer.ok()) {
-      MHD_add_connection(server, connection, peer->get(), peer->length());  // It closes on failure.
+      // If this fails, it closes the connection itself.
+      MHD_add_connection(server, connection, peer->get(), peer->length());
     } else {
       close(connection);
     }

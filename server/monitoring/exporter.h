@@ -12,13 +12,13 @@ struct MHD_Daemon;
 
 namespace paramd::server {
 
-// Serves /metrics over plain HTTP. Not by prometheus-cpp's own server, which Debian builds without
-// IPv6.
+// Serves /metrics over plain HTTP. prometheus-cpp's own server is not used, since Debian builds it
+// without IPv6.
 class Exporter {
  public:
   using Read = std::function<Readings()>;
 
-  // `read` is called on the exporter's thread, for as long as it lives.
+  // `read` is called on the exporter's thread, until the exporter is destroyed.
   static absl::StatusOr<std::unique_ptr<Exporter>> Listen(const std::string& address, Read read);
   Exporter(const Exporter&) = delete;
   Exporter& operator=(const Exporter&) = delete;

@@ -33,7 +33,7 @@ class Page {
   std::vector<prometheus::MetricFamily> families_;
 };
 
-// The samples of one job. Its label is not "job", which Prometheus keeps for the scrape's.
+// The samples of one job. The label is "job_name", since Prometheus reserves "job" for the scrape.
 struct JobPage {
   Page& page;
   const std::string& job;
@@ -79,7 +79,7 @@ void AddSnapshots(const JobPage& page, const v1::JobStatus& job) {
              job.snapshot_seconds());
   }
   const v1::SnapshotInfo& head = job.head_info();
-  if (head.created_unix_ms() == 0) return;  // There is none, or its manifest is unreadable.
+  if (head.created_unix_ms() == 0) return;  // There is no head, or its manifest is unreadable.
   page.Add("snapshot_age_seconds", "Since the head snapshot was cut",
            absl::ToDoubleSeconds(absl::Now() - absl::FromUnixMillis(head.created_unix_ms())));
   page.Add("unsaved_steps", "Steps that a killed shard would lose",

@@ -13,7 +13,7 @@
 
 namespace paramd::server {
 
-// Taken anew for each scrape, so nothing outlives the job or trainer that it describes.
+// Readings are taken anew for each scrape, so no metric outlives its job or trainer.
 struct Readings {
   std::uint32_t shard = 0;
   bool ready = false;
@@ -22,7 +22,7 @@ struct Readings {
   transport::Meter* meter = nullptr;
   std::uint64_t refused_calls = 0;
   std::optional<std::time_t> certificate_expiry;
-  std::optional<v1::ClusterStatus> cluster;  // On shard 0.
+  std::optional<v1::ClusterStatus> cluster;  // Only shard 0 sets it.
 };
 
 std::vector<prometheus::MetricFamily> ToMetrics(const Readings& readings);

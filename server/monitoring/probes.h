@@ -8,8 +8,8 @@
 
 namespace paramd::server {
 
-// gRPC health on a port of its own, since a kubelet has neither TLS nor a token. The service ""
-// serves for as long as this lives, and "ready" when told.
+// Serves gRPC health on a port of its own, since a kubelet has neither TLS nor a token. The service
+// "" is always SERVING, and the service "ready" follows SetReady.
 class Probes {
  public:
   static absl::StatusOr<std::unique_ptr<Probes>> Listen(const std::string& address);

@@ -27,7 +27,7 @@ grpc::Status Respond(absl::StatusOr<Result> result, Result* response) {
   return grpc::Status::OK;
 }
 
-// The catalog only informs, so training goes on without it.
+// No weight depends on the catalog, so training goes on after it fails.
 void LogIfFailed(const absl::Status& status) {
   if (!status.ok()) Log({Severity::kError, std::string(status.message())});
 }
@@ -181,7 +181,8 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     coordinator_.OnTick();
   }
 
-  // The only way into the state machine, and so the only way that the effects below are called.
+  // Runs `event` under the lock. Every event enters the state machine here, so the effects below
+  // also run under the lock.
   void Feed(const std::function<void()>& event) {
     const MutexLock lock(mutex_);
     coordinator_.SetTime(std::chrono::system_clock::now());
@@ -245,14 +246,14 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
   transport::Admission& admission_;
   Gate& gate_;
 
-  Mutex mutex_;            // Guards the next five; held by Feed.
-  bool restored_ = false;  // As the shards were last told.
+  Mutex mutex_;            // Guards the next five members. Feed holds it.
+  bool restored_ = false;  // The value that the shards were last told.
   PeerId last_peer_ = 0;
   std::map<PeerId, Outbox<v1::CoordinatorMessage>*> trainers_;
   std::map<std::uint32_t, JoinedShard> shards_;
   Coordinator coordinator_;
 
-  // Last, since they use the rest.
+  // The threads come last, since they use the other members.
   WorkerPool disk_{kDiskThreads};
   std::jthread ticker_;
 };

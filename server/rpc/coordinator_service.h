@@ -14,7 +14,8 @@ namespace paramd::server {
 
 struct RunningCoordinator {
   std::unique_ptr<grpc::Service> service;
-  std::function<v1::ClusterStatus()> status;  // Thread-safe, for as long as the service lives.
+  // Thread-safe, and valid for as long as `service` lives.
+  std::function<v1::ClusterStatus()> status;
 };
 
 // The paramd.v1.Coordinator service: feeds the state machine its events, and carries out its

@@ -25,7 +25,7 @@ void SetOption(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof(value));
 }
 
-// NOT_FOUND if this machine lacks the address.
+// Returns NOT_FOUND if this machine lacks the address.
 absl::StatusOr<UniqueFd> ListenAt(const transport::Endpoint& endpoint) {
   UniqueFd fd(socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (fd.valid()) {
@@ -40,7 +40,7 @@ absl::StatusOr<UniqueFd> ListenAt(const transport::Endpoint& endpoint) {
   return Unavailable("the port is in use or not allowed");
 }
 
-// Either wildcard means all of IPv6 and IPv4, or of IPv4 on a kernel without IPv6.
+// Listens on all IPv6 and IPv4 addresses, or only on IPv4 if the kernel lacks IPv6.
 absl::StatusOr<UniqueFd> ListenEverywhere(int port) {
   const sockaddr_in6 v6 = {.sin6_family = AF_INET6};
   const sockaddr_in v4 = {.sin_family = AF_INET};
@@ -51,13 +51,14 @@ absl::StatusOr<UniqueFd> ListenEverywhere(int port) {
   return absl::IsNotFound(fd.status()) ? listen_at(&v4) : std::move(fd);
 }
 
-// OK if nobody was waiting.
+// Also returns OK if no connection was waiting.
 absl::Status AcceptOne(int socket, const Listener::Handler& handler) {
   const int connection = accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (connection < 0) {
     if (errno == EAGAIN || errno == ECONNABORTED) return absl::OkStatus();
     absl::Status failure = ErrnoError("cannot accept it");
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));  // It may stay in the queue.
+    // The connection may stay in the queue, so this pause prevents a busy loop.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
     return failure;
   }
   if (absl::Status room = CheckRoomForConnection(connection); !room.ok()) {

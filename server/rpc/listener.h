@@ -15,7 +15,7 @@ namespace paramd::server {
 // would stop for good at the first lack of descriptors, and cannot say who has connected.
 class Listener {
  public:
-  // Takes over a non-blocking socket, on the listener's thread.
+  // Takes ownership of a non-blocking socket. It is called on the listener's thread.
   using Handler = std::function<void(int connection)>;
 
   // Listens at every address of HOST:PORT that this machine has.

@@ -19,7 +19,7 @@
 namespace paramd::server {
 namespace {
 
-// Each try looks a name up, so the pause grows while nothing changes.
+// Each try costs a name lookup, so the pause grows for as long as the error stays the same.
 constexpr std::chrono::milliseconds kFirstPause(100);
 constexpr std::chrono::milliseconds kLongestPause(1000);
 
@@ -59,7 +59,7 @@ class Member::Connection {
     return Send(message) ? absl::OkStatus() : absl::CancelledError("the epoch is over");
   }
 
-  // Reports the failure of a command that wants no answer here, since nobody else would.
+  // Sends the answer. If the command wants none, a failure is logged here, or nobody would see it.
   void Answer(const v1::ShardMessage::Answer& answer) {
     if (answer.command_id() == 0) {
       if (answer.has_error()) Log({Severity::kError, answer.error().message()});
@@ -72,7 +72,7 @@ class Member::Connection {
 
   bool Read(v1::Command& command) { return stream_->Read(&command); }
 
-  // Once Read has failed, or after Cancel.
+  // Call it only after Read has failed, or after Cancel.
   absl::Status Finish() {
     const MutexLock lock(write_mutex_);
     finished_ = true;
@@ -117,7 +117,7 @@ void Member::Leave() {
 }
 
 absl::Status Member::Serve() {
-  // A new channel each time looks the coordinator's name up again.
+  // Each try has a new channel, so that the coordinator's name is looked up again.
   ASSIGN_OR_RETURN(const auto channel,
                    transport::NewChannel(options_.coordinator, options_.credentials));
   const auto coordinator = v1::Coordinator::NewStub(channel);
@@ -156,13 +156,13 @@ absl::Status Member::Serve() {
 
 absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
                                  const DiskAccess& disk) {
-  // One for each job, so that one job's restore does not hold up another's steps.
+  // Each job has its own worker, so that one job's restore does not delay another's steps.
   std::map<std::uint64_t, Worker> workers;
   // Waits for the workers of dropped jobs, which may take long to give their memory back.
   std::optional<Worker> reaper(std::in_place);
-  // Starts each Verify. That needs no job in memory, so no Drop might come to end a job's worker.
+  // Starts each Verify. It can name a job that is not loaded, whose worker no Drop would ever end.
   Worker verifier;
-  // Closing frees an update that waits for a snapshot's disk.
+  // Closing the jobs releases an update that waits for a snapshot's disk, so its worker can end.
   const absl::Cleanup close = [&] { shard_.CloseAll(); };
   for (v1::Command command; connection->Read(command);) {
     if (command.has_dismiss()) {
@@ -206,7 +206,7 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
 }
 
 void Member::RunInBackground(std::function<void()> work) {
-  // The thread alone keeps the work, and lets go of what it holds as soon as it has run.
+  // The work is destroyed as soon as it has run, although the future keeps the lambda alive.
   const auto shared = std::make_shared<std::function<void()>>(std::move(work));
   std::future<void> done = WhenThreadStarts([&] {
     return std::async(std::launch::async, [shared] { std::exchange(*shared, nullptr)(); });

@@ -20,10 +20,11 @@ class Member {
  public:
   struct Options {
     std::string coordinator;
-    std::string address;                 // This shard's, for trainers.
+    std::string address;                 // Where trainers reach this shard.
     std::filesystem::path snapshot_dir;  // Empty means the coordinator's path.
     transport::Credentials credentials;
-    // Hears whether the cluster is restored. It is not while this shard is no member.
+    // Receives ClusterStatus.restored when it changes, and false when this shard loses the
+    // coordinator.
     std::function<void(bool)> on_standing;
   };
 
@@ -33,13 +34,13 @@ class Member {
   // Returns when the shard may exit, or with the reason why it can never join.
   absl::Status Run();
 
-  // Asks the coordinator to save the jobs and let this shard go. From any thread.
+  // Asks the coordinator to save the jobs and let this shard go. Any thread may call it.
   void Leave();
 
  private:
   class Connection;
 
-  // UNAVAILABLE and ALREADY_EXISTS are worth another try.
+  // Serves one connection to the coordinator. After UNAVAILABLE or ALREADY_EXISTS, Run tries again.
   absl::Status Serve();
   absl::Status RunCommands(const std::shared_ptr<Connection>& connection, const DiskAccess& disk);
   void RunInBackground(std::function<void()> work);
@@ -52,7 +53,8 @@ class Member {
   CondVar left_;
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
   Connection* connection_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  // They may outlast an epoch, so that a hung disk does not keep the shard from rejoining.
+  // This work may outlast a cluster epoch, so that a hung disk cannot keep the shard from
+  // rejoining.
   std::list<std::future<void>> background_ ABSL_GUARDED_BY(mutex_);
 };
 

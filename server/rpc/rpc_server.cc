@@ -11,8 +11,8 @@
 namespace paramd::server {
 namespace {
 
-// Each stranger's connection takes a descriptor, so strangers get only the lowest ones. Past that
-// they are hung up on without a reason.
+// Telling a stranger why it is refused takes a descriptor, so that is done only while the
+// descriptor's number is below this. Later strangers are disconnected without a reason.
 constexpr int kStrangersDescriptors = 64;
 
 Listener::Handler AddEntrance(grpc::ServerBuilder& builder,
@@ -68,7 +68,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(
 
 RpcServer::~RpcServer() {
   listener_.reset();
-  // Streams never end by themselves, so this only lets last messages out.
+  // Streams never end by themselves, so the deadline only gives last messages time to leave.
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
 }
 

@@ -17,7 +17,8 @@ class WatchToken final : public intercept::Interceptor {
   void Intercept(intercept::InterceptorBatchMethods* batch) override {
     if (batch->QueryInterceptionHookPoint(
             intercept::InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
-      // The gate's thread may cut just as the context goes, so it has a reference of its own.
+      // The gate's thread may cancel the call just as the context is destroyed, so it gets a
+      // reference of its own.
       grpc_call_ref(context_.c_call());
       const std::shared_ptr<grpc_call> call(context_.c_call(), grpc_call_unref);
       // UNAVAILABLE has a trainer read its credentials again, and rejoin if they are good.

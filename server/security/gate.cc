@@ -18,11 +18,11 @@
 namespace paramd::server {
 namespace {
 
-// For a file to be written whole, and for a caller to present the token that replaces its own.
+// This leaves time for a token file to be written whole, and for a caller to present its new token.
 constexpr std::chrono::seconds kRotationGrace(3);
 constexpr std::chrono::milliseconds kRevocationPause(500);
 
-// The two streams screen each message themselves.
+// Methods that a read-only token may call. Session and Exchange also check each message.
 constexpr auto kReadingMethods = std::to_array<std::string_view>({
     "/paramd.v1.Coordinator/GetStatus",
     "/paramd.v1.Coordinator/GetHistory",
@@ -37,7 +37,7 @@ bool OnlyReads(std::string_view method) {
          method.starts_with("/grpc.reflection.");
 }
 
-// Its time tells nothing of how much was right.
+// Compares in constant time, so that timing does not reveal how much of a token was right.
 bool Holds(const std::vector<std::string>& tokens, std::string_view token) {
   return std::ranges::any_of(tokens, [&](const std::string& known) {
     return known.size() == token.size() &&
@@ -51,7 +51,8 @@ std::string_view MetadataOf(const grpc::ServerContextBase& call, const char* key
                       : std::string_view(first->second.data(), first->second.size());
 }
 
-// A file that stays bad adds no token, but those that were taken out of it are gone.
+// While a file stays invalid, no token is added from it, but tokens that were removed from it are
+// revoked.
 std::vector<std::string> TokensInForce(Rotating<std::vector<std::string>>& file,
                                        const std::filesystem::path& path) {
   std::vector<std::string> tokens = file.Get();
@@ -119,7 +120,8 @@ absl::Status Gate::OpenTokens(const SecurityOptions& options) {
   }
   const auto read_readers = [path]() -> absl::StatusOr<Tokens> {
     absl::StatusOr<Tokens> tokens = transport::ReadTokens(path);
-    return absl::IsNotFound(tokens.status()) ? Tokens() : tokens;  // Deleting it revokes them.
+    // Deleting the file revokes its tokens.
+    return absl::IsNotFound(tokens.status()) ? Tokens() : tokens;
   };
   ASSIGN_OR_RETURN(readers_, Rotating<Tokens>::Open("read-only tokens", read_readers));
   return absl::OkStatus();
@@ -138,7 +140,8 @@ bool Gate::IsStranger(int connection) const {
   const absl::StatusOr<transport::Endpoint> theirs = transport::RemoteEnd(connection);
   if (!ours.ok() || !theirs.ok()) return true;
   const absl::StatusOr<uid_t> user = transport::SocketOwner(*theirs, *ours);
-  // Had the connection ended meanwhile, the answer could be about a later one on the same ports.
+  // The last test shows that the connection is still open. Otherwise the owner could be that of a
+  // later connection on the same ports.
   return !user.ok() || *user != geteuid() || !transport::RemoteEnd(connection).ok();
 }
 
@@ -193,7 +196,8 @@ std::shared_ptr<const Gate::Pass> Gate::Watch(const grpc::ServerContextBase& cal
 }
 
 void Gate::Renew(std::string_view caller, std::string_view authorization, Role role) {
-  std::vector<std::shared_ptr<Pass>> held;  // Releasing the last reference calls into gRPC.
+  // These are released after the lock, since dropping the last reference calls into gRPC.
+  std::vector<std::shared_ptr<Pass>> held;
   const MutexLock lock(mutex_);
   for (auto [entry, end] = passes_.equal_range(caller); entry != end; ++entry) {
     const std::shared_ptr<Pass>& pass = held.emplace_back(entry->second.lock());

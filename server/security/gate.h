@@ -27,10 +27,10 @@ class Gate {
  public:
   enum class Role : std::uint8_t { kNone, kReader, kWriter };
 
-  // An open call's standing with the gate.
+  // Tracks whether an open call's token is still good.
   class Pass {
    public:
-    // True from a few seconds after its token has lost the rights that the call began with.
+    // Becomes true a few seconds after the token has lost the rights that the call began with.
     bool revoked() const { return revoked_; }
 
    private:
@@ -44,17 +44,17 @@ class Gate {
     std::chrono::steady_clock::time_point last_valid_;
   };
 
-  // `host` is what the certificate must name.
+  // The daemon's certificate must name `host`.
   static absl::StatusOr<std::unique_ptr<Gate>> Open(const SecurityOptions& options,
                                                     const std::string& host);
 
-  // Whether the socket's other end is not this process's user, where that is who may call. It is
-  // true when the kernel cannot tell.
+  // Whether the daemon admits only its own user, and the socket's other end belongs to another. A
+  // connection whose user the kernel cannot tell counts as a stranger's.
   bool IsStranger(int connection) const;
 
-  // Whether a call may start. `method` is "/package.Service/Method", and the others are the values
-  // of kAuthorizationKey and kCallerKey. A method that is not known to only read needs a read-write
-  // token.
+  // Checks that a call may start. `method` is "/package.Service/Method", and the other arguments
+  // are the values of kAuthorizationKey and kCallerKey. A method needs a read-write token unless it
+  // is listed as only reading.
   absl::Status Admit(std::string_view method, std::string_view authorization,
                      std::string_view caller);
 
@@ -63,11 +63,11 @@ class Gate {
   std::shared_ptr<const Pass> Watch(const grpc::ServerContextBase& call,
                                     std::function<void()> on_revoked = nullptr);
 
-  // For a stream that both kinds of token may open.
+  // Whether the call has a read-write token. Streams that any token may open use this.
   bool MayWrite(const grpc::ServerContextBase& call);
   void CountRefusal() { ++refused_calls_; }
 
-  // With which this daemon calls another. The gate outlives them.
+  // Returns the credentials with which this daemon calls another. The gate must outlive them.
   transport::Credentials OwnCredentials();
 
   bool checks_tokens() const { return writers_ != nullptr; }
@@ -96,7 +96,8 @@ class Gate {
 
   SecurityOptions options_;
   std::unique_ptr<Rotating<transport::Tls>> tls_;
-  // Apart, so that a fault in one file cannot keep a token of the other alive.
+  // The two files are read separately, so that a fault in one cannot keep a token of the other
+  // valid.
   std::unique_ptr<Rotating<Tokens>> writers_;
   std::unique_ptr<Rotating<Tokens>> readers_;
   std::atomic<std::uint64_t> refused_calls_ = 0;

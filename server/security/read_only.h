@@ -5,8 +5,8 @@
 
 namespace paramd::server {
 
-// Screens a message in the Session of a read-only token. One that passes changes no job: its Attach
-// is marked as read-only.
+// Refuses a Session message that a read-only token may not send, and marks an Attach as read-only.
+// A message that passes changes no job.
 absl::Status RestrictToReading(v1::TrainerMessage& message);
 
 }  // namespace paramd::server

@@ -13,8 +13,8 @@
 namespace paramd::server {
 
 // A secret whose files may be replaced at any time. They are small and rarely needed, so each use
-// reads them. While they are bad, as between a new key and its certificate, the last good value
-// stays. Thread-safe.
+// reads them. While they are invalid, as when a new key has come before its certificate, the last
+// good value is used. Thread-safe.
 template <typename Secret>
 class Rotating {
  public:

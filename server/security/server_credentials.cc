@@ -1,5 +1,5 @@
-// On gRPC's C interface. The C++ one has no way to keep good certificates when bad ones are written
-// over them, nor to check tokens without TLS.
+// This uses gRPC's C interface. The C++ one cannot keep good certificates when bad ones are written
+// over them, or check tokens without TLS.
 #include "server/security/server_credentials.h"
 
 #include <unistd.h>
@@ -50,7 +50,7 @@ class GuardedCredentials final : public grpc::ServerCredentials {
 
   void SetAuthMetadataProcessor(
       const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {
-    PARAMD_CHECK(false);  // The gate is the processor.
+    PARAMD_CHECK(false);  // Only the gate may process a call's metadata.
   }
 
  private:

@@ -7,11 +7,11 @@
 
 namespace paramd::server {
 
-// Credentials for a port on which each handshake uses the gate's latest certificates, and each
-// call, to whatever service, must pass the gate before its handler runs. Both outlive the server.
+// Returns credentials under which each handshake uses the gate's latest certificates, and each call
+// must pass the gate before its handler runs. The gate and the result must outlive the server.
 std::shared_ptr<grpc::ServerCredentials> GuardedBy(Gate& gate);
 
-// The same for connections of the gate's strangers. Each call is refused, with the reason.
+// Like GuardedBy, but refuses each call with the reason; see Gate::IsStranger.
 std::shared_ptr<grpc::ServerCredentials> RefusingStrangers(Gate& gate);
 
 }  // namespace paramd::server

@@ -103,7 +103,8 @@ std::optional<Buffer> Capture::AwaitRoom(View& live, Buffer& slab) {
     live = chunks_[copied_from_ - 1].live;
     if (slab.view.size() < live.size()) {
       slab = {};
-      // Whole chunks, as many as make it worth huge pages. Small pages cost more than the copy.
+      // Small blocks share one allocation, so that it gets huge pages. Faulting in small pages
+      // would cost more than the copy.
       std::size_t bytes = 0;
       for (std::size_t end = copied_from_; end > written_until_; --end) {
         const std::size_t more = chunks_[end - 1].live.size();
@@ -127,7 +128,7 @@ void Capture::Preserve() {
   View live;
   Buffer slab;
   while (std::optional<Buffer> copy = AwaitRoom(live, slab)) {
-    // Outside the lock, so that the writer keeps the disk busy.
+    // The copy runs outside the lock, so that the writer can keep the disk busy.
     const absl::Status copied = CopyOut(stager, live, copy->view.HostBytes());
     if (!copied.ok()) return End(copied);
     const MutexLock lock(mutex_);

@@ -18,7 +18,7 @@ class CopyBudget : public std::enable_shared_from_this<CopyBudget> {
   void set_limit(std::uint64_t bytes);
   std::uint64_t used() const;
 
-  // Nothing if it would pass the limit. The memory counts until its last owner goes.
+  // Returns nothing if the limit would be exceeded. The memory counts until its last owner is gone.
   std::optional<Buffer> Allocate(std::size_t bytes);
 
  private:
@@ -32,24 +32,24 @@ class CopyBudget : public std::enable_shared_from_this<CopyBudget> {
 
 // Arrays as they were between two steps, for a snapshot that is written while training goes on.
 //
-// The writer reads them from the front. If an update comes first, it copies what is left from the
-// back, so only what the disk has not reached by the time they meet is ever copied. Thread-safe,
-// for one writer and one updater.
+// The writer reads the arrays from the front. If an update comes first, it copies the unread part
+// from the back, until the two meet. So only what the disk has not reached is ever copied.
+// Thread-safe, for one writer and one updater.
 class Capture {
  public:
   static constexpr std::size_t kChunkBytes = 8 * kMiB;
 
-  // Updates change only the first `changing` arrays. No queued work touches any of them.
+  // Updates change only the first `changing` arrays. No queued work may touch any array.
   Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
           std::size_t changing, std::shared_ptr<CopyBudget> budget);
 
   // The changing arrays must be read in order, front to back.
   absl::Status Read(std::size_t array, std::uint64_t offset, std::span<std::byte> into);
 
-  // Returns once the arrays may change. Past the budget, that means waiting for the writer.
+  // Returns once the arrays may change. If the budget is spent, it waits for the writer.
   void Preserve();
 
-  // Lets go of the arrays and the copies. Reads fail from now on, and Preserve returns.
+  // Releases the arrays and the copies. Reads fail from now on, and Preserve returns.
   void End(const absl::Status& reason);
 
  private:
@@ -58,14 +58,15 @@ class Capture {
     std::optional<Buffer> copy;
   };
 
-  // Memory for the last chunk that is neither written nor copied; nothing once there is none.
-  // It is cut from the front of `slab`, which is replaced if it is too small.
+  // Sets `live` to the last block that is neither written nor copied, and returns memory for its
+  // copy. Returns nothing if no such block is left. The memory comes from the front of `slab`,
+  // which is replaced if it is too small.
   std::optional<Buffer> AwaitRoom(View& live, Buffer& slab);
 
   const std::shared_ptr<Device> device_;
   const std::vector<View> arrays_;
   const std::shared_ptr<CopyBudget> budget_;
-  std::vector<std::size_t> first_chunk_;  // By changing array.
+  std::vector<std::size_t> first_chunk_;  // The index of each changing array's first block.
 
   Mutex mutex_;
   CondVar advanced_;

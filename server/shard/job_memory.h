@@ -30,7 +30,7 @@ class JobMemory {
   const v1::JobSpec& spec() const { return spec_; }
   const Arena& weights() const { return weights_; }
 
-  // In order of tensor.
+  // The pieces are sorted by tensor.
   std::span<const Piece> pieces() const { return pieces_; }
   std::optional<std::size_t> FindPiece(TensorId tensor) const;
   const v1::TensorSpec& TensorAt(std::size_t piece) const;
@@ -39,7 +39,7 @@ class JobMemory {
   // Checks a request's range, and that the tensor has `part`.
   absl::StatusOr<Extent> Locate(const v1::Range& range, v1::Part part) const;
 
-  // The rest takes parts that the tensor has.
+  // The remaining functions require a part that the tensor has.
   v1::DType DTypeOf(std::size_t piece, v1::Part part) const;
   View Array(const Extent& extent, v1::Part part) const;
   View Gradient(const Extent& extent) const;
@@ -48,7 +48,7 @@ class JobMemory {
   bool HasSeparateMaster(std::size_t piece) const;
   kernels::ConvertSegment CastMasterToWeight(const Extent& extent) const;
 
-  // Enough for the sum of squares of all the gradients.
+  // The workspace is large enough for the sum of squares of all the gradients.
   View workspace() const { return workspace_.view; }
 
   // Keeps both arenas alive.

@@ -13,7 +13,7 @@
 namespace paramd::server {
 namespace {
 
-// The update is launched in batches of about this size, each of which lets its gathers go.
+// The update runs in batches of about this size, so that a gather waits only for its own batch.
 constexpr std::uint64_t kUpdateBatchElements = 16 * kChunkElements;
 
 absl::Status Early() { return {transport::kEarly, "the shard has not reached this stamp yet"}; }

@@ -30,39 +30,39 @@ class JobShard final : public transport::HostedJob {
   void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) override;
   const Arena& weights() const override { return memory_.weights(); }
 
-  // The commands of control.proto. Seal returns the sum of squares, and Apply returns once the
-  // update has run, though gathers of each piece pass as soon as its own part has.
+  // These run the commands of control.proto. Seal returns the sum of squares. Apply returns once
+  // the whole update has run, but a gather waits only for the update of its own pieces.
   void Advance(const v1::Stamp& stamp, bool writable);
   absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
   absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
 
-  // Refuses all requests from now on, waiting ones too, and abandons a save.
+  // Refuses all requests from now on, including waiting ones, and abandons any save.
   void Close();
 
   // Keeps updates from changing what `capture` has yet to read, for as long as it lives. `id` is
-  // the Save's. There is one at a time, so that a hung disk cannot pile up writers.
+  // the Save command's. Only one save runs at a time, so that a hung disk cannot pile up writers.
   absl::Status BeginSave(std::uint64_t id, const std::shared_ptr<Capture>& capture);
-  // From any thread, and even before BeginSave.
+  // Any thread may call it, even before BeginSave.
   void AbandonSave(std::uint64_t id);
-  // Nothing has written or updated the moments since they were allocated.
+  // True if nothing has written or updated the moments since they were allocated.
   bool moments_are_zero() const { return moments_are_zero_; }
 
-  // For snapshots, which may use the memory once Quiesce has finished the queued work.
+  // Waits for all queued work, after which a snapshot may use memory() directly.
   absl::Status Quiesce();
   const JobMemory& memory() const { return memory_; }
   const std::shared_ptr<Device>& device() const { return device_; }
-  // Follows a load, and brings the 16-bit weights in line with the masters.
+  // Rounds the 16-bit weights from the masters. Call it after a load.
   absl::Status FinishLoad(bool with_moments);
 
  private:
   struct PieceVersion {
-    std::uint64_t changed_at = 0;  // By an update.
+    std::uint64_t changed_at = 0;  // The version of the last update that changed the piece.
     Event updated;
   };
 
   struct SealedPiece {
     std::size_t piece;
-    int position;  // In the command's list of tensors.
+    int position;  // The tensor's index in Seal.tensors.
   };
 
   absl::Status CheckJob(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -72,7 +72,8 @@ class JobShard final : public transport::HostedJob {
 
   const std::shared_ptr<Device> device_;
   const JobMemory memory_;
-  const std::unique_ptr<Stream> stream_;  // After the memory that its work touches.
+  // It is declared after `memory_`, so that its work ends before that is freed.
+  const std::unique_ptr<Stream> stream_;
 
   std::atomic<bool> moments_are_zero_ = true;
 

@@ -11,14 +11,14 @@
 
 namespace paramd::server {
 
-// What one attempt's gradient sums hold. A chunk that is not listed holds leftovers, which its
-// first gradient overwrites, so dropping the sums is just starting a new ledger.
+// Records which gradients one attempt's sums hold. A chunk that is not listed holds stale values,
+// which its first gradient overwrites, so starting a new ledger drops the sums.
 class Ledger {
  public:
-  // False, and nothing is counted, if the slot has sent this frame before.
+  // Counts a frame. Returns false, and counts nothing, if the slot has sent it before.
   bool Admit(std::uint32_t slot, std::uint64_t sequence, std::size_t chunks);
 
-  // True if this is the chunk's first gradient.
+  // Marks the chunk as having a gradient. Returns true if this is its first.
   bool Touch(const Extent& chunk) { return touched_.emplace(chunk.piece, chunk.begin).second; }
 
   // Checks that each slot sent as many chunks as it says, and that the sums cover exactly `pieces`.

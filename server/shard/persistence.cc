@@ -41,7 +41,8 @@ Meter NewMeter(const DiskAccess& disk, std::uint64_t command_id, std::uint64_t t
   v1::ShardMessage::Progress progress;
   progress.set_command_id(command_id);
   progress.set_total_bytes(total_bytes);
-  if (disk.report) disk.report(progress).IgnoreError();  // The disk may never answer.
+  // The total is reported at once, since the disk may never answer.
+  if (disk.report) disk.report(progress).IgnoreError();
   return [report = disk.report, progress, due = kReportEveryBytes](std::uint64_t bytes) mutable {
     progress.set_done_bytes(progress.done_bytes() + bytes);
     if (!report || progress.done_bytes() < due) return absl::OkStatus();
@@ -50,10 +51,10 @@ Meter NewMeter(const DiskAccess& disk, std::uint64_t command_id, std::uint64_t t
   };
 }
 
-// One snapshot's files on this shard.
+// Writes one snapshot's files on this shard.
 struct Saver {
   absl::Status operator()(v1::ShardMessage::Answer& answer) {
-    // Before the answer is out, since the next Save may follow at once.
+    // The capture must end before the answer is sent, since the next Save may follow at once.
     const absl::Cleanup release = [&] {
       std::exchange(capture, nullptr)->End(absl::CancelledError("the snapshot is over"));
     };
@@ -78,7 +79,7 @@ struct Saver {
   std::filesystem::path root;
   std::string owner_file;
   std::string job;
-  Arrays arrays;  // The trainable ones first.
+  Arrays arrays;  // The trainable arrays come first.
   std::size_t trainable_count = 0;
   v1::SnapshotFile::Content trainable_content{};
   std::shared_ptr<Capture> capture;

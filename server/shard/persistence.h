@@ -15,14 +15,14 @@ namespace paramd::server {
 // What a command that uses the disk needs.
 struct DiskAccess {
   std::filesystem::path snapshot_dir;
-  // Told now and then how far the command is. An error ends it.
+  // Receives the command's progress now and then. Returning an error ends the command.
   std::function<absl::Status(const v1::ShardMessage::Progress&)> report;
 };
 
-// What is left of a command once later ones may start. It is called once, on any thread.
+// The part of a command that may overlap later commands. It is called once, on any thread.
 using Remainder = std::function<absl::Status(v1::ShardMessage::Answer&)>;
 
-// Fixes what the snapshot holds. The remainder writes it.
+// Captures the state that the snapshot will hold. The returned Remainder writes it.
 absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
                                     const DiskAccess& disk, std::shared_ptr<CopyBudget> budget);
 

@@ -142,7 +142,7 @@ absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::JobSpec& sp
 }
 
 void Shard::Drop(std::uint64_t job_id) {
-  std::shared_ptr<JobShard> job;  // Freed outside the lock.
+  std::shared_ptr<JobShard> job;  // The job is freed outside the lock.
   {
     const MutexLock lock(mutex_);
     if (auto entry = jobs_.extract(job_id)) job = std::move(entry.mapped().job);
@@ -159,7 +159,7 @@ void Shard::CloseAll() {
 
 void Shard::DropAll() {
   CloseAll();
-  std::map<std::uint64_t, Entry> dropped;  // Freed outside the lock.
+  std::map<std::uint64_t, Entry> dropped;  // The jobs are freed outside the lock.
   const MutexLock lock(mutex_);
   dropped.swap(jobs_);
 }

@@ -17,7 +17,7 @@ namespace paramd::server {
 // job must come one at a time.
 class Shard final : public transport::Host {
  public:
-  // Snapshots may copy up to `snapshot_bytes`, of the host memory that jobs leave free.
+  // Snapshots may copy up to `snapshot_bytes`, but only into host memory that jobs leave free.
   Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit,
         std::uint64_t snapshot_bytes)
       : index_(index), device_(std::move(device)), limit_(limit), snapshot_bytes_(snapshot_bytes) {}
@@ -25,20 +25,20 @@ class Shard final : public transport::Host {
   absl::StatusOr<std::shared_ptr<transport::HostedJob>> Find(std::uint64_t job_id) override;
   const std::shared_ptr<Device>& device() const override { return device_; }
 
-  // Runs as much of a command about one job as must come before the next. The result, called once,
-  // does the rest and gives the answer. It needs the shard no longer, and takes long only if
-  // `EndsInBackground`.
+  // Start runs the part of a job's command that must precede the next command. Call the result
+  // once, to do the rest and get the answer. The result may outlive the shard, and is slow only if
+  // EndsInBackground.
   using Finisher = std::function<v1::ShardMessage::Answer()>;
   Finisher Start(const v1::Command& command, const DiskAccess& disk);
   static bool EndsInBackground(const v1::Command& command) {
     return command.has_save() || command.has_verify();
   }
 
-  // These two may overtake commands, and free one that waits for the disk.
+  // These two may be called while a command runs, and release one that waits for the disk.
   void AbandonSave(const v1::Command& command);
   void CloseAll();
 
-  // No command may be running.
+  // Frees every job. No command may be running.
   void DropAll();
 
   std::uint32_t index() const { return index_; }
@@ -48,7 +48,7 @@ class Shard final : public transport::Host {
  private:
   struct Entry {
     TierBytes reserved;
-    std::shared_ptr<JobShard> job;  // Null while it is being allocated.
+    std::shared_ptr<JobShard> job;  // Null while the job is being allocated.
   };
 
   absl::StatusOr<Remainder> Begin(const v1::Command& command, const DiskAccess& disk);

@@ -12,8 +12,8 @@
 
 namespace paramd::snapshot {
 
-// Remembers the little that listing and sweeping need of each manifest, so that a manifest is
-// parsed again only if its file has changed. Calls for one job must not overlap.
+// Caches the fields of each manifest that listing and sweeping need, so that a manifest is parsed
+// again only if its file has changed. Calls for one job must not overlap.
 class ManifestIndex {
  public:
   struct Entry {
@@ -21,16 +21,17 @@ class ManifestIndex {
     v1::SnapshotInfo info;
     std::optional<v1::JobPolicy> policy;
     std::vector<std::string> files;
-    // Of the manifest's file.
+    // The size and modification time of the manifest's file.
     std::uint64_t bytes = 0;
     std::int64_t modified_unix_ns = 0;
   };
   using Entries = std::map<std::string, Entry>;  // By the snapshot's name.
 
-  // The job's manifests as they are on the disk. Valid until the next call for that job.
+  // Returns the job's manifests as they are on the disk. The result is valid until the next call
+  // for that job.
   absl::StatusOr<const Entries*> Refresh(const JobPaths& paths, const std::string& job);
 
-  // Spares Refresh the parsing of a manifest that was just written.
+  // Adds a manifest that was just written, so that Refresh need not parse it.
   void Add(const JobPaths& paths, const v1::Manifest& manifest);
   void Forget(const std::string& job);
 

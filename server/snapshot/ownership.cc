@@ -1,6 +1,7 @@
 // The owner keeps one empty file in the directory, named "owner-<machine>-<random>". It changes the
 // file's time as a sign of life, and holds a lock on it. A successor renames the file to a name of
-// its own, which only one of several can do. Neither needs free space, or clocks that agree.
+// its own, so only one of several successors can win. None of this needs free space, or clocks that
+// agree.
 #include "server/snapshot/ownership.h"
 
 #include <fcntl.h>
@@ -35,7 +36,8 @@ constexpr const char* kNoOwner = "owner-none";
 constexpr int kSignsOfLifePerSilence = 10;
 constexpr int kLooksPerSilence = 100;
 
-// How the names of owner files begin if their locks are in this kernel.
+// Returns the prefix of the owner files that were made under this kernel, whose locks can be
+// trusted.
 std::string LocalOwnerPrefix() {
   std::string boot_id = RandomHex();  // If it cannot be read, no owner counts as local.
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
@@ -65,7 +67,7 @@ absl::StatusOr<std::int64_t> LastSignOfLife(const fs::path& path) {
   return file.ModifiedUnixNs();
 }
 
-// Renames an earlier owner's file to `ours`, unless that owner is running. Returns it open.
+// Renames an earlier owner's file to `ours`, unless that owner is running. Returns the open file.
 absl::StatusOr<UniqueFd> TakeOwnerFile(const fs::path& theirs, const fs::path& ours,
                                        std::chrono::milliseconds longest_silence) {
   const fs::path root = ParentOf(theirs);
@@ -99,7 +101,7 @@ absl::StatusOr<UniqueFd> CreateOwnerFile(const fs::path& path) {
   return file;
 }
 
-// Of two that create their files at the same time, at least one sees the other's here.
+// If two clusters create their files at the same time, at least one sees the other's here.
 absl::Status WithdrawUnlessAlone(const fs::path& root, const std::string& owner_file) {
   const absl::StatusOr<std::vector<std::string>> owners = ListOwnerFiles(root);
   if (owners.ok() && *owners == std::vector{owner_file}) return absl::OkStatus();
@@ -119,7 +121,8 @@ class OwnershipByFile final : public Ownership {
 
   ~OwnershipByFile() override {
     thread_ = {};
-    Rename(root_ / owner_file_, root_ / kNoOwner).IgnoreError();  // It only spares the next a wait.
+    // If this fails, the next owner only has to wait longer.
+    Rename(root_ / owner_file_, root_ / kNoOwner).IgnoreError();
   }
 
   const std::string& owner_file() const override { return owner_file_; }
@@ -149,10 +152,11 @@ class OwnershipByFile final : public Ownership {
     if (displaced_) return;
     if (utimensat(AT_FDCWD, (root_ / owner_file_).c_str(), nullptr, 0) != 0) Check().IgnoreError();
     const MutexLock lock(mutex_);
-    TryLock(file_);  // A displaced owner keeps its lock until it exits.
+    // The lock may have become free, since a displaced owner keeps it until it exits.
+    TryLock(file_);
   }
 
-  // Somebody has removed it, or has made the directory anew.
+  // Creates the owner file again, after someone has removed it or made the directory anew.
   absl::Status ReplaceOwnerFile() {
     const MutexLock lock(mutex_);
     if (Exists(root_ / owner_file_).value_or(false)) return absl::OkStatus();
@@ -176,7 +180,7 @@ absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
     const fs::path& root, std::chrono::milliseconds longest_silence) {
   const std::string owner_file = LocalOwnerPrefix() + RandomHex();
   ASSIGN_OR_RETURN(std::vector<std::string> earlier, ListOwnerFiles(root));
-  // A crash, or a backup that was copied back, can leave several.
+  // A crash, or a backup that was copied back, can leave several owner files.
   UniqueFd file;
   for (const std::string& name : earlier) {
     absl::StatusOr<UniqueFd> taken = TakeOwnerFile(root / name, root / owner_file, longest_silence);

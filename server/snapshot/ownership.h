@@ -22,18 +22,17 @@ class Ownership {
   // Looks at the directory, and fails if it is absent or has another owner.
   virtual absl::Status Check() = 0;
 
-  // Whether a check has found that a successor owns the directory. That is final.
+  // Whether a check has found that a successor owns the directory. Once true, it stays true.
   virtual bool displaced() const = 0;
 };
 
-// Fails if the owner of the existing directory `root` is running. An owner that may be running, but
-// gives no sign of life for `longest_silence`, is displaced. Gives the directory an id if it has
-// none.
+// Takes the existing directory `root`, and gives it an id if it has none. Fails if its owner is
+// running. An owner that gives no sign of life for `longest_silence` is displaced.
 absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
     const std::filesystem::path& root,
     std::chrono::milliseconds longest_silence = std::chrono::seconds(10));
 
-// For a shard, before it writes: whether its coordinator owns the directory that it sees at `root`.
+// Fails unless `root` holds the coordinator's owner file. A shard checks this before it writes.
 absl::Status CheckOwnerFile(const std::filesystem::path& root, const std::string& owner_file);
 
 // The random id of the snapshot directory `root`, by which shards know that they share it.

@@ -21,7 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Adds what a crash left of atomic writes and deletions.
+// Adds to `found` the temporary files that a crash left behind in `directory`.
 absl::Status FindTemporaries(const fs::path& directory, std::vector<fs::path>& found) {
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory));
   for (const std::string& entry : entries) {
@@ -40,7 +40,7 @@ absl::Status SyncEntries(const JobPaths& paths) {
   return absl::OkStatus();
 }
 
-// Takes back a commit that failed, unless it may have got as far as the head.
+// Undoes a failed Commit, unless the snapshot may already be the head.
 void Withdraw(const JobPaths& paths, const std::string& name, const fs::path& manifest,
               const std::optional<fs::path>& buffers) {
   if (ReadHead(paths).value_or(name) == name) return;
@@ -61,9 +61,10 @@ absl::StatusOr<Store> Store::Open(const fs::path& root, std::shared_ptr<Ownershi
   RETURN_IF_ERROR(CreateDirectories(JobsDirectory(root), Visibility::kPrivate));
   MakePrivate(JobsDirectory(root));  // This covers all that it holds, whoever put it there.
   ASSIGN_OR_RETURN(std::string id, ReadOrCreateDirectoryId(root));
-  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));  // A deletion may have stopped short of it.
+  // A crash may have come between a job's deletion and its sync.
+  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));
   Store store(root, std::move(id), std::move(ownership));
-  std::vector<fs::path> leftovers;  // They only take up space.
+  std::vector<fs::path> leftovers;  // These only take up space, so errors are ignored.
   FindTemporaries(JobsDirectory(root), leftovers).IgnoreError();
   store.RemoveAll(leftovers).IgnoreError();
   return store;
@@ -190,7 +191,7 @@ absl::Status Store::SetHead(const std::string& job, const std::string& name) con
   const std::string old = ReadHead(paths).value_or("");
   if (old == name) return SyncEntries(paths);
   absl::Status status = Replace(paths.head(), EncodeHead(name));
-  // If only the last sync failed, the head has moved.
+  // If only the last sync failed, the head has moved and must be put back.
   if (!status.ok() && !old.empty() && ReadHead(paths).value_or("") == name) {
     Replace(paths.head(), EncodeHead(old)).IgnoreError();
   }

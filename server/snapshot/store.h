@@ -21,33 +21,33 @@ class ManifestIndex;
 struct StoredJob {
   std::string name;
   std::string head;                         // Empty if it has none.
-  std::vector<v1::SnapshotInfo> snapshots;  // Oldest first. A damaged one has its name alone.
-  absl::Status head_status;  // If not OK, the job may have a head, but which cannot be read.
-  std::optional<v1::JobPolicy> policy;  // The newest snapshot's. Format 1 stores none.
+  std::vector<v1::SnapshotInfo> snapshots;  // Oldest first. A damaged snapshot has only its name.
+  absl::Status head_status;  // If not OK, the job may have a head, but its name could not be read.
+  std::optional<v1::JobPolicy> policy;  // From the newest snapshot. Format 1 stores none.
 };
 
-// Every change is durable on return, and a crash leaves the old state or the new one. Calls for
-// one job must not overlap each other or a Scan, and those that sweep would undo a SavePieces for
-// it. Copies share their state.
+// Every change is durable on return, and a crash leaves the old state or the new one. Calls for one
+// job must not overlap each other or a Scan. Sweep and Delete must not overlap a SavePieces for the
+// job, whose files they would remove. Copies of a Store share their state.
 class Store {
  public:
   // Creates the directory and its id if they are missing. `ownership` is checked just before each
-  // change. Without one, the caller sees to it that nobody else uses the directory.
+  // change. If it is null, the caller must ensure that nobody else uses the directory.
   static absl::StatusOr<Store> Open(const std::filesystem::path& root,
                                     std::shared_ptr<Ownership> ownership = nullptr);
 
   const std::filesystem::path& root() const { return root_; }
   const std::string& id() const { return id_; }
-  // As in Ownership.
+  // See Ownership.
   std::string owner_file() const { return ownership_ ? ownership_->owner_file() : ""; }
   bool displaced() const { return ownership_ && ownership_->displaced(); }
 
-  // Both fail if the directory is absent, rather than find it empty.
+  // Both fail if the directory is absent, instead of reporting that it is empty.
   absl::StatusOr<std::vector<StoredJob>> Scan() const;
   absl::StatusOr<StoredJob> ScanJob(const std::string& job) const;
 
-  // The files with their present modification times. One that is missing, or has another size, is
-  // DATA_LOSS.
+  // Returns the files with their present modification times. Fails with DATA_LOSS if one is missing
+  // or has the wrong size.
   absl::StatusOr<std::vector<v1::SnapshotFile>> Examine(const std::string& job,
                                                         std::vector<v1::SnapshotFile> files) const;
 
@@ -56,22 +56,22 @@ class Store {
   // name in use is ALREADY_EXISTS. After a failure, the shards' files are left for Sweep.
   absl::StatusOr<v1::SnapshotInfo> Commit(v1::Manifest manifest) const;
 
-  // The checked manifest, with a valid spec and state and the buffers read back into it. A damaged
-  // one, or one of a newer format, is refused by file name.
+  // Returns the manifest, validated and with its buffers read back in. If it is damaged or has a
+  // newer format, the error names the file.
   absl::StatusOr<v1::Manifest> Read(const std::string& job, const std::string& name) const;
 
   // Writes nothing if the snapshot is the head already.
   absl::Status SetHead(const std::string& job, const std::string& name) const;
 
-  // Removes the manifest, then sweeps. The head is refused. After a failure the snapshot may be
-  // gone or not; one that is gone is no error.
+  // Removes the manifest, then sweeps. Deleting the head is refused, and deleting a missing
+  // snapshot succeeds. After a failure, the snapshot may or may not be gone.
   absl::Status Delete(const std::string& job, const std::string& name) const;
 
   // Makes the job's manifests and head durable as they stand, then removes the files that no
   // manifest names. Removes none while a manifest is unreadable.
   absl::Status Sweep(const std::string& job) const;
 
-  // With all its snapshots. A job that has no directory is no error.
+  // Deletes the job's folder with all its snapshots. Succeeds if there is no such folder.
   absl::Status DeleteJob(const std::string& job) const;
 
  private:
