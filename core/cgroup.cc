@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The numbers that a file starts with. "max" and -1, which mean no limit, end them.
+// Returns the numbers that a file starts with. Reading stops at "max" or -1, which mean no limit.
 std::vector<std::uint64_t> NumbersIn(const fs::path& path) {
   std::ifstream file(path);
   std::vector<std::uint64_t> numbers;
@@ -45,7 +45,7 @@ CgroupLimits ReadCgroupLimits(const fs::path& root) {
   CgroupLimits limits;
   std::ifstream memberships(root / "proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
-    // "ID:CONTROLLERS:PATH", where version 2 names no controllers.
+    // A line is "ID:CONTROLLERS:PATH". Version 2 names no controllers.
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
     // A container may have its own group mounted at the top, whatever the path says.

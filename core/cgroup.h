@@ -12,7 +12,8 @@ struct CgroupLimits {
   std::optional<double> cores;
 };
 
-// The tightest of this process's groups and their ancestors. `root` has proc/ and sys/.
+// Returns the tightest limits of this process's groups and their ancestors. `root` is the folder
+// that holds proc/ and sys/.
 CgroupLimits ReadCgroupLimits(const std::filesystem::path& root = "/");
 
 }  // namespace paramd

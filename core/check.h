@@ -1,6 +1,7 @@
 #pragma once
 
-// For bugs, never for bad input: ends the process in every build type.
+// Ends the process if the condition is false, in every build type. Use it for bugs, never for bad
+// input.
 #define PARAMD_CHECK(condition) \
   ((condition) ? static_cast<void>(0) : ::paramd::CheckFailed(#condition, __FILE__, __LINE__))
 

@@ -18,7 +18,7 @@ class Checksum {
 
   void Add(std::span<const std::byte> bytes);
 
-  // As `xxhsum -H2` prints it.
+  // Returns the checksum as `xxhsum -H2` prints it.
   std::string Hex() const;
 
  private:

@@ -16,7 +16,7 @@
 
 namespace paramd {
 
-// A point in a stream. Copyable and thread-safe; the default one has been reached.
+// A point in a stream. It is copyable and thread-safe. A default event counts as reached.
 class Event {
  public:
   class State {
@@ -47,7 +47,7 @@ class Stream {
   // Finishes the queued work.
   virtual ~Stream() = default;
 
-  // The views have equal sizes. Either may be any host memory, which is fastest if pinned.
+  // The views must have equal sizes. Either may be any host memory, but pinned memory is fastest.
   virtual void Copy(View to, View from) = 0;
 
   // Kernels take the device's own memory, or host memory that it has pinned.
@@ -57,8 +57,8 @@ class Stream {
   // Leaves the sum, a double, at the start of `workspace`.
   virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) = 0;
 
-  // For a library that queues work itself: calls `launch` at once with the cudaStream_t, while
-  // the stream's GPU is current. Fails on the host.
+  // Calls `launch` at once with the cudaStream_t, while the stream's GPU is current. This is for a
+  // library that queues work itself. It fails on the host.
   virtual absl::Status Launch(absl::FunctionRef<absl::Status(void* native)> launch) = 0;
 
   // Later work starts only once `event`, of any stream, is reached.
@@ -66,7 +66,7 @@ class Stream {
   virtual Event Record() = 0;
 };
 
-// Copies, and waits for that and the stream's earlier work.
+// Copies, and waits for the copy and the stream's earlier work.
 inline absl::Status CopyNow(Stream& stream, View to, View from) {
   stream.Copy(to, from);
   return stream.Record().Wait();
@@ -78,8 +78,8 @@ enum class Tier : std::uint8_t { kDevice, kPinnedHost };
 // A long-lived allocation that a shard lays a job's pieces out in.
 struct Arena {
   Buffer memory;
-  // A descriptor from which other processes can map the arena read-only, open as long as the
-  // memory lives; or why there is none.
+  // A descriptor from which other processes can map the arena read-only, or the reason why there is
+  // none. It stays open for as long as the memory lives.
   absl::StatusOr<int> export_fd;
 };
 
@@ -90,17 +90,17 @@ class Device {
 
   virtual DeviceId id() const = 0;
 
-  // Uninitialised, and aligned for any kernel.
+  // The memory is uninitialised, and aligned for any kernel.
   virtual absl::StatusOr<Buffer> Allocate(std::size_t bytes) = 0;
 
-  // The same in pinned host memory, for bytes on their way to or from the device.
+  // Like Allocate, but returns pinned host memory, for bytes on their way to or from the device.
   virtual absl::StatusOr<Buffer> AllocateStaging(std::size_t bytes) = 0;
 
-  // The same host memory, pinned until the result's last owner goes. It must be whole mappings of
-  // its own, since no page can be pinned twice.
+  // Pins host memory until the result's last owner is gone. The memory must consist of whole
+  // mappings that nothing else pins, since no page can be pinned twice.
   virtual absl::StatusOr<Buffer> Pin(Buffer memory, Access access) = 0;
 
-  // Zeroed, and backed by real memory before this returns.
+  // The arena is zeroed, and backed by real memory before this returns.
   virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;

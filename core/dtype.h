@@ -15,10 +15,10 @@ std::size_t SizeOf(v1::DType dtype);
 // The kernels' name for F32, BF16 and F16; nothing for the other dtypes.
 std::optional<kernels::FloatType> FloatTypeOf(v1::DType dtype);
 
-// The same, for a dtype that is known to be one of the three.
+// Like FloatTypeOf, but `dtype` must be one of those three.
 kernels::FloatType KernelType(v1::DType dtype);
 
-// As torch spells it: "float32", "bfloat16", "int64".
+// Returns torch's spelling, such as "float32" or "int64".
 std::string DTypeName(v1::DType dtype);
 std::optional<v1::DType> DTypeFromName(const std::string& name);
 

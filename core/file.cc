@@ -48,7 +48,7 @@ absl::StatusOr<std::uint64_t> File::Size() const {
 absl::StatusOr<std::int64_t> File::ModifiedUnixNs() const {
   struct stat facts = {};
   if (fstat(fd_.get(), &facts) != 0) return PathError("examine", path_);
-  // Unsigned, so that an absurd date wraps around.
+  // The arithmetic is unsigned, so that an absurd date wraps around instead of overflowing.
   return static_cast<std::int64_t>(
       (static_cast<std::uint64_t>(facts.st_mtim.tv_sec) * 1'000'000'000) +
       static_cast<std::uint64_t>(facts.st_mtim.tv_nsec));

@@ -15,7 +15,7 @@
 
 namespace paramd {
 
-// Who may use a new file or directory: whoever the umask lets, or only this process's user.
+// Who may use a new file or directory: whoever the umask allows, or only this process's user.
 enum class Visibility : std::uint8_t { kOrdinary, kPrivate };
 
 // An open regular file.
@@ -24,9 +24,9 @@ class File {
   // Transfers bypass the page cache only if address, offset and size are multiples of this.
   static constexpr std::size_t kDirectAlignment = 4096;
 
-  // For reading. NOT_FOUND if it is missing.
+  // Opens the file for reading. Fails with NOT_FOUND if it is missing.
   static absl::StatusOr<File> Open(const std::filesystem::path& path);
-  // For writing. ALREADY_EXISTS rather than overwrite anything.
+  // Creates the file for writing. Fails with ALREADY_EXISTS instead of overwriting anything.
   static absl::StatusOr<File> Create(const std::filesystem::path& path,
                                      Visibility visibility = Visibility::kOrdinary);
 
@@ -34,22 +34,22 @@ class File {
   absl::StatusOr<std::uint64_t> Size() const;
   absl::StatusOr<std::int64_t> ModifiedUnixNs() const;
 
-  // A hint: it lapses at the first transfer that the file system cannot make directly.
+  // Asks for direct transfers. They end at the first one that the file system cannot make directly.
   void BypassCache();
   bool bypasses_cache() const { return direct_; }
 
-  // A hint to read the whole file from the disk, not from what is cached of it.
+  // Asks the kernel to drop its cached copy, so that a scan reads the disk itself.
   void ExpectFreshScan();
 
   // Claims the space ahead of time where the file system can, so that a full disk shows at once.
   absl::Status Reserve(std::uint64_t bytes);
 
-  // These move all the bytes, or fail. Reading past the end is DATA_LOSS.
+  // These move all the bytes, or fail. Reading past the end fails with DATA_LOSS.
   absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> into);
   absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
 
   absl::Status Sync();
-  // The last call. Some network file systems report a failed write only here.
+  // Must be the last call. Some network file systems report a failed write only here.
   absl::Status Close();
 
  private:
@@ -63,7 +63,7 @@ class File {
   bool direct_ = false;
 };
 
-// NOT_FOUND if the file is missing, OUT_OF_RANGE if it exceeds `max_bytes`.
+// Fails with NOT_FOUND if the file is missing, and OUT_OF_RANGE if it exceeds `max_bytes`.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, std::size_t max_bytes);
 
 // Creates a file whose content is durable; its name is not until the directory is synced. On
@@ -71,19 +71,19 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, std::siz
 absl::Status WriteNewFile(const std::filesystem::path& path, const std::string& content,
                           Visibility visibility = Visibility::kOrdinary);
 
-// Durable on return. A crash leaves the old content or the new, and perhaps a sibling whose name
-// starts with kTemporaryPrefix. The file is private. If `may_replace` is set, it is asked just
-// before the new content takes the name, and its error leaves the old.
+// Replaces the file with a private one, which is durable on return. A crash leaves the old content
+// or the new, and perhaps a sibling whose name starts with kTemporaryPrefix. `may_replace`, if set,
+// is called just before the rename, and its error keeps the old content.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, const std::string& content,
                                  const std::function<absl::Status()>& may_replace = {});
 inline constexpr const char* kTemporaryPrefix = ".tmp-";
 
-// Creates the missing parents too. Durable on return.
+// Creates the missing parents too. The directories are durable on return.
 absl::Status CreateDirectories(const std::filesystem::path& path,
                                Visibility visibility = Visibility::kOrdinary);
 
-// Takes away what the group and others may do with an existing file or directory. It does nothing
-// where the mount fixes the permissions, or to what belongs to another user.
+// Removes the group's and others' permissions from an existing file or directory. It does nothing
+// if the mount fixes the permissions, or if the path belongs to another user.
 void MakePrivate(const std::filesystem::path& path);
 
 // The names in a directory, sorted. A missing directory has none.

@@ -14,13 +14,16 @@ namespace paramd {
 namespace {
 
 constexpr std::uint64_t kLargestTransfer = 8 * kMiB;
-// With one, the disk would idle whenever the thread that fills them has to wait for a core.
+// With only one buffer in flight, the disk would idle whenever the filling thread waits for a core.
 constexpr std::size_t kMostFlushing = 3;
-constexpr std::uint64_t kScanBytes = 256 * kKiB;  // Still in the CPU's cache when it is hashed.
-// Where writes cannot bypass the cache, this keeps the last sync short, and progress honest.
+// This much is still in the CPU's cache when it is hashed.
+constexpr std::uint64_t kScanBytes = 256 * kKiB;
+// Where writes cannot bypass the cache, regular syncs keep the last one short, and keep reported
+// progress close to what is on the disk.
 constexpr std::uint64_t kSyncEveryBytes = 16 * kLargestTransfer;
 
-// Huge pages matter: the kernel pins each page of a direct write, and splits one with too many.
+// The buffer should be in huge pages: the kernel pins each page of a direct write, and splits a
+// write that has too many.
 absl::StatusOr<Buffer> NewBuffer(std::uint64_t file_bytes) {
   const std::uint64_t whole_blocks = file_bytes - (file_bytes % File::kDirectAlignment);
   return MapPrivate(std::min(kLargestTransfer, whole_blocks + File::kDirectAlignment));
@@ -90,7 +93,7 @@ absl::Status FileWriter::WriteOut(std::uint64_t offset, std::span<const std::byt
   if (!file_.bypasses_cache() && offset > 0 && offset % kSyncEveryBytes == 0) {
     RETURN_IF_ERROR(file_.Sync());
   }
-  // A ragged end goes on its own, because it cannot bypass the cache.
+  // An unaligned tail is written separately, because it cannot bypass the cache.
   const std::size_t aligned = bytes.size() - (bytes.size() % File::kDirectAlignment);
   RETURN_IF_ERROR(file_.WriteAt(offset, bytes.first(aligned)));
   return file_.WriteAt(offset + aligned, bytes.subspan(aligned));

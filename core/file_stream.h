@@ -21,7 +21,8 @@
 
 namespace paramd {
 
-// Told of each further run of bytes that long work has moved. An error ends the work.
+// A progress callback, which is told how many more bytes have moved. Returning an error ends the
+// work.
 using Meter = std::function<absl::Status(std::uint64_t bytes)>;
 
 struct FileDigest {
@@ -44,7 +45,8 @@ class FileWriter {
   // Copies `bytes` before it returns. After a failure, only destroy the writer.
   absl::Status Append(std::span<const std::byte> bytes);
 
-  // The same for `bytes` that `produce` copies in, run by run. No call of it waits for the disk.
+  // Appends `bytes` bytes, which `produce` writes into consecutive ranges of the buffer. The writer
+  // waits for the disk only between calls of `produce`.
   using Produce = absl::FunctionRef<absl::Status(std::uint64_t offset, std::span<std::byte> into)>;
   absl::Status Append(std::uint64_t bytes, Produce produce);
 
@@ -67,9 +69,9 @@ class FileWriter {
   std::uint64_t size_;
   Buffer buffer_;
   std::deque<Flushing> flushing_;  // Oldest first.
-  std::optional<Worker> flusher_;  // A small file needs none.
+  std::optional<Worker> flusher_;  // Started by the first flush, so a small file needs no thread.
   std::size_t buffered_ = 0;
-  std::uint64_t written_ = 0;  // Or on their way.
+  std::uint64_t written_ = 0;  // Includes the bytes that are still being flushed.
   Checksum checksum_;
   bool finished_ = false;
 };

@@ -12,17 +12,19 @@
 
 namespace paramd {
 
-// Its calls leave the thread's current GPU as they found it.
+// No call changes the calling thread's current GPU.
 class Gpu : public Device {
  public:
   // How much was free when the GPU was opened.
   virtual std::uint64_t free_bytes() const = 0;
 
-  // A handle by which another process of this host can map `memory`, one whole allocation.
+  // Returns a handle by which another process on this host can map `memory`, which must be one
+  // whole allocation.
   virtual absl::StatusOr<std::string> Export(const Buffer& memory) = 0;
   virtual absl::StatusOr<Buffer> Import(const std::string& handle, std::size_t bytes) = 0;
 
-  // A cudaStream_t of this GPU that someone else owns, and keeps alive for as long.
+  // Wraps a cudaStream_t of this GPU. The caller owns it, and must keep it alive as long as the
+  // result.
   virtual std::unique_ptr<Stream> BorrowStream(void* native) = 0;
 };
 
@@ -30,7 +32,7 @@ class Gpu : public Device {
 // the GPU, whose memory is lost; only a new process can use it again.
 using OnGpuFailure = std::function<void(const absl::Status&)>;
 
-// Says what is missing: the GPU, the driver, or CUDA in this build.
+// An error says what is missing: the GPU, the driver, or CUDA in this build.
 absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure on_failure = nullptr);
 
 }  // namespace paramd

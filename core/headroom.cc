@@ -34,8 +34,9 @@ std::uint64_t SoftLimit(int resource) {
   return limit.rlim_cur;
 }
 
-// The kernel gives out the lowest free number. So those who get only numbers below a bound leave
-// the numbers above it to others. Each of `reserves` is an eighth of the limit, at most.
+// The kernel gives out the lowest free descriptor, so refusing those above a bound keeps the higher
+// ones for other uses. `reserves` is the number of blocks to keep, each at most an eighth of the
+// limit.
 absl::Status CheckDescriptor(int descriptor, int reserves) {
   const std::uint64_t limit = SoftLimit(RLIMIT_NOFILE);
   const std::uint64_t bound = limit - reserves * std::min(limit / 8, kMostReservedDescriptors);
@@ -43,8 +44,8 @@ absl::Status CheckDescriptor(int descriptor, int reserves) {
   return ResourceExhausted("the daemon is near its limit of ", limit, " open files (ulimit -n)");
 }
 
-// How many more threads can run, up to `most`. Several limits bear on that, and other processes
-// share some of them, so only trying tells.
+// Returns how many more threads can start, up to `most`. It has to try, because several limits
+// apply and other processes share some of them.
 int CountStartableThreads(int most) {
   Mutex barrier;
   const auto pass = [](void* held) -> void* {
@@ -68,8 +69,8 @@ int CountStartableThreads(int most) {
   return static_cast<int>(threads.size());
 }
 
-// One count serves the streams that arrive together. Near the limit a count takes the reserve for a
-// moment, so there it is repeated only once a second.
+// One count of the startable threads serves several streams. Near the limit, counting briefly uses
+// up the reserve, so it is then repeated only once a second.
 absl::Status CheckRoomForThreads() {
   using Clock = std::chrono::steady_clock;
   static Mutex mutex;

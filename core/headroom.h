@@ -22,16 +22,19 @@ absl::Status CheckRoomForStream();
 absl::Status CheckRoomForBytes(std::uint64_t bytes);
 absl::Status CheckRoomForDescriptor();
 
-// What jobs may still map under `ulimit -v` and `ulimit -d`. Very large without those.
+// Returns how much jobs may still map under `ulimit -v` and `ulimit -d`, or a huge number if
+// neither is set.
 std::uint64_t MappableBytes();
 
-// Has WhenThreadStarts wait instead of throwing, and tell `report` why.
+// From now on WhenThreadStarts waits instead of throwing, and tells `report` why.
 void WaitOutThreadShortages(void (*report)(const std::string& why));
 
-// Pauses before try number `tries` + 1. False if the process does not wait out shortages.
+// Pauses after `tries` failures to start a thread. Returns false at once unless
+// WaitOutThreadShortages was called.
 bool AwaitThreads(const std::system_error& error, int tries);
 
-// Returns `start()`, which starts a thread and may be called again if that fails.
+// Calls `start`, which starts a thread, and returns its result. If no thread can start, it calls
+// `start` again or throws; see WaitOutThreadShortages.
 auto WhenThreadStarts(const auto& start) {
   for (int tries = 1;; ++tries) {
     try {

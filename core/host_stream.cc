@@ -31,7 +31,7 @@ class LazyQueue {
     return finished_ >= count;
   }
 
-  // Host work cannot fail, but a GPU's that it waits for can.
+  // Records a failure. Host work cannot fail, but GPU work that it waits for can.
   void Note(const absl::Status& status) {
     const MutexLock lock(mutex_);
     failure_.Update(status);
@@ -53,7 +53,8 @@ class LazyQueue {
   }
 
  private:
-  // The next task, once no other thread runs one; null once `count` have run.
+  // Waits until no other thread runs a task, and returns the next one. Returns null once `count`
+  // tasks have run.
   std::function<void()> Take(std::uint64_t count) {
     const MutexLock lock(mutex_);
     while (running_ && finished_ < count) changed_.Wait(mutex_);

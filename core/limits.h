@@ -1,4 +1,4 @@
-// Sizes, and the limits past which a request is refused. docs/daemon.md lists those for users.
+// Sizes, and the limits past which a request is refused. docs/daemon.md lists the limits.
 #pragma once
 
 #include <cstddef>
@@ -10,19 +10,20 @@ inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kGiB = 1024 * kMiB;
 
-inline constexpr std::size_t kDefaultCacheBytes = kGiB;  // Of a trainer.
+inline constexpr std::size_t kDefaultCacheBytes = kGiB;  // For a trainer's cache.
 
-inline constexpr std::size_t kMaxNameBytes = 80;  // Of a job or a snapshot.
+inline constexpr std::size_t kMaxNameBytes = 80;  // For the name of a job or a snapshot.
 inline constexpr std::size_t kMaxTensorNameBytes = 1024;
 inline constexpr int kMaxTensors = 200'000;
 inline constexpr int kMaxDimensions = 16;
 inline constexpr std::uint64_t kMaxJobElements = std::uint64_t{1} << 44;
 inline constexpr std::size_t kMaxSpecBytes = 32 * kMiB;
-inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // All of a job's model buffers.
+inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // For all of a job's model buffers.
 inline constexpr std::size_t kMaxTrainerStateBytes = kMiB;
-inline constexpr std::size_t kMaxAllTrainerStatesBytes = 256 * kMiB;  // In equal shares.
-// Of a job's description, buffers and trainer states, this much is left out of --memory-limit, so
-// that an ordinary job which was let in is never refused its first step.
+// The ranks get equal shares of this.
+inline constexpr std::size_t kMaxAllTrainerStatesBytes = 256 * kMiB;
+// This much of a job's spec, buffers and trainer states does not count against --memory-limit, so
+// that an ordinary job that was admitted is never refused its first step.
 inline constexpr std::size_t kUncountedJobBytes = 128 * kKiB;
 inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
 inline constexpr std::uint32_t kMaxSlots = 4096;

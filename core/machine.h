@@ -9,7 +9,7 @@ namespace paramd {
 // The physical memory, or the cgroup's limit if that is lower.
 std::uint64_t UsableMemoryBytes();
 
-// Those of the affinity mask, or the cgroup's quota rounded up if that is lower.
+// The cores in the affinity mask, or the cgroup's quota rounded up if that is lower.
 int UsableCores();
 
 std::string HostName();

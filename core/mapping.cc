@@ -33,7 +33,7 @@ absl::StatusOr<Buffer> MapPrivate(std::size_t bytes) {
   void* start = padded.view.HostBytes().data();
   std::size_t space = padded.view.size();
   std::align(kHugePageBytes, bytes, start, space);
-  madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
+  madvise(start, bytes, MADV_HUGEPAGE);  // This is only a hint, so errors are ignored.
   return padded.Slice(padded.view.size() - space, bytes);
 }
 
@@ -78,7 +78,7 @@ absl::Status Populate(const View& memory) {
   const std::span<std::byte> bytes = memory.HostBytes();
   if (madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE) == 0) return absl::OkStatus();
   if (errno != EINVAL) return ErrnoError("cannot reserve " + FormatBytes(bytes.size()));
-  std::ranges::fill(bytes, std::byte{0});  // Kernels before 5.14.
+  std::ranges::fill(bytes, std::byte{0});  // Linux before 5.14 lacks MADV_POPULATE_WRITE.
   return absl::OkStatus();
 }
 

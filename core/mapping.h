@@ -13,18 +13,18 @@ namespace paramd {
 
 enum class Access : std::uint8_t { kReadOnly, kReadWrite };
 
-// Zeroed private memory, in huge pages where the system has them.
+// Returns zeroed private memory, in huge pages where the system has them.
 absl::StatusOr<Buffer> MapPrivate(std::size_t bytes);
 
 // Memory that other processes can map from `fd`. It has no name in any file system, so the kernel
 // frees it when the last process that has it ends, however that happens.
 struct SharedMemory {
-  Buffer memory;  // Writable.
+  Buffer memory;  // The creator's mapping, which is writable.
   UniqueFd fd;
 };
 
-// The size is sealed, so no process can make another's access fault. `peers` is what a holder of
-// the descriptor can do.
+// The size cannot change, so no process can make another's access fault. `peers` is what other
+// holders of the descriptor may do.
 absl::StatusOr<SharedMemory> CreateSharedMemory(const char* label, std::size_t bytes, Access peers);
 
 struct FileRange {

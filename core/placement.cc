@@ -8,12 +8,12 @@ namespace paramd {
 namespace {
 
 constexpr std::uint64_t kCacheLineBytes = 64;
-// A whole number of pages in any dtype.
+// This many elements are a whole number of pages in any dtype.
 constexpr std::uint64_t kSplitUnitElements = kPageBytes;
-// With more shards than this leaves room for, a tensor uses only some of them.
+// A tensor that is too small to give every shard this much uses only some of the shards.
 constexpr std::uint64_t kMinPieceElements = 8 * kSplitUnitElements;
-// The update walks a piece's arrays in step. A power of two apart, as a model's often would be,
-// they compete for the same cache sets and memory banks, and it takes 60% longer.
+// Padding between a piece's arrays. The update walks them together, and if they lie a power of two
+// apart, they compete for the same cache sets and memory banks. The update then takes 60% longer.
 constexpr std::uint64_t kStaggerBytes = (2 * kPageBytes) + (4 * kCacheLineBytes);
 
 std::uint64_t RoundUp(std::uint64_t value, std::uint64_t unit) {

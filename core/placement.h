@@ -1,6 +1,6 @@
-// Which shard holds which elements, and where in its memory. A pure function of the spec and the
-// shard count, so trainers and shards each compute it and never exchange it. A change to it
-// raises kProtocol.
+// Which shard holds which elements, and where in its memory. This is a pure function of the spec
+// and the shard count, so trainers and shards each compute it and never exchange it. Any change to
+// it must raise kProtocol.
 #pragma once
 
 #include <cstdint>
@@ -41,10 +41,10 @@ struct Footprint {
 
 class Placement {
  public:
-  // `spec` is valid, and there is at least one shard.
+  // `spec` must be valid, and `shard_count` at least 1.
   Placement(const v1::JobSpec& spec, std::uint32_t shard_count);
 
-  // In order of offset, at most one for each shard. An empty tensor has none.
+  // The pieces are sorted by offset, and no shard has two. An empty tensor has none.
   std::span<const Piece> PiecesOf(TensorId tensor) const;
 
   std::span<const Piece> pieces() const { return pieces_; }
@@ -54,7 +54,8 @@ class Placement {
   void Place(const v1::JobSpec& spec, Piece piece, bool split);
 
   std::vector<Piece> pieces_;
-  std::vector<std::size_t> first_piece_;  // By tensor, and one past the last.
+  // Where each tensor's pieces begin, followed by the total.
+  std::vector<std::size_t> first_piece_;
   std::vector<Footprint> footprints_;
 };
 

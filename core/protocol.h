@@ -8,11 +8,11 @@
 
 namespace paramd {
 
-// Raised by any change that an older peer would misread, one to Placement above all: over shm, a
-// trainer reads at offsets that it works out for itself.
+// Raise this for any change that an older peer would misread. That includes Placement, since over
+// shm a trainer reads at offsets that it computes itself.
 inline constexpr std::uint32_t kProtocol = 2;
 
-// 0 stands for 1.
+// Refuses a peer with a newer protocol. A `protocol` of 0 means 1.
 inline absl::Status CheckProtocol(std::uint32_t protocol, const char* peer) {
   if (protocol <= kProtocol) return absl::OkStatus();
   return InvalidArgument("this ", peer, " speaks protocol ", protocol,

@@ -1,4 +1,4 @@
-// A command-line option such as --memory-limit=16GiB. Only programs include it, and link CLI11.
+// A command-line option such as --memory-limit=16GiB. Only programs that link CLI11 include this.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -9,7 +9,7 @@
 
 namespace paramd {
 
-// `Size` is std::uint64_t, or an optional one.
+// `Size` is std::uint64_t or std::optional<std::uint64_t>.
 template <typename Size>
 CLI::Option* AddSize(CLI::App& app, const std::string& name, Size& size,
                      const std::string& description) {

@@ -28,7 +28,7 @@ absl::StatusOr<Buffer> Spares::Take(std::size_t bytes) {
 
 void Spares::Keep(Buffer buffer) {
   if (buffer.view.size() > max_kept_bytes_) return;
-  std::list<Buffer> dropped;  // Freed after the lock.
+  std::list<Buffer> dropped;  // These are freed after the lock is released.
   const MutexLock lock(mutex_);
   kept_bytes_ += buffer.view.size();
   newest_first_.push_front(std::move(buffer));

@@ -1,4 +1,4 @@
-// Checks on, and facts about, a job's description.
+// Validating and querying a job's spec.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ using TensorId = std::uint32_t;
 
 using ModelBuffers = google::protobuf::RepeatedPtrField<v1::ModelBuffer>;
 
-// For job and snapshot names: any UTF-8 text within the length limit. `kind` is "job" or the like.
+// Accepts any non-empty UTF-8 within the length limit. `kind`, such as "job", is for the message.
 absl::Status ValidateName(const std::string& kind, const std::string& name);
 
 // The number of elements, or an error for a negative or absurd shape.
@@ -28,14 +28,15 @@ absl::Status ValidateGroups(const v1::JobSpec& spec,
                             const google::protobuf::RepeatedPtrField<v1::Group>& groups);
 absl::Status ValidateBuffers(const ModelBuffers& buffers);
 
-// The rest takes validated specs.
+// The remaining functions require valid specs.
 
 enum class Match : std::uint8_t {
-  kWeights,  // Names, shapes and dtypes: all that a reader depends on.
-  kAll,      // Also what is trained, and how.
+  kWeights,  // Compares names, shapes and dtypes, which is all that a reader depends on.
+  kAll,      // Also compares what is trained, and how.
 };
 
-// Names the first difference between `job` and `other`, which the message calls `other_name`.
+// Fails with the first difference between `job` and `other`. The message calls `other` by
+// `other_name`.
 absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
                           const std::string& other_name, Match match);
 

@@ -17,7 +17,7 @@ class Stager {
  public:
   static constexpr std::size_t kBytes = 8 * kMiB;
 
-  // Called for consecutive parts of the memory, each with its offset.
+  // It is called for consecutive ranges of the memory, each with its offset.
   using Visit = absl::FunctionRef<absl::Status(std::uint64_t offset, std::span<std::byte> part)>;
 
   // Without a device, all memory must be the host's.
@@ -27,7 +27,7 @@ class Stager {
   absl::Status Write(View memory, Visit produce);
 
  private:
-  // Calls `move` with each part of `memory`, and as much of the pinned buffer.
+  // Calls `move` with each range of `memory`, and an equally large range of the pinned buffer.
   absl::Status ForEachPart(
       View memory,
       absl::FunctionRef<absl::Status(std::uint64_t offset, View part, View staged)> move);

@@ -77,10 +77,10 @@ absl::Status Unavailable(const Parts&... parts) {
   return absl::UnavailableError(absl::StrCat(parts...));
 }
 
-// "<context>: <message>", with the same code. OK stays OK.
+// Returns "<context>: <message>" with the same code. OK stays OK.
 absl::Status Annotate(const absl::Status& status, const std::string& context);
 
-// "<action>: <text of errno>". Call it straight after the failed system call.
+// Returns "<action>: <text of errno>". Call it straight after the failed system call.
 absl::Status ErrnoError(const std::string& action, int number = errno);
 
 v1::Error ToProto(const absl::Status& status);

@@ -8,22 +8,22 @@
 
 namespace paramd {
 
-// Control characters and invalid UTF-8 escaped, so that a name cannot forge a log line or drive
-// a terminal.
+// Escapes control characters and invalid UTF-8, so that a name cannot forge a log line or drive a
+// terminal.
 std::string Printable(const std::string& text);
 
-// Printable, in single quotes, and cut short if it is very long.
+// Like Printable, but adds single quotes, and shortens very long text.
 std::string Quoted(const std::string& text);
 
 bool IsUtf8(const std::string& text);
 
-// "512 B", "1.5 GiB".
+// For example "512 B" or "1.5 GiB".
 std::string FormatBytes(std::uint64_t bytes);
 
-// "[3, 5]".
+// For example "[3, 5]".
 std::string FormatShape(absl::Span<const std::int64_t> shape);
 
-// "shard 1", "shards 1, 3"; empty for none.
+// For example "shard 1" or "shards 1, 3". An empty list gives an empty string.
 std::string NameShards(absl::Span<const std::uint32_t> shards);
 
 // A random 64-bit number as 16 hexadecimal digits.

@@ -19,12 +19,12 @@ struct TierBytes {
 
 struct Tiers {
   Tier weights = Tier::kPinnedHost;
-  Tier state = Tier::kPinnedHost;  // With the masters and the gradient sums.
+  Tier state = Tier::kPinnedHost;  // This includes the masters and the gradient sums.
   TierBytes bytes;
 };
 
-// Keeps on the GPU all that fits, and that the spec does not offload; the weights first, since
-// trainers read them most. A shard without a GPU has a limit of 0 there. The error has the figures.
+// Puts on the GPU whatever fits and is not offloaded by the spec. The weights have priority, since
+// trainers read them most. A shard without a GPU has a GPU limit of 0. An error gives the figures.
 absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& footprint,
                                   const TierBytes& limit, const TierBytes& reserved = {});
 

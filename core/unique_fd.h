@@ -21,7 +21,7 @@ class UniqueFd {
   }
 
   int get() const { return fd_; }
-  // The caller closes it.
+  // Gives up ownership, so the caller must close the descriptor.
   int release() { return std::exchange(fd_, -1); }
   bool valid() const { return fd_ >= 0; }
 

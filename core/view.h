@@ -17,7 +17,7 @@ struct DeviceId {
   Kind kind = Kind::kHost;
   int index = 0;
 
-  // "cpu", "cuda" (the first GPU) or "cuda:N".
+  // Accepts "cpu", "cuda" (the first GPU) or "cuda:N".
   static absl::StatusOr<DeviceId> Parse(const std::string& name);
   std::string ToString() const;
 
@@ -53,13 +53,13 @@ class View {
     return {device_, address_ + offset, size};
   }
 
-  // The caller has waited for the stream work that touches these bytes.
+  // The caller must have waited for the stream work that touches these bytes.
   std::span<std::byte> HostBytes() const {
     PARAMD_CHECK(on_host());
     return {address_, size_};
   }
 
-  // Only to be handed to a kernel, or a library, that runs on device().
+  // Pass the pointer only to a kernel, or a library, that runs on device().
   template <typename T = void>
   T* KernelArgument() const {
     return reinterpret_cast<T*>(address_);

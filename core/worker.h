@@ -11,9 +11,9 @@ namespace paramd {
 // A thread that runs tasks in the order posted. Thread-safe.
 class Worker {
  public:
-  // If no thread can start, it does as WhenThreadStarts does.
+  // If no thread can start, this waits or throws; see WhenThreadStarts.
   Worker();
-  // If no thread can start, Post runs each task itself.
+  // With this tag, Post runs each task itself if no thread could start.
   struct OrInline {};
   explicit Worker(OrInline /*tag*/);
   Worker(const Worker&) = delete;

@@ -22,7 +22,7 @@ class WorkerPool {
   void Post(std::function<void()> task);
 
  private:
-  // Empty once the pool is ending and no task is left.
+  // Returns an empty function once the pool is ending and no task is left.
   std::function<void()> Next();
 
   Mutex mutex_;

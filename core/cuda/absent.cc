@@ -1,4 +1,4 @@
-// All of paramd::gpu in a build without CUDA.
+// Stands in for paramd::gpu in a build without CUDA.
 #include "core/gpu.h"
 #include "core/status.h"
 

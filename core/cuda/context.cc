@@ -5,8 +5,8 @@
 namespace paramd::cuda {
 namespace {
 
-// A thread that has never used CUDA reports GPU 0 as current. Going "back" there would create a
-// context on that GPU, at the cost of some hundred MiB, so the driver is asked instead.
+// A thread that has never used CUDA reports GPU 0 as current. Restoring that GPU would create a
+// context of some hundred MiB on it, so the driver is asked whether the thread has a context.
 bool ThreadHasContext() {
   using GetCurrent = int (*)(void** context);
   static const auto kGetCurrent = [] {
@@ -22,13 +22,13 @@ bool ThreadHasContext() {
 
 absl::Status ToStatus(cudaError_t error, const std::string& action) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clears the error, which the next kernel launch would report again.
   return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                              : absl::StatusCode::kFailedPrecondition,
           absl::StrCat(action, ": ", cudaGetErrorString(error))};
 }
 
-// A failure here shows in the call that follows.
+// Errors are ignored here, since the next CUDA call reports them.
 CurrentGpu::CurrentGpu(int index) {
   if (ThreadHasContext()) cudaGetDevice(&previous_);
   if (previous_ == index) {
@@ -52,7 +52,8 @@ void Context::Note(const absl::Status& status) {
   const MutexLock lock(mutex_);
   if (status.ok() || !failure_.ok()) return;
   failure_ = status;
-  if (on_failure_) on_failure_(status);  // Under the lock, so that no other thread sees it first.
+  // The callback runs under the lock, so that no other thread sees the failure first.
+  if (on_failure_) on_failure_(status);
 }
 
 absl::Status Context::failure() const {

@@ -10,7 +10,7 @@
 
 namespace paramd::cuda {
 
-// "<action>: <CUDA's text>", for a call that leaves the GPU usable when it fails.
+// Returns an error "<action>: <CUDA's text>". Use it for calls whose failure leaves the GPU usable.
 absl::Status ToStatus(cudaError_t error, const std::string& action);
 
 // Makes a GPU the calling thread's current one, for a scope.
@@ -22,7 +22,7 @@ class CurrentGpu {
   ~CurrentGpu();
 
  private:
-  int previous_ = -1;  // None to go back to.
+  int previous_ = -1;  // The GPU to restore, or -1 for none.
 };
 
 // What one GPU's buffers, streams and events share. Thread-safe.
@@ -35,8 +35,8 @@ class Context {
   int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] CurrentGpu MakeCurrent() const { return CurrentGpu(index_); }
 
-  // Takes the result of queueing or awaiting work. Later work may depend on what was lost, so the
-  // first failure stands for good.
+  // Records the result of queueing or awaiting work. The first failure is permanent, since later
+  // work may depend on what was lost.
   void Note(cudaError_t error);
   void Note(const absl::Status& status);
   absl::Status failure() const;

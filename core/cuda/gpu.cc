@@ -18,13 +18,14 @@ namespace {
 
 constexpr std::size_t kSpareStagingBytes = 64 * kMiB;
 
-// Calls `release` on `address` with the last owner, and only then drops `held`.
+// Returns an owner that calls `release` on `address` when its last copy is gone, and only then
+// drops `held`.
 Owner Releasing(std::shared_ptr<Context> context, void* address, cudaError_t (*release)(void*),
                 Owner held = nullptr) {
   return {address,
           [context = std::move(context), release, held = std::move(held)](void* start) mutable {
             const CurrentGpu current = context->MakeCurrent();
-            release(start);  // Fails only once the GPU has, or the process is ending.
+            release(start);  // This fails only if the GPU has failed, or the process is ending.
             held.reset();
           }};
 }

@@ -8,7 +8,7 @@ namespace {
 
 class CudaEvent final : public Event::State {
  public:
-  // The stream's GPU is current.
+  // The stream's GPU must be current.
   CudaEvent(std::shared_ptr<Context> context, cudaStream_t stream) : context_(std::move(context)) {
     // Waiters sleep. Spinning would take cores from the trainer's Python and its data loaders.
     context_->Note(
@@ -120,7 +120,8 @@ class CudaStream final : public Stream {
 std::unique_ptr<Stream> NewStream(std::shared_ptr<Context> context) {
   const CurrentGpu current = context->MakeCurrent();
   cudaStream_t native = nullptr;
-  // A GPU that others have filled has not failed. The default stream only overlaps less.
+  // Creating a stream can fail just because other processes have filled the GPU. The default stream
+  // then serves instead, and only overlaps less.
   if (cudaStreamCreateWithFlags(&native, cudaStreamNonBlocking) != cudaSuccess) {
     cudaGetLastError();
     native = nullptr;

@@ -7,7 +7,7 @@
 
 namespace paramd::cuda {
 
-// It does not synchronize with the default stream, on which a trainer may be computing.
+// The new stream does not synchronize with the default one, on which a trainer may be computing.
 std::unique_ptr<Stream> NewStream(std::shared_ptr<Context> context);
 
 std::unique_ptr<Stream> BorrowStream(std::shared_ptr<Context> context, cudaStream_t native);

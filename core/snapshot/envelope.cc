@@ -20,7 +20,7 @@ std::string Opening(std::uint64_t format, const std::string& checksum) {
                       R"(", "content": )");
 }
 
-// All that later formats promise is that "format" stays the first key.
+// This relies only on "format" being the first key, which is all that later formats promise.
 std::optional<std::uint64_t> FormatOf(absl::string_view text) {
   for (const char* token : {"{", R"("format")", ":"}) {
     if (!absl::ConsumePrefix(&text, token)) return std::nullopt;

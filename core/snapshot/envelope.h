@@ -7,14 +7,15 @@
 
 namespace paramd::snapshot {
 
-// What this version writes. It reads every earlier format too.
+// The format that this version writes. It reads every earlier format too.
 inline constexpr int kFormat = 2;
 
 // `content` is JSON text.
 std::string Seal(const std::string& content);
 
-// The content, byte for byte. A newer format is FAILED_PRECONDITION, whatever else the text holds;
-// any other change to a sealed text is DATA_LOSS. Messages go on from the file's name.
+// Returns the content, byte for byte. A newer format fails with FAILED_PRECONDITION, whatever else
+// the text holds, and any other alteration with DATA_LOSS. Error messages are worded to follow the
+// file's name.
 absl::StatusOr<std::string> Unseal(const std::string& text);
 
 }  // namespace paramd::snapshot

@@ -11,11 +11,11 @@
 
 namespace paramd::snapshot {
 
-// A job's or a snapshot's name as one harmless file name, at most three times as long. Distinct
+// Turns a job's or a snapshot's name into one safe file name, at most three times as long. Distinct
 // names stay distinct even on a file system that ignores case.
 std::string EscapeName(const std::string& name);
 
-// Nothing unless EscapeName gives exactly `escaped` for some valid name.
+// Returns the valid name for which EscapeName gives exactly `escaped`, if there is one.
 std::optional<std::string> UnescapeName(const std::string& escaped);
 
 // The snapshot whose manifest would have this file name, if any.
@@ -26,7 +26,7 @@ bool IsPoolFileName(const std::string& name);
 
 std::filesystem::path JobsDirectory(const std::filesystem::path& root);
 
-// The only way from a name to a path. Invalid names are refused.
+// Builds the paths of one job. Every name becomes a path here, and invalid ones are refused.
 class JobPaths {
  public:
   static absl::StatusOr<JobPaths> Of(const std::filesystem::path& root, const std::string& job);

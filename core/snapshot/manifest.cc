@@ -96,7 +96,7 @@ absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest) {
 absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text) {
   ASSIGN_OR_RETURN(const std::string json, Unseal(text));
   v1::Manifest manifest;
-  // Unknown fields are refused: to ignore one could be to restore something else than was saved.
+  // Unknown fields are refused, since ignoring one could restore a different state than was saved.
   const auto parsed = google::protobuf::util::JsonStringToMessage(json, &manifest);
   if (!parsed.ok()) {
     return DataLoss("is no manifest that this version can read: ",

@@ -1,4 +1,5 @@
-// The files of manifests and heads. Decoding errors go on from the file's name: "is damaged: ...".
+// The files of manifests and heads. Decoding errors, such as "is damaged: ...", are worded to
+// follow the file's name.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,8 @@ namespace paramd::snapshot {
 
 inline constexpr std::size_t kMaxManifestBytes = 512 * kMiB;
 
-// Refuses whatever DecodeManifest would. The state's buffers must have gone to their own file.
+// Refuses whatever DecodeManifest would refuse. The state's buffers must have been moved to their
+// own file.
 absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest);
 
 // The result has a valid spec, a step count for each tensor, and files with plain names.
@@ -25,17 +27,17 @@ struct ManifestFile {
   v1::Manifest manifest;
 };
 
-// Errors name the file. NOT_FOUND if it is missing.
+// Errors name the file, and are NOT_FOUND if it is missing.
 absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path);
 
-// The same in the snapshot directory, where it must also be the manifest of that snapshot.
+// Reads a manifest from the snapshot directory, and checks that it describes that snapshot.
 absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::string& job,
                                           const std::string& name);
 
 std::string EncodeHead(const std::string& snapshot);
 absl::StatusOr<std::string> DecodeHead(const std::string& text);
 
-// Empty if the job has none.
+// Returns an empty name if the job has no head.
 absl::StatusOr<std::string> ReadHead(const JobPaths& paths);
 
 }  // namespace paramd::snapshot

@@ -19,7 +19,7 @@ namespace {
 
 using Files = google::protobuf::RepeatedPtrField<v1::SnapshotFile>;
 
-// What entry keys call a part; null for one that is never stored.
+// Returns the part's name in entry keys, or null for a part that is never stored.
 const char* KindOf(v1::Part part) {
   if (part == v1::MASTER) return "master";
   if (part == v1::FIRST_MOMENT) return "first_moment";
@@ -57,7 +57,7 @@ struct Extent {
   std::optional<std::uint64_t> file_offset;  // Absent for moments that are all zero.
 };
 
-// By kind and tensor name. Each list is sorted, and free of overlaps.
+// The key is a kind and a tensor's name. Each list is sorted, and free of overlaps.
 using Extents = absl::flat_hash_map<std::pair<std::string, std::string>, std::vector<Extent>>;
 
 struct Copy {
@@ -68,7 +68,7 @@ struct Copy {
 // For each file, what to read from it.
 using Plan = std::vector<std::vector<Copy>>;
 
-// Adds the file's entries to those lists that `extents` already has.
+// Adds the file's entries to `extents`, skipping those whose key it lacks.
 absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Extents& extents) {
   ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, files[index]));
   ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(file));
@@ -99,7 +99,7 @@ absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Ext
   return absl::OkStatus();
 }
 
-// Fills the empty lists of `extents`.
+// `extents` has an empty list for each wanted key. Returns it with those lists filled.
 absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files, Extents extents) {
   for (int i = 0; i < files.size(); ++i) {
     if (files[i].content() == v1::SnapshotFile::BUFFERS) continue;
@@ -120,7 +120,8 @@ absl::StatusOr<Extents> FindExtents(const JobPaths& paths, const Files& files, E
 absl::Status PlanPiece(const PieceMemory& piece, const std::vector<Extent>& extents, Plan& plan) {
   const std::size_t width = SizeOf(piece.dtype);
   const std::uint64_t end = piece.offset + CountOf(piece);
-  // Later snapshots inherit the frozen files, and would hold this piece twice or not at all.
+  // A piece in the wrong kind of file is refused. Later snapshots inherit the frozen files, and
+  // would hold it twice or not at all.
   if (std::ranges::find(extents, !piece.frozen, &Extent::frozen) != extents.end()) {
     return FailedPrecondition(Describe(piece), " is in a file of ",
                               piece.frozen ? "trainable" : "frozen", " tensors, but is not one");
@@ -223,7 +224,8 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   for (const PieceMemory& piece : pieces) RETURN_IF_ERROR(ValidatePiece(piece));
   absl::StatusOr<Plan> plan = PlanLoad(paths, files, pieces);
-  // The code tells the caller whether its memory is intact, whatever is wrong with the files.
+  // Every error so far becomes FAILED_PRECONDITION, which tells the caller that its memory is
+  // intact.
   if (!plan.ok()) return FailedPrecondition(plan.status().message());
   return ReadPlan(paths, files, *std::move(plan), std::move(stager), meter);
 }

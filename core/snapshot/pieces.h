@@ -1,4 +1,5 @@
-// A shard's side of snapshots: its pieces to a file, and from the files of any shard count.
+// A shard's side of snapshots: it saves its pieces to a file, and loads them from files that any
+// number of shards wrote.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +22,16 @@ struct PieceMemory {
   v1::DType dtype;
   std::uint64_t offset;
   View memory;
-  bool frozen = false;  // It is loaded from FROZEN files, and no other piece is.
+  bool frozen = false;  // Frozen pieces load only from FROZEN files, and other pieces never do.
 };
 
-// Copies a run of the bytes of `pieces[piece]`. Pieces of one dtype are read in order, front to
+// Copies a range of the bytes of `pieces[piece]`. Pieces of one dtype are read in order, front to
 // back.
 using PieceReader =
     std::function<absl::Status(std::size_t piece, std::uint64_t offset, std::span<std::byte> into)>;
 
-// Writes a new file into `job`'s pool under the snapshot directory `root`. Durable on return; on
-// failure nothing is left.
+// Writes a new file into `job`'s pool under the snapshot directory `root`. The file is durable on
+// return, and a failure leaves nothing.
 absl::StatusOr<v1::SnapshotFile> SavePieces(const std::filesystem::path& root,
                                             const std::string& job,
                                             v1::SnapshotFile::Content content,
@@ -51,7 +52,7 @@ absl::Status LoadPieces(const std::filesystem::path& root, const std::string& jo
 // Fills one piece of host memory.
 using PieceLoader = std::function<absl::Status(const PieceMemory& piece, const Meter& meter)>;
 
-// For pieces of `tensors` that are loaded one by one: reads the verified files' headers only once.
+// Reads the headers of verified files once, and returns a loader for single pieces of `tensors`.
 absl::StatusOr<PieceLoader> IndexPieces(
     const std::filesystem::path& root, const std::string& job,
     const google::protobuf::RepeatedPtrField<v1::SnapshotFile>& files,

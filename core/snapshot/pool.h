@@ -30,24 +30,25 @@ struct EntryKey {
 struct PoolEntry {
   safetensors::Tensor tensor;
   std::uint64_t bytes = 0;
-  // Copies consecutive runs of them.
+  // Copies the entry's bytes. It is called for consecutive ranges.
   std::function<absl::Status(std::uint64_t offset, std::span<std::byte> into)> read;
 };
 
-// Entries of one width are read in the order given. Durable on return; on failure no file is left.
-// The file is private, unless the pool exists and is open to others, as a checkpoint's may be.
+// Entries with the same element size are read in the order given. The file is durable on return,
+// and a failure leaves nothing. It is private unless the pool already exists and is open to others,
+// as a checkpoint's may be.
 absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                v1::SnapshotFile::Content content,
                                                std::vector<PoolEntry> entries);
 
-// A file that is missing, or has another size than `file` says, is DATA_LOSS.
+// Fails with DATA_LOSS if the file is missing, or its size differs from what `file` says.
 absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
 
-// So is one with another checksum.
+// Like OpenPoolFile, but also reads the whole file and checks its checksum.
 absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
                             const Meter& meter = {});
 
-// The second half of that, for a caller that has read the bytes at `path` anyway.
+// Checks only the checksum, for a caller that has read the bytes at `path` anyway.
 absl::Status CompareChecksum(const std::filesystem::path& path, const std::string& found,
                              const v1::SnapshotFile& file);
 

@@ -22,24 +22,24 @@ absl::Status CopyPortable(const std::filesystem::path& root, const std::string& 
 // Fills `job`'s pool under the given root, and returns the text of the manifest.
 using PoolFiller = std::function<absl::StatusOr<std::string>(const std::filesystem::path& root)>;
 
-// Makes such a folder, with the same guarantees, of files from any source.
+// Like CopyPortable, but `fill` supplies the files.
 absl::Status WritePortable(const std::string& job, const std::filesystem::path& into,
                            const PoolFiller& fill);
 
-// Whether `folder` is such a copy, or what remains of one.
+// Whether `folder` is a portable snapshot, even an incomplete one.
 bool LooksPortable(const std::filesystem::path& folder);
 
-// For one thread at a time.
+// Reads a portable snapshot. Not thread-safe.
 class PortableReader {
  public:
   // Reads the manifest and the buffers, and checks the other files' sizes.
   static absl::StatusOr<PortableReader> Open(const std::filesystem::path& folder);
 
-  // Its state has the buffers.
+  // The manifest's state includes the buffers.
   const v1::Manifest& manifest() const { return manifest_; }
 
-  // Fills host memory with all of a master or a moment, in its PartDType. The first call verifies
-  // every file, and tells `meter` of that too.
+  // Fills host memory with all of a master or a moment, in its PartDType. The first call also
+  // verifies every file, and reports that progress to `meter` too.
   absl::Status Read(TensorId tensor, v1::Part part, View into, const Meter& meter = {});
 
  private:
