@@ -20,7 +20,7 @@ class Endpoint {
   socklen_t length() const;
   int family() const { return storage_.ss_family; }
 
-  std::string host_bytes() const;  // 4 or 16, in network order.
+  std::string host_bytes() const;  // 4 or 16 bytes, in network order.
   int port() const;
   Endpoint WithPort(int port) const;
 
@@ -36,7 +36,8 @@ class Endpoint {
   sockaddr_storage storage_{};
 };
 
-// At least one, without repeats, and IPv4 first. UNAVAILABLE if the name does not resolve.
+// Returns at least one endpoint, without repeats and with IPv4 first. Fails with UNAVAILABLE if the
+// name does not resolve.
 absl::StatusOr<std::vector<Endpoint>> Resolve(const std::string& address);
 
 // The two ends of a socket.

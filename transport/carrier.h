@@ -13,22 +13,22 @@ namespace paramd::transport {
 // Up is from the trainer to the shard.
 enum class Direction : std::uint8_t { kUp, kDown };
 
-// Moves the payloads of one direction of a link, on the trainer's side. A Port is its other half.
-// Calls come one at a time, and return once they have done with `parts` or hold their owners.
-// `turn` is below its pipe's window, and is no other frame's in flight.
+// Moves the payloads of one direction of a link, on the trainer's side. A Port is its counterpart
+// on the shard. Calls come one at a time, and return once they have finished with `parts` or hold
+// their owners. `turn` is the frame's place in its pipe's window; see Exchange.
 class Carrier {
  public:
   virtual ~Carrier() = default;
 
   virtual std::size_t frame_bytes() const = 0;
 
-  // What a frame's header names the place of its payload by.
+  // Returns the ring slot for the payload of the frame that has `turn`.
   virtual std::uint32_t RingSlot(std::uint32_t /*turn*/) const { return 0; }
 
   // Puts `parts` where the shard will find them when it gets `request`.
   virtual absl::Status Send(std::span<const Buffer> parts, std::uint32_t turn, Frame& request) = 0;
 
-  // Fills `parts` from what the shard delivered with `reply`, which has their size.
+  // Fills `parts` with what the shard delivered for `reply`. The sizes must be equal.
   virtual absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) = 0;
 };
 

@@ -12,7 +12,7 @@ namespace paramd::transport {
 // The outcome of work that goes on in the background. Copies share it. Thread-safe.
 class Completion {
  public:
-  // Done once Finish has been called `parts` times.
+  // The work is done once Finish has been called `parts` times.
   explicit Completion(std::size_t parts = 0) : state_(std::make_shared<State>(parts)) {}
 
   // The first error of any part is the outcome.
@@ -22,7 +22,7 @@ class Completion {
     if (--state_->parts == 0) state_->done.NotifyAll();
   }
 
-  // The outcome, or nothing if there is none after waiting for at most `longest`.
+  // Waits for at most `longest`, and returns the outcome if there is one.
   std::optional<absl::Status> Poll(std::chrono::milliseconds longest = {}) const {
     const MutexLock lock(state_->mutex);
     if (state_->parts > 0 && longest.count() > 0) state_->done.WaitFor(state_->mutex, longest);
@@ -30,7 +30,7 @@ class Completion {
     return state_->status;
   }
 
-  // For work that is bound to end. Links fail their work when the peer goes silent.
+  // Waits without a deadline. That is safe for a link's work, which fails if the peer goes silent.
   absl::Status Wait() const {
     const MutexLock lock(state_->mutex);
     while (state_->parts > 0) state_->done.Wait(state_->mutex);

@@ -176,7 +176,7 @@ Completion FramedLink::Upload(const v1::FrameHeader& header, const std::vector<T
 }
 
 void FramedLink::NoteSettled(std::uint64_t version, const Frame& reply) {
-  // Only the download pipe's thread gets here.
+  // Only the download pipe's thread calls this, so the test and the store cannot race.
   if (reply.header.result().settled() && version > settled_version_) settled_version_ = version;
 }
 

@@ -20,7 +20,8 @@ namespace paramd::transport {
 // One direction of a link.
 struct Lane {
   std::unique_ptr<Carrier> carrier;
-  // Its window is at most the ring's slots for this direction. Last: its thread uses the carrier.
+  // Its window must not exceed the ring's slots for this direction. It comes last because its
+  // thread uses the carrier.
   std::unique_ptr<Pipe> pipe;
 };
 
@@ -42,7 +43,8 @@ class FramedLink : public Link {
   v1::Route route() const override { return route_; }
 
  protected:
-  // Confirm, which before it completes calls `then` for the pieces that have passed, by index.
+  // Like Confirm, but calls `then` with each range of indices into `pieces` that has been
+  // confirmed, before it completes.
   Completion ConfirmThen(
       const v1::Stamp& stamp, const std::vector<const Piece*>& pieces,
       const std::function<absl::Status(std::size_t begin, std::size_t end)>& then);
@@ -55,11 +57,11 @@ class FramedLink : public Link {
   v1::Route route_;
   std::atomic<std::uint64_t> next_sequence_ = 0;
   std::atomic<std::uint64_t> settled_version_ = 0;
-  // Last, since their threads use the rest.
+  // These come last, since their threads use the other members.
   Lane up_;
   Lane down_;
-  // An upload starts by waiting for its memory. On a GPU, whose trainer should run ahead of its
-  // stream, that happens here.
+  // An upload starts by waiting for its memory. On a GPU it waits on this thread, so that the
+  // trainer can run ahead of its stream.
   std::optional<Worker> uploader_;
 };
 

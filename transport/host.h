@@ -1,4 +1,5 @@
-// What the shard's half of a transport serves. shard.proto has the contracts of the requests.
+// The interface through which transports reach a shard's jobs. shard.proto has the contracts of the
+// requests.
 #pragma once
 
 #include <chrono>
@@ -17,11 +18,11 @@ inline constexpr absl::StatusCode kEarly = absl::StatusCode::kOutOfRange;
 
 struct Readable {
   std::vector<Buffer> ranges;
-  std::vector<Event> ready;  // The ranges are at the version once these are reached.
-  Event settled;             // The whole shard is.
+  std::vector<Event> ready;  // The ranges hold the requested version once these are reached.
+  Event settled;             // The whole shard holds that version once this is reached.
 };
 
-// One job on one shard. No call but AwaitChange blocks; a refused one changes nothing.
+// One job on one shard. Only AwaitChange blocks, and a refused call changes nothing.
 class HostedJob {
  public:
   virtual ~HostedJob() = default;
@@ -32,7 +33,7 @@ class HostedJob {
   virtual absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) = 0;
   virtual absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) = 0;
 
-  // Returns once a request under `stamp` may no longer be early, or after `longest`.
+  // Waits until a request under `stamp` is worth trying again, or for at most `longest`.
   virtual void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) = 0;
 
   virtual const Arena& weights() const = 0;

@@ -25,8 +25,8 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectBy(Kind kind, const Dialer& dialer)
   return ConnectGrpc(dialer, "");
 }
 
-// A shard shares its weights only if they are in host memory. Then one DMA from the mapping beats
-// two copies through a ring.
+// shm is tried first. A shard offers it only if its weights are in host memory, and then one DMA
+// from the mapping beats two copies through a GPU ring.
 absl::StatusOr<std::unique_ptr<Link>> ConnectFastest(const Dialer& dialer) {
   std::vector kinds = {Kind::kShm};
   if (!dialer.device()->id().is_host()) kinds.push_back(Kind::kCudaIpc);

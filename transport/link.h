@@ -18,7 +18,7 @@ namespace paramd::transport {
 
 // The trainer's memory for the whole of one piece.
 struct Transfer {
-  const Piece* piece = nullptr;  // Of a placement that outlives the link.
+  const Piece* piece = nullptr;  // The piece's placement must outlive the link.
   v1::DType dtype = v1::F32;
   Buffer memory;
 };
@@ -26,18 +26,18 @@ struct Transfer {
 // A shard's weight arena as this process sees it, read-only.
 struct MappedWeights {
   Buffer memory;
-  int fd = -1;  // Open as long as the link.
+  int fd = -1;  // It stays open for as long as the link lives.
 };
 
 // One trainer's connection to one shard, for one job. Calls return at once and may come from any
-// thread. They touch the memory only after `ready`, and drop its owners when they have done with
-// it. A stale stamp completes with ABORTED, and a lost shard with UNAVAILABLE.
+// thread. They touch the memory only after `ready`, and drop its owners when they have finished
+// with it. A stale stamp completes with ABORTED, and a lost shard with UNAVAILABLE.
 class Link {
  public:
-  // Fails whatever is still on its way.
+  // Fails every request that is still in flight.
   virtual ~Link() = default;
 
-  // The bytes are of the stamp's version if the caller holds the step open, or if a Confirm that
+  // The bytes are of the stamp's version if no step can commit meanwhile, or if a Confirm that
   // starts after the completion succeeds.
   virtual Completion Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
                             const Event& ready) = 0;
@@ -69,11 +69,12 @@ struct Caller {
   v1::Stamp stamp;                 // Names the job.
   std::shared_ptr<Device> device;  // A transfer's memory is this device's, or the host's.
   Await await;
-  std::size_t frame_bytes = 0;  // What it would like a frame to hold, where that can be chosen.
+  // The frame size that the trainer prefers, for transports that allow a choice.
+  std::size_t frame_bytes = 0;
   Credentials credentials;
 };
 
-// `transport` is a Kind's name, or "auto" for the fastest that can be had without NCCL.
+// `transport` is a Kind's name, or "auto" for the fastest available one other than NCCL.
 absl::Status ValidateTransport(const std::string& transport, DeviceId device);
 
 absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,

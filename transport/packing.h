@@ -1,5 +1,5 @@
-// Between a payload's parts and the one range of memory that holds them side by side. These copy
-// on `stream`, and wait for it.
+// Copies between a payload's parts and one range of memory that holds them side by side. Pack and
+// Unpack copy on `stream`, and wait for it.
 #pragma once
 
 #include <cstddef>

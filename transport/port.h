@@ -26,7 +26,8 @@ class Port {
   // The largest payload.
   virtual std::size_t frame_bytes() const = 0;
 
-  // The `bytes` that came with `request`: contiguous, aligned, and in reach of the shard's kernels.
+  // Returns the payload of `request`, in contiguous, aligned memory that the shard's kernels can
+  // use.
   virtual absl::StatusOr<Buffer> Receive(Frame& request, std::size_t bytes) = 0;
 
   // Puts `parts` where the trainer will find them when it gets `reply`.
@@ -41,10 +42,10 @@ class Port {
     return FailedPrecondition("this stream has no communicator");
   }
 
-  Kind kind = Kind::kGrpc;  // Set by the registry, before any stream has the port.
+  Kind kind = Kind::kGrpc;  // The registry sets it before any stream uses the port.
 };
 
-// Those that make an offer put it into `result`.
+// A function that takes `result` puts its transport's offer there.
 using OpenedPort = absl::StatusOr<std::shared_ptr<Port>>;
 OpenedPort OpenGrpcPort(std::shared_ptr<Device> device);
 OpenedPort OpenShmPort(Device& device, const Arena& weights,

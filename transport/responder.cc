@@ -58,7 +58,8 @@ absl::Status Responder::Handle(Frame& request, Frame& reply) {
   if (header.ranges_size() > kMaxRanges) {
     return InvalidArgument("a frame has at most ", kMaxRanges, " ranges");
   }
-  // Looked up for each frame, so that an idle stream does not keep a dropped job's memory.
+  // The job is looked up for each frame, so that an idle stream does not keep a dropped job's
+  // memory.
   ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(job_id_));
   if (header.has_gather()) return Gather(*job, request, reply);
   if (header.has_scatter() || header.has_write()) return Upload(*job, request);

@@ -9,13 +9,14 @@
 
 namespace paramd::transport {
 
-// Answers the frames of one stream. `host` and `ports` outlive it.
+// Answers the frames of one stream. `backend` and `ports` must outlive it.
 class Responder {
  public:
   Responder(Host& host, PortRegistry& ports, Port::Gone gone, bool may_write)
       : host_(host), ports_(ports), gone_(std::move(gone)), may_write_(may_write) {}
 
-  // Takes what Decode gave. An early request waits until it is due, or its trainer has gone.
+  // `request` is the result of Decode. An early request waits until the shard has caught up, or
+  // until its trainer has gone.
   Frame Answer(absl::StatusOr<Frame> request);
 
  private:

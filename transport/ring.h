@@ -1,5 +1,5 @@
-// Both halves of the transports whose payloads wait in a ring: slots of memory that are set aside
-// for one trainer. A stalled trainer can so spoil nothing but its own frames, which are fenced.
+// Both halves of the transports whose payloads pass through a ring: slots of memory that belong to
+// one trainer. A stalled trainer can therefore overwrite only its own frames, which are fenced.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ struct RingShape {
   constexpr RingShape WithSlotsOf(std::size_t size) const { return {size, up_slots, down_slots}; }
 };
 
-// Large slots, because each costs a round trip, in which a GPU could move tens of MiB.
+// The slots are large because each costs a round trip, in which a GPU could move tens of MiB.
 inline constexpr RingShape kGpuRing{.slot_bytes = 32 * kMiB, .up_slots = 2, .down_slots = 2};
 
 struct Ring {
@@ -32,11 +32,11 @@ struct Ring {
   View Slot(std::uint32_t slot, std::size_t bytes) const {
     return memory.view.Slice(slot * shape.slot_bytes, bytes);
   }
-  // The same, for figures that a peer gave.
+  // Like Slot, but validates the arguments, which came from a peer.
   absl::StatusOr<View> CheckedSlot(std::uint32_t slot, std::size_t bytes) const;
 };
 
-// Zeroed, since a peer can read it, and the memory may have held another job.
+// The ring is zeroed, since a peer can read it and the memory may have held another job.
 absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape = kGpuRing);
 
 class RingCarrier : public Carrier {

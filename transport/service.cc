@@ -11,7 +11,7 @@ namespace {
 
 using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-// Registered as generated code would do it, but on raw bytes.
+// The method is registered as generated code would do it, but it takes raw bytes.
 class ShardService final : public grpc::Service {
  public:
   ShardService(Host& host, PortRegistry& ports, Admission& admission, MayWrite may_write)

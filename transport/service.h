@@ -17,7 +17,8 @@ namespace paramd::transport {
 // Whether the caller's credentials allow more than reading.
 using MayWrite = std::function<bool(const grpc::ServerContext&)>;
 
-// The paramd.v1.Shard service, with one thread for each stream. The references outlive it.
+// Returns the paramd.v1.Shard service, which has one thread for each stream. The references must
+// outlive it.
 std::unique_ptr<grpc::Service> NewShardService(Host& host, PortRegistry& ports,
                                                Admission& admission, MayWrite may_write);
 

@@ -7,7 +7,8 @@
 namespace paramd::transport {
 namespace {
 
-// A handle names no host, so one from elsewhere could in principle open some other memory.
+// Checks that the mapped memory is the shard's ring. A handle names no host, so a handle from
+// another host could open some other memory.
 absl::Status CheckMark(Gpu& gpu, const Ring& ring, const std::string& mark) {
   std::string found(mark.size(), '\0');
   ASSIGN_OR_RETURN(const View start, ring.CheckedSlot(0, mark.size()));
@@ -15,7 +16,8 @@ absl::Status CheckMark(Gpu& gpu, const Ring& ring, const std::string& mark) {
   return found == mark ? absl::OkStatus() : FailedPrecondition("the mapped memory is not the ring");
 }
 
-// The shard frees the ring when its last stream ends, which must not be before it is unmapped here.
+// Keeps a stream open until the ring is unmapped, since the shard frees the ring when its last
+// stream ends.
 struct Mapping {
   std::unique_ptr<Pipe> holder;
   Buffer memory;

@@ -1,8 +1,8 @@
 // The "cuda-ipc" transport, for a trainer with a GPU on the host of a shard with one. Payloads of
 // both directions go through a ring on the shard's GPU, which the trainer maps.
 //
-// The shard allocates the ring, since memory whose exporter has died is undefined to the importer:
-// a trainer's death must not touch the shard, while a shard's ends the trainer's link anyway.
+// The shard allocates the ring, since imported memory becomes undefined when its exporter dies. A
+// trainer's death must not harm the shard, whereas a shard's death ends the link anyway.
 #pragma once
 
 #include <memory>

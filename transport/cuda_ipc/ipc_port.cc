@@ -11,7 +11,8 @@ OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes,
   const std::size_t slot_bytes =
       std::clamp(wanted_slot_bytes, kGpuRing.slot_bytes, kMaxSlotBytes) / kMiB * kMiB;
   absl::StatusOr<Ring> made = AllocateGpuRing(gpu, kGpuRing.WithSlotsOf(slot_bytes));
-  if (!made.ok()) made = AllocateGpuRing(gpu);  // The smallest is slower, but beats any other path.
+  // The smallest ring is slower, but still beats the other transports.
+  if (!made.ok()) made = AllocateGpuRing(gpu);
   ASSIGN_OR_RETURN(Ring ring, std::move(made));
   result.set_ipc_slot_bytes(ring.shape.slot_bytes);
   ASSIGN_OR_RETURN(*result.mutable_ipc_handle(), gpu.Export(ring.memory));

@@ -49,7 +49,7 @@ class Bearer final : public intercept::ClientInterceptorFactoryInterface {
   }
 
  private:
-  // The token, and how often it has changed.
+  // Returns the current token, and how often it has changed.
   std::pair<std::string, std::uint64_t> Latest() {
     const MutexLock lock(mutex_);
     const std::string latest = source_().value_or(token_);
@@ -62,7 +62,7 @@ class Bearer final : public intercept::ClientInterceptorFactoryInterface {
     if (changes != renewed_changes_ && Present(token)) renewed_changes_ = changes;
   }
 
-  // False if the daemon did not take it, as before the rotation has reached it.
+  // Returns false if the daemon refuses the token, as it does until the rotation has reached it.
   bool Present(const std::string& token) const {
     const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = redial_();
     if (!channel.ok()) return false;

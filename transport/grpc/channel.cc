@@ -34,9 +34,9 @@ constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_ENABLE_CHANNELZ, 0},
 });
 
-// gRPC receives into fresh 64 KiB blocks from malloc. At first glibc hands such blocks back to the
-// kernel as they are freed, and faulting them in again costs more than the network does. It keeps
-// twice the size of the largest block that was ever freed, unless the user has set its limits, so
+// gRPC receives into fresh 64 KiB blocks from malloc. At first glibc returns such blocks to the
+// kernel as they are freed, and faulting them in again costs more than the network does. Unless the
+// user has set its limits, glibc keeps twice the size of the largest block that was ever freed, so
 // freeing one large block is enough.
 void KeepReceiveBuffersResident() {
   void* volatile block = std::malloc(16 * kMiB);
@@ -73,8 +73,9 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(std::string address,
   for (const auto& [name, value] : kSharedSettings) arguments.SetInt(name, value);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy for model downloads is not for us.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to borrowed payloads.
+  // A proxy that was set for downloading models must not carry the cluster's traffic.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // Retries would keep borrowed payloads alive.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);

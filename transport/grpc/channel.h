@@ -26,18 +26,18 @@ struct HostPort {
 absl::StatusOr<HostPort> ParseAddress(const std::string& address);
 std::string WithoutBrackets(const std::string& host);
 
-// A connection of its own to HOST:PORT, made on first use. Its calls fail if the peer's process
-// stays silent for about a minute. Without TLS, the address must pass CleartextTarget, and
-// UNAVAILABLE is worth another try.
+// Returns a channel with its own connection to HOST:PORT, which is made on first use. Calls fail if
+// the peer's process stays silent for about a minute. Without TLS, the address must pass
+// CleartextTarget, and an UNAVAILABLE from that check is worth another try.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> NewChannel(const std::string& address,
                                                           const Credentials& credentials = {});
 
-// For a user, from the error of a call that could not connect. Empty if nothing listens.
+// Explains to a user why a call could not connect. Returns an empty string if nothing listens.
 std::string ExplainConnectFailure(const absl::Status& status, const Credentials& credentials);
 
 void ConfigureServer(grpc::ServerBuilder& builder);
 
-// Settings of the whole process, for one that uses gRPC for paramd alone.
+// Changes process-wide settings. Call it only in a process that uses gRPC for nothing but paramd.
 void AdoptGrpc();
 
 // Whether the daemon turned the call away, so that trying again is no use.

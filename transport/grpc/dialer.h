@@ -23,7 +23,7 @@ class Dialer {
       : channel_(std::move(channel)), peer_(std::move(peer)), caller_(std::move(caller)) {}
 
   absl::StatusOr<Opened> Open(Kind kind, std::uint32_t window) const;
-  // Another stream on the port that made `offer`.
+  // Opens another stream on the port that made `offer`.
   absl::StatusOr<std::unique_ptr<Pipe>> Join(const v1::FrameHeader::Result& offer,
                                              std::uint32_t window) const;
 

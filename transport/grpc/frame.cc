@@ -10,7 +10,7 @@
 namespace paramd::transport {
 namespace {
 
-// Field numbers 1 and 2, length-delimited.
+// The protobuf tags of the length-delimited fields 1 and 2.
 constexpr std::uint64_t kHeaderTag = 0x0a;
 constexpr std::uint64_t kPayloadTag = 0x12;
 constexpr std::size_t kMaxHeaderBytes = 64 * kKiB;

@@ -27,10 +27,10 @@ class Payload {
   // Appends host memory without copying it. Its owner is dropped once it has been sent.
   void Borrow(const Buffer& memory);
 
-  // Moves the first bytes to `to`. There must be enough.
+  // Moves the first bytes to `to`. The payload must be at least that large.
   void Take(std::span<std::byte> to);
 
-  // Splits off the first `bytes`. There must be enough.
+  // Splits off the first `bytes`. The payload must be at least that large.
   Payload Split(std::size_t bytes);
 
   std::size_t size() const { return size_; }

@@ -49,7 +49,7 @@ absl::StatusOr<Buffer> Payloads::Stage(Payload& payload) {
 }
 
 absl::StatusOr<Buffer> Payloads::Staging(std::size_t bytes) {
-  // Always the one size, so that the device has one to spare.
+  // Always asking for the same size lets the device reuse a freed buffer.
   ASSIGN_OR_RETURN(const Buffer whole, device_->AllocateStaging(kMaxPayloadBytes));
   return whole.Slice(0, bytes);
 }

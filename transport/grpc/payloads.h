@@ -8,18 +8,19 @@
 
 namespace paramd::transport {
 
-// Between memory and the payloads of "grpc" frames, on either side. Host memory is borrowed on
-// the way out and copied once on the way in; a GPU's goes through pinned staging. Thread-safe.
+// Moves bytes between memory and the payloads of "grpc" frames, on either side. Host memory is
+// borrowed on the way out and copied once on the way in. GPU memory goes through pinned staging.
+// Thread-safe.
 class Payloads {
  public:
   explicit Payloads(std::shared_ptr<Device> device)
       : device_(std::move(device)), stream_(device_->NewStream()) {}
 
-  // The parts come to at most kMaxPayloadBytes.
+  // Appends the parts to the payload. Together they must not exceed kMaxPayloadBytes.
   absl::Status Fill(Payload& payload, std::span<const Buffer> parts);
-  // The payload has the parts' size.
+  // Moves the payload into the parts, which must have the same total size.
   absl::Status Drain(Payload& payload, std::span<const Buffer> parts);
-  // All of the payload in one piece. Slices arrive in any sizes, and may split an element.
+  // Moves the payload into one contiguous buffer, since its slices may split an element.
   absl::StatusOr<Buffer> Stage(Payload& payload);
 
  private:

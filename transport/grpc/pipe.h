@@ -19,7 +19,7 @@ struct Exchange {
   // Builds the frame when its turn comes. `turn` is below the pipe's window, and no other exchange
   // has it until `done` returns. An error breaks the pipe.
   std::function<absl::StatusOr<Frame>(std::uint32_t turn)> request;
-  // Called once, on any thread, with the shard's frame or the error.
+  // It is called once, on any thread, with the shard's frame or the error.
   std::function<void(absl::StatusOr<Frame>, std::uint32_t turn)> done;
 };
 

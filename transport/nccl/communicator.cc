@@ -17,7 +17,8 @@ constexpr const char* kTimeoutVariable = "PARAMD_NCCL_TIMEOUT";
 // NCCL loads its kernels and probes the network when a process first joins.
 constexpr auto kJoinAllowance = 60s;
 
-// A trainer's move may queue behind those of others, which the shard must first give up on.
+// A trainer's timeout is longer, since its move may queue behind other trainers' moves that the
+// shard must first give up on.
 absl::StatusOr<std::chrono::duration<double>> PatienceOf(Side side) {
   double seconds = 30;
   const char* const text = std::getenv(kTimeoutVariable);
@@ -45,7 +46,7 @@ Communicator::Communicator(const Library& library, Side side, Ring ring, Device&
       stream_(gpu.NewStream()),
       patience_(patience) {}
 
-// Even a healthy one is aborted: destroying it would wait for the peer.
+// Even a healthy communicator is aborted, since destroying it would wait for the peer.
 Communicator::~Communicator() { AbortIfFailed(absl::CancelledError()).IgnoreError(); }
 
 absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Join(const std::string& id, Side side,
@@ -89,7 +90,8 @@ absl::Status Communicator::Move(const v1::FrameHeader& request, const Watch& wat
 absl::Status Communicator::Await(const Event& done, Clock::time_point start,
                                  const Watch& watch) const {
   while (true) {
-    const bool reached = done.Reached();  // First, since an error ends the kernel too.
+    // This is read before the error state, since an error also ends the kernel.
+    const bool reached = done.Reached();
     Result state = kSuccess;
     RETURN_IF_ERROR(library_.ToStatus(library_.get_async_error(comm_, &state)));
     RETURN_IF_ERROR(library_.ToStatus(state));
@@ -112,7 +114,7 @@ absl::Status Communicator::AbortIfFailed(absl::Status status) {
   const std::future<void> ended = aborted.get_future();
   std::thread thread([&library = library_, comm = std::exchange(comm_, nullptr), stream = stream_,
                       memory = ring_.memory.owner, aborted = std::move(aborted)]() mutable {
-    // With our GPU current, or NCCL would leave a context on GPU 0.
+    // Launch makes our GPU current. Otherwise NCCL would leave a context on GPU 0.
     stream->Launch([&](void*) { return library.ToStatus(library.abort(comm)); }).IgnoreError();
     stream->Record().Wait().IgnoreError();
     aborted.set_value();

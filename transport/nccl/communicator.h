@@ -12,15 +12,15 @@
 
 namespace paramd::transport::nccl {
 
-enum class Side : std::uint8_t { kShard, kTrainer };  // Their ranks.
+enum class Side : std::uint8_t { kShard, kTrainer };  // The values are the NCCL ranks.
 
 // One side of an NCCL communicator between a shard and a trainer, which moves slots of `ring`.
 //
 // NCCL would wait for a dead peer for ever, so it is used without blocking and polled. Any failure
-// aborts the communicator, and is the answer to all later calls. Calls come one at a time.
+// aborts the communicator, and all later calls return it. Calls must come one at a time.
 class Communicator {
  public:
-  // Asked while a call waits. An error ends the call.
+  // It is polled while a call waits. Returning an error ends the call.
   using Watch = std::function<absl::Status()>;
 
   static absl::StatusOr<std::string> NewId();

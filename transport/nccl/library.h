@@ -22,7 +22,7 @@ struct UniqueId {
   std::array<char, 128> bytes;
 };
 
-// ncclConfig_t as 2.14 introduced it. Later versions go by `size` and `version`.
+// ncclConfig_t as NCCL 2.14 introduced it. Later versions recognise it by `size` and `version`.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -31,10 +31,10 @@ struct Config {
 };
 
 struct Library {
-  // libnccl.so.2: the one already in the process, such as torch's, or else the loader's choice.
+  // Loads libnccl.so.2. A copy that is already in the process, such as torch's, is preferred.
   static absl::StatusOr<const Library*> Load();
 
-  // OK for kInProgress too.
+  // kInProgress also counts as OK.
   absl::Status ToStatus(Result result) const;
 
   Result (*get_unique_id)(UniqueId*);

@@ -14,7 +14,7 @@ nccl::Communicator::Watch FailsWith(const Completion& answer) {
   return [answer] { return answer.Poll().value_or(absl::OkStatus()); };
 }
 
-// What the two directions share.
+// Moves ring slots for both directions of a link.
 class Mover {
  public:
   Mover(std::unique_ptr<nccl::Communicator> communicator, std::unique_ptr<Pipe> pipe)
@@ -36,7 +36,7 @@ class Mover {
     Completion answer = pipe_->Ask(request);
     failure_ = communicator_->Move(request, FailsWith(answer));
     if (failure_.ok()) return answer;
-    pipe_.reset();  // Or the shard would wait for this side until its own deadline.
+    pipe_.reset();  // Closing the stream stops the shard from waiting until its own deadline.
     return failure_;
   }
 

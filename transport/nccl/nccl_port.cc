@@ -34,7 +34,7 @@ class NcclPort final : public RingPort {
  private:
   Gpu& gpu_;
   Mutex mutex_;
-  std::string id_ ABSL_GUARDED_BY(mutex_);  // Until it is accepted.
+  std::string id_ ABSL_GUARDED_BY(mutex_);  // Cleared when the trainer accepts.
   std::unique_ptr<nccl::Communicator> communicator_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -7,9 +7,10 @@
 
 namespace paramd::transport {
 
-// The HOST:PORT to dial for `address`. On loopback it is the very address that was checked.
+// Returns the HOST:PORT to dial for `address`. On loopback, that is the numeric address whose
+// listener was checked.
 //
-// A token goes to loopback only. Without one, a listener on loopback must be this user's or
+// A token may go only to loopback. Without a token, a listener on loopback must be this user's or
 // root's, since any user could have taken the port. UNAVAILABLE is worth another try.
 absl::StatusOr<std::string> CleartextTarget(const std::string& address, bool has_token);
 

@@ -32,7 +32,7 @@ absl::StatusOr<Credentials> FindCredentials(const std::optional<std::string>& di
   const auto find = [&](const char* name) {
     std::error_code unused;
     const fs::path path = fs::absolute(given, unused) / name;
-    // A broken link is reported when it is read, not taken for a wish to do without.
+    // A broken link counts as present, so that reading it fails instead of turning security off.
     return fs::exists(fs::symlink_status(path, unused)) ? path : fs::path();
   };
   const TlsFiles tls{find("ca.crt"), find("tls.crt"), find("tls.key")};

@@ -26,7 +26,7 @@ namespace {
 constexpr int kValidDays = 3650;
 constexpr std::size_t kTokenBytes = 32;
 
-using Extensions = std::map<int, std::string>;  // By OpenSSL's number, in its notation.
+using Extensions = std::map<int, std::string>;  // Maps OpenSSL's NIDs to values in its syntax.
 
 struct Identity {
   PrivateKey key;
@@ -59,7 +59,7 @@ absl::StatusOr<Identity> NewIdentity(const std::string& name, const Extensions& 
   if (!made.key || !made.certificate) return OpenSslError();
   const Identity& signer = issuer != nullptr ? *issuer : made;
   X509* const certificate = made.certificate.get();
-  // It is valid since yesterday, for machines whose clocks lag.
+  // The certificate is valid from yesterday, for machines whose clocks lag.
   const bool filled =
       X509_set_version(certificate, X509_VERSION_3) &&
       ASN1_INTEGER_set(X509_get_serialNumber(certificate), issuer != nullptr ? 2 : 1) &&
@@ -81,7 +81,7 @@ absl::StatusOr<Identity> NewIdentity(const std::string& name, const Extensions& 
   return made;
 }
 
-// What `write` puts into the BIO that it is given.
+// Returns the text that `write` puts into the BIO that it is given.
 absl::StatusOr<std::string> Written(const auto& write) {
   const Owned<BIO, BIO_free> memory(BIO_new(BIO_s_mem()));
   if (!memory || write(memory.get()) != 1) return OpenSslError();

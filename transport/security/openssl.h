@@ -20,7 +20,8 @@ using Owned = std::unique_ptr<T, Freeing<kFree>>;
 using Certificate = Owned<X509, X509_free>;
 using PrivateKey = Owned<EVP_PKEY, EVP_PKEY_free>;
 
-// OpenSSL queues its errors on the thread, where gRPC would take them for its own.
+// Clears OpenSSL's error queue at the end of the scope. It belongs to the thread, and gRPC would
+// take leftover errors for its own.
 inline auto ClearErrorsLater() { return absl::MakeCleanup(ERR_clear_error); }
 
 }  // namespace paramd::transport

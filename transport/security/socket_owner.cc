@@ -59,13 +59,14 @@ absl::StatusOr<uid_t> DiagnosedSocketOwner(const Endpoint& local,
       recv(kernel.get(), &reply, sizeof(reply), MSG_DONTWAIT) < 0) {
     return Unavailable("the kernel has no socket diagnostics");
   }
-  // A kernel that lacks only the part for TCP gives the same error as for a missing socket.
+  // A kernel without TCP diagnostics gives the same error as for a missing socket, so any error
+  // falls back on /proc/net.
   if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) return Unavailable("the kernel found none");
   if (reply.body.idiag_state != WantedState(remote)) return NoSuchSocket();
   return reply.body.idiag_uid;
 }
 
-// As /proc/net/tcp writes an address: each 32 bits of it as a number of this machine.
+// Formats an address as /proc/net/tcp does: each 32 bits are a number in this machine's byte order.
 std::string Listed(const std::string& host_bytes, int port) {
   std::string text;
   for (std::size_t at = 0; at < host_bytes.size(); at += sizeof(std::uint32_t)) {

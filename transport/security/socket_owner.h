@@ -10,12 +10,12 @@
 
 namespace paramd::transport {
 
-// The user whose TCP socket, in this network namespace, is at `local` and connected to `remote`.
-// Without `remote`, the one whose socket listens for connections to `local`. NOT_FOUND if there is
-// no such socket, or it has been closed.
+// Returns the user whose TCP socket, in this network namespace, is at `local` and connected to
+// `remote`. Without `remote`, it looks for a socket that listens at `local`. Fails with NOT_FOUND
+// if there is no such socket, or it has been closed.
 absl::StatusOr<uid_t> SocketOwner(const Endpoint& local, const std::optional<Endpoint>& remote);
 
-// The same from /proc/net, which takes a pass over all sockets. SocketOwner uses it where the
+// Like SocketOwner, but scans all sockets in /proc/net. SocketOwner falls back on it where the
 // kernel has no socket diagnostics, as under gVisor.
 absl::StatusOr<uid_t> ListedSocketOwner(const Endpoint& local,
                                         const std::optional<Endpoint>& remote);

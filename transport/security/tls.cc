@@ -23,7 +23,7 @@ Owned<BIO, BIO_free> Reader(const std::string& pem) {
   return Owned<BIO, BIO_free>(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())));
 }
 
-// The default asks on the terminal.
+// OpenSSL's default callback would ask for a password on the terminal.
 int NoPassword(char* /*password*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
 
 std::vector<Certificate> ParseCertificates(const std::string& pem) {

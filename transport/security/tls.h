@@ -11,7 +11,7 @@ namespace paramd::transport {
 
 struct TlsFiles {
   std::filesystem::path ca;  // The authorities that are trusted. Empty means no TLS.
-  // One's own, followed by any intermediates. A client may have none.
+  // This process's certificate, followed by any intermediates. A client may have none.
   std::filesystem::path certificate;
   std::filesystem::path key;
 };
@@ -21,7 +21,7 @@ struct Tls {
   std::string ca;
   std::string certificate;
   std::string key;
-  std::time_t expiry = 0;  // Of the certificate.
+  std::time_t expiry = 0;  // When the certificate expires.
 
   bool operator==(const Tls&) const = default;
 };
@@ -29,8 +29,8 @@ struct Tls {
 // Fails unless each file is what it should be, and the key is the certificate's.
 absl::StatusOr<Tls> ReadTls(const TlsFiles& files);
 
-// Whether a peer with the same authorities would accept the certificate, today. An IPv6
-// address has no brackets here.
+// Fails unless a peer with the same authorities would accept the certificate today. An IPv6 address
+// in `host` has no brackets.
 absl::Status CheckValidForServer(const Tls& tls, const std::string& host);
 absl::Status CheckValidForClient(const Tls& tls);
 

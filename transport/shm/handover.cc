@@ -20,7 +20,7 @@ constexpr std::size_t kLongestName = sizeof(sockaddr_un::sun_path) - 1;
 
 bool IsPath(const std::string& name) { return name.starts_with('/'); }
 
-// Differs between hosts, but not between the containers of one.
+// The boot id differs between hosts, but not between the containers of one host.
 std::string BootId() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;

@@ -18,8 +18,8 @@ namespace paramd::transport {
 // The shard's side.
 class Offer {
  public:
-  // The socket is abstract, and so seen in one network namespace, unless a `directory` is given.
-  // That is an absolute path, which the trainer must have too.
+  // Without a `directory`, the socket is abstract, and so visible in only one network namespace. A
+  // `directory` must be an absolute path that the trainer has too.
   static absl::StatusOr<Offer> Make(const std::filesystem::path& directory);
 
   const std::string& socket_name() const { return socket_name_; }
@@ -34,13 +34,13 @@ class Offer {
   UniqueFd listener_;
   std::string socket_name_;
   std::string token_;
-  std::shared_ptr<void> socket_file_;  // Removes it.
+  std::shared_ptr<void> socket_file_;  // Removes the socket's file when it is destroyed.
 };
 
-// The trainer's side. Fails unless the shard is on this host, and its socket is in sight.
+// The trainer's side. Fails unless the shard is on this host, and its socket is reachable.
 absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token);
 
-// Call once the shard says that it has sent them.
+// Call once the shard says that it has sent the descriptors.
 absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection);
 
 }  // namespace paramd::transport

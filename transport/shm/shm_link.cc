@@ -33,7 +33,8 @@ class ShmLink final : public FramedLink {
     std::vector<const Piece*> pieces;
     pieces.reserve(into.size());
     for (const Transfer& transfer : into) pieces.push_back(transfer.piece);
-    // Nothing of `this`: the callback may still run while the base class is destroyed.
+    // The callback must not capture `this`, since it may still run while the base class is
+    // destroyed.
     return ConfirmThen(stamp, pieces,
                        [arena = weights_.memory, stream = stream_, ready,
                         transfers = std::make_shared<std::vector<Transfer>>(std::move(into))](
@@ -72,7 +73,7 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectShm(const Dialer& dialer) {
   }
   Lane up{std::make_unique<RingCarrier>(Ring{kShmRing, std::move(ring)}, Direction::kUp, device),
           std::move(opened.pipe)};
-  // Masters and moments are not mapped.
+  // Masters and moments are not mapped, so they are gathered over gRPC.
   ASSIGN_OR_RETURN(Lane down, OpenGrpcLane(dialer, Direction::kDown));
   return std::make_unique<ShmLink>(device, std::move(up), std::move(down), std::move(fds[0]),
                                    std::move(weights));

@@ -10,7 +10,7 @@
 
 namespace paramd::transport {
 
-// Small enough to stay in the processor's cache.
+// The ring is small enough to stay in the processor's cache.
 inline constexpr RingShape kShmRing{.slot_bytes = 2 * kMiB, .up_slots = 4, .down_slots = 0};
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectShm(const Dialer& dialer);
