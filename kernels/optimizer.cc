@@ -60,7 +60,7 @@ UpdateRule LionRule(const LionOptions& options, double gradient_scale) {
       .one_minus_beta1 = static_cast<float>(1 - options.beta1),
       .beta2 = static_cast<float>(options.beta2),
       .one_minus_beta2 = static_cast<float>(1 - options.beta2),
-      .least_moment = 0,  // The sign of any moment moves the weight a whole step.
+      .least_moment = 0,  // Even a tiny moment's sign moves the weight by a whole step.
   };
 }
 

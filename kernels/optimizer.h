@@ -20,7 +20,7 @@ struct ConvertSegment {
   std::size_t count;
 };
 
-// sum[i] += gradient[i], or sum[i] = gradient[i] if `first`, so that sums are never zeroed.
+// sum[i] += gradient[i], or sum[i] = gradient[i] if `first`, so that sums need no zeroing.
 struct AccumulateSegment {
   const void* gradient;
   FloatType type;
@@ -43,15 +43,16 @@ struct UpdateRule {
   float l2_decay;        // g += l2_decay * w, before the moments.
   float weight_keep;     // w *= weight_keep: 1 - lr * decay for AdamW and Lion, else 1.
   float step_size;       // lr, with Adam's bias correction or Adagrad's decay.
-  float beta1;           // Or SGD's momentum.
+  float beta1;           // For SGD, this is the momentum.
   float one_minus_beta1;
   float beta2;
   float one_minus_beta2;
   float inverse_sqrt_bias2;  // 1 / sqrt(1 - beta2^t).
   float eps;
-  // A moment of smaller magnitude is stored as zero. Without gradients moments decay into the
-  // denormals and stick there, where some CPUs are many times slower. This is the one departure
-  // from torch.optim: the least normal float, or 0 if eps is too small to hide the difference.
+  // A moment of smaller magnitude is stored as zero. Without gradients, moments decay into
+  // denormals and stay there, which makes some CPUs many times slower. This is the only departure
+  // from torch.optim. The value is the least normal float, or 0 if that would visibly change
+  // results.
   float least_moment;
 };
 
@@ -61,7 +62,7 @@ struct AdamOptions {
   double beta2;
   double eps;
   double weight_decay;
-  bool decoupled_decay;  // AdamW.
+  bool decoupled_decay;  // True for AdamW.
 };
 
 struct SgdOptions {

@@ -28,7 +28,7 @@ PARAMD_ANYWHERE Rows<Void> RowOf(Rows<Void> rows, std::size_t row, std::size_t c
   return {Advance(rows.data, rows.type, row * rows.stride + column), rows.type};
 }
 
-// The rows of one token's heads, from the `first` on.
+// Returns one token's heads as rows, starting at head `first`.
 template <typename Void>
 PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, std::size_t token,
                                    std::size_t first = 0) {
@@ -37,7 +37,8 @@ PARAMD_ANYWHERE Rows<Void> HeadsOf(const Heads<Void>& heads, std::size_t batch, 
   return {Advance(heads.data, heads.type, offset), heads.type, heads.head_stride};
 }
 
-// A norm's workspace: `parts` rows of sums toward each gradient that is wanted, else null.
+// A norm's workspace, with `parts` rows of partial sums for each gradient. A pointer is null if its
+// gradient is not wanted.
 struct ParameterSums {
   float* weight;
   float* bias;
@@ -56,7 +57,7 @@ struct SigmoidArgument {
   float cubic;
 };
 
-// The sigmoid is 0 or 1 long before a^2 gets here. Stopping it keeps 0 * infinity out.
+// a^2 is capped at this value, which avoids 0 * infinity. The sigmoid is 0 or 1 long before.
 inline constexpr float kSaturatedSquare = 1e6;
 
 PARAMD_ANYWHERE SigmoidArgument ArgumentOf(Glu::Activation activation) {
@@ -77,9 +78,9 @@ PARAMD_ANYWHERE float WithoutClass(const CrossEntropy& loss, std::int64_t label)
 // Sums over one row's capped logits z, and the classes' weights w.
 struct LogitSums {
   float max = -FLT_MAX;       // Finite, so that a stretch of -infinity adds 0 and not NaN.
-  float exponentials = 0;     // Of z - max.
-  float weighted_logits = 0;  // w * z, if labels are smoothed.
-  float weights = 0;          // Likewise.
+  float exponentials = 0;     // The sum of exp(z - max).
+  float weighted_logits = 0;  // The sum of w * z, if labels are smoothed.
+  float weights = 0;          // The sum of w, if labels are smoothed.
 };
 
 struct RowLoss {
@@ -89,7 +90,7 @@ struct RowLoss {
 
 PARAMD_ANYWHERE RowLoss LossOf(const CrossEntropy& loss, const LogitSums& sums, float label_logit,
                                float label_weight) {
-  // Kept apart from the max, which would round its digits away if the logits are large.
+  // The logarithm is kept apart from the max, since adding a large max would round its digits away.
   const float log_sum = logf(sums.exponentials);
   const float log_sum_exp = sums.max + log_sum;
   float slope = (1 - loss.label_smoothing) * label_weight;
@@ -106,7 +107,8 @@ PARAMD_ANYWHERE RowLoss LossOf(const CrossEntropy& loss, const LogitSums& sums, 
   return {value, slope / sums.exponentials};
 }
 
-// d logit = softmax * exp(z - max) - smoothing * w - (at the label) label, times the cap's slope.
+// d loss / d z = softmax * exp(z - max) - smoothing * w, minus `label` for the label's class. The
+// logit's gradient is that times the slope of the soft cap.
 struct GradientTerms {
   float softmax;
   float smoothing;

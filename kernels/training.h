@@ -1,5 +1,5 @@
-// The arguments of the training kernels, shared by every implementation. Each has a `Run` for each
-// struct below that names a pass. reference/training.cc has the formulas.
+// The arguments of the training kernels. Every implementation has a `Run` for Rope, and for each
+// Forward and Backward struct below. reference/training.cc has the formulas.
 //
 // Arithmetic is in fp32, whatever the arrays hold, and any mix of types works. Pointers need only
 // the alignment of their element type. Outputs overlap nothing, unless their comment allows it.
@@ -22,7 +22,7 @@ struct Rows {
 using Input = Rows<const void>;
 using Output = Rows<void>;
 
-// What a forward pass keeps of each row for its backward pass: this many floats.
+// A forward pass saves this many floats of each row for its backward pass.
 inline constexpr std::size_t kStatisticsPerRow = 2;
 
 struct Norm {
@@ -54,7 +54,7 @@ struct NormBackward {
   Output dx;
   Output dweight;    // Optional.
   Output dbias;      // Optional, and for kLayer alone.
-  float* workspace;  // The implementation's NormWorkspace, for each of those two that is wanted.
+  float* workspace;  // Needs NormWorkspace floats for each of `dweight` and `dbias` that is set.
 };
 
 // y = activation(gate) * up. The activation is rounded to the gate's type first.
@@ -80,7 +80,7 @@ struct GluBackward {
   Output dup;
 };
 
-// An array of [batch, heads, tokens] rows. A stride of 0 repeats it.
+// An array of [batch, heads, tokens] rows. A stride of 0 broadcasts along that dimension.
 template <typename Void>
 struct Heads {
   Void* data = nullptr;
@@ -102,15 +102,16 @@ struct Rope {
   std::size_t batch;
   std::size_t tokens;
   std::size_t width;
-  std::size_t rotated_width;  // Even. The tables' rows have this width, and serve all heads.
+  // Must be even. The rows of `cos` and `sin` have this width, and serve all heads.
+  std::size_t rotated_width;
   Heads<const void> cos;
   Heads<const void> sin;
   Operand q;
   Operand k;
 };
 
-// A loss for each row, as torch's with reduction "none". An ignored row is not read, and its loss
-// and gradient are 0. Any other label that is no class makes them NaN.
+// A loss for each row, as torch computes it with reduction "none". An ignored row is not read, and
+// its loss and gradient are 0. Any other label that is out of range makes them NaN.
 struct CrossEntropy {
   std::size_t rows;
   std::size_t classes;
@@ -127,7 +128,8 @@ struct CrossEntropyForward {
   CrossEntropy loss;
   float* losses;
   float* statistics;
-  // Optional: the first class with the largest logit, or -1 where the label is no class.
+  // Optional. Receives the first class with the largest logit, or -1 if the label is ignored or
+  // invalid.
   std::int64_t* predictions = nullptr;
 };
 
@@ -135,8 +137,8 @@ struct CrossEntropyBackward {
   CrossEntropy loss;
   const float* statistics;
   const float* dlosses;
-  std::size_t dlosses_stride;  // 0 gives every row the same.
-  Output dlogits;              // May be the logits.
+  std::size_t dlosses_stride;  // 0 gives every row the same value.
+  Output dlogits;              // May be the same memory as the logits.
 };
 
 }  // namespace paramd::kernels

@@ -11,7 +11,8 @@ namespace paramd::kernels::cpu {
 
 class Bands {
  public:
-  // Large bands where there is work for many, so that threads seldom meet in one huge page.
+  // There are at most `most` bands. A large input thus gets large bands, so that two threads seldom
+  // work in the same huge page.
   Bands(std::size_t rows, std::size_t width, std::size_t most = 256) : rows_(rows) {
     constexpr std::size_t kLeastElements = std::size_t{1} << 15;
     const std::size_t least_rows = kLeastElements / std::max<std::size_t>(width, 1);

@@ -15,7 +15,7 @@ namespace paramd::kernels::cpu {
 
 inline constexpr std::size_t kBlockElements = std::size_t{1} << 17;
 
-// Waking a worker pays only if there is this much work for it.
+// Waking a thread pays off only if there is this much work for it.
 inline constexpr std::size_t kBlocksPerThread = 4;
 
 // A segment's length in the layout. Padding keeps the cuts a whole number of vectors from its
@@ -38,7 +38,7 @@ void ForEachRange(std::span<const Segment> segments, ThreadPool& pool, const Vis
   std::atomic<std::size_t> next_block = 0;
 
   pool.Share((blocks - 1) / kBlocksPerThread, [&] {
-    // A thread's blocks ascend, so it walks the list once.
+    // A thread gets its blocks in ascending order, so it walks the segments only once.
     auto segment = segments.begin();
     std::size_t segment_start = 0;
     for (std::size_t block = next_block++; block < blocks; block = next_block++) {

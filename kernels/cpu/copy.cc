@@ -20,7 +20,7 @@ void CopyPastCache(std::byte* to, std::span<const std::byte> from) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(&from[done])));
   }
-  _mm_sfence();  // Such stores are not ordered by locks.
+  _mm_sfence();  // Locks do not order streaming stores, so they need a fence.
 #endif
   std::ranges::copy(from.subspan(done), to + done);
 }

@@ -16,7 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// A row is summed in blocks that stay in the first cache, so that memory is read once.
+// A row is summed in blocks that stay in the L1 cache, so that memory is read once.
 constexpr std::size_t kBlockClasses = 2048;
 
 HWY_INLINE Vector Capped(Vector logits, float softcap) {
@@ -38,7 +38,7 @@ HWY_INLINE Vector LoadOne(Input row, std::size_t column) {
   return Place<AnyTypes, false>{column, 1}.Load(row);
 }
 
-// Whether it sees a NaN does not matter: the sum of the exponentials will.
+// The maximum may miss a NaN. That is harmless, since the sum of the exponentials will have it.
 template <class Types>
 HWY_INLINE float MaxLogit(Input logits, std::size_t begin, std::size_t end) {
   Vector max = Splat(-INFINITY);
@@ -150,7 +150,7 @@ HWY_FLATTEN HWY_NOINLINE void Differentiate(const CrossEntropyBackward& shared, 
       const Vector tanh = hn::Mul(z, Splat(1 / loss.softcap));
       return hn::Mul(dz, hn::NegMulAdd(tanh, tanh, Splat(1)));
     };
-    // The label's comes first, since its logit may be overwritten.
+    // The label's gradient is computed first, since `dlogits` may overwrite the logits.
     const Place<AnyTypes, false> at_label{static_cast<std::size_t>(label), 1};
     const Vector of_label = gradient(at_label, terms.label);
     ForEachPlace<Types>(0, loss.classes,

@@ -1,4 +1,5 @@
-// exp and tanh, to about two units in the last place. Highway 1.0.3's own turn NaN into 0.
+// exp and tanh, accurate to about two units in the last place. Highway 1.0.3's own versions turn
+// NaN into 0.
 //
 // Included once per SIMD target, hence the toggled guard.
 #if defined(PARAMD_KERNELS_CPU_EXP_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -17,13 +18,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 
-// exp(x) = power * (1 + rest). The power is one of two, or 0 where that would be denormal.
+// exp(x) = power * (1 + rest). `power` is a power of two, or 0 where that would be denormal.
 struct ExpParts {
   Vector power;
   Vector rest;
 };
 
-// For x below 88.
+// x must be below 88.
 HWY_INLINE ExpParts SplitExp(Vector x) {
   const auto underflows = hn::Lt(x, Splat(-87));
   x = hn::IfThenZeroElse(underflows, x);
@@ -33,7 +34,7 @@ HWY_INLINE ExpParts SplitExp(Vector x) {
   const Vector n = hn::Sub(shifted, rounder);
   const Vector power =
       hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), shifted)));
-  // ln 2 in two parts, of which the first is short enough for an exact product.
+  // ln 2 is split into two parts, of which the first is short enough for an exact product.
   constexpr double kShortLn2 = 355.0 / 512;
   Vector r = hn::NegMulAdd(n, Splat(kShortLn2), x);
   r = hn::NegMulAdd(n, Splat(static_cast<float>(std::numbers::ln2 - kShortLn2)), r);

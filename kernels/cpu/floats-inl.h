@@ -1,5 +1,5 @@
 // Loops, loads and stores of fp32 vectors over arrays of any FloatType. Highway 1.0.3's own casts
-// will not do: to bf16 they truncate, and on some targets they lose NaN or infinity.
+// are not used, since they truncate to bf16, and on some targets lose NaN or infinity.
 //
 // Included once per SIMD target, hence the toggled guard.
 #if defined(PARAMD_KERNELS_CPU_FLOATS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -31,8 +31,8 @@ HWY_INLINE hn::Vec<D> FromBF16(D d, Bits bits) {
   return hn::BitCast(d, hn::ShiftLeft<16>(hn::BitCast(du, bits)));
 }
 
-// A float's bits, with the high half rounded. Just under half a unit, plus one if the kept part is
-// odd, rounds ties to even.
+// Returns a float's bits with the high half rounded to nearest even. That takes adding just under
+// half a unit, plus one if the high half is odd.
 template <class DU>
 HWY_INLINE hn::Vec<DU> RoundedAtBF16(DU du, hn::Vec<DU> bits) {
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
@@ -60,7 +60,8 @@ HWY_INLINE hn::Vec<D> FromF16(D d, Bits bits) {
   const auto non_finite = hn::Or(normal, hn::Set(di, 0x7f800000));
   auto result = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 0x0400)), denormal, normal);
   result = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7bff)), non_finite, result);
-  return hn::CopySignToAbs(hn::BitCast(d, result), FromBF16(d, bits));  // The same sign bit.
+  // fp16 and bf16 keep the sign in the same bit.
+  return hn::CopySignToAbs(hn::BitCast(d, result), FromBF16(d, bits));
 }
 
 template <class D>
@@ -95,7 +96,7 @@ HWY_INLINE hn::Vec<D> LoadFloats(D d, const void* array, std::size_t index) {
   }
 }
 
-// `value` as a vector of the array's element type.
+// Converts `value` to a vector of the array's element type.
 template <FloatType kType, class D>
 HWY_INLINE auto Narrow(D d, hn::Vec<D> value) {
   if constexpr (kType == FloatType::kF32) {
@@ -145,7 +146,7 @@ HWY_INLINE void StreamFloats(void* array, std::size_t begin, std::size_t end,
                          HWY_ATTR { StoreFloats<kType>(compute(d, i), d, array, i); };
   const hn::ScalableTag<float> d;
   const hn::Rebind<Element<kType>, decltype(d)> narrow;
-  // Highway would stream a vector of under 16 bytes as a whole one.
+  // Highway would store a full 16 bytes for a shorter vector, so such a vector is not streamed.
   if constexpr (hn::MaxLanes(narrow) * SizeOf(kType) >= 16) {
     if (end - begin >= kLeastStreamed) {
       auto* elements = static_cast<Element<kType>*>(array);

@@ -23,7 +23,7 @@ HWY_INLINE Activated Activate(SigmoidArgument argument, Vector a) {
   const Vector square = hn::Min(hn::Mul(a, a), Splat(kSaturatedSquare));
   const Vector cubic = hn::Mul(Splat(argument.cubic), square);
   const Vector u = hn::Mul(a, hn::Add(cubic, Splat(argument.linear)));
-  // Both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
+  // Computes both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
   const Vector e = Exp(hn::Neg(hn::Abs(u)));
   const Vector larger = hn::Div(Splat(1), hn::Add(e, Splat(1)));
   const Vector smaller = hn::Mul(e, larger);
@@ -32,7 +32,8 @@ HWY_INLINE Activated Activate(SigmoidArgument argument, Vector a) {
   return {hn::Mul(a, sigmoid), hn::MulAdd(hn::Mul(a, hn::Mul(smaller, larger)), du, sigmoid)};
 }
 
-// Calls `body(row, begin, end)` for the rows' parts that hold elements [first, last) of them all.
+// Calls `body(row, begin, end)` for each row's part of the elements [first, last), which are
+// counted across all rows.
 template <class Body>
 HWY_INLINE void ForEachRowPart(std::size_t width, std::size_t first, std::size_t last,
                                const Body& body) {
@@ -97,7 +98,7 @@ namespace paramd::kernels::cpu {
 HWY_EXPORT(GluElements);
 HWY_EXPORT(GluGradientElements);
 
-// Bands of elements, so that one long row is shared too.
+// The bands are of elements instead of rows, so that threads can share one long row.
 
 void Run(const GluForward& pass, Threads& threads) {
   Bands(pass.glu.rows * pass.glu.width, 1).Run(HWY_DYNAMIC_DISPATCH(GluElements), pass, threads);

@@ -15,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Of `term(place)` over a row. Blocks are added in double precision, so width costs no accuracy.
+// Returns the mean of `term(place)` over a row. Blocks are added in double precision, so a wide row
+// loses no accuracy.
 template <class Types, class Term>
 HWY_INLINE float Mean(std::size_t width, const Term& term) {
   constexpr std::size_t kBlock = 64 * kLanes;
@@ -69,7 +70,7 @@ void NormRows(const NormForward& pass, std::size_t begin, std::size_t end) {
             pass.norm.weight, pass.bias, pass.y);
 }
 
-// Adds the rows' part of each parameter's gradient to its sums, unless those are null.
+// Adds the rows' contributions to `weight_sums` and `bias_sums`, either of which may be null.
 template <class Types>
 HWY_FLATTEN HWY_NOINLINE void Differentiate(const NormBackward& shared, std::size_t begin,
                                             std::size_t end, float* weight_sums, float* bias_sums) {
@@ -132,7 +133,7 @@ HWY_EXPORT(AddBands);
 
 namespace {
 
-// Each band has its own sums for each parameter, so there are few.
+// There are few bands, since each needs its own sums for each parameter.
 Bands GradientBands(std::size_t rows, std::size_t width) { return {rows, width, /*most=*/64}; }
 
 }  // namespace

@@ -188,7 +188,8 @@ std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments) {
 
 double SumSquares(std::span<const NormSegment> segments, std::span<double> workspace,
                   ThreadPool& pool) {
-  // One sum per block, added in order, whichever threads computed them.
+  // Each block has its own sum, and these are added in order, so the result does not depend on the
+  // threads.
   const std::span<double> sums = workspace.first(CountBlocks(segments));
   std::ranges::fill(sums, 0);
   ForEachRange(

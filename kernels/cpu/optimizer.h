@@ -17,7 +17,7 @@ void Update(std::span<const UpdateSegment> segments, ThreadPool& pool);
 // How many doubles of workspace SumSquares needs.
 std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments);
 
-// Not finite if and only if some value is not.
+// The sum is finite if and only if every value is.
 double SumSquares(std::span<const NormSegment> segments, std::span<double> workspace,
                   ThreadPool& pool);
 

@@ -1,5 +1,6 @@
-// Vectors of a row of any type and width. Kernels are written once over a `Types`, which says what
-// their arrays hold: a constant where they all agree, and otherwise a branch at each access.
+// Vector access to a row of any type and width. A kernel is a template over `Types`, which says
+// what its arrays hold. If they all have one type, that is a constant. Otherwise each access
+// branches.
 //
 // Included once per SIMD target, hence the toggled guard.
 #if defined(PARAMD_KERNELS_CPU_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -20,7 +21,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 
-// Capped, so that the lanes are a constant on every target.
+// The tag is capped so that the number of lanes is a compile-time constant on every target.
 using Tag = hn::CappedTag<float, 16>;
 using Vector = hn::Vec<Tag>;
 inline constexpr std::size_t kLanes = hn::MaxLanes(Tag());
@@ -40,7 +41,8 @@ HWY_INLINE void StoreWhole(Vector value, void* array, FloatType type, std::size_
   StoreFloats<FloatType::kF16>(value, Tag(), array, index);
 }
 
-// For a value computed from elements of `type`. If that is bf16, a NaN has no low bits to carry.
+// Rounds `value` to `type`. It must have been computed from elements of that type, so that a bf16
+// NaN has no low bits that could carry into the exponent.
 HWY_INLINE Vector Rounded(Vector value, FloatType type) {
   if (type == FloatType::kF32) return value;
   if (type == FloatType::kF16) return FromF16(Tag(), ToF16(Tag(), value));
@@ -70,7 +72,7 @@ struct AnyTypes {
   static constexpr FloatType Of(FloatType array) { return array; }
 };
 
-// Calls `body(types)`. Only the usual cases on wide vectors are worth a copy of a kernel.
+// Calls `body(types)`. Only fp32 and bf16 on wide vectors are worth a specialised copy of a kernel.
 template <class Body, class... Arrays>
 HWY_INLINE void WithTypes(const Body& body, const Arrays&... arrays) {
   if constexpr (kLanes >= 8) {
@@ -98,15 +100,16 @@ struct Place {
     StorePart(value, Advance(row.data, row.type, column), row.type, count);
   }
 
-  // Memory would rest during a second pass over cached data. `row` need not exist.
+  // Prefetches this place in `row`, which keeps memory busy during a second pass over cached data.
+  // `row` may lie past the array's end.
   HWY_INLINE void Prefetch(Input row) const {
     hwy::Prefetch(static_cast<const char*>(Advance(row.data, Types::Of(row.type), column)));
   }
 
-  // The same place, in an array that is fp32 whatever the others are.
+  // Returns the same place in an array that is always fp32.
   HWY_INLINE Place<AllOf<FloatType::kF32>, kWhole> InFloats() const { return {column, count}; }
 
-  // `value`, with `padding` in the lanes past the row's end.
+  // Returns `value`, with `padding` in the lanes past the row's end.
   HWY_INLINE Vector Padded(Vector value, float padding = 0) const {
     if constexpr (kWhole) return value;
     return hn::IfThenElse(hn::FirstN(Tag(), count), value, Splat(padding));
@@ -123,7 +126,7 @@ HWY_INLINE void ForEachPlace(std::size_t begin, std::size_t end, const Body& bod
   if (begin < end) body(Place<Types, false>{begin, end - begin});
 }
 
-// RowOf, for arrays of `Types`.
+// Like RowOf, but uses the type that `Types` fixes.
 template <class Types, typename Void>
 HWY_INLINE Rows<Void> Row(Rows<Void> rows, std::size_t row, std::size_t column = 0) {
   return RowOf(Rows<Void>{rows.data, Types::Of(rows.type), rows.stride}, row, column);

@@ -11,7 +11,7 @@
 namespace paramd::kernels::cpu {
 
 // Idle threads sleep, since trainers share the cores. Several callers may Share at once, and each
-// is helped by the workers that are free before its own call ends.
+// gets help from the threads that become free before its own call ends.
 class ThreadPool final : public Threads {
  public:
   // `threads` counts the caller, so 1 (or less) starts no thread.
@@ -21,7 +21,7 @@ class ThreadPool final : public Threads {
   ~ThreadPool() override;
 
  private:
-  // Lives on its caller's stack.
+  // One call of Share. It lives on its caller's stack.
   struct Launch {
     Call call;
     const void* work;

@@ -15,7 +15,7 @@ namespace paramd::kernels::cuda {
 
 inline constexpr std::size_t kTileElements = std::size_t{4} * kBlockThreads * kVectorWidth;
 
-// As many blocks as a GPU can hold at once.
+// Returns how many blocks a GPU can hold at once.
 constexpr unsigned MaxBlocks(int multiprocessors) {
   return 8 * static_cast<unsigned>(multiprocessors);
 }
@@ -26,7 +26,7 @@ struct Batch {
   static constexpr int kCapacity = 4000 / (sizeof(Segment) + sizeof(std::size_t));
 
   Segment segments[kCapacity];
-  std::size_t first_tile[kCapacity + 1];  // And one past the last.
+  std::size_t first_tile[kCapacity + 1];  // Each segment's first tile, followed by the total.
   int size;
 };
 

@@ -1,4 +1,5 @@
-// Forward gives a block a row, which it reads once: each thread keeps a running max and sum.
+// In the forward pass each block takes one row and reads it once, while each thread keeps a running
+// maximum and sum.
 #include <climits>
 
 #include "kernels/cuda/launch.cuh"
@@ -9,8 +10,8 @@
 namespace paramd::kernels::cuda {
 namespace {
 
-constexpr int kTilePacks = 4;           // For each thread.
-constexpr int kResidentLossBlocks = 4;  // On each multiprocessor.
+constexpr int kTilePacks = 4;           // Packs for each thread.
+constexpr int kResidentLossBlocks = 4;  // Blocks on each multiprocessor.
 
 template <typename Access>
 constexpr unsigned kTileClasses = kTilePacks * kBlockThreads * Access::kWidth;

@@ -1,7 +1,8 @@
 // A thread's few consecutive elements, loaded and stored as one vector in any FloatType.
 //
 // Kernels touch global memory only through CUDA's load and store functions, which is where the
-// tests' emulation checks each address. Those here are the streaming ones, for what is read once.
+// tests' emulation checks each address. This file uses the streaming ones, for data that is read
+// once.
 #pragma once
 
 #include <cuda_bf16.h>

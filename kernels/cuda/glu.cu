@@ -13,7 +13,7 @@ struct Activated {
 __device__ Activated Activate(SigmoidArgument argument, float a) {
   const float cubic = argument.cubic * fminf(a * a, kSaturatedSquare);
   const float u = a * (argument.linear + cubic);
-  // Both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
+  // Computes both sigmoid(u) and 1 - sigmoid(u), without overflow or cancellation.
   const float e = __expf(-fabsf(u));
   const float larger = __fdividef(1, 1 + e);
   const float smaller = e * larger;

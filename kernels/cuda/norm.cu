@@ -1,5 +1,5 @@
-// A team of threads holds a row in its registers, so that memory is read once. A row too wide for
-// a whole block's is taken in slabs, and read again for each pass.
+// A team of threads holds a row in its registers, so that memory is read once. A row that is too
+// wide for a whole block's registers is cut into slabs, and read again for each pass.
 #include <algorithm>
 #include <type_traits>
 
@@ -24,7 +24,8 @@ class RowShare {
   __device__ bool has_slabs() const { return width_ > kPacks * step_; }
   __device__ bool leads() const { return first_ == 0 && width_ > 0; }
 
-  // Calls `use(pack, column, count)` on each, after `fetch` unless the registers have it already.
+  // Calls `use(pack, column, count)` on each pack, after `fetch` unless the registers already hold
+  // it.
   template <typename Fetch, typename Use>
   __device__ void Pass(const Fetch& fetch, const Use& use) {
     for (unsigned slab = first_; slab < width_; slab += kPacks * step_) {
@@ -60,7 +61,7 @@ __device__ typename Access::Pack Gain(const Norm& norm, unsigned column, int cou
   return gain;
 }
 
-// Blocks on each multiprocessor: as many as its registers hold.
+// Return how many blocks fit in one multiprocessor's registers.
 constexpr int ResidentForward(int packs, bool centred) { return packs > 2 ? 4 : centred ? 5 : 6; }
 constexpr int ResidentBackward(int packs, bool centred) { return packs > 2 ? 2 : centred ? 3 : 4; }
 
@@ -115,7 +116,8 @@ __global__ void __launch_bounds__(kBlockThreads, ResidentForward(kPacks, kCentre
   }
 }
 
-// One thread's sums over its rows, toward the gradient of a parameter. The block's go to `block`.
+// One thread's sums over its rows, toward the gradient of a parameter. The whole block's sums are
+// written to `block`.
 template <int kWidth, int kPacks>
 class ColumnSums {
  public:
@@ -123,7 +125,8 @@ class ColumnSums {
 
   __device__ Floats<kWidth>& operator[](int pack) { return sums_[pack]; }
 
-  // For a row in slabs, whose next slab needs the registers.
+  // Moves one pack's sums to memory. A row in slabs needs this, since its next slab reuses the
+  // registers.
   __device__ void Spill(int pack, unsigned column, int count, bool is_first_row) {
     if (block_ == nullptr) return;
 #pragma unroll
@@ -134,7 +137,7 @@ class ColumnSums {
     sums_[pack] = {};
   }
 
-  // For the others: adds up the teams' sums. Every thread must call it.
+  // Adds up the teams' sums, for rows without slabs. Every thread must call it.
   __device__ void Finish(std::size_t width, unsigned team_size) {
     if (block_ == nullptr) return;
     __shared__ float of_threads[kBlockThreads * kWidth];
@@ -184,7 +187,7 @@ __global__ void __launch_bounds__(kBlockThreads, ResidentBackward(kPacks, kCentr
     const auto fetch = [&](int pack, unsigned column, int count) {
       raw_x[pack] = Access::Fetch(RowOf(norm.x, row), column, count);
       raw_dy[pack] = Access::Fetch(RowOf(pass.dy, row), column, count);
-      // The next row travels while this one is summed, and its threads wait for each other.
+      // Prefetches the next row while this one is summed and its threads wait for each other.
       if (const std::size_t next = row + gridDim.x * teams; next < norm.rows) {
         Prefetch<Access>(norm.x, next * norm.x.stride + column);
         Prefetch<Access>(pass.dy, next * pass.dy.stride + column);
@@ -228,9 +231,11 @@ __global__ void __launch_bounds__(kBlockThreads, ResidentBackward(kPacks, kCentr
   if constexpr (kCentred) dbias.Finish(norm.width, team_size);
 }
 
-constexpr unsigned kTotalColumns = 8;  // For a block: one sector of memory from each row.
+// Columns for each block, which make one memory sector of each row.
+constexpr unsigned kTotalColumns = 8;
 constexpr unsigned kTotalRows = kBlockThreads / kTotalColumns;
-constexpr unsigned kTotalLoads = 18;  // In flight for each thread: all of them, on today's GPUs.
+// Loads in flight for each thread. On current GPUs that covers all its rows.
+constexpr unsigned kTotalLoads = 18;
 
 __global__ void __launch_bounds__(kBlockThreads)
     ColumnTotalKernel(const float* sums, std::size_t rows, std::size_t width, Output total) {
@@ -261,7 +266,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-// The smallest that holds a row, if any does.
+// Returns the smallest team whose registers hold a row, or a whole block if none does.
 unsigned TeamSize(std::size_t width, std::size_t per_thread) {
   unsigned size = 1;
   while (size < kBlockThreads && size * per_thread < width) size *= 2;
@@ -288,7 +293,8 @@ cudaError_t LaunchGradient(const NormBackward& pass, Queue queue) {
   return error;
 }
 
-// Returns `launch(access, centred, packs)`, whose arguments' types are the kernels' parameters.
+// Returns `launch(access, centred, packs)`. The arguments' types give the kernels' template
+// parameters.
 template <typename Launcher>
 cudaError_t WithVariant(const Norm& norm, std::initializer_list<ArrayLayout> arrays,
                         const Launcher& launch) {

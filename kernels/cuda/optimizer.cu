@@ -1,4 +1,5 @@
-// reference/optimizer.cc has the formulas. Built without fused multiply-adds, so as to match it.
+// reference/optimizer.cc has the formulas. This file is built without fused multiply-adds, so that
+// the results match exactly.
 #include <cmath>
 
 #include "kernels/cuda/batch.cuh"

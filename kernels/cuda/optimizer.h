@@ -1,5 +1,5 @@
 // The optimizer kernels on a GPU. They neither allocate nor synchronize, and take memory of that
-// GPU or pinned host memory. All but SumSquares give the reference's bits.
+// GPU or pinned host memory. All but SumSquares match the reference bit for bit.
 #pragma once
 
 #include <cstddef>
@@ -17,8 +17,8 @@ cudaError_t Update(const std::vector<UpdateSegment>& segments, Queue queue);
 // How many doubles of workspace SumSquares needs.
 std::size_t SumSquaresWorkspace(int multiprocessors);
 
-// Leaves the sum in workspace[0]. It is not finite if and only if some value is not, and is the
-// same in every run on one model of GPU.
+// Leaves the sum in workspace[0]. It is finite if and only if every value is, and is the same every
+// time on one model of GPU.
 cudaError_t SumSquares(const std::vector<NormSegment>& segments, double* workspace, Queue queue);
 
 }  // namespace paramd::kernels::cuda

@@ -1,4 +1,4 @@
-// A pack is the few consecutive elements of a row that a thread takes at once. Fetching is apart
+// A pack is the few consecutive elements of a row that a thread takes at once. Fetching is separate
 // from unpacking, so that a thread can have several loads in flight.
 //
 // The training kernels are compiled for each `Access` below, and WithAccess picks the fastest.
@@ -53,7 +53,7 @@ __device__ Floats<Width> Rounded(Floats<Width> values, FloatType type) {
   return values;
 }
 
-// For arrays of one 16-bit type, whose rows are whole packs at multiples of 16 bytes.
+// An Access for arrays of one 16-bit type, whose rows are whole packs aligned to 16 bytes.
 template <FloatType kType>
 struct Uniform {
   static constexpr int kWidth = 8;
@@ -80,7 +80,8 @@ struct Uniform {
   }
 };
 
-// For any arrays. A pack may hold fewer than kWidth elements; the others are fetched as 0.
+// An Access for any arrays. A pack may hold fewer than kWidth elements, and the rest are then
+// fetched as 0.
 struct General {
   static constexpr int kWidth = kVectorWidth;
   using Pack = Floats<kWidth>;
@@ -102,7 +103,7 @@ struct General {
       const uint2 pairs = __ldca(static_cast<const uint2*>(first));
       return {pairs.x, pairs.y, 0, 0};
     }
-    // Unpack merges the halves. Doing it here would wait for the loads.
+    // Unpack merges the 16-bit halves, since doing it here would wait for the loads.
     const uint4 each = FetchEach<std::uint16_t>(first, count);
     return {each.x, each.z, each.y, each.w};
   }
@@ -148,7 +149,7 @@ __device__ typename Access::Pack LoadPack(Rows<Void> row, std::size_t column, in
   return Access::Unpack(Access::Fetch(row, column, count), row.type);
 }
 
-// Starts a pack on its way to the L2 cache, which costs no register.
+// Prefetches a pack into the L2 cache, which needs no register.
 template <typename Access>
 __device__ void Prefetch(Input row, std::size_t column) {
   [[maybe_unused]] const void* const address = Advance(row.data, Access::TypeOf(row), column);
@@ -157,7 +158,7 @@ __device__ void Prefetch(Input row, std::size_t column) {
 #endif
 }
 
-// What decides whether an array suits Uniform. A null one suits any.
+// The facts that decide whether Uniform can access an array. A null array suits every Access.
 struct ArrayLayout {
   template <typename Void>
   ArrayLayout(Rows<Void> rows)  // NOLINT(google-explicit-constructor)
@@ -171,10 +172,11 @@ struct ArrayLayout {
 
   const void* data;
   FloatType type;
-  std::size_t strides;  // Or-ed, since only their low bits matter.
+  std::size_t strides;  // The bitwise OR of all strides, since only their low bits matter.
 };
 
-// Returns `launch(access)`. The kernel's widths are or-ed too.
+// Returns `launch(access)` for the fastest Access that suits the arrays. `widths` is the bitwise OR
+// of the widths that the kernel uses.
 template <typename Launcher>
 cudaError_t WithAccess(std::size_t widths, std::initializer_list<ArrayLayout> arrays,
                        const Launcher& launch) {

@@ -1,5 +1,6 @@
-// A thread takes the same columns of a few heads of one token, which share the tables' values:
-// a pack from each half of the rotated part, or one of the rest.
+// A thread takes the same columns of a few heads of one token, so that it loads their cos and sin
+// once. It takes either one pack from each half of the rotated part, or one pack of the unrotated
+// part.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/packs.cuh"
 #include "kernels/cuda/training.h"
@@ -8,9 +9,10 @@ namespace paramd::kernels::cuda {
 namespace {
 
 constexpr unsigned kTaskHeads = 2;
-constexpr int kResidentRopeBlocks = 4;  // On each multiprocessor.
+constexpr int kResidentRopeBlocks = 4;  // Blocks on each multiprocessor.
 
-// How a token's work is cut into tasks. A group of heads has `rotated` tasks, and then the rest.
+// How a token's work is cut into tasks. Each group of heads has `rotated` tasks for the rotated
+// part, followed by tasks that copy the rest.
 struct Tasks {
   unsigned rotated;
   unsigned per_group;

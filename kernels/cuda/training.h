@@ -9,8 +9,8 @@
 
 namespace paramd::kernels::cuda {
 
-// Of a norm's or a loss's row, or of a token's heads together. More is cudaErrorInvalidValue.
-// The number of rows has no limit.
+// The most elements in a norm's or a loss's row, or in all of a token's heads. More fails with
+// cudaErrorInvalidValue. The number of rows has no limit.
 inline constexpr std::size_t kMaxWidth = std::size_t{1} << 30;
 
 std::size_t NormWorkspace(std::size_t rows, std::size_t width, Queue queue);

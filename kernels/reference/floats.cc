@@ -13,7 +13,7 @@ constexpr int kSignBit = 0x8000;
 // A 16-bit format: sign, biased exponent, fraction.
 struct Format {
   int fraction_bits;
-  int least_exponent;  // Of a normal number; denormals share it.
+  int least_exponent;  // The least exponent of a normal number, which denormals share.
   int infinity;        // The bits of +inf. Larger magnitudes are NaN.
 };
 

@@ -80,7 +80,8 @@ void Update(const UpdateSegment& segment) {
   for (std::size_t i = 0; i < segment.count; ++i) {
     float& w = segment.master[i];
     float g = segment.gradient[i] * rule.gradient_scale;
-    if (rule.l2_decay != 0) g += rule.l2_decay * w;  // 0 * inf would spoil an infinite weight.
+    // The test avoids 0 * inf, which would turn an infinite weight into NaN.
+    if (rule.l2_decay != 0) g += rule.l2_decay * w;
     w = w * rule.weight_keep - rule.step_size * Direction(segment, g, i);
     if (segment.weight_type != FloatType::kF32) Store(w, segment.weight, segment.weight_type, i);
   }

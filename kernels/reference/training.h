@@ -1,5 +1,5 @@
-// The training kernels as their formulas, in double precision. They use no workspace, and their
-// backward passes no statistics but the norm's.
+// The training kernels as plain formulas, in double precision. They use no workspace, and only the
+// norm's backward pass uses the saved statistics.
 #pragma once
 
 #include "kernels/training.h"
