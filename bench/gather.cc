@@ -1,5 +1,5 @@
-// One large gather from a real daemon, beside the plainest way to move the same bytes, in
-// alternating rounds: over grpc beside one TCP connection, or over shm beside one pinned copy.
+// Times one large gather from a real daemon, alternating with the plainest way to move the same
+// bytes. grpc is compared with one TCP connection, and shm with one pinned copy.
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <spawn.h>
@@ -54,7 +54,7 @@ absl::StatusOr<Shard> StartShard(const std::string& data_dir) {
   if (errno != 0) return ErrnoError("cannot start " + program);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
-  // The address is the last word of its first line.
+  // The address is the last word of the daemon's first line.
   for (char c = 0; read(output.get(), &c, 1) == 1 && c != '\n';) {
     shard.address = c == ' ' ? "" : shard.address + c;
   }
@@ -128,7 +128,7 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options, const std::string
   for (int round = 0; round <= kRounds; ++round) {
     ASSIGN_OR_RETURN(const double plain_gbps, gbps(plain));
     ASSIGN_OR_RETURN(const double gather_gbps, gbps(gather));
-    if (round == 0) continue;  // It only warms up.
+    if (round == 0) continue;  // The first round only warms up.
     report["plain_gbps"].push_back(plain_gbps);
     report["gather_gbps"].push_back(gather_gbps);
   }

@@ -23,7 +23,8 @@ constexpr kernels::AdamOptions kAdamW{.lr = 1e-2,
                                       .weight_decay = 0.01,
                                       .decoupled_decay = true};
 constexpr double kMaxNorm = 1;
-constexpr std::size_t kPeriod = 1024;  // Of the weights and the gradients.
+// The weights and the gradients repeat after this many elements.
+constexpr std::size_t kPeriod = 1024;
 
 struct Options {
   std::string device = "cpu";
@@ -32,7 +33,7 @@ struct Options {
   int steps = 10;
 };
 
-// So that the arrays lie in memory as they would on a shard.
+// A real spec makes the arrays lie in memory as they would on a shard.
 v1::JobSpec OneTensor(std::size_t count) {
   v1::JobSpec spec;
   spec.set_optimizer(v1::ADAM);
@@ -112,7 +113,7 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
     ASSIGN_OR_RETURN(const double copy_seconds,
                      SecondsOf([&] { return CopyNow(*stream, copy, master); }));
     report["seconds"].push_back(norm_seconds + update_seconds);
-    // Bytes read and written: four floats in, and three and a half out; one in, and one out.
+    // For each element, the update reads 16 bytes and writes 14. The copy reads 4 and writes 4.
     report["update_gbps"].push_back(30e-9 * count / update_seconds);
     report["copy_gbps"].push_back(8e-9 * count / copy_seconds);
   }

@@ -25,7 +25,7 @@ absl::StatusOr<Admin> Connect(const Arguments& arguments) {
   return Admin::Connect(arguments.address, arguments.patience, arguments.credentials);
 }
 
-// The same for long work, whose progress is shown while a call waits for it.
+// Like Connect, but a call that waits for long work shows a progress bar.
 absl::StatusOr<Admin> ConnectWithProgress(const Arguments& arguments) {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kRefresh(200);

@@ -26,15 +26,16 @@ struct Arguments {
   bool background = false;
   bool weights_only = false;
   std::uint32_t shards = 0;
-  std::uint32_t keep = 0;  // Of a series of snapshots. 0 means that the name is no series.
+  // How many snapshots of a series to keep. 0 means that the name is not a series.
+  std::uint32_t keep = 0;
   std::string directory;
   std::vector<std::string> hosts;
   client::ExportOptions export_options;
   PlanOptions plan_options;
 };
 
-// Returns all that goes to standard output: text for people, or one JSON document. Only
-// `status --watch` writes there itself.
+// A command returns all of its standard output: text for people, or one JSON document. Only `status
+// --watch` prints by itself.
 using Command = absl::StatusOr<std::string> (*)(const Arguments& arguments);
 
 absl::StatusOr<std::string> ShowStatus(const Arguments& arguments);

@@ -13,7 +13,7 @@ using google::protobuf::Reflection;
 
 Json Finite(double value) { return std::isfinite(value) ? Json(value) : Json(); }
 
-// `index` counts only for a repeated field.
+// `index` is used only for a repeated field.
 Json ValueOf(const Message& message, const FieldDescriptor* field, int index) {
   const Reflection& reflection = *message.GetReflection();
   const auto get = [&](auto single, auto repeated) {

@@ -38,7 +38,7 @@ class Parser {
     AddCredentialsCommand();
   }
 
-  // The exit status.
+  // Returns the exit status.
   int Run(int argc, char** argv) {
     try {
       app_.parse(argc, argv);
@@ -79,7 +79,8 @@ class Parser {
     return kUsageError;
   }
 
-  // Every level has its own copies, so that they work anywhere and show in every --help.
+  // Each subcommand gets its own copy of these options, so that they work anywhere on the line and
+  // show in every --help.
   void AddGlobalOptions(CLI::App& app) {
     app.add_option("--address", arguments_.address,
                    "Shard 0 (default: $PARAMD_ADDRESS, else 127.0.0.1:7070)")

@@ -27,7 +27,7 @@ void AddChoice(CLI::App& app, const std::string& name, Target& target,
       ->type_name("NAME");
 }
 
-// "7B", "1.5b", "135M" or "7e9".
+// Accepts counts such as "7B", "1.5b", "135M" or "7e9".
 std::uint64_t ParseParameters(const std::string& text) {
   const std::map<char, double> factors = {{'K', 1e3}, {'M', 1e6}, {'B', 1e9}, {'T', 1e12}};
   const auto suffix = factors.find(text.empty() ? ' ' : absl::ascii_toupper(text.back()));

@@ -31,7 +31,8 @@ absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const Pla
   spec.set_offload_weights(options.offload_weights);
   spec.set_offload_optimizer(options.offload_optimizer);
   for (const safetensors::Tensor& stored : tensors) {
-    const v1::DType dtype = stored.is_float8 ? v1::BF16 : stored.dtype;  // Dequantized to train.
+    // Float8 weights are dequantized for training.
+    const v1::DType dtype = stored.is_float8 ? v1::BF16 : stored.dtype;
     const bool is_float = FloatTypeOf(dtype).has_value();
     v1::TensorSpec& tensor = *spec.add_tensors();
     tensor.set_name(stored.name);
@@ -43,7 +44,7 @@ absl::StatusOr<v1::JobSpec> SpecOf(const std::filesystem::path& model, const Pla
   return spec;
 }
 
-// Beside a GPU without a limit, one on host memory would never count.
+// A host limit alone means a shard without a GPU. With an unlimited GPU, it would never apply.
 TierBytes LimitsOf(const PlanOptions& options) {
   constexpr std::uint64_t kNone = std::numeric_limits<std::uint64_t>::max();
   return {.gpu = options.gpu_memory_limit_bytes.value_or(options.memory_limit_bytes ? 0 : kNone),

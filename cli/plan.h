@@ -24,7 +24,7 @@ struct PlanOptions {
   bool offload_optimizer = false;
   std::optional<std::uint64_t> memory_limit_bytes;
   std::optional<std::uint64_t> gpu_memory_limit_bytes;
-  Training training;  // Without tokens, there is no estimate.
+  Training training;  // The step time is estimated only if `training.tokens` is set.
 };
 
 struct Plan {

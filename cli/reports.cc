@@ -18,7 +18,7 @@ namespace {
 
 constexpr Table::Align kRight = Table::Align::kRight;
 
-// "950", "81.9M".
+// For example "950" or "81.9M".
 std::string FormatCount(std::uint64_t count) {
   constexpr std::array kUnits = {"K", "M", "B", "T"};
   if (count < 1000) return absl::StrCat(count);
@@ -40,7 +40,7 @@ std::string FormatNorm(const v1::StepOutcome& outcome) {
   return absl::StrFormat("%.4g%s", outcome.grad_norm(), outcome.skipped() ? " (skipped)" : "");
 }
 
-// "1.0 GiB of 8.0 GiB".
+// For example "1.0 GiB of 8.0 GiB".
 std::string FormatUse(std::uint64_t reserved, std::uint64_t limit) {
   return limit == 0 ? "" : FormatBytes(reserved) + " of " + FormatBytes(limit);
 }
@@ -67,7 +67,7 @@ std::string FormatJobMemory(const v1::JobStatus& job) {
                       FormatBytes(job.gpu_reserved_bytes()), " on GPUs)");
 }
 
-// "shm" if all shards are reached alike, else by shard: "shm, grpc".
+// Returns one name if all shards use the same transport, else one for each shard: "shm, grpc".
 std::string Transports(const v1::TrainerStatus& trainer) {
   std::vector<std::string> names;
   for (const v1::Route& route : trainer.routes()) names.push_back(route.transport());
@@ -75,7 +75,7 @@ std::string Transports(const v1::TrainerStatus& trainer) {
   return absl::StrJoin(names, ", ");
 }
 
-// Each reason once: "shards 1, 2: it is on another host".
+// Lists each reason once, as in "shards 1, 2: it is on another host".
 std::string Fallbacks(const v1::TrainerStatus& trainer) {
   std::map<std::string, std::vector<std::uint32_t>> shards_by_reason;
   for (int shard = 0; shard < trainer.routes_size(); ++shard) {
@@ -88,7 +88,7 @@ std::string Fallbacks(const v1::TrainerStatus& trainer) {
   });
 }
 
-// Empty if there are none.
+// Returns an empty string if there are no trainers.
 std::string TrainersTable(const v1::ClusterStatus& cluster) {
   Table table({{"TRAINER"}, {"JOB"}, {"RANK"}, {"LAST SLOT", kRight}, {"TRANSPORT"}, {"FALLBACK"}});
   bool any = false;
@@ -156,7 +156,7 @@ std::string SnapshotsReport(const v1::SnapshotList& list) {
   if (list.snapshots().empty()) return "No snapshots.\n";
   Table table({{"SNAPSHOT"}, {"STEP", kRight}, {"SIZE", kRight}, {"CREATED"}, {"NOTES"}});
   for (const v1::SnapshotInfo& info : list.snapshots()) {
-    const bool readable = info.bytes() != 0;  // A damaged one has its name alone.
+    const bool readable = info.bytes() != 0;  // A damaged snapshot has only its name.
     std::vector<std::string> notes;
     if (info.name() == list.head()) notes.emplace_back("head");
     if (info.automatic()) notes.emplace_back("automatic");

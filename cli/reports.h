@@ -1,4 +1,4 @@
-// Answers as text for people. Each ends with a newline.
+// The daemon's answers as text for people. Each report ends with a newline.
 #pragma once
 
 #include <string>

@@ -11,7 +11,8 @@ namespace paramd::cli {
 
 std::string NextInSeries(const std::string& series);
 
-// The oldest of the series, so that `keep` are left. Never `latest` or the head.
+// Returns the oldest snapshots of the series, whose deletion leaves `keep`. `latest` and the head
+// are never among them.
 std::vector<std::string> SurplusOfSeries(const v1::SnapshotList& list, const std::string& series,
                                          const std::string& latest, std::size_t keep);
 

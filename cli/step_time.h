@@ -9,7 +9,7 @@
 namespace paramd::cli {
 
 struct Training {
-  std::uint32_t tokens = 0;  // Of one micro-batch.
+  std::uint32_t tokens = 0;  // The tokens in one micro-batch.
   std::uint32_t micro_batches = 1;
   std::uint32_t trainers = 1;
   double tflops = 0;
@@ -20,13 +20,13 @@ struct Training {
 
 struct StepTime {
   double seconds = 0;
-  double compute_seconds = 0;  // What it would take if transfers were free.
-  // By each trainer, from and to all shards.
+  double compute_seconds = 0;  // The step's time if transfers were free.
+  // What each trainer moves in a step, summed over all shards.
   std::uint64_t gathered_bytes = 0;
   std::uint64_t scattered_bytes = 0;
 };
 
-// `elements` and `bytes` are those of the trained weights.
+// `elements` and `bytes` give the size of the trained weights.
 absl::StatusOr<StepTime> EstimateStep(std::uint64_t elements, std::uint64_t bytes,
                                       std::uint32_t shards, const Training& training);
 

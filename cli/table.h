@@ -18,14 +18,14 @@ class Table {
 
   explicit Table(std::vector<Column> columns);
 
-  // One cell for each column. An empty one shows as "-".
+  // Adds a row with one cell for each column. An empty cell shows as "-".
   void Add(std::vector<std::string> cells);
 
   std::string ToString() const;
 
  private:
   std::vector<Column> columns_;
-  std::vector<std::vector<std::string>> rows_;  // The headings first.
+  std::vector<std::vector<std::string>> rows_;  // The first row has the headings.
 };
 
 }  // namespace paramd::cli

@@ -36,7 +36,7 @@ void CatchInterrupts() {
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // Respects nohup.
-  // A limit on file sizes is then an error like a full disk.
+  // Exceeding the file size limit then gives an error, as a full disk does.
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
 }
 

@@ -11,7 +11,7 @@ namespace paramd::cli {
 // Writes "paramctl: <message>" to standard error, as one line.
 void Tell(const std::string& message);
 
-// What draws `lines` over the whole screen, without a flicker.
+// Returns the text and escape codes that draw `lines` over the whole screen, without flicker.
 std::string InPlace(const std::string& lines);
 
 // From now on SIGINT, SIGTERM and SIGHUP only make CheckInterrupt fail, so that work in progress
@@ -22,7 +22,7 @@ absl::Status CheckInterrupt();
 // Ends the process by the caught signal, if any, so that a calling script stops too.
 void RaiseCaughtSignal();
 
-// A bar on standard error if that is a terminal. It is erased with the object.
+// Shows a bar on standard error if that is a terminal. The destructor erases it.
 class ProgressBar {
  public:
   ProgressBar();

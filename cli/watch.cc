@@ -34,7 +34,7 @@ class Observer {
     if (cluster.ok()) return cluster;
     admin_.reset();
     if (!absl::IsDeadlineExceeded(cluster.status())) return cluster;
-    // Without "gave up after 3 s: ", since the caller does not.
+    // Drops the prefix "gave up after 3 s: ", since the caller goes on trying.
     const absl::string_view message = cluster.status().message();
     return Unavailable(message.substr(message.find(": ") + 2));
   }

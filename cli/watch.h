@@ -5,11 +5,12 @@
 
 namespace paramd::cli {
 
-// Fails once the timeout has passed, with what the cluster is waiting for; or at once if a job
-// could not be restored.
+// Waits until the cluster is restored. At the timeout, the error says what the cluster is waiting
+// for. It fails at once if a job could not be restored.
 absl::Status AwaitRestored(const Arguments& arguments);
 
-// Prints the status each second until Ctrl-C: in place on a terminal, and as JSON, a line each.
+// Prints the status each second until Ctrl-C. A terminal is redrawn in place, and JSON gets one
+// line for each status.
 absl::Status WatchStatus(const Arguments& arguments);
 
 }  // namespace paramd::cli
