@@ -149,7 +149,7 @@ class DaemonImpl final : public Daemon {
                                .address = options.advertise,
                                .snapshot_dir = options.snapshot_dir,
                                .credentials = gate_->OwnCredentials(),
-                               .on_standing = [this](bool restored) { SetReady(restored); }};
+                               .on_restored = [this](bool restored) { SetReady(restored); }};
     if (membership.address.empty()) {
       membership.address = absl::StrCat(AdvertisedHost(options), ":", port);
     }

@@ -64,7 +64,7 @@ absl::Status CheckPayloadSize(const Frame& reply, std::size_t expected) {
 
 }  // namespace
 
-FramedLink::FramedLink(Kind kind, const Device& device, Lane up, Lane down,
+FramedLink::FramedLink(Kind kind, const Device& device, HalfLink up, HalfLink down,
                        const std::string& fallback_reason)
     : up_(std::move(up)), down_(std::move(down)) {
   route_.set_transport(NameOf(kind));

@@ -18,7 +18,7 @@
 namespace paramd::transport {
 
 // One direction of a link.
-struct Lane {
+struct HalfLink {
   std::unique_ptr<Carrier> carrier;
   // Its window must not exceed the ring's slots for this direction. It comes last because its
   // thread uses the carrier.
@@ -27,7 +27,7 @@ struct Lane {
 
 class FramedLink : public Link {
  public:
-  FramedLink(Kind kind, const Device& device, Lane up, Lane down,
+  FramedLink(Kind kind, const Device& device, HalfLink up, HalfLink down,
              const std::string& fallback_reason = "");
 
   Completion Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
@@ -58,8 +58,8 @@ class FramedLink : public Link {
   std::atomic<std::uint64_t> next_sequence_ = 0;
   std::atomic<std::uint64_t> settled_version_ = 0;
   // These come last, since their threads use the other members.
-  Lane up_;
-  Lane down_;
+  HalfLink up_;
+  HalfLink down_;
   // An upload starts by waiting for its memory. On a GPU it waits on this thread, so that the
   // trainer can run ahead of its stream.
   std::optional<Worker> uploader_;

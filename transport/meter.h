@@ -9,7 +9,7 @@
 namespace paramd::transport {
 
 // The payload bytes that a shard has moved, by transport. Thread-safe.
-class Meter {
+class TrafficMeter {
  public:
   struct Bytes {
     std::atomic<std::uint64_t> received = 0;

@@ -4,7 +4,7 @@
 
 namespace paramd::transport {
 
-OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const HostedJob& job,
+OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const JobBackend& job,
                               v1::FrameHeader::Result& result) {
   if (!request.join().empty()) return Join(request.join());
   ASSIGN_OR_RETURN(const Kind kind, ParseKind(request.transport()));
@@ -18,8 +18,8 @@ OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const Hosted
   return port;
 }
 
-OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job,
-                              v1::FrameHeader::Result& result) const {
+OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request,
+                              const JobBackend& job, v1::FrameHeader::Result& result) const {
   if (kind == Kind::kGrpc) return OpenGrpcPort(device_);
   if (!offered_.contains(kind)) {
     return FailedPrecondition("the shard's --transports leaves out ", NameOf(kind));

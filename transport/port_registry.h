@@ -7,7 +7,7 @@
 #include <string>
 
 #include "core/mutex.h"
-#include "transport/host.h"
+#include "transport/backend.h"
 #include "transport/kind.h"
 #include "transport/meter.h"
 #include "transport/port.h"
@@ -25,20 +25,20 @@ class PortRegistry {
         offered_(std::move(offered)),
         socket_dir_(std::move(socket_dir)) {}
 
-  OpenedPort Open(const v1::FrameHeader::Open& request, const HostedJob& job,
+  OpenedPort Open(const v1::FrameHeader::Open& request, const JobBackend& job,
                   v1::FrameHeader::Result& result);
 
-  Meter& meter() { return meter_; }
+  TrafficMeter& meter() { return meter_; }
 
  private:
-  OpenedPort Make(Kind kind, const v1::FrameHeader::Open& request, const HostedJob& job,
+  OpenedPort Make(Kind kind, const v1::FrameHeader::Open& request, const JobBackend& job,
                   v1::FrameHeader::Result& result) const;
   OpenedPort Join(const std::string& token);
 
   const std::shared_ptr<Device> device_;
   const std::set<Kind> offered_;
   const std::filesystem::path socket_dir_;
-  Meter meter_;
+  TrafficMeter meter_;
 
   Mutex mutex_;
   std::map<std::string, std::weak_ptr<Port>> by_token_ ABSL_GUARDED_BY(mutex_);

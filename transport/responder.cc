@@ -23,11 +23,11 @@ absl::StatusOr<std::size_t> PayloadBytes(const v1::FrameHeader& header, const Po
   return bytes;
 }
 
-template <typename Attempt>
-auto WhenNotEarly(HostedJob& job, const v1::FrameHeader& header, const Port::Gone& gone,
-                  const Attempt& attempt) -> decltype(attempt()) {
+template <typename Call>
+auto WhenNotEarly(JobBackend& job, const v1::FrameHeader& header, const Port::Gone& gone,
+                  const Call& call) -> decltype(call()) {
   while (true) {
-    auto result = attempt();
+    auto result = call();
     if (result.status().code() != kEarly || gone()) return result;
     job.AwaitChange(header.stamp(), std::chrono::milliseconds(200));
   }
@@ -60,20 +60,20 @@ absl::Status Responder::Handle(Frame& request, Frame& reply) {
   }
   // The job is looked up for each frame, so that an idle stream does not keep a dropped job's
   // memory.
-  ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(job_id_));
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job, backend_.Find(job_id_));
   if (header.has_gather()) return Gather(*job, request, reply);
   if (header.has_scatter() || header.has_write()) return Upload(*job, request);
   return InvalidArgument("the frame makes no request");
 }
 
 absl::Status Responder::Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<HostedJob> job, host_.Find(header.stamp().job_id()));
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job, backend_.Find(header.stamp().job_id()));
   ASSIGN_OR_RETURN(port_, ports_.Open(header.open(), *job, result));
   job_id_ = header.stamp().job_id();
   return absl::OkStatus();
 }
 
-absl::Status Responder::Gather(HostedJob& job, const Frame& request, Frame& reply) {
+absl::Status Responder::Gather(JobBackend& job, const Frame& request, Frame& reply) {
   const v1::FrameHeader& header = request.header;
   ASSIGN_OR_RETURN(const Readable readable,
                    WhenNotEarly(job, header, gone_, [&] { return job.Gather(header); }));
@@ -87,7 +87,7 @@ absl::Status Responder::Gather(HostedJob& job, const Frame& request, Frame& repl
   return port_->Deliver(request, readable.ranges, reply);
 }
 
-absl::Status Responder::Upload(HostedJob& job, Frame& request) {
+absl::Status Responder::Upload(JobBackend& job, Frame& request) {
   const v1::FrameHeader& header = request.header;
   ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header, *port_));
   ASSIGN_OR_RETURN(const Buffer payload, port_->Receive(request, bytes));

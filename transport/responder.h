@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "transport/host.h"
+#include "transport/backend.h"
 #include "transport/port_registry.h"
 
 namespace paramd::transport {
@@ -12,8 +12,8 @@ namespace paramd::transport {
 // Answers the frames of one stream. `backend` and `ports` must outlive it.
 class Responder {
  public:
-  Responder(Host& host, PortRegistry& ports, Port::Gone gone, bool may_write)
-      : host_(host), ports_(ports), gone_(std::move(gone)), may_write_(may_write) {}
+  Responder(ShardBackend& backend, PortRegistry& ports, Port::Gone gone, bool may_write)
+      : backend_(backend), ports_(ports), gone_(std::move(gone)), may_write_(may_write) {}
 
   // `request` is the result of Decode. An early request waits until the shard has caught up, or
   // until its trainer has gone.
@@ -22,10 +22,10 @@ class Responder {
  private:
   absl::Status Handle(Frame& request, Frame& reply);
   absl::Status Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result);
-  absl::Status Gather(HostedJob& job, const Frame& request, Frame& reply);
-  absl::Status Upload(HostedJob& job, Frame& request);
+  absl::Status Gather(JobBackend& job, const Frame& request, Frame& reply);
+  absl::Status Upload(JobBackend& job, Frame& request);
 
-  Host& host_;
+  ShardBackend& backend_;
   PortRegistry& ports_;
   const Port::Gone gone_;
   const bool may_write_;

@@ -14,8 +14,8 @@ using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 // The method is registered as generated code would do it, but it takes raw bytes.
 class ShardService final : public grpc::Service {
  public:
-  ShardService(Host& host, PortRegistry& ports, Admission& admission, MayWrite may_write)
-      : host_(host), ports_(ports), admission_(admission), may_write_(std::move(may_write)) {
+  ShardService(ShardBackend& backend, PortRegistry& ports, Admission& admission, MayWrite may_write)
+      : backend_(backend), ports_(ports), admission_(admission), may_write_(std::move(may_write)) {
     using grpc::internal::BidiStreamingHandler;
     AddMethod(new grpc::internal::RpcServiceMethod(
         kExchangeMethod, grpc::internal::RpcMethod::BIDI_STREAMING,
@@ -28,7 +28,7 @@ class ShardService final : public grpc::Service {
     const auto ticket = admission_.AdmitStream();
     if (!ticket.ok()) return ToGrpc(ticket.status());
     Responder responder(
-        host_, ports_, [context] { return context->IsCancelled(); }, may_write_(*context));
+        backend_, ports_, [context] { return context->IsCancelled(); }, may_write_(*context));
     while (true) {
       grpc::ByteBuffer request;
       if (!stream->Read(&request) || !stream->Write(Encode(responder.Answer(Decode(request))))) {
@@ -37,7 +37,7 @@ class ShardService final : public grpc::Service {
     }
   }
 
-  Host& host_;
+  ShardBackend& backend_;
   PortRegistry& ports_;
   Admission& admission_;
   const MayWrite may_write_;
@@ -45,9 +45,9 @@ class ShardService final : public grpc::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewShardService(Host& host, PortRegistry& ports,
+std::unique_ptr<grpc::Service> NewShardService(ShardBackend& backend, PortRegistry& ports,
                                                Admission& admission, MayWrite may_write) {
-  return std::make_unique<ShardService>(host, ports, admission, std::move(may_write));
+  return std::make_unique<ShardService>(backend, ports, admission, std::move(may_write));
 }
 
 }  // namespace paramd::transport

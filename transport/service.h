@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "grpcpp/impl/service_type.h"
+#include "transport/backend.h"
 #include "transport/grpc/admission.h"
-#include "transport/host.h"
 #include "transport/port_registry.h"
 
 namespace grpc {
@@ -19,7 +19,7 @@ using MayWrite = std::function<bool(const grpc::ServerContext&)>;
 
 // Returns the paramd.v1.Shard service, which has one thread for each stream. The references must
 // outlive it.
-std::unique_ptr<grpc::Service> NewShardService(Host& host, PortRegistry& ports,
+std::unique_ptr<grpc::Service> NewShardService(ShardBackend& backend, PortRegistry& ports,
                                                Admission& admission, MayWrite may_write);
 
 }  // namespace paramd::transport

@@ -31,7 +31,7 @@ std::optional<std::uint64_t> FormatOf(absl::string_view text) {
   return format;
 }
 
-std::string SealAs(std::uint64_t format, const std::string& content) {
+std::string WrapAs(std::uint64_t format, const std::string& content) {
   Checksum checksum;
   checksum.Add(std::as_bytes(std::span(content)));
   return absl::StrCat(Opening(format, checksum.Hex()), content, kClosing);
@@ -39,9 +39,9 @@ std::string SealAs(std::uint64_t format, const std::string& content) {
 
 }  // namespace
 
-std::string Seal(const std::string& content) { return SealAs(kFormat, content); }
+std::string WrapInEnvelope(const std::string& content) { return WrapAs(kFormat, content); }
 
-absl::StatusOr<std::string> Unseal(const std::string& text) {
+absl::StatusOr<std::string> UnwrapEnvelope(const std::string& text) {
   const std::optional<std::uint64_t> format = FormatOf(text);
   if (!format || *format == 0)
     return DataLoss("is damaged: it does not start with a format number");
@@ -52,7 +52,7 @@ absl::StatusOr<std::string> Unseal(const std::string& text) {
   const std::size_t opening = Opening(*format, std::string(Checksum::kHexDigits, '0')).size();
   if (text.size() < opening + kClosing.size()) return DataLoss("is truncated");
   std::string content = text.substr(opening, text.size() - opening - kClosing.size());
-  if (SealAs(*format, content) != text)
+  if (WrapAs(*format, content) != text)
     return DataLoss("is damaged: its checksum does not match its content");
   return content;
 }

@@ -11,11 +11,11 @@ namespace paramd::snapshot {
 inline constexpr int kFormat = 2;
 
 // `content` is JSON text.
-std::string Seal(const std::string& content);
+std::string WrapInEnvelope(const std::string& content);
 
 // Returns the content, byte for byte. A newer format fails with FAILED_PRECONDITION, whatever else
 // the text holds, and any other alteration with DATA_LOSS. Error messages are worded to follow the
 // file's name.
-absl::StatusOr<std::string> Unseal(const std::string& text);
+absl::StatusOr<std::string> UnwrapEnvelope(const std::string& text);
 
 }  // namespace paramd::snapshot

@@ -85,7 +85,7 @@ absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest) {
   std::string json;
   const auto printed = google::protobuf::util::MessageToJsonString(manifest, &json, options);
   if (!printed.ok()) return InvalidArgument("the manifest has no JSON form: ", printed.ToString());
-  std::string text = Seal(json);
+  std::string text = WrapInEnvelope(json);
   if (text.size() > kMaxManifestBytes) {
     return ResourceExhausted("the manifest, with its trainer states, exceeds ",
                              FormatBytes(kMaxManifestBytes));
@@ -94,7 +94,7 @@ absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest) {
 }
 
 absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text) {
-  ASSIGN_OR_RETURN(const std::string json, Unseal(text));
+  ASSIGN_OR_RETURN(const std::string json, UnwrapEnvelope(text));
   v1::Manifest manifest;
   // Unknown fields are refused, since ignoring one could restore a different state than was saved.
   const auto parsed = google::protobuf::util::JsonStringToMessage(json, &manifest);
@@ -132,11 +132,11 @@ absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::stri
 }
 
 std::string EncodeHead(const std::string& snapshot) {
-  return Seal(absl::StrCat("\"", EscapeName(snapshot), "\""));
+  return WrapInEnvelope(absl::StrCat("\"", EscapeName(snapshot), "\""));
 }
 
 absl::StatusOr<std::string> DecodeHead(const std::string& text) {
-  ASSIGN_OR_RETURN(const std::string json, Unseal(text));
+  ASSIGN_OR_RETURN(const std::string json, UnwrapEnvelope(text));
   if (json.size() > 2 && json.starts_with('"') && json.ends_with('"')) {
     const std::optional<std::string> name = UnescapeName(json.substr(1, json.size() - 2));
     if (name) return *name;

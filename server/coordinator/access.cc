@@ -48,17 +48,17 @@ absl::Status ReserveForBuffers(Job& job, const BufferSizes& changed, std::uint64
 }
 
 // Lets the trainer in, and sends it the view and then the reply.
-void Admit(Job& job, const Request& request, Standing standing, bool may_train) {
+void Admit(Job& job, const Request& request, JoinBasis basis, bool may_train) {
   Trainer& trainer = job.trainers.at(request.peer);
   trainer.attached = true;
   trainer.may_train = may_train;
-  trainer.uses_job = may_train && (standing == Standing::kCreator || standing == Standing::kUser);
+  trainer.uses_job = may_train && (basis == JoinBasis::kCreator || basis == JoinBasis::kUser);
   trainer.seen_serial = job.view.serial();
   trainer.heard_at = trainer.progressed_at = job.cluster.uptime();
   v1::CoordinatorMessage message;
   v1::CoordinatorMessage::Attached& attached = *message.mutable_attached();
-  attached.set_creator(standing == Standing::kCreator);
-  attached.set_may_be_leftover(standing == Standing::kStranger);
+  attached.set_creator(basis == JoinBasis::kCreator);
+  attached.set_may_be_leftover(basis == JoinBasis::kNone);
   attached.set_lasting_id(job.state.lasting_id());
   *attached.mutable_spec() = job.spec;
   attached.set_heartbeat_ms(static_cast<std::uint32_t>(1000 * HeartbeatInterval(job).count()));
@@ -70,12 +70,12 @@ void Admit(Job& job, const Request& request, Standing standing, bool may_train) 
 }
 
 // Ends a granted write whose holder has sent EndWrite.
-Task CompleteWrite(Job& job, std::shared_ptr<Lease> lease) {
-  ApplyBufferChanges(*job.state.mutable_buffers(), lease->end_write->buffers());
+Task CompleteWrite(Job& job, std::shared_ptr<HoldOrWrite> access) {
+  ApplyBufferChanges(*job.state.mutable_buffers(), access->end_write->buffers());
   // Frees the buffers, which would otherwise live until the trainer's next hold or write.
-  ModelBuffers().Swap(lease->end_write->mutable_buffers());
-  if (!lease->end_write->tensor_steps().empty()) {
-    *job.state.mutable_tensor_steps() = lease->end_write->tensor_steps();
+  ModelBuffers().Swap(access->end_write->mutable_buffers());
+  if (!access->end_write->tensor_steps().empty()) {
+    *job.state.mutable_tensor_steps() = access->end_write->tensor_steps();
   }
   co_return co_await job.EndChange();
 }
@@ -100,7 +100,8 @@ Task Establish(Job& job, Request end_request) {
   co_return absl::OkStatus();
 }
 
-Task Create(Job& job, Request request, Message::Attach attach, std::shared_ptr<Lease> lease) {
+Task Create(Job& job, Request request, Message::Attach attach,
+            std::shared_ptr<HoldOrWrite> access) {
   const bool may_train = attach.spec().optimizer() != v1::NO_OPTIMIZER;
   job.state.Clear();
   job.state.set_lasting_id(job.cluster.Random());
@@ -109,41 +110,41 @@ Task Create(Job& job, Request request, Message::Attach attach, std::shared_ptr<L
   Task allocate = AllocateMakingRoom(job, std::move(*attach.mutable_spec()), attach.buffer_bytes());
   CO_RETURN_IF_ERROR(co_await allocate);
   CO_RETURN_IF_ERROR(co_await job.BeginChange("the job was being created"));
-  lease->writable = true;
-  if (!lease->ended) Admit(job, request, Standing::kCreator, may_train);
-  co_await Until([&] { return lease->ended; });
-  if (!lease->end_write) {
+  access->writable = true;
+  if (!access->ended) Admit(job, request, JoinBasis::kCreator, may_train);
+  co_await Until([&] { return access->ended; });
+  if (!access->end_write) {
     job.Log(Severity::kWarning, "discarded, since its creator did not finish uploading it");
     job.Dismiss(request.peer, Aborted("the half-made job was discarded"));
     co_return co_await job.Deallocate();
   }
-  job.state.set_first_step(lease->end_write->first_step());
+  job.state.set_first_step(access->end_write->first_step());
   job.state.set_step(job.state.first_step());
-  Task complete = CompleteWrite(job, lease);
+  Task complete = CompleteWrite(job, access);
   CO_RETURN_IF_ERROR(co_await complete);
-  co_return co_await Establish(job, lease->end_request);
+  co_return co_await Establish(job, access->end_request);
 }
 
 Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   if (!job.trainers.contains(request.peer)) co_return Withdrawn();
   if (job.presence == Presence::kAbsent && MayCreate(attach)) {
-    job.Adopt(attach.policy());
-    const auto lease = job.trainers.at(request.peer).lease = std::make_shared<Lease>();
-    Task create = Create(job, request, std::move(attach), lease);
+    job.AdoptPolicy(attach.policy());
+    const auto access = job.trainers.at(request.peer).access = std::make_shared<HoldOrWrite>();
+    Task create = Create(job, request, std::move(attach), access);
     co_return co_await create;
   }
   CO_RETURN_IF_ERROR(CheckMayJoin(job, attach));
-  const Standing standing = NoteArrival(job, attach);
-  if (standing != Standing::kStranger && job.Adopt(attach.policy())) job.Record();
-  Admit(job, request, standing, attach.spec().optimizer() != v1::NO_OPTIMIZER);
+  const JoinBasis basis = NoteArrival(job, attach);
+  if (basis != JoinBasis::kNone && job.AdoptPolicy(attach.policy())) job.Record();
+  Admit(job, request, basis, attach.spec().optimizer() != v1::NO_OPTIMIZER);
   co_return absl::OkStatus();
 }
 
-Task Hold(Job& job, Request request, std::shared_ptr<Lease> lease) {
-  if (lease->ended) co_return Withdrawn();
+Task Hold(Job& job, Request request, std::shared_ptr<HoldOrWrite> access) {
+  if (access->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(job.CheckUsable());
   job.Reply(request, absl::OkStatus());
-  job.holds.push_back(lease);
+  job.holds.push_back(access);
   co_await Until([&] {
     std::erase_if(job.holds, [](const auto& hold) { return hold->ended; });
     return job.holds.empty();
@@ -151,19 +152,20 @@ Task Hold(Job& job, Request request, std::shared_ptr<Lease> lease) {
   co_return absl::OkStatus();
 }
 
-Task Write(Job& job, Request request, Message::BeginWrite write, std::shared_ptr<Lease> lease) {
-  if (lease->ended) co_return Withdrawn();
+Task Write(Job& job, Request request, Message::BeginWrite write,
+           std::shared_ptr<HoldOrWrite> access) {
+  if (access->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(job.CheckUsable());
   const Change change{write.model_fingerprint(), write.optimizer_fingerprint()};
   v1::CoordinatorMessage grant;
   grant.mutable_write_grant()->set_already_done(change.Repeats(job.last_change));
   if (grant.write_grant().already_done()) {
-    lease->ended = true;
+    access->ended = true;
     job.Reply(request, grant);
     co_return absl::OkStatus();
   }
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
-  if (lease->ended) co_return Withdrawn();
+  if (access->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(ReserveForBuffers(job, write.buffer_sizes()));
   const Change result = change.After(job.last_change);
   const auto frozen_files = job.frozen_files;
@@ -173,51 +175,52 @@ Task Write(Job& job, Request request, Message::BeginWrite write, std::shared_ptr
                    " wrote the weights after gradients were computed; make the same write "
                    "on every rank, or let the others wait for it"));
   CO_RETURN_IF_ERROR(co_await begin);
-  const bool granted = !lease->ended;
-  lease->writable = granted;
+  const bool granted = !access->ended;
+  access->writable = granted;
   if (granted) job.Reply(request, grant);
-  co_await Until([&] { return lease->ended; });
-  if (granted && lease->end_write) {
+  co_await Until([&] { return access->ended; });
+  if (granted && access->end_write) {
     job.last_change = result;
     job.view.set_unsaved_write(true);
-    if (lease->end_write->frozen_unchanged()) job.frozen_files = frozen_files;
-    Task complete = CompleteWrite(job, lease);
+    if (access->end_write->frozen_unchanged()) job.frozen_files = frozen_files;
+    Task complete = CompleteWrite(job, access);
     CO_RETURN_IF_ERROR(co_await complete);
-    job.Reply(lease->end_request, absl::OkStatus());
+    job.Reply(access->end_request, absl::OkStatus());
     co_return absl::OkStatus();
   }
-  if (granted && lease->may_have_written) job.MarkDamaged("a write by " + writer + " broke off");
+  if (granted && access->may_have_written) job.MarkDamaged("a write by " + writer + " broke off");
   CO_RETURN_IF_ERROR(co_await job.EndChange());
   co_return granted ? absl::OkStatus() : Withdrawn();
 }
 
-absl::Status RequestLease(Job& job, const Request& request, const Message& message) {
-  std::shared_ptr<Lease>& lease = job.trainers.at(request.peer).lease;
-  if (lease && !lease->ended) return FailedPrecondition("this trainer is holding or writing");
-  RETURN_IF_ERROR(job.CheckRoom());
-  lease = std::make_shared<Lease>();
+absl::Status RequestHoldOrWrite(Job& job, const Request& request, const Message& message) {
+  std::shared_ptr<HoldOrWrite>& access = job.trainers.at(request.peer).access;
+  if (access && !access->ended) return FailedPrecondition("this trainer is holding or writing");
+  RETURN_IF_ERROR(job.CheckQueueRoom());
+  access = std::make_shared<HoldOrWrite>();
   // Readers share a hold, unless that would keep a step or anything else waiting for longer.
   if (message.has_hold() && !job.holds.empty() && job.operations.size() == 1) {
-    job.holds.push_back(lease);
+    job.holds.push_back(access);
     job.Reply(request, absl::OkStatus());
     return absl::OkStatus();
   }
-  auto done = [lease, reply = job.ReplyIfFailed(request)](const absl::Status& status) {
-    lease->ended = true;
+  auto done = [access, reply = job.ReplyIfFailed(request)](const absl::Status& status) {
+    access->ended = true;
     reply(status);
   };
   if (message.has_hold()) {
-    job.operations.Enqueue({"held", Hold(job, request, lease), std::move(done), request.peer});
+    job.operations.Enqueue({"held", Hold(job, request, access), std::move(done), request.peer});
   } else {
-    job.operations.Enqueue({"writing", Write(job, request, message.begin_write(), lease),
+    job.operations.Enqueue({"writing", Write(job, request, message.begin_write(), access),
                             std::move(done), request.peer});
   }
   return absl::OkStatus();
 }
 
 absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite& end) {
-  const std::shared_ptr<Lease>& lease = job.trainers.at(request.peer).lease;
-  if (!lease || lease->ended || !lease->writable) return FailedPrecondition("no write was granted");
+  const std::shared_ptr<HoldOrWrite>& access = job.trainers.at(request.peer).access;
+  if (!access || access->ended || !access->writable)
+    return FailedPrecondition("no write was granted");
   RETURN_IF_ERROR(ValidateBuffers(end.buffers()));
   RETURN_IF_ERROR(ReserveForBuffers(job, SizesOf(end.buffers())));
   if (!end.tensor_steps().empty() && end.tensor_steps_size() != job.spec.tensors_size()) {
@@ -230,9 +233,9 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
   if (!std::in_range<std::int64_t>(end.first_step())) {
     return InvalidArgument("the first step is ", end.first_step());
   }
-  lease->ended = true;
-  lease->end_write = end;
-  lease->end_request = request;
+  access->ended = true;
+  access->end_write = end;
+  access->end_request = request;
   return absl::OkStatus();
 }
 
@@ -315,12 +318,12 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
       return Amend(job, trainer, message.amend());
     case Message::kHold:
     case Message::kBeginWrite:
-      return unless_ok(RequestLease(job, request, message));
+      return unless_ok(RequestHoldOrWrite(job, request, message));
     case Message::kEndWrite:
       return unless_ok(EndWrite(job, request, message.end_write()));
     case Message::kRelease:
-      if (trainer.lease && !std::exchange(trainer.lease->ended, true)) {
-        trainer.lease->may_have_written = !message.release().nothing_written();
+      if (trainer.access && !std::exchange(trainer.access->ended, true)) {
+        trainer.access->may_have_written = !message.release().nothing_written();
       }
       return absl::OkStatus();
     case Message::kReadState:

@@ -11,7 +11,7 @@
 
 #include "server/coordinator/disk_queue.h"
 #include "server/coordinator/effects.h"
-#include "server/coordinator/lane.h"
+#include "server/coordinator/operation_queue.h"
 #include "server/coordinator/round.h"
 #include "server/coordinator/settings.h"
 #include "server/coordinator/task.h"

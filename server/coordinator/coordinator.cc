@@ -22,7 +22,8 @@ void RunJob(Job& job) {
     again = job.operations.Run(job.cluster.now());
     const bool was_settled = !job.save || job.save->outcome;
     TendSnapshots(job);
-    for (Lane* lane : {&job.archive, &job.checks}) again |= lane->Run(job.cluster.now());
+    for (OperationQueue* queue : {&job.archive, &job.checks})
+      again |= queue->Run(job.cluster.now());
     again |= !was_settled && job.save && job.save->outcome;
   }
   HandOutSlots(job);
@@ -46,7 +47,7 @@ Coordinator::Coordinator(Effects& effects, const Settings& settings,
     job.presence = Job::Presence::kOffline;
     job.snapshots = entry.snapshots();
     job.state.set_step(entry.step());
-    job.Adopt(entry.policy());
+    job.AdoptPolicy(entry.policy());
   }
 }
 
@@ -109,7 +110,7 @@ absl::Status Coordinator::OpenSession(PeerId peer, const v1::TrainerMessage& mes
     return ResourceExhausted("a cluster holds at most ", kMaxJobs, " jobs; delete one");
   }
   Job& job = JobNamed(attach.job());
-  RETURN_IF_ERROR(job.CheckRoom());
+  RETURN_IF_ERROR(job.CheckQueueRoom());
   sessions_[peer] = attach.job();
   LoadOnUse(job);
   Attach(job, {peer, message.id()}, attach);
@@ -179,28 +180,28 @@ absl::StatusOr<Job*> Coordinator::JobForCall(const std::string& name) {
   if (phase_ == Phase::kStopping) return Unavailable("the cluster is stopping");
   RETURN_IF_ERROR(ValidateName("job", name));
   Job& job = JobNamed(name);
-  RETURN_IF_ERROR(job.CheckRoom());
+  RETURN_IF_ERROR(job.CheckQueueRoom());
   return &job;
 }
 
 template <typename Result, typename Start>
-void Coordinator::Call(const std::string& job, Lane Job::* lane, const char* phase,
+void Coordinator::Call(const std::string& job, OperationQueue Job::* queue, const char* phase,
                        Callback<Result> done, Start start) {
   const absl::StatusOr<Job*> found = JobForCall(job);
   if (!found.ok()) return done(found.status());
   // Every call first passes through `operations`, so that it waits for a load or a restore that was
   // queued before it.
   const auto result = std::make_shared<Result>();
-  const Lane::Done answer = [result, done = std::move(done)](const absl::Status& status) {
+  const OperationQueue::Done answer = [result, done = std::move(done)](const absl::Status& status) {
     done(status.ok() ? absl::StatusOr<Result>(*result) : status);
   };
   Job& target = **found;
-  if (lane == &Job::operations) {
+  if (queue == &Job::operations) {
     return target.operations.Enqueue({phase, start(target, *result), answer});
   }
   auto pass_on = [=, &target, start = std::move(start)](const absl::Status& status) {
     if (!status.ok()) return answer(status);
-    (target.*lane).Enqueue({phase, start(target, *result), answer});
+    (target.*queue).Enqueue({phase, start(target, *result), answer});
   };
   target.operations.Enqueue({phase, Nothing(), std::move(pass_on)});
 }

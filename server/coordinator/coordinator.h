@@ -100,8 +100,8 @@ class Coordinator {
   // Adds `start(job, result)` to one of the job's queues, and calls `done` with `result` at its
   // end.
   template <typename Result, typename Start>
-  void Call(const std::string& job, Lane Job::* lane, const char* phase, Callback<Result> done,
-            Start start);
+  void Call(const std::string& job, OperationQueue Job::* queue, const char* phase,
+            Callback<Result> done, Start start);
 
   Cluster cluster_;
   Phase phase_ = Phase::kWaiting;

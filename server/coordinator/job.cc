@@ -16,7 +16,7 @@ Job::Job(Cluster& cluster, std::string name)
 
 Job::~Job() { cluster.jobs.erase(name); }
 
-absl::Status Job::CheckRoom() const {
+absl::Status Job::CheckQueueRoom() const {
   if (operations.size() + archive.size() + checks.size() < kMaxQueuedOperations) {
     return absl::OkStatus();
   }
@@ -24,7 +24,7 @@ absl::Status Job::CheckRoom() const {
                            " requests waiting already");
 }
 
-bool Job::Adopt(const v1::JobPolicy& wanted) {
+bool Job::AdoptPolicy(const v1::JobPolicy& wanted) {
   if (wanted.has_snapshot_every_steps()) {
     policy.snapshot_every_steps = wanted.snapshot_every_steps();
   }
@@ -56,7 +56,7 @@ void Job::Reply(const Request& request, const absl::Status& status) {
   Reply(request, std::move(message));
 }
 
-Lane::Done Job::ReplyIfFailed(const Request& request) {
+OperationQueue::Done Job::ReplyIfFailed(const Request& request) {
   return [this, request](const absl::Status& status) {
     if (!status.ok()) Reply(request, status);
   };
@@ -64,7 +64,7 @@ Lane::Done Job::ReplyIfFailed(const Request& request) {
 
 void Job::Remove(PeerId peer) {
   const auto trainer = trainers.extract(peer);
-  if (trainer && trainer.mapped().lease) trainer.mapped().lease->ended = true;
+  if (trainer && trainer.mapped().access) trainer.mapped().access->ended = true;
 }
 
 void Job::Fence(PeerId peer, const absl::Status& reason) {
@@ -107,7 +107,7 @@ void Job::GoOffline(const absl::Status& reason) {
   const auto in_mid_step = [](const auto& entry) { return entry.second.heartbeat.in_mid_step(); };
   if (attempt.waiting_since || std::ranges::any_of(trainers, in_mid_step)) tally.CountVoid();
   while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
-  for (Lane* lane : {&operations, &archive, &checks}) lane->Cancel(reason);
+  for (OperationQueue* queue : {&operations, &archive, &checks}) queue->Cancel(reason);
   Unload();
   parked.reset();
   if (presence == Presence::kLoaded) presence = Presence::kOffline;

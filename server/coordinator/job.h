@@ -24,7 +24,7 @@ struct Request {
 };
 
 // A trainer's hold or write, from its request until the trainer releases it.
-struct Lease {
+struct HoldOrWrite {
   bool ended = false;
   bool writable = false;  // This is a write, and it has been granted.
   bool may_have_written = true;
@@ -60,7 +60,7 @@ struct Trainer {
   std::uint64_t seen_serial = 0;
   bool pauses = false;                         // See Attach.pauses.
   std::optional<std::uint64_t> begun_attempt;  // From its latest Seen.
-  std::shared_ptr<Lease> lease;
+  std::shared_ptr<HoldOrWrite> access;
   std::optional<Elastic> elastic;
 
   v1::TrainerMessage::Heartbeat heartbeat;
@@ -138,16 +138,16 @@ class Job {
 
   bool idle() const { return operations.idle() && archive.idle() && checks.idle(); }
   // Fails if kMaxQueuedOperations requests are waiting already.
-  absl::Status CheckRoom() const;
+  absl::Status CheckQueueRoom() const;
 
   // Overrides the policy with the fields that `wanted` has. Returns true if that changed
   // `own_policy`.
-  bool Adopt(const v1::JobPolicy& wanted);
+  bool AdoptPolicy(const v1::JobPolicy& wanted);
 
   void Reply(const Request& request, v1::CoordinatorMessage message);
   void Reply(const Request& request, const absl::Status& status);
   // Returns a callback that replies only to a failure. The operation sends its own success.
-  Lane::Done ReplyIfFailed(const Request& request);
+  OperationQueue::Done ReplyIfFailed(const Request& request);
 
   // Forgets a trainer that has no rank or slot, and ends its hold or write. Dismiss also tells the
   // trainer why.
@@ -221,11 +221,11 @@ class Job {
   v1::JobView view;
 
   std::map<PeerId, Trainer> trainers;
-  std::map<std::uint32_t, PeerId> claims;     // The holder of each rank.
-  std::vector<std::shared_ptr<Lease>> holds;  // The readers that share the current hold, if any.
-  std::deque<PeerId> slot_queue;              // Elastic trainers that wait for a slot, in order.
-  std::vector<v1::StalledTrainer> stalled;    // See JobStatus.stalled.
-  std::uint32_t world_size = 0;               // The number of slots in a step.
+  std::map<std::uint32_t, PeerId> claims;           // The holder of each rank.
+  std::vector<std::shared_ptr<HoldOrWrite>> holds;  // The readers that share the current hold.
+  std::deque<PeerId> slot_queue;            // Elastic trainers that wait for a slot, in order.
+  std::vector<v1::StalledTrainer> stalled;  // See JobStatus.stalled.
+  std::uint32_t world_size = 0;             // The number of slots in a step.
   Attempt attempt;
   int voids_in_a_row = 0;  // Counts only attempts of elastic steps.
   int losses = 0;          // How many elastic trainers have failed in a slot since the last step.
@@ -249,10 +249,13 @@ class Job {
   Tally tally;
 
   // The queues come last, since their operations refer to the other members.
-  Lane operations;  // Works on the live state: steps, cuts, writes, restores and holds.
+
+  // Works on the live state: steps, cuts, writes, restores and holds.
+  OperationQueue operations;
   // Writes and deletes snapshots. While `operations` is busy, nothing else adds work here.
-  Lane archive;
-  Lane checks;  // Verifies snapshots.
+  OperationQueue archive;
+  // Verifies snapshots.
+  OperationQueue checks;
 
  private:
   Task AwaitSeen();

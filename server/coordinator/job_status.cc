@@ -25,7 +25,7 @@ std::string Abridged(std::vector<std::string> names) {
   return absl::StrJoin(names, ", ");
 }
 
-std::string DescribeOperation(const Job& job, const Lane::Operation& operation) {
+std::string DescribeOperation(const Job& job, const OperationQueue::Operation& operation) {
   std::vector<std::string> awaited;
   if (!job.operations.idle() && &operation == &job.operations.current()) {
     for (const auto& [peer, trainer] : job.trainers) {
@@ -93,8 +93,8 @@ std::string DescribeWait(const Job& job) {
     return "waiting for " + NameShards(missing);
   }
   std::vector<std::string> parts = {DescribeStep(job)};
-  for (const Lane* lane : {&job.operations, &job.archive, &job.checks}) {
-    if (!lane->idle()) parts.push_back(DescribeOperation(job, lane->current()));
+  for (const OperationQueue* queue : {&job.operations, &job.archive, &job.checks}) {
+    if (!queue->idle()) parts.push_back(DescribeOperation(job, queue->current()));
   }
   for (const auto& [id, round] : job.cluster.rounds) {
     if (round->job() == job.name && !round->done()) parts.push_back(DescribeRound(*round));
@@ -107,8 +107,8 @@ std::string DescribeWait(const Job& job) {
 void DescribePhase(const Job& job, v1::JobStatus& status) {
   status.set_phase("ready");
   status.set_detail(DescribeWait(job));
-  for (const Lane* lane : {&job.checks, &job.archive, &job.operations}) {
-    if (!lane->idle()) status.set_phase(lane->current().phase);
+  for (const OperationQueue* queue : {&job.checks, &job.archive, &job.operations}) {
+    if (!queue->idle()) status.set_phase(queue->current().phase);
   }
   if (!job.operations.idle()) return;
   if (job.unloaded) {

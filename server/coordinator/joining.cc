@@ -43,16 +43,16 @@ void AwaitOtherRanks(Job& job, const v1::TrainerMessage::Attach& attach) {
   if (attach.world_size() > 0) job.awaited_ranks[attach.rank()] = false;
 }
 
-Standing NoteArrival(Job& job, const v1::TrainerMessage::Attach& attach) {
+JoinBasis NoteArrival(Job& job, const v1::TrainerMessage::Attach& attach) {
   const bool is_late_rank = attach.world_size() > 0 &&
                             attach.world_size() == job.awaited_ranks.size() &&
                             job.awaited_ranks[attach.rank()];
   if (is_late_rank) job.awaited_ranks[attach.rank()] = false;
   const auto uses_job = [](const auto& entry) { return entry.second.uses_job; };
   if (attach.resume() || !attach.has_spec() || std::ranges::any_of(job.trainers, uses_job)) {
-    return Standing::kUser;
+    return JoinBasis::kUser;
   }
-  return is_late_rank ? Standing::kLateRank : Standing::kStranger;
+  return is_late_rank ? JoinBasis::kLateRank : JoinBasis::kNone;
 }
 
 }  // namespace paramd::server

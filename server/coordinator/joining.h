@@ -8,11 +8,11 @@
 namespace paramd::server {
 
 // Why a trainer may take the job's values in place of its own.
-enum class Standing : std::uint8_t {
+enum class JoinBasis : std::uint8_t {
   kCreator,
   kUser,      // It asked for the job as it is, or joins trainers that are using it.
   kLateRank,  // It is the first to attach with its rank, and has the creator's world size.
-  kStranger,  // There is no such reason, and the job could be left over from another run.
+  kNone,      // There is no such reason, and the job could be left over from another run.
 };
 
 bool MayCreate(const v1::TrainerMessage::Attach& attach);
@@ -22,6 +22,6 @@ absl::Status CheckMayJoin(const Job& job, const v1::TrainerMessage::Attach& atta
 void AwaitOtherRanks(Job& job, const v1::TrainerMessage::Attach& attach);
 
 // Records a trainer that has passed CheckMayJoin, and returns why it may join.
-Standing NoteArrival(Job& job, const v1::TrainerMessage::Attach& attach);
+JoinBasis NoteArrival(Job& job, const v1::TrainerMessage::Attach& attach);
 
 }  // namespace paramd::server

@@ -55,7 +55,7 @@ void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
   if (!stored.policy && kept > job.policy.keep_snapshots) {
     policy.set_keep_snapshots(static_cast<std::uint32_t>(kept));
   }
-  job.Adopt(policy);
+  job.AdoptPolicy(policy);
 }
 
 }  // namespace

@@ -13,12 +13,12 @@ namespace {
 
 // A trainer whose slot is void may still be computing on the shards' weights, so the commit waits
 // for it too. It began before its replacement did, and so is rarely the last to finish.
-void CommitUnlessHeld(Job& job) {
+void CommitUnlessLeased(Job& job) {
   if (job.attempt.finished.size() < job.world_size) return;
-  const bool held = std::ranges::any_of(job.trainers, [](const auto& entry) {
+  const bool leased = std::ranges::any_of(job.trainers, [](const auto& entry) {
     return entry.second.elastic && entry.second.elastic->slot;
   });
-  if (!held) CommitIfComplete(job);
+  if (!leased) CommitIfComplete(job);
 }
 
 std::optional<std::uint32_t> NextFreeSlot(Job& job, std::uint32_t per_step) {
@@ -103,10 +103,10 @@ void ReturnSlot(Job& job, const Trainer& trainer, std::uint32_t index, Scattered
   if (scattered == Scattered::kNothing) return;
   const absl::Status cause = Aborted("the holder of slot ", index, " (",
                                      Quoted(trainer.status.label()), ") ", how_it_left);
-  const std::uint32_t spare_number = job.world_size + attempt.extra_numbers;
+  const std::uint32_t extra_number = job.world_size + attempt.extra_numbers;
   if (scattered == Scattered::kUnknown && !trainer.heartbeat.in_mid_step() &&
-      spare_number < kMaxSlots) {
-    attempt.scatter_as[index] = spare_number;
+      extra_number < kMaxSlots) {
+    attempt.scatter_as[index] = extra_number;
     ++attempt.extra_numbers;
   } else {
     job.Void(cause);
@@ -202,7 +202,7 @@ absl::Status FinishSlot(Job& job, PeerId peer, const v1::TrainerMessage::Finish&
   const bool is_void = slot.attempt != job.view.stamp().attempt();
   elastic->slot.reset();
   absl::Status status = is_void ? Aborted(job.view.void_reason()) : absl::OkStatus();
-  CommitUnlessHeld(job);
+  CommitUnlessLeased(job);
   return status;
 }
 
@@ -217,7 +217,7 @@ void LeaveSlots(Job& job, PeerId peer, Scattered scattered, const char* how_it_l
     ReturnSlot(job, trainer, elastic->slot->index, scattered, how_it_left);
   }
   if (job.attempt.next_slot == 0) return;
-  CommitUnlessHeld(job);
+  CommitUnlessLeased(job);
   // The next trainer may run another script, and must not inherit half a step.
   const bool deserted = std::ranges::none_of(
       job.trainers, [](const auto& entry) { return entry.second.elastic.has_value(); });

@@ -118,9 +118,9 @@ void AddByTier(Page& page, const char* name, const char* help, const TierBytes& 
   page.Add(name, help, {{"tier", "gpu"}}, bytes.gpu);
 }
 
-void AddTraffic(Page& page, transport::Meter& meter) {
+void AddTraffic(Page& page, transport::TrafficMeter& meter) {
   for (const char* name : transport::kKindNames) {
-    const transport::Meter::Bytes& bytes = meter[transport::ParseKind(name).value()];
+    const transport::TrafficMeter::Bytes& bytes = meter[transport::ParseKind(name).value()];
     const auto add = [&](const char* direction, std::uint64_t value) {
       page.Add("transport_bytes_total", "Tensor bytes that this shard moved",
                {{"transport", name}, {"direction", direction}}, value);

@@ -19,7 +19,7 @@ struct Readings {
   bool ready = false;
   TierBytes reserved;
   TierBytes limit;
-  transport::Meter* meter = nullptr;
+  transport::TrafficMeter* meter = nullptr;
   std::uint64_t refused_calls = 0;
   std::optional<std::time_t> certificate_expiry;
   std::optional<v1::ClusterStatus> cluster;  // Only shard 0 sets it.

@@ -95,7 +95,7 @@ absl::Status Member::Run() {
   std::chrono::milliseconds pause = kFirstPause;
   for (absl::Status reported;; pause = std::min(pause * 11 / 10, kLongestPause)) {
     absl::Status status = Serve();
-    options_.on_standing(false);
+    options_.on_restored(false);
     shard_.DropAll();
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
@@ -170,7 +170,7 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       return dismiss.has_error() ? DataLoss(dismiss.error().message()) : absl::OkStatus();
     }
     if (command.has_standing()) {
-      options_.on_standing(command.standing().restored());
+      options_.on_restored(command.standing().restored());
       continue;
     }
     if (command.has_abandon_save()) {

@@ -25,7 +25,7 @@ class Member {
     transport::Credentials credentials;
     // Receives ClusterStatus.restored when it changes, and false when this shard loses the
     // coordinator.
-    std::function<void(bool)> on_standing;
+    std::function<void(bool)> on_restored;
   };
 
   Member(Options options, Shard& shard, DataDir& data_dir)

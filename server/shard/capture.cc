@@ -65,31 +65,31 @@ Capture::Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View>
       memory_(std::move(memory)),
       stager_(device_.get()) {
   for (const View& array : std::span(arrays_).first(changing)) {
-    first_chunk_.push_back(chunks_.size());
-    for (std::size_t offset = 0; offset < array.size(); offset += kChunkBytes) {
-      chunks_.push_back({array.Slice(offset, std::min(kChunkBytes, array.size() - offset))});
+    first_block_.push_back(blocks_.size());
+    for (std::size_t offset = 0; offset < array.size(); offset += kBlockBytes) {
+      blocks_.push_back({array.Slice(offset, std::min(kBlockBytes, array.size() - offset))});
     }
   }
-  copied_from_ = chunks_.size();
+  copied_from_ = blocks_.size();
 }
 
 absl::Status Capture::Read(std::size_t array, std::uint64_t offset, std::span<std::byte> into) {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(ended_);
-  if (array >= first_chunk_.size()) {
+  if (array >= first_block_.size()) {
     return CopyOut(stager_, arrays_[array].Slice(offset, into.size()), into);
   }
   while (!into.empty()) {
-    PARAMD_CHECK(first_chunk_[array] + (offset / kChunkBytes) == written_until_);
-    Chunk& chunk = chunks_[written_until_];
-    const View source = chunk.copy ? chunk.copy->view : chunk.live;
-    const std::size_t begin = offset % kChunkBytes;
+    PARAMD_CHECK(first_block_[array] + (offset / kBlockBytes) == written_until_);
+    Block& block = blocks_[written_until_];
+    const View source = block.copy ? block.copy->view : block.live;
+    const std::size_t begin = offset % kBlockBytes;
     const std::size_t count = std::min(into.size(), source.size() - begin);
     RETURN_IF_ERROR(CopyOut(stager_, source.Slice(begin, count), into));
     offset += count;
     into = into.subspan(count);
     if (begin + count == source.size()) {
-      chunk.copy.reset();
+      block.copy.reset();
       ++written_until_;
       advanced_.NotifyAll();
     }
@@ -100,15 +100,15 @@ absl::Status Capture::Read(std::size_t array, std::uint64_t offset, std::span<st
 std::optional<Buffer> Capture::AwaitRoom(View& live, Buffer& slab) {
   const MutexLock lock(mutex_);
   for (; ended_.ok() && copied_from_ > written_until_; advanced_.Wait(mutex_)) {
-    live = chunks_[copied_from_ - 1].live;
+    live = blocks_[copied_from_ - 1].live;
     if (slab.view.size() < live.size()) {
       slab = {};
       // Small blocks share one allocation, so that it gets huge pages. Faulting in small pages
       // would cost more than the copy.
       std::size_t bytes = 0;
       for (std::size_t end = copied_from_; end > written_until_; --end) {
-        const std::size_t more = chunks_[end - 1].live.size();
-        if (bytes + more > kChunkBytes) break;
+        const std::size_t more = blocks_[end - 1].live.size();
+        if (bytes + more > kBlockBytes) break;
         bytes += more;
       }
       std::optional<Buffer> fresh = budget_->Allocate(bytes);
@@ -133,14 +133,14 @@ void Capture::Preserve() {
     if (!copied.ok()) return End(copied);
     const MutexLock lock(mutex_);
     if (ended_.ok() && copied_from_ > written_until_)
-      chunks_[--copied_from_].copy = std::move(copy);
+      blocks_[--copied_from_].copy = std::move(copy);
   }
 }
 
 void Capture::End(const absl::Status& reason) {
   const MutexLock lock(mutex_);
   ended_.Update(reason);
-  chunks_ = {};
+  blocks_ = {};
   stager_ = Stager();
   memory_.reset();
   advanced_.NotifyAll();

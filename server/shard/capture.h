@@ -37,7 +37,7 @@ class CopyBudget : public std::enable_shared_from_this<CopyBudget> {
 // Thread-safe, for one writer and one updater.
 class Capture {
  public:
-  static constexpr std::size_t kChunkBytes = 8 * kMiB;
+  static constexpr std::size_t kBlockBytes = 8 * kMiB;
 
   // Updates change only the first `changing` arrays. No queued work may touch any array.
   Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
@@ -53,7 +53,7 @@ class Capture {
   void End(const absl::Status& reason);
 
  private:
-  struct Chunk {
+  struct Block {
     View live;
     std::optional<Buffer> copy;
   };
@@ -66,14 +66,14 @@ class Capture {
   const std::shared_ptr<Device> device_;
   const std::vector<View> arrays_;
   const std::shared_ptr<CopyBudget> budget_;
-  std::vector<std::size_t> first_chunk_;  // The index of each changing array's first block.
+  std::vector<std::size_t> first_block_;  // The index of each changing array's first block.
 
   Mutex mutex_;
   CondVar advanced_;
   Owner memory_ ABSL_GUARDED_BY(mutex_);
   Stager stager_ ABSL_GUARDED_BY(mutex_);
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Chunk> chunks_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Block> blocks_ ABSL_GUARDED_BY(mutex_);
   std::size_t written_until_ ABSL_GUARDED_BY(mutex_) = 0;
   std::size_t copied_from_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -11,7 +11,7 @@
 #include "server/shard/capture.h"
 #include "server/shard/job_memory.h"
 #include "server/shard/ledger.h"
-#include "transport/host.h"
+#include "transport/backend.h"
 
 namespace paramd::server {
 
@@ -20,7 +20,7 @@ namespace paramd::server {
 // All work on the job's memory goes through one stream, and is queued under the lock that guards
 // the fence. So a request that passed the fence runs before whatever moves the fence next.
 // Trainers' requests come from any thread, and the coordinator's commands from one at a time.
-class JobShard final : public transport::HostedJob {
+class JobShard final : public transport::JobBackend {
  public:
   JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp stamp);
 

@@ -15,7 +15,7 @@ absl::Status CheckIsAmong(std::uint32_t index, std::uint32_t shard_count) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<transport::HostedJob>> Shard::Find(std::uint64_t job_id) {
+absl::StatusOr<std::shared_ptr<transport::JobBackend>> Shard::Find(std::uint64_t job_id) {
   return FindJob(job_id);
 }
 

@@ -9,20 +9,20 @@
 #include "paramd/v1/control.pb.h"
 #include "server/shard/job_shard.h"
 #include "server/shard/persistence.h"
-#include "transport/host.h"
+#include "transport/backend.h"
 
 namespace paramd::server {
 
 // The jobs that one daemon holds, within its memory limits. Thread-safe, but the commands of one
 // job must come one at a time.
-class Shard final : public transport::Host {
+class Shard final : public transport::ShardBackend {
  public:
   // Snapshots may copy up to `snapshot_bytes`, but only into host memory that jobs leave free.
   Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit,
         std::uint64_t snapshot_bytes)
       : index_(index), device_(std::move(device)), limit_(limit), snapshot_bytes_(snapshot_bytes) {}
 
-  absl::StatusOr<std::shared_ptr<transport::HostedJob>> Find(std::uint64_t job_id) override;
+  absl::StatusOr<std::shared_ptr<transport::JobBackend>> Find(std::uint64_t job_id) override;
   const std::shared_ptr<Device>& device() const override { return device_; }
 
   // Start runs the part of a job's command that must precede the next command. Call the result

@@ -42,8 +42,8 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectCudaIpc(const Dialer& dialer) {
   ASSIGN_OR_RETURN(std::unique_ptr<Pipe> down, dialer.Join(opened.offer, kGpuRing.down_slots));
   return std::make_unique<FramedLink>(
       Kind::kCudaIpc, gpu,
-      Lane{std::make_unique<RingCarrier>(*ring, Direction::kUp, gpu), std::move(up)},
-      Lane{std::make_unique<RingCarrier>(*ring, Direction::kDown, gpu), std::move(down)});
+      HalfLink{std::make_unique<RingCarrier>(*ring, Direction::kUp, gpu), std::move(up)},
+      HalfLink{std::make_unique<RingCarrier>(*ring, Direction::kDown, gpu), std::move(down)});
 }
 
 }  // namespace paramd::transport

@@ -35,16 +35,16 @@ class PayloadCarrier final : public Carrier {
 
 }  // namespace
 
-absl::StatusOr<Lane> OpenGrpcLane(const Dialer& dialer, Direction direction) {
+absl::StatusOr<HalfLink> OpenGrpcHalfLink(const Dialer& dialer, Direction direction) {
   const std::uint32_t window = direction == Direction::kUp ? kUploadWindow : kDownloadWindow;
   ASSIGN_OR_RETURN(Dialer::Opened opened, dialer.Open(Kind::kGrpc, window));
-  return Lane{std::make_unique<PayloadCarrier>(dialer.device()), std::move(opened.pipe)};
+  return HalfLink{std::make_unique<PayloadCarrier>(dialer.device()), std::move(opened.pipe)};
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectGrpc(const Dialer& dialer,
                                                   const std::string& fallback_reason) {
-  ASSIGN_OR_RETURN(Lane up, OpenGrpcLane(dialer, Direction::kUp));
-  ASSIGN_OR_RETURN(Lane down, OpenGrpcLane(dialer, Direction::kDown));
+  ASSIGN_OR_RETURN(HalfLink up, OpenGrpcHalfLink(dialer, Direction::kUp));
+  ASSIGN_OR_RETURN(HalfLink down, OpenGrpcHalfLink(dialer, Direction::kDown));
   return std::make_unique<FramedLink>(Kind::kGrpc, *dialer.device(), std::move(up), std::move(down),
                                       fallback_reason);
 }

@@ -9,7 +9,7 @@
 
 namespace paramd::transport {
 
-absl::StatusOr<Lane> OpenGrpcLane(const Dialer& dialer, Direction direction);
+absl::StatusOr<HalfLink> OpenGrpcHalfLink(const Dialer& dialer, Direction direction);
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectGrpc(const Dialer& dialer,
                                                   const std::string& fallback_reason);

@@ -19,7 +19,7 @@ constexpr auto kJoinAllowance = 60s;
 
 // A trainer's timeout is longer, since its move may queue behind other trainers' moves that the
 // shard must first give up on.
-absl::StatusOr<std::chrono::duration<double>> PatienceOf(Side side) {
+absl::StatusOr<std::chrono::duration<double>> TimeoutOf(Side side) {
   double seconds = 30;
   const char* const text = std::getenv(kTimeoutVariable);
   if (text != nullptr && (!absl::SimpleAtod(text, &seconds) || !(seconds > 0 && seconds < 1e9))) {
@@ -39,12 +39,12 @@ absl::StatusOr<std::string> Communicator::NewId() {
 }
 
 Communicator::Communicator(const Library& library, Side side, Ring ring, Device& gpu,
-                           std::chrono::duration<double> patience)
+                           std::chrono::duration<double> timeout)
     : library_(library),
       side_(side),
       ring_(std::move(ring)),
       stream_(gpu.NewStream()),
-      patience_(patience) {}
+      timeout_(timeout) {}
 
 // Even a healthy communicator is aborted, since destroying it would wait for the peer.
 Communicator::~Communicator() { AbortIfFailed(absl::CancelledError()).IgnoreError(); }
@@ -53,13 +53,13 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Join(const std::stri
                                                                  Ring ring, Device& gpu,
                                                                  const Watch& watch) {
   ASSIGN_OR_RETURN(const Library* library, Library::Load());
-  ASSIGN_OR_RETURN(const auto patience, PatienceOf(side));
+  ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(side));
   UniqueId unique_id{};
   if (id.size() != unique_id.bytes.size()) return InvalidArgument("the NCCL id is malformed");
   std::ranges::copy(id, unique_id.bytes.begin());
 
   std::unique_ptr<Communicator> self(
-      new Communicator(*library, side, std::move(ring), gpu, patience));
+      new Communicator(*library, side, std::move(ring), gpu, timeout));
   RETURN_IF_ERROR(self->stream_->Launch([&](void* /*stream*/) {
     Config config;
     return library->ToStatus(
@@ -98,9 +98,9 @@ absl::Status Communicator::Await(const Event& done, Clock::time_point start,
     if (reached && state == kSuccess) return done.Wait();
     RETURN_IF_ERROR(watch());
     const Clock::duration waited = Clock::now() - start;
-    if (waited > patience_) {
+    if (waited > timeout_) {
       return Unavailable("the ", side_ == Side::kShard ? "trainer" : "shard",
-                         " did not answer over NCCL within ", patience_.count(), " s");
+                         " did not answer over NCCL within ", timeout_.count(), " s");
     }
     std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 16, 10us, 5ms));
   }

@@ -41,7 +41,7 @@ class Communicator {
   using Clock = std::chrono::steady_clock;
 
   Communicator(const Library& library, Side side, Ring ring, Device& gpu,
-               std::chrono::duration<double> patience);
+               std::chrono::duration<double> timeout);
 
   // Polls until NCCL has nothing in progress and `done` is reached.
   absl::Status Await(const Event& done, Clock::time_point start, const Watch& watch) const;
@@ -51,7 +51,7 @@ class Communicator {
   const Side side_;
   const Ring ring_;
   const std::shared_ptr<Stream> stream_;
-  const std::chrono::duration<double> patience_;
+  const std::chrono::duration<double> timeout_;
   Comm* comm_ = nullptr;
   absl::Status failure_;
 };

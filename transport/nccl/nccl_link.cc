@@ -81,8 +81,8 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectNccl(const Dialer& dialer) {
   const auto mover = std::make_shared<Mover>(std::move(communicator), std::move(moves.pipe));
   return std::make_unique<FramedLink>(
       Kind::kNccl, gpu,
-      Lane{std::make_unique<NcclCarrier>(ring, Direction::kUp, gpu, mover), std::move(up)},
-      Lane{std::make_unique<NcclCarrier>(ring, Direction::kDown, gpu, mover), std::move(down)});
+      HalfLink{std::make_unique<NcclCarrier>(ring, Direction::kUp, gpu, mover), std::move(up)},
+      HalfLink{std::make_unique<NcclCarrier>(ring, Direction::kDown, gpu, mover), std::move(down)});
 }
 
 }  // namespace paramd::transport

@@ -21,7 +21,7 @@ absl::StatusOr<Buffer> MapWhole(const UniqueFd& fd, Access access, Device& devic
 
 class ShmLink final : public FramedLink {
  public:
-  ShmLink(Device& device, Lane up, Lane down, UniqueFd weights_fd, Buffer weights)
+  ShmLink(Device& device, HalfLink up, HalfLink down, UniqueFd weights_fd, Buffer weights)
       : FramedLink(Kind::kShm, device, std::move(up), std::move(down)),
         weights_fd_(std::move(weights_fd)),
         weights_{std::move(weights), weights_fd_.get()},
@@ -71,10 +71,11 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectShm(const Dialer& dialer) {
   if (ring.view.size() != kShmRing.bytes()) {
     return FailedPrecondition("the shard's ring has another size; is it of another version?");
   }
-  Lane up{std::make_unique<RingCarrier>(Ring{kShmRing, std::move(ring)}, Direction::kUp, device),
-          std::move(opened.pipe)};
+  HalfLink up{
+      std::make_unique<RingCarrier>(Ring{kShmRing, std::move(ring)}, Direction::kUp, device),
+      std::move(opened.pipe)};
   // Masters and moments are not mapped, so they are gathered over gRPC.
-  ASSIGN_OR_RETURN(Lane down, OpenGrpcLane(dialer, Direction::kDown));
+  ASSIGN_OR_RETURN(HalfLink down, OpenGrpcHalfLink(dialer, Direction::kDown));
   return std::make_unique<ShmLink>(device, std::move(up), std::move(down), std::move(fds[0]),
                                    std::move(weights));
 }

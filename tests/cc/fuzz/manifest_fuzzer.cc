@@ -43,7 +43,8 @@ std::string JsonOf(v1::Manifest manifest, const StoredSnapshot& stored) {
 
 std::string ManifestText(const StoredSnapshot& stored) {
   if (stored.has_text()) return stored.text();
-  return snapshot::Seal(stored.has_json() ? stored.json() : JsonOf(stored.manifest(), stored));
+  return snapshot::WrapInEnvelope(stored.has_json() ? stored.json()
+                                                    : JsonOf(stored.manifest(), stored));
 }
 
 template <typename Request>

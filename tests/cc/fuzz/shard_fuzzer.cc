@@ -85,7 +85,7 @@ class Player {
 
   // Of the latest job.
   std::string Weights() {
-    const absl::StatusOr<std::shared_ptr<transport::HostedJob>> job = shard_.Find(job_id_);
+    const absl::StatusOr<std::shared_ptr<transport::JobBackend>> job = shard_.Find(job_id_);
     if (!job.ok()) return "";
     const View view = (*job)->weights().memory.view;
     return {view.KernelArgument<const char>(), view.size()};

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "tests/cc/expect.h"
+#include "tests/cc/power_loss/image_checker.h"
 #include "tests/cc/power_loss/recorder.h"
-#include "tests/cc/power_loss/recovery.h"
 #include "tests/cc/scratch.h"
 
 namespace paramd::test {
@@ -54,22 +54,22 @@ class Life {
   }
 
   // These two end the recording.
-  absl::Status CutAtEachMoment(Recovery& recovery) {
-    RETURN_IF_ERROR(CutAtEachPromise(recovery));
+  absl::Status CutAtEachMoment(ImageChecker& checker) {
+    RETURN_IF_ERROR(CutAtEachPromise(checker));
     for (std::size_t i = 0; i + 1 < promises_.size(); ++i) {
       const Promise& before = promises_[i];
       const Promise& after = promises_[i + 1];
       for (Moment moment = before.since + 1; moment < after.since; ++moment) {
-        RETURN_IF_ERROR(CutAt(moment, before.listing, after.listing, recovery));
+        RETURN_IF_ERROR(CutAt(moment, before.listing, after.listing, checker));
       }
     }
     return absl::OkStatus();
   }
 
-  absl::Status CutAtEachPromise(Recovery& recovery, std::size_t first = 0) {
+  absl::Status CutAtEachPromise(ImageChecker& checker, std::size_t first = 0) {
     recorder_.reset();
     for (const auto& [since, listing] : std::span(promises_).subspan(first)) {
-      RETURN_IF_ERROR(CutAt(since, listing, listing, recovery));
+      RETURN_IF_ERROR(CutAt(since, listing, listing, checker));
     }
     return absl::OkStatus();
   }
@@ -114,13 +114,13 @@ class Life {
   }
 
   absl::Status CutAt(Moment moment, const Listing& before, const Listing& after,
-                     Recovery& recovery) const {
+                     ImageChecker& checker) const {
     std::vector<Luck> lucks = {{0, 0}, {1, 0}, {1, 1}};
     for (std::uint32_t i = 0; i < kSeedsPerCut; ++i) {
       lucks.push_back({0.5, 0.5, static_cast<std::uint32_t>((moment * kSeedsPerCut) + i)});
     }
     for (const Luck& luck : lucks) {
-      RETURN_IF_ERROR(Annotate(recovery.Check(history_.AfterPowerCut(moment, luck), before, after),
+      RETURN_IF_ERROR(Annotate(checker.Check(history_.AfterPowerCut(moment, luck), before, after),
                                absl::StrCat("a cut at moment ", moment, " with luck {", luck.names,
                                             ", ", luck.data, ", ", luck.seed, "}")));
     }
@@ -136,10 +136,10 @@ class Life {
 };
 
 TEST(PowerLoss, TheOldSnapshotOrTheNewAlwaysRestores) {
-  Recovery recovery(kMostSteps);
+  ImageChecker checker(kMostSteps);
   Life life;
   ASSERT_OK(life.Live());
-  EXPECT_OK(life.CutAtEachMoment(recovery));
+  EXPECT_OK(life.CutAtEachMoment(checker));
 
   // The life did what it says.
   std::vector<std::string> heads;
@@ -150,12 +150,12 @@ TEST(PowerLoss, TheOldSnapshotOrTheNewAlwaysRestores) {
     return promise.listing.head == "auto-4" && !promise.listing.steps.contains("auto-0");
   }));
   RecordProperty("moments", static_cast<int>(life.history().now()));
-  RecordProperty("images", static_cast<int>(recovery.distinct_images()));
+  RecordProperty("images", static_cast<int>(checker.distinct_images()));
 }
 
 // A killed process leaves changes that its successor can see, but that are not durable yet.
 TEST(PowerLoss, ARestartBuildsOnNothingThatAKillLeftUnsynced) {
-  Recovery recovery(kMostSteps);
+  ImageChecker checker(kMostSteps);
   int sync = 0;
   for (;; ++sync) {
     SCOPED_TRACE(absl::StrCat("killed at sync ", sync));
@@ -167,7 +167,7 @@ TEST(PowerLoss, ARestartBuildsOnNothingThatAKillLeftUnsynced) {
     }
     const std::size_t promised_before = life.promises().size();
     ASSERT_OK(life.LiveAgain());
-    EXPECT_OK(life.CutAtEachPromise(recovery, promised_before));
+    EXPECT_OK(life.CutAtEachPromise(checker, promised_before));
   }
   EXPECT_GT(sync, 0);
   RecordProperty("kills", sync);
@@ -177,11 +177,11 @@ TEST(PowerLoss, ARestartBuildsOnNothingThatAKillLeftUnsynced) {
 class IgnoredSync : public testing::TestWithParam<std::pair<const char*, const char*>> {};
 
 TEST_P(IgnoredSync, IsCaught) {
-  Recovery recovery(kMostSteps);
+  ImageChecker checker(kMostSteps);
   const testing::Matcher<std::string> ignored = testing::ContainsRegex(GetParam().second);
   Life life({.ignores_sync = [&](const fs::path& path) { return ignored.Matches(path); }});
   ASSERT_OK(life.Live());
-  EXPECT_FALSE(life.CutAtEachMoment(recovery).ok());
+  EXPECT_FALSE(life.CutAtEachMoment(checker).ok());
 }
 
 INSTANTIATE_TEST_SUITE_P(

@@ -10,8 +10,8 @@
 namespace paramd::server {
 namespace {
 
-constexpr std::size_t kChunk = Capture::kChunkBytes;
-constexpr std::size_t kBytes = (4 * kChunk) + 12;
+constexpr std::size_t kBlock = Capture::kBlockBytes;
+constexpr std::size_t kBytes = (4 * kBlock) + 12;
 
 // One array, which an update overwrites with zeros as soon as it may.
 class CaptureTest : public testing::Test {
@@ -43,31 +43,31 @@ class CaptureTest : public testing::Test {
 
 TEST_F(CaptureTest, OnlyWhatTheDiskHasNotReachedIsCopied) {
   budget_->set_limit(kGiB);
-  ASSERT_OK(WriteUntil((2 * kChunk) + 5));
+  ASSERT_OK(WriteUntil((2 * kBlock) + 5));
   EXPECT_EQ(budget_->used(), 0);
   Update();
-  EXPECT_EQ(budget_->used() / kChunk, 2);
+  EXPECT_EQ(budget_->used() / kBlock, 2);
   ASSERT_OK(WriteUntil(kBytes));
   EXPECT_TRUE(saved_ == original_);
   EXPECT_EQ(budget_->used(), 0);
 }
 
 TEST_F(CaptureTest, PastTheBudgetTheUpdateWaitsForTheWriter) {
-  budget_->set_limit(2 * kChunk);
+  budget_->set_limit(2 * kBlock);
   std::future<void> update = std::async(std::launch::async, [&] { Update(); });
-  for (std::size_t end = kChunk / 2; end < 3 * kChunk; end += kChunk / 2) {
+  for (std::size_t end = kBlock / 2; end < 3 * kBlock; end += kBlock / 2) {
     EXPECT_OK(WriteUntil(end));
     EXPECT_EQ(update.wait_for(std::chrono::milliseconds(10)), std::future_status::timeout);
-    EXPECT_LE(budget_->used(), 2 * kChunk);
+    EXPECT_LE(budget_->used(), 2 * kBlock);
   }
-  EXPECT_OK(WriteUntil(3 * kChunk));
+  EXPECT_OK(WriteUntil(3 * kBlock));
   update.get();
   ASSERT_OK(WriteUntil(kBytes));
   EXPECT_TRUE(saved_ == original_);
 }
 
 TEST_F(CaptureTest, GivingUpFreesTheUpdateAndTheCopies) {
-  budget_->set_limit(kChunk);
+  budget_->set_limit(kBlock);
   std::future<void> update = std::async(std::launch::async, [&] { Update(); });
   capture_.End(absl::DeadlineExceededError("too slow"));
   update.get();

@@ -76,10 +76,10 @@ class StoreTest : public testing::Test {
   }
 
   // Changes the manifest of "a", and gives it a matching checksum.
-  void Reseal(const std::string& from, const std::string& to) const {
-    const std::string content = Unseal(ContentOf(manifest_a_)).value();
+  void Rewrap(const std::string& from, const std::string& to) const {
+    const std::string content = UnwrapEnvelope(ContentOf(manifest_a_)).value();
     ASSERT_THAT(content, testing::HasSubstr(from));
-    Overwrite(manifest_a_, Seal(absl::StrReplaceAll(content, {{from, to}})));
+    Overwrite(manifest_a_, WrapInEnvelope(absl::StrReplaceAll(content, {{from, to}})));
   }
 
   test::ScratchDirectory root_;
@@ -211,7 +211,7 @@ TEST_F(StoreTest, ManifestWithAGoodChecksumIsStillValidated) {
   };
   for (const auto& [from, to, reason] : cases) {
     Overwrite(manifest_a_, whole);
-    Reseal(from, to);
+    Rewrap(from, to);
     EXPECT_TRUE(Fails(store_.Read("job", "a"), StatusCode::kDataLoss, reason));
   }
 }

@@ -88,7 +88,7 @@ v1::FrameHeader WiredTrainer::HeaderFor(const Piece& piece) const {
   return header;
 }
 
-absl::StatusOr<std::shared_ptr<transport::HostedJob>> WiredTrainer::HolderOf(const Piece& piece) {
+absl::StatusOr<std::shared_ptr<transport::JobBackend>> WiredTrainer::HolderOf(const Piece& piece) {
   return cluster_.shard(piece.shard).Find(view_.stamp().job_id());
 }
 

@@ -51,7 +51,7 @@ class WiredTrainer {
   absl::Status Gather(const Piece& piece, v1::Part part, std::string& bytes);
 
   v1::FrameHeader HeaderFor(const Piece& piece) const;
-  absl::StatusOr<std::shared_ptr<transport::HostedJob>> HolderOf(const Piece& piece);
+  absl::StatusOr<std::shared_ptr<transport::JobBackend>> HolderOf(const Piece& piece);
 
   WiredCluster& cluster_;
   const WiredCluster::Listener listener_;

@@ -1,8 +1,8 @@
-#include "server/coordinator/lane.h"
+#include "server/coordinator/operation_queue.h"
 
 namespace paramd::server {
 
-bool Lane::Run(Time now) {
+bool OperationQueue::Run(Time now) {
   bool any_ended = false;
   for (; !operations_.empty(); operations_.pop_front()) {
     Operation& first = operations_.front();
@@ -14,7 +14,7 @@ bool Lane::Run(Time now) {
   return any_ended;
 }
 
-void Lane::Cancel(const absl::Status& reason) {
+void OperationQueue::Cancel(const absl::Status& reason) {
   for (const Operation& operation : std::exchange(operations_, {})) {
     if (operation.done) operation.done(reason);
   }

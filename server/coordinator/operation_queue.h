@@ -14,7 +14,7 @@ namespace paramd::server {
 using Time = std::chrono::system_clock::time_point;
 
 // Operations that run one at a time, in order.
-class Lane {
+class OperationQueue {
  public:
   using Done = std::function<void(const absl::Status&)>;
 

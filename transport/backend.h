@@ -23,9 +23,9 @@ struct Readable {
 };
 
 // One job on one shard. Only AwaitChange blocks, and a refused call changes nothing.
-class HostedJob {
+class JobBackend {
  public:
-  virtual ~HostedJob() = default;
+  virtual ~JobBackend() = default;
 
   virtual absl::StatusOr<Readable> Gather(const v1::FrameHeader& request) = 0;
 
@@ -39,10 +39,10 @@ class HostedJob {
   virtual const Arena& weights() const = 0;
 };
 
-class Host {
+class ShardBackend {
  public:
-  virtual ~Host() = default;
-  virtual absl::StatusOr<std::shared_ptr<HostedJob>> Find(std::uint64_t job_id) = 0;
+  virtual ~ShardBackend() = default;
+  virtual absl::StatusOr<std::shared_ptr<JobBackend>> Find(std::uint64_t job_id) = 0;
   virtual const std::shared_ptr<Device>& device() const = 0;
 };
 

@@ -24,10 +24,10 @@ struct Listing {
 Listing ListingOf(WiredCluster& cluster);
 v1::SnapshotRequest RequestFor(const std::string& snapshot);
 
-class Recovery {
+class ImageChecker {
  public:
   // Trains a job for `steps`, to learn from its memory what a snapshot of each step must hold.
-  explicit Recovery(std::uint64_t steps);
+  explicit ImageChecker(std::uint64_t steps);
 
   // OK if a cluster that starts on `image` returns to its head, every snapshot that it lists
   // restores bit for bit, and its listing is on the way from `before` to `after`.

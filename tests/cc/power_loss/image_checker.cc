@@ -1,4 +1,4 @@
-#include "tests/cc/power_loss/recovery.h"
+#include "tests/cc/power_loss/image_checker.h"
 
 #include "core/text.h"
 #include "tests/cc/scratch.h"
@@ -42,7 +42,7 @@ v1::SnapshotRequest RequestFor(const std::string& snapshot) {
   return request;
 }
 
-Recovery::Recovery(std::uint64_t steps) {
+ImageChecker::ImageChecker(std::uint64_t steps) {
   const ScratchDirectory directory;
   WiredCluster cluster(snapshot::Store::Open(directory.path()).value(), /*shards=*/2);
   WiredTrainer trainer(cluster);
@@ -54,14 +54,14 @@ Recovery::Recovery(std::uint64_t steps) {
   }
 }
 
-absl::Status Recovery::Check(const Image& image, const Listing& before, const Listing& after) {
+absl::Status ImageChecker::Check(const Image& image, const Listing& before, const Listing& after) {
   const auto [result, is_new] = results_.try_emplace(image);
   if (is_new) result->second = RestoreAll(image);
   ASSIGN_OR_RETURN(const Listing found, result->second);
   return CheckIsBetween(found, before, after);
 }
 
-absl::StatusOr<Listing> Recovery::RestoreAll(const Image& image) const {
+absl::StatusOr<Listing> ImageChecker::RestoreAll(const Image& image) const {
   const ScratchDirectory directory;
   WriteImage(image, directory.path());
   ASSIGN_OR_RETURN(snapshot::Store store, snapshot::Store::Open(directory.path()));
