@@ -37,7 +37,7 @@ Child::Child(const std::string& program, std::vector<std::string> arguments,
   arguments.insert(arguments.begin(),
                    std::filesystem::read_symlink("/proc/self/exe").replace_filename(program));
   environment.push_back("NCCL_HOSTID=" + RandomHex());
-  // The first entry of a name counts.
+  // The added entries come first, so they override inherited ones of the same name.
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
 
   auto [its_input, our_input] = NewPipe();

@@ -9,7 +9,7 @@
 
 namespace paramd::test {
 
-// A program from this one's folder, with pipes to its standard input and output.
+// Runs a program from the test binary's folder, with pipes to its standard input and output.
 class Child {
  public:
   // `environment` has entries such as "NAME=value", to add to this process's.
@@ -22,14 +22,14 @@ class Child {
   void WriteLine(const std::string& line);
   std::string ReadLine();  // Empty at the end of its output.
 
-  // After SIGSTOP, it has stopped when this returns.
+  // After SIGSTOP, this returns only once the child has stopped.
   void Signal(int signal) const;
   void CloseInput() { input_ = UniqueFd(); }
-  // Its exit status, or minus the signal that ended it.
+  // Returns the exit status, or the negated number of the signal that ended the child.
   int Wait();
 
  private:
-  pid_t pid_ = 0;  // Until it has been waited for.
+  pid_t pid_ = 0;  // 0 once the child has been waited for.
   int status_ = 0;
   UniqueFd input_;
   UniqueFd output_;

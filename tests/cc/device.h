@@ -21,7 +21,7 @@ Buffer OnDevice(std::vector<T> values) {
   return CopyTo(*TestDevice(), Share(std::move(values)));
 }
 
-// The memory is the host's or the test device's.
+// The memory may be on the host or on the test device.
 template <typename T = float>
 std::vector<T> ValuesOf(const Buffer& memory) {
   std::vector<T> values(memory.view.size() / sizeof(T));

@@ -17,7 +17,7 @@
 
 namespace paramd::test {
 
-// A new directory that goes with the object.
+// A new directory, which the destructor removes.
 class ScratchDirectory {
  public:
   ScratchDirectory() : path_(std::filesystem::temp_directory_path() / ("paramd-" + RandomHex())) {

@@ -16,13 +16,13 @@ namespace paramd::emulation {
 
 inline constexpr int kGpuCount = 2;
 
-// The calling thread's.
+// Returns the calling thread's current GPU.
 int CurrentGpu();
 
-// What a wait returns: a kernel's fault, if one is being played.
+// Returns the result of a wait, which is an error while a fault is being injected.
 cudaError_t WaitResult();
 
-// For what would be undefined on a GPU.
+// Ends the process. It is for misuse that would be undefined behaviour on a GPU.
 [[noreturn]] void Die(const std::string& misuse);
 
 }  // namespace paramd::emulation

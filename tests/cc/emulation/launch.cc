@@ -1,4 +1,4 @@
-// Runs kernels: one at a time, and one block after another, on threads that last.
+// Runs kernels one at a time, and one block after another, on threads that are reused.
 #include <array>
 #include <barrier>
 #include <mutex>
@@ -79,7 +79,8 @@ class Multiprocessor {
       grid_size = dim3(kernel_->blocks);
       for (block_index = {}; block_index.x < kernel_->blocks; ++block_index.x) {
         kernel_->thread();
-        // The next block gets the same shared memory, which only blocks that sync can have used.
+        // The next block reuses the shared memory, so a barrier is needed if this block used it.
+        // Only blocks that synchronize can have.
         if (std::exchange(block_synced, false)) SyncBlock();
       }
       launch_.arrive_and_wait();

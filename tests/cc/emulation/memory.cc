@@ -46,7 +46,7 @@ std::size_t FreeBytes() {
   return free;
 }
 
-// Maps `fd` twice: where nothing may touch it, and where the emulation does.
+// Maps `fd` twice: an inaccessible mapping for the GPU address, and a usable one for the emulation.
 Region MapOnGpu(int fd, std::size_t bytes, bool owned) {
   void* const address = mmap(nullptr, bytes, PROT_NONE, MAP_SHARED, fd, 0);
   void* const contents = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

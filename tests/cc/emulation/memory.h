@@ -16,10 +16,11 @@ struct Region {
   int gpu = kPinned;
   bool read_only = false;
   std::shared_ptr<std::byte> contents;
-  int fd = -1;  // Of the contents, if this process allocated them.
+  int fd = -1;  // The file that holds the contents, if this process allocated them.
 };
 
-// The regions as they are now. Queued work takes one when it runs, so it misses what was freed.
+// A copy of the current list of regions. Queued work makes one when it runs, so it cannot find
+// memory that was freed meanwhile.
 class MemoryMap {
  public:
   MemoryMap();
@@ -27,7 +28,7 @@ class MemoryMap {
   // Null for host memory that is not pinned. Dies if the bytes run past the region's end.
   const Region* Find(const void* address, std::size_t bytes) const;
 
-  // Where the bytes really are, for a copy, which takes any memory.
+  // Returns where the bytes really are. It is for copies, which accept any memory.
   std::byte* Contents(const void* address, std::size_t bytes) const;
 
  private:

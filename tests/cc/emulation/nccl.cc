@@ -66,7 +66,8 @@ struct ncclComm {
       const emulation::Region* const region = memory.Find(data, bytes);
       if (region == nullptr) emulation::Die("NCCL was given memory that is not a GPU's");
       std::byte* const contents = memory.Contents(data, bytes);
-      // Waits a little for the peer, or each socketful would cost a turn of the caller's polling.
+      // Waits briefly for the peer. Otherwise each socket buffer's worth would cost one of the
+      // caller's polls.
       pollfd ready{channel->socket, static_cast<short>(sends ? POLLOUT : POLLIN)};
       while (moved < bytes && !channel->aborted) {
         poll(&ready, 1, 2);

@@ -106,7 +106,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  cudaStreamSynchronize(stream);  // Its work must run some time.
+  cudaStreamSynchronize(stream);  // Its queued work must still run.
   delete stream;
   return cudaSuccess;
 }
@@ -138,7 +138,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return event->queue->Finish(event->position);
 }
 
-// A glance changes nothing, but a caller that polls must get there in the end.
+// The first few queries run no work, but a caller that keeps polling must succeed in the end.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const bool reached = ++event->queries > 3 ? event->queue->Advance(event->position)
                                             : event->queue->HasReached(event->position);

@@ -1,4 +1,4 @@
-// The emulation is only worth its passes if it fails on the mistakes that it is there to catch.
+// Checks that the emulation fails on the mistakes that it is meant to catch.
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-// As kernels.cc. Apart from it, since only the kernels' own tests link these.
+// Like kernels.cc, but separate, since only the kernels' own tests link these.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "kernels/cuda/cross_entropy.cu"
 #include "kernels/cuda/glu.cu"

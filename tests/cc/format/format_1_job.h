@@ -42,7 +42,7 @@ inline std::vector<v1::Group> Groups() {
           Parsed<v1::Group>("lr: 0.05 beta1: 0.8 beta2: 0.95 eps: 1e-6 weight_decay: 0.02")};
 }
 
-// Eighths, which every dtype holds exactly.
+// The values are multiples of 1/8, which every dtype holds exactly.
 inline std::vector<float> Initial(TensorId tensor) {
   std::vector<float> values(ElementCount(TensorOf(Spec(), tensor)));
   for (std::size_t i = 0; i < values.size(); ++i) {
@@ -51,7 +51,7 @@ inline std::vector<float> Initial(TensorId tensor) {
   return values;
 }
 
-// Steps count from 1. The bias has none in step 2, so the tensors' counts of updates differ.
+// Steps count from 1. The bias has no gradient in step 2, so the tensors' update counts differ.
 inline std::vector<float> Gradient(TensorId tensor, std::uint64_t step) {
   if (tensor == kFrozen || (tensor == kBias && step == 2)) return {};
   std::vector<float> values = Initial(tensor);
@@ -68,7 +68,7 @@ inline v1::ModelBuffer BatchCount(std::uint64_t step) {
   return buffer;
 }
 
-// Not text, as a pickle is not.
+// The state is binary, like a pickle.
 inline std::string TrainerState(std::uint64_t step) {
   return absl::StrCat(std::string("\x80\0", 2), "after step ", step);
 }

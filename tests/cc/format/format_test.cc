@@ -17,8 +17,8 @@ using testing::ElementsAre;
 using testing::Pointwise;
 
 constexpr std::uint64_t kHeadStep = 4;
-constexpr const char* kNamed = "Before decay";   // Of step 2.
-constexpr const char* kWeightsOnly = "weights";  // Of step 3.
+constexpr const char* kNamed = "Before decay";   // Taken at step 2.
+constexpr const char* kWeightsOnly = "weights";  // Taken at step 3.
 // A few roundings in fp32 of values up to 1. The smallest second moment is ten times this.
 constexpr double kTolerance = 1e-6;
 
@@ -61,7 +61,7 @@ double NormOf(std::uint64_t step) {
   return std::sqrt(sum_squares);
 }
 
-// Zero, or a normal number.
+// Handles only zero and normal numbers.
 double Widen(std::uint16_t bits, v1::DType dtype) {
   if (dtype == v1::BF16) return std::bit_cast<float>(std::uint32_t{bits} << 16);
   if (bits == 0) return 0;
@@ -192,12 +192,13 @@ TEST_P(Format, Format2HasTheJobsIdAndPolicy) {
   EXPECT_EQ(trainer_->ReadState().value().lasting_id() != 0, has_them);
   ASSERT_OK(TakeStep(*trainer_));
   trainer_.reset();
-  Stop();  // It takes a third automatic snapshot, and the default keeps two.
+  Stop();  // Stopping takes a third automatic snapshot, and the default policy keeps two.
   EXPECT_EQ(fs::exists(directory_ / "0/snapshots/jobs/%52un%2F1.0/snapshots/auto-0.json"),
             has_them);
 }
 
-// A catalog that cannot be read is replaced, so only these would show that it was not.
+// An unreadable catalog is silently replaced, so only the epoch and the history show that it was
+// read.
 TEST_P(Format, TheCatalogAloneHasTheEpochAndTheHistory) {
   const bool has_catalog = GetParam().has_catalog;
   EXPECT_EQ(Admin().GetStatus().value().epoch(), has_catalog ? 2 : 1);

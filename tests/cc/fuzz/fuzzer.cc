@@ -25,7 +25,8 @@ constexpr std::size_t kLongestRefusal = 8 * kKiB;
   std::abort();
 }
 
-// A seed that is refused would leave the fuzzer outside, and the run would still pass.
+// Every seed must be accepted. Otherwise the fuzzer would never get past validation, and would
+// still pass.
 void WriteSeeds(const std::filesystem::path& corpus) {
   int count = 0;
   for (const std::string& seed : Seeds()) {

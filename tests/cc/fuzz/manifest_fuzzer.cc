@@ -55,7 +55,7 @@ Request RequestFor(const std::string& name) {
   return request;
 }
 
-// What a real cluster writes after so many steps, renamed to kSnapshot.
+// Returns what a real cluster writes after `steps` steps, renamed to kSnapshot.
 StoredSnapshot Trained(int steps) {
   const Sandbox sandbox;
   const snapshot::Store store = snapshot::Store::Open(sandbox.root()).value();
@@ -79,7 +79,7 @@ StoredSnapshot Trained(int steps) {
   return stored;
 }
 
-// Returns how the step between went, which a strange spec may refuse.
+// Returns the step's status, since a strange spec may refuse the step.
 absl::Status SaveStepAndRestore(WiredCluster& cluster, const v1::JobSpec& spec) {
   WiredTrainer trainer(cluster);
   MustSucceed(trainer.Attach(kJob, spec));

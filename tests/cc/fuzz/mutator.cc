@@ -24,7 +24,7 @@ constexpr std::array kReals = {0.0,       -1.0,       0.5,
 constexpr std::array kNames = {"",    ".", "..", "../..",  "../../../up", "a/b",    "/",
                                "%2E", "A", "\n", ".tmp-a", "HEAD",        "auto-0", "\u009b"};
 
-// Every message inside `message`, and itself.
+// Appends `message` and every message inside it to `all`.
 void Collect(Message& message, std::vector<Message*>& all) {
   all.push_back(&message);
   const Reflection& reflection = *message.GetReflection();
@@ -49,7 +49,7 @@ class Mutator {
   void MutateWithin(Message& root) {
     std::vector<Message*> all;
     Collect(root, all);
-    // The root gets more than its share, since it holds the order of a script.
+    // The root is mutated more often than other messages, since it holds a script's order.
     MutateFieldOf(OneIn(4) ? root : *Pick(all));
   }
 
@@ -138,7 +138,7 @@ class Mutator {
     added.CopyFrom(reflection.GetRepeatedMessage(message, field, Below(*index)));
   }
 
-  // Small, near the old value, or near a power of two, as all limits are.
+  // Returns a value that is small, near the old one, or near a power of two, as all limits are.
   template <typename T>
   T Integer(T old) {
     if (OneIn(3)) return static_cast<T>(Below(12));

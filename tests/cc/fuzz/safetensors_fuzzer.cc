@@ -106,7 +106,7 @@ absl::Status Run(const std::string& input) {
   return absl::OkStatus();
 }
 
-// Mostly the JSON alone, with the length in front kept true.
+// Usually mutates only the JSON, and keeps the length prefix correct.
 std::string Mutate(const std::string& input, std::uint32_t seed) {
   const std::uint64_t length = HeaderLength(input);
   if (seed % 8 == 0 || input.size() < kLengthBytes || length > input.size() - kLengthBytes) {

@@ -17,10 +17,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only for the thread that runs the input: libFuzzer has another.
+// Set only on the thread that runs the input, since libFuzzer has another thread.
 thread_local const Sandbox* current = nullptr;
 
-// By docs/snapshots.md, and on purpose not by the code that makes the paths.
+// This follows docs/snapshots.md, and deliberately does not use the code that makes the paths.
 bool HasPlaceInLayout(absl::string_view path) {
   if (!absl::ConsumePrefix(&path, current->root().native())) return false;
   if (path.empty()) return true;

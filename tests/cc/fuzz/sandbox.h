@@ -5,9 +5,8 @@
 
 namespace paramd::fuzz {
 
-// An empty snapshot directory. While it lives, the process ends at any attempt to open, examine,
-// create or rename a path that has no place in that directory's layout, before the attempt is made.
-// There is one at a time.
+// An empty snapshot directory. While it lives, the process ends before any call that would open,
+// examine, create or rename a path outside that directory's layout. Only one may exist at a time.
 class Sandbox {
  public:
   Sandbox();

@@ -83,7 +83,7 @@ class Player {
     return FromProto(result.error());
   }
 
-  // Of the latest job.
+  // Returns the weights of the latest job.
   std::string Weights() {
     const absl::StatusOr<std::shared_ptr<transport::JobBackend>> job = shard_.Find(job_id_);
     if (!job.ok()) return "";
@@ -93,8 +93,8 @@ class Player {
 
   const Sandbox sandbox_;
   server::Shard shard_{0, SharedDevice(), {.host = kMemoryBytes}, /*snapshot_bytes=*/0};
-  // Only gRPC's port, which needs no socket of its own. A trainer that has gone is never kept
-  // waiting for a stamp.
+  // Only gRPC is offered, since it needs no socket of its own. The trainer always counts as gone,
+  // so an early request never waits.
   transport::PortRegistry ports_{SharedDevice(), {}};
   transport::Responder responder_{shard_, ports_, /*gone=*/[] { return true; }, /*may_write=*/true};
   std::uint64_t job_id_ = 0;

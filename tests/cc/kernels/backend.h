@@ -1,5 +1,5 @@
-// An implementation of the kernels, as the tests see it: on host arrays, and done on return. Each
-// test program links the file that lists its own.
+// An implementation of the kernels, as the tests see it: calls take host arrays, and are done on
+// return. Each test program links one file that lists its backends.
 #pragma once
 
 #include <memory>
@@ -26,9 +26,9 @@ class Backend {
   virtual void Run(std::vector<ConvertSegment> segments) = 0;
   virtual void Run(std::vector<AccumulateSegment> segments) = 0;
   virtual void Run(std::vector<UpdateSegment> segments) = 0;
-  // With a workspace full of NaNs.
+  // The workspace starts full of NaNs.
   virtual double SumSquares(std::vector<NormSegment> segments) = 0;
-  // Likewise, if the pass needs one.
+  // A workspace, if the pass needs one, starts full of NaNs.
   virtual void Run(TrainingPass pass) = 0;
 };
 

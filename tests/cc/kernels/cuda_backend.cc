@@ -26,8 +26,8 @@ cuda::Queue DefaultQueue() {
   return queue;
 }
 
-// Copies of host arrays on the GPU, which go back when this does. Each has its array's alignment,
-// and its allocation ends where it does, so that an overrun is an illegal access.
+// Copies of host arrays on the GPU, which the destructor copies back. Each has its array's
+// alignment, and ends where its allocation ends, so that an overrun is an illegal access.
 class Mirror {
  public:
   ~Mirror() {
@@ -190,7 +190,8 @@ class CudaBackend final : public Backend {
   }
 
   void Run(TrainingPass pass) override {
-    // As if the GPU were tiny, so that a few rows are enough to make blocks loop.
+    // Pretends that the GPU has one multiprocessor, so that a few rows are enough to make blocks
+    // loop.
     MovePass move{.queue = {nullptr, 1}};
     std::visit(move, pass);
     EXPECT_CUDA(std::visit([&](const auto& each) { return cuda::Run(each, move.queue); }, pass));

@@ -24,7 +24,7 @@ inline constexpr std::array kFloatTypes = {FloatType::kF32, FloatType::kBF16, Fl
 inline constexpr std::array<std::size_t, 14> kEdgeCounts = {0,  1,  3,  4,  7,  8,   15,
                                                             16, 17, 31, 33, 64, 255, 1031};
 
-// More than one thread's or one grid's share, and not a whole number of anything.
+// This exceeds one thread's or one grid's share, and is no multiple of a vector or a block.
 inline constexpr std::size_t kThreadedCount = 700'001;
 
 class OnEveryBackend : public testing::TestWithParam<std::string> {
@@ -93,7 +93,8 @@ class Array {
   std::vector<std::uint8_t> bytes_;
 };
 
-// The same bits, but for which NaN a NaN is; and nothing was written outside `actual`.
+// Checks that the bits are equal, treating all NaNs alike, and that nothing was written outside
+// `actual`.
 inline testing::AssertionResult Identical(const Array& actual, const Array& expected) {
   if (!actual.GuardsIntact()) return testing::AssertionFailure() << "a guard byte was overwritten";
   for (std::size_t i = 0; i < expected.count(); ++i) {

@@ -13,9 +13,9 @@ namespace paramd::kernels {
 // How a test's matrices lie in memory.
 struct Layout {
   FloatType type;
-  FloatType other_type;  // For some of the arrays.
-  std::size_t offset;    // Of the first element, from an aligned address.
-  std::size_t gap;       // Between rows.
+  FloatType other_type;  // The type of some of the arrays, to test mixed types.
+  std::size_t offset;    // The first element's distance from an aligned address.
+  std::size_t gap;       // The distance between the end of a row and the next.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Layout& layout) {
@@ -33,7 +33,8 @@ inline constexpr std::array<Layout, 6> kLayouts = {{
     {FloatType::kF32, FloatType::kBF16, 2, 1},
 }};
 
-// Random, also where a kernel is to write and between the rows, where it is not.
+// A matrix of random values. Outputs and the gaps between rows are random too, so that missing and
+// stray writes show.
 class Matrix {
  public:
   Matrix(const Layout& layout, FloatType type, std::size_t rows, std::size_t width, unsigned seed)
@@ -52,8 +53,8 @@ class Matrix {
   Array array_;
 };
 
-// Each side rounds for itself, so they may be neighbours in `coarsest` after each of `roundings`.
-// The arithmetic in fp32 may add 32 of its own roundings of the largest value.
+// The two sides round independently, so each of `roundings` may leave them one step of `coarsest`
+// apart. The fp32 arithmetic may add 32 roundings of the largest value.
 inline testing::AssertionResult Close(const Array& actual, const Array& expected,
                                       FloatType coarsest, int roundings = 1) {
   if (!actual.GuardsIntact()) return testing::AssertionFailure() << "a guard byte was overwritten";

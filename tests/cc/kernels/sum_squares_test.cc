@@ -12,7 +12,7 @@ namespace {
 
 using Limits = std::numeric_limits<float>;
 
-// Sums of doubles in different orders; far tighter than anything a float accumulator could meet.
+// This allows for summing doubles in different orders, but a float accumulator would fail it.
 constexpr double kRelativeError = 1e-11;
 
 class SumSquaresTest : public OnEveryBackend {

@@ -28,7 +28,7 @@ TEST(TrainingReference, NormalisesByHand) {
 }
 
 TEST(TrainingReference, SmoothsLabelsByHand) {
-  const std::array<float, 2> logits = {0, std::log(3.0F)};  // A quarter and three quarters.
+  const std::array<float, 2> logits = {0, std::log(3.0F)};  // The softmax is 1/4 and 3/4.
   const std::int64_t label = 0;
   float loss = 0;
   reference::Run(CrossEntropyForward{{.rows = 1,
@@ -100,7 +100,7 @@ class Training : public OnEveryBackend {
     const auto last = static_cast<std::int64_t>(loss.classes) - 1;
     const std::array<std::int64_t, 7> labels = {last, -100, 0, last + 1, -1, last / 2, last};
     Matrix logits(layout, layout.type, labels.size(), loss.classes, 1);
-    logits.Set(0, last, 2.5F);  // Two that are largest, of which the first is the prediction.
+    logits.Set(0, last, 2.5F);  // Two logits tie for the largest, and the first is the prediction.
     logits.Set(0, last / 2, 2.5F);
     logits.Set(1, 0, NAN);  // In an ignored row.
     logits.Set(5, last, NAN);
@@ -145,7 +145,8 @@ TEST_P(Training, NormsInEveryLayout) {
   }
 }
 
-// From many rows for a warp to one that a block cannot hold, and more than a grid takes at once.
+// The sizes range from many rows in a warp to a row that a block cannot hold, and include more rows
+// than a grid takes at once.
 TEST_P(Training, NormsOfEveryWidth) {
   for (const auto& [rows, width] : Sizes{{1100, 8}, {19, 520}, {3, 8200}}) {
     CheckNorm(Norm::Form::kLlama, kLayouts[1], rows, width);

@@ -32,7 +32,7 @@ std::vector<UpdateRule> EveryKindOfRule(std::uint64_t step, double scale) {
 }
 
 struct State {
-  // All arrays are aligned if `initial` is, and otherwise each is off in its own way.
+  // All arrays are aligned if `initial` is. Otherwise each has a different misalignment.
   State(Array initial, FloatType type)
       : master(std::move(initial)),
         first_moment(FloatType::kF32, master.count(), 2 * master.offset()),

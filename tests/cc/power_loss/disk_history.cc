@@ -54,7 +54,7 @@ class DiskHistory::Cut {
             std::ranges::upper_bound(node.versions, moment_, {}, &Version::since)};
   }
 
-  // One part of a node, as the last change of it that reached the disk left it.
+  // Returns one part of a node, as of the last change to it that reached the disk.
   template <typename Part>
   std::invoke_result_t<Part, Version> Survivor(std::span<const Version> versions, double chance,
                                                const Part& part) {

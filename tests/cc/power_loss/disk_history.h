@@ -24,7 +24,7 @@ using Image = std::map<std::filesystem::path, std::optional<std::string>>;
 // The chance that each unsynced change has reached the disk, independently of all others.
 struct Luck {
   double names = 0;
-  double data = 0;  // A sector, or a file's size.
+  double data = 0;  // The chance for each sector, and for a file's size.
   std::uint32_t seed = 0;
 };
 
@@ -48,8 +48,8 @@ class DiskHistory {
  private:
   struct Version {
     Moment since = 0;
-    std::string data;                      // Of a file.
-    std::map<std::string, ino_t> entries;  // Of a directory.
+    std::string data;                      // Set for a file.
+    std::map<std::string, ino_t> entries;  // Set for a directory.
   };
 
   struct Node {

@@ -17,7 +17,8 @@ using server::Coordinator;
 constexpr std::uint64_t kMostSteps = 5;
 constexpr std::uint32_t kSeedsPerCut = 8;
 
-// What the coordinator listed from a moment on. It lists a change before it answers the call.
+// The snapshots that the coordinator listed from `since` on. It lists a change before it answers
+// the call.
 struct Promise {
   Moment since = 0;
   Listing listing;
@@ -28,7 +29,7 @@ class Life {
  public:
   explicit Life(DiskFaults faults = {}) : recorder_(std::in_place, history_, std::move(faults)) {}
 
-  // Every kind of write and deletion. It stops at the first failure.
+  // Makes every kind of write and deletion, and stops at the first failure.
   absl::Status Live() {
     RETURN_IF_ERROR(Start());
     RETURN_IF_ERROR(Attach());  // The first snapshot, with the frozen files that all others share.
@@ -141,7 +142,7 @@ TEST(PowerLoss, TheOldSnapshotOrTheNewAlwaysRestores) {
   ASSERT_OK(life.Live());
   EXPECT_OK(life.CutAtEachMoment(checker));
 
-  // The life did what it says.
+  // Checks that the recording has the snapshots that it was meant to have.
   std::vector<std::string> heads;
   for (const Promise& promise : life.promises()) heads.push_back(promise.listing.head);
   heads.erase(std::unique(heads.begin(), heads.end()), heads.end());

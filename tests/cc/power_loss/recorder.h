@@ -29,8 +29,8 @@ class Recorder {
   bool killed() const { return killed_; }
   void Revive() { killed_ = false; }
 
-  // For system_calls.cc. They return what the system call should. No sync reaches the real disk,
-  // even without a recorder, since that would only take time.
+  // system_calls.cc calls these, and returns their results. No sync reaches the real disk, even
+  // without a recorder, since that would only take time.
   static ssize_t OnChange(absl::FunctionRef<ssize_t()> change);
   static int OnSync(int fd);
 

@@ -20,7 +20,7 @@ Result Change(const char* name, Arguments... arguments) {
 
 }  // namespace
 
-// Under names of their own, so as not to clash with the declarations in the C library's headers.
+// These have their own C++ names, so that they do not clash with the C library's declarations.
 #pragma GCC visibility push(default)
 ssize_t Pwrite(int fd, const void* bytes, size_t count, off_t offset) asm("pwrite");
 int Fallocate(int fd, int mode, off_t offset, off_t length) asm("fallocate");

@@ -11,8 +11,8 @@ using namespace std::chrono_literals;
 
 constexpr absl::StatusCode kRefused = absl::StatusCode::kFailedPrecondition;
 
-// A test that passes an hour would time out if it had to wait for a silence, and an owner that is
-// given one seems frozen.
+// The tests use a `longest_silence` of an hour in two ways. A successor that had to wait it out
+// would time the test out, and an owner that is given it seems frozen.
 TEST(Ownership, ARunningOwnerKeepsTheDirectory) {
   const test::ScratchDirectory root;
   const auto owner = TakeOwnership(root.path(), 100ms).value();
@@ -25,7 +25,8 @@ TEST(Ownership, AnOwnerThatStoppedOrWasKilledHereIsNotWaitedFor) {
   const test::ScratchDirectory root;
   const std::string name = TakeOwnership(root.path()).value()->owner_file();
   EXPECT_OK(TakeOwnership(root.path(), 1h));
-  std::filesystem::rename(root / "owner-none", root / name);  // As a kill leaves it.
+  // This is the state that a kill leaves.
+  std::filesystem::rename(root / "owner-none", root / name);
   EXPECT_OK(TakeOwnership(root.path(), 1h));
 }
 

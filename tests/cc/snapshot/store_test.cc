@@ -274,7 +274,7 @@ TEST_F(StoreTest, DeletionReadsNoManifestThatIsKnown) {
   const std::string first = Take("a");
   Take("b");
   const std::string third = Take("c");
-  // Were it parsed, it would be found unreadable, and no file would be removed.
+  // If the manifest were parsed again, it would be found unreadable, and no file would be removed.
   const auto modified = fs::last_write_time(manifest_a_);
   Overwrite(manifest_a_, std::string(fs::file_size(manifest_a_), ' '));
   fs::last_write_time(manifest_a_, modified);

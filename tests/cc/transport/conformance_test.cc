@@ -152,7 +152,8 @@ TEST_P(Conformance, MemoryIsTouchedOnlyAfterItsEventAndThenLetGo) {
   Step({kSmallId}, {1});
 
   const Transfer into = Whole(kSmallId, std::vector<float>(kSmall));
-  stream->Copy(into.memory.view, produced.view);  // The memory's previous use.
+  // This queued copy stands for the memory's previous use.
+  stream->Copy(into.memory.view, produced.view);
   ASSERT_OK(link_->Gather(stamp_, v1::WEIGHT, {into}, stream->Record()).Wait());
   ASSERT_OK(stream->Record().Wait());
   EXPECT_EQ(ValuesOf(into.memory), Ramp(kSmall, -2));
@@ -177,7 +178,7 @@ TEST_P(Conformance, ADroppedJobFailsWaitingCalls) {
 }
 
 TEST_P(Conformance, MoreThanTheRingHoldsMovesBothWaysAtOnce) {
-  constexpr int kCopies = 7;  // Three GPU slots' worth.
+  constexpr int kCopies = 7;  // This fills three slots of a GPU ring.
   const Transfer gradient = Whole(kLargeId, Ramp(kLarge));
   std::vector<Transfer> weights;
   weights.reserve(kCopies);

@@ -28,7 +28,7 @@ inline constexpr TensorId kSmallId = 1;
 inline constexpr TensorId kFrozenId = 2;
 inline constexpr TensorId kHalfId = 3;
 
-// Who is on the GPU, if the tests have one, and how they talk.
+// Which sides use the GPU, if the tests have one, and which transport connects them.
 struct Layout {
   std::string name;
   std::string transport;
@@ -71,7 +71,7 @@ class ShardFixture : public testing::Test {
     Advance(0, 0);
   }
 
-  // The shard's exit status has what the sanitizers found there.
+  // The shard's exit status shows whether the sanitizers found anything there.
   void TearDown() override {
     link_.reset();
     if (!shard_) return;

@@ -50,7 +50,7 @@ class WiredCluster final : private server::Effects {
   using Method = void (server::Coordinator::*)(const Request&,
                                                const server::Coordinator::Callback<Result>&);
 
-  // Makes a one-shot call, and settles. DEADLINE_EXCEEDED if that brings no answer.
+  // Makes a one-shot call, and settles. Fails with DEADLINE_EXCEEDED if that brings no answer.
   template <typename Request, typename Result>
   absl::StatusOr<Result> Call(Method<Request, Result> method, const Request& request) {
     const auto answer = std::make_shared<absl::StatusOr<Result>>(DeadlineExceeded("no answer"));

@@ -9,7 +9,7 @@
 namespace paramd::test {
 namespace {
 
-// A damaged spec may claim billions. With fewer than it claims, the step is refused.
+// A damaged spec may claim billions of groups. Sending fewer only gets the step refused.
 constexpr std::uint32_t kMostGroups = 16;
 
 // Differs between elements, tensors and values of `phase`.

@@ -33,7 +33,7 @@ class WiredTrainer {
 
   // These three settle the cluster. Attach creates the job if there is none.
   absl::Status Attach(const std::string& job, const v1::JobSpec& spec);
-  absl::Status Step();  // As the only rank.
+  absl::Status Step();  // Takes a step as the only rank.
   absl::StatusOr<JobContents> Read();
 
   // These two deliver nothing. Scatter returns the Finish that reports its gradients.
@@ -62,7 +62,7 @@ class WiredTrainer {
   int shard_count_ = 0;
   std::vector<Piece> pieces_;
   std::uint64_t last_id_ = 0;
-  std::optional<v1::CoordinatorMessage> reply_;  // To the latest Ask.
+  std::optional<v1::CoordinatorMessage> reply_;  // The reply to the latest Ask.
 };
 
 }  // namespace paramd::test

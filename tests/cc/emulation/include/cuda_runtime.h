@@ -24,10 +24,11 @@ extern thread_local dim3 grid_size;
 
 cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
 void SyncThreads();
-// Gives `value` to the thread's warp, and returns that of the lane whose number differs by `flips`.
+// Offers `value` to the thread's warp, and returns the value of lane (own number XOR `flips`).
 std::uint32_t Shuffle(std::uint32_t value, unsigned flips);
 
-// Where the bytes really are. Ends the process unless the running kernel may make this access.
+// Returns where the bytes really are. Ends the process unless the running kernel may make this
+// access.
 void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, bool writes);
 
 }  // namespace paramd::emulation
