@@ -101,7 +101,7 @@ def contents(folder):
 
 
 def snapshot_files(ctl, job, snapshot):
-    """The manifest's path and its files', found as docs/snapshots.md describes."""
+    """The paths of the manifest and its files, found as docs/snapshots.md describes."""
     folder = Path(ctl.json("status")["snapshot_dir"]) / "jobs" / job
     manifest = folder / "snapshots" / f"{snapshot}.json"
     files = json.loads(manifest.read_text())["content"]["files"]

@@ -172,7 +172,7 @@ def test_a_trainer_may_start_long_before_the_cluster(tmp_path, attach, monkeypat
     monkeypatch.setenv("PARAMD_RECONNECT_TIMEOUT", "100")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         attached = pool.submit(attach, *linear(), address=address)
-        time.sleep(11)  # Past the usual limit.
+        time.sleep(11)  # This is past the default limit for the first connection.
         with Daemon(tmp_path, "--listen", address):
             assert attached.result().step == 0
 
@@ -339,7 +339,7 @@ time.sleep(600)
         try:
             data_dir, *pids = trainer.stdout.readline().split()
             assert shared_kib() - before > 200 * 1024
-            trainer.send_signal(signal.SIGSTOP)  # Or it would restart them.
+            trainer.send_signal(signal.SIGSTOP)  # Otherwise it would restart the daemons.
             for pid in pids:
                 os.kill(int(pid), signal.SIGKILL)
         finally:
@@ -451,7 +451,7 @@ def test_no_request_crashes_a_daemon_or_touches_another_job(attach):
             exchange.send(frame(header={"open": {"transport": "grpc"}, "stamp": stamp}))
             for _ in range(100):
                 garbled = garbler.fill(frame())
-                garbled.header.stamp.CopyFrom(stamp)  # An early one would rightly wait.
+                garbled.header.stamp.CopyFrom(stamp)  # An early stamp would rightly wait.
                 if seed % 2 == 0 and garbled.header.HasField("gather"):
                     garbled.header.stamp.version = 0
                 exchange.send(garbled)

@@ -32,7 +32,7 @@ USER = 65532
 
 
 def instructions(target, device):
-    """Those that make the image, after those of the stages that it is built on."""
+    """The instructions that make the image, starting with those of its base stages."""
     stages = {}
     for line in DOCKERFILE.replace("\\\n", "").replace("${DEVICE}", device).splitlines():
         if match := re.fullmatch(r"FROM (\S+) AS (\S+)", line):

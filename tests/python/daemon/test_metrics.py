@@ -125,7 +125,7 @@ def test_a_trainer_that_leaves_voids_an_attempt_only_in_mid_step(attach, of_job)
 
 def test_snapshots_are_counted_aged_and_timed(attach, of_job):
     model, optimizer, job, _ = trainer(attach, mlp())
-    assert of_job("snapshots_total") == 1  # Of the initial weights.
+    assert of_job("snapshots_total") == 1  # It holds the initial weights.
     train(model, optimizer, 3)
     assert of_job("unsaved_steps") == 3
 

@@ -101,7 +101,7 @@ def authority(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(authority):
-    """With TLS, so that every metric is there."""
+    """The cluster uses TLS, so that every metric is there."""
     flags = [*WITH_METRICS, *authority.daemon_args()]
     with paramd.LocalCluster(2, daemon_args=flags, credentials=authority.client) as cluster:
         yield cluster
@@ -120,7 +120,7 @@ def job(cluster, authority):
 def prometheus(cluster, job, tmp_path_factory):
     targets = [metrics_address(cluster, shard) for shard in range(2)]
     with run_prometheus(tmp_path_factory.mktemp("prometheus"), targets) as prometheus:
-        twice = "count_over_time(paramd_ready[5m]) >= 2"  # For a rate.
+        twice = "count_over_time(paramd_ready[5m]) >= 2"  # A rate needs two samples.
         wait_until(lambda: len(prometheus.query(twice)) == len(targets) * len(CLUSTERS), 60)
         yield prometheus
 

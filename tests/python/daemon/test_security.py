@@ -87,7 +87,7 @@ def every_method(schema):
 
 
 def code_of(channel, path, metadata=()):
-    """How a call with one empty message fares."""
+    """Makes a call with one empty message, and returns its outcome."""
     call = channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=30)
     try:
         next(call, None)
@@ -507,7 +507,7 @@ def test_a_token_without_tls_stays_on_loopback(authority, tmp_path):
 
 
 def open_streams(channel, token):
-    """One to each service that has any. They stay silent."""
+    """Opens a stream to each service that has streams, and sends nothing."""
     paths = ["/paramd.v1.Coordinator/Session", "/paramd.v1.Shard/Exchange"]
     streams = [Conversation(channel, path, bearer(token)).incoming for path in paths]
     watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", 60, bearer(token))
