@@ -35,7 +35,7 @@ v1::SnapshotRequest SnapshotRequest(const std::string& job, const std::string& n
   return request;
 }
 
-// Protobuf would refuse text that is not UTF-8, without saying which.
+// Protobuf would refuse a name that is not UTF-8, but without saying which name.
 template <typename Request>
 absl::Status ValidateNames(const Request& request) {
   if constexpr (requires { request.job(); }) RETURN_IF_ERROR(ValidateName("job", request.job()));

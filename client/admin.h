@@ -38,8 +38,8 @@ class Admin {
                                                    bool weights_only = false) const;
   absl::Status DeleteSnapshot(const std::string& job, const std::string& name) const;
 
-  // These two answer within seconds, whatever state the cluster is in. The second says in words
-  // what the job is waiting for, or with an empty name, any job.
+  // These two answer within seconds, whatever state the cluster is in. DescribeWait says what `job`
+  // is waiting for. With an empty name, it describes the first job that waits.
   absl::StatusOr<v1::ClusterStatus> PeekStatus() const;
   std::string DescribeWait(const std::string& job) const;
 
@@ -61,7 +61,7 @@ class Admin {
   std::shared_ptr<grpc::Channel> channel_;
 };
 
-// Words gRPC's UNIMPLEMENTED for a user who gave the wrong address. Other statuses pass.
+// Rewords gRPC's UNIMPLEMENTED for a user who gave the wrong address. Other statuses are unchanged.
 absl::Status ExplainIfNoCoordinator(const absl::Status& status);
 
 }  // namespace paramd::client

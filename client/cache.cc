@@ -3,7 +3,7 @@
 namespace paramd::client {
 namespace {
 
-// A copy this many fetches past its time was mispredicted.
+// A copy that is overdue by more than this many fetches counts as mispredicted.
 constexpr Due kGrace = 16;
 
 }  // namespace

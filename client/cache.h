@@ -20,14 +20,14 @@ namespace paramd::client {
 struct Copy {
   Buffer memory;
   std::uint64_t version = 0;
-  // The only one that may use it: its allocator, and a refill, order themselves after no other.
+  // Only this stream may use the copy, since its allocation and refills are ordered after no other.
   const Stream* stream = nullptr;
   Pending arrival;
-  // It is known that no update tore it.
+  // True once it is known that no update changed the weight while it was being copied.
   std::atomic<bool> whole = false;
 };
 
-// Copies up to a number of bytes. The one that is due last is evicted first, unless one is long
+// Holds copies up to a total size. The copy that is due last is evicted first, unless one is long
 // overdue. A copy that is in use outlives its eviction. Not thread-safe.
 class Cache {
  public:
@@ -35,7 +35,7 @@ class Cache {
 
   std::size_t capacity_bytes() const { return capacity_bytes_; }
 
-  // Null if there is none.
+  // Returns null if the tensor has no copy.
   std::shared_ptr<Copy> Find(TensorId tensor) const;
 
   // Removes the tensor's copy, and returns it if there was one.
@@ -44,14 +44,14 @@ class Cache {
   // Does nothing if the tensor has no copy.
   void Reschedule(TensorId tensor, Due due);
 
-  // Evicts until `bytes` more fit, and says whether they do. Room for a guess, which is due at
-  // `guess_due`, is not taken from what is wanted sooner, nor from what is dear to fetch again.
+  // Evicts until `bytes` more fit, and returns whether they do. A prefetch passes `guess_due`, and
+  // then evicts no copy that is due sooner or is expensive to fetch again.
   bool MakeRoom(std::size_t bytes, Due now, std::optional<Due> guess_due);
 
-  // Evicts every spent copy but `spared`.
+  // Evicts every spent copy except that of `spared`; see Forecast::kSpent.
   void DropSpent(TensorId spared);
 
-  // Follows Take. A copy that does not fit is not kept.
+  // The tensor must have no copy in the cache. A copy that does not fit is not kept.
   void Insert(TensorId tensor, std::shared_ptr<Copy> copy, Due due);
 
  private:

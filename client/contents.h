@@ -11,8 +11,8 @@
 
 namespace paramd::client {
 
-// The tensor has that part, and the memory has its size in `data.dtype`, on the host or on
-// `device`.
+// Checks that the tensor has the part, that the memory has the right size for `data.dtype`, and
+// that it is on the host or on `device`.
 absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, DeviceId device = {});
 
 absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents);
@@ -22,10 +22,10 @@ class Inventory {
  public:
   explicit Inventory(const v1::JobSpec& spec) : spec_(spec) {}
 
-  // Validates them, and refuses a part that comes twice.
+  // Validates the tensors, and refuses a part that was already given.
   absl::Status Add(const std::vector<TensorData>& tensors);
 
-  // Names a tensor that has no weight.
+  // Fails, naming the tensor, if one has not been given a weight.
   absl::Status CheckComplete() const;
 
  private:
@@ -35,7 +35,7 @@ class Inventory {
 
 std::uint64_t DataBytes(const std::vector<v1::ModelBuffer>& buffers);
 
-// The request to write `contents`, which is equal for equal contents.
+// Returns the request to write `contents`. Equal contents give equal fingerprints.
 v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents);
 
 }  // namespace paramd::client

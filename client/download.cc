@@ -19,7 +19,7 @@ absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const std::filesystem:
                                                 v1::SnapshotFile::Content content) {
   const v1::JobSpec& spec = job.spec();
   std::vector<snapshot::PieceMemory> pieces;
-  std::vector<TensorId> owners;  // By piece.
+  std::vector<TensorId> owners;  // The tensor of each piece.
   for (TensorId id = 0; id < static_cast<TensorId>(spec.tensors_size()); ++id) {
     const v1::TensorSpec& tensor = TensorOf(spec, id);
     if (tensor.trainable() != (content == v1::SnapshotFile::TRAINABLE)) continue;
@@ -54,7 +54,7 @@ absl::StatusOr<v1::SnapshotFile> LinkFrozenFile(const std::string& job,
   ASSIGN_OR_RETURN(const snapshot::JobPaths from, snapshot::JobPaths::Of(earlier, job));
   for (const v1::SnapshotFile& file : reader.manifest().files()) {
     if (file.content() != v1::SnapshotFile::FROZEN) continue;
-    // A file that has gone bad must not spoil every later checkpoint.
+    // The file is verified first, so that damage cannot spread to every later checkpoint.
     RETURN_IF_ERROR(snapshot::VerifyFile(earlier, job, file));
     std::error_code error;
     std::filesystem::create_hard_link(from.pool() / file.name(), to.pool() / file.name(), error);
@@ -63,7 +63,7 @@ absl::StatusOr<v1::SnapshotFile> LinkFrozenFile(const std::string& job,
   return NotFound("no file of frozen weights can be linked");
 }
 
-// Fills the pool under `root` from a held job.
+// Fills the pool under `root`. The caller must hold the job.
 absl::Status DownloadFiles(Job& job, const std::filesystem::path& root,
                            const std::optional<std::filesystem::path>& same_frozen,
                            v1::Manifest& manifest) {

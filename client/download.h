@@ -13,8 +13,8 @@ namespace paramd::client {
 // a process that cannot see the snapshot directory. Steps wait meanwhile, and one tensor at a time
 // is in memory. The folder appears whole and is durable on return; a failure leaves nothing.
 //
-// `same_frozen` is an earlier download of this job, since which revision() has not changed. Its
-// frozen weights are linked instead of read again, if it is still there on the same file system.
+// `same_frozen` is an earlier download of this job, made under the present revision(). Its frozen
+// weights are linked instead of read again, if it still exists on the same file system.
 absl::Status Download(Job& job, const std::string& name, const std::filesystem::path& into,
                       const std::optional<std::filesystem::path>& same_frozen = {});
 

@@ -73,8 +73,9 @@ absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Request(const v1::JobView& view, 
                                                        Stream* stream) {
   const MutexLock lock(mutex_);
   const Due due = forecast_.Observe(tensor);
-  // If all fit, a spent copy stays to be refilled. If not, it would only fill the cache at the end
-  // of backward, which is when a trainer needs the most memory.
+  // If the whole model fits, a spent copy is kept so that its memory can be refilled. Otherwise
+  // spent copies would only fill the cache at the end of backward, when a trainer needs the most
+  // memory.
   if (!model_fits_) cache_.DropSpent(tensor);
   std::shared_ptr<Copy> copy = FindCurrent(view, tensor, stream);
   if (copy) {
@@ -98,7 +99,7 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
   std::vector<Wanted> missing;
   std::size_t ahead_bytes = 0;
   std::size_t missing_bytes = 0;
-  std::size_t present_first = 0;  // How many come before the first missing one.
+  std::size_t present_first = 0;  // The number of cached tensors before the first missing one.
   for (Due due = forecast_.now(); const TensorId next : forecast_.Upcoming(kLookaheadTensors)) {
     ++due;
     if (next == tensor || std::ranges::count(considered, next) > 0) continue;
@@ -113,7 +114,7 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
       missing_bytes += bytes_[next];
     }
   }
-  // Let a batch build up, unless that would leave too little requested.
+  // Waits for a full batch to build up, as long as most of the window is already requested.
   if (missing_bytes < pace_.batch_bytes && 2 * present_first > considered.size()) missing.clear();
   return missing;
 }
@@ -133,7 +134,8 @@ std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId ten
   if (!copy || copy->stream != stream) return nullptr;
   if (copy->version >= view.stamp().version()) return copy;
   if (TensorOf(spec_, tensor).trainable() || copy->version < view.revision()) return nullptr;
-  // A frozen weight from before the last step. Its batch may have been refused for another's sake.
+  // This is a frozen weight from before the last step. It is usable only if its gather succeeded,
+  // which a stale trainable tensor in the same batch may have prevented.
   const bool arrived = std::ranges::all_of(
       copy->arrival, [](const auto& part) { return part.Poll() == absl::OkStatus(); });
   return arrived ? copy : nullptr;

@@ -12,7 +12,7 @@
 
 namespace paramd::client {
 
-// Gets current weights the cheapest safe way: on the shards' mapping, from the cache, or by a
+// Gets current weights in the cheapest safe way: from the shards' mapping, from the cache, or by a
 // gather that also brings what is likely to be wanted next. Thread-safe.
 class Fetcher {
  public:
@@ -22,7 +22,7 @@ class Fetcher {
   absl::StatusOr<Buffer> Fetch(TensorId tensor, bool holds_step, Stream* stream);
 
   void EndStep();
-  // Never waits for a fetch, whose allocator may be waiting for the caller.
+  // This never waits for a fetch, since a fetch's allocator may be waiting for the caller.
   Traffic traffic() const;
 
  private:
@@ -42,7 +42,7 @@ class Fetcher {
   absl::StatusOr<Buffer> FetchAt(const v1::JobView& view, TensorId tensor, bool holds_step,
                                  Stream* stream);
 
-  // Finds or requests the tensor's copy, and requests those that should follow it.
+  // Finds or requests the tensor's copy, and prefetches the tensors that should follow it.
   absl::StatusOr<std::shared_ptr<Copy>> Request(const v1::JobView& view, TensorId tensor,
                                                 Stream* stream);
   std::vector<Wanted> PlanPrefetch(const v1::JobView& view, TensorId tensor, const Stream* stream)
@@ -52,7 +52,7 @@ class Fetcher {
   std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor,
                                     const Stream* stream) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Adds an unfilled copy to the cache and to `batch`. Only a guess fails for want of room.
+  // Adds an unfilled copy to the cache and to `batch`. A full cache is an error only if `is_guess`.
   absl::Status Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Gather(const v1::JobView& view, const Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

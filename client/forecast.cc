@@ -6,7 +6,8 @@ Forecast::Forecast(const v1::JobSpec& spec) : spec_(spec), last_uses_(spec.tenso
 
 Due Forecast::Observe(TensorId tensor) {
   if (tensor != context_.second) {
-    if (memories_.size() > 1024 + (8 * last_uses_.size())) memories_.clear();  // Too erratic.
+    // Starts over if the order of fetches is too erratic to be worth remembering.
+    if (memories_.size() > 1024 + (8 * last_uses_.size())) memories_.clear();
     ++now_;
     memories_[context_].successor = tensor;
     context_ = {context_.second, tensor};
@@ -16,9 +17,10 @@ Due Forecast::Observe(TensorId tensor) {
     }
   }
   const Memory& memory = memories_[context_];
-  // Of spent tensors the newest goes first: its memory is warm, and the size that is wanted next.
+  // Among spent tensors the newest is evicted first, since its memory is warm and probably has the
+  // size that is wanted next.
   if (memory.last_of_step) return kSpent + now_;
-  // Of those never seen again, the oldest does.
+  // Among tensors that were never fetched again, the oldest is evicted first.
   if (memory.reuse_after == 0) return (2 * kUnknown) - now_;
   return now_ + memory.reuse_after;
 }
@@ -28,7 +30,8 @@ void Forecast::EndStep() {
   context_ = {kNone, kNone};
   for (TensorId tensor = 0; tensor < last_uses_.size(); ++tensor) {
     if (!last_uses_[tensor] || !TensorOf(spec_, tensor).trainable()) continue;
-    // With several micro-batches, the same fetch was followed by another earlier in the step.
+    // A fetch is not marked as the last if the tensor came again after it earlier in this step, as
+    // happens with several micro-batches.
     Memory& memory = memories_[last_uses_[tensor]->context];
     memory.last_of_step = memory.reused_at <= step_began_;
     last_uses_[tensor].reset();

@@ -15,18 +15,19 @@ namespace paramd::client {
 // When a tensor is expected to be fetched next, on a clock that counts fetches. Later is greater.
 using Due = std::uint64_t;
 
-// Predicts fetches from what followed the last two the last time. Two, because one alone does not
-// tell the forward pass from the backward pass. Not thread-safe.
+// Predicts the next fetch from what followed the same two fetches last time. One fetch alone would
+// not tell the forward pass from the backward pass. Not thread-safe.
 class Forecast {
  public:
-  // A Due from here on is no prediction, and only ranks one guess against another.
+  // A Due at or above this is not a prediction, and only orders copies for eviction.
   static constexpr Due kUnknown = Due{1} << 62;
-  // From here on, the tensor is spent: it will change before it is wanted again.
+  // A Due at or above this means that the tensor is spent: it will change before it is wanted
+  // again.
   static constexpr Due kSpent = 3 * kUnknown;
 
   explicit Forecast(const v1::JobSpec& spec);
 
-  // Returns when `tensor` will be wanted again before it changes.
+  // Records a fetch, and returns when `tensor` is expected to be wanted again.
   Due Observe(TensorId tensor);
 
   // Nothing is predicted past the end of a step, where the trainable weights change.
@@ -34,7 +35,8 @@ class Forecast {
 
   Due now() const { return now_; }
 
-  // At most `count` tensors, for the times from now() + 1 on. They may repeat.
+  // Returns the tensors predicted for the times from now() + 1 on, at most `count`. They may
+  // repeat.
   std::vector<TensorId> Upcoming(std::size_t count) const;
 
  private:
@@ -43,7 +45,7 @@ class Forecast {
 
   struct Memory {
     TensorId successor = kNone;
-    // For the context's second tensor: how many fetches later it came again, and when that was.
+    // After how many fetches the context's second tensor was wanted again, and at what time.
     Due reuse_after = 0;
     Due reused_at = 0;
     bool last_of_step = false;

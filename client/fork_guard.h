@@ -4,8 +4,9 @@
 
 namespace paramd::client {
 
-// Comes before any use of gRPC, and fails in a process forked after its first call. There gRPC's
-// threads are missing and its descriptors are the parent's, so none of it may even be destroyed.
+// Call this before any use of gRPC. It fails in a process that was forked after the first call.
+// There gRPC's threads are missing and its descriptors are the parent's, so its objects must not
+// even be destroyed.
 absl::Status CheckNotForked();
 
 }  // namespace paramd::client

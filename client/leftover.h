@@ -6,8 +6,8 @@
 
 namespace paramd::client {
 
-// For a job that may be left over from another run: ALREADY_EXISTS unless it holds every value
-// that `origin` has. It reads one tensor at a time.
+// Checks a job that may be left over from another run. Fails with ALREADY_EXISTS unless the job has
+// every value that `origin` has. It reads one tensor at a time.
 absl::Status CheckHoldsOrigin(Connection& connection, const std::string& job, const Origin& origin);
 
 }  // namespace paramd::client

@@ -25,7 +25,7 @@ absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, St
   ++sum.seen;
   const std::size_t count = values.size() / SizeOf(gradient.dtype);
   const std::size_t sum_bytes = count * sizeof(float);
-  // Two 16-bit gradients are no larger than their sum.
+  // Summing pays only if it sends less. Two 16-bit gradients are no larger than their fp32 sum.
   const bool pays = sum.expected * values.size() > sum_bytes;
   const bool is_first = sum.seen == 1 && pays && Provide(sum, sum_bytes);
   if (!is_first && !sum.is_held) return gradient;
@@ -58,7 +58,7 @@ bool LocalSums::Provide(Sum& sum, std::size_t bytes) {
   if (bytes > free_bytes_) return false;
   absl::StatusOr<Buffer> memory = device_->Allocate(bytes);
   if (!memory.ok()) {
-    free_bytes_ = 0;  // The device is full, and the trainer needs it more.
+    free_bytes_ = 0;  // The device is full, so the rest of it is left to the trainer.
     return false;
   }
   free_bytes_ -= bytes;
@@ -78,7 +78,8 @@ absl::StatusOr<std::vector<TensorData>> LocalSums::TakeRest() {
 }
 
 void LocalSums::Clear() {
-  ReleaseAddends(addend_bytes_).IgnoreError();  // Does not wait: the stream may be stuck.
+  // This limit makes it never wait, since the stream may be stuck.
+  ReleaseAddends(addend_bytes_).IgnoreError();
   for (auto& [tensor, sum] : sums_) {
     sum.seen = 0;
     sum.is_held = false;

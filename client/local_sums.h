@@ -16,18 +16,18 @@ namespace paramd::client {
 // Adds up a slot's gradients of each tensor, so that one sum crosses the network instead of one
 // gradient for each micro-batch. It adds as a shard does, in float32 and in the order given.
 //
-// A tensor is expected as often as in the last slot that had it, and its sum leaves with the last
-// of those gradients, while backward still runs. A wrong guess only costs time. Not thread-safe.
+// Each tensor is expected to get as many gradients as in the last slot that had it. Its sum is sent
+// with the last of them, while backward still runs. A wrong guess only costs time. Not thread-safe.
 class LocalSums {
  public:
-  // Add waits rather than let more than `backlog_bytes` of gradients queue on streams.
+  // Add waits if more than `backlog_bytes` of gradients are queued on streams.
   LocalSums(std::shared_ptr<Device> device, std::size_t capacity_bytes, std::size_t backlog_bytes);
   LocalSums(const LocalSums&) = delete;
   LocalSums& operator=(const LocalSums&) = delete;
   ~LocalSums();
 
-  // What to send now: the gradient itself, a sum that it completes, or nothing. It is ready on
-  // `stream`, or at once if that is null.
+  // Returns what to send now: the gradient itself, a sum that it completes, or nothing. The result
+  // is ready on `stream`, or at once if that is null.
   absl::StatusOr<std::optional<TensorData>> Add(TensorData gradient, Stream* stream);
 
   // Ends the slot. Returns the sums that got fewer gradients than expected, ready at once.
@@ -51,9 +51,10 @@ class LocalSums {
     Event added;
   };
 
-  // Lets go of those that have been added, and waits for more until at most `bytes` are left.
+  // Drops the addends that have been added, and waits for more until at most `bytes` are left.
   absl::Status ReleaseAddends(std::size_t bytes);
-  // Whether `sum` has, or now gets, memory that no transfer still reads.
+  // Gives `sum` memory if it has none. Returns false if there is no room, or a transfer still reads
+  // it.
   bool Provide(Sum& sum, std::size_t bytes);
 
   const std::shared_ptr<Device> device_;

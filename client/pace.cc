@@ -17,15 +17,18 @@ std::size_t ModelBytes(const v1::JobSpec& spec) {
 }
 
 Pace Pace::For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std::size_t trainers) {
-  if (device.is_host()) return {2 * kMiB, 16 * kMiB, 32 * kMiB};  // Little memory in flight.
+  // The host keeps little memory in flight.
+  if (device.is_host()) return {2 * kMiB, 16 * kMiB, 32 * kMiB};
 
-  // A GPU that a shard shares with a trainer switches between them for each frame, at 0.3 ms there
-  // and back. So a model travels in about eight batches, and a shard's part of each in one frame.
+  // A GPU that a shard shares with a trainer switches between them for each frame, which costs 0.3
+  // ms there and back. So a model travels in about eight batches, and a shard's part of each batch
+  // in one frame.
   const std::size_t batch = std::clamp(ModelBytes(spec) / 8, 16 * kMiB, 256 * kMiB);
   // The trainer queues kernels several layers ahead of the one that runs, and must not be held
   // back.
   const std::size_t ahead = std::max(4 * batch, 512 * kMiB);
-  // A batch's last tensor overshoots. Many trainers get less each, since each has a ring.
+  // A frame has a quarter to spare, since a batch's last tensor overshoots. With many trainers the
+  // frames are smaller, since each trainer has a ring.
   return {batch, ahead, ahead, (batch + batch / 4) / std::max(shards, trainers)};
 }
 

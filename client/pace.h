@@ -8,7 +8,7 @@
 
 namespace paramd::client {
 
-// Of all the weights, each in its own dtype.
+// Returns the size of all the weights, each in its own dtype.
 std::size_t ModelBytes(const v1::JobSpec& spec);
 
 // How much a trainer moves at once, and how far it runs ahead.
@@ -20,7 +20,7 @@ struct Pace {
   std::size_t batch_bytes;
   // Weights are requested this far ahead, within half the cache.
   std::size_t lookahead_bytes;
-  // Backward waits rather than pile up more gradients than this.
+  // Backward waits while more than this many bytes of gradients are in flight.
   std::size_t unacknowledged_bytes;
   // The size of frame to ask each shard for.
   std::size_t frame_bytes = 0;

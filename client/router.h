@@ -17,8 +17,8 @@
 
 namespace paramd::client {
 
-// Turns requests for whole tensors into requests for pieces, one for each shard involved. Takes
-// valid tensors, and memory of the right size. Thread-safe.
+// Turns requests for whole tensors into requests for pieces, one for each shard involved. The
+// tensors must be valid, and the memory must have the right size. Thread-safe.
 class Router {
  public:
   static absl::StatusOr<std::unique_ptr<Router>> Connect(const v1::JobSpec& spec,
@@ -30,16 +30,17 @@ class Router {
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);
 
-  // Adds how many chunks go to each shard to `chunk_counts`.
+  // Also adds the number of chunks for each shard to `chunk_counts`.
   Pending Scatter(const v1::Stamp& stamp, std::uint32_t slot, std::span<const TensorData> gradients,
                   const Event& ready, std::span<std::uint64_t> chunk_counts);
 
   // Succeeds if the tensor is at the stamp's version on every shard, and has not moved past it.
   Pending Confirm(const v1::Stamp& stamp, TensorId tensor);
-  // Only waits for it to get there, which mostly needs no message.
+  // Waits until the tensor has reached the stamp's version, which usually needs no message.
   Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor);
 
-  // The shards' own copy of the weight as one range of addresses, if all of it can be mapped.
+  // Returns the shards' own copy of the weight as one range of addresses, if all of it can be
+  // mapped.
   std::optional<Buffer> Mapped(TensorId tensor);
 
   std::size_t shard_count() const { return links_.size(); }

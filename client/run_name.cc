@@ -23,7 +23,7 @@ bool IsTrainedJobOf(const v1::JobStatus& job, const std::string& run) {
     return false;
   }
   if (job.tensors() > 0) return job.trainable_elements() > 0;
-  // The tensors of a job are unknown until it has been loaded.
+  // The tensors of a job are unknown until it has been loaded, so its name has to decide.
   return !absl::StrContains(suffix, "-reading-") && !absl::EndsWith(suffix, "-ref");
 }
 

@@ -9,8 +9,8 @@
 
 namespace paramd::client {
 
-// The one trained job of the run `options.name`, which takes `resume`. If a job has that very name,
-// or no such run is known, it is the name itself.
+// If `options.name` names a run, returns the run's only trained job, which requires `resume`.
+// Returns the name itself if a job has that name, or if no such run is known.
 absl::StatusOr<std::string> JobToRead(const v1::ClusterStatus& cluster, const JobOptions& options);
 
 }  // namespace paramd::client

@@ -13,16 +13,16 @@
 
 namespace paramd::client {
 
-// Work that is done when all of these are.
+// Work that is done when all of its completions are.
 using Pending = std::vector<transport::Completion>;
 
-// Waits as a Patience says: interruptibly, for a bounded time, and not in silence. Thread-safe.
+// Waits as a Patience says: it can be interrupted, times out, and reports long waits. Thread-safe.
 class Waiter {
  public:
   // Waits for at most the given time, and returns the outcome if there is one by then.
   using Poll = std::function<std::optional<absl::Status>(std::chrono::milliseconds)>;
 
-  // `blocker` is asked whom a long wait is for.
+  // `blocker` describes whom a long wait is for.
   Waiter(Patience patience, std::function<std::string()> blocker)
       : patience_(std::move(patience)), blocker_(std::move(blocker)) {}
 

@@ -72,7 +72,7 @@ void BindSnapshots(nb::module_& module) {
       .def_prop_ro(
           "state",
           [](const PortableReader& self) -> const v1::JobState& { return self.manifest().state(); })
-      // Never converted, or the values would land in a temporary.
+      // `into` must not be converted, or the values would land in a temporary.
       .def("read", &ReadPortable, "into"_a.noconvert());
 }
 

@@ -1,4 +1,5 @@
-// Between torch tensors, by DLPack, and the client library's memory. All of it needs the GIL.
+// Converts between torch tensors, by DLPack, and the client library's memory. All of it needs the
+// GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -22,10 +23,10 @@ using PartArray = std::tuple<TensorId, std::string, Array>;
 
 v1::DType ParseDType(const std::string& name);
 
-// The array's memory, which it keeps alive.
+// Returns the array's memory. The result keeps the array alive.
 Buffer Share(const Array& array);
 
-// The same, once its shape has been checked against the tensor's.
+// Like Share, but also checks the array's shape against the tensor's.
 client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part part,
                           const Array& array);
 std::vector<client::TensorData> Borrow(const v1::JobSpec& spec,

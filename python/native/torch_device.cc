@@ -9,13 +9,13 @@ namespace {
 
 absl::StatusOr<Buffer> AllocateByTorch(const nb::callable& allocate, std::size_t bytes) {
   const nb::gil_scoped_acquire locked;
-  ReleaseFinished();  // What the cache has just evicted, for torch to use again.
+  ReleaseFinished();  // Frees what the cache has just evicted, so that torch can reuse it.
   if (PyErr_Occurred() != nullptr) return PythonRaised();
   try {
     const nb::object tensor = allocate(bytes);
     return Share(nb::cast<Array>(tensor));
   } catch (nb::python_error& error) {
-    // Want of memory may only have stopped a prefetch, so it is left to the client to judge.
+    // Running out of memory becomes a status, since it is harmless if it only stops a prefetch.
     if (error.matches(PyExc_RuntimeError)) return ResourceExhausted(nb::str(error.value()).c_str());
     error.restore();
     return PythonRaised();

@@ -22,12 +22,14 @@ using StreamHandle = std::optional<std::uintptr_t>;
 // The device that a model computes on, with torch's allocator and streams for it.
 class TorchDevice {
  public:
-  // `allocate` gives a tensor of so many bytes there, on the current stream. The CPU needs none.
+  // `allocate(bytes)` must return a tensor on the device, on the current stream. The CPU does not
+  // use it.
   TorchDevice(const std::string& name, const nb::callable& allocate);
 
   void Configure(client::JobOptions& options) const;
 
-  // Null on the CPU. The same handle gives the same stream, which lives as long as this does.
+  // Returns null on the CPU. The same handle gives the same stream, which lives as long as this
+  // object.
   Stream* StreamOf(StreamHandle handle);
 
  private:

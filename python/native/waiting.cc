@@ -14,7 +14,7 @@ struct Finished {
   std::vector<std::shared_ptr<void>> objects ABSL_GUARDED_BY(mutex);
 };
 
-// Never destroyed: its objects cannot be dropped once the interpreter has gone.
+// The list is never destroyed, since its objects cannot be dropped once the interpreter has gone.
 Finished& TheFinished() {
   static auto* const kFinished = new Finished;
   return *kFinished;
@@ -40,9 +40,10 @@ void Check(const absl::Status& status) {
 }
 
 void ReleaseFinished() {
-  if (!client::CheckNotForked().ok()) return;  // The lock may be held by a thread that is gone.
+  // After a fork, the lock may be held by a thread that no longer exists.
+  if (!client::CheckNotForked().ok()) return;
   Finished& finished = TheFinished();
-  std::vector<std::shared_ptr<void>> objects;  // Dropped after the lock.
+  std::vector<std::shared_ptr<void>> objects;  // These are dropped after the lock is released.
   const MutexLock lock(finished.mutex);
   objects.swap(finished.objects);
 }

@@ -22,10 +22,10 @@ struct StepAborted : Error {
   using Error::Error;
 };
 
-// Makes waits run Python's signal handlers, and end with whatever those raise.
+// Runs Python's signal handlers, and fails if one raises. Waits poll it, so that Ctrl-C ends them.
 absl::Status CheckSignals();
 
-// Stands for the Python exception that is now set on this thread.
+// Returns the status that stands for the Python exception now set on this thread.
 absl::Status PythonRaised();
 
 // Raises the exception that `status` stands for, if any.
@@ -33,7 +33,7 @@ void Check(const absl::Status& status);
 
 // Drops the Python objects that other threads have finished with. Needs the GIL.
 void ReleaseFinished();
-// From any thread, without waiting for the GIL.
+// Queues the object for ReleaseFinished. Any thread may call it, without the GIL.
 void ReleaseLater(std::shared_ptr<void> object);
 
 // A reference to a Python object that any thread may copy and drop without the GIL.

@@ -1,5 +1,5 @@
-// From torch's tensors, by DLPack, to the kernels' arguments. paramd.ops has told users of their
-// mistakes by now; the checks here keep one of its own from touching the wrong memory.
+// Converts torch's tensors, by DLPack, to the kernels' arguments. paramd.ops has already reported
+// the user's mistakes. The checks here keep a bug in paramd.ops from touching the wrong memory.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -17,7 +17,7 @@ namespace paramd::python {
 
 namespace nb = nanobind;
 
-// Invalid where Python passed None, which becomes a null pointer.
+// It is invalid where Python passed None, and then becomes a null pointer.
 using Array = nb::ndarray<>;
 
 inline void Require(bool condition, const char* what) {
@@ -32,7 +32,7 @@ inline nb::dlpack::dtype ToDlpack(kernels::FloatType type) {
 
 class Arguments {
  public:
-  // The pass has the rows of `leader`: its last dimension, as often as the others make.
+  // `leader` gives the shape: its last dimension is the width, and the others multiply to the rows.
   Arguments(const Launcher& launcher, const Array& leader) : launcher_(launcher) {
     Require(leader.is_valid() && leader.ndim() > 0, "a tensor has no dimension");
     width_ = leader.shape(leader.ndim() - 1);

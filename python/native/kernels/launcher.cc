@@ -12,15 +12,17 @@
 namespace paramd::python {
 namespace {
 
-// torch loads its OpenMP runtime globally, so these are the threads of its own operations. They
-// spin for a while after each, and would take the cores from any others.
+// Runs kernels on torch's own OpenMP threads, which are shared since torch loads its runtime
+// globally. They spin for a while after each operation, and would take the cores from a separate
+// pool.
 class TorchThreads final : public kernels::cpu::Threads {
  public:
   explicit TorchThreads(int count) : count_(count) {}
 
  private:
   void Run(std::size_t helpers, Call call, const void* work) override {
-    // Always the whole team: the runtime would end the threads that a smaller one left out.
+    // The whole team always runs, since the runtime would end the threads that a smaller team left
+    // out.
 #pragma omp parallel num_threads(count_) if (helpers > 0 && count_ > 1)
     call(work);
   }

@@ -18,7 +18,8 @@ namespace {
 
 constexpr std::size_t kMaxKeptBytes = 256 * kMiB;
 
-// Four sizes to each doubling, so that batches of varying length share them.
+// Rounds up to one of four sizes for each doubling, so that batches of varying length reuse
+// buffers.
 std::size_t SizeClass(std::size_t bytes) {
   const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 4, 1);
   return bytes > kMaxKeptBytes ? bytes : (bytes + step - 1) / step * step;

@@ -1,4 +1,5 @@
-// Host memory for the kernels' results, whose page faults would cost more than the kernels do.
+// Host memory for the kernels' results. Faulting in fresh pages would cost more than the kernels
+// do.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,7 +13,7 @@
 
 namespace paramd::python {
 
-// An uninitialised tensor, in huge pages. It reuses a recently freed one of about its size.
+// Returns an uninitialised tensor in huge pages, reusing recently freed memory of about its size.
 nanobind::ndarray<nanobind::pytorch> NewOutput(kernels::FloatType type,
                                                const std::vector<std::size_t>& shape,
                                                const std::vector<std::int64_t>& strides);
