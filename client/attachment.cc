@@ -17,7 +17,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kRedialPause(50);
 
-// Whether a new connection is worth having. A trainer whose rank was taken over may still read.
+// Whether `status` calls for a new connection. That includes losing the rank to another trainer,
+// since this one may still read.
 bool IsOutage(Connection& connection, const absl::Status& status) {
   return absl::IsUnavailable(status) ||
          (absl::IsAlreadyExists(status) && status == connection.session().ended());
@@ -38,7 +39,7 @@ Attachment::Attachment(JobOptions options, bool trains)
     : options_(std::move(options)),
       trains_(trains),
       recovery_(std::make_shared<Recovery>(options_.name, trains, options_.rank)) {
-  // So that Close ends a wait for the cluster on another thread.
+  // This lets Close end another thread's wait for the cluster.
   options_.patience.interrupt = [this, interrupt = options_.patience.interrupt] {
     if (closed_) return Closed();
     return interrupt ? interrupt() : absl::OkStatus();
@@ -98,7 +99,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Action& then)
     ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience, options_.credentials));
     if (!request_.rejoin() && request_.has_spec() &&
         request_.spec().optimizer() == v1::NO_OPTIMIZER) {
-      // An attach waits out a restart, or says better why the coordinator cannot be asked.
+      // An error is ignored, since the attach below waits out a restart or explains the failure
+      // better.
       if (const absl::StatusOr<v1::ClusterStatus> cluster = admin.GetStatus(); cluster.ok()) {
         ASSIGN_OR_RETURN(options_.name, JobToRead(*cluster, options_));
       }
@@ -109,7 +111,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Action& then)
     if (status.ok()) return connection;
     status = connection->session().Explain(status);
     if (!absl::IsUnavailable(status)) return status;
-    // Otherwise the cluster is whole, and only this trainer cannot reach some shard.
+    // An ended session is a sign of a restart. Otherwise the cluster is whole, and only this
+    // trainer cannot reach some shard.
     if (!connection->session().ended().ok()) {
       restarting = true;
       last_sign_of_restart = Clock::now();
@@ -124,7 +127,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Action& then)
 absl::Status Attachment::Persist(const Action& action) {
   RETURN_IF_ERROR(CheckNotForked());
   for (int outages = 0;; ++outages) {
-    // A reference of its own keeps the connection alive if another thread closes or replaces it.
+    // This reference keeps the connection alive if another thread closes or replaces it.
     std::shared_ptr<Connection> connection;
     bool held = false;
     {

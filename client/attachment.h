@@ -18,11 +18,12 @@
 
 namespace paramd::client {
 
-// A trainer's stay with a job, across lost connections and epochs. It reconnects when a call finds
-// the connection gone, and tells its Recovery, which works out what was lost. Thread-safe.
+// Keeps a trainer attached to a job across lost connections and cluster epochs. It reconnects when
+// a call finds the connection gone, and tells its Recovery, which works out what was lost.
+// Thread-safe.
 class Attachment {
  public:
-  // Without `wanted`, it takes the job as it is. Otherwise it may create it, from `origin`.
+  // Without `wanted`, it takes the job as it is. Otherwise it may create the job from `origin`.
   static absl::StatusOr<std::unique_ptr<Attachment>> Make(JobOptions options,
                                                           const v1::JobSpec* wanted,
                                                           const Origin& origin);
@@ -45,9 +46,9 @@ class Attachment {
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
 
   void Close();
-  absl::Status Closed() const;  // What calls fail with after that.
+  absl::Status Closed() const;  // The error that calls return after Close.
 
-  // In a forked child a lock may be held for ever, so there these give nothing.
+  // The getters return empty values in a forked child, where a lock may be held for ever.
   std::shared_ptr<Connection> connection() const;  // Null once closed. It may be broken.
   JobView view() const;
   Standing standing() const;
@@ -88,7 +89,7 @@ class Attachment {
   std::map<std::thread::id, std::shared_ptr<Connection>> holds_ ABSL_GUARDED_BY(mutex_);
   Outages outages_ ABSL_GUARDED_BY(mutex_);
   std::vector<v1::Route> routes_ ABSL_GUARDED_BY(mutex_);
-  Traffic past_traffic_ ABSL_GUARDED_BY(mutex_);  // That of the earlier connections.
+  Traffic past_traffic_ ABSL_GUARDED_BY(mutex_);  // The traffic of the earlier connections.
 };
 
 }  // namespace paramd::client

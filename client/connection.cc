@@ -34,7 +34,8 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   lasting_id_ = attached.lasting_id();
 
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
-  addresses.at(0) = options.address;  // Known to work, whatever lies between.
+  // This address is known to reach shard 0, even through a proxy or a forwarded port.
+  addresses.at(0) = options.address;
   const Pace pace = Pace::For(spec_, options.device->id(), addresses.size(), options.world_size);
   const transport::Caller caller{
       session_.view()->stamp(), options.device,
@@ -158,7 +159,7 @@ absl::Status Connection::Write(const Contents& contents) {
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
   if (reply.write_grant().already_done()) return absl::OkStatus();
   started = true;
-  // Not interruptible: half a write would damage the job.
+  // This wait cannot be interrupted, since half a write would damage the job.
   for (const transport::Completion& part :
        router_->Write(session_.view()->stamp(), contents.tensors)) {
     RETURN_IF_ERROR(part.Wait());

@@ -13,15 +13,15 @@
 
 namespace paramd::client {
 
-// All that lasts only as long as one session with the coordinator. It takes arguments that Job has
-// checked, and Job has the contracts.
+// Everything that lasts only as long as one session with the coordinator. Job has checked the
+// arguments, and job.h has the contracts.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Admin coordinator, std::shared_ptr<Recovery> recovery, const JobOptions& options);
 
-  // Comes first. The job's name and this trainer's label are filled in.
+  // Must be the first call. It fills in the job's name and this trainer's label.
   absl::Status Attach(const JobOptions& options, v1::TrainerMessage::Attach attach);
-  // Comes next, for the creator.
+  // The job's creator must call this next.
   absl::Status Create(const Origin& origin);
 
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
@@ -32,12 +32,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   absl::StatusOr<v1::JobState> ReadState(std::uint32_t rank);
   absl::Status Write(const Contents& contents);
 
-  // Precedes a call that names the job. While the session lasts, no other job can have the name.
+  // Call this before an Admin call that names the job. While the session lasts, no other job can
+  // have the name.
   absl::Status ConfirmAttached();
 
-  // The calling thread is within WhileHeld.
+  // Whether the calling thread is inside WhileHeld.
   bool is_held_here() const { return holder_ == std::this_thread::get_id(); }
-  // Refuses what would queue behind the calling thread's own hold.
+  // Refuses an action that would deadlock behind the calling thread's own hold.
   absl::Status CheckNotHolding(const char* action) const;
 
   const v1::JobSpec& spec() const { return spec_; }
@@ -66,7 +67,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool creator_ = false;
   bool may_be_leftover_ = false;
   std::uint64_t lasting_id_ = 0;
-  std::uint64_t slot_step_ = 0;  // Of the latest elastic slot.
+  std::uint64_t slot_step_ = 0;  // The step of the latest elastic slot.
   std::timed_mutex turn_;        // Threads take turns to step, hold and write.
   std::atomic<std::thread::id> holder_;
   std::atomic<std::uint64_t> read_bytes_ = 0;

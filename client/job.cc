@@ -167,7 +167,7 @@ absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool 
     RETURN_IF_ERROR(connection.ConfirmAttached());
     ASSIGN_OR_RETURN(v1::SnapshotInfo info,
                      connection.admin().RestoreSnapshot(name(), snapshot, weights_only));
-    attachment_->recovery().TakeRollback().IgnoreError();  // The restore supersedes it.
+    attachment_->recovery().TakeRollback().IgnoreError();  // The restore supersedes any rollback.
     attachment_->recovery().OnOwnChange();
     return info;
   });
@@ -188,7 +188,7 @@ absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
 absl::Status Job::BeginStep() {
   if (!attachment_->trains()) return absl::OkStatus();
   return attachment_->With([&](Connection& connection) {
-    // The stop waits for a hold, so the holder must not wait for the stop.
+    // A pending stop waits for holds, so a holder must not wait for the stop.
     if (!connection.is_held_here()) RETURN_IF_ERROR(connection.session().BeginAttempt());
     attachment_->recovery().BeginForward();
     return absl::OkStatus();

@@ -32,22 +32,24 @@ class Attachment;
 struct JobOptions {
   std::string address;  // Shard 0's HOST:PORT.
   std::string name;
-  // This trainer holds slot `rank` of the `world_size` that make a step. It claims the rank when
-  // it first fetches, scatters or steps, and takes it from any earlier holder. One that uses
-  // NextSlot needs neither.
+  // This trainer holds slot `rank` of the `world_size` that make a step. It claims the rank when it
+  // first fetches, scatters or steps, and takes it from any earlier holder. A trainer that uses
+  // NextSlot needs neither field.
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
-  // Takes the job as it is. Without it, joining a job that has finished steps is an error, and so
-  // is joining one that another run has left with other values. With it, a reader creates no job,
-  // and `name` may be that of a run of paramd-run.
+  // Takes the job as it is. Without this, it is an error to join a job that has finished steps, or
+  // one that another run has left with other values. With this, a reader never creates the job, and
+  // may give the name of a paramd-run run as `name`.
   bool resume = false;
   std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
-  // Bounds the copies of weights (mapped ones are free) and, in what is left, sums of gradients.
+  // The limit for cached copies of weights. Mapped weights do not count. What the weights leave
+  // free holds sums of gradients.
   std::size_t cache_bytes = kDefaultCacheBytes;
   // Where fetched weights are put, and where gradients may be. The default is the host.
   std::shared_ptr<Device> device;
-  // Allocates them instead of the device, on the thread that calls Fetch. They are used on that
-  // call's stream alone, so a stream-ordered allocator such as torch's will do.
+  // If set, it allocates fetched weights instead of the device, on the thread that calls Fetch.
+  // They are used only on that call's stream, so a stream-ordered allocator such as torch's will
+  // do.
   std::function<absl::StatusOr<Buffer>(std::size_t bytes)> allocate;
   Patience patience;
   v1::JobPolicy policy;
@@ -95,18 +97,19 @@ struct SlotReport {
   // The step uses (sum of all gradients) / (sum of all slots' items).
   std::uint64_t items = 1;
   std::string trainer_state;
-  std::vector<v1::ModelBuffer> changed_buffers;  // Only slot 0's count.
-  // How an elastic slot chose its data, by the name of what chose it. They count as settings.
+  std::vector<v1::ModelBuffer> changed_buffers;  // Only slot 0's are used.
+  // Describes how an elastic slot chose its data, keyed by the sampler's name. Slots that give the
+  // same key must give the same value.
   std::map<std::string, std::string> data_orders;
 };
 
 // One of the slots of an elastic step.
 struct SlotTicket {
-  std::uint64_t step = 0;  // From 0.
+  std::uint64_t step = 0;  // Counted from 0.
   std::uint32_t index = 0;
 };
 
-// The times that the trainer has had to rejoin its job.
+// How often the trainer has had to rejoin its job, and why it last did.
 struct Outages {
   std::uint64_t count = 0;
   std::string last_reason;
@@ -116,15 +119,15 @@ struct Traffic {
   std::uint64_t gathered_bytes = 0;  // Copied from shards; reads on a mapping are free.
   std::uint64_t gather_calls = 0;    // A call brings a batch of tensors.
   std::uint64_t scattered_bytes = 0;
-  std::uint64_t cache_hits = 0;  // Prefetched ones too.
+  std::uint64_t cache_hits = 0;  // Includes prefetched weights.
   std::uint64_t cache_misses = 0;
   std::uint64_t mapped_reads = 0;
 };
 
 // Step, Discard, Abandon, Write and the calls on slots must not overlap one another, Fetch or
-// Scatter; otherwise calls may come from any threads at once. A `stream` is the one whose work
-// produces or consumes the memory; null means that the memory is ready. In a forked child every
-// call fails.
+// Scatter. Other calls may come from any threads at once. A `stream` is the one whose work produces
+// or consumes the memory, and null means that the memory is ready. In a forked child every call
+// fails.
 //
 // A call that finds the cluster restarting waits for it, and goes on. If the job was rolled back to
 // a snapshot, then one Step, WhileHeld, Read, Write or Snapshot fails with ABORTED to say so.
@@ -146,14 +149,14 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job();
 
-  // The current weight, read-only. It may be the shards' own memory, so it is good only until
-  // this trainer's next Step, or until revision() changes. Keep it until `stream` has done with it,
-  // unless the allocator is stream-ordered.
+  // Returns the current weight, read-only. It may be the shards' own memory, so it is valid only
+  // until this trainer's next Step, or until revision() changes. Keep it until `stream` has
+  // finished with it, unless the allocator is stream-ordered.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
 
-  // Says that a fixed rank's forward pass begins. If the weights change before Step, that is then
-  // ABORTED. A resize or a graceful stop lets the step finish, and this call waits out one that is
-  // under way. It sends nothing, and may be repeated.
+  // Says that a fixed rank's forward pass begins. If the weights change before Step, that call
+  // fails with ABORTED. A resize or a graceful stop lets a step that has begun finish, and this
+  // call waits for one that is already under way. It sends nothing, and may be repeated.
   absl::Status BeginStep();
 
   // Adds to this slot's gradient, in the background: leave the memory unchanged until its owner
@@ -164,8 +167,8 @@ class Job {
   // must do the same, or its Step fails.
   absl::Status Discard();
 
-  // Drops them on this rank's own account, as an ABORTED Step does. If the shards still hold any,
-  // the attempt is void for all.
+  // Drops this rank's gradients without the other ranks' agreement, as an ABORTED Step does. If the
+  // shards already have some of them, the attempt is void for all ranks.
   absl::Status Abandon();
 
   // Finishes this slot and waits for the step. ABORTED means that nothing was applied and that the
@@ -173,32 +176,34 @@ class Job {
   // finished, and another call goes on waiting.
   absl::StatusOr<v1::StepOutcome> Step(const SlotReport& report);
 
-  // Elastic training: waits for a slot of the `per_step` that make a step, or gives nothing once
-  // the job has finished `until_step` steps. Void attempts and rollbacks only make slots come
-  // again; ABORTED means that a rollback has undone a write. `seed` stands for whatever the slots'
-  // random numbers follow from; like `per_step`, it must be the same for all trainers.
+  // Elastic training: waits for one of the `per_step` slots of a step, or returns nothing once the
+  // job has finished `until_step` steps. Void attempts and rollbacks only make slots come again.
+  // ABORTED means that a rollback has undone a write. `seed` stands for whatever the slots' random
+  // numbers derive from. It and `per_step` must be the same for all trainers.
   absl::StatusOr<std::optional<SlotTicket>> NextSlot(std::uint32_t per_step,
                                                      std::uint64_t until_step,
                                                      const std::string& seed = "");
-  // Hands it in, without waiting for the step. Only slot 0's state and buffers count.
+  // Finishes the leased slot, without waiting for the step. Only slot 0's state and buffers are
+  // used.
   absl::Status FinishSlot(const SlotReport& report);
-  // Follows the last NextSlot, whatever that gave. An unfinished slot goes to another trainer.
+  // Call this after the last NextSlot, whatever it returned. An unfinished slot goes to another
+  // trainer.
   void LeaveSlots();
 
-  // Adds to the state that step `step` committed, and voids nothing: JobState's `after_step`,
-  // unless another trainer has set it, and buffers. False if the job is at another step. It does
-  // not wait for a cluster that is restarting.
+  // Adds to the state that step `step` committed, without voiding anything. It replaces the given
+  // buffers, and sets JobState.after_step unless another trainer has. Returns false if the job is
+  // at another step. It does not wait for a cluster that is restarting.
   absl::StatusOr<bool> Amend(std::uint64_t step, const std::string& after_step,
                              const std::vector<v1::ModelBuffer>& changed_buffers);
 
   // Runs `body` while no step, write or restore can change the job. Calls may nest. Once `body` has
-  // called Fetch, it loses the hold if it goes for the job's slot timeout without another.
+  // called Fetch, it must call it again within each slot timeout, or it loses the hold.
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
 
   // Copies parts of tensors, all of one version, each in the dtype that PartDType gives.
   absl::Status Read(const std::vector<TensorData>& into);
 
-  // The committed state. Of the trainer states it has only this rank's, or failing that rank 0's.
+  // Returns the committed state. It includes only this rank's trainer state, or else rank 0's.
   absl::StatusOr<v1::JobState> ReadState();
 
   // Replaces values between two steps; bad contents change nothing. Every trainer sees them once
@@ -206,16 +211,17 @@ class Job {
   // weights, or of the optimizer's state, does nothing, so all ranks may make the same call.
   absl::Status Write(const Contents& contents);
 
-  // As Admin's calls on snapshots, for this job.
+  // These are Admin's calls on snapshots, for this job.
   absl::StatusOr<v1::SnapshotInfo> Snapshot(const std::string& snapshot, bool wait = true,
                                             bool weights_only = false);
   absl::StatusOr<v1::SnapshotInfo> Restore(const std::string& snapshot, bool weights_only = false);
   absl::StatusOr<v1::SnapshotList> ListSnapshots();
   absl::Status DeleteSnapshot(const std::string& snapshot);
 
-  // Waits until the trainer is with its job again, if it has lost the connection.
+  // If the trainer has lost its connection, waits until it is attached again.
   absl::Status Rejoin();
-  // ABORTED if there was a rollback that no call has reported yet. This counts as reporting it.
+  // Returns ABORTED if there was a rollback that no call has reported yet. This counts as reporting
+  // it.
   absl::Status TakeRollback();
 
   // Says that the trainer's own state, such as its schedule and its place in the data, belongs to
@@ -228,11 +234,12 @@ class Job {
 
   const std::string& name() const;
   std::size_t cache_bytes() const;
-  const v1::JobSpec& spec() const;  // The job's own.
-  bool created() const;             // This trainer's `initial` was used.
-  std::uint64_t step() const;       // Finished steps, skipped ones too.
+  const v1::JobSpec& spec() const;  // The spec that the job was created with.
+  bool created() const;             // Whether this trainer created the job.
+  std::uint64_t step() const;       // The number of finished steps, including skipped ones.
   std::optional<v1::StepOutcome> last() const;
-  // The slot is open. After a failed Step, this says whether calling it again can finish the slot.
+  // Whether the slot has gradients and no outcome yet. After a failed Step, this says whether
+  // calling it again can finish the slot.
   bool in_mid_step() const;
   Standing standing() const;
   // Changes with every write, restore and outage, and if a rank finds that it has missed steps.

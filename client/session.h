@@ -31,15 +31,15 @@ class Session {
   absl::StatusOr<v1::CoordinatorMessage> Call(v1::TrainerMessage request);
   void Send(const v1::TrainerMessage& message);
 
-  // Says goodbye, briefly, and fails every call from now on with `reason`.
+  // Sends a Detach, waits briefly for its reply, and fails every call from now on with `reason`.
   void Detach(bool in_mid_step, const absl::Status& reason);
 
-  // The same without a goodbye, for a session that is no use any more.
+  // Like Detach, but sends nothing. It is for a session that is no longer usable.
   void Break(const absl::Status& reason);
-  // Why it is over. OK while it is not.
+  // Returns why the session ended, or OK while it lasts.
   absl::Status ended() const;
 
-  // For the heartbeats.
+  // These four set what the heartbeats report.
   void CountTransfer() { ++transfers_; }
   void set_in_mid_step(bool value) { in_mid_step_ = value; }
   void CountFetchWhileHolding() {
@@ -48,19 +48,20 @@ class Session {
   }
   void EndHolding() { computes_while_holding_ = false; }
 
-  // The latest view, even of a session that is over.
+  // Returns the latest view, even after the session has ended.
   JobView view() const;
 
   // Gives `first` the latest view now, and `recovery` each later one before any caller sees it.
   void Inform(Recovery& recovery, const std::function<void(JobView)>& first);
 
-  // The first view under which weights can be used, and whose serial is above `newer_than`.
+  // Waits for a view under which weights can be used, and whose serial is above `newer_than`.
   absl::StatusOr<JobView> AwaitUsable(std::uint64_t newer_than = 0);
 
   // Waits while the view is `pausing`, unless this trainer has begun the open attempt already.
   absl::Status BeginAttempt();
 
-  // The coordinator knows better than a link why a shard went away. Other statuses pass.
+  // Replaces UNAVAILABLE with the reason why the session ended, if it ends within a second. The
+  // coordinator knows better than a link why a shard went away. Other statuses are unchanged.
   absl::Status Explain(const absl::Status& status);
 
   const Waiter& waiter() const { return waiter_; }
@@ -87,7 +88,8 @@ class Session {
   mutable Mutex mutex_;
   CondVar changed_;
   CondVar pulse_changed_;
-  std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};  // 0 until attached.
+  // The heartbeat interval, or 0 until the trainer is attached.
+  std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
   Recovery* recovery_ ABSL_GUARDED_BY(mutex_) = nullptr;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);

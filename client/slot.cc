@@ -10,8 +10,8 @@ namespace {
 
 constexpr std::size_t kBatchTensors = 1024;
 
-// Weights have the first claim on the cache, since a byte of them saves more traffic. Within one
-// host there is no traffic to save.
+// Weights have priority in the cache, since a byte of them saves more traffic. Within one host
+// there is no traffic to save.
 std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size_t cache_bytes) {
   const bool crosses_network = std::ranges::any_of(router.routes(), [](const v1::Route& route) {
     return route.transport() == NameOf(transport::Kind::kGrpc) ||
@@ -130,7 +130,8 @@ absl::Status Slot::Drain(std::size_t bytes) {
       const absl::Status status = session_.waiter().Wait(part);
       if (!absl::IsAborted(status)) RETURN_IF_ERROR(status);
     }
-    session_.CountTransfer();  // A long upload is no hang.
+    // A long upload counts as progress, so that it is not taken for a hang.
+    session_.CountTransfer();
   }
 }
 

@@ -24,7 +24,7 @@ namespace {
 using client::Job;
 using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): it misses literals.
 
-// Held as Python gave them, since shapes can be checked only against a job.
+// Keeps the arrays as Python gave them, since their shapes can be checked only against a job.
 struct Contents {
   std::vector<PartArray> tensors;
   NamedArrays buffers;
@@ -50,7 +50,8 @@ client::Patience MakePatience(std::optional<double> timeout_s,
   patience.reconnect_timeout = reconnect_timeout_s
                                    ? Milliseconds(*reconnect_timeout_s)
                                    : std::min(patience.reconnect_timeout, patience.timeout);
-  // One that is given covers the first connection too, as for a trainer that starts in an upgrade.
+  // An explicit reconnect timeout also covers the first connection, for a trainer that starts
+  // during an upgrade.
   if (reconnect_timeout_s) {
     patience.connect_timeout = std::max(patience.connect_timeout, patience.reconnect_timeout);
   }
@@ -321,7 +322,7 @@ void BindJob(nb::module_& module) {
       .def("raise_rollback", [](Job& job) { Check(job.TakeRollback()); })
       .def("mark_caught_up", &Job::MarkCaughtUp, "state"_a)
       .def("while_held", &WhileHeld, "body"_a)
-      // Never converted, or the values would land in a temporary.
+      // `into` must not be converted, or the values would land in a temporary.
       .def("read", &Read, "into"_a.noconvert())
       .def("read_state", [](Job& job) { return Blocking([&] { return job.ReadState(); }); })
       .def("write", &Write, "contents"_a)

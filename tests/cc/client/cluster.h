@@ -19,7 +19,7 @@
 
 namespace paramd::test {
 
-// The paramd program, for GPUs: CUDA IPC and NCCL work only between processes.
+// Runs the paramd program as a child, since CUDA IPC and NCCL work only between processes.
 class GpuDaemon final : public server::Daemon {
  public:
   explicit GpuDaemon(const server::DaemonOptions& options)

@@ -15,7 +15,7 @@ class State : public ClusterTest {
  protected:
   void SetUp() override { Start(2); }
 
-  // Takes `factor` Ramps off the large tensor.
+  // Takes a step that subtracts `factor` times a Ramp from the large tensor.
   void Train(const Trainer& trainer, float factor) {
     ASSERT_OK(Scatter(trainer, kLarge, factor));
     ASSERT_OK(trainer->Step(Report()));
@@ -135,7 +135,7 @@ TEST_F(State, AWriteVoidsGradientsOfTheOldWeightsAndABadOneChangesNothing) {
 }
 
 TEST_F(State, AReaderWithoutASlotNeverSeesATornWeight) {
-  spec_.set_offload_weights(true);  // So that every transport can read the one job.
+  spec_.set_offload_weights(true);  // Offloading lets every transport read the same job.
   for (const std::string& transport : TestTransports()) {
     transport_ = transport;
     const Trainer trainer = Attach();

@@ -73,7 +73,8 @@ TEST_F(MicroBatches, SumsGetOnlyWhatTheWeightsLeaveOfTheCache) {
 TEST_F(MicroBatches, DiscardedSumsAreNotSent) {
   const Trainer trainer = AttachWithCache(2 * ModelBytes());
   Step(trainer, 3);
-  for (const int discarded : {2, 3}) {  // Still held, and on their way.
+  // After 2 the sums are still local, and after 3 they are in flight.
+  for (const int discarded : {2, 3}) {
     Backward(trainer, discarded);
     ASSERT_OK(trainer->Discard());
     Step(trainer, 3);

@@ -17,11 +17,11 @@ class Client {
   virtual ~Client() = default;
 
   Process& process() { return process_; }
-  // It detaches at its next chance, even in mid-step.
+  // Makes the client detach at its next chance, even in mid-step.
   void AskToLeave() { leaving_ = true; }
 
  protected:
-  // The program, from the start of a session. The process exits once it ends well.
+  // The client's program, from the start of a session. The process exits when it succeeds.
   virtual Task Work() = 0;
 
   Task Sleep(Duration least, Duration most);

@@ -145,7 +145,8 @@ void CoordinatorHost::UseDisk(std::uint64_t id, std::function<void(const snapsho
     }
     world_.referee.OnDiskWork();
   });
-  // Apart, so that a fault can come between the work and the news of it.
+  // The completion is a separate event, so that a fault can come between the work and the news of
+  // it.
   disk_busy_until_ += world_.dice.Between(Duration(0), std::chrono::milliseconds(20));
   process_.After(disk_busy_until_ - now,
                  [this, id] { Feed([&] { coordinator_.OnDiskDone(id); }); });

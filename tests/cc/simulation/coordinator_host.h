@@ -86,7 +86,7 @@ class CoordinatorHost final : private server::Effects {
   std::set<std::uint64_t> open_calls_;
   std::uint64_t last_call_ = 0;
   Duration disk_busy_until_{};
-  bool recovering_ = false;  // The next disk work is an epoch's first.
+  bool recovering_ = false;  // The next disk work is the first of a cluster epoch.
   server::Coordinator coordinator_;
 };
 

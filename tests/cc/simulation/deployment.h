@@ -13,7 +13,7 @@
 
 namespace paramd::simulation {
 
-// Those past the cluster's size are spares.
+// Daemons past the cluster's size are spares.
 inline constexpr std::uint32_t kDaemons = 3;
 
 // Shard 0's process also runs the coordinator.
@@ -31,21 +31,21 @@ class Deployment {
   // Draws the settings and the program, and starts everything.
   explicit Deployment(World& world);
 
-  // The latest of each, which may be dead.
+  // These return the latest processes, which may be dead.
   Daemon& daemon(std::uint32_t index) { return *daemons_[index]; }
   const std::vector<Client*>& clients() const { return clients_; }  // The reader, then trainers.
   std::uint64_t reads() const { return reads_; }
 
   // Starts a process in that client's place, even if an earlier one still runs.
   void StartClient(std::size_t client);
-  // It is not restarted.
+  // Starts a writer, which is not restarted when it exits.
   void StartWriter();
   // Asks every client to leave, and starts a program that is drawn anew.
   void Relaunch();
-  // Leaves running only what it would restart.
+  // Kills every process that the deployment would not restart.
   void KillStrays();
 
-  // Of a daemon that is dead.
+  // These two must be called only while the daemon is dead.
   void LoseCatalog() { catalog_ = {}; }
   void LoseEpoch(std::uint32_t index) { persisted_epochs_[index] = 0; }
 

@@ -154,8 +154,8 @@ class BadDisk : public testing::TestWithParam<Operation> {
     after_ = scene.Read().value();
   }
 
-  // Once the disk is good again: the operation took effect or did not, as it said, and the job
-  // survives a restart. Returns false otherwise.
+  // Checks, once the disk is good again, that the operation took effect if and only if it said so,
+  // and that the job survives a restart. Returns whether all that holds.
   bool ExpectNoHarm(Scene& scene, const absl::Status& outcome, bool snapshots_are_whole = true) {
     SCOPED_TRACE(outcome.ToString());
     const JobContents& expected = outcome.ok() ? after_ : before_;
@@ -310,7 +310,8 @@ TEST(Probe, RefusesADiskThatCannotRenameOrIsReadOnlyButNotAFullOne) {
 
 TEST(FailedClose, FailsTheFile) {
   const test::ScratchDirectory scratch;
-  const FailingDisk disk(FailingDisk::OnceAfter(2));  // The write and the sync.
+  // The write and the sync succeed, and the close fails.
+  const FailingDisk disk(FailingDisk::OnceAfter(2));
   EXPECT_THAT(WriteNewFile(scratch / "file", "content").ToString(),
               testing::HasSubstr("cannot close"));
   EXPECT_FALSE(fs::exists(scratch / "file"));

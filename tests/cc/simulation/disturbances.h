@@ -11,7 +11,7 @@ using Disturbance = void (*)(World&, Deployment&);
 
 std::span<const Disturbance> Faults();
 
-// What paramctl does, and writes. The answers are checked too.
+// Returns paramctl's calls, and writes. Their answers are checked too.
 std::span<const Disturbance> OperatorCalls();
 
 // From now on, restores the head whenever the status asks for that.

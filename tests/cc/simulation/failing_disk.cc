@@ -46,7 +46,7 @@ FailingDisk::Rule FailingDisk::OnceAfter(int calls) {
       [calls](DiskCall call) mutable { return call != DiskCall::kRead && calls-- == 0 ? EIO : 0; };
 }
 
-// Under names of their own, so as not to clash with the declarations in the C library's headers.
+// These have their own C++ names, so that they do not clash with the C library's declarations.
 #pragma GCC visibility push(default)
 ssize_t FailingPwrite(int fd, const void* bytes, size_t count, off_t offset) asm("pwrite");
 ssize_t FailingPread(int fd, void* bytes, size_t count, off_t offset) asm("pread");

@@ -27,7 +27,7 @@ class FailingDisk {
 
   static Rule Full();
   static Rule ReadOnly();
-  // Fails one call that is no read: the first after `calls` others.
+  // Fails one call: the first that is not a read, after `calls` others.
   static Rule OnceAfter(int calls);
 
  private:

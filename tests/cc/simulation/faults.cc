@@ -7,7 +7,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Half are within every deadline, and most of the others past some.
+// Half of the outages are within every deadline, and most of the others exceed one.
 Duration DrawOutage(World& world) {
   return world.dice.Between(10ms, world.dice.OneIn(2) ? 500ms : 4000ms);
 }

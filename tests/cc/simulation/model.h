@@ -40,15 +40,15 @@ struct Batch {
   std::uint32_t number = 0;  // Unique in the run, and not 0.
   std::uint32_t slot = 0;
   std::uint32_t slots = 0;
-  std::optional<std::uint32_t> scatter_as;  // As in SlotGrant.
+  std::optional<std::uint32_t> scatter_as;  // See SlotGrant.scatter_as.
   std::vector<TensorId> chunks;  // What it scatters. Some tensors may repeat, and some be absent.
   bool overflows = false;
 
   v1::Stamp stamp;
-  std::optional<Tensors> weights;  // As gathered, unless that was refused.
+  std::optional<Tensors> weights;  // The gathered weights, unless the gather was refused.
 
   Values Gradient() const;
-  // All but the chunk counts.
+  // Returns the batch's Finish, without the chunk counts.
   v1::TrainerMessage::Finish Finish() const;
 };
 
@@ -56,8 +56,9 @@ struct Batch {
 struct State {
   // The state after a step of `batches`, in order of slot.
   State AfterStep(std::span<const Batch> batches) const;
-  State AfterWrite(const Tensors& written, TensorId count = kTensors) const;  // Of the first few.
-  bool DescendsFrom(const State& other) const;                                // Or is it.
+  // The write replaces the first `count` tensors.
+  State AfterWrite(const Tensors& written, TensorId count = kTensors) const;
+  bool DescendsFrom(const State& other) const;  // A state also counts as its own descendant.
 
   std::uint64_t step() const { return last.step(); }
   const Values& values(TensorId tensor, v1::Part part) const {

@@ -14,7 +14,7 @@ using enum Invariant;
 
 CoordinatorHost& CoordinatorOf(Deployment& deployment) { return *deployment.daemon(0).coordinator; }
 
-// For one that is on the disk now, and perhaps no longer when the call is served.
+// Names a snapshot that is on the disk now, though it may be gone when the call is served.
 v1::SnapshotRequest AboutAnySnapshot(World& world) {
   v1::SnapshotRequest request;
   request.set_job(kJob);

@@ -14,7 +14,8 @@ std::unique_ptr<Client> NewRank(World& world, std::string name, std::uint32_t ra
 
 std::unique_ptr<Client> NewElasticTrainer(World& world, std::string name, std::uint32_t per_step);
 
-// Reads the weights over and over, with a hold or without. Counts those that it accepts in `reads`.
+// Reads the weights over and over, with a hold or without. `reads` counts the reads that it
+// accepts.
 std::unique_ptr<Client> NewReader(World& world, std::string name, std::uint64_t& reads);
 
 // Replaces the weights once, as load_state_dict does, or breaks off in the middle of that.

@@ -137,7 +137,7 @@ void Referee::CheckRejoin(const v1::JobView& before, const v1::JobView& after,
   const State* left = StateIn(before);
   const State* found = StateIn(after);
   if (!rolled_back_.contains(left) || found == nullptr || found->DescendsFrom(*left)) return;
-  // One that finds the job further on than it left it has no step to repeat.
+  // A trainer that finds the job further on than it left it has no step to repeat.
   if (found->step() > left->step()) return;
   journal_.Reach("announced rollback");
   journal_.Expect(kTrueReports, told_of_rollback, "a trainer cannot tell that its step ",

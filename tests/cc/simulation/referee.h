@@ -36,7 +36,7 @@ class Referee {
   // Whether the attempt follows a write that broke off, so that the shards may hold anything.
   bool IsDamaged(const v1::Stamp& stamp) const;
 
-  // What happens. Commands are those to shard 0, as they are sent.
+  // These report events. Commands are those that go to shard 0, at the time that they are sent.
   void OnFinish(const Batch& batch);
   void OnCommand(const v1::Command& command);
   void OnCommit(const v1::StepOutcome& outcome);
@@ -47,12 +47,12 @@ class Referee {
   void OnSlotInDoubt(const v1::Stamp& stamp) { in_doubt_.insert(AttemptOf(stamp)); }
   bool HasSlotInDoubt(const v1::Stamp& stamp) const { return in_doubt_.contains(AttemptOf(stamp)); }
 
-  // What excuses a loss: a kill or a failure that was reported, and an operator's wish.
+  // These excuse a loss, after a kill, a reported failure or an operator's request.
   void AllowRollback() { may_roll_back_ = true; }
   void AllowDeletion(const std::string& snapshot) { doomed_snapshots_.insert(snapshot); }
   void AllowJobDeletion() { job_is_doomed_ = true; }
 
-  // What shards hold, and what trainers are told.
+  // These check what shards hold, and what trainers are told.
   void CheckValues(Invariant invariant, const v1::Stamp& stamp, TensorId tensor, v1::Part part,
                    const Values& values);
   void CheckRead(const v1::Stamp& stamp, const Tensors& weights);
@@ -89,7 +89,7 @@ class Referee {
   std::deque<State> states_;
   const State* live_ = nullptr;
   std::map<AttemptId, const State*> starts_;
-  std::map<AttemptId, const State*> committed_;  // What each led to.
+  std::map<AttemptId, const State*> committed_;  // The state that each attempt led to.
   std::map<AttemptId, std::vector<Batch>> finished_;
   std::set<AttemptId> reported_void_;
   std::set<AttemptId> in_doubt_;
@@ -98,9 +98,10 @@ class Referee {
 
   std::map<std::string, Snapshot> snapshots_;
   std::string head_;
-  const State* cut_ = nullptr;      // By the latest Save.
-  const State* loading_ = nullptr;  // Until its restore ends, or the job is allocated again.
-  std::set<std::string> verified_;  // The snapshots that were, since the job was allocated.
+  const State* cut_ = nullptr;  // The state that the latest Save captured.
+  // The state being restored, until the restore ends or the job is allocated again.
+  const State* loading_ = nullptr;
+  std::set<std::string> verified_;  // The snapshots that were verified since the job was allocated.
   bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.
   std::optional<Write> write_;
   bool damaged_ = false;

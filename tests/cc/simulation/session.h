@@ -18,14 +18,14 @@ class Session {
  public:
   Session(World& world, Process& process);
 
-  // Wants no reply.
+  // Sends a message that expects no reply.
   void Send(v1::TrainerMessage message) { socket_.Send(std::move(message)); }
   // Ends with the reply's error, or with the session's.
   Task Call(v1::TrainerMessage request);
-  // The same in two halves.
+  // Start and Await are the two halves of Call.
   std::uint64_t Start(v1::TrainerMessage request);
   Task Await(std::uint64_t id);
-  // The one that was last awaited.
+  // The reply that was last awaited.
   const v1::CoordinatorMessage& reply() const { return reply_; }
 
   const v1::JobView& view() const { return view_; }
@@ -37,7 +37,7 @@ class Session {
   void End(const absl::Status& reason);
   const absl::Status& ended() const { return ended_; }
 
-  // What its heartbeats say.
+  // These set what the heartbeats report.
   void CountTransfer() { pulse_.set_transfers(pulse_.transfers() + 1); }
   void set_in_mid_step(bool in_mid_step) { pulse_.set_in_mid_step(in_mid_step); }
 

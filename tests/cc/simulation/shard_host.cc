@@ -12,7 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 using enum Invariant;
 
-// So ample that no update waits for a save, which would block the only thread.
+// This is so much that no update waits for a save, which would block the only thread.
 constexpr std::uint64_t kMemoryBytes = kGiB;
 
 v1::ShardMessage LeavingMessage() {
@@ -110,7 +110,7 @@ void ShardHost::RunNextCommand() {
 
 void ShardHost::Answer(Socket& coordinator, const v1::Command& command,
                        v1::ShardMessage::Answer answer) {
-  // A save may meet a bad disk, and a check a deletion. Honest peers give the rest no cause to
+  // A Save may meet a bad disk, and a Verify may meet a deletion. No other command has a cause to
   // fail.
   if (answer.has_error() && command.has_seal() && world_.referee.HasSlotInDoubt(command.stamp())) {
     world_.journal.Reach("seal found a lost trainer's gradients");

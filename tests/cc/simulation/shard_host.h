@@ -16,7 +16,7 @@ class ShardHost {
   // `persisted_epoch` outlives the process.
   ShardHost(World& world, Process& process, std::uint32_t index, std::uint64_t& persisted_epoch);
 
-  // As on SIGTERM.
+  // Asks to leave, as on SIGTERM.
   void Leave();
 
  private:
@@ -38,9 +38,9 @@ class ShardHost {
   ShardService service_;
   Socket* coordinator_ = nullptr;
   bool leaving_ = false;
-  std::deque<v1::Command> commands_;  // Yet to start.
-  std::uint64_t job_id_ = 0;          // The latest.
-  std::vector<TensorId> tensors_;     // Those of it that this shard holds.
+  std::deque<v1::Command> commands_;  // Commands that have not started.
+  std::uint64_t job_id_ = 0;          // The id of the latest job.
+  std::vector<TensorId> tensors_;     // That job's tensors on this shard.
 };
 
 }  // namespace paramd::simulation

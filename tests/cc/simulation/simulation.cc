@@ -29,8 +29,9 @@ std::filesystem::path NewScratchPath() {
   return parent / ("paramd-" + RandomHex());
 }
 
-// A run has only some kinds, so that the harsh ones do not always keep it from the subtle states.
-// They come in bursts, since most bugs need one fault while another is being handled.
+// Each simulation uses only some kinds of disturbance, so that the harsh ones do not always hide
+// the subtle states. They come in bursts, since most bugs need one fault while another is being
+// handled.
 void ScheduleDisturbances(World& world, Deployment& deployment) {
   std::vector<Disturbance> chosen = {world.dice.Pick(Faults())};
   for (const std::span<const Disturbance> kinds : {Faults(), OperatorCalls()}) {

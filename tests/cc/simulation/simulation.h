@@ -10,12 +10,13 @@
 
 namespace paramd::simulation {
 
-// To show that the checks can fail. Each is a shim around the real code, which has no switches.
+// Bugs that show that the checks can fail. Each is a shim around the real code, which has no
+// switches.
 enum class PlantedBug : std::uint8_t {
   kNone,
   kNoDeduplication,   // A shard gives each frame a number of its own.
   kNoFencing,         // A shard gives stale frames its own stamp.
-  kRecoveryToNewest,  // The newest snapshot becomes the head when an epoch begins.
+  kRecoveryToNewest,  // The newest snapshot becomes the head when a cluster epoch begins.
 };
 
 struct Options {
@@ -29,7 +30,8 @@ struct Result {
   Tally tally;
 };
 
-// Trains through some seconds of faults, and then without any until all has been seen to work.
+// Trains through some seconds of faults, and then without faults until steps and reads succeed
+// again.
 Result Simulate(const Options& options);
 
 }  // namespace paramd::simulation

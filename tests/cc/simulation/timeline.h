@@ -41,7 +41,7 @@ class Timeline {
  public:
   Duration now() const { return now_; }
   void After(Duration delay, Action action) { due_.emplace(now_ + delay, std::move(action)); }
-  // There must be one.
+  // Runs the next action. The queue must not be empty.
   void RunNext();
 
  private:
@@ -59,7 +59,7 @@ class Process {
   bool alive() const { return alive_; }
 
   void After(Duration delay, Action action);
-  // `action` follows each of the others.
+  // Runs `action` after each of the process's other actions.
   void AfterEach(Action action) { after_each_ = std::move(action); }
   void AtExit(Action action) { at_exit_.push_back(std::move(action)); }
 

@@ -22,7 +22,8 @@ class Trainer : public Client {
   // Waits for the shards to acknowledge all, and builds `request`, of which the referee is told.
   // ABORTED means that Recovery knows the slot to be void.
   Task PrepareFinish(Batch& batch, v1::TrainerMessage& request);
-  // A holder confirms no read. The reply to its finish proves that it held the step throughout.
+  // A slot's holder does not confirm its reads. The reply to its finish proves that no step
+  // committed meanwhile.
   void CheckWeights(const Batch& batch);
 };
 

@@ -26,7 +26,8 @@ struct World {
         journal(timeline, options.trace),
         store(snapshot::Store::Open(snapshot_dir).value()) {}
 
-  // For what goes wrong by itself, such as a trainer's stall. Never true once the faults stop.
+  // Decides whether something goes wrong by itself, such as a trainer's stall. It is never true
+  // once the faults stop.
   bool Mishap(std::size_t odds) { return stormy && dice.OneIn(odds); }
 
   // How long some work on the snapshot directory takes, if it starts now.
