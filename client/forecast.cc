@@ -7,33 +7,34 @@ Forecast::Forecast(const v1::JobSpec& spec) : spec_(spec), last_uses_(spec.tenso
 Due Forecast::Observe(TensorId tensor) {
   if (tensor != context_.second) {
     // Starts over if the order of fetches is too erratic to be worth remembering.
-    if (memories_.size() > 1024 + (8 * last_uses_.size())) memories_.clear();
+    if (patterns_.size() > 1024 + (8 * last_uses_.size())) patterns_.clear();
     ++now_;
-    memories_[context_].successor = tensor;
+    patterns_[context_].successor = tensor;
     context_ = {context_.second, tensor};
     if (const auto last = std::exchange(last_uses_[tensor], Use{context_, now_})) {
-      Memory& memory = memories_[last->context];
-      memory = {.successor = memory.successor, .reuse_after = now_ - last->time, .reused_at = now_};
+      Pattern& pattern = patterns_[last->context];
+      pattern = {
+          .successor = pattern.successor, .reuse_after = now_ - last->time, .reused_at = now_};
     }
   }
-  const Memory& memory = memories_[context_];
+  const Pattern& pattern = patterns_[context_];
   // Among spent tensors the newest is evicted first, since its memory is warm and probably has the
   // size that is wanted next.
-  if (memory.last_of_step) return kSpent + now_;
+  if (pattern.last_of_step) return kSpent + now_;
   // Among tensors that were never fetched again, the oldest is evicted first.
-  if (memory.reuse_after == 0) return (2 * kUnknown) - now_;
-  return now_ + memory.reuse_after;
+  if (pattern.reuse_after == 0) return (2 * kUnknown) - now_;
+  return now_ + pattern.reuse_after;
 }
 
 void Forecast::EndStep() {
-  memories_[context_].successor = kNone;
+  patterns_[context_].successor = kNone;
   context_ = {kNone, kNone};
   for (TensorId tensor = 0; tensor < last_uses_.size(); ++tensor) {
     if (!last_uses_[tensor] || !TensorOf(spec_, tensor).trainable()) continue;
     // A fetch is not marked as the last if the tensor came again after it earlier in this step, as
     // happens with several micro-batches.
-    Memory& memory = memories_[last_uses_[tensor]->context];
-    memory.last_of_step = memory.reused_at <= step_began_;
+    Pattern& pattern = patterns_[last_uses_[tensor]->context];
+    pattern.last_of_step = pattern.reused_at <= step_began_;
     last_uses_[tensor].reset();
   }
   step_began_ = now_;
@@ -42,9 +43,9 @@ void Forecast::EndStep() {
 std::vector<TensorId> Forecast::Upcoming(std::size_t count) const {
   std::vector<TensorId> upcoming;
   for (Context context = context_; upcoming.size() < count;) {
-    const auto memory = memories_.find(context);
-    if (memory == memories_.end() || memory->second.successor == kNone) break;
-    upcoming.push_back(memory->second.successor);
+    const auto pattern = patterns_.find(context);
+    if (pattern == patterns_.end() || pattern->second.successor == kNone) break;
+    upcoming.push_back(pattern->second.successor);
     context = {context.second, upcoming.back()};
   }
   return upcoming;

@@ -43,7 +43,7 @@ class Forecast {
   static constexpr TensorId kNone = std::numeric_limits<TensorId>::max();
   using Context = std::pair<TensorId, TensorId>;  // The last two tensors fetched.
 
-  struct Memory {
+  struct Pattern {
     TensorId successor = kNone;
     // After how many fetches the context's second tensor was wanted again, and at what time.
     Due reuse_after = 0;
@@ -60,7 +60,7 @@ class Forecast {
   Due now_ = 0;
   Due step_began_ = 0;
   Context context_ = {kNone, kNone};
-  absl::flat_hash_map<Context, Memory> memories_;
+  absl::flat_hash_map<Context, Pattern> patterns_;
   std::vector<std::optional<Use>> last_uses_;  // By tensor.
 };
 

@@ -28,7 +28,7 @@ absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, St
   // Summing pays only if it sends less. Two 16-bit gradients are no larger than their fp32 sum.
   const bool pays = sum.expected * values.size() > sum_bytes;
   const bool is_first = sum.seen == 1 && pays && Provide(sum, sum_bytes);
-  if (!is_first && !sum.is_held) return gradient;
+  if (!is_first && !sum.is_unsent) return gradient;
 
   if (stream == nullptr && !own_stream_) own_stream_ = device_->NewStream();
   Stream& adding = stream != nullptr ? *stream : *own_stream_;
@@ -36,11 +36,11 @@ absl::StatusOr<std::optional<TensorData>> LocalSums::Add(TensorData gradient, St
   adding.Accumulate({{values.KernelArgument(), KernelType(gradient.dtype),
                       sum.memory.view.KernelArgument<float>(), count, is_first}});
   sum.ready = adding.Record();
-  sum.is_held = sum.seen < sum.expected;
+  sum.is_unsent = sum.seen < sum.expected;
   addends_.push_back({std::move(gradient.memory), sum.ready});
   addend_bytes_ += values.size();
   RETURN_IF_ERROR(ReleaseAddends(stream != nullptr ? backlog_bytes_ : 0));
-  if (sum.is_held) return std::nullopt;
+  if (sum.is_unsent) return std::nullopt;
   return TensorData{gradient.tensor, v1::WEIGHT, v1::F32, sum.memory};
 }
 
@@ -71,7 +71,7 @@ absl::StatusOr<std::vector<TensorData>> LocalSums::TakeRest() {
   std::vector<TensorData> rest;
   for (auto& [tensor, sum] : sums_) {
     if (sum.seen > 0) sum.expected = sum.seen;
-    if (sum.is_held) rest.push_back({tensor, v1::WEIGHT, v1::F32, sum.memory});
+    if (sum.is_unsent) rest.push_back({tensor, v1::WEIGHT, v1::F32, sum.memory});
   }
   Clear();
   return rest;
@@ -82,7 +82,7 @@ void LocalSums::Clear() {
   ReleaseAddends(addend_bytes_).IgnoreError();
   for (auto& [tensor, sum] : sums_) {
     sum.seen = 0;
-    sum.is_held = false;
+    sum.is_unsent = false;
   }
 }
 

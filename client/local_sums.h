@@ -40,8 +40,8 @@ class LocalSums {
   struct Sum {
     std::uint64_t expected = 0;
     std::uint64_t seen = 0;
-    bool is_held = false;  // `memory` has gradients that have not been sent.
-    Buffer memory;         // Kept from slot to slot.
+    bool is_unsent = false;  // `memory` has gradients that have not been sent.
+    Buffer memory;           // Kept from slot to slot.
     Event ready;
   };
 

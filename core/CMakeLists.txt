@@ -1,6 +1,6 @@
 # What needs none of the wire's messages. The kernels' Python extension links only this, since two
 # extensions in one process cannot both register them.
-set(base_sources check.cc mapping.cc spares.cc status.cc text.cc view.cc)
+set(base_sources check.cc mapping.cc recycler.cc status.cc text.cc view.cc)
 add_library(paramd_base STATIC ${base_sources})
 add_library(paramd::base ALIAS paramd_base)
 target_link_libraries(paramd_base PUBLIC paramd::kernels absl::statusor absl::strings absl::str_format

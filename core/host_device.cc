@@ -6,7 +6,7 @@
 #include "core/host_stream.h"
 #include "core/limits.h"
 #include "core/mapping.h"
-#include "core/spares.h"
+#include "core/recycler.h"
 #include "core/status.h"
 #include "kernels/cpu/optimizer.h"
 
@@ -14,7 +14,7 @@ namespace paramd {
 namespace {
 
 constexpr std::size_t kSmallBytes = 64 * kKiB;
-constexpr std::size_t kSpareBytes = 32 * kMiB;
+constexpr std::size_t kKeptBytes = 32 * kMiB;
 constexpr std::align_val_t kAlignment{64};
 
 absl::StatusOr<SharedMemory> ShareWeights(std::size_t bytes) {
@@ -34,7 +34,7 @@ class HostDevice final : public Device {
       return Buffer{View(DeviceId{}, address, bytes),
                     Owner(address, [](void* start) { ::operator delete(start, kAlignment); })};
     }
-    return spares_->Allocate(bytes);
+    return recycler_->Allocate(bytes);
   }
 
   absl::StatusOr<Buffer> AllocateStaging(std::size_t bytes) override { return Allocate(bytes); }
@@ -66,7 +66,7 @@ class HostDevice final : public Device {
 
  private:
   std::shared_ptr<kernels::cpu::ThreadPool> pool_;
-  std::shared_ptr<Spares> spares_ = std::make_shared<Spares>(MapPrivate, kSpareBytes);
+  std::shared_ptr<Recycler> recycler_ = std::make_shared<Recycler>(MapPrivate, kKeptBytes);
 };
 
 }  // namespace

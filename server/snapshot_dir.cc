@@ -17,8 +17,8 @@ absl::Status CheckHoldsTheJobs(const std::filesystem::path& root, const Catalog&
   if (!absl::IsNotFound(id.status())) RETURN_IF_ERROR(id.status());
   const std::string known = catalog.snapshot_dir_id();
   if (id.ok() && (known.empty() || *id == known)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Recollection recollection, catalog.Recall());
-  for (const v1::CatalogEntry& entry : recollection.jobs) {
+  ASSIGN_OR_RETURN(const CatalogContents contents, catalog.Contents());
+  for (const v1::CatalogEntry& entry : contents.jobs) {
     if (entry.snapshots().head().empty()) continue;
     ASSIGN_OR_RETURN(const auto paths, snapshot::JobPaths::Of(root, entry.job()));
     ASSIGN_OR_RETURN(const auto manifest, paths.Manifest(entry.snapshots().head()));

@@ -7,7 +7,7 @@
 #include "core/cuda/stream.h"
 #include "core/host_device.h"
 #include "core/limits.h"
-#include "core/spares.h"
+#include "core/recycler.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "kernels/cuda/optimizer.h"
@@ -16,7 +16,7 @@ namespace paramd {
 namespace cuda {
 namespace {
 
-constexpr std::size_t kSpareStagingBytes = 64 * kMiB;
+constexpr std::size_t kKeptStagingBytes = 64 * kMiB;
 
 // Returns an owner that calls `release` on `address` when its last copy is gone, and only then
 // drops `held`.
@@ -52,8 +52,8 @@ class CudaGpu final : public Gpu {
   CudaGpu(std::shared_ptr<Context> context, std::uint64_t free_bytes)
       : context_(std::move(context)),
         free_bytes_(free_bytes),
-        staging_(std::make_shared<Spares>(std::bind_front(AllocatePinned, context_),
-                                          kSpareStagingBytes)) {}
+        staging_(std::make_shared<Recycler>(std::bind_front(AllocatePinned, context_),
+                                            kKeptStagingBytes)) {}
 
   DeviceId id() const override { return context_->id(); }
   std::uint64_t free_bytes() const override { return free_bytes_; }
@@ -132,7 +132,7 @@ class CudaGpu final : public Gpu {
  private:
   const std::shared_ptr<Context> context_;
   const std::uint64_t free_bytes_;
-  const std::shared_ptr<Spares> staging_;
+  const std::shared_ptr<Recycler> staging_;
 };
 
 absl::Status CheckPresent(int index, const std::string& action) {

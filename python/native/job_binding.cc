@@ -56,7 +56,7 @@ client::Patience MakePatience(std::optional<double> timeout_s,
     patience.connect_timeout = std::max(patience.connect_timeout, patience.reconnect_timeout);
   }
   patience.interrupt = CheckSignals;
-  patience.notice = [held = Hold(notice)](const std::string& message) {
+  patience.notice = [held = KeepAlive(notice)](const std::string& message) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_Occurred() != nullptr) return;
     try {

@@ -59,7 +59,7 @@ v1::DType ParseDType(const std::string& name) {
 }
 
 Buffer Share(const Array& array) {
-  return {View(DeviceOf(array), array.data(), array.nbytes()), Hold(array)};
+  return {View(DeviceOf(array), array.data(), array.nbytes()), KeepAlive(array)};
 }
 
 client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part part,

@@ -25,7 +25,7 @@ absl::StatusOr<Buffer> AllocateByTorch(const nb::callable& allocate, std::size_t
 }  // namespace
 
 TorchDevice::TorchDevice(const std::string& name, const nb::callable& allocate)
-    : allocate_(Hold(allocate)) {
+    : allocate_(KeepAlive(allocate)) {
   const DeviceId id = Blocking([&] { return DeviceId::Parse(name); });
   if (!id.is_host()) gpu_ = Blocking([&] { return OpenGpu(id.index); });
 }

@@ -38,7 +38,7 @@ void ReleaseLater(std::shared_ptr<void> object);
 
 // A reference to a Python object that any thread may copy and drop without the GIL.
 template <typename Object>
-std::shared_ptr<Object> Hold(const Object& object) {
+std::shared_ptr<Object> KeepAlive(const Object& object) {
   return {new Object(object), [](Object* held) { ReleaseLater(std::shared_ptr<Object>(held)); }};
 }
 

@@ -229,11 +229,11 @@ absl::Status Catalog::Write(rocksdb::WriteBatch& batch, const std::string& job, 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Recollection> Catalog::Recall() const {
+absl::StatusOr<CatalogContents> Catalog::Contents() const {
   const MutexLock lock(mutex_);
-  Recollection recollection{.epoch = records_.epoch, .size = records_.size};
-  for (const auto& [job, entry] : records_.jobs) recollection.jobs.push_back(entry);
-  return recollection;
+  CatalogContents contents{.epoch = records_.epoch, .size = records_.size};
+  for (const auto& [job, entry] : records_.jobs) contents.jobs.push_back(entry);
+  return contents;
 }
 
 std::string Catalog::snapshot_dir_id() const {

@@ -35,7 +35,7 @@ class Catalog {
 
   const std::filesystem::path& directory() const { return directory_; }
 
-  absl::StatusOr<Recollection> Recall() const;
+  absl::StatusOr<CatalogContents> Contents() const;
   // The id of the snapshot directory that holds the jobs, or empty if none was recorded.
   std::string snapshot_dir_id() const;
   absl::StatusOr<v1::History> History(const std::string& job) const;

@@ -34,15 +34,15 @@ Task Nothing() { co_return absl::OkStatus(); }
 }  // namespace
 
 Coordinator::Coordinator(Effects& effects, const Settings& settings,
-                         const Recollection& recollection, std::uint64_t seed)
+                         const CatalogContents& contents, std::uint64_t seed)
     : cluster_(effects, settings, seed) {
-  if (recollection.size.shards_flag() == settings.shards) {
-    cluster_.size = recollection.size.shards();
-  } else if (recollection.size.shards() != 0) {
+  if (contents.size.shards_flag() == settings.shards) {
+    cluster_.size = contents.size.shards();
+  } else if (contents.size.shards() != 0) {
     SetSize(settings.shards);
   }
-  cluster_.epoch.set_number(recollection.epoch);
-  for (const v1::CatalogEntry& entry : recollection.jobs) {
+  cluster_.epoch.set_number(contents.epoch);
+  for (const v1::CatalogEntry& entry : contents.jobs) {
     Job& job = JobNamed(entry.job());
     job.presence = Job::Presence::kOffline;
     job.snapshots = entry.snapshots();

@@ -12,7 +12,7 @@
 namespace paramd::server {
 
 // What the catalog knew when the daemon started.
-struct Recollection {
+struct CatalogContents {
   std::uint64_t epoch = 0;
   v1::ClusterSize size;  // Empty unless the cluster was resized.
   std::vector<v1::CatalogEntry> jobs;
@@ -28,7 +28,7 @@ class Coordinator {
   template <typename Result>
   using Callback = std::function<void(absl::StatusOr<Result>)>;
 
-  Coordinator(Effects& effects, const Settings& settings, const Recollection& recollection,
+  Coordinator(Effects& effects, const Settings& settings, const CatalogContents& contents,
               std::uint64_t seed);
 
   void SetTime(Time now) { cluster_.SetTime(now); }

@@ -43,13 +43,13 @@ v1::CoordinatorMessage Refusal(const v1::TrainerMessage& request, const absl::St
 class CoordinatorService final : public v1::Coordinator::Service, private Effects {
  public:
   CoordinatorService(const Settings& settings, std::unique_ptr<Catalog> catalog,
-                     const Recollection& recollection, snapshot::Store store,
+                     const CatalogContents& contents, snapshot::Store store,
                      transport::Admission& admission, Gate& gate, std::uint64_t seed)
       : catalog_(std::move(catalog)),
         store_(std::move(store)),
         admission_(admission),
         gate_(gate),
-        coordinator_(*this, settings, recollection, seed),
+        coordinator_(*this, settings, contents, seed),
         ticker_(RunPeriodically(Coordinator::kTick, [this] { Feed([this] { Tick(); }); })) {}
 
   grpc::Status Session(
@@ -94,7 +94,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
       joined = coordinator_.OnShardHello(message.hello());
       if (!joined.ok()) return;
       shards_[shard] = joining;
-      TellStanding(outbox);
+      TellRestored(outbox);
     });
     if (!joined.ok()) return ToGrpc(joined);
     while (stream->Read(&message)) Feed([&] { coordinator_.OnShardMessage(shard, message); });
@@ -190,10 +190,10 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     coordinator_.Run();
     if (restored_ == coordinator_.restored()) return;
     restored_ = !restored_;
-    for (const auto& [index, shard] : shards_) TellStanding(*shard.outbox);
+    for (const auto& [index, shard] : shards_) TellRestored(*shard.outbox);
   }
 
-  void TellStanding(Outbox<v1::Command>& shard) const {
+  void TellRestored(Outbox<v1::Command>& shard) const {
     v1::Command command;
     command.mutable_standing()->set_restored(restored_);
     shard.Send(command);
@@ -264,10 +264,10 @@ absl::StatusOr<RunningCoordinator> StartCoordinator(const Settings& settings,
                                                     std::unique_ptr<Catalog> catalog,
                                                     snapshot::Store store,
                                                     transport::Admission& admission, Gate& gate) {
-  ASSIGN_OR_RETURN(const Recollection recollection, catalog->Recall());
+  ASSIGN_OR_RETURN(const CatalogContents contents, catalog->Contents());
   std::random_device entropy;
   const std::uint64_t seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
-  auto service = std::make_unique<CoordinatorService>(settings, std::move(catalog), recollection,
+  auto service = std::make_unique<CoordinatorService>(settings, std::move(catalog), contents,
                                                       std::move(store), admission, gate, seed);
   auto status = std::bind_front(&CoordinatorService::Status, service.get());
   return RunningCoordinator{std::move(service), status};

@@ -10,7 +10,7 @@
 
 #include "core/limits.h"
 #include "core/mapping.h"
-#include "core/spares.h"
+#include "core/recycler.h"
 #include "python/native/kernels/arguments.h"
 
 namespace paramd::python {
@@ -29,11 +29,11 @@ std::size_t SizeClass(std::size_t bytes) {
 
 nb::ndarray<nb::pytorch> NewOutput(kernels::FloatType type, const std::vector<std::size_t>& shape,
                                    const std::vector<std::int64_t>& strides) {
-  static const auto kSpares = std::make_shared<Spares>(MapPrivate, kMaxKeptBytes);
+  static const auto kRecycler = std::make_shared<Recycler>(MapPrivate, kMaxKeptBytes);
   Require(strides.empty() || strides.size() == shape.size(), "an output has the wrong strides");
   std::size_t bytes = SizeOf(type);
   for (const std::size_t size : shape) bytes *= size;
-  absl::StatusOr<Buffer> memory = kSpares->Allocate(SizeClass(bytes));
+  absl::StatusOr<Buffer> memory = kRecycler->Allocate(SizeClass(bytes));
   if (!memory.ok()) throw std::bad_alloc();
   const nb::capsule owner(new Owner(std::move(memory->owner)),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });

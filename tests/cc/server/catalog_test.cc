@@ -29,16 +29,16 @@ TEST(Catalog, OutlastsADiskThatTakesNoWrites) {
     EXPECT_OK(RecordStepNumber(*catalog, 3));  // The failure is reported once.
     catalog.reset();
     catalog = Catalog::Open(scratch / "catalog").value();
-    EXPECT_EQ(catalog->Recall()->jobs.size(), 2);
+    EXPECT_EQ(catalog->Contents()->jobs.size(), 2);
     EXPECT_OK(catalog->DeleteJob("deleted"));
     EXPECT_OK(catalog->PutEpoch(7));
     EXPECT_OK(RecordStepNumber(*catalog, 4));
   }
   catalog.reset();
-  const Recollection recalled = Catalog::Open(scratch / "catalog").value()->Recall().value();
-  EXPECT_EQ(recalled.epoch, 7);
-  ASSERT_EQ(recalled.jobs.size(), 1);
-  EXPECT_EQ(recalled.jobs[0].step(), 4);
+  const CatalogContents contents = Catalog::Open(scratch / "catalog").value()->Contents().value();
+  EXPECT_EQ(contents.epoch, 7);
+  ASSERT_EQ(contents.jobs.size(), 1);
+  EXPECT_EQ(contents.jobs[0].step(), 4);
   EXPECT_FALSE(std::filesystem::exists(scratch / "catalog/LOG"));
 }
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "tests/cc/simulation/client.h"
-#include "tests/cc/simulation/coordinator_host.h"
-#include "tests/cc/simulation/shard_host.h"
+#include "tests/cc/simulation/coordinator_driver.h"
+#include "tests/cc/simulation/shard_driver.h"
 
 namespace paramd::simulation {
 
@@ -21,8 +21,8 @@ struct Daemon {
   Daemon(Timeline& timeline, std::string name) : process(timeline, std::move(name)) {}
 
   Process process;
-  std::optional<CoordinatorHost> coordinator;
-  std::optional<ShardHost> shard;
+  std::optional<CoordinatorDriver> coordinator;
+  std::optional<ShardDriver> shard;
 };
 
 // The processes of a run, kept going as Kubernetes would: one that exits is soon replaced.
@@ -42,7 +42,7 @@ class Deployment {
   void StartWriter();
   // Asks every client to leave, and starts a program that is drawn anew.
   void Relaunch();
-  // Kills every process that the deployment would not restart.
+  // Kills the clients that would not be restarted: writers, and those that were replaced.
   void KillStrays();
 
   // These two must be called only while the daemon is dead.
@@ -55,7 +55,7 @@ class Deployment {
 
   World& world_;
   server::Settings settings_;
-  server::Recollection catalog_;
+  server::CatalogContents catalog_;
   std::array<std::uint64_t, kDaemons> persisted_epochs_{};
   bool elastic_ = false;
   std::uint32_t slots_ = 0;

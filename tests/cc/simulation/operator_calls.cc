@@ -12,7 +12,9 @@ using Info = absl::StatusOr<v1::SnapshotInfo>;
 using Done = absl::StatusOr<v1::Done>;
 using enum Invariant;
 
-CoordinatorHost& CoordinatorOf(Deployment& deployment) { return *deployment.daemon(0).coordinator; }
+CoordinatorDriver& CoordinatorOf(Deployment& deployment) {
+  return *deployment.daemon(0).coordinator;
+}
 
 // Names a snapshot that is on the disk now, though it may be gone when the call is served.
 v1::SnapshotRequest AboutAnySnapshot(World& world) {
@@ -100,7 +102,7 @@ void DeleteJob(World& world, Deployment& deployment) {
 void Resize(World& world, Deployment& deployment) {
   v1::ResizeRequest request;
   request.set_shards(1 + world.dice.Below(kDaemons));
-  CoordinatorHost& coordinator = CoordinatorOf(deployment);
+  CoordinatorDriver& coordinator = CoordinatorOf(deployment);
   const auto size = [&coordinator] {
     const v1::ClusterStatus status = coordinator.status();
     return std::ranges::count(status.shards(), false, &v1::ShardStatus::spare);

@@ -59,7 +59,9 @@ void CheckRecovery(World& world, Deployment& deployment) {
   deployment.KillStrays();
   const std::uint64_t commits = world.referee.commits();
   const std::uint64_t reads = deployment.reads();
-  const auto coordinator = [&]() -> CoordinatorHost& { return *deployment.daemon(0).coordinator; };
+  const auto coordinator = [&]() -> CoordinatorDriver& {
+    return *deployment.daemon(0).coordinator;
+  };
   const auto all_works = [&] {
     return world.referee.commits() >= commits + kStepsAfterStorm && deployment.reads() > reads &&
            !coordinator().has_open_calls();

@@ -1,4 +1,4 @@
-#include "tests/cc/simulation/coordinator_host.h"
+#include "tests/cc/simulation/coordinator_driver.h"
 
 #include <algorithm>
 
@@ -19,8 +19,9 @@ constexpr std::pair<const char*, const char*> kLoggedPaths[] = {
 
 }  // namespace
 
-CoordinatorHost::CoordinatorHost(World& world, Process& process, const server::Settings& settings,
-                                 server::Recollection& catalog)
+CoordinatorDriver::CoordinatorDriver(World& world, Process& process,
+                                     const server::Settings& settings,
+                                     server::CatalogContents& catalog)
     : world_(world),
       process_(process),
       catalog_(catalog),
@@ -31,19 +32,19 @@ CoordinatorHost::CoordinatorHost(World& world, Process& process, const server::S
   process.AtExit([this] { OnExit(); });
 }
 
-void CoordinatorHost::Feed(const Action& event) {
+void CoordinatorDriver::Feed(const Action& event) {
   coordinator_.SetTime(server::Time(world_.timeline.now()));
   event();
   coordinator_.Run();
 }
 
-void CoordinatorHost::Tick() {
+void CoordinatorDriver::Tick() {
   Feed([&] { coordinator_.OnTick(); });
   CheckWaitsAreExplained();
   process_.After(server::Coordinator::kTick, [this] { Tick(); });
 }
 
-void CoordinatorHost::CheckWaitsAreExplained() {
+void CoordinatorDriver::CheckWaitsAreExplained() {
   const bool someone_waits = std::ranges::any_of(sessions_, [](const auto& entry) {
     return !entry.second.over && !entry.second.unanswered.empty();
   });
@@ -54,7 +55,7 @@ void CoordinatorHost::CheckWaitsAreExplained() {
                         "a trainer waits, and the status does not say for what");
 }
 
-void CoordinatorHost::AcceptTrainer(Socket& socket) {
+void CoordinatorDriver::AcceptTrainer(Socket& socket) {
   const server::PeerId peer = ++last_peer_;
   sessions_[peer] = {&socket};
   socket.Listen<v1::TrainerMessage>(
@@ -71,7 +72,7 @@ void CoordinatorHost::AcceptTrainer(Socket& socket) {
       });
 }
 
-void CoordinatorHost::AcceptShard(Socket& socket) {
+void CoordinatorDriver::AcceptShard(Socket& socket) {
   socket.Listen<v1::ShardMessage>(
       [this, &socket](const v1::ShardMessage& message) {
         Feed([&] { OnShardMessage(socket, message); });
@@ -79,7 +80,7 @@ void CoordinatorHost::AcceptShard(Socket& socket) {
       [this, &socket] { Feed([&] { OnShardGone(socket); }); });
 }
 
-void CoordinatorHost::OnShardMessage(Socket& socket, const v1::ShardMessage& message) {
+void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& message) {
   if (message.has_hello()) {
     if (!coordinator_.OnShardHello(message.hello()).ok()) return socket.Close();
     members_[message.hello().index()] = {&socket};
@@ -90,7 +91,7 @@ void CoordinatorHost::OnShardMessage(Socket& socket, const v1::ShardMessage& mes
   }
 }
 
-void CoordinatorHost::OnShardGone(const Socket& socket) {
+void CoordinatorDriver::OnShardGone(const Socket& socket) {
   const v1::ClusterStatus cluster = status();
   for (const v1::ShardStatus& shard : cluster.shards()) {
     const auto member = members_.find(shard.index());
@@ -101,11 +102,12 @@ void CoordinatorHost::OnShardGone(const Socket& socket) {
   }
 }
 
-void CoordinatorHost::OnExit() {
+void CoordinatorDriver::OnExit() {
   if (!may_exit_) world_.referee.AllowRollback();
 }
 
-void CoordinatorHost::SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) {
+void CoordinatorDriver::SendToTrainer(server::PeerId trainer,
+                                      const v1::CoordinatorMessage& message) {
   if (message.has_write_grant()) world_.referee.OnWriteGrant();
   if (message.slot_grant().has_scatter_as())
     world_.referee.OnSlotInDoubt(message.slot_grant().stamp());
@@ -117,7 +119,7 @@ void CoordinatorHost::SendToTrainer(server::PeerId trainer, const v1::Coordinato
   session.socket->Send(message);
 }
 
-void CoordinatorHost::SendToShard(std::uint32_t shard, const v1::Command& command) {
+void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& command) {
   if (shard == 0) world_.referee.OnCommand(command);
   if (command.has_begin_epoch()) {
     recovering_ = true;
@@ -133,7 +135,8 @@ void CoordinatorHost::SendToShard(std::uint32_t shard, const v1::Command& comman
   member->second.socket->Send(command);
 }
 
-void CoordinatorHost::UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) {
+void CoordinatorDriver::UseDisk(std::uint64_t id,
+                                std::function<void(const snapshot::Store&)> work) {
   const Duration now = world_.timeline.now();
   disk_busy_until_ = std::max(disk_busy_until_, now + world_.DiskDelay());
   const bool is_recovery = std::exchange(recovering_, false);
@@ -152,7 +155,7 @@ void CoordinatorHost::UseDisk(std::uint64_t id, std::function<void(const snapsho
                  [this, id] { Feed([&] { coordinator_.OnDiskDone(id); }); });
 }
 
-void CoordinatorHost::MakeNewestTheHead() {
+void CoordinatorDriver::MakeNewestTheHead() {
   const std::vector<snapshot::StoredJob> jobs = world_.store.Scan().value();
   for (const snapshot::StoredJob& job : jobs) {
     for (const v1::SnapshotInfo& info : job.snapshots) {  // Oldest first.
@@ -161,12 +164,12 @@ void CoordinatorHost::MakeNewestTheHead() {
   }
 }
 
-void CoordinatorHost::RecordStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
+void CoordinatorDriver::RecordStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
   for (v1::CatalogEntry& entry : catalog_.jobs) entry.set_step(outcome.step());
   world_.referee.OnCommit(outcome);
 }
 
-void CoordinatorHost::Log(const server::LogEntry& entry) {
+void CoordinatorDriver::Log(const server::LogEntry& entry) {
   world_.journal.Trace("log: ", entry.message);
   for (const auto& [words, path] : kLoggedPaths) {
     if (entry.message.find(words) != std::string::npos) world_.journal.Reach(path);

@@ -11,10 +11,10 @@
 namespace paramd::simulation {
 
 // Stands in for server/rpc/member.cc: joins the coordinator, and runs its commands on a real shard.
-class ShardHost {
+class ShardDriver {
  public:
   // `persisted_epoch` outlives the process.
-  ShardHost(World& world, Process& process, std::uint32_t index, std::uint64_t& persisted_epoch);
+  ShardDriver(World& world, Process& process, std::uint32_t index, std::uint64_t& persisted_epoch);
 
   // Asks to leave, as on SIGTERM.
   void Leave();

@@ -14,11 +14,11 @@ namespace paramd::simulation {
 
 // Stands in for server/rpc/coordinator_service.cc: feeds the real coordinator, and carries out
 // its effects.
-class CoordinatorHost final : private server::Effects {
+class CoordinatorDriver final : private server::Effects {
  public:
   // `catalog` outlives the process.
-  CoordinatorHost(World& world, Process& process, const server::Settings& settings,
-                  server::Recollection& catalog);
+  CoordinatorDriver(World& world, Process& process, const server::Settings& settings,
+                    server::CatalogContents& catalog);
 
   // Makes a one-shot call, which is never answered if the process dies.
   template <typename Request, typename Result>
@@ -78,7 +78,7 @@ class CoordinatorHost final : private server::Effects {
 
   World& world_;
   Process& process_;
-  server::Recollection& catalog_;
+  server::CatalogContents& catalog_;
   std::map<server::PeerId, Session> sessions_;
   server::PeerId last_peer_ = 0;
   std::map<std::uint32_t, Member> members_;

@@ -1,4 +1,4 @@
-#include "tests/cc/simulation/shard_host.h"
+#include "tests/cc/simulation/shard_driver.h"
 
 #include <cstring>
 
@@ -23,8 +23,8 @@ v1::ShardMessage LeavingMessage() {
 
 }  // namespace
 
-ShardHost::ShardHost(World& world, Process& process, std::uint32_t index,
-                     std::uint64_t& persisted_epoch)
+ShardDriver::ShardDriver(World& world, Process& process, std::uint32_t index,
+                         std::uint64_t& persisted_epoch)
     : world_(world),
       process_(process),
       persisted_epoch_(persisted_epoch),
@@ -33,7 +33,7 @@ ShardHost::ShardHost(World& world, Process& process, std::uint32_t index,
   process.After(Duration(0), [this] { Join(); });
 }
 
-void ShardHost::Join() {
+void ShardDriver::Join() {
   coordinator_ = &world_.network.Dial(process_, kJoinAddress);
   coordinator_->Listen<v1::Command>([this](const v1::Command& command) { OnCommand(command); },
                                     [this] { OnCoordinatorGone(); });
@@ -46,26 +46,26 @@ void ShardHost::Join() {
   coordinator_->Send(message);
 }
 
-void ShardHost::Leave() {
+void ShardDriver::Leave() {
   leaving_ = true;
   if (coordinator_ == nullptr) return process_.Exit();
   coordinator_->Send(LeavingMessage());
 }
 
-void ShardHost::OnCoordinatorGone() {
+void ShardDriver::OnCoordinatorGone() {
   coordinator_ = nullptr;
   DropAll();
   if (leaving_) return process_.Exit();
   process_.After(100ms, [this] { Join(); });
 }
 
-void ShardHost::DropAll() {
+void ShardDriver::DropAll() {
   commands_.clear();
   shard_.DropAll();
   service_.Resume();
 }
 
-void ShardHost::OnCommand(const v1::Command& command) {
+void ShardDriver::OnCommand(const v1::Command& command) {
   if (command.has_dismiss()) return process_.Exit();
   if (command.has_abandon_save()) return shard_.AbandonSave(command);
   if (command.has_begin_epoch()) return BeginEpoch(command);
@@ -74,7 +74,7 @@ void ShardHost::OnCommand(const v1::Command& command) {
                  [this] { RunNextCommand(); });
 }
 
-void ShardHost::BeginEpoch(const v1::Command& command) {
+void ShardDriver::BeginEpoch(const v1::Command& command) {
   DropAll();
   const std::uint64_t epoch = command.stamp().epoch().number();
   world_.journal.Expect(kFencing, epoch > persisted_epoch_, "epoch ", epoch, " follows epoch ",
@@ -85,7 +85,7 @@ void ShardHost::BeginEpoch(const v1::Command& command) {
   Answer(*coordinator_, command, std::move(answer));
 }
 
-void ShardHost::RunNextCommand() {
+void ShardDriver::RunNextCommand() {
   if (commands_.empty()) return;
   const v1::Command command = std::move(commands_.front());
   commands_.pop_front();
@@ -108,8 +108,8 @@ void ShardHost::RunNextCommand() {
   service_.Resume();
 }
 
-void ShardHost::Answer(Socket& coordinator, const v1::Command& command,
-                       v1::ShardMessage::Answer answer) {
+void ShardDriver::Answer(Socket& coordinator, const v1::Command& command,
+                         v1::ShardMessage::Answer answer) {
   // A Save may meet a bad disk, and a Verify may meet a deletion. No other command has a cause to
   // fail.
   if (answer.has_error() && command.has_seal() && world_.referee.HasSlotInDoubt(command.stamp())) {
@@ -126,12 +126,12 @@ void ShardHost::Answer(Socket& coordinator, const v1::Command& command,
   coordinator.Send(std::move(message));
 }
 
-void ShardHost::CheckNoJobIsLeft() {
+void ShardDriver::CheckNoJobIsLeft() {
   world_.journal.Expect(kProgress, !shard_.Find(job_id_).ok(), "shard ", shard_.index(),
                         " still holds the memory of an earlier job");
 }
 
-void ShardHost::CheckPieces(const v1::Stamp& stamp) {
+void ShardDriver::CheckPieces(const v1::Stamp& stamp) {
   if (world_.referee.IsDamaged(stamp)) return;
   v1::FrameHeader request;
   *request.mutable_stamp() = stamp;

@@ -1,10 +1,10 @@
-#include "core/spares.h"
+#include "core/recycler.h"
 
 #include "core/status.h"
 
 namespace paramd {
 
-absl::StatusOr<Buffer> Spares::Allocate(std::size_t bytes) {
+absl::StatusOr<Buffer> Recycler::Allocate(std::size_t bytes) {
   ASSIGN_OR_RETURN(Buffer buffer, Take(bytes));
   const View view = buffer.view;
   return Buffer{
@@ -12,13 +12,13 @@ absl::StatusOr<Buffer> Spares::Allocate(std::size_t bytes) {
                                              void*) mutable { self->Keep(std::move(buffer)); })};
 }
 
-absl::StatusOr<Buffer> Spares::Take(std::size_t bytes) {
+absl::StatusOr<Buffer> Recycler::Take(std::size_t bytes) {
   {
     const MutexLock lock(mutex_);
-    for (auto spare = newest_first_.begin(); spare != newest_first_.end(); ++spare) {
-      if (spare->view.size() != bytes) continue;
-      Buffer buffer = std::move(*spare);
-      newest_first_.erase(spare);
+    for (auto kept = newest_first_.begin(); kept != newest_first_.end(); ++kept) {
+      if (kept->view.size() != bytes) continue;
+      Buffer buffer = std::move(*kept);
+      newest_first_.erase(kept);
       kept_bytes_ -= bytes;
       return buffer;
     }
@@ -26,7 +26,7 @@ absl::StatusOr<Buffer> Spares::Take(std::size_t bytes) {
   return source_(bytes);
 }
 
-void Spares::Keep(Buffer buffer) {
+void Recycler::Keep(Buffer buffer) {
   if (buffer.view.size() > max_kept_bytes_) return;
   std::list<Buffer> dropped;  // These are freed after the lock is released.
   const MutexLock lock(mutex_);

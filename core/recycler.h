@@ -13,11 +13,11 @@ namespace paramd {
 
 // An allocator that keeps recently freed buffers. A model asks for the same few sizes over and
 // over, and faulting in or pinning fresh pages costs more than filling them. Thread-safe.
-class Spares : public std::enable_shared_from_this<Spares> {
+class Recycler : public std::enable_shared_from_this<Recycler> {
  public:
   using Source = std::function<absl::StatusOr<Buffer>(std::size_t bytes)>;
 
-  Spares(Source source, std::size_t max_kept_bytes)
+  Recycler(Source source, std::size_t max_kept_bytes)
       : source_(std::move(source)), max_kept_bytes_(max_kept_bytes) {}
 
   absl::StatusOr<Buffer> Allocate(std::size_t bytes);
