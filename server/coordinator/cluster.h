@@ -27,6 +27,7 @@ class Cluster {
     v1::ShardMessage::Hello hello;
     bool leaving = false;
     bool dismissed = false;
+    bool emptied = false;  // It is a spare, and has been told to drop its jobs.
   };
 
   Cluster(Effects& effects, const Settings& settings, std::uint64_t seed)

@@ -144,6 +144,7 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
     v1::Command command = job.NewCommand();
     *command.mutable_apply() = *std::move(apply);
     job.cluster.Tell(command);
+    job.last_update = std::move(command);
   } else {
     job.Advance();
     job.Log(Severity::kWarning,

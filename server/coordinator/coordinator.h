@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/coordinator/job.h"
+#include "server/coordinator/resuming.h"
 
 namespace paramd::server {
 
@@ -83,8 +84,11 @@ class Coordinator {
   void FinishStopping(bool someone_leaves);
   void PostponeStopping(const absl::Status& cause);
   Task StartEpoch();
+  void EmptySpares();
+  Task SettleSuspendedJobs(Holdings holdings, const std::vector<snapshot::StoredJob>& stored);
   void FindJobs(const std::vector<snapshot::StoredJob>& stored);
-  void EndEpoch(const std::string& reason);
+  // With `suspend`, jobs stay in the shards' memory if they can.
+  void EndEpoch(const std::string& reason, bool suspend = false);
   void DismissLeavers(const absl::Status& saved);
 
   absl::Status CheckResize(std::uint32_t shards) const;

@@ -86,14 +86,21 @@ void Job::TimeSlot(PeerId peer) {
   trainer.status.set_slot_seconds((cluster.uptime() - trainer.slot_began_at).count());
 }
 
-void Job::Unload() {
-  footprints.clear();
+void Job::DropAttempt() {
   claims.clear();
   holds.clear();
   slot_queue.clear();
   world_size = 0;
   attempt = {};
   losses = 0;
+}
+
+void Job::Unload() {
+  DropAttempt();
+  suspended = false;
+  footprints.clear();
+  last_update.reset();
+  next_head.clear();
   // Swapping frees their memory, which Clear would keep.
   ModelBuffers().Swap(state.mutable_buffers());
   google::protobuf::RepeatedPtrField<std::string>().Swap(state.mutable_trainer_states());
@@ -103,12 +110,17 @@ void Job::Unload() {
   save.reset();
 }
 
-void Job::GoOffline(const absl::Status& reason) {
+void Job::GoOffline(const absl::Status& reason, bool suspend) {
   const auto in_mid_step = [](const auto& entry) { return entry.second.heartbeat.in_mid_step(); };
   if (attempt.waiting_since || std::ranges::any_of(trainers, in_mid_step)) tally.CountVoid();
   while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
   for (OperationQueue* queue : {&operations, &archive, &checks}) queue->Cancel(reason);
-  Unload();
+  if (suspend) {
+    DropAttempt();
+    suspended = true;
+  } else {
+    Unload();
+  }
   parked.reset();
   if (presence == Presence::kLoaded) presence = Presence::kOffline;
 }

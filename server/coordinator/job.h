@@ -127,7 +127,7 @@ class Job {
  public:
   enum class Presence : std::uint8_t {
     kAbsent,   // The job does not exist. This object only queues the requests that name it.
-    kOffline,  // The job exists only in its snapshots.
+    kOffline,  // The job exists only in its snapshots, or is suspended.
     kLoaded,
   };
 
@@ -163,8 +163,9 @@ class Job {
   // Notes how long the trainer's slot has taken, for status.
   void TimeSlot(PeerId peer);
 
-  // Ends every operation and session with `reason`, because the cluster epoch is over.
-  void GoOffline(const absl::Status& reason);
+  // Ends every operation and session with `reason`, because the cluster epoch is over. With
+  // `suspend`, the job keeps its state in case the shards do too; see resuming.h.
+  void GoOffline(const absl::Status& reason, bool suspend);
   // Clears the state that is valid only while the job is in the shards' memory.
   void Unload();
   // Marks the job as nonexistent, and removes it from the catalog.
@@ -208,6 +209,7 @@ class Job {
   Policy policy;             // The daemon's settings, overridden by `own_policy`.
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
+  bool suspended = false;      // It is offline, but the shards may still have its memory.
   bool reviving = false;       // Its first load in this cluster epoch has not ended.
   bool loading = false;        // A load from its head is queued or under way.
   bool unloading = false;      // It is giving its memory to another job.
@@ -219,6 +221,9 @@ class Job {
   std::vector<TierBytes> footprints;  // By shard, while loaded.
   v1::JobState state;
   v1::JobView view;
+  // The latest Apply, which is kept for a shard that turns out to have missed it.
+  std::optional<v1::Command> last_update;
+  std::string next_head;  // The snapshot that a restore is making the head, before it loads it.
 
   std::map<PeerId, Trainer> trainers;
   std::map<std::uint32_t, PeerId> claims;           // The holder of each rank.
@@ -258,6 +263,7 @@ class Job {
   OperationQueue checks;
 
  private:
+  void DropAttempt();
   Task AwaitSeen();
   std::uint64_t CountedBytes(std::uint64_t state_bytes) const;
   absl::Status CheckFits(std::uint64_t counted_bytes) const;

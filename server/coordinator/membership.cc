@@ -94,7 +94,7 @@ void Coordinator::OnShardGone(std::uint32_t shard) {
   if (phase_ == Phase::kWaiting || shard >= cluster_.size) return;
   const std::string reason = absl::StrCat("shard ", shard, " was lost");
   cluster_.effects().Log({Severity::kError, reason});
-  EndEpoch(reason);
+  EndEpoch(reason, /*suspend=*/true);
   AnswerResize(Unavailable(reason));
   DismissLeavers(Unavailable(reason, " before the jobs were saved"));
 }
@@ -111,6 +111,9 @@ void Coordinator::RunMembership() {
   }
   const bool size_changes = resizing_ && resizing_->shards != cluster_.size;
   const bool stop_is_due = someone_leaves && cluster_.uptime() >= stop_again_at_;
+  const auto has_suspended_jobs = [&] {
+    return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.suspended; });
+  };
   if (phase_ == Phase::kServing && (stop_is_due || size_changes)) {
     phase_ = Phase::kStopping;
     for (auto& [name, job] : jobs_) {
@@ -118,15 +121,18 @@ void Coordinator::RunMembership() {
       ParkBetweenSteps(job);
     }
   } else if (phase_ == Phase::kServing) {
+    EmptySpares();
     AnswerResizeIfLoaded();
   } else if (phase_ == Phase::kStopping) {
     FinishStopping(someone_leaves);
-  } else if (someone_leaves) {  // No job is loaded, so there is nothing to save.
+  } else if (phase_ == Phase::kStarting && (!someone_leaves || has_suspended_jobs())) {
+    FinishStarting();           // Suspended jobs must resume before they can be saved.
+  } else if (someone_leaves) {  // No job is loaded, so none can be saved.
     if (phase_ == Phase::kStarting) EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
-    DismissLeavers(absl::OkStatus());
-  } else if (phase_ == Phase::kStarting) {
-    FinishStarting();
+    DismissLeavers(has_suspended_jobs() ? Unavailable("jobs cannot be saved while a shard is away, "
+                                                      "and so return to their head snapshots")
+                                        : absl::OkStatus());
   } else if (const auto missing = cluster_.MissingShards(cluster_.size); missing.empty()) {
     phase_ = Phase::kStarting;
     starting_ = StartEpoch();
@@ -200,6 +206,18 @@ void Coordinator::DismissLeavers(const absl::Status& saved) {
   }
 }
 
+// A spare may hold jobs from before a resize, even if it joins much later.
+void Coordinator::EmptySpares() {
+  for (auto& [index, member] : cluster_.members) {
+    if (std::exchange(member.emptied, index >= cluster_.size) || !member.emptied) continue;
+    v1::Command command;
+    command.mutable_stamp()->mutable_epoch()->set_number(
+        std::max(cluster_.epoch.number(), member.hello.epoch()));
+    command.mutable_begin_epoch();
+    cluster_.effects().SendToShard(index, command);
+  }
+}
+
 Task Coordinator::StartEpoch() {
   std::uint64_t highest = cluster_.epoch.number();
   for (const auto& entry : cluster_.members)
@@ -210,11 +228,12 @@ Task Coordinator::StartEpoch() {
   v1::Command command;
   *command.mutable_stamp()->mutable_epoch() = cluster_.epoch;
   command.mutable_begin_epoch();
-  // Shards that a resize has turned into spares must drop their jobs too.
-  for (const auto& entry : cluster_.members) {
-    if (entry.first >= cluster_.size) cluster_.effects().SendToShard(entry.first, command);
+  EmptySpares();
+  for (const auto& [name, job] : jobs_) {
+    if (job.suspended) command.mutable_begin_epoch()->add_kept_job_ids(job.view.stamp().job_id());
   }
-  Task begin = cluster_.Ask("", command);
+  Answers answers;
+  Task begin = cluster_.Ask("", command, &answers);
   CO_RETURN_IF_ERROR(co_await begin);
 
   // The directory, not the catalog, says what can be restored.
@@ -222,10 +241,33 @@ Task Coordinator::StartEpoch() {
   Task scan = cluster_.OnDisk<absl::StatusOr<Survey>>("", ScanAndSweep, survey);
   CO_RETURN_IF_ERROR(co_await scan);
   cluster_.owner_file = survey->owner_file;
+  Task settle = SettleSuspendedJobs(HoldingsIn(answers), survey->jobs);
+  CO_RETURN_IF_ERROR(co_await settle);
   FindJobs(survey->jobs);
   cluster_.effects().Log(
       {Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ", cluster_.size,
                                      cluster_.size == 1 ? " shard" : " shards")});
+  co_return absl::OkStatus();
+}
+
+// Frees the memory of every job that cannot resume, before any job needs it to load.
+Task Coordinator::SettleSuspendedJobs(Holdings holdings,
+                                      const std::vector<snapshot::StoredJob>& stored) {
+  std::map<std::string, std::string> heads;
+  for (const snapshot::StoredJob& found : stored) heads[found.name] = found.head;
+  for (auto& entry : jobs_) {
+    Job& job = entry.second;
+    if (!job.suspended) continue;
+    // A restore has happened once its head is set, so the job must then load that head.
+    const std::string next_head = std::exchange(job.next_head, "");
+    const bool was_restored = !next_head.empty() && heads[job.name] == next_head;
+    if (!was_restored && CanResume(job, holdings)) {
+      RollForward(job, holdings);
+    } else {
+      Task give_up = GiveUpMemory(job);
+      CO_RETURN_IF_ERROR(co_await give_up);
+    }
+  }
   co_return absl::OkStatus();
 }
 
@@ -239,6 +281,7 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
   for (const snapshot::StoredJob& found : stored) {
     if (found.snapshots.empty() && found.head.empty() && found.head_status.ok()) continue;
     Job& job = JobNamed(found.name);
+    if (job.suspended && !found.head_status.ok()) continue;  // Its next snapshot mends the head.
     job.presence = Job::Presence::kOffline;
     AdoptStoredPolicy(job, found);
     job.snapshots = IndexOf(found);
@@ -249,7 +292,8 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
     if (job.presence == Job::Presence::kAbsent) continue;
     if (unreadable.contains(name)) {
       job.unloaded = false;
-    } else if (job.snapshots.head().empty() && job.snapshots.snapshots().empty()) {
+    } else if (!job.suspended && job.snapshots.head().empty() &&
+               job.snapshots.snapshots().empty()) {
       job.Log(Severity::kError,
               absl::StrCat("lost at step ", job.state.step(), ", since it has no snapshot"));
       job.unloaded = false;
@@ -257,7 +301,8 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
     } else if (!job.unloaded) {
       job.reviving = true;
       ++reviving_jobs_;
-      job.operations.EnqueueFirst({"loading", Revive(job), [this, &job = job](const absl::Status&) {
+      job.operations.EnqueueFirst({"loading", job.suspended ? Resume(job) : Revive(job),
+                                   [this, &job = job](const absl::Status&) {
                                      job.reviving = false;
                                      --reviving_jobs_;
                                    }});
@@ -265,11 +310,13 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
   }
 }
 
-void Coordinator::EndEpoch(const std::string& reason) {
+void Coordinator::EndEpoch(const std::string& reason, bool suspend) {
   phase_ = Phase::kWaiting;
   starting_.reset();
   stop_pause_ = stop_again_at_ = {};
-  for (auto& [name, job] : jobs_) job.GoOffline(Unavailable(reason));
+  for (auto& [name, job] : jobs_) {
+    job.GoOffline(Unavailable(reason), suspend && CanSuspend(job));
+  }
   WakeAll();
 }
 

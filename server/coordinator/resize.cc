@@ -24,7 +24,7 @@ absl::Status Coordinator::CheckResize(std::uint32_t shards) const {
   }
   std::vector<TierBytes> reserved(shards);
   for (const auto& [name, job] : jobs_) {
-    if (job.footprints.empty()) continue;
+    if (job.footprints.empty() || job.suspended) continue;
     const Placement placement(job.spec, shards);
     for (std::uint32_t shard = 0; shard < shards; ++shard) {
       const v1::ShardMessage::Hello& hello = cluster_.members.at(shard).hello;

@@ -94,8 +94,11 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
   const std::string old_head = job.snapshots.head();
   if (!weights_only) {
+    if (name != old_head) job.next_head = name;
     Task move = MoveHead(job, name);
-    CO_RETURN_IF_ERROR(co_await move);
+    const absl::Status moved = co_await move;
+    job.next_head.clear();
+    CO_RETURN_IF_ERROR(moved);
   }
   const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");

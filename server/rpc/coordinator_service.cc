@@ -88,7 +88,17 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     }
     const std::uint32_t shard = message.hello().index();
     Outbox<v1::Command> outbox(*context, *stream);
-    const JoinedShard joining{&outbox, context, gate_.Watch(*context)};
+    const JoinedShard joining{&outbox, context, gate_.Watch(*context),
+                              message.hello().process_id()};
+    // A daemon may know that its stream has broken long before a keepalive tells the coordinator.
+    Feed([&] {
+      const auto earlier = shards_.find(shard);
+      if (earlier == shards_.end() || joining.process_id == 0 ||
+          earlier->second.process_id != joining.process_id)
+        return;
+      earlier->second.call->TryCancel();
+      Remove(shard);
+    });
     absl::Status joined;
     Feed([&] {
       joined = coordinator_.OnShardHello(message.hello());
@@ -97,10 +107,16 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
       TellRestored(outbox);
     });
     if (!joined.ok()) return ToGrpc(joined);
-    while (stream->Read(&message)) Feed([&] { coordinator_.OnShardMessage(shard, message); });
+    const auto is_current = [&] {
+      return shards_.contains(shard) && shards_[shard].call == context;
+    };
+    while (stream->Read(&message)) {
+      Feed([&] {
+        if (is_current()) coordinator_.OnShardMessage(shard, message);
+      });
+    }
     Feed([&] {
-      shards_.erase(shard);
-      coordinator_.OnShardGone(shard);
+      if (is_current()) Remove(shard);
     });
     return grpc::Status::OK;
   }
@@ -167,7 +183,13 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     Outbox<v1::Command>* outbox = nullptr;
     ServerContext* call = nullptr;
     std::shared_ptr<const Gate::Pass> pass;
+    std::uint64_t process_id = 0;  // A daemon of protocol 1 sends none.
   };
+
+  void Remove(std::uint32_t shard) {
+    shards_.erase(shard);
+    coordinator_.OnShardGone(shard);
+  }
 
   // Cutting a shard off at once would cost the jobs their unsaved steps. So one whose token is
   // revoked counts as leaving, and SendToShard cuts it off in place of dismissing it.

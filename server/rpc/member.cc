@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <optional>
+#include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/headroom.h"
@@ -33,6 +34,11 @@ absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator,
   // Refused credentials are worth another try too, since a rotation reaches each daemon in turn.
   const std::string cause = transport::ExplainConnectFailure(result, credentials);
   return cause.empty() ? Unavailable(result.message()) : Unavailable(cause);
+}
+
+std::uint64_t NewProcessId() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<std::uint64_t>(1)(entropy);
 }
 
 v1::ShardMessage LeavingMessage() {
@@ -91,12 +97,17 @@ class Member::Connection {
   std::unique_ptr<grpc::ClientReaderWriter<v1::ShardMessage, v1::Command>> stream_;
 };
 
+Member::Member(Options options, Shard& shard, DataDir& data_dir)
+    : options_(std::move(options)),
+      shard_(shard),
+      data_dir_(data_dir),
+      process_id_(NewProcessId()) {}
+
 absl::Status Member::Run() {
   std::chrono::milliseconds pause = kFirstPause;
   for (absl::Status reported;; pause = std::min(pause * 11 / 10, kLongestPause)) {
     absl::Status status = Serve();
     options_.on_restored(false);
-    shard_.DropAll();
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
     if (!leaving_ && std::exchange(reported, status) != status) {
@@ -128,6 +139,7 @@ absl::Status Member::Serve() {
   v1::ShardMessage first;
   v1::ShardMessage::Hello& hello = *first.mutable_hello();
   hello.set_protocol(kProtocol);
+  hello.set_process_id(process_id_);
   hello.set_index(shard_.index());
   hello.set_address(options_.address);
   hello.set_epoch(data_dir_.epoch());
@@ -162,8 +174,8 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
   std::optional<Worker> reaper(std::in_place);
   // Starts each Verify. It can name a job that is not loaded, whose worker no Drop would ever end.
   Worker verifier;
-  // Closing the jobs releases an update that waits for a snapshot's disk, so its worker can end.
-  const absl::Cleanup close = [&] { shard_.CloseAll(); };
+  // Suspending the jobs releases an update that waits for a snapshot's disk, so its worker can end.
+  const absl::Cleanup suspend = [&] { shard_.SuspendAll(); };
   for (v1::Command command; connection->Read(command);) {
     if (command.has_dismiss()) {
       const v1::Command::Dismiss& dismiss = command.dismiss();
@@ -178,14 +190,11 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       continue;
     }
     if (command.has_begin_epoch()) {
-      shard_.CloseAll();
+      shard_.SuspendAll();
       workers.clear();
       reaper.emplace();
-      shard_.DropAll();
       data_dir_.SetEpoch(command.stamp().epoch().number());
-      v1::ShardMessage::Answer answer;
-      answer.set_command_id(command.id());
-      connection->Answer(answer);
+      connection->Answer(shard_.BeginEpoch(command));
       continue;
     }
     const std::uint64_t job_id = command.stamp().job_id();

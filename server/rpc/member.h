@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <future>
@@ -15,7 +16,7 @@
 namespace paramd::server {
 
 // A shard's membership of the cluster: joins the coordinator, runs its commands, and joins again
-// whenever the connection is lost.
+// whenever the connection is lost. The shard's jobs stay in memory meanwhile.
 class Member {
  public:
   struct Options {
@@ -28,8 +29,7 @@ class Member {
     std::function<void(bool)> on_restored;
   };
 
-  Member(Options options, Shard& shard, DataDir& data_dir)
-      : options_(std::move(options)), shard_(shard), data_dir_(data_dir) {}
+  Member(Options options, Shard& shard, DataDir& data_dir);
 
   // Returns when the shard may exit, or with the reason why it can never join.
   absl::Status Run();
@@ -48,6 +48,7 @@ class Member {
   const Options options_;
   Shard& shard_;
   DataDir& data_dir_;
+  const std::uint64_t process_id_;
 
   Mutex mutex_;
   CondVar left_;

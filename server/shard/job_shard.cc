@@ -32,7 +32,7 @@ JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp s
       versions_(memory_.pieces().size()) {}
 
 absl::Status JobShard::CheckJob(const v1::Stamp& stamp) const {
-  if (closed_) return Unavailable("the job is no longer on this shard");
+  if (suspended_) return Unavailable("this shard no longer serves the job");
   if (stamp.job_id() != stamp_.job_id() || stamp.epoch().number() != stamp_.epoch().number() ||
       stamp.epoch().id() != stamp_.epoch().id()) {
     return Aborted("the request is for another job or epoch");
@@ -149,7 +149,7 @@ void JobShard::AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds lon
   const MutexLock lock(mutex_);
   const bool ahead = stamp.attempt() > stamp_.attempt() || stamp.version() > stamp_.version();
   const bool held = writable_ && stamp.version() == stamp_.version();
-  if (!closed_ && (ahead || held)) fence_moved_.WaitFor(mutex_, longest);
+  if (!suspended_ && (ahead || held)) fence_moved_.WaitFor(mutex_, longest);
 }
 
 void JobShard::MoveFence(const v1::Stamp& stamp, bool writable) {
@@ -227,11 +227,26 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
   return done.Wait();
 }
 
-void JobShard::Close() {
+void JobShard::Suspend() {
   AbandonSave(std::numeric_limits<std::uint64_t>::max());
   const MutexLock lock(mutex_);
-  closed_ = true;
+  suspended_ = true;
   fence_moved_.NotifyAll();
+}
+
+void JobShard::Resume(const v1::Stamp& stamp) {
+  const MutexLock lock(mutex_);
+  suspended_ = false;
+  abandoned_save_ = 0;
+  MoveFence(stamp, /*writable=*/false);
+}
+
+v1::ShardMessage::Holding JobShard::holding() {
+  const MutexLock lock(mutex_);
+  v1::ShardMessage::Holding holding;
+  *holding.mutable_stamp() = stamp_;
+  holding.set_sealed(sealed_.has_value());
+  return holding;
 }
 
 std::shared_ptr<Capture> JobShard::CurrentCapture() {

@@ -36,8 +36,10 @@ class JobShard final : public transport::JobBackend {
   absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
   absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
 
-  // Refuses all requests from now on, including waiting ones, and abandons any save.
-  void Close();
+  // Refuses trainers' requests until Resume, including waiting ones, and abandons any save.
+  void Suspend();
+  void Resume(const v1::Stamp& stamp);
+  v1::ShardMessage::Holding holding();
 
   // Keeps updates from changing what `capture` has yet to read, for as long as it lives. `id` is
   // the Save command's. Only one save runs at a time, so that a hung disk cannot pile up writers.
@@ -81,7 +83,7 @@ class JobShard final : public transport::JobBackend {
   CondVar fence_moved_;
   v1::Stamp stamp_ ABSL_GUARDED_BY(mutex_);
   bool writable_ ABSL_GUARDED_BY(mutex_) = false;
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool suspended_ ABSL_GUARDED_BY(mutex_) = false;
   std::uint64_t written_at_ ABSL_GUARDED_BY(mutex_) = 0;  // The version of the latest write.
   Ledger ledger_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::vector<SealedPiece>> sealed_ ABSL_GUARDED_BY(mutex_);

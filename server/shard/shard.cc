@@ -82,6 +82,9 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
     case v1::Command::kAdvance:
       job->Advance(stamp, command.advance().writable());
       return absl::OkStatus();
+    case v1::Command::kResume:
+      job->Resume(stamp);
+      return absl::OkStatus();
     case v1::Command::kSeal: {
       ASSIGN_OR_RETURN(const double sum_squares, job->Seal(command.seal()));
       answer.set_sum_squares(sum_squares);
@@ -147,21 +150,30 @@ void Shard::Drop(std::uint64_t job_id) {
     const MutexLock lock(mutex_);
     if (auto entry = jobs_.extract(job_id)) job = std::move(entry.mapped().job);
   }
-  if (job) job->Close();
+  if (job) job->Suspend();
 }
 
-void Shard::CloseAll() {
+void Shard::SuspendAll() {
   const MutexLock lock(mutex_);
   for (const auto& [id, entry] : jobs_) {
-    if (entry.job) entry.job->Close();
+    if (entry.job) entry.job->Suspend();
   }
 }
 
-void Shard::DropAll() {
-  CloseAll();
+v1::ShardMessage::Answer Shard::BeginEpoch(const v1::Command& command) {
+  SuspendAll();
+  v1::ShardMessage::Answer answer;
+  answer.set_command_id(command.id());
   std::map<std::uint64_t, Entry> dropped;  // The jobs are freed outside the lock.
   const MutexLock lock(mutex_);
   dropped.swap(jobs_);
+  for (const std::uint64_t job_id : command.begin_epoch().kept_job_ids()) {
+    if (auto kept = dropped.extract(job_id)) {
+      *answer.add_holdings() = kept.mapped().job->holding();
+      jobs_.insert(std::move(kept));
+    }
+  }
+  return answer;
 }
 
 }  // namespace paramd::server

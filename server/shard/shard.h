@@ -36,10 +36,10 @@ class Shard final : public transport::ShardBackend {
 
   // These two may be called while a command runs, and release one that waits for the disk.
   void AbandonSave(const v1::Command& command);
-  void CloseAll();
+  void SuspendAll();
 
-  // Frees every job. No command may be running.
-  void DropAll();
+  // Runs a BeginEpoch, but does not persist the epoch. No other command may be running.
+  v1::ShardMessage::Answer BeginEpoch(const v1::Command& command);
 
   std::uint32_t index() const { return index_; }
   const TierBytes& limit() const { return limit_; }

@@ -15,6 +15,7 @@ constexpr std::pair<const char*, const char*> kLoggedPaths[] = {
     {"its creator did not finish", "half-made job discarded"},
     {"--disk-timeout", "snapshot timed out"},
     {"not stopping yet", "stop postponed"},
+    {"the update that it missed", "missed update"},
 };
 
 }  // namespace
@@ -83,7 +84,11 @@ void CoordinatorDriver::AcceptShard(Socket& socket) {
 void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& message) {
   if (message.has_hello()) {
     if (!coordinator_.OnShardHello(message.hello()).ok()) return socket.Close();
-    members_[message.hello().index()] = {&socket};
+    const v1::ShardMessage::Hello& hello = message.hello();
+    members_[hello.index()] = {&socket, hello.process_id()};
+    // A lost stream excuses nothing, but a lost process has taken its memory with it.
+    const auto lost = lost_.find(hello.index());
+    if (lost != lost_.end() && lost->second != hello.process_id()) world_.referee.AllowRollback();
     return;
   }
   for (const auto& [shard, member] : members_) {
@@ -96,7 +101,10 @@ void CoordinatorDriver::OnShardGone(const Socket& socket) {
   for (const v1::ShardStatus& shard : cluster.shards()) {
     const auto member = members_.find(shard.index());
     if (member == members_.end() || member->second.socket != &socket) continue;
-    if (!member->second.dismissed && !shard.spare()) world_.referee.AllowRollback();
+    if (!member->second.dismissed && !shard.spare()) {
+      lost_.try_emplace(shard.index(), member->second.process_id);
+      world_.referee.OnShardLost();
+    }
     members_.erase(member);
     coordinator_.OnShardGone(shard.index());
   }
@@ -121,10 +129,11 @@ void CoordinatorDriver::SendToTrainer(server::PeerId trainer,
 
 void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& command) {
   if (shard == 0) world_.referee.OnCommand(command);
-  if (command.has_begin_epoch()) {
+  if (command.has_begin_epoch() && shard == 0) {
     recovering_ = true;
     may_exit_ = false;
   }
+  if (command.has_allocate() || command.has_resume()) lost_.clear();
   const auto member = members_.find(shard);
   if (member == members_.end()) return;
   if (command.has_dismiss()) {

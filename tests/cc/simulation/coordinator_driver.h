@@ -53,6 +53,7 @@ class CoordinatorDriver final : private server::Effects {
 
   struct Member {
     Socket* socket;
+    std::uint64_t process_id;
     bool dismissed = false;
   };
 
@@ -82,6 +83,8 @@ class CoordinatorDriver final : private server::Effects {
   std::map<server::PeerId, Session> sessions_;
   server::PeerId last_peer_ = 0;
   std::map<std::uint32_t, Member> members_;
+  // The processes whose streams have ended since the jobs were last in memory, by shard.
+  std::map<std::uint32_t, std::uint64_t> lost_;
   bool may_exit_ = false;  // Shard 0 was dismissed.
   std::set<std::uint64_t> open_calls_;
   std::uint64_t last_call_ = 0;

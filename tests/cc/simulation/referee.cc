@@ -49,8 +49,15 @@ void Referee::OnCommand(const v1::Command& command) {
     cut_ = live_;
   } else if (command.has_load()) {
     OnLoad(command);
-  } else if (command.has_advance() && !command.advance().writable()) {
-    OnReadable(stamp);
+  } else if (command.has_advance()) {
+    is_changing_ = command.advance().writable();
+    if (!is_changing_) OnReadable(stamp);
+  } else if (command.has_resume()) {
+    journal_.Reach("resumed in memory");
+    journal_.Expect(kMatchesReference, !is_changing_ && !damaged_, "half a write was kept");
+    may_roll_back_ = false;
+    verified_.clear();
+    starts_[AttemptOf(stamp)] = live_;
   }
 }
 

@@ -49,6 +49,8 @@ class Referee {
 
   // These excuse a loss, after a kill, a reported failure or an operator's request.
   void AllowRollback() { may_roll_back_ = true; }
+  // A write or a restore that is under way leaves the memory of no use.
+  void OnShardLost() { may_roll_back_ |= is_changing_; }
   void AllowDeletion(const std::string& snapshot) { doomed_snapshots_.insert(snapshot); }
   void AllowJobDeletion() { job_is_doomed_ = true; }
 
@@ -104,6 +106,7 @@ class Referee {
   std::set<std::string> verified_;  // The snapshots that were verified since the job was allocated.
   bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.
   std::optional<Write> write_;
+  bool is_changing_ = false;  // A write or a restore is under way.
   bool damaged_ = false;
   bool may_roll_back_ = false;
   std::set<const State*> rolled_back_;

@@ -29,7 +29,8 @@ ShardDriver::ShardDriver(World& world, Process& process, std::uint32_t index,
       process_(process),
       persisted_epoch_(persisted_epoch),
       shard_(index, NewHostDevice(), {.host = kMemoryBytes}, kMemoryBytes),
-      service_(world, process, shard_) {
+      service_(world, process, shard_),
+      process_id_(world.dice.Bits()) {
   process.After(Duration(0), [this] { Join(); });
 }
 
@@ -39,6 +40,7 @@ void ShardDriver::Join() {
                                     [this] { OnCoordinatorGone(); });
   v1::ShardMessage message;
   v1::ShardMessage::Hello& hello = *message.mutable_hello();
+  hello.set_process_id(process_id_);
   hello.set_index(shard_.index());
   hello.set_address(service_.address());
   hello.set_epoch(persisted_epoch_);
@@ -54,14 +56,15 @@ void ShardDriver::Leave() {
 
 void ShardDriver::OnCoordinatorGone() {
   coordinator_ = nullptr;
-  DropAll();
+  Suspend();
   if (leaving_) return process_.Exit();
   process_.After(100ms, [this] { Join(); });
 }
 
-void ShardDriver::DropAll() {
+void ShardDriver::Suspend() {
   commands_.clear();
-  shard_.DropAll();
+  suspended_ = true;
+  shard_.SuspendAll();
   service_.Resume();
 }
 
@@ -75,20 +78,22 @@ void ShardDriver::OnCommand(const v1::Command& command) {
 }
 
 void ShardDriver::BeginEpoch(const v1::Command& command) {
-  DropAll();
+  Suspend();
   const std::uint64_t epoch = command.stamp().epoch().number();
-  world_.journal.Expect(kFencing, epoch > persisted_epoch_, "epoch ", epoch, " follows epoch ",
-                        persisted_epoch_, " on shard ", shard_.index());
+  const bool is_spare = command.id() == 0;
+  world_.journal.Expect(
+      kFencing, epoch > persisted_epoch_ || (is_spare && epoch == persisted_epoch_), "epoch ",
+      epoch, " follows epoch ", persisted_epoch_, " on shard ", shard_.index());
   persisted_epoch_ = epoch;
-  v1::ShardMessage::Answer answer;
-  answer.set_command_id(command.id());
-  Answer(*coordinator_, command, std::move(answer));
+  Answer(*coordinator_, command, shard_.BeginEpoch(command));
 }
 
 void ShardDriver::RunNextCommand() {
   if (commands_.empty()) return;
   const v1::Command command = std::move(commands_.front());
   commands_.pop_front();
+  if (command.has_apply() && suspended_ && world_.bug == PlantedBug::kNoRollingForward) return;
+  if (command.has_allocate() || command.has_resume()) suspended_ = false;
   if (command.has_allocate()) {
     CheckNoJobIsLeft();
     job_id_ = command.stamp().job_id();
@@ -101,10 +106,10 @@ void ShardDriver::RunNextCommand() {
   };
   if (server::Shard::EndsInBackground(command)) return process_.After(world_.DiskDelay(), finish);
   finish();
-  if (command.has_apply() || (command.has_advance() && !command.advance().writable())) {
-    CheckPieces(command.stamp());
+  if (!suspended_ && (command.has_apply() || command.has_advance() || command.has_resume())) {
+    if (!command.advance().writable()) CheckPieces(command.stamp());
+    service_.set_fence(command.stamp());
   }
-  if (command.has_apply() || command.has_advance()) service_.set_fence(command.stamp());
   service_.Resume();
 }
 

@@ -23,7 +23,7 @@ class ShardDriver {
   void Join();
   void OnCommand(const v1::Command& command);
   void OnCoordinatorGone();
-  void DropAll();
+  void Suspend();
   void BeginEpoch(const v1::Command& command);
   void RunNextCommand();
   void Answer(Socket& coordinator, const v1::Command& command, v1::ShardMessage::Answer answer);
@@ -37,7 +37,9 @@ class ShardDriver {
   server::Shard shard_;
   ShardService service_;
   Socket* coordinator_ = nullptr;
+  const std::uint64_t process_id_;
   bool leaving_ = false;
+  bool suspended_ = false;
   std::deque<v1::Command> commands_;  // Commands that have not started.
   std::uint64_t job_id_ = 0;          // The id of the latest job.
   std::vector<TensorId> tensors_;     // That job's tensors on this shard.

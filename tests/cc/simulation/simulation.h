@@ -16,6 +16,7 @@ enum class PlantedBug : std::uint8_t {
   kNone,
   kNoDeduplication,   // A shard gives each frame a number of its own.
   kNoFencing,         // A shard gives stale frames its own stamp.
+  kNoRollingForward,  // A suspended shard ignores the update that it had missed.
   kRecoveryToNewest,  // The newest snapshot becomes the head when a cluster epoch begins.
 };
 

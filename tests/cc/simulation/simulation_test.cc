@@ -43,7 +43,8 @@ constexpr const char* kPaths[] = {
     // Snapshots and epochs.
     "snapshot", "snapshot overtaken by a step", "verified snapshot", "pruned snapshot",
     "deleted snapshot", "deleted job", "restored an older step", "restored weights", "resize",
-    "rollback", "announced rollback", "recovery without loss"};
+    "rollback", "announced rollback", "recovery without loss", "resumed in memory",
+    "missed update"};
 
 std::optional<std::uint64_t> NumberFrom(const char* variable) {
   const char* text = std::getenv(variable);
@@ -149,6 +150,10 @@ TEST(PlantedBug, WithoutDeduplicationABatchCountsTwice) {
 TEST(PlantedBug, WithoutFencingAVoidBatchCountsAndAReadIsMislabelled) {
   EXPECT_TRUE(IsCaught(PlantedBug::kNoFencing, kExactlyOnce));
   EXPECT_TRUE(IsCaught(PlantedBug::kNoFencing, kTrueReads));
+}
+
+TEST(PlantedBug, AShardThatMissedAnUpdateResumesOnOldWeights) {
+  EXPECT_TRUE(IsCaught(PlantedBug::kNoRollingForward, kMatchesReference));
 }
 
 TEST(PlantedBug, RecoveryToTheNewestSnapshotUndoesARestore) {

@@ -88,9 +88,8 @@ void WiredCluster::SendToShard(std::uint32_t shard, const v1::Command& command) 
 // Each command runs to its end, so no save is ever under way for an AbandonSave to find.
 v1::ShardMessage::Answer WiredCluster::Obey(server::Shard& shard,
                                             const v1::Command& command) const {
-  if (command.has_begin_epoch()) {
-    shard.DropAll();
-  } else if (!command.has_dismiss() && !command.has_abandon_save()) {
+  if (command.has_begin_epoch()) return shard.BeginEpoch(command);
+  if (!command.has_dismiss() && !command.has_abandon_save()) {
     return shard.Start(command, {.snapshot_dir = store_.root()})();
   }
   v1::ShardMessage::Answer answer;

@@ -205,7 +205,7 @@ class Chaos:
 
     def break_a_daemons_connections(self):
         self._break_connections(self.random.choice(self.cluster.pids))
-        return True
+        return False
 
     def harm_during_a_snapshot(self):
         return self._during("snapshot", "create", "soak", f"named-{self.random.getrandbits(32)}")

@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import socket
+import threading
 
 import psutil
 
@@ -35,6 +36,54 @@ class FaultyDisk:
 
     def has_stalled(self):
         return (self._folder / "stalled").exists()
+
+
+class Relay:
+    """Forwards TCP connections to an address on loopback, until a test cuts them."""
+
+    def __init__(self, target):
+        host, port = target.rsplit(":", 1)
+        self._target = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._pairs, self._silenced = [], set()
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self, only_the_client=False):
+        """With `only_the_client`, the server's ends stay open, as after a silent network fault."""
+        for client, server in list(self._pairs):
+            if only_the_client:
+                self._silenced.add(server)
+            _shut(client)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for each in (self._listener, *(end for pair in self._pairs for end in pair)):
+            _shut(each)
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                pair = self._listener.accept()[0], socket.create_connection(self._target)
+                self._pairs.append(pair)
+                for ends in (pair, pair[::-1]):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+        if sink not in self._silenced:
+            _shut(sink)
+
+
+def _shut(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def restart_shards(cluster, shards, how):

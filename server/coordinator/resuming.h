@@ -1,0 +1,36 @@
+// Carries jobs from one cluster epoch into the next in the shards' memory, so that a lost
+// connection between daemons costs no committed step.
+//
+// When a shard is lost, each job is suspended: the coordinator keeps its state, and the shards keep
+// their pieces. If every shard still has the job when the next epoch begins, it resumes, and only
+// the open attempt is void. Otherwise it is loaded from its head snapshot.
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "server/coordinator/job.h"
+
+namespace paramd::server {
+
+// What the shards have kept of each job, by job id. A list lacks the shards that kept nothing.
+using Holdings = std::map<std::uint64_t, std::map<std::uint32_t, v1::ShardMessage::Holding>>;
+
+Holdings HoldingsIn(const Answers& answers);
+
+// Whether the shards' memory is, or can be brought to be, the job's last committed step.
+bool CanSuspend(const Job& job);
+
+// Whether every shard has its part of that step, or the sealed sums from which the step follows.
+bool CanResume(const Job& job, const Holdings& holdings);
+
+// Sends the last update again to each shard that missed it. CanResume must hold.
+void RollForward(Job& job, const Holdings& holdings);
+
+// Has the shards serve the job again, in a new attempt. If one refuses, the job is loaded instead.
+Task Resume(Job& job);
+
+// Frees the memory of a suspended job that cannot resume.
+Task GiveUpMemory(Job& job);
+
+}  // namespace paramd::server
