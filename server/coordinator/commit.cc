@@ -163,8 +163,8 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
     // shows in the job's status and in `unsaved_write`.
     (co_await SaveAutomatically(job)).IgnoreError();
   }
-  // The attempt may have become void while its commit was queued.
-  if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();
+  // The attempt may have become void while its commit was queued, or the job may be gone.
+  if (job.view.stamp().attempt() != attempt || !job.attempt.queued) co_return absl::OkStatus();
   job.attempt.sealed = true;
   const std::vector<TensorId> tensors = TensorsWithGradient(job);
   Answers answers;

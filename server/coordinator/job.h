@@ -91,6 +91,7 @@ struct Attempt {
   // These numbers start at the step's slot count, and each is used once.
   std::map<std::uint32_t, std::uint32_t> scatter_as;
   std::uint32_t extra_numbers = 0;
+  std::string seed;  // The seed of the elastic trainers that began the step.
 };
 
 // A snapshot that has been cut. `outcome` is set once it is durable or has failed.

@@ -21,10 +21,11 @@ void CommitUnlessLeased(Job& job) {
   if (!leased) CommitIfComplete(job);
 }
 
-std::optional<std::uint32_t> NextFreeSlot(Job& job, std::uint32_t per_step) {
+std::optional<std::uint32_t> NextFreeSlot(Job& job, const v1::TrainerMessage::TakeSlot& terms) {
   Attempt& attempt = job.attempt;
   if (attempt.next_slot == 0) {
-    job.world_size = per_step;
+    job.world_size = terms.per_step();
+    attempt.seed = terms.seed();
     attempt.waiting_since = job.cluster.now();
   }
   if (!attempt.returned.empty()) return attempt.returned.extract(attempt.returned.begin()).value();
@@ -127,7 +128,7 @@ bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request
   *message.mutable_slot_grant()->mutable_stamp() = job.view.stamp();
   if (job.state.step() < elastic.terms.until_step()) {
     if (!job.claims.empty() || elastic.losses_outlived < most_losses_outlived) return false;
-    const std::optional<std::uint32_t> index = NextFreeSlot(job, elastic.terms.per_step());
+    const std::optional<std::uint32_t> index = NextFreeSlot(job, elastic.terms);
     if (!index) return false;
     elastic.slot = {job.view.stamp().attempt(), *index};
     trainer.progressed_at = trainer.slot_began_at = job.cluster.uptime();
@@ -173,6 +174,12 @@ absl::Status TakeSlot(Job& job, const Request& request, const v1::TrainerMessage
   }
   RETURN_IF_ERROR(CheckSameTerms(job, request.peer, terms));
   ReleaseRank(job, request.peer, /*may_have_scattered=*/false, "turned to slots");
+  // The trainers that began the step have left it, but one with no steps to take may still be here.
+  const bool is_begun = job.attempt.next_slot > 0 && !job.attempt.queued;
+  if (is_begun && job.state.step() < terms.until_step() &&
+      (job.world_size != terms.per_step() || job.attempt.seed != terms.seed())) {
+    job.Void(Aborted("it was begun with another per_step or seed"));
+  }
   Elastic& elastic = trainer.elastic ? *trainer.elastic : trainer.elastic.emplace();
   elastic.terms = terms;
   elastic.waiting = request;

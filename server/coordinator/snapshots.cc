@@ -210,6 +210,8 @@ Task VerifySnapshot(Job& job, std::string name, v1::SnapshotInfo& info) {
   if (!status.ok()) {
     // A snapshot that was deleted meanwhile is reported as missing, not as damaged.
     (co_await AwaitArchive(job)).IgnoreError();
+    co_await Until(
+        [&] { return !job.being_deleted || !job.cluster.CheckDiskAnswers(job.name).ok(); });
     CO_RETURN_IF_ERROR(CheckSnapshotExists(job, name));
     // The job counts as unsaved again, so that its next automatic snapshot is not skipped.
     if (!absl::IsDeadlineExceeded(status)) job.current_snapshots.erase(name);

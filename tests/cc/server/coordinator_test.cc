@@ -311,6 +311,20 @@ TEST_F(Script, AFirstStepThatWaitedBehindABrokenWriteDoesNotSaveTheDamage) {
   EXPECT_EQ(Status().head(), "auto-0");
 }
 
+TEST_F(Script, AStepBegunWithAnotherSlotCountIsNotInherited) {
+  StartJob();
+  Say(2, "take_slot { per_step: 1 until_step: 0 }");  // It stays, with no step to take.
+  const std::uint64_t first = Say(1, "take_slot { per_step: 1 until_step: 5 }");
+  ASSERT_TRUE(replies_[first].slot_grant().has_index());
+  Say(1, "leave_slots {}");
+  Say(3, kAttach);
+  Settle();
+  for (const PeerId peer : {1, 3}) {
+    const std::uint64_t take = Say(peer, "take_slot { per_step: 3 until_step: 5 }");
+    EXPECT_TRUE(replies_[take].slot_grant().has_index()) << "trainer " << peer << " got no slot";
+  }
+}
+
 TEST_F(Script, ALostShardEndsEverySessionAndCall) {
   StartJob();
   absl::Status snapshot;

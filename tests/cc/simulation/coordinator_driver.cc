@@ -173,6 +173,11 @@ void CoordinatorDriver::MakeNewestTheHead() {
   }
 }
 
+void CoordinatorDriver::RecordSize(const v1::ClusterSize& size) {
+  catalog_.size = size;
+  if (!lost_.empty()) world_.referee.AllowRollback();  // The operator goes on without a shard.
+}
+
 void CoordinatorDriver::RecordStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
   for (v1::CatalogEntry& entry : catalog_.jobs) entry.set_step(outcome.step());
   world_.referee.OnCommit(outcome);

@@ -71,7 +71,7 @@ class CoordinatorDriver final : private server::Effects {
   void SendToShard(std::uint32_t shard, const v1::Command& command) override;
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
   void RecordEpoch(std::uint64_t number) override { catalog_.epoch = number; }
-  void RecordSize(const v1::ClusterSize& size) override { catalog_.size = size; }
+  void RecordSize(const v1::ClusterSize& size) override;
   void RecordJob(const v1::CatalogEntry& entry) override { catalog_.jobs = {entry}; }
   void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override;
   void ForgetJob(const std::string& /*job*/) override { catalog_.jobs.clear(); }

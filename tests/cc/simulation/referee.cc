@@ -36,7 +36,7 @@ void Referee::OnCommand(const v1::Command& command) {
                     "epoch ", stamp.epoch().number(), " began twice");
   } else if (command.has_allocate()) {
     job_is_blank_ = true;
-    loading_ = nullptr;
+    loading_ = before_restore_ = nullptr;
     verified_.clear();
     write_.reset();
   } else if (command.has_seal()) {

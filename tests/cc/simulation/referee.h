@@ -102,6 +102,8 @@ class Referee {
   std::string head_;
   const State* cut_ = nullptr;  // The state that the latest Save captured.
   // The state being restored, until the restore ends or the job is allocated again.
+  // From when a restore sets the head until it loads: what the shards still hold.
+  const State* before_restore_ = nullptr;
   const State* loading_ = nullptr;
   std::set<std::string> verified_;  // The snapshots that were verified since the job was allocated.
   bool job_is_blank_ = false;       // Allocated, and neither written nor loaded yet.

@@ -43,6 +43,7 @@ void Referee::OnLoad(const v1::Command& command) {
     return;
   }
   loading_ = source->second.state;
+  before_restore_ = nullptr;
   if (job_is_blank_) {
     journal_.Expect(kSoundHead, source->first == head_, "the job recovers to ", source->first,
                     ", but its head is ", head_);
@@ -83,7 +84,8 @@ void Referee::OnReadable(const v1::Stamp& stamp) {
     may_roll_back_ = damaged_ = false;
   }
   job_is_blank_ = false;
-  starts_[AttemptOf(stamp)] = damaged_ ? nullptr : live_;
+  const State* in_memory = before_restore_ != nullptr ? before_restore_ : live_;
+  starts_[AttemptOf(stamp)] = damaged_ ? nullptr : in_memory;
 }
 
 void Referee::OnDiskWork() {
@@ -168,7 +170,7 @@ void Referee::InspectHead() {
   // A restore has happened once its head is set, even if the epoch ends before it does.
   if (head_ != previous && verified_.contains(head_)) {
     if (head->state->step() < live_->step()) journal_.Reach("restored an older step", head_);
-    live_ = head->state;
+    before_restore_ = std::exchange(live_, head->state);
   }
   journal_.Expect(kSoundHead, live_->DescendsFrom(*head->state), "the head ", head_, ", of step ",
                   head->state->step(), ", is no ancestor of the live step ", live_->step());
