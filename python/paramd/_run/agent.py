@@ -183,10 +183,11 @@ class Agent(LocalElasticAgent):
         for stall in self._watch.stalls:
             session, rank = session_of(stall), stall.rank
             if session is not None and session in ranks:
-                faults.append(Fault.of_stall(ranks[session], stall.reason, time.time()))
+                rank = ranks[session]
                 self._reaper.kill_group(session)  # It would not answer to SIGTERM.
-            elif rank is not None and rank not in ranks.values() and self._run.uses(stall.job):
-                faults.append(Fault.of_stall(rank, stall.reason, time.time()))
+            elif rank is None or rank in ranks.values() or not self._run.uses(stall.job):
+                continue
+            faults.append(Fault(f"rank {rank} {stall.reason}", 1, True, time.time()))
         return faults
 
     def _end_launch(self, launch: Launch, group: WorkerGroup, faults: list[Fault]) -> RunResult:

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
@@ -101,55 +101,26 @@ def _parser() -> argparse.ArgumentParser:
     for action in parser._actions:
         action.required = False  # The search for the script parses lines that lack it.
 
-    add = parser.add_argument_group("paramd").add_argument
-    add("--shards", type=int, metavar="M", help="Start so many shards on this machine.")
-    add("--address", metavar="HOST:PORT", help="Use a running cluster (default: $PARAMD_ADDRESS).")
-    add(
-        "--job-name",
-        "--job_name",
-        type=_job_name,
-        metavar="NAME",
-        help="The run's name (default: a new one). An earlier run's name continues that run.",
-    )
-    add(
-        "--data-dir",
-        "--data_dir",
-        type=_folder,
-        metavar="DIR",
-        help="Where the shards keep their jobs (default: a new folder, kept while it is needed).",
-    )
-    add(
-        "--shard-device",
-        "--shard_device",
-        type=_devices,
-        default=[],
-        metavar="DEVICES",
-        help="cpu or cuda:N, or one for each shard with commas (default: the workers' GPUs).",
-    )
-    add(
-        "--shard-args",
-        "--shard_args",
-        type=_shell_words,
-        action="extend",
-        default=[],
-        metavar="OPTIONS",
-        help="More options for every daemon, as in --shard-args='--memory-limit 16GiB'.",
-    )
-    add(
-        "--num-gpus",
-        "--num_gpus",
-        dest="nproc_per_node",
-        type=lambda text: "gpu" if text == "-1" else text,
-        default=argparse.SUPPRESS,
-        metavar="N",
-        help="The deepspeed launcher's name for --nproc-per-node.",
-    )
-    add(
-        "--config-file",
-        "--config_file",
-        metavar="FILE",
-        help="The file of `accelerate launch`: its processes, precision and DeepSpeed settings.",
-    )
+    group = parser.add_argument_group("paramd")
+
+    def add(name: str, metavar: str, text: str, **how: Any) -> None:
+        spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
+        group.add_argument(*spellings, metavar=metavar, help=text, **how)
+
+    add("--shards", "M", "Start so many shards on this machine.", type=int)
+    add("--address", "HOST:PORT", "Use a running cluster (default: $PARAMD_ADDRESS).")
+    text = "The run's name (default: a new one). An earlier run's name continues that run."
+    add("--job-name", "NAME", text, type=_job_name)
+    text = "Where the shards keep their jobs (default: a new folder, kept while it is needed)."
+    add("--data-dir", "DIR", text, type=_folder)
+    text = "cpu or cuda:N, or one for each shard with commas (default: the workers' GPUs)."
+    add("--shard-device", "DEVICES", text, type=_devices, default=[])
+    text = "More options for every daemon, as in --shard-args='--memory-limit 16GiB'."
+    add("--shard-args", "OPTIONS", text, type=_shell_words, action="extend", default=[])
+    text = "The deepspeed launcher's name for --nproc-per-node."
+    add("--num-gpus", "N", text, type=_gpu_count, dest="nproc_per_node", default=argparse.SUPPRESS)
+    text = "The file of `accelerate launch`: its processes, precision and DeepSpeed settings."
+    add("--config-file", "FILE", text)
     return parser
 
 
@@ -249,6 +220,10 @@ def _job_name(text: str) -> str:
             f"{text!r} is not 1 to {MAX_RUN_NAME_BYTES} bytes of printable UTF-8"
         )
     return text
+
+
+def _gpu_count(text: str) -> str:
+    return "gpu" if text == "-1" else text
 
 
 def _folder(text: str) -> Path:

@@ -28,10 +28,6 @@ class Fault(NamedTuple):
         return Fault(f"rank {rank} exited with status {code}{where}", code, is_signal, time)
 
     @staticmethod
-    def of_stall(rank: int, reason: str, time: float) -> Fault:
-        return Fault(f"rank {rank} {reason}", 1, True, time)
-
-    @staticmethod
     def of_node(node: int, event: str) -> Fault:
         return Fault(f"node {node} {event}", 1, True)
 

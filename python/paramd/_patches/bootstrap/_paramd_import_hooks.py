@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -61,7 +61,10 @@ class ImportHooks:
         return None
 
     def _stand_in(self, name: str) -> ModuleSpec:
-        loader: Any = _StandInLoader(self._stand_ins[_package(name)])
+        fill = self._stand_ins[_package(name)]
+        loader: Any = SimpleNamespace(
+            create_module=lambda _: None, exec_module=lambda module: _load(fill)(module)
+        )
         return ModuleSpec(name, loader, is_package=True)
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
@@ -102,17 +105,6 @@ class _WatchedLoader:
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._execute(self._loader, module)
-
-
-class _StandInLoader:
-    def __init__(self, fill: str) -> None:
-        self._fill = fill
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        _load(self._fill)(module)
 
 
 def _package(module: str) -> str:
