@@ -89,8 +89,10 @@ def is_from_transformers(function: Any) -> bool:
 
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook or a replaced forward would notice if the module were not called."""
+    # attach's own hook does not count, since it has already run for an earlier part of the model.
+    link = vars(module).get("_paramd_link")
     return bool(
-        module._forward_pre_hooks
+        any(hook is not link for hook in module._forward_pre_hooks.values())
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
