@@ -6,8 +6,7 @@ from paramd._cluster import LocalCluster
 from paramd._fuse import Fusion, fuse
 from paramd._job import Job, Route, Snapshot
 from paramd._native import Error, StepAborted, StepOutcome, __version__
-from paramd._step.sampler import SlotSampler
-from paramd._step.slots import Slot
+from paramd._step.slots import Slot, SlotSampler
 
 __all__ = [
     "Error",

@@ -21,6 +21,7 @@ from paramd._model.layout import Layout, check_dtype
 from paramd._model.optimizer import OptimizerAdapter
 from paramd._model.weights import weight_of
 from paramd._native import Error
+from paramd._step.schedulers import rates_of, set_rates
 from paramd._step.trainer_state import Stateful, TrainerState
 from paramd._tensors.device import Device, choose_device
 
@@ -169,17 +170,14 @@ def attach(
             keep_snapshots=keep_snapshots,
             slot_timeout=slot_timeout,
         ),
-        notice=_log_notice,
+        notice=functools.partial(_logger.warning, "%s"),
     )
     del origin  # It holds the files open, and the values that the job replaces.
-    rates = trainer_state.rates()
+    rates = rates_of(optimizer)
     try:
-        revision, state = native.revision, native.read_state()
         with torch.inference_mode(False):
             job = Job(
                 native,
-                revision,
-                state,
                 rank=rank,
                 layout=layout,
                 device=compute_device,
@@ -189,7 +187,7 @@ def attach(
                 max_consecutive_skips=max_consecutive_skips,
             )
     except BaseException:
-        trainer_state.set_rates(rates)
+        set_rates(optimizer, rates)
         native.close()
         raise
     compute_device.return_freed_memory()
@@ -227,7 +225,3 @@ def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:
     # paramctl can export the job without a trainer. Such a folder must not pass for a whole model.
     notice = "This export lacks the following, which stay with the trainers:"
     return {"INCOMPLETE.txt": "\n".join([notice, *layout.local_keys, ""])}
-
-
-def _log_notice(message: str) -> None:
-    _logger.warning("%s", message)

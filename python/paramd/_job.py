@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from paramd import _native
 from paramd._io import notes, saves
 from paramd._io.merged_export import export_merged
+from paramd._io.origin import Origin
 from paramd._model.buffers import Buffers, same_bits
 from paramd._model.gradients import FRAMEWORKS_CLIP, Gradients
 from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
@@ -31,10 +32,6 @@ from paramd._step.slots import Slot, SlotLoop
 from paramd._step.stepper import Stepper
 from paramd._step.trainer_state import TrainerState
 from paramd._tensors.device import Device
-
-if TYPE_CHECKING:
-    from paramd._io.origin import Origin
-    from paramd._native import _TensorData
 
 
 class Snapshot(NamedTuple):
@@ -58,25 +55,23 @@ class Job:
     def __init__(
         self,
         native: _native.Job,
-        revision: int,
-        state: _native.JobState,
         *,
         rank: int,
         layout: Layout,
         device: Device,
         optimizer: OptimizerAdapter | None,
         trainer_state: TrainerState,
-        max_grad_norm: float | None,
+        max_grad_norm: float,
         max_consecutive_skips: int | None,
     ) -> None:
-        """`state` must have been read after `revision`, so that no change is missed."""
+        # The state is read after the revision, so that no change is missed.
+        revision, state = native.revision, native.read_state()
         self._native = native
         self._name = native.name
         self._rank = rank
         self._layout = layout
         self._optimizer = optimizer
         self._trainer_state = trainer_state
-        limit = clipping_limit(max_grad_norm)
         self._buffers = Buffers(layout)
         self._slots: weakref.ref[Generator[Slot]] | None = None
         trainer_state.join(state, native.last)
@@ -89,9 +84,7 @@ class Job:
         self._weights.job = weakref.ref(self)
         trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
         self._gradients = Gradients(self._weights, trained)
-        self._recovery = Recovery(
-            self._weights, self._gradients, self._buffers, trainer_state, state
-        )
+        self._recovery = Recovery(self._gradients, trainer_state, state)
         self._stepper = Stepper(
             native=native,
             rank=rank,
@@ -102,7 +95,7 @@ class Job:
             buffers=self._buffers,
             trainer_state=trainer_state,
             recovery=self._recovery,
-            max_grad_norm=limit,
+            max_grad_norm=max_grad_norm,
             max_consecutive_skips=max_consecutive_skips,
         )
         catch_up = self._recovery.catch_up if optimizer or state.buffers else None
@@ -111,7 +104,7 @@ class Job:
             optimizer.take_over(native, self._stepper.finish_step, self._write)
             self._weights.on_forward = self._stepper.amend_schedulers
         self._passes = Passes(self._weights)
-        if optimizer is None and self._passes.are_needed:
+        if optimizer is None and native.trained_tensors:  # Otherwise no step changes the weights.
             wrap_passes(layout.model, self._passes.run)
         amend = weakref.WeakMethod(self._stepper.amend_schedulers)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native, amend)
@@ -197,23 +190,17 @@ class Job:
         self._layout.check_unchanged()
         self._commit_changes_since_step()
         result = self._layout.model.state_dict()
-        copies: list[_TensorData] = []
-        for index, entry in enumerate(self._layout.entries):
-            is_master = masters and entry.group is not None
-            dtype = torch.float32 if is_master else entry.dtype
-            values = torch.empty(entry.parameter.shape, dtype=dtype, device="cpu")
-            copies.append((index, "master" if is_master else "weight", values))
-        buffers: dict[str, Tensor] = {}
-
-        def read() -> None:
-            self._native.read(copies)
-            buffers.update(self._native.read_state().buffers)
-
-        self._native.while_held(read)
+        parts: dict[int, _native._Part] = {
+            index: "master" if masters and entry.group is not None else "weight"
+            for index, entry in enumerate(self._layout.entries)
+        }
+        copies, buffers = self._weights.while_held(
+            lambda: (self._weights.read_whole(parts), self._native.read_state().buffers)
+        )
         saves.expect_save(self._name)
         for key, value in result.items():
             if (weight := weight_of(value)) is not None:
-                result[key] = value.view_into(copies[weight.index][2])
+                result[key] = value.view_into(copies[weight.index])
             elif key in buffers:
                 result[key] = buffers[key]
             elif isinstance(value, Tensor):
@@ -317,26 +304,14 @@ class Job:
     def _let_model_leave(self) -> None:
         self._weights.check_open("the model's weights")
         self._recovery.catch_up()
-        take_out(self._layout, self._native)
+        take_out(self._layout, self._weights)
         self._stepper.has_lost_model = True
 
-    def _reload_trainer_state(self) -> None:
-        self._recovery.load(self._native.read_state())
-
     def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
-        loop = SlotLoop(
-            self._native,
-            self._weights,
-            self._gradients,
-            self._buffers,
-            self._trainer_state,
-            self._stepper.report_slot,
-            self._stepper.count_skips,
-        )
         wrap_passes(self._layout.model, None)
         self._passes.drop_copies()
         try:
-            yield from loop.run(per_step, until_step, seed)
+            yield from SlotLoop(self._stepper).run(per_step, until_step, seed)
         finally:
             # Others may go on without this trainer, which now follows their steps.
             wrap_passes(self._layout.model, self._passes.run)
@@ -363,7 +338,7 @@ class Job:
             with self._weights.staging() as staged:
                 result = load_plainly(module, state_dict, strict)
             entries = self._layout.entries
-            tensors: list[_TensorData] = [
+            tensors: list[_native._TensorData] = [
                 (index, "weight", for_upload(values, entries[index].dtype))
                 for index, values in staged.items()
             ]

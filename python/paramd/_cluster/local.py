@@ -216,10 +216,6 @@ class LocalCluster:
     def _dead(self) -> list[Daemon]:
         return [daemon for daemon in self._daemons if daemon.process.poll() is not None]
 
-    def _is_ready(self) -> bool:
-        status = self._status()
-        return status is not None and status["ready"]
-
     def _status(self) -> Status | None:
         """Returns None while a daemon is dead, since the coordinator may not know of that yet."""
         status = None if self._dead() else self._ask_status()
@@ -253,7 +249,7 @@ class LocalCluster:
 
     def _supervise(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
-            if any(self._deaths) and self._is_ready():
+            if any(self._deaths) and (status := self._status()) and status["ready"]:
                 for index in range(len(self._deaths)):
                     self._deaths[index] = 0
             for index, daemon in enumerate(self._daemons):

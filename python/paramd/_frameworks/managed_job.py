@@ -306,7 +306,7 @@ class ManagedJob:
 
     def reload_trainer_state(self) -> None:
         """Loads the `stateful` objects and the generators as the last step committed them."""
-        self.job._reload_trainer_state()
+        self.job._recovery.load(self.job._native.read_state())
 
     def write_weights(self, source: Origin | Path) -> None:
         """Replaces the weights. It is for rank 0, and a path is read as `attach(weights=)` is."""

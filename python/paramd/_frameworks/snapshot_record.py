@@ -51,10 +51,10 @@ class SnapshotRecord:
         (folder / _FILE).write_text(text + "\n", encoding="utf-8")
 
     def copy_snapshot(self, folder: Path) -> None:
-        """Makes the folder independent of the cluster."""
+        """Makes the folder independent of the cluster, by hard links where possible."""
         assert self.snapshot_dir is not None
         if not (into := folder / snapshot.SUBFOLDER).exists():
-            snapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, into)
+            _native.PortableSnapshot.copy(Path(self.snapshot_dir), self.job, self.snapshot, into)
 
     def find_copy(self, folder: Path, address: str, own_job: str | None = None) -> Path | None:
         """Returns the copy to create a job from, or None if `job` is to restore its snapshot.

@@ -23,7 +23,7 @@ _LAYERS: dict[tuple[str, str], Patcher] = {
     },
     **{(family, "MLP"): layers.patch_mlp for family in _FAMILIES},
     **{(family, "Attention"): rope.patch_attention for family in _FAMILIES},
-    ("Phi3", "MLP"): layers.patch_packed_mlp,
+    ("Phi3", "MLP"): partial(layers.patch_mlp, packed=True),
     ("Mixtral", "Experts"): layers.patch_experts,
 }
 

@@ -49,11 +49,8 @@ def see_through(module: Any) -> Head | None:
     kind = f"{type(module).__module__}.{type(module).__name__}"
     if kind == _SAVED_COPY:
         active = module.active_adapters
-        if (
-            module.disable_adapters
-            or not active
-            or not set(active) <= module.modules_to_save.keys()
-        ):
+        has_copies = active and set(active) <= module.modules_to_save.keys()
+        if module.disable_adapters or not has_copies:
             return see_through(module.original_module)
         return see_through(module.modules_to_save[active[0]])
     if kind != _LORA or module.merged or not (base := see_through(module.base_layer)) or base.lora:

@@ -55,20 +55,15 @@ def _gated(activation: nn.Module, *halves: Tensor) -> Tensor:
     return product
 
 
-def patch_mlp(mlp: nn.Module) -> str:
-    name = _name_of_unit(mlp.act_fn)
-    patch(mlp, _mlp)
+def patch_mlp(mlp: nn.Module, packed: bool = False) -> str:
+    """A `packed` layer has one projection for both the gate and the up half."""
+    name = _name_of_unit(mlp.activation_fn if packed else mlp.act_fn)
+    patch(mlp, _packed_mlp if packed else _mlp)
     return name
 
 
 def _mlp(mlp: Any, x: Tensor) -> Any:
     return mlp.down_proj(_gated(mlp.act_fn, mlp.gate_proj(x), mlp.up_proj(x)))
-
-
-def patch_packed_mlp(mlp: nn.Module) -> str:
-    name = _name_of_unit(mlp.activation_fn)
-    patch(mlp, _packed_mlp)
-    return name
 
 
 def _packed_mlp(mlp: Any, hidden_states: Tensor) -> Any:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from paramd import _native
 from paramd._model import huggingface
+from paramd._model.huggingface import is_adapted, is_tuner
 from paramd._model.layout import TRAINABLE_DTYPES, Layout, dtype_name
-from paramd._model.peft_kinds import is_adapted, is_tuner
 from paramd._model.twins import twin_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
@@ -59,7 +59,6 @@ class _Merged:
     def __init__(
         self, base: nn.Module, layout: Layout, native: _native.Job, dtype: torch.dtype | None
     ) -> None:
-        self._native = native
         self._entries = layout.entries
         committed = native.read_state().buffers
         self._committed_buffers = {
@@ -131,9 +130,8 @@ class _Merged:
             values = self._committed_buffers.get(id(tensor), tensor).to("cpu", copy=True)
         else:
             is_trained = self._entries[weight.index].group is not None
-            dtype = torch.float32 if is_trained else tensor.dtype
-            values = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-            self._native.read([(weight.index, "master" if is_trained else "weight", values)])
+            part: _native._Part = "master" if is_trained else "weight"
+            values = weight.weights.read_whole({weight.index: part})[weight.index]
         if values.dtype in TRAINABLE_DTYPES:
             values = values.float()
         return nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
@@ -190,7 +188,8 @@ def _untie(plain: Any, names: list[str]) -> None:
     # An encoder-decoder cannot be untied: tie_word_embeddings also scales its outputs, or it ties
     # its two stacks whatever that setting says.
     config = plain.config = copy.deepcopy(plain.config)
-    tied = [each for each in (config, config.get_text_config()) if _ties_embeddings(each)]
+    configs = (config, config.get_text_config())
+    tied = [each for each in configs if getattr(each, "tie_word_embeddings", False)]
     if not tied or getattr(config, "is_encoder_decoder", False):
         raise Error(
             f"the adapters make '{names[0]}' and '{names[-1]}' differ, but {type(plain).__name__} "
@@ -198,10 +197,6 @@ def _untie(plain: Any, names: list[str]) -> None:
         )
     for each in tied:
         each.tie_word_embeddings = False
-
-
-def _ties_embeddings(config: Any) -> bool:
-    return bool(getattr(config, "tie_word_embeddings", False))
 
 
 def _unmergeable(reason: str) -> Error:

@@ -85,19 +85,16 @@ class _Tally:
         native, layout = self._native, self._layout()
         if native is None or layout is None:
             return
-        entry = layout.entries[self._probe_index]
-        if (weight := weight_of(entry.parameter)) is None or weight.weights.native is not native:
-            return  # The model has moved to another job.
-        if weight.weights.closed:
-            return
-        values = torch.empty(entry.parameter.shape, dtype=entry.dtype, device="cpu")
+        index = self._probe_index
+        weight = weight_of(layout.entries[index].parameter)
+        if weight is None or (weights := weight.weights).native is not native or weights.closed:
+            return  # The job is closed, or the model has moved to another.
         try:
-            native.while_held(lambda: native.read([(self._probe_index, "weight", values)]))
+            self._probe = weights.while_held(lambda: weights.read_whole({index: "weight"}))[index]
         except StepAborted:
             raise  # A rollback is reported only once, so the script must see it.
         except Error:
             return
-        self._probe = values
 
     def add(self, tensors: list[tuple[str, Tensor]], may_be_merged: bool) -> None:
         step = self.step()
@@ -157,18 +154,9 @@ def expect_save(job: str) -> None:
 
 def count(contents: object, target: object) -> None:
     """Call it after the script has written `contents` to `target`, a path or a stream."""
-    if _tallies and _is_file(target):
-        _count(list(_tensors_in(contents, set())))
-
-
-def _is_file(target: Any) -> bool:
-    try:
-        return isinstance(target, str | os.PathLike) or os.path.isfile(target.fileno())
-    except (AttributeError, OSError):
-        return False
-
-
-def _count(tensors: list[tuple[str, Tensor]]) -> None:
+    if not _tallies or not _is_file(target):
+        return
+    tensors = list(_tensors_in(contents, set()))
     tallies = list(_tallies.values())
     # A merged model has no probe, so it counts only if no other could be meant.
     merged = [tally for tally in tallies if tally.awaits_merged_save()]
@@ -176,6 +164,13 @@ def _count(tensors: list[tuple[str, Tensor]]) -> None:
         tally.add(tensors, may_be_merged=merged == [tally])
         if tally.is_over():
             _tallies.pop(tally.job, None)
+
+
+def _is_file(target: Any) -> bool:
+    try:
+        return isinstance(target, str | os.PathLike) or os.path.isfile(target.fileno())
+    except (AttributeError, OSError):
+        return False
 
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[tuple[str, Tensor]]:

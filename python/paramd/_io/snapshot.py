@@ -1,9 +1,8 @@
-"""Makes and imports portable copies of snapshots. core/snapshot/portable.h has the format."""
+"""Imports portable copies of snapshots. core/snapshot/portable.h has the format."""
 
 from __future__ import annotations
 
 import functools
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,16 +19,6 @@ if TYPE_CHECKING:
     from paramd._native import _Part
 
 SUBFOLDER = "paramd"  # Where a framework's checkpoint keeps its copy.
-
-
-def copy(
-    snapshot_dir: str | os.PathLike[str], job: str, name: str, into: str | os.PathLike[str]
-) -> None:
-    """Puts a durable snapshot into the new folder `into`, by hard links where possible.
-
-    The folder appears whole, and is durable on return. Other threads run meanwhile.
-    """
-    PortableSnapshot.copy(Path(snapshot_dir), job, name, Path(into))
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -50,12 +49,11 @@ def fill(origin: Origin, path: Path, layout: Layout) -> None:
     matching = _Matching(path, layout.model, stored, parameters, buffers)
     for index, target in enumerate(parameters):
         if target.is_loaded:
-            origin.values[index, "weight"] = matching.reader(target)
+            origin.values[index, "weight"] = functools.partial(matching.read_values, target)
     for target in buffers:
         if target.is_loaded:
-            origin.buffers[target.name] = (
-                matching.reader(target)().to(target.own.dtype).contiguous()
-            )
+            values = matching.read_values(target)
+            origin.buffers[target.name] = values.to(target.own.dtype).contiguous()
     matching.report()
 
 
@@ -83,9 +81,6 @@ class _Matching:
                 self._fits(target, saved, id(target.own) in vocabulary) for saved in target.saved
             )
         self._check_rest_is_new(parameters, buffers)
-
-    def reader(self, target: _Target) -> Callable[[], Tensor]:
-        return functools.partial(self._read, target)
 
     def report(self) -> None:
         for target in self._targets:
@@ -190,7 +185,7 @@ class _Matching:
             return "it is not tied; call model.tie_weights() first"
         return "the model has no values for it. If it is new or resized, initialise it first"
 
-    def _read(self, target: _Target) -> Tensor:
+    def read_values(self, target: _Target) -> Tensor:
         first, *others = target.saved
         values = read(first.tensor.recipe)
         for other in others:

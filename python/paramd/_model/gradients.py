@@ -86,7 +86,7 @@ class Gradients:
     def flush(self) -> None:
         """Sends what backward has not. Raises unless the sums then equal the plain gradients."""
         if self.weights.native.is_void:
-            return  # The finish reports it.
+            return  # Finishing the step will report that it is void.
         if self._withdrawn:
             raise Error(
                 f"the gradient of '{_first(self._withdrawn).name}' was cleared or replaced while "
@@ -172,7 +172,7 @@ class Gradient:
         self._is_assigned = parameter.grad is not None
         parameter._gradient = self
 
-        # This hook goes first, so that no other mistakes one pass's gradient for the whole.
+        # This hook goes first, so that no other hook takes one pass's gradient for the sum.
         own = parameter.register_post_accumulate_grad_hook(_after_accumulation).id  # type: ignore[no-untyped-call]
         hooks: Any = parameter._post_accumulate_grad_hooks
         for key in [key for key in hooks if key != own]:

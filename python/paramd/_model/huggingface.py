@@ -23,6 +23,17 @@ def is_pretrained_model(model: nn.Module) -> bool:
     return isinstance(model, find("transformers.modeling_utils:PreTrainedModel") or ())
 
 
+def is_tuner(module: nn.Module) -> bool:
+    """Whether it is a LoraModel or the like, which holds the base model and can merge into it."""
+    return isinstance(module, find("peft.tuners.tuners_utils:BaseTuner") or ())
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether PEFT has put it in the place of one of the base model's modules."""
+    kinds = ("peft.tuners.tuners_utils:BaseTunerLayer", "peft.utils.other:AuxiliaryTrainingWrapper")
+    return any(isinstance(module, find(kind) or ()) for kind in kinds)
+
+
 def check_libraries(model: nn.Module) -> None:
     """Checks Transformers and PEFT, but only if the model is built with them."""
     if any(map(is_pretrained_model, model.modules())):

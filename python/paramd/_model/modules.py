@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from paramd._model import tuners
-from paramd._model.peft_kinds import is_tuner
+from paramd._model.huggingface import is_tuner
 from paramd._model.private_copies import PrivateCopy, private_copy_of
 from paramd._model.weights import weight_of
 from paramd._tensors.lazy import LazyTensor
@@ -61,12 +61,7 @@ class StateDictEntry(LazyTensor):
         return self._in_memory().__reduce_ex__(protocol)
 
 
-class Loader(Protocol):
-    def __call__(
-        self, module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-
+Loader = Callable[..., Any]  # It takes a module, and then the arguments of load_state_dict().
 RunPass = Callable[[Callable[[], Any]], Any]
 
 
@@ -94,10 +89,8 @@ def _unlinked() -> _Link:
     return _Link(load_plainly, lambda: None, lambda: None)
 
 
-def load_plainly(
-    module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
-) -> Any:
-    return type(module).load_state_dict(module, state_dict, *args, **kwargs)
+def load_plainly(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).load_state_dict(module, *args, **kwargs)
 
 
 def link_modules(

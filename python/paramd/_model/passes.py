@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from paramd._model.weights import Pinned, Weights
@@ -20,29 +19,16 @@ class Passes:
         self._fits_cache = size <= weights.native.cache_bytes
         self._latest: Pinned | None = None
 
-    @property
-    def are_needed(self) -> bool:
-        """False for a job that nobody can train, whose weights no step changes."""
-        return bool(self._trained)
-
     def run(self, forward: Callable[[], Any]) -> Any:
         weights = self._weights
-        if weights.pinned is not None:
+        if weights.thread.pinned is not None:
             return forward()
         if not weights.follows_steps or weights.closed:
             self.drop_copies()
             return forward()
         if self._fits_cache:
-            with self._using(self._fetch_one_step()):
-                return forward()
-        results = []
-
-        def run_held() -> None:
-            with self._using(self._pin([])):
-                results.append(forward())
-
-        weights.native.while_held(run_held)
-        return results[0]
+            return self._run_with(self._fetch_one_step(), forward)
+        return weights.while_held(lambda: self._run_with(self._pin([]), forward))
 
     def drop_copies(self) -> None:
         self._latest = None
@@ -52,12 +38,12 @@ class Passes:
         if self._latest is not None and self._latest.position == weights.native.position:
             return self._latest
         self.drop_copies()  # The cache refills only the copies that nothing else refers to.
-        attempts = [self._pin(self._trained)]
-        if attempts[0].position != weights.native.position:
-            attempts.clear()
-            weights.native.while_held(lambda: attempts.append(self._pin(self._trained)))
-        self._latest = attempts[0]
-        return attempts[0]
+        pinned = self._pin(self._trained)
+        if pinned.position != weights.native.position:
+            del pinned  # This too frees its copies for the cache.
+            pinned = weights.while_held(lambda: self._pin(self._trained))
+        self._latest = pinned
+        return pinned
 
     def _pin(self, indices: list[int]) -> Pinned:
         """The weights are all of one step if the job is still at the result's position."""
@@ -66,10 +52,9 @@ class Passes:
         weights.refresh()  # This loads the step's buffers.
         return Pinned(position, outages, {index: weights.fetch(index) for index in indices})
 
-    @contextlib.contextmanager
-    def _using(self, pinned: Pinned) -> Iterator[None]:
-        self._weights.pinned = pinned
+    def _run_with(self, pinned: Pinned, forward: Callable[[], Any]) -> Any:
+        self._weights.thread.pinned = pinned
         try:
-            yield
+            return forward()
         finally:
-            self._weights.pinned = None
+            self._weights.thread.pinned = None

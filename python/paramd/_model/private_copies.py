@@ -9,7 +9,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from paramd._model.weights import Position, Weight, Weights
@@ -75,12 +74,7 @@ class _StepCopy:
                 f"parameter '{parameters[wanted]._source.name}' has changed since this state dict "
                 "was first read; take a new one, or use job.state_dict()"
             )
-        values = {
-            index: torch.empty(parameters[index].shape, dtype=parameters[index].dtype, device="cpu")
-            for index in indices
-        }
-        weights.native.read([(index, "weight", into) for index, into in values.items()])
-        self._values.update(values)
+        self._values.update(weights.read_whole(dict.fromkeys(indices, "weight")))
         self._position = position
 
 

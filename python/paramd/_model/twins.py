@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paramd import _native
 from paramd._model.layout import Layout
 from paramd._model.modules import unlink_module
+from paramd._model.weights import Weights
 from paramd._tensors.lazy import LOCAL_GRAD, user_attributes
 
 
@@ -41,7 +41,7 @@ def twin_of(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     return twins[id(model)]  # type: ignore[no-any-return]
 
 
-def take_out(layout: Layout, native: _native.Job) -> None:
+def take_out(layout: Layout, weights: Weights) -> None:
     """Gives the model ordinary weights, all of one step, and the layout a twin with the lazy ones.
 
     If the weights cannot be read, nothing changes.
@@ -49,17 +49,15 @@ def take_out(layout: Layout, native: _native.Job) -> None:
     plain: dict[int, nn.Parameter] = {}
 
     def read() -> None:
-        for index, entry in enumerate(layout.entries):
-            lazy = entry.parameter
-            values = torch.empty(lazy.shape, dtype=entry.dtype, device="cpu")
-            native.read([(index, "weight", values)])
+        for index, lazy in enumerate(weights.parameters):
+            values = weights.read_whole({index: "weight"})[index]
             parameter = plain[id(lazy)] = nn.Parameter(values.to(layout.device), lazy.requires_grad)
             parameter.grad = LOCAL_GRAD.__get__(lazy)
             vars(parameter).update(user_attributes(lazy))
 
     model = layout.model
     with torch.inference_mode(False):
-        native.while_held(read)
+        weights.while_held(read)
         # The job goes on loading its buffers after a restore, so it needs its own.
         buffers = set(map(id, model.buffers()))
         layout.model = twin_of(model, lambda each: each.clone() if id(each) in buffers else each)

@@ -6,8 +6,8 @@ import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.device import Device
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, user_attributes
 
-# The job's revision, and for a follower its step too. The weights are the same while this is.
+# The job's revision, and for a follower its step too. The weights change only when it does.
 Position = tuple[int, int | None]
+_Result = TypeVar("_Result")
 
 
 class Pinned(NamedTuple):
@@ -30,6 +31,10 @@ class Pinned(NamedTuple):
     position: Position
     outages: int  # How many the trainer had had when the pass began.
     values: dict[int, Tensor]  # The trained weights by index. Steps do not change the others.
+
+
+class _PerThread(threading.local):
+    pinned: Pinned | None = None  # It is set during a follower's forward pass.
 
 
 class Weights:
@@ -53,10 +58,10 @@ class Weights:
         self.staged: dict[int, Tensor] | None = None
         # Called as a step's first forward pass begins. A read-only model has none.
         self.on_forward: Callable[[], None] | None = None
-        self._buffers = buffers
+        self.buffers = buffers
         self._position: Position | None = position
         self._lock = threading.RLock()
-        self._per_thread = threading.local()
+        self.thread = _PerThread()
         self.parameters = [
             _make_lazy(entry, Weight(self, index, entry.name))
             for index, entry in enumerate(entries)
@@ -73,17 +78,8 @@ class Weights:
     def in_slots(self) -> bool:
         return self.native.role is Role.ELASTIC
 
-    @property
-    def pinned(self) -> Pinned | None:
-        """What the calling thread's forward pass reads, if it is a follower's."""
-        return getattr(self._per_thread, "pinned", None)
-
-    @pinned.setter
-    def pinned(self, pinned: Pinned | None) -> None:
-        self._per_thread.pinned = pinned
-
     def fetch_for_pass(self, index: int) -> Tensor:
-        if (pinned := self.pinned) is None:
+        if (pinned := self.thread.pinned) is None:
             return self.fetch(index)
         if index in pinned.values:
             return pinned.values[index]
@@ -102,6 +98,22 @@ class Weights:
 
     def scatter(self, index: int, gradient: Tensor) -> None:
         self.native.scatter(index, gradient, self.device.native, self.device.stream())
+
+    def while_held(self, body: Callable[[], _Result]) -> _Result:
+        """Calls `body` while the job's steps wait, so that all it reads is of one step."""
+        results: list[_Result] = []
+        self.native.while_held(lambda: results.append(body()))
+        return results[0]
+
+    def read_whole(self, parts: Mapping[int, _native._Part]) -> dict[int, Tensor]:
+        """Copies one array of each tensor to the CPU, by index. The job must be held."""
+        copies = {}
+        for index, part in parts.items():
+            like = self.parameters[index]
+            dtype = like.dtype if part == "weight" else torch.float32
+            copies[index] = torch.empty(like.shape, dtype=dtype, device="cpu")
+        self.native.read([(index, part, copies[index]) for index, part in parts.items()])
+        return copies
 
     def check_open(self, wanted: str) -> None:
         if self.closed:
@@ -122,7 +134,7 @@ class Weights:
     def refresh(self) -> None:
         """Brings the model's buffers and autograd's versions up to date with the job's weights."""
         native = self.native
-        if native.position == self._position or self.pinned is not None:
+        if native.position == self._position or self.thread.pinned is not None:
             return
         with self._lock:
             if self.in_slots:  # The slot is void, and the next one starts afresh.
@@ -131,7 +143,7 @@ class Weights:
             native.rejoin()
             position = native.position
             if not self.is_current() or (self.follows_steps and position != self._position):
-                self._buffers.load(native.read_state().buffers)
+                self.buffers.load(native.read_state().buffers)
                 if native.phase is Phase.IDLE:  # Otherwise backward may run to its end.
                     self.invalidate()
             self._position = position

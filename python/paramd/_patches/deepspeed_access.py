@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,16 +17,13 @@ from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd._tensors.lazy import LazyTensor
 
-if TYPE_CHECKING:
-    from paramd._native import _Part
-
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
     if not isinstance(param, LazyTensor):
         return param.detach().to(torch.float32, copy=True)
     job, index = _locate(param)
     is_trained = job._layout.entries[index].group is not None
-    return _read(param, "master") if is_trained else param.detach().float().clone()
+    return _read(job, index, "master") if is_trained else param.detach().float().clone()
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -48,7 +45,15 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
-    return _read(param, _moment(param, optim_state_key))
+    job, index = _locate(param)
+    entry, optimizer = job._layout.entries[index], job._optimizer
+    moments = MOMENTS[optimizer.kind] if optimizer and entry.group is not None else {}
+    if optim_state_key not in moments:
+        kept = ", ".join(map(repr, moments)) or "none"
+        raise Error(
+            f"parameter '{entry.name}' has no optimizer state {optim_state_key!r}; it has {kept}"
+        )
+    return _read(job, index, moments[optim_state_key])
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> NoReturn:
@@ -117,19 +122,8 @@ def _locate(parameter: Tensor) -> tuple[Job, int]:
     return job, weight.index
 
 
-def _moment(parameter: Tensor, key: str) -> _Part:
-    job, index = _locate(parameter)
-    entry, optimizer = job._layout.entries[index], job._optimizer
-    moments = MOMENTS[optimizer.kind] if optimizer and entry.group is not None else {}
-    if key not in moments:
-        kept = ", ".join(map(repr, moments)) or "none"
-        raise Error(f"parameter '{entry.name}' has no optimizer state {key!r}; it has {kept}")
-    return moments[key]
-
-
-def _read(parameter: Tensor, part: _Part) -> Tensor:
-    job, index = _locate(parameter)
-    values = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
-    job._weights.refresh()
-    job._native.while_held(lambda: job._native.read([(index, part, values)]))
-    return values.to(parameter.device)
+def _read(job: Job, index: int, part: _native._Part) -> Tensor:
+    weights = job._weights
+    weights.refresh()
+    values = weights.while_held(lambda: weights.read_whole({index: part}))[index]
+    return values.to(weights.device.torch)

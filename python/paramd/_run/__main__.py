@@ -33,12 +33,9 @@ def main() -> int:
         check("launcher")
         options = parse(sys.argv[1:])
         signals = StopSignals(options.config.signals_to_handle)
-    except RunError as error:
+    except (RunError, Error) as error:
         say(str(error))
-        return error.status
-    except Error as error:
-        say(str(error))
-        return 1
+        return error.status if isinstance(error, RunError) else 1
     options.config.signals_to_handle = signals.names
     private_folder = Path(tempfile.mkdtemp(prefix="paramd-run-"))
     # systemd-tmpfiles spares a locked folder, however long the run lasts.
@@ -76,17 +73,14 @@ def _run_workers(options: Options, run: Run, signals: StopSignals, reaper: Reape
         except SignalException as error:
             say(f"stopped by {signal_name(error.sigval)}")
             return status_of_signal(error.sigval)
-        except RunError as error:
-            say(str(error))
-            return error.status
         except (DistError, RendezvousError) as error:
             # The lines after the first are a C++ stack.
             cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
             say(f"the rendezvous at {options.config.rdzv_endpoint} failed: {cause}")
             return 1
-        except (Error, OSError, ValueError) as error:
+        except (RunError, Error, OSError, ValueError) as error:
             say(str(error))
-            return 1
+            return error.status if isinstance(error, RunError) else 1
     return 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 _DEEPSPEED_VARIABLES = {
     "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
@@ -29,14 +29,8 @@ _IDLE_DEEPSPEED_KEYS = (
 _SUPPORTED_TYPES = ("DEEPSPEED", "MULTI_CPU", "MULTI_GPU", "NO")
 
 
-class AccelerateConfig(NamedTuple):
-    nodes: int
-    ranks_per_node: int | None
-    variables: dict[str, str]
-
-
-def read(path: str) -> AccelerateConfig:
-    """Raises ValueError for any fault in the file."""
+def read(path: str) -> tuple[int, int | None, dict[str, str]]:
+    """Returns the nodes, the ranks on each, and the variables. A bad file raises ValueError."""
     try:
         module = importlib.import_module("accelerate.commands.config.config_args")
         config = module.load_config_from_file(path)
@@ -66,7 +60,7 @@ def read(path: str) -> AccelerateConfig:
         variables["CUDA_VISIBLE_DEVICES"] = _gpu_ids(config.gpu_ids)
     if kind == "DEEPSPEED":
         variables |= _deepspeed_variables(_block(config, "deepspeed_config"))
-    return AccelerateConfig(nodes, ranks // nodes if ranks > 0 else None, variables)
+    return nodes, ranks // nodes if ranks > 0 else None, variables
 
 
 def _choice(value: object) -> str:

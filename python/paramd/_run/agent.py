@@ -22,7 +22,6 @@ from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher.api import LaunchConfig
 
-from paramd._run.budget import Budget
 from paramd._run.launch import Launch
 from paramd._run.messages import RunError, say
 from paramd._run.progress import Progress
@@ -30,7 +29,7 @@ from paramd._run.reaper import Reaper
 from paramd._run.run import Run
 from paramd._run.signals import StopSignals
 from paramd._run.stalls import StallWatch, session_of
-from paramd._run.verdict import Fault, Verdict, judge
+from paramd._run.verdict import Budget, Fault, Verdict, judge
 
 _SLACK_SECONDS = 15
 _UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"

@@ -6,8 +6,8 @@ import contextlib
 from dataclasses import dataclass
 
 from paramd._frameworks.names import is_own_snapshot, is_reading_name, is_reference_name
+from paramd._io.notes import Inbox
 from paramd._native import Error, delete_job, snapshot_names
-from paramd._run.inbox import Inbox
 from paramd._run.messages import say
 from paramd._run.options import Options, command_to_export
 from paramd._run.progress import Progress

@@ -17,7 +17,3 @@ def say(message: str) -> None:
     with contextlib.suppress(OSError):
         sys.stderr.write(f"paramd-run: {message}\n")
         sys.stderr.flush()
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

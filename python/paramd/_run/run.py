@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from paramd._frameworks.names import new_run_name
 from paramd._io import notes
+from paramd._io.notes import Inbox
 from paramd._run import network, progress
 from paramd._run.ending import Ending
-from paramd._run.inbox import Inbox
 from paramd._run.launch import Launch
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options

@@ -11,7 +11,7 @@ import torch
 
 from paramd._cluster import LocalCluster, flag_names, make_credentials, wants_credentials
 from paramd._native import Error, usable_cores, usable_memory_bytes
-from paramd._run.messages import RunError, count, say
+from paramd._run.messages import RunError, say
 from paramd._run.options import Options
 
 _MAX_DEFAULT_CPU_SHARDS = 8
@@ -53,8 +53,9 @@ class Shards:
             remedy = "; --shard-device cpu keeps them off the GPUs" if chose_gpus else ""
             raise RunError(f"the shards did not start: {error}{remedy}") from None
         self.address = self.cluster.address
+        counted = "1 shard" if len(devices) == 1 else f"{len(devices)} shards"
         self.description = (
-            f"{count(len(devices), 'shard')} ({', '.join(dict.fromkeys(devices))}) "
+            f"{counted} ({', '.join(dict.fromkeys(devices))}) "
             f"at {self.address}{' without authentication' if is_open else ''}, "
             f"with data in {self.data_dir}"
         )

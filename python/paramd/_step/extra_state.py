@@ -81,7 +81,7 @@ class ExtraState:
 
 
 def _digest_of(module: nn.Module) -> bytes:
-    """Returns nothing for a state that no checkpoint could hold either."""
+    """Returns an empty digest for a state that no checkpoint could hold either."""
     file = io.BytesIO()
     try:
         torch.save(module.get_extra_state(), file)

@@ -15,9 +15,7 @@ import threading
 from torch import Tensor
 
 from paramd import _native
-from paramd._model.buffers import Buffers
 from paramd._model.gradients import Gradients
-from paramd._model.weights import Weights
 from paramd._native import Lag, Phase, StepAborted, StepOutcome
 from paramd._step.trainer_state import TrainerState
 
@@ -26,18 +24,13 @@ _logger = logging.getLogger("paramd")
 
 class Recovery:
     def __init__(
-        self,
-        weights: Weights,
-        gradients: Gradients,
-        buffers: Buffers,
-        trainer_state: TrainerState,
-        state: _native.JobState,
+        self, gradients: Gradients, trainer_state: TrainerState, state: _native.JobState
     ) -> None:
         """`trainer_state` has been loaded from `state`."""
-        self._native = weights.native
-        self._weights = weights
         self._gradients = gradients
-        self._buffers = buffers
+        self._weights = gradients.weights
+        self._native = self._weights.native
+        self._buffers = self._weights.buffers
         self._trainer_state = trainer_state
         self._lock = threading.RLock()
         # The revision and the step at which the loop last read job.step.
@@ -57,7 +50,7 @@ class Recovery:
         """
         self._weights.refresh()
         if (lag := self._native.lag) is Lag.NONE:
-            self._trainer_state.undo_repeats()
+            self._trainer_state.schedulers.undo_repeats()
             return
         with self._lock:
             if lag is Lag.MISSED_STEPS and self._weights.follows_steps:
@@ -143,4 +136,4 @@ class Recovery:
     def _may_have_wrong_batch(self, restored_step: int) -> bool:
         """Returns True if the loop ties its data to steps, and has not seen the restored one."""
         present = (self._native.revision, restored_step)
-        return self._trainer_state.may_choose_data() or self._step_told not in (None, present)
+        return self._trainer_state.may_choose_data or self._step_told not in (None, present)

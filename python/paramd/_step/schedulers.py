@@ -44,9 +44,6 @@ class Schedulers:
         self._made_up_rates: list[float] = []
         self._owed: set[str] = set()
 
-    def positions(self) -> dict[str, int]:
-        return {name: position_of(scheduler) for name, scheduler in self._all.items()}
-
     def habits(self) -> dict[str, Any]:
         """Notes the loop's calls since the last commit, and returns its habits for saving."""
         self.undo_repeats()
@@ -68,7 +65,7 @@ class Schedulers:
 
     def mark_committed(self, steps: int, skipped: bool) -> None:
         self._steps, self._kind = steps, "skipped" if skipped else "applied"
-        self._positions = self.positions()
+        self._positions = {name: position_of(each) for name, each in self._all.items()}
         self._is_amended = False
         self._made_up, self._owed = {}, set()
 

@@ -1,18 +1,19 @@
-"""Elastic training: the loop behind job.slots()."""
+"""Elastic training: the loop behind job.slots(), and the rows that each slot trains on."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 
-from paramd import _native
-from paramd._model.buffers import Buffers
-from paramd._model.gradients import Gradients
-from paramd._model.weights import Weights
-from paramd._native import Error, Lag, StepAborted, StepOutcome
+import numpy as np
+from numpy.typing import NDArray
+
+from paramd._native import Error, Lag, StepAborted
 from paramd._step import randomness
-from paramd._step.trainer_state import TrainerState
+from paramd._step.stepper import Stepper
 from paramd._step.unlisted import used_scalers, watch_scalers
 
 
@@ -40,24 +41,22 @@ def _seed_of(seed: int, step: int, index: int) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-@dataclass
 class SlotLoop:
     """Puts the trainer into the same state for a slot, whoever runs it and whatever ran before."""
 
-    native: _native.Job
-    weights: Weights
-    gradients: Gradients
-    buffers: Buffers
-    trainer_state: TrainerState
-    report: Callable[[Slot], _native.SlotReport]  # It also sends the last gradients.
-    on_outcome: Callable[[StepOutcome], None]
-    # The trainer's objects and buffers were last loaded at these.
+    # These say where the job was when the trainer's objects and buffers were last loaded.
     _revision: int | None = None
     _step: int | None = None
     _buffers_step: int | None = None
 
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self.native = stepper.native
+        self.trainer_state = stepper.trainer_state
+
     def run(self, per_step: int, until_step: int, seed: int) -> Iterator[Slot]:
-        is_current = self.weights.is_current() and self.native.lag in (Lag.NONE, Lag.MISSED_STEPS)
+        weights = self.stepper.weights
+        is_current = weights.is_current() and self.native.lag in (Lag.NONE, Lag.MISSED_STEPS)
         self._revision = self.native.revision if is_current else None
         orders: dict[str, set[str]] = {}
         try:
@@ -84,24 +83,21 @@ class SlotLoop:
         if is_new_step:
             self._note_outcome()
         self._step = slot.step
-        if (
-            is_changed
-            or buffers_step != self._buffers_step
-            or (is_new_step and self.trainer_state.follows_steps())
-        ):
+        must_follow = is_new_step and self.trainer_state.follows_steps
+        if is_changed or must_follow or buffers_step != self._buffers_step:
             state = self.native.read_state()
-            self.buffers.mark_committed(state.buffers)
+            self.stepper.buffers.mark_committed(state.buffers)
             self.trainer_state.follow(state, self.native.last, everything=is_changed)
             # A restore may have come after the lease, which is then void.
             self._revision, self._step, self._buffers_step = revision, state.step, buffers_step
         self.trainer_state.begin_slot(slot.step)
-        self.buffers.revert()
+        self.stepper.buffers.revert()
         self._clear()
         randomness.seed_all(slot.seed)
 
     def _finish(self, slot: Slot) -> None:
         try:
-            report = self.report(slot)
+            report = self.stepper.report_slot(slot.index == 0, slot._data_orders())
         except StepAborted:  # The body wrote to the job after its backward pass.
             return
         self.native.finish_slot(report)
@@ -109,8 +105,52 @@ class SlotLoop:
     def _note_outcome(self) -> None:
         last = self.native.last
         if last is not None and self._step is not None and last.step > self._step:
-            self.on_outcome(last)
+            self.stepper.count_skips(last)
 
     def _clear(self) -> None:
-        self.gradients.clear()
-        self.weights.invalidate()
+        self.stepper.gradients.clear()
+        self.stepper.weights.invalidate()
+
+
+class SlotSampler:
+    """`sampler[slot]` is a list of row numbers that depends on the slot alone, not on the trainer.
+
+    The slots read one stream, in which each epoch has every row once. No row is dropped: the batch
+    at the end of an epoch is filled from the next.
+
+    Args:
+        dataset: Anything with a length, or the length itself.
+        batch_size: Rows in a slot.
+        shuffle: Each epoch has an order of its own, which costs 8 bytes a row.
+        seed: Decides those orders. A trainer whose seed differs from the others' is refused.
+    """
+
+    def __init__(
+        self, dataset: Sized | int, batch_size: int, *, shuffle: bool = True, seed: int = 0
+    ) -> None:
+        self._rows = len(dataset) if isinstance(dataset, Sized) else operator.index(dataset)
+        self._batch_size = operator.index(batch_size)
+        if self._rows < 1 or self._batch_size < 1:
+            raise ValueError(f"cannot take batches of {batch_size} from {self._rows} rows")
+        if operator.index(seed) < 0:
+            raise ValueError(f"seed must not be negative, but is {seed}")
+        self._shuffle = shuffle
+        order = f"seed={seed}" if shuffle else "shuffle=False"
+        self._description = f"SlotSampler of {self._rows} rows", f"batch_size={batch_size}, {order}"
+        # A step may straddle two epochs.
+        self._order = functools.lru_cache(2)(functools.partial(_shuffled, self._rows, seed))
+
+    def __getitem__(self, slot: Slot) -> list[int]:
+        slot._note_order(*self._description)
+        first = (slot.step * slot.per_step + slot.index) * self._batch_size
+        places = (divmod(each, self._rows) for each in range(first, first + self._batch_size))
+        return [int(self._order(epoch)[row]) if self._shuffle else row for epoch, row in places]
+
+    def steps_for(self, epochs: float, per_step: int) -> int:
+        """Returns the `until_step` by which that many epochs have been seen."""
+        return int(-(-epochs * self._rows // (per_step * self._batch_size)))
+
+
+def _shuffled(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # NumPy promises that this generator, unlike its newer ones, gives the same in every version.
+    return np.random.RandomState([*divmod(seed % 2**64, 2**32), epoch]).permutation(rows)

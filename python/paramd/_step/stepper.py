@@ -17,7 +17,6 @@ from paramd._model.optimizer import OptimizerAdapter
 from paramd._model.weights import Weights
 from paramd._native import Error, Phase, StepAborted, StepOutcome
 from paramd._step.recovery import Recovery
-from paramd._step.slots import Slot
 from paramd._step.trainer_state import TrainerState
 
 _logger = logging.getLogger("paramd")
@@ -61,13 +60,10 @@ class Stepper:
                 self.recovery.prepare_to_redo(keeps_buffers=self.rank != 0)
             raise
 
-    def report_slot(self, slot: Slot) -> _native.SlotReport:
-        is_first = slot.index == 0
+    def report_slot(self, is_first: bool, data_orders: dict[str, str]) -> _native.SlotReport:
         trainer_state = self.trainer_state.save(with_generators=False) if is_first else b""
         buffers = self.buffers.changed() if is_first else {}
-        return self._report(
-            trainer_state, buffers, self.trainer_state.loss_scale(), slot._data_orders()
-        )
+        return self._report(trainer_state, buffers, self.trainer_state.loss_scale(), data_orders)
 
     def amend_schedulers(self, is_final: bool = True) -> None:
         """Tells the job of a scheduler that the loop has stepped since the commit, as at the end of

@@ -62,14 +62,18 @@ class TrainerState:
             if isinstance(value, Optimizer):
                 raise ValueError(f"stateful['{name}'] is an optimizer; the job keeps that state")
         self._objects = dict(objects)
+        values = list(objects.values())
+        self._scalers = [each for each in values if isinstance(each, GradScaler)]
+        self.follows_steps = any(map(_follows_steps, values))
+        self.may_choose_data = not all(isinstance(x, LRScheduler | GradScaler) for x in values)
         self.extra = ExtraState(model, _encode)
         self._optimizer = optimizer
         self._rank = rank
         self._device = device
-        self._schedulers = Schedulers(objects, optimizer)
+        self.schedulers = Schedulers(objects, optimizer)
         self._initial = self.save()
         self._initial_seed = torch.initial_seed()
-        self._initial_rates = self.rates()
+        self._initial_rates = rates_of(self._optimizer)
         # Some schedulers also cycle the momenta.
         self._initial_momenta: list[dict[str, Any]] = [
             {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
@@ -91,7 +95,7 @@ class TrainerState:
     def _save_objects(self) -> bytes:
         if not self._objects and not self.extra:
             return b""
-        habits = self._schedulers.habits()
+        habits = self.schedulers.habits()
         states = {name: value.state_dict() for name, value in self._objects.items()}
         try:
             return _encode({"states": states, **self.extra.save(), **habits})
@@ -102,25 +106,22 @@ class TrainerState:
 
     def mark_committed(self, outcome: StepOutcome, saved: bytes) -> None:
         self._stands_at = (outcome.step, saved)
-        self._schedulers.mark_committed(outcome.step - self._first_step, outcome.skipped)
+        self.schedulers.mark_committed(outcome.step - self._first_step, outcome.skipped)
         self._has_committed, self._unlisted_positions = True, None
 
     def take_amendment(self, is_final: bool) -> bytes:
-        """Returns what to store as the job's `after_step`, or nothing. See Schedulers."""
-        amendment = self._schedulers.take_amendment(is_final)
+        """Returns what to store as the job's `after_step`, which may be empty. See Schedulers."""
+        amendment = self.schedulers.take_amendment(is_final)
         return b"" if amendment is None else _encode(amendment)
-
-    def undo_repeats(self) -> None:
-        self._schedulers.undo_repeats()
 
     def mark_aborted(self) -> None:
         """A scaler forgets an unscale_() only in update(), which an aborted step never reaches."""
-        for scaler in self._scalers():
+        for scaler in self._scalers:
             if scaler.is_enabled():
                 scaler._per_optimizer_states.pop(id(self._optimizer), None)
 
     def begin_slot(self, step: int) -> None:
-        self._schedulers.forget_commit()
+        self.schedulers.forget_commit()
         if self._stands_at is not None and self._stands_at[0] != step:
             self._stands_at = None
 
@@ -155,7 +156,7 @@ class TrainerState:
         self._has_checked_slots = True
 
     def check_scalers_are_listed(self, used: set[GradScaler]) -> None:
-        if used.difference(self._scalers()):
+        if used.difference(self._scalers):
             raise Error(
                 "job.slots() cannot undo the scale of a GradScaler that it does not know; pass it "
                 "to paramd.attach as stateful={'scaler': scaler}"
@@ -165,7 +166,7 @@ class TrainerState:
         return unlisted_schedulers(self._optimizer, self._objects.values())
 
     def scheduler_positions(self) -> dict[str, int]:
-        return {name: position_of(x) for name, x in self._schedulers.schedules.items()}
+        return {name: position_of(x) for name, x in self.schedulers.schedules.items()}
 
     def join(self, state: _native.JobState, last: StepOutcome | None) -> None:
         """Must be called first, with the state that the job was found in."""
@@ -190,30 +191,23 @@ class TrainerState:
         if self._stands_at == (state.step, state.trainer_state):
             return
         objects = {name: x for name, x in self._objects.items() if everything or _follows_steps(x)}
-        with_rates = everything or bool(self._schedulers.schedules)
+        with_rates = everything or bool(self.schedulers.schedules)
         self._load(objects, state, last, with_rates=with_rates, in_slots=True)
         if everything:
             self._load_extra_state(state)
 
-    def follows_steps(self) -> bool:
-        return any(map(_follows_steps, self._objects.values()))
-
     def loss_scale(self) -> float:
-        return next((scaler.get_scale() for scaler in self._scalers()), 1.0)
-
-    def _scalers(self) -> list[GradScaler]:
-        return [value for value in self._objects.values() if isinstance(value, GradScaler)]
+        return next((scaler.get_scale() for scaler in self._scalers), 1.0)
 
     def _groups(self) -> list[dict[str, Any]]:
         return self._optimizer.param_groups if self._optimizer else []
 
     def rewind_generators(self, state: _native.JobState) -> None:
         """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
-        has_stepped = state.step > state.first_step
-        if not has_stepped and torch.initial_seed() != self._initial_seed:
+        if state.step <= state.first_step and torch.initial_seed() != self._initial_seed:
             torch.manual_seed(torch.initial_seed())  # The loop seeded after attaching.
             return
-        rank, generators, _ = _split(state.trainer_state if has_stepped else self._initial)
+        rank, generators, _ = self._split_saved(state)
         if generators and rank == self._rank and self._optimizer is not None:
             randomness.load(generators, self._device)
 
@@ -228,9 +222,9 @@ class TrainerState:
         self._stands_at = (state.step, state.trainer_state)
         skipped = last is not None and last.skipped
         has_stepped = state.step > state.first_step
-        _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
+        _, _, encoded = self._split_saved(state)
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
-        self._schedulers.forget_commit()
+        self.schedulers.forget_commit()
         self._check_none_is_renamed(saved["states"])
         for name, value in objects.items():
             if name in saved["states"]:
@@ -242,29 +236,32 @@ class TrainerState:
                 _logger.warning("stateful['%s'] is new to the job, and starts as it is", name)
 
         if with_rates:
-            self.set_rates([group.lr for group in state.groups] or self._initial_rates)
+            set_rates(self._optimizer, [group.lr for group in state.groups] or self._initial_rates)
         if not has_stepped:
             for group, momenta in zip(self._groups(), self._initial_momenta, strict=True):
                 group.update(copy.deepcopy(momenta))
             if state.step > 0:
                 self._start_schedulers_at(state.step)
             return
-        for name in self._schedulers.schedules.keys() - saved["states"].keys():
+        for name in self.schedulers.schedules.keys() - saved["states"].keys():
             self._replay(name, state)
         if in_slots:  # Slots step every scheduler, whatever a loop's habits were.
             with stepping_quietly():
-                for name, scheduler in self._schedulers.schedules.items():
+                for name, scheduler in self.schedulers.schedules.items():
                     if name in saved["states"]:
                         scheduler.step()
         else:
             amendment = _decode(state.after_step) if state.after_step and objects else None
-            self._schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
+            self.schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
 
     def _load_extra_state(self, state: _native.JobState) -> None:
-        has_stepped = state.step > state.first_step
-        _, _, encoded = _split(state.trainer_state if has_stepped else self._initial)
+        _, _, encoded = self._split_saved(state)
         if encoded and self.extra:
             self.extra.load(_decode(encoded))
+
+    def _split_saved(self, state: _native.JobState) -> tuple[int, bytes, bytes]:
+        """Before the job's first step, the state to go back to is this trainer's initial one."""
+        return _split(state.trainer_state if state.step > state.first_step else self._initial)
 
     def _check_none_is_renamed(self, saved: Mapping[str, Any]) -> None:
         """The next step would drop the state under the old name, and keep a fresh one."""
@@ -275,21 +272,12 @@ class TrainerState:
                 f"stateful['{min(new)}']; give each object the name that it had"
             )
 
-    def may_choose_data(self) -> bool:
-        return not all(isinstance(x, LRScheduler | GradScaler) for x in self._objects.values())
-
-    def rates(self) -> list[float]:
-        return rates_of(self._optimizer)
-
-    def set_rates(self, rates: list[float]) -> None:
-        set_rates(self._optimizer, rates)
-
     def _start_schedulers_at(self, step: int) -> None:
         """Steps fresh schedulers to a checkpoint's step, and leaves those that were loaded."""
         fresh = []
-        for scheduler in self._schedulers.schedules.values():
+        for scheduler in self.schedulers.schedules.values():
             if position_of(scheduler) > 0:
-                self.set_rates([float(rate) for rate in scheduler.get_last_lr()])
+                set_rates(self._optimizer, [float(rate) for rate in scheduler.get_last_lr()])
             else:
                 fresh.append(scheduler)
         with stepping_quietly():
@@ -302,17 +290,17 @@ class TrainerState:
 
         If the script had stepped it before attaching, it stays where it was then.
         """
-        scheduler = self._schedulers.schedules[name]
+        scheduler = self.schedulers.schedules[name]
         initial = _decode(_split(self._initial)[2])["states"][name]
         scheduler.load_state_dict(copy.deepcopy(initial))
-        self.set_rates(self._initial_rates)
+        set_rates(self._optimizer, self._initial_rates)
         if position_of(scheduler) > 0:
             return
         with stepping_quietly():
             for _ in range(state.step - 1):
                 scheduler.step()
-            last_rates = zip(self.rates(), state.groups, strict=True)
-            is_alone = len(self._schedulers.schedules) == 1
+            last_rates = zip(rates_of(self._optimizer), state.groups, strict=True)
+            is_alone = len(self.schedulers.schedules) == 1
             if is_alone and not all(math.isclose(own, group.lr) for own, group in last_rates):
                 scheduler.load_state_dict(initial)
                 raise Error(

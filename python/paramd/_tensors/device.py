@@ -7,7 +7,7 @@ import ctypes
 import functools
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paramd import _native
 from paramd._native import Error
@@ -16,7 +16,8 @@ from paramd._native import Error
 class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch = device
-        self.native = _native.Device(str(device), functools.partial(_allocate, device))
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
+        self.native = _native.Device(str(device), allocate)
         self._is_gpu = device.type == "cuda"
 
     def stream(self) -> int | None:
@@ -55,7 +56,3 @@ def choose_device(model: nn.Module, wanted: torch.device | str | None) -> torch.
     if (device.index or 0) >= count:
         raise Error(f"cannot use device '{device}': torch sees {count} GPU(s)")
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-
-
-def _allocate(device: torch.device, size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -31,21 +31,15 @@ def wrap(owner: str, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def replace(owner: object, name: str, value: Any) -> Callable[[], None]:
-    """Returns a function that undoes the change, and that may be called more than once."""
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
     getattr(owner, name)  # If a library has renamed the attribute, fail rather than do nothing.
     before = vars(owner).get(name, _ABSENT)
     _put(owner, name, value)
-    return lambda: _put(owner, name, before)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    undo = replace(owner, name, value)
     try:
         yield
     finally:
-        undo()
+        _put(owner, name, before)
 
 
 def _put(owner: object, name: str, value: Any) -> None:

@@ -25,7 +25,7 @@ from paramd._frameworks.scaling import scaler_of
 from paramd._job import Job, job_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd.accelerate import _checkpoints, _clipping, _deepspeed, _jobs, _state
+from paramd.accelerate import _checkpoints, _deepspeed, _jobs, _loop_optimizer, _state
 from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer, unwrapped
 
 PlainAccelerator: Any = plain_module.Accelerator
@@ -140,10 +140,10 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     @_unless_plain
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         with self._attaching_afterwards():
-            if (plugin := self._plugin) is not None and any(map(_is_for_an_engine, args)):
-                _deepspeed.settle_batch(
-                    self, plugin, [x for x in args if isinstance(x, DataLoader)]
-                )
+            for_an_engine = (nn.Module, torch.optim.Optimizer, DummyOptim)
+            if self._plugin is not None and any(isinstance(x, for_an_engine) for x in args):
+                loaders = [x for x in args if isinstance(x, DataLoader)]
+                _deepspeed.settle_batch(self, self._plugin, loaders)
             objects = [self.prepare_optimizer(x) if isinstance(x, DummyOptim) else x for x in args]
             result = super().prepare(*objects, device_placement=device_placement)
             prepared = [
@@ -266,11 +266,11 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        optimizer = _clipping.optimizer_to_clip(listed, self._sharded_optimizers())
+        optimizer = _loop_optimizer.optimizer_to_clip(listed, self._sharded_optimizers())
         if optimizer is None:
             return super().clip_grad_norm_(listed, max_norm, norm_type)
         if optimizer.plugin is None:  # DeepSpeed ignores the arguments.
-            _clipping.check_clipping(optimizer, listed, float(max_norm), float(norm_type))
+            _loop_optimizer.check_clipping(optimizer, listed, float(max_norm), float(norm_type))
         return optimizer.clip(float(max_norm), self.device)
 
     @_unless_plain
@@ -365,7 +365,3 @@ def _take_plugins(given: dict[str, Any]) -> Any:
     if plugins is None and _state.is_deepspeed_asked_for() and _state.shown_plugins() is None:
         return DeepSpeedPlugin()
     return plugins
-
-
-def _is_for_an_engine(prepared: object) -> bool:
-    return isinstance(prepared, nn.Module | torch.optim.Optimizer | DummyOptim)

@@ -8,7 +8,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -197,18 +197,15 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             if self._settings is not None and not self._whole_batches:
                 return  # Under DeepSpeed, zero_grad never drops accumulated gradients.
             self._whole_batches = 0
-            self._check_drop()
+            if self._settings is not None and self.managed and self.managed.job.last is None:
+                self._dropped_batches += 1
+                if self._dropped_batches > _DROPS_BEFORE_A_FIRST_STEP:
+                    raise Error(_NEVER_STEPS)
         super().zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has plain parameters, and no job."""
         return dict(super().__getstate__(), managed=None, models=[], _settings=None, _clip=None)
-
-    def _check_drop(self) -> None:
-        if self._settings is not None and self.managed and self.managed.job.last is None:
-            self._dropped_batches += 1
-            if self._dropped_batches > _DROPS_BEFORE_A_FIRST_STEP:
-                raise Error(_NEVER_STEPS)
 
     def _take_step(self) -> StepOutcome:
         managed, clip = self.managed, self._clip
@@ -305,6 +302,57 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         if message not in self._warned:
             self._warned.add(message)
             _logger.warning("%s", message)
+
+
+def optimizer_to_clip(
+    parameters: Sequence[Tensor], optimizers: Sequence[LoopOptimizer]
+) -> LoopOptimizer | None:
+    """Returns None if the gradients are all in this process."""
+    given = set(map(id, parameters))
+    owners = [
+        optimizer
+        for optimizer in optimizers
+        if any(id(each) in given and each.requires_grad for each in optimizer.parameters())
+    ]
+    if len(owners) > 1:
+        owners = [
+            optimizer
+            for optimizer in owners
+            if any(each.grad is not None for each in optimizer.parameters())
+        ]
+    if len(owners) > 1:
+        raise Error(
+            "paramd does not support clip_grad_norm_ across several optimizers; clip each one's "
+            "parameters in a call of their own, or give all to one optimizer"
+        )
+    return owners[0] if owners else None
+
+
+def check_clipping(
+    optimizer: LoopOptimizer, parameters: Sequence[Tensor], max_norm: float, norm_type: float
+) -> None:
+    if norm_type != 2:
+        raise Error(f"paramd does not support clip_grad_norm_ with norm_type={norm_type}; only 2")
+    if not max_norm > 0:
+        raise Error(f"clip_grad_norm_ needs a positive max_norm, not {max_norm}")
+    given, trained = set(map(id, parameters)), set(map(id, optimizer.parameters()))
+    for parameter in optimizer.parameters():
+        if id(parameter) not in given and parameter.grad is not None:
+            raise Error(
+                "paramd does not support clipping a subset of an optimizer's parameters, and "
+                f"clip_grad_norm_ was not given {_describe(parameter)}"
+            )
+    for parameter in parameters:
+        if id(parameter) not in trained and parameter.grad is not None:
+            raise Error(
+                f"clip_grad_norm_ was given {_describe(parameter)}, which has a gradient but is "
+                "not in the optimizer; set its requires_grad=False, or leave it out"
+            )
+
+
+def _describe(parameter: Tensor) -> str:
+    weight = weight_of(parameter)
+    return f"'{weight.name}'" if weight else f"a tensor of shape {tuple(parameter.shape)}"
 
 
 def unwrapped(optimizer: Any) -> Optimizer:

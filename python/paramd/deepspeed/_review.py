@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
+from paramd.deepspeed import _keys
 from paramd.deepspeed import _kinds as kinds
-from paramd.deepspeed._keys import (
-    ROOT,
-    RULES,
-    Block,
-    Choice,
-    Honoured,
-    NoEffect,
-    Rule,
-    Unsupported,
-    walk,
-)
+from paramd.deepspeed._keys import ROOT, RULES, Block, Choice, Honoured, NoEffect, Rule, Unsupported
 from paramd.deepspeed._source import is_comment
-from paramd.deepspeed._spelling import intended_path, nearest
 
 AUTO = "auto"
 Verdict = Literal["honoured", "no effect", "unknown", "refused"]
@@ -76,7 +67,7 @@ class Review:
                 self._ignore(key, value, f"{prefix}enabled is false")
             elif name in block.keys:
                 self._key(key, home + name, value, block.keys[name])
-            elif block.others and not nearest(name, block.keys):
+            elif block.others and not _nearest(name, block.keys):
                 self._ignore(key, value, block.others.note)
             else:
                 self._unknown(prefix, name, value, block)
@@ -145,7 +136,7 @@ class Review:
         name = next((x for x in choice.types if x.lower() == kinds.word(written)), None)
         if name is None:
             problem = "is missing" if written is None else f"paramd has no {written!r}"
-            guess = nearest(str(written), choice.types)
+            guess = _nearest(str(written), choice.types)
             hint = f"did you mean {guess}? The" if guess else "the"
             types = ", ".join(choice.types)
             self._refuse(f"{key}.type", f"{problem}; {hint} types are {types}", written)
@@ -166,7 +157,7 @@ class Review:
 
     def _unknown(self, prefix: str, name: str, value: Any, block: Block) -> None:
         key = prefix + name
-        guess = intended_path(prefix, name, block.keys)
+        guess = _intended_path(prefix, name, block.keys)
         if guess == key and "." in name:
             note = "a dotted name is no key; write it as blocks in braces"
         elif guess == key:
@@ -228,9 +219,32 @@ def _changes_results(rule: Rule, value: Any) -> bool:
         return any(
             _changes_results(rule.keys[name], inner_value)
             for written, inner_value in inner.items()
-            if (name := nearest(written, rule.keys))
+            if (name := _nearest(written, rule.keys))
         )
     return isinstance(rule, Choice)
+
+
+def _nearest(name: str, choices: Iterable[str]) -> str | None:
+    by_letters = {_letters(choice): choice for choice in choices}
+    letters = _letters(name)
+    # One wrong letter in four is a slip. In a longer name, that share makes another word.
+    cutoff = 0.75 if len(letters) <= 4 else 0.8
+    matches = difflib.get_close_matches(letters, by_letters, n=1, cutoff=cutoff)
+    return by_letters[matches[0]] if matches else None
+
+
+def _intended_path(prefix: str, name: str, siblings: Iterable[str]) -> str | None:
+    """Finds a key with this name in another block, or else a sibling that is spelt alike."""
+    if prefix + name in RULES and "." in name:
+        return prefix + name
+    if name in _HOMES:
+        return prefix + name if prefix + name in RULES else _HOMES[name]
+    sibling = _nearest(name, siblings)
+    return None if sibling is None else prefix + sibling
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 # In Hjson a value without quotes runs to the end of its line. It can take in a comma, a comment or
@@ -238,7 +252,7 @@ def _changes_results(rule: Rule, value: Any) -> bool:
 _RUNS_ON = re.compile(r"[,#\u2018-\u201e]|/[/*]")
 _KEY = re.compile(r"""(?:["',\s]|^(?=\w+:\s))(\w+)["']?\s*:""")
 _SETTING_NAMES = {"type", "params"} | {
-    path.rpartition(".")[2] for path, rule in walk() if not isinstance(rule, NoEffect)
+    path.rpartition(".")[2] for path, rule in _keys.walk() if not isinstance(rule, NoEffect)
 }
 _QUOTING = (
     "Put words in straight double quotes, and write true, false, null and numbers as JSON does"
@@ -251,3 +265,10 @@ _TYPE_NOTES = {
     "Adam": "AdamW, as in DeepSpeed, unless adam_w_mode is false",
     "OneCycle": "DeepSpeed's OneCycle, which also sets the betas unless cycle_momentum is false",
 }
+# These names say nothing about which block they belong in.
+_COMMON_NAMES = ("device", "dtype", "enabled", "ratio", "stages")
+_HOMES = {
+    name: path
+    for path in sorted(RULES, key=lambda path: -path.count("."))
+    if (name := path.rpartition(".")[2]) not in _COMMON_NAMES
+} | _keys.SYNONYMS

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import secrets
 import shutil
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -67,8 +67,13 @@ def begin_snapshot(managed: ManagedJob, file: Path) -> dict[str, Any]:
     return {"folder": f"{_saves_of(file).name}/{name}", "param_groups": groups}
 
 
-def remove_snapshots(managed: ManagedJob | None, file: Path, keep: str | None = None) -> None:
-    """Removes the snapshots that were saved for the file, except for the folder `keep`."""
+def remove_snapshots(
+    managed: ManagedJob | None, file: Path, keep: str | None = None, with_file: bool = False
+) -> None:
+    """Removes the snapshots that were saved for the file, except for the folder `keep`.
+
+    This is put off until the checkpoints under way are whole, and a failure of one cancels it.
+    """
     saves = _saves_of(file)
 
     def folders() -> list[Path]:
@@ -77,20 +82,20 @@ def remove_snapshots(managed: ManagedJob | None, file: Path, keep: str | None = 
     def records() -> list[SnapshotRecord]:
         return [SnapshotRecord.read(each) for each in folders() if SnapshotRecord.is_in(each)]
 
-    with managed.saves.deleting_snapshots_too(records) if managed else contextlib.nullcontext():
-        for folder in folders():
-            if keep is None or folder != file.parent / keep:
-                shutil.rmtree(folder)
-        if keep is None and saves.is_dir():
-            saves.rmdir()
+    def remove() -> None:
+        if with_file:
+            file.unlink(missing_ok=True)
+        with managed.saves.deleting_snapshots_too(records) if managed else contextlib.nullcontext():
+            for folder in folders():
+                if keep is None or folder != file.parent / keep:
+                    shutil.rmtree(folder)
+            if keep is None and saves.is_dir():
+                saves.rmdir()
 
-
-def once_whole(managed: ManagedJob | None, action: Callable[[], None]) -> None:
-    """Puts off a deletion until the checkpoints under way are whole. A failure cancels it."""
     if managed is None:
-        action()
+        remove()
     else:
-        managed.saves.once_whole(action)
+        managed.saves.once_whole(remove)
 
 
 def shown_optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

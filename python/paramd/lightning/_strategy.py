@@ -236,23 +236,15 @@ class Strategy(DDPStrategy):
             self._await_checkpoints()  # Only a whole checkpoint may replace the old one.
         self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         if file is not None:
-            _checkpoints.once_whole(
-                managed, lambda: _checkpoints.remove_snapshots(managed, file, keep=folder)
-            )
+            _checkpoints.remove_snapshots(managed, file, keep=folder)
         if self._module.trainer.state.stage is None or self._module.trainer.interrupted:
             self._await_checkpoints()  # No teardown follows.
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
-        file, managed = self._local_file(filepath), self._managed
-        if file is None:
+        if (file := self._local_file(filepath)) is None:
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
-
-            def remove() -> None:
-                file.unlink(missing_ok=True)
-                _checkpoints.remove_snapshots(managed, file)
-
-            _checkpoints.once_whole(managed, remove)
+            _checkpoints.remove_snapshots(self._managed, file, with_file=True)
 
     def _local_file(self, path: str | Path) -> Path | None:
         """Returns None if the checkpoint goes where no folder can lie beside it."""

@@ -19,9 +19,7 @@ _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 class LossAndAccuracy(NamedTuple):
     loss: Tensor
-    accuracy: (
-        Tensor  # The share of the counted labels that have the largest logit. 0 if none count.
-    )
+    accuracy: Tensor  # The share of counted labels that have the largest logit. 0 if none count.
 
 
 class RowResults(NamedTuple):

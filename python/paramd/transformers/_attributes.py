@@ -13,7 +13,7 @@ _NUMBERS = (bool, int, float)
 
 
 class Attributes:
-    """Saves only the values that have changed since its creation, so the script's own count."""
+    """Saves only values that changed after its creation. A restarted script sets the others."""
 
     def __init__(self, trainer: Any) -> None:
         self._parameters = list(trainer.model.parameters())

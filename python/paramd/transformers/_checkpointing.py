@@ -115,10 +115,9 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         def find_best() -> str | None:
             self._keep_weights_of_this_step()
             record = _checkpoints.record_of(folder)
-            is_ours = (
-                record and record.job == managed.job.name and managed.has_snapshot(record.snapshot)
-            )
-            return record.snapshot if record and is_ours else None
+            if record and record.job == managed.job.name and managed.has_snapshot(record.snapshot):
+                return record.snapshot
+            return None
 
         if snapshot := on_first_rank(find_best):
             managed.restore(snapshot, weights_only=True)
@@ -152,11 +151,8 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         """Gives the model the weights with which this call ended in an earlier launch."""
         position = self._begun.position
         call = position and position.call_numbered(self._begun.fresh.call)
-        if (
-            call
-            and (name := call.result)
-            and on_first_rank(lambda: self._managed.has_snapshot(name))
-        ):
+        name = call.result if call else None
+        if name and on_first_rank(lambda: self._managed.has_snapshot(name)):
             self._latest_weights = on_first_rank(self._keep_weights_of_this_step)
             self._managed.restore(name, weights_only=True)
         else:

@@ -43,9 +43,7 @@ def readable_record_of(folder: Path) -> SnapshotRecord | None:
 
 
 def records_in(output_dir: Path) -> list[SnapshotRecord]:
-    return [
-        record for record in map(readable_record_of, folders_in(output_dir)) if record is not None
-    ]
+    return list(filter(None, map(readable_record_of, folders_in(output_dir))))
 
 
 def clear(folder: Path) -> None:

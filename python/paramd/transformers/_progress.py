@@ -25,7 +25,7 @@ from paramd.transformers import _log_history
 from paramd.transformers._attributes import Attributes
 from paramd.transformers._loading import Loading
 from paramd.transformers._position import Position
-from paramd.transformers._trl_state import TrlState
+from paramd.transformers._trl import TrlState
 
 _LOG_BYTES = 256 << 10  # A trainer's whole state must fit in 1 MiB.
 _IS_RECENT = Version(transformers.__version__) >= Version("5.27")

@@ -48,6 +48,12 @@ class Start:
         return self.fresh.token
 
     @property
+    def before(self) -> Position:
+        """The `position` of a start that is known to have one."""
+        assert self.position is not None
+        return self.position
+
+    @property
     def is_over(self) -> bool:
         """Whether an earlier launch finished this call, and has trained on since."""
         return self.position is not None and self.position.call > self.fresh.call
@@ -76,11 +82,11 @@ def decide(
             asked = None if isinstance(resume_from, bool | None) else Path(resume_from)
             earlier = _earlier_start(fresh, name, current_job, asked)
             earlier = earlier or _start_in_another_folder(fresh, run, bool(resume_from))
-            if earlier and earlier.position and _may_go_on(earlier, resume_from):
-                step = earlier.position.global_step + 1
+            if earlier and _may_go_on(earlier, resume_from):
+                step = earlier.before.global_step + 1
                 _logger.warning("job '%s' goes on after step %d", earlier.job, step)
-                fresh.calls = dict(earlier.position.calls)
-                _finish_copies(Path(earlier.position.folder or output_dir))
+                fresh.calls = dict(earlier.before.calls)
+                _finish_copies(Path(earlier.before.folder or output_dir))
                 return earlier
         new_job = next(each for each in _generations(name) if make_name_free(address, each))
         digest = _settings.digest_of(fresh.settings)
@@ -127,11 +133,7 @@ def _earlier_start(
     named = [each.job for each in map(_checkpoints.readable_record_of, folders) if each]
     for job in dict.fromkeys(filter(None, [*own, current_job, *named])):
         start = _start_at(job, fresh)
-        if (
-            start
-            and start.position
-            and (job == current_job or start.position.series == fresh.series)
-        ):
+        if start and (job == current_job or start.before.series == fresh.series):
             return start
     return None
 
@@ -148,11 +150,10 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
         if re.fullmatch(r"[0-9a-f]{8}(-r?\d+)*", job.removeprefix(f"{run}-"))
         if (start := _start_at(job, fresh))
     ]
-    starts.sort(key=lambda each: each.position.folder if each.position else "", reverse=True)
+    starts.sort(key=lambda each: each.before.folder, reverse=True)
     unfinished = None
     for start in starts:
-        before = start.position
-        assert before is not None
+        before = start.before
         is_alike = before.timeless_series == fresh.timeless_series
         has_time = is_alike and (is_restart() or _DATE.search(before.folder) is not None)
         if before.series == fresh.series or (
@@ -161,8 +162,8 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
             return start
         if before.series_number == fresh.series_number and not before.is_last_step:
             unfinished = unfinished or (start if is_alike or not _changes(start) else None)
-    if unfinished is not None and unfinished.position is not None and not has_checkpoint:
-        before, changed = unfinished.position, "; ".join(_changes(unfinished).values())
+    if unfinished is not None and not has_checkpoint:
+        before, changed = unfinished.before, "; ".join(_changes(unfinished).values())
         stop(
             f"an earlier launch took job '{unfinished.job}' to step {before.global_step + 1} with "
             f"output_dir {before.folder}, but {changed or f'it is now {fresh.folder}'}. The job is "
@@ -172,8 +173,7 @@ def _start_in_another_folder(fresh: Position, run: str, has_checkpoint: bool) ->
 
 
 def _changes(start: Start) -> dict[str, str]:
-    before, fresh = start.position, start.fresh
-    assert before is not None
+    before, fresh = start.before, start.fresh
     if not start.is_over:
         return _settings.changes(before.settings, fresh.settings)
     call = before.call_numbered(fresh.call)
@@ -188,9 +188,8 @@ def _may_go_on(start: Start, resume_from: str | os.PathLike[str] | bool | None) 
     if resume_from:
         return not changes and (resume_from is True or _leads_to_job(Path(resume_from), start))
     if refused := [text for name, text in changes.items() if name not in _settings.LENGTH]:
-        assert start.position is not None
         stop(
-            f"job '{start.job}' is at step {start.position.global_step + 1}, and was trained with "
+            f"job '{start.job}' is at step {start.before.global_step + 1}, and was trained with "
             f"other settings: {'; '.join(refused)}. The job is kept. To go on, give the earlier "
             f"values, or pass resume_from_checkpoint. {START_AFRESH}"
         )
@@ -203,8 +202,7 @@ def _leads_to_job(asked: Path, start: Start) -> bool:
     Such a script passes the same checkpoint as before, or the last that the job wrote. Any other
     checkpoint is the user's choice, and so is an earlier step of a run that has finished.
     """
-    before, asked = start.position, asked.resolve()
-    assert before is not None
+    before, asked = start.before, asked.resolve()
     call = before.call_numbered(start.fresh.call)
     if call and call.checkpoint == str(asked) and _digest_of(asked) in (None, call.digest):
         return True

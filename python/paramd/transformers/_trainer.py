@@ -21,7 +21,7 @@ from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
 from paramd._upstream import check
-from paramd._upstream.patching import replace, replaced
+from paramd._upstream.patching import replaced
 from paramd.accelerate._accelerator import left_plain
 from paramd.accelerate._loop_optimizer import unwrapped
 from paramd.accelerate._state import hide_plugin
@@ -155,9 +155,8 @@ class _OnShards(CheckpointingTrainer):
             mark_as_trial(self._begun.job)
         self._has_later_weights = self._begun.is_over
         self.__dict__.pop("_managed", None)  # It would keep a replaced model's job alive.
-        with contextlib.ExitStack() as self._undo:
-            self._show_liger_flag = replace(self.args, "use_liger_kernel", False)
-            self._undo.callback(self._show_liger_flag)
+        with contextlib.ExitStack() as self._undo, contextlib.ExitStack() as self._liger_hidden:
+            self._liger_hidden.enter_context(replaced(self.args, "use_liger_kernel", False))
             # `_attach_to_train` loads the checkpoint, in the way that its kind needs.
             return super().train(None, trial, *args, **kwargs)
 
@@ -193,7 +192,7 @@ class _OnShards(CheckpointingTrainer):
         return start.position.epoch, start.position.update * self.args.gradient_accumulation_steps
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, _: Any) -> Any:
-        self._show_liger_flag()
+        self._liger_hidden.close()
         if self.args.use_liger_kernel:
             options = self.args.liger_kernel_config or {}
             fuse(self.model, logits=not options.get("fused_linear_cross_entropy", True))

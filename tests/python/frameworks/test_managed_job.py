@@ -9,7 +9,7 @@ import paramd
 from paramd import _native
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.options import job_options
-from paramd._upstream.patching import replace
+from paramd._upstream.patching import replaced
 from support import adamw, assert_matches, batch, loss_of, mlp, train
 
 CLIP = 0.1
@@ -59,5 +59,5 @@ def test_a_restarted_loop_resumes_and_replaces_the_earlier_job(options, start_an
 
 
 def test_replacing_an_attribute_that_a_library_has_dropped_is_an_error():
-    with pytest.raises(AttributeError, match="renamed"):
-        replace(mlp(), "renamed", None)
+    with pytest.raises(AttributeError, match="renamed"), replaced(mlp(), "renamed", None):
+        pass

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import paramd
-from paramd._io import snapshot
+from paramd._native import PortableSnapshot
 from support import (
     adamw,
     assert_close,
@@ -46,7 +46,7 @@ def saved(source, attach, job_name, tmp_path):
         first = trainer(attach, model, make_optimizer, address=cluster.address, **options)
         train(first.model, first.optimizer, steps)
         first.job.snapshot("Saved/1", weights_only=weights_only)
-        snapshot.copy(snapshot_dir, job_name, "Saved/1", tmp_path / "checkpoint" / "paramd")
+        PortableSnapshot.copy(snapshot_dir, job_name, "Saved/1", tmp_path / "checkpoint" / "paramd")
         return first, tmp_path / "checkpoint" / "paramd"
 
     return saved
@@ -121,26 +121,26 @@ def test_a_copy_to_another_file_system_is_checked(saved, source, attach, job_nam
     with tempfile.TemporaryDirectory(dir="/dev/shm") as far:
         if os.stat(far).st_dev == folder.stat().st_dev:
             pytest.skip("there is only one file system")
-        snapshot.copy(source[1], job_name, "Saved/1", f"{far}/copy/")
+        PortableSnapshot.copy(source[1], job_name, "Saved/1", Path(far, "copy"))
         assert pool_file(Path(far)).stat().st_nlink == 1
         job = attach(wide_mlp(), weights=f"{far}/copy")
         assert_equal(job.state_dict(), first.job.state_dict())
 
         flip_last_bit(path := pool_file(source[1] / "jobs" / job_name))
         with pytest.raises(paramd.Error, match=f"{path.name} is damaged"):
-            snapshot.copy(source[1], job_name, "Saved/1", f"{far}/second")
+            PortableSnapshot.copy(source[1], job_name, "Saved/1", Path(far, "second"))
         assert os.listdir(far) == ["copy"]
 
 
 def test_a_failed_copy_leaves_nothing(saved, source, job_name):
     _, folder = saved(mlp())
     with pytest.raises(paramd.Error, match="paramd exists already"):
-        snapshot.copy(source[1], job_name, "Saved/1", folder)
+        PortableSnapshot.copy(source[1], job_name, "Saved/1", folder)
     with pytest.raises(paramd.Error, match=r"has no snapshot 'other': there is no "):
-        snapshot.copy(source[1], job_name, "other", folder.with_name("second"))
+        PortableSnapshot.copy(source[1], job_name, "other", folder.with_name("second"))
     (path := pool_file(source[1] / "jobs" / job_name)).unlink()
     with pytest.raises(paramd.Error, match=f"{path.name} is missing"):
-        snapshot.copy(source[1], job_name, "Saved/1", folder.with_name("second"))
+        PortableSnapshot.copy(source[1], job_name, "Saved/1", folder.with_name("second"))
     assert os.listdir(folder.parent) == ["paramd"]
 
 

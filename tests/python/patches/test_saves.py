@@ -12,9 +12,9 @@ import torch
 
 import paramd
 from paramd._io import notes, saves
+from paramd._io.notes import Inbox
 from paramd._patches.saves import patch_safetensors, patch_torch
 from paramd._run.ending import Ending
-from paramd._run.inbox import Inbox
 from paramd._run.options import parse
 from paramd._run.progress import read
 from paramd._run.shards import Shards

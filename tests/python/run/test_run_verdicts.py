@@ -4,9 +4,8 @@ import signal
 
 import pytest
 
-from paramd._run.budget import Budget
 from paramd._run.progress import Progress
-from paramd._run.verdict import Fault, judge
+from paramd._run.verdict import Budget, Fault, judge
 
 KILLED, RAISED = -signal.SIGKILL, 1
 
