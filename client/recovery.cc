@@ -164,7 +164,8 @@ void Recovery::BeginForward() {
 
 Recovery::Contribution& Recovery::Open() {
   if (contribution_) return *contribution_;
-  Contribution& open = contribution_.emplace(Contribution{{view_->stamp(), rank_, rank_}});
+  Contribution& open =
+      contribution_.emplace(Contribution{.target = {view_->stamp(), rank_, rank_}});
   // Another rank has discarded the attempt that this one believes it is working on.
   if (view_->discards() > discards_) open.void_reason = view_->void_reason();
   return open;
@@ -243,7 +244,7 @@ absl::StatusOr<Recovery::Target> Recovery::PrepareFinish() {
       return std::exchange(rollback_, {});
     }
   }
-  const Target target = Open().target;
+  Target target = Open().target;
   if (phase_ < Phase::kBackward) phase_ = Phase::kBackward;
   RETURN_IF_ERROR(AbortIfVoid());
   return target;
@@ -263,9 +264,9 @@ absl::Status Recovery::AbortIfVoid() {
   // Whatever changes the weights also voids the attempt, and the coordinator says who did it.
   const std::string detail =
       open.has_gradients ? absl::StrCat(" (", view_->void_reason(), ")") : "";
-  const absl::Status abort = open.void_reason ? Aborted(*open.void_reason)
-                                              : Aborted(last_change_, outdated_, detail,
-                                                        "; go on from the job's present step");
+  absl::Status abort = open.void_reason ? Aborted(*open.void_reason)
+                                        : Aborted(last_change_, outdated_, detail,
+                                                  "; go on from the job's present step");
   EndSlot(view_->discards());
   return role_ == Role::kElastic ? abort : CountAbort(abort);
 }
@@ -327,7 +328,7 @@ absl::Status Recovery::PrepareLease() {
 void Recovery::OnLease(const v1::CoordinatorMessage::SlotGrant& grant) {
   const MutexLock lock(mutex_);
   const std::uint32_t scatter_as = grant.has_scatter_as() ? grant.scatter_as() : grant.index();
-  contribution_ = {{grant.stamp(), grant.index(), scatter_as}};
+  contribution_ = Contribution{.target = {grant.stamp(), grant.index(), scatter_as}};
   phase_ = Phase::kForward;
 }
 

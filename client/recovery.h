@@ -21,8 +21,8 @@ using JobView = std::shared_ptr<const v1::JobView>;
 //     ├────────────────────────────── OnCommit, OnRefusal ─────────────────────────┘  OnRejoin
 //     └────────────────────────────── TakeOutcome ─────────────── kCommitted ◄───────────┘
 //
-// A fault never interrupts a pass. It makes the slot void, AdmitGradient then drops the gradients,
-// and PrepareFinish reports ABORTED and returns to kIdle.
+// A fault never interrupts a pass: AdmitGradient only drops the gradients. The finish then reports
+// ABORTED and returns to kIdle, in PrepareFinish if the slot is known to be void, or in OnRefusal.
 //
 // It outlives connections and does no I/O, so the client and the simulator drive the same code.
 // The methods named On... report what has happened. The others are what the trainer is about to

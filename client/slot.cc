@@ -63,7 +63,7 @@ absl::Status Slot::Claim() {
   std::optional<std::uint64_t> refused_under;
   for (;;) {
     const std::uint64_t serial = session_.view()->serial();
-    const absl::Status status = session_.Call(request).status();
+    absl::Status status = session_.Call(request).status();
     if (status.ok()) break;
     if (!absl::IsAborted(status)) return status;
     if (refused_under == serial) RETURN_IF_ERROR(session_.AwaitUsable(serial).status());

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "server/coordinator/job.h"
-#include "server/coordinator/resuming.h"
+#include "server/coordinator/reinstating.h"
 
 namespace paramd::server {
 

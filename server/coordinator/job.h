@@ -165,7 +165,7 @@ class Job {
   void TimeSlot(PeerId peer);
 
   // Ends every operation and session with `reason`, because the cluster epoch is over. With
-  // `suspend`, the job keeps its state in case the shards do too; see resuming.h.
+  // `suspend`, the job keeps its state in case the shards do too; see reinstating.h.
   void GoOffline(const absl::Status& reason, bool suspend);
   // Clears the state that is valid only while the job is in the shards' memory.
   void Unload();

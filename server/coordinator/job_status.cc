@@ -105,6 +105,11 @@ std::string DescribeWait(const Job& job) {
 }
 
 void DescribePhase(const Job& job, v1::JobStatus& status) {
+  if (job.suspended) {
+    status.set_phase("offline");
+    status.set_detail("it goes on from its last step if every shard comes back with its memory");
+    return;
+  }
   status.set_phase("ready");
   status.set_detail(DescribeWait(job));
   for (const OperationQueue* queue : {&job.checks, &job.archive, &job.operations}) {

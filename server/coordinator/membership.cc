@@ -126,7 +126,7 @@ void Coordinator::RunMembership() {
   } else if (phase_ == Phase::kStopping) {
     FinishStopping(someone_leaves);
   } else if (phase_ == Phase::kStarting && (!someone_leaves || has_suspended_jobs())) {
-    FinishStarting();           // Suspended jobs must resume before they can be saved.
+    FinishStarting();           // Suspended jobs must be reinstated before they can be saved.
   } else if (someone_leaves) {  // No job is loaded, so none can be saved.
     if (phase_ == Phase::kStarting) EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
@@ -250,7 +250,7 @@ Task Coordinator::StartEpoch() {
   co_return absl::OkStatus();
 }
 
-// Frees the memory of every job that cannot resume, before any job needs it to load.
+// Frees the memory of every job that cannot be reinstated, before any job needs it to load.
 Task Coordinator::SettleSuspendedJobs(Holdings holdings,
                                       const std::vector<snapshot::StoredJob>& stored) {
   std::map<std::string, std::string> heads;
@@ -261,7 +261,7 @@ Task Coordinator::SettleSuspendedJobs(Holdings holdings,
     // A restore has happened once its head is set, so the job must then load that head.
     const std::string next_head = std::exchange(job.next_head, "");
     const bool was_restored = !next_head.empty() && heads[job.name] == next_head;
-    if (!was_restored && CanResume(job, holdings)) {
+    if (!was_restored && CanReinstate(job, holdings)) {
       RollForward(job, holdings);
     } else {
       Task give_up = GiveUpMemory(job);
@@ -301,7 +301,7 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
     } else if (!job.unloaded) {
       job.reviving = true;
       ++reviving_jobs_;
-      job.operations.EnqueueFirst({"loading", job.suspended ? Resume(job) : Revive(job),
+      job.operations.EnqueueFirst({"loading", job.suspended ? Reinstate(job) : Revive(job),
                                    [this, &job = job](const absl::Status&) {
                                      job.reviving = false;
                                      --reviving_jobs_;

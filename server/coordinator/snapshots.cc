@@ -96,9 +96,9 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   if (!weights_only) {
     if (name != old_head) job.next_head = name;
     Task move = MoveHead(job, name);
-    const absl::Status moved = co_await move;
+    absl::Status moved = co_await move;
     job.next_head.clear();
-    CO_RETURN_IF_ERROR(moved);
+    if (!moved.ok()) co_return moved;
   }
   const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");

@@ -234,7 +234,7 @@ void JobShard::Suspend() {
   fence_moved_.NotifyAll();
 }
 
-void JobShard::Resume(const v1::Stamp& stamp) {
+void JobShard::Reinstate(const v1::Stamp& stamp) {
   const MutexLock lock(mutex_);
   suspended_ = false;
   abandoned_save_ = 0;

@@ -36,9 +36,9 @@ class JobShard final : public transport::JobBackend {
   absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
   absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
 
-  // Refuses trainers' requests until Resume, including waiting ones, and abandons any save.
+  // Refuses trainers' requests until Reinstate, including waiting ones, and abandons any save.
   void Suspend();
-  void Resume(const v1::Stamp& stamp);
+  void Reinstate(const v1::Stamp& stamp);
   v1::ShardMessage::Holding holding();
 
   // Keeps updates from changing what `capture` has yet to read, for as long as it lives. `id` is

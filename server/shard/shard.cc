@@ -82,8 +82,8 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
     case v1::Command::kAdvance:
       job->Advance(stamp, command.advance().writable());
       return absl::OkStatus();
-    case v1::Command::kResume:
-      job->Resume(stamp);
+    case v1::Command::kReinstate:
+      job->Reinstate(stamp);
       return absl::OkStatus();
     case v1::Command::kSeal: {
       ASSIGN_OR_RETURN(const double sum_squares, job->Seal(command.seal()));

@@ -35,12 +35,18 @@ class Recovery:
         self._lock = threading.RLock()
         # The revision and the step at which the loop last read job.step.
         self._step_told: tuple[int, int] | None = None
+        # What the rates and generators were then, if the trainer had yet to follow a restore.
+        self._when_told: object = None
         self._commit_is_unreported = False
         self._mark_caught_up(state)
 
     def tell_step(self) -> int:
         """Returns the job's step to a loop, which may choose its batch by it."""
         _, step = self._step_told = (self._native.revision, self._native.step)
+        self._when_told = None
+        if self._native.lag is Lag.RESTORED and not self._weights.closed:
+            self._weights.refresh()
+            self._when_told = self._trainer_state.rates_and_generators()
         return step
 
     def catch_up(self) -> None:
@@ -131,9 +137,13 @@ class Recovery:
 
     def _mark_caught_up(self, state: _native.JobState) -> None:
         self.step = state.step  # The trainer's objects belong to this step.
+        self._when_told = None
         self._native.mark_caught_up(state)
 
     def _may_have_wrong_batch(self, restored_step: int) -> bool:
-        """Returns True if the loop ties its data to steps, and has not seen the restored one."""
+        """Returns True if the loop may have prepared its batch for another step, or with the rates
+        or the random numbers of another."""
+        if self._when_told not in (None, self._trainer_state.rates_and_generators()):
+            return True
         present = (self._native.revision, restored_step)
         return self._trainer_state.may_choose_data or self._step_told not in (None, present)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,10 +34,11 @@ class Schedulers:
         # The kinds of step, "applied" or "skipped", after which the loop has not stepped each one.
         self._pauses: dict[str, set[str]] = {name: set() for name in self._all}
         self._periods: dict[str, int] = {}  # How many steps lie between the calls of each one.
-        # These describe the last commit: its step count, its kind, and each scheduler's position.
+        # These describe the last commit: its step count and kind, the positions, and the rates.
         self._steps = 0
         self._kind = "applied"
         self._positions: dict[str, int] = {}
+        self._rates: list[float] | None = None
         self._is_amended = False
         # These last from a load until the next commit. The load has stepped the schedulers in
         # `_made_up` on the loop's behalf, and could not step those in `_owed` for want of a metric.
@@ -66,35 +68,42 @@ class Schedulers:
     def mark_committed(self, steps: int, skipped: bool) -> None:
         self._steps, self._kind = steps, "skipped" if skipped else "applied"
         self._positions = {name: position_of(each) for name, each in self._all.items()}
+        self._rates, self._made_up_rates = rates_of(self._optimizer), []
         self._is_amended = False
         self._made_up, self._owed = {}, set()
 
     def forget_commit(self) -> None:
-        self._positions, self._made_up, self._owed = {}, {}, set()
+        self._positions, self._rates, self._made_up, self._owed = {}, None, {}, set()
 
-    def take_amendment(self, is_final: bool) -> dict[str, Any] | None:
+    def take_amendment(self, is_final: bool, by_hand: bool) -> dict[str, Any] | None:
         """Returns, once, what the loop has done since the commit and `go_on` would not repeat.
 
-        `is_final` says that the loop has had its chance to step its schedulers.
+        `is_final` says that the loop has had its chance to step its schedulers. `by_hand` says that
+        rates which no listed scheduler sets count too.
         """
         if self._repeated():  # The job knows of that call, and `habits` will undo the second.
             return None
         states = {}
-        for name, position in {} if self._is_amended else self._positions.items():
+        for name, position in self._positions.items():
             if position_of(self._all[name]) != position:
                 is_news = self._is_occasional(name)
             else:  # After the first step, no habit is known.
                 is_news = is_final and self._steps == 1 and not self._is_occasional(name)
             if is_news:
                 states[name] = self._all[name].state_dict()
-        self._is_amended |= bool(states)
-        return {"states": states, "rates": rates_of(self._optimizer)} if states else None
+        rates = rates_of(self._optimizer)
+        were_set = by_hand and not self._all and self._rates not in (None, rates)
+        if self._is_amended or not (states or were_set):
+            return None
+        self._is_amended = True
+        return {"states": states, "rates": rates}
 
     def go_on(
         self, saved: dict[str, Any], amendment: dict[str, Any] | None, steps: int, skipped: bool
     ) -> None:
         """Makes the calls that followed a commit, whose states have been loaded."""
         self.mark_committed(steps, skipped)
+        self._is_amended = amendment is not None
         self._positions = {
             name: x for name, x in self._positions.items() if name in saved["states"]
         }
@@ -128,6 +137,11 @@ class Schedulers:
         for name in self._repeated():
             self._all[name].load_state_dict(copy.deepcopy(self._made_up[name][1]))
             set_rates(self._optimizer, self._made_up_rates)
+        # A loop that scales its rates by hand before the forward pass does so again as it goes on.
+        if not self._all and self._rates and self._made_up_rates not in ([], self._rates):
+            changes = zip(self._rates, self._made_up_rates, rates_of(self._optimizer), strict=True)
+            if all(math.isclose(now * old, new * new) for old, new, now in changes):
+                set_rates(self._optimizer, self._made_up_rates)
 
     def _repeated(self) -> list[str]:
         made_up = self._made_up.items()

@@ -73,7 +73,7 @@ class Stepper:
             return
         # If this fails, so has the connection, and a resume goes by the loop's habits instead.
         with contextlib.suppress(Error):
-            if amendment := self.trainer_state.take_amendment(is_final):
+            if amendment := self.trainer_state.take_amendment(is_final, not self._is_managed()):
                 self.native.amend(self.recovery.step, amendment, {})
 
     def amend_buffers(self) -> None:
@@ -85,6 +85,10 @@ class Stepper:
         changed = self.buffers.changed()
         if changed and not self._has_begun_step() and self.native.amend(step, b"", changed):
             self.buffers.mark_committed(changed)
+
+    def _is_managed(self) -> bool:
+        """A framework keeps its schedulers and rates in step by its own means."""
+        return getattr(self.weights.job(), "_manager", None) is not None
 
     def _has_begun_step(self) -> bool:
         # If the loop itself saves after a forward pass, that pass may well lead to no step.
@@ -115,8 +119,7 @@ class Stepper:
         self.recovery.catch_up()
         if self.native.phase is Phase.IDLE:  # The loop has assigned its gradients, or has none.
             self.weights.begin_forward()
-        # A framework keeps its schedulers in step by its own means.
-        if getattr(self.weights.job(), "_manager", None) is None:
+        if not self._is_managed():
             self.trainer_state.check_nothing_was_left_behind()
         trainer_state = self.trainer_state.save()
         buffers = self.buffers.changed() if self.rank == 0 else {}

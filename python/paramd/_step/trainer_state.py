@@ -109,9 +109,9 @@ class TrainerState:
         self.schedulers.mark_committed(outcome.step - self._first_step, outcome.skipped)
         self._has_committed, self._unlisted_positions = True, None
 
-    def take_amendment(self, is_final: bool) -> bytes:
+    def take_amendment(self, is_final: bool, by_hand: bool) -> bytes:
         """Returns what to store as the job's `after_step`, which may be empty. See Schedulers."""
-        amendment = self.schedulers.take_amendment(is_final)
+        amendment = self.schedulers.take_amendment(is_final, by_hand)
         return b"" if amendment is None else _encode(amendment)
 
     def mark_aborted(self) -> None:
@@ -202,6 +202,9 @@ class TrainerState:
     def _groups(self) -> list[dict[str, Any]]:
         return self._optimizer.param_groups if self._optimizer else []
 
+    def rates_and_generators(self) -> tuple[list[float], bytes]:
+        return rates_of(self._optimizer), randomness.save(self._device)
+
     def rewind_generators(self, state: _native.JobState) -> None:
         """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
         if state.step <= state.first_step and torch.initial_seed() != self._initial_seed:
@@ -251,7 +254,7 @@ class TrainerState:
                     if name in saved["states"]:
                         scheduler.step()
         else:
-            amendment = _decode(state.after_step) if state.after_step and objects else None
+            amendment = _decode(state.after_step) if state.after_step else None
             self.schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
 
     def _load_extra_state(self, state: _native.JobState) -> None:

@@ -133,7 +133,7 @@ void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& comm
     recovering_ = true;
     may_exit_ = false;
   }
-  if (command.has_allocate() || command.has_resume()) lost_.clear();
+  if (command.has_allocate() || command.has_reinstate()) lost_.clear();
   const auto member = members_.find(shard);
   if (member == members_.end()) return;
   if (command.has_dismiss()) {

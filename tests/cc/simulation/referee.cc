@@ -52,8 +52,8 @@ void Referee::OnCommand(const v1::Command& command) {
   } else if (command.has_advance()) {
     is_changing_ = command.advance().writable();
     if (!is_changing_) OnReadable(stamp);
-  } else if (command.has_resume()) {
-    journal_.Reach("resumed in memory");
+  } else if (command.has_reinstate()) {
+    journal_.Reach("reinstated job");
     journal_.Expect(kMatchesReference, !is_changing_ && !damaged_, "half a write was kept");
     may_roll_back_ = false;
     verified_.clear();

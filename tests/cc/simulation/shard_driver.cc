@@ -93,7 +93,7 @@ void ShardDriver::RunNextCommand() {
   const v1::Command command = std::move(commands_.front());
   commands_.pop_front();
   if (command.has_apply() && suspended_ && world_.bug == PlantedBug::kNoRollingForward) return;
-  if (command.has_allocate() || command.has_resume()) suspended_ = false;
+  if (command.has_allocate() || command.has_reinstate()) suspended_ = false;
   if (command.has_allocate()) {
     CheckNoJobIsLeft();
     job_id_ = command.stamp().job_id();
@@ -106,7 +106,7 @@ void ShardDriver::RunNextCommand() {
   };
   if (server::Shard::EndsInBackground(command)) return process_.After(world_.DiskDelay(), finish);
   finish();
-  if (!suspended_ && (command.has_apply() || command.has_advance() || command.has_resume())) {
+  if (!suspended_ && (command.has_apply() || command.has_advance() || command.has_reinstate())) {
     if (!command.advance().writable()) CheckPieces(command.stamp());
     service_.set_fence(command.stamp());
   }

@@ -43,8 +43,7 @@ constexpr const char* kPaths[] = {
     // Snapshots and epochs.
     "snapshot", "snapshot overtaken by a step", "verified snapshot", "pruned snapshot",
     "deleted snapshot", "deleted job", "restored an older step", "restored weights", "resize",
-    "rollback", "announced rollback", "recovery without loss", "resumed in memory",
-    "missed update"};
+    "rollback", "announced rollback", "recovery without loss", "reinstated job", "missed update"};
 
 std::optional<std::uint64_t> NumberFrom(const char* variable) {
   const char* text = std::getenv(variable);
@@ -152,7 +151,7 @@ TEST(PlantedBug, WithoutFencingAVoidBatchCountsAndAReadIsMislabelled) {
   EXPECT_TRUE(IsCaught(PlantedBug::kNoFencing, kTrueReads));
 }
 
-TEST(PlantedBug, AShardThatMissedAnUpdateResumesOnOldWeights) {
+TEST(PlantedBug, AShardThatMissedAnUpdateServesOldWeights) {
   EXPECT_TRUE(IsCaught(PlantedBug::kNoRollingForward, kMatchesReference));
 }
 

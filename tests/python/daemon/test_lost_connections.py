@@ -28,7 +28,7 @@ def test_training_goes_on_from_the_last_step(attach, pair, only_the_shard_notice
     model, optimizer, job, _ = trainer(attach, reference, adamw, address=first.address)
     train(model, optimizer, 3)
     relay.cut(only_the_client=only_the_shard_notices)
-    wait_until(lambda: "resumed at step 3" in first.log(), 20)  # A keepalive takes longer.
+    wait_until(lambda: "reinstated at step 3" in first.log(), 20)  # A keepalive takes longer.
     train(model, optimizer, range(3, 5))
     train(reference, adamw(reference), 5)
     assert_matches(job, reference)

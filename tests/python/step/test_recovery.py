@@ -1,6 +1,7 @@
 """The table in docs/faults.md, one row at a time. test_soak.py mixes the rows at random."""
 
 import concurrent.futures
+import contextlib
 import copy
 import itertools
 import random
@@ -231,6 +232,43 @@ def test_calling_the_model_or_its_part_follows_a_restore(attach, ctl, part):
     assert noisy.scheduler.last_epoch == 2
     noisy.optimizer.step()
     assert noisy.job.step == 3
+
+
+@pytest.mark.parametrize("habit", ["draws", "sets the rate", None])
+def test_what_a_loop_prepares_after_reading_the_step_is_never_overwritten(attach, ctl, habit):
+    noisy = restored_by_another(attach, ctl)
+    assert noisy.job.step == 2
+    if habit == "draws":
+        torch.randn(1)
+    elif habit:
+        noisy.optimizer.param_groups[0]["lr"] = 0.5
+    loss_of(noisy.model, batch(2)).backward()
+    with pytest.raises(paramd.StepAborted) if habit else contextlib.nullcontext():
+        noisy.optimizer.step()
+    assert noisy.job.step == (2 if habit else 3)
+
+
+@pytest.mark.parametrize("when", ["after the step", "before the forward pass"])
+def test_a_rate_that_is_lowered_by_hand_survives_a_restart(attach, when):
+    def run(dies_in=None):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), lr=100)
+        job = attach(model, optimizer, resume=True)
+        for step in range(job.step, 6):
+            if when == "before the forward pass" and step == 3:
+                optimizer.param_groups[0]["lr"] /= 100
+            (-model(torch.ones(1))).backward()  # The step adds the rate to the weight.
+            if step == dies_in:
+                return job._native.close()  # As in a crash, nothing more reaches the job.
+            optimizer.step()
+            optimizer.zero_grad()
+            if when == "after the step" and step == 2:
+                optimizer.param_groups[0]["lr"] /= 100
+        return model.weight.item()
+
+    run(dies_in=3)
+    assert run() == 303
 
 
 def test_a_pass_that_could_not_follow_a_restore_is_aborted(attach, ctl):

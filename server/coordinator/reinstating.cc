@@ -1,4 +1,4 @@
-#include "server/coordinator/resuming.h"
+#include "server/coordinator/reinstating.h"
 
 #include <algorithm>
 
@@ -46,7 +46,7 @@ bool CanSuspend(const Job& job) {
          !job.snapshots.head().empty();
 }
 
-bool CanResume(const Job& job, const Holdings& holdings) {
+bool CanReinstate(const Job& job, const Holdings& holdings) {
   if (job.footprints.size() != job.cluster.size) return false;  // The cluster was resized.
   const auto found = holdings.find(job.view.stamp().job_id());
   if (found == holdings.end() || found->second.size() != job.cluster.size) return false;
@@ -63,15 +63,15 @@ void RollForward(Job& job, const Holdings& holdings) {
   }
 }
 
-Task Resume(Job& job) {
+Task Reinstate(Job& job) {
   v1::Stamp& stamp = *job.view.mutable_stamp();
   *stamp.mutable_epoch() = job.cluster.epoch;
   stamp.set_attempt(stamp.attempt() + 1);
   v1::Command command = job.NewCommand();
-  command.mutable_resume();
+  command.mutable_reinstate();
   const absl::Status status = co_await job.cluster.Ask(job.name, command);
   if (!status.ok()) {
-    job.Log(Severity::kError, absl::StrCat("cannot resume: ", status.message()));
+    job.Log(Severity::kError, absl::StrCat("cannot be reinstated: ", status.message()));
     CO_RETURN_IF_ERROR(co_await GiveUpMemory(job));
     co_return co_await Revive(job);
   }
@@ -82,7 +82,7 @@ Task Resume(Job& job) {
   job.view.set_pausing(false);
   job.Publish();
   job.Record();
-  job.Log(Severity::kInfo, absl::StrCat("resumed at step ", job.state.step()));
+  job.Log(Severity::kInfo, absl::StrCat("reinstated at step ", job.state.step()));
   co_return absl::OkStatus();
 }
 

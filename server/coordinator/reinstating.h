@@ -2,8 +2,8 @@
 // connection between daemons costs no committed step.
 //
 // When a shard is lost, each job is suspended: the coordinator keeps its state, and the shards keep
-// their pieces. If every shard still has the job when the next epoch begins, it resumes, and only
-// the open attempt is void. Otherwise it is loaded from its head snapshot.
+// their pieces. If every shard still has the job when the next epoch begins, it is reinstated, and
+// only the open attempt is void. Otherwise it is loaded from its head snapshot.
 #pragma once
 
 #include <cstdint>
@@ -22,15 +22,15 @@ Holdings HoldingsIn(const Answers& answers);
 bool CanSuspend(const Job& job);
 
 // Whether every shard has its part of that step, or the sealed sums from which the step follows.
-bool CanResume(const Job& job, const Holdings& holdings);
+bool CanReinstate(const Job& job, const Holdings& holdings);
 
-// Sends the last update again to each shard that missed it. CanResume must hold.
+// Sends the last update again to each shard that missed it. CanReinstate must hold.
 void RollForward(Job& job, const Holdings& holdings);
 
 // Has the shards serve the job again, in a new attempt. If one refuses, the job is loaded instead.
-Task Resume(Job& job);
+Task Reinstate(Job& job);
 
-// Frees the memory of a suspended job that cannot resume.
+// Frees the memory of a suspended job that cannot be reinstated.
 Task GiveUpMemory(Job& job);
 
 }  // namespace paramd::server
