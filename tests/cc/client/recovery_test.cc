@@ -1,7 +1,8 @@
 // Recovery's transitions, one scenario at a time. The simulator mixes them at random.
 #include "client/recovery.h"
 
-#include "gtest/gtest.h"
+#include <gtest/gtest.h>
+
 #include "tests/cc/expect.h"
 
 namespace paramd::client {

@@ -73,7 +73,7 @@ class Rank final : public Trainer {
     world_.journal.Reach(is_alone ? "abandoned slot" : "discarded gradients");
     const absl::StatusOr<std::optional<v1::TrainerMessage>> prepared =
         is_alone ? recovery_.PrepareAbandon() : recovery_.PrepareDiscard();
-    CO_RETURN_IF_ERROR(prepared.status());
+    if (!prepared.ok()) co_return prepared.status();
     if (const std::optional<v1::TrainerMessage>& request = *prepared) {
       CO_RETURN_IF_ERROR(co_await session().Call(*request));
     }

@@ -26,7 +26,7 @@ Task Trainer::Backward(Batch& batch) {
     CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
     const absl::StatusOr<std::optional<client::Recovery::Target>> admitted =
         recovery_.AdmitGradient();
-    CO_RETURN_IF_ERROR(admitted.status());
+    if (!admitted.ok()) co_return admitted.status();
     session().set_in_mid_step(true);
     if (const std::optional<client::Recovery::Target>& target = *admitted) {
       batch.stamp = target->stamp;
@@ -45,7 +45,7 @@ Task Trainer::Backward(Batch& batch) {
 Task Trainer::PrepareFinish(Batch& batch, v1::TrainerMessage& request) {
   CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
   const absl::StatusOr<client::Recovery::Target> target = recovery_.PrepareFinish();
-  CO_RETURN_IF_ERROR(target.status());
+  if (!target.ok()) co_return target.status();
   CO_RETURN_IF_ERROR(co_await router().Drain());
   CO_RETURN_IF_ERROR(recovery_.SendFinish());
   if (world_.Mishap(6)) router().Resend();  // It races with the seal.
