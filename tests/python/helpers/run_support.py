@@ -21,8 +21,9 @@ class Launcher:
     def __init__(self, command, folder, environment, log):
         self._log = log
         inherited = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
+        # Tests that are started under nohup would pass on its ignoring of SIGHUP.
         self.process = subprocess.Popen(
-            command,
+            ["env", "--default-signal=HUP", *command],
             cwd=folder,
             env=inherited | {"CUDA_VISIBLE_DEVICES": ""} | environment,
             stdout=log,
