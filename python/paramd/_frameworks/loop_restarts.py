@@ -44,6 +44,3 @@ class EarlierLaunches:
                 f"The job is kept, and `paramctl export {shlex.quote(name)} DIR` saves its "
                 f"weights. {START_AFRESH}"
             )
-
-
-EarlierAttempts = EarlierLaunches  # Optimizers that users have pickled name the class this way.
