@@ -126,7 +126,8 @@ void Coordinator::RunMembership() {
   } else if (phase_ == Phase::kStopping) {
     FinishStopping(someone_leaves);
   } else if (phase_ == Phase::kStarting && (!someone_leaves || has_suspended_jobs())) {
-    FinishStarting();           // Suspended jobs must be reinstated before they can be saved.
+    // A stop waits for this, since suspended jobs must be reinstated before they can be saved.
+    FinishStarting();
   } else if (someone_leaves) {  // No job is loaded, so none can be saved.
     if (phase_ == Phase::kStarting) EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
@@ -209,7 +210,9 @@ void Coordinator::DismissLeavers(const absl::Status& saved) {
 // A spare may hold jobs from before a resize, even if it joins much later.
 void Coordinator::EmptySpares() {
   for (auto& [index, member] : cluster_.members) {
-    if (std::exchange(member.emptied, index >= cluster_.size) || !member.emptied) continue;
+    const bool is_spare = index >= cluster_.size;
+    const bool was_emptied = std::exchange(member.emptied, is_spare);
+    if (!is_spare || was_emptied) continue;
     v1::Command command;
     command.mutable_stamp()->mutable_epoch()->set_number(
         std::max(cluster_.epoch.number(), member.hello.epoch()));

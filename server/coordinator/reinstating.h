@@ -13,7 +13,7 @@
 
 namespace paramd::server {
 
-// What the shards have kept of each job, by job id. A list lacks the shards that kept nothing.
+// What has been kept of each job, by job id and then by shard. Shards that kept nothing are absent.
 using Holdings = std::map<std::uint64_t, std::map<std::uint32_t, v1::ShardMessage::Holding>>;
 
 Holdings HoldingsIn(const Answers& answers);

@@ -183,7 +183,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     Outbox<v1::Command>* outbox = nullptr;
     ServerContext* call = nullptr;
     std::shared_ptr<const Gate::Pass> pass;
-    std::uint64_t process_id = 0;  // A daemon of protocol 1 sends none.
+    std::uint64_t process_id = 0;  // This is 0 for a daemon of protocol 1, which has no id.
   };
 
   void Remove(std::uint32_t shard) {

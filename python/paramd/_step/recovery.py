@@ -2,8 +2,8 @@
 
 That state machine knows whether a step committed, and whether the job is still at the step that
 this trainer's schedulers, loaders and generators belong to. Only Python can reload those objects.
-It does so where the script calls the model, the optimizer or the job, and never as it reads a
-weight.
+It does so as the script calls the model, steps, or saves or writes the job, and never as it reads
+a weight.
 """
 
 from __future__ import annotations
@@ -35,8 +35,9 @@ class Recovery:
         self._lock = threading.RLock()
         # The revision and the step at which the loop last read job.step.
         self._step_told: tuple[int, int] | None = None
-        # What the rates and generators were then, if the trainer had yet to follow a restore.
-        self._when_told: object = None
+        # If a restore was still to be followed at that read, these were the rates and generators.
+        # A change since then shows that the loop has used them to prepare its batch.
+        self._when_told: tuple[list[float], bytes] | None = None
         self._commit_is_unreported = False
         self._mark_caught_up(state)
 

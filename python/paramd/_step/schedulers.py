@@ -81,7 +81,7 @@ class Schedulers:
         `is_final` says that the loop has had its chance to step its schedulers. `by_hand` says that
         rates which no listed scheduler sets count too.
         """
-        if self._repeated():  # The job knows of that call, and `habits` will undo the second.
+        if self._repeated():  # The job has the first call, and `undo_repeats` undoes this one.
             return None
         states = {}
         for name, position in self._positions.items():
