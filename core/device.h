@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/mapping.h"
+#include "core/unique_fd.h"
 #include "core/view.h"
 #include "kernels/optimizer.h"
 
@@ -49,11 +50,20 @@ class Stream {
 
   // The views must have equal sizes. Either may be any host memory, but pinned memory is fastest.
   virtual void Copy(View to, View from) = 0;
+  // Fills the device's own memory, or host memory that it has pinned, with zeros.
+  virtual void Clear(View memory) = 0;
 
   // Kernels take the device's own memory, or host memory that it has pinned.
   virtual void Convert(std::vector<kernels::ConvertSegment> segments) = 0;
   virtual void Accumulate(std::vector<kernels::AccumulateSegment> segments) = 0;
-  virtual void Update(std::vector<kernels::UpdateSegment> segments) = 0;
+  // Updates the tiles that are not marked as updated, so running it again finishes it. No tile that
+  // uses the journal may be torn.
+  virtual void Update(std::vector<kernels::UpdateSegment> segments, kernels::Journal journal) = 0;
+  // Restores the master and the moments of each torn tile from its lane, and marks the tile as
+  // untouched. The 16-bit weights are left for the next update to overwrite. It is safe to kill,
+  // and to repeat.
+  virtual void UndoTornTiles(std::vector<kernels::UpdateSegment> segments,
+                             kernels::Journal journal) = 0;
   // Leaves the sum, a double, at the start of `workspace`.
   virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) = 0;
 
@@ -81,6 +91,10 @@ struct Arena {
   // A descriptor from which other processes can map the arena read-only, or the reason why there is
   // none. It stays open for as long as the memory lives.
   absl::StatusOr<int> export_fd;
+  // A descriptor that keeps the memory alive in any process that holds it, or the reason why there
+  // is none. It stays open for as long as the memory lives. It gives write access, so it is only
+  // for AdoptArena.
+  absl::StatusOr<int> lasting_fd;
 };
 
 // Thread-safe. Buffers and streams may outlive their device.
@@ -102,6 +116,15 @@ class Device {
 
   // The arena is zeroed, and backed by real memory before this returns.
   virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) = 0;
+
+  // Maps the arena of which `fd` is the `lasting_fd`, with its contents. The size and the tier must
+  // be those that it was allocated with, and whoever used it before must have stopped. Nothing is
+  // copied, and only pinning takes time that grows with the size.
+  virtual absl::StatusOr<Arena> AdoptArena(UniqueFd fd, std::size_t bytes, Tier tier,
+                                           bool exportable) = 0;
+
+  // How many lanes to give the journal of that many trainable elements. It is at least 1.
+  virtual std::size_t JournalLanes(std::uint64_t elements) const = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
 

@@ -17,9 +17,28 @@ constexpr std::size_t kSmallBytes = 64 * kKiB;
 constexpr std::size_t kKeptBytes = 32 * kMiB;
 constexpr std::align_val_t kAlignment{64};
 
-absl::StatusOr<SharedMemory> ShareWeights(std::size_t bytes) {
+absl::StatusOr<SharedMemory> CreateLastingMemory(std::size_t bytes, bool exportable) {
   RETURN_IF_ERROR(CheckRoomForDescriptor());
-  return CreateSharedMemory("paramd-weights", bytes, Access::kReadOnly);
+  // The kernel refuses private memory that it could never back, but accepts any shared size.
+  if (bytes >= kSmallBytes) RETURN_IF_ERROR(MapPrivate(bytes).status());
+  return CreateSharedMemory(exportable ? "paramd-weights" : "paramd-state", bytes,
+                            Access::kReadOnly);
+}
+
+absl::StatusOr<UniqueFd> OpenForExport(int fd, bool exportable) {
+  if (!exportable) return FailedPrecondition("the memory is private");
+  RETURN_IF_ERROR(CheckRoomForDescriptor());
+  return ReopenReadOnly(fd);
+}
+
+Arena LastingArena(SharedMemory shared, bool exportable) {
+  absl::StatusOr<UniqueFd> reader = OpenForExport(shared.fd.get(), exportable);
+  Arena arena{.memory = {shared.memory.view},
+              .export_fd = reader.ok() ? absl::StatusOr<int>(reader->get()) : reader.status(),
+              .lasting_fd = shared.fd.get()};
+  arena.memory.owner = std::make_shared<std::pair<SharedMemory, absl::StatusOr<UniqueFd>>>(
+      std::move(shared), std::move(reader));
+  return arena;
 }
 
 class HostDevice final : public Device {
@@ -43,18 +62,28 @@ class HostDevice final : public Device {
 
   absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier /*tier*/, bool exportable) override {
     RETURN_IF_ERROR(CheckRoomForBytes(bytes));
-    absl::StatusOr<SharedMemory> shared = FailedPrecondition("the memory is private");
-    if (exportable) shared = ShareWeights(bytes);
     Arena arena;
-    if (shared.ok()) {
-      const auto owner = std::make_shared<SharedMemory>(*std::move(shared));
-      arena = {{owner->memory.view, owner}, owner->fd.get()};
+    if (absl::StatusOr<SharedMemory> shared = CreateLastingMemory(bytes, exportable); shared.ok()) {
+      arena = LastingArena(*std::move(shared), exportable);
+      PreferHugePages(arena.memory.view);
     } else {
       ASSIGN_OR_RETURN(arena.memory, MapPrivate(bytes));
       arena.export_fd = shared.status();
+      arena.lasting_fd = shared.status();
     }
     RETURN_IF_ERROR(Populate(arena.memory.view));
     return arena;
+  }
+
+  absl::StatusOr<Arena> AdoptArena(UniqueFd fd, std::size_t bytes, Tier /*tier*/,
+                                   bool exportable) override {
+    RETURN_IF_ERROR(CheckRoomForBytes(bytes));
+    ASSIGN_OR_RETURN(SharedMemory shared, AdoptSharedMemory(std::move(fd), bytes));
+    return LastingArena(std::move(shared), exportable);
+  }
+
+  std::size_t JournalLanes(std::uint64_t elements) const override {
+    return kernels::cpu::JournalLanes(elements, *pool_);
   }
 
   std::unique_ptr<Stream> NewStream() override { return NewHostStream(pool_); }

@@ -100,6 +100,10 @@ class HostStream final : public Stream {
     queue_->Push([to, from] { std::ranges::copy(from.HostBytes(), to.HostBytes().begin()); });
   }
 
+  void Clear(View memory) override {
+    queue_->Push([memory] { std::ranges::fill(memory.HostBytes(), std::byte{0}); });
+  }
+
   void Convert(std::vector<kernels::ConvertSegment> segments) override {
     queue_->Push([this, work = std::move(segments)] { kernels::cpu::Convert(work, *pool_); });
   }
@@ -108,8 +112,16 @@ class HostStream final : public Stream {
     queue_->Push([this, work = std::move(segments)] { kernels::cpu::Accumulate(work, *pool_); });
   }
 
-  void Update(std::vector<kernels::UpdateSegment> segments) override {
-    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Update(work, *pool_); });
+  void Update(std::vector<kernels::UpdateSegment> segments, kernels::Journal journal) override {
+    queue_->Push([this, work = std::move(segments), journal] {
+      kernels::cpu::Update(work, journal, *pool_);
+    });
+  }
+
+  void UndoTornTiles(std::vector<kernels::UpdateSegment> segments,
+                     kernels::Journal journal) override {
+    queue_->Push(
+        [work = std::move(segments), journal] { kernels::cpu::UndoTornTiles(work, journal); });
   }
 
   void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {

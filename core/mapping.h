@@ -23,9 +23,16 @@ struct SharedMemory {
   UniqueFd fd;
 };
 
-// The size cannot change, so no process can make another's access fault. `peers` is what other
-// holders of the descriptor may do.
+// The size cannot change, so no process can make another's access fault. The descriptor is
+// writable. If `peers` is kReadOnly, give them one from ReopenReadOnly, which another user cannot
+// turn into a writable one.
 absl::StatusOr<SharedMemory> CreateSharedMemory(const char* label, std::size_t bytes, Access peers);
+
+// Maps what CreateSharedMemory made, perhaps in another process. It touches no page.
+absl::StatusOr<SharedMemory> AdoptSharedMemory(UniqueFd fd, std::size_t bytes);
+
+// Returns a descriptor of the same memory that cannot be written or mapped writable.
+absl::StatusOr<UniqueFd> ReopenReadOnly(int fd);
 
 struct FileRange {
   int fd;
@@ -35,6 +42,10 @@ struct FileRange {
 
 // Maps the ranges side by side. All offsets, and all sizes but the last, must be whole pages.
 absl::StatusOr<Buffer> MapShared(std::span<const FileRange> ranges, Access access);
+
+// Asks for huge pages under new shared memory, which many systems give it only on request. Call it
+// before Populate, since pages that exist already have to be copied.
+void PreferHugePages(const View& memory);
 
 // Backs every page now, so that a shortage of memory shows here rather than in mid-run.
 absl::Status Populate(const View& memory);

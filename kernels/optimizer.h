@@ -92,6 +92,35 @@ UpdateRule SgdRule(const SgdOptions& options, double gradient_scale);
 UpdateRule LionRule(const LionOptions& options, double gradient_scale);
 UpdateRule AdagradRule(const AdagradOptions& options, std::uint64_t step, double gradient_scale);
 
+// An update can be finished by another process if its own is killed. It cuts each segment into
+// tiles. For each tile that is not yet updated, a worker saves the old values to its lane of the
+// journal, marks the tile with that lane, updates the tile, and marks it as updated.
+//
+// Marks are cleared before each step. After a kill, undo the torn tiles of all segments, and only
+// then run the update again, since it overwrites the lanes.
+inline constexpr std::size_t kTileElements = 4096;
+
+constexpr std::size_t CountTiles(std::size_t elements) {
+  return (elements + kTileElements - 1) / kTileElements;
+}
+
+// Any value n but these two means that the tile is torn: it may be half updated, and its old values
+// are in lane n - 1.
+using TileMark = std::uint32_t;
+inline constexpr TileMark kTileUntouched = 0;
+inline constexpr TileMark kTileUpdated = 0xffffffff;
+
+// A lane holds a tile of the master, then of the first moment, then of the second.
+inline constexpr std::size_t kLaneFloats = 3 * kTileElements;
+inline constexpr std::size_t kLaneBytes = kLaneFloats * sizeof(float);
+
+// An update uses at most one worker for each lane. Updates that may run at the same time need
+// separate journals.
+struct Journal {
+  float* lanes;            // Fastest if aligned to 64 bytes.
+  std::size_t lane_count;  // At least 1.
+};
+
 // Scale, update and cast in one pass. Moments start at zero.
 struct UpdateSegment {
   UpdateRule rule;
@@ -102,6 +131,7 @@ struct UpdateSegment {
   void* weight;          // The 16-bit copy of the master. Unused if `weight_type` is kF32.
   FloatType weight_type;
   std::size_t count;
+  TileMark* marks;  // CountTiles(count) of them.
 };
 
 }  // namespace paramd::kernels

@@ -49,9 +49,10 @@ absl::StatusOr<Buffer> AllocatePinned(const std::shared_ptr<Context>& context, s
 
 class CudaGpu final : public Gpu {
  public:
-  CudaGpu(std::shared_ptr<Context> context, std::uint64_t free_bytes)
+  CudaGpu(std::shared_ptr<Context> context, std::uint64_t free_bytes, std::size_t l2_bytes)
       : context_(std::move(context)),
         free_bytes_(free_bytes),
+        l2_bytes_(l2_bytes),
         staging_(std::make_shared<Recycler>(std::bind_front(AllocatePinned, context_),
                                             kKeptStagingBytes)) {}
 
@@ -88,13 +89,23 @@ class CudaGpu final : public Gpu {
     }
     ASSIGN_OR_RETURN(Buffer memory, Allocate(bytes));
     const std::unique_ptr<Stream> stream = NewStream();
-    RETURN_IF_ERROR(stream->Launch([&](void* native) {
-      return ToStatus(cudaMemsetAsync(memory.view.KernelArgument(), 0, bytes,
-                                      static_cast<cudaStream_t>(native)),
-                      "cannot clear GPU memory");
-    }));
+    stream->Clear(memory.view);
     RETURN_IF_ERROR(stream->Record().Wait());
-    return Arena{std::move(memory), FailedPrecondition("they are in GPU memory")};
+    const absl::Status on_gpu = FailedPrecondition("they are in GPU memory");
+    return Arena{std::move(memory), on_gpu, on_gpu};
+  }
+
+  absl::StatusOr<Arena> AdoptArena(UniqueFd fd, std::size_t bytes, Tier tier,
+                                   bool exportable) override {
+    if (tier != Tier::kPinnedHost) return FailedPrecondition("GPU memory cannot be adopted");
+    ASSIGN_OR_RETURN(Arena arena,
+                     NewHostDevice()->AdoptArena(std::move(fd), bytes, tier, exportable));
+    ASSIGN_OR_RETURN(arena.memory, Pin(std::move(arena.memory), Access::kReadWrite));
+    return arena;
+  }
+
+  std::size_t JournalLanes(std::uint64_t elements) const override {
+    return kernels::cuda::JournalLanes(elements, context_->multiprocessors(), l2_bytes_);
   }
 
   std::unique_ptr<Stream> NewStream() override { return cuda::NewStream(context_); }
@@ -132,6 +143,7 @@ class CudaGpu final : public Gpu {
  private:
   const std::shared_ptr<Context> context_;
   const std::uint64_t free_bytes_;
+  const std::size_t l2_bytes_;
   const std::shared_ptr<Recycler> staging_;
 };
 
@@ -157,6 +169,7 @@ absl::StatusOr<std::shared_ptr<Gpu>> Open(int index, OnGpuFailure on_failure) {
   ASSIGN_OR_RETURN(const int major, attribute(cudaDevAttrComputeCapabilityMajor));
   ASSIGN_OR_RETURN(const int unified, attribute(cudaDevAttrCanUseHostPointerForRegisteredMem));
   ASSIGN_OR_RETURN(const int multiprocessors, attribute(cudaDevAttrMultiProcessorCount));
+  ASSIGN_OR_RETURN(const int l2_bytes, attribute(cudaDevAttrL2CacheSize));
   if (major < 8) return FailedPrecondition(action, ": its compute capability is below 8.0");
   if (unified == 0) return FailedPrecondition(action, ": it cannot address pinned host memory");
 
@@ -166,7 +179,7 @@ absl::StatusOr<std::shared_ptr<Gpu>> Open(int index, OnGpuFailure on_failure) {
   RETURN_IF_ERROR(ToStatus(cudaSetDevice(index), action));
   RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), action));
   return std::make_shared<CudaGpu>(
-      std::make_shared<Context>(index, multiprocessors, std::move(on_failure)), free);
+      std::make_shared<Context>(index, multiprocessors, std::move(on_failure)), free, l2_bytes);
 }
 
 }  // namespace

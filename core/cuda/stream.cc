@@ -65,6 +65,12 @@ class CudaStream final : public Stream {
     });
   }
 
+  void Clear(View memory) override {
+    if (memory.size() == 0) return;
+    Queue(
+        [&] { return cudaMemsetAsync(memory.KernelArgument(), 0, memory.size(), queue_.stream); });
+  }
+
   void Convert(std::vector<kernels::ConvertSegment> segments) override {
     Queue([&] { return kernels::cuda::Convert(segments, queue_); });
   }
@@ -73,8 +79,13 @@ class CudaStream final : public Stream {
     Queue([&] { return kernels::cuda::Accumulate(segments, queue_); });
   }
 
-  void Update(std::vector<kernels::UpdateSegment> segments) override {
-    Queue([&] { return kernels::cuda::Update(segments, queue_); });
+  void Update(std::vector<kernels::UpdateSegment> segments, kernels::Journal journal) override {
+    Queue([&] { return kernels::cuda::Update(segments, journal, queue_); });
+  }
+
+  void UndoTornTiles(std::vector<kernels::UpdateSegment> segments,
+                     kernels::Journal journal) override {
+    Queue([&] { return kernels::cuda::UndoTornTiles(segments, journal, queue_); });
   }
 
   void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {

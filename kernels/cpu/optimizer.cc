@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/cpu/blocks.h"
+#include "kernels/cpu/journal.h"
 
 // Highway compiles the rest of this file once per SIMD target.
 #define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cc"
@@ -126,6 +127,21 @@ void UpdateRange(const UpdateSegment segment, std::size_t begin, std::size_t end
   });
 }
 
+void UpdateTiles(const UpdateSegment& segment, std::size_t first, std::size_t last, Journal journal,
+                 std::size_t lane) {
+  for (std::size_t tile = first; tile < last; ++tile) {
+    TileMark& mark = segment.marks[tile];
+    if (mark == kTileUpdated) continue;
+    ForEachSavedArray(segment, tile, journal.lanes + lane * kLaneFloats,
+                      [](const float* values, float* saved, std::size_t count) {
+                        std::copy_n(values, count, saved);
+                      });
+    SetMark(mark, static_cast<TileMark>(lane + 1));
+    UpdateRange(segment, tile * kTileElements, std::min((tile + 1) * kTileElements, segment.count));
+    SetMark(mark, kTileUpdated);
+  }
+}
+
 template <class D>
 HWY_INLINE hn::Vec<D> AddSquares(D d, const float* values, hn::Vec<D> sum) {
   const auto wide = hn::PromoteTo(d, LoadAhead(hn::Rebind<float, D>(), values));
@@ -161,7 +177,7 @@ namespace paramd::kernels::cpu {
 
 HWY_EXPORT(ConvertRange);
 HWY_EXPORT(AccumulateRange);
-HWY_EXPORT(UpdateRange);
+HWY_EXPORT(UpdateTiles);
 HWY_EXPORT(SumSquaresRange);
 
 void Convert(std::span<const ConvertSegment> segments, ThreadPool& pool) {
@@ -176,10 +192,32 @@ void Accumulate(std::span<const AccumulateSegment> segments, ThreadPool& pool) {
   });
 }
 
-void Update(std::span<const UpdateSegment> segments, ThreadPool& pool) {
-  ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
-    HWY_DYNAMIC_DISPATCH(UpdateRange)(range...);
-  });
+void Update(std::span<const UpdateSegment> segments, Journal journal, ThreadPool& pool) {
+  ShareRanges(segments, pool, journal.lane_count,
+              [&](std::size_t worker, std::size_t /*block*/, const UpdateSegment& segment,
+                  std::size_t begin, std::size_t end) {
+                // A tile belongs to the range that has its first element.
+                HWY_DYNAMIC_DISPATCH(UpdateTiles)
+                (segment, CountTiles(begin), CountTiles(end), journal, worker);
+              });
+}
+
+void UndoTornTiles(std::span<const UpdateSegment> segments, Journal journal) {
+  for (const UpdateSegment& segment : segments) {
+    for (std::size_t tile = 0; tile < CountTiles(segment.count); ++tile) {
+      TileMark& mark = segment.marks[tile];
+      if (mark == kTileUntouched || mark > journal.lane_count) continue;
+      ForEachSavedArray(segment, tile, journal.lanes + (mark - 1) * kLaneFloats,
+                        [](float* values, const float* saved, std::size_t count) {
+                          std::copy_n(saved, count, values);
+                        });
+      SetMark(mark, kTileUntouched);
+    }
+  }
+}
+
+std::size_t JournalLanes(std::size_t elements, const ThreadPool& pool) {
+  return std::min(UsefulThreads(elements / kBlockElements + 1), pool.threads());
 }
 
 std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments) {

@@ -12,7 +12,11 @@ namespace paramd::kernels::cpu {
 
 void Convert(std::span<const ConvertSegment> segments, ThreadPool& pool);
 void Accumulate(std::span<const AccumulateSegment> segments, ThreadPool& pool);
-void Update(std::span<const UpdateSegment> segments, ThreadPool& pool);
+void Update(std::span<const UpdateSegment> segments, Journal journal, ThreadPool& pool);
+void UndoTornTiles(std::span<const UpdateSegment> segments, Journal journal);
+
+// How many lanes an update of that many elements can use.
+std::size_t JournalLanes(std::size_t elements, const ThreadPool& pool);
 
 // How many doubles of workspace SumSquares needs.
 std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments);

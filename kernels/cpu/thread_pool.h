@@ -20,6 +20,8 @@ class ThreadPool final : public Threads {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool() override;
 
+  std::size_t threads() const { return workers_.size() + 1; }
+
  private:
   // One call of Share. It lives on its caller's stack.
   struct Launch {

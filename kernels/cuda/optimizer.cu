@@ -67,35 +67,156 @@ __device__ void UpdateElement(const UpdateRule& rule, float gradient, float& w, 
   w = w * rule.weight_keep - rule.step_size * direction;
 }
 
-struct UpdateWork {
-  __device__ static bool IsVectorized(const UpdateSegment& segment) {
-    return IsAligned(segment.gradient) && IsAligned(segment.master) &&
-           IsAligned(segment.first_moment) && IsAligned(segment.second_moment) &&
-           IsAligned(segment.weight, segment.weight_type);
-  }
+__device__ bool HasFirstMoment(const UpdateSegment& segment) {
+  return segment.rule.kind != UpdateRule::Kind::kSgd;
+}
 
-  template <int Width>
-  __device__ void Run(const UpdateSegment& segment, std::size_t i) const {
-    const bool has_first = segment.rule.kind != UpdateRule::Kind::kSgd;
-    const bool has_second = segment.rule.kind == UpdateRule::Kind::kAdam;
-    // All loads come before any arithmetic, so that they are in flight together.
-    const Floats<Width> gradient = Load<Width>(segment.gradient, i);
-    Floats<Width> master = Load<Width>(segment.master, i);
-    Floats<Width> first = has_first ? Load<Width>(segment.first_moment, i) : Floats<Width>{};
-    Floats<Width> second = has_second ? Load<Width>(segment.second_moment, i) : Floats<Width>{};
+__device__ bool HasSecondMoment(const UpdateSegment& segment) {
+  return segment.rule.kind == UpdateRule::Kind::kAdam;
+}
 
-    for (int lane = 0; lane < Width; ++lane) {
-      UpdateElement(segment.rule, gradient[lane], master[lane], first[lane], second[lane]);
-    }
-
-    Store(master, segment.master, i);
-    if (has_first) Store(first, segment.first_moment, i);
-    if (has_second) Store(second, segment.second_moment, i);
-    if (segment.weight_type != FloatType::kF32) {
-      Store(master, segment.weight, segment.weight_type, i);
-    }
-  }
+// What an update changes of a few consecutive elements, and so what the journal saves.
+template <int Width>
+struct State {
+  Floats<Width> master;
+  Floats<Width> first;
+  Floats<Width> second;
 };
+
+template <int Width>
+__device__ State<Width> LoadState(const UpdateSegment& segment, std::size_t i) {
+  return {Load<Width>(segment.master, i),
+          HasFirstMoment(segment) ? Load<Width>(segment.first_moment, i) : Floats<Width>{},
+          HasSecondMoment(segment) ? Load<Width>(segment.second_moment, i) : Floats<Width>{}};
+}
+
+template <int Width>
+__device__ void StoreState(const State<Width>& state, const UpdateSegment& segment, std::size_t i) {
+  Store(state.master, segment.master, i);
+  if (HasFirstMoment(segment)) Store(state.first, segment.first_moment, i);
+  if (HasSecondMoment(segment)) Store(state.second, segment.second_moment, i);
+}
+
+// A lane is overwritten for every tile, so its stores are not streamed but stay in the L2 cache.
+template <int Width>
+__device__ void SaveState(const State<Width>& state, const UpdateSegment& segment, float* lane,
+                          std::size_t i) {
+  const auto save = [&](const Floats<Width>& values, std::size_t array) {
+    float* const to = lane + array * kTileElements + i % kTileElements;
+    if constexpr (Width == 1) {
+      __stwb(to, values[0]);
+    } else {
+      __stwb(reinterpret_cast<float4*>(to), float4{values[0], values[1], values[2], values[3]});
+    }
+  };
+  save(state.master, 0);
+  if (HasFirstMoment(segment)) save(state.first, 1);
+  if (HasSecondMoment(segment)) save(state.second, 2);
+}
+
+__device__ State<1> SavedState(const float* lane, std::size_t i) {
+  const float* const saved = lane + i % kTileElements;
+  return {Load<1>(saved, 0), Load<1>(saved, kTileElements), Load<1>(saved, 2 * kTileElements)};
+}
+
+template <int Width>
+__device__ void UpdateState(State<Width> state, Floats<Width> gradient,
+                            const UpdateSegment& segment, std::size_t i) {
+  for (int k = 0; k < Width; ++k) {
+    UpdateElement(segment.rule, gradient[k], state.master[k], state.first[k], state.second[k]);
+  }
+  StoreState(state, segment, i);
+  if (segment.weight_type != FloatType::kF32) {
+    Store(state.master, segment.weight, segment.weight_type, i);
+  }
+}
+
+// Sets a mark after all of the block's earlier stores, and before all later ones. The barriers
+// extend one thread's fences to the block. The fences are the system's, since a tile may lie in
+// pinned host memory while its mark and its lane lie on the GPU.
+__device__ void SetMark(TileMark* mark, TileMark value) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence_system();
+    __stwt(mark, value);
+    __threadfence_system();
+  }
+  __syncthreads();
+}
+
+__device__ bool IsVectorized(const UpdateSegment& segment) {
+  return IsAligned(segment.gradient) && IsAligned(segment.master) &&
+         IsAligned(segment.first_moment) && IsAligned(segment.second_moment) &&
+         IsAligned(segment.weight, segment.weight_type);
+}
+
+// The tile stays in registers while it is marked, so it is read only once, with all of its loads in
+// flight together.
+__device__ void UpdateWholeTile(const UpdateSegment& segment, std::size_t begin, float* lane,
+                                TileMark* mark) {
+  constexpr std::size_t kStride = std::size_t{kBlockThreads} * kVectorWidth;
+  constexpr std::size_t kVectors = kTileElements / kStride;
+  static_assert(kVectors * kStride == kTileElements);
+  const std::size_t first = begin + std::size_t{threadIdx.x} * kVectorWidth;
+  State<kVectorWidth> states[kVectors];
+  Floats<kVectorWidth> gradients[kVectors];
+#pragma unroll
+  for (std::size_t v = 0; v < kVectors; ++v) {
+    states[v] = LoadState<kVectorWidth>(segment, first + v * kStride);
+    gradients[v] = Load<kVectorWidth>(segment.gradient, first + v * kStride);
+  }
+#pragma unroll
+  for (std::size_t v = 0; v < kVectors; ++v)
+    SaveState(states[v], segment, lane, first + v * kStride);
+  SetMark(mark, blockIdx.x + 1);
+#pragma unroll
+  for (std::size_t v = 0; v < kVectors; ++v) {
+    UpdateState(states[v], gradients[v], segment, first + v * kStride);
+  }
+}
+
+__device__ void UpdateRaggedTile(const UpdateSegment& segment, std::size_t begin, std::size_t end,
+                                 float* lane, TileMark* mark) {
+  for (std::size_t i = begin + threadIdx.x; i < end; i += kBlockThreads) {
+    SaveState(LoadState<1>(segment, i), segment, lane, i);
+  }
+  SetMark(mark, blockIdx.x + 1);
+  for (std::size_t i = begin + threadIdx.x; i < end; i += kBlockThreads) {
+    UpdateState(LoadState<1>(segment, i), Load<1>(segment.gradient, i), segment, i);
+  }
+}
+
+// A block's tile fills so many registers that no more blocks than this fit on a multiprocessor.
+constexpr int kUpdateBlocksPerMultiprocessor = 2;
+
+// Each block has the lane of its own number.
+__global__ void __launch_bounds__(kBlockThreads, kUpdateBlocksPerMultiprocessor)
+    UpdateKernel(const __grid_constant__ Batch<UpdateSegment> batch, Journal journal) {
+  float* const lane = journal.lanes + blockIdx.x * kLaneFloats;
+  ForEachTile(batch, [&](const UpdateSegment& segment, std::size_t begin, std::size_t end) {
+    TileMark* const mark = segment.marks + begin / kTileElements;
+    if (__ldcs(mark) == kTileUpdated) return;
+    if (end - begin == kTileElements && IsVectorized(segment) && IsAligned(lane)) {
+      UpdateWholeTile(segment, begin, lane, mark);
+    } else {
+      UpdateRaggedTile(segment, begin, end, lane, mark);
+    }
+    SetMark(mark, kTileUpdated);
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    UndoKernel(const __grid_constant__ Batch<UpdateSegment> batch, Journal journal) {
+  ForEachTile(batch, [&](const UpdateSegment& segment, std::size_t begin, std::size_t end) {
+    TileMark* const mark = segment.marks + begin / kTileElements;
+    const TileMark torn = __ldcs(mark);
+    if (torn == kTileUntouched || torn > journal.lane_count) return;
+    for (std::size_t i = begin + threadIdx.x; i < end; i += kBlockThreads) {
+      StoreState(SavedState(journal.lanes + (torn - 1) * kLaneFloats, i), segment, i);
+    }
+    SetMark(mark, kTileUntouched);
+  });
+}
 
 struct SquaresWork {
   __device__ static bool IsVectorized(const NormSegment& segment) {
@@ -150,26 +271,44 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 cudaError_t Convert(const std::vector<ConvertSegment>& segments, Queue queue) {
-  return LaunchBatches(ElementwiseKernel<ConvertSegment, ConvertWork>, segments, queue);
+  return LaunchBatches(ElementwiseKernel<ConvertSegment, ConvertWork>, segments,
+                       MaxBlocks(queue.multiprocessors), queue);
 }
 
 cudaError_t Accumulate(const std::vector<AccumulateSegment>& segments, Queue queue) {
-  return LaunchBatches(ElementwiseKernel<AccumulateSegment, AccumulateWork>, segments, queue);
+  return LaunchBatches(ElementwiseKernel<AccumulateSegment, AccumulateWork>, segments,
+                       MaxBlocks(queue.multiprocessors), queue);
 }
 
-cudaError_t Update(const std::vector<UpdateSegment>& segments, Queue queue) {
-  return LaunchBatches(ElementwiseKernel<UpdateSegment, UpdateWork>, segments, queue);
+cudaError_t Update(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue) {
+  return LaunchBatches(UpdateKernel, segments, journal.lane_count, queue, journal);
+}
+
+cudaError_t UndoTornTiles(const std::vector<UpdateSegment>& segments, Journal journal,
+                          Queue queue) {
+  return LaunchBatches(UndoKernel, segments, MaxBlocks(queue.multiprocessors), queue, journal);
+}
+
+std::size_t JournalLanes(std::size_t elements, int multiprocessors, std::size_t l2_bytes) {
+  constexpr std::size_t kLeastTilesPerLane = 16;
+  // The lanes get up to half of the cache, but no multiprocessor is left idle for that.
+  const auto lanes_each = std::clamp<std::size_t>(l2_bytes / 2 / kLaneBytes / multiprocessors, 1,
+                                                  kUpdateBlocksPerMultiprocessor);
+  return std::clamp<std::size_t>(CountTiles(elements) / kLeastTilesPerLane, 1,
+                                 lanes_each * multiprocessors);
 }
 
 std::size_t SumSquaresWorkspace(int multiprocessors) { return 1 + MaxBlocks(multiprocessors); }
 
 cudaError_t SumSquares(const std::vector<NormSegment>& segments, double* workspace, Queue queue) {
   double* const block_sums = workspace + 1;
+  const unsigned blocks = MaxBlocks(queue.multiprocessors);
   const std::size_t bytes = SumSquaresWorkspace(queue.multiprocessors) * sizeof(double);
   cudaError_t error = cudaMemsetAsync(workspace, 0, bytes, queue.stream);
-  if (error == cudaSuccess) error = LaunchBatches(SquaresKernel, segments, queue, block_sums);
   if (error != cudaSuccess) return error;
-  return Launch(TotalKernel, 1, queue, block_sums, MaxBlocks(queue.multiprocessors), workspace);
+  error = LaunchBatches(SquaresKernel, segments, blocks, queue, block_sums);
+  if (error != cudaSuccess) return error;
+  return Launch(TotalKernel, 1, queue, block_sums, blocks, workspace);
 }
 
 }  // namespace paramd::kernels::cuda

@@ -12,7 +12,12 @@ namespace paramd::kernels::cuda {
 
 cudaError_t Convert(const std::vector<ConvertSegment>& segments, Queue queue);
 cudaError_t Accumulate(const std::vector<AccumulateSegment>& segments, Queue queue);
-cudaError_t Update(const std::vector<UpdateSegment>& segments, Queue queue);
+cudaError_t Update(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue);
+cudaError_t UndoTornTiles(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue);
+
+// How many lanes an update of that many elements should get, on a GPU with an L2 cache of that
+// size.
+std::size_t JournalLanes(std::size_t elements, int multiprocessors, std::size_t l2_bytes);
 
 // How many doubles of workspace SumSquares needs.
 std::size_t SumSquaresWorkspace(int multiprocessors);

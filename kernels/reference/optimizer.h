@@ -8,7 +8,7 @@ namespace paramd::kernels::reference {
 
 void Convert(const ConvertSegment& segment);
 void Accumulate(const AccumulateSegment& segment);
-void Update(const UpdateSegment& segment);
+void Update(const UpdateSegment& segment);  // Ignores the marks.
 double SumSquares(const NormSegment& segment);
 
 }  // namespace paramd::kernels::reference

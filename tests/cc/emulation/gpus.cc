@@ -68,6 +68,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
     case cudaDevAttrComputeCapabilityMajor:
       *value = 9;
       return cudaSuccess;
+    case cudaDevAttrL2CacheSize:
+      *value = 1 << 20;
+      return cudaSuccess;
     case cudaDevAttrMultiProcessorCount:
     case cudaDevAttrCanUseHostPointerForRegisteredMem:
       *value = 1;

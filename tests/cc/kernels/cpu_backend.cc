@@ -17,7 +17,14 @@ class CpuBackend final : public Backend {
 
   void Run(std::vector<ConvertSegment> segments) override { cpu::Convert(segments, pool_); }
   void Run(std::vector<AccumulateSegment> segments) override { cpu::Accumulate(segments, pool_); }
-  void Run(std::vector<UpdateSegment> segments) override { cpu::Update(segments, pool_); }
+
+  void Run(std::vector<UpdateSegment> segments, Journal journal) override {
+    cpu::Update(segments, journal, pool_);
+  }
+
+  void UndoTornTiles(std::vector<UpdateSegment> segments, Journal journal) override {
+    cpu::UndoTornTiles(segments, journal);
+  }
 
   double SumSquares(std::vector<NormSegment> segments) override {
     std::vector<double> workspace(cpu::SumSquaresWorkspace(segments),

@@ -102,6 +102,18 @@ TEST(BlocksTest, ASmallLaunchStaysOnTheCaller) {
   });
 }
 
+TEST(BlocksTest, ThreadsAreNumberedBelowTheLimitAndNeverShareANumber) {
+  ThreadPool pool(4);
+  const std::vector<Span> spans = {{0, 8 * kBlocksPerThread * kBlockElements}};
+  std::vector<std::atomic<int>> users(2);
+  ShareRanges<Span>(spans, pool, users.size(), [&](std::size_t worker, auto&&...) {
+    ASSERT_LT(worker, users.size());
+    EXPECT_EQ(++users[worker], 1);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    --users[worker];
+  });
+}
+
 TEST(BlocksTest, ASumOfSquaresDoesNotDependOnTheThreadCount) {
   const Array values = Array::Random(FloatType::kF32, kThreadedCount, 1);
   std::vector<NormSegment> segments;

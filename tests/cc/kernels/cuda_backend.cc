@@ -68,6 +68,18 @@ class Mirror {
     Move(array.data, last + width, array.type);
   }
 
+  void Move(std::vector<UpdateSegment>& segments, Journal& journal) {
+    Move(journal.lanes, journal.lane_count * kLaneFloats);
+    for (UpdateSegment& segment : segments) {
+      Move(segment.gradient, segment.count);
+      Move(segment.master, segment.count);
+      Move(segment.first_moment, segment.count);
+      Move(segment.second_moment, segment.count);
+      Move(segment.weight, segment.count, segment.weight_type);
+      Move(segment.marks, CountTiles(segment.count));
+    }
+  }
+
  private:
   struct Entry {
     void* allocation = nullptr;
@@ -165,16 +177,16 @@ class CudaBackend final : public Backend {
     EXPECT_CUDA(cuda::Accumulate(segments, queue_));
   }
 
-  void Run(std::vector<UpdateSegment> segments) override {
+  void Run(std::vector<UpdateSegment> segments, Journal journal) override {
     Mirror mirror;
-    for (UpdateSegment& segment : segments) {
-      mirror.Move(segment.gradient, segment.count);
-      mirror.Move(segment.master, segment.count);
-      mirror.Move(segment.first_moment, segment.count);
-      mirror.Move(segment.second_moment, segment.count);
-      mirror.Move(segment.weight, segment.count, segment.weight_type);
-    }
-    EXPECT_CUDA(cuda::Update(segments, queue_));
+    mirror.Move(segments, journal);
+    EXPECT_CUDA(cuda::Update(segments, journal, queue_));
+  }
+
+  void UndoTornTiles(std::vector<UpdateSegment> segments, Journal journal) override {
+    Mirror mirror;
+    mirror.Move(segments, journal);
+    EXPECT_CUDA(cuda::UndoTornTiles(segments, journal, queue_));
   }
 
   double SumSquares(std::vector<NormSegment> segments) override {

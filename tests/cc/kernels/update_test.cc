@@ -1,5 +1,7 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
@@ -37,7 +39,8 @@ struct State {
       : master(std::move(initial)),
         first_moment(FloatType::kF32, master.count(), 2 * master.offset()),
         second_moment(FloatType::kF32, master.count(), 3 * master.offset()),
-        weight(type, master.count(), master.offset()) {}
+        weight(type, master.count(), master.offset()),
+        marks(CountTiles(master.count())) {}
 
   // The arrays that the rule does not use are null.
   UpdateSegment Segment(const UpdateRule& rule, const Array& gradient) {
@@ -48,13 +51,25 @@ struct State {
             rule.kind == UpdateRule::Kind::kAdam ? second_moment.floats() : nullptr,
             weight.type() == FloatType::kF32 ? nullptr : weight.data(),
             weight.type(),
-            master.count()};
+            master.count(),
+            marks.data()};
   }
 
   Array master;
   Array first_moment;
   Array second_moment;
   Array weight;
+  std::vector<TileMark> marks;
+};
+
+struct Lanes {
+  explicit Lanes(std::size_t count, std::size_t offset = 0)
+      : floats(FloatType::kF32, count * kLaneFloats, offset) {}
+  ~Lanes() { EXPECT_TRUE(floats.GuardsIntact()); }
+
+  Journal journal() { return {floats.floats(), floats.count() / kLaneFloats}; }
+
+  Array floats;
 };
 
 void ExpectIdentical(const State& actual, const State& expected) {
@@ -70,10 +85,15 @@ class UpdateTest : public OnEveryBackend {
   void Step(State& state, const UpdateRule& rule, const Array& gradient) {
     State expected = state;
     const UpdateSegment segment = state.Segment(rule, gradient);
-    backend().Run({segment});
+    std::ranges::fill(state.marks, kTileUntouched);
+    backend().Run({segment}, lanes_.journal());
     reference::Update(expected.Segment(rule, gradient));
     ExpectIdentical(state, expected);
+    EXPECT_THAT(state.marks, testing::Each(kTileUpdated));
   }
+
+ private:
+  Lanes lanes_{2};
 };
 INSTANTIATE_ON_EVERY_BACKEND(UpdateTest);
 
@@ -119,19 +139,26 @@ TEST_P(UpdateTest, ALaunchOfManySegmentsUpdatesEachByItsOwnRule) {
   const Array gradient = Array::Random(FloatType::kF32, kThreadedCount, 1, /*offset=*/0);
   std::vector<std::size_t> counts = {5, 0, kThreadedCount, 4096, 4097};
   for (std::size_t count = 0; count < 100; ++count) counts.push_back(count % 7 * count);
-  std::vector<State> actual;
-  actual.reserve(counts.size());
+  std::vector<State> initial;
+  initial.reserve(counts.size());
   for (const std::size_t count : counts) {
-    actual.emplace_back(Array::Random(FloatType::kF32, count, 2, /*offset=*/0), FloatType::kBF16);
+    initial.emplace_back(Array::Random(FloatType::kF32, count, 2, /*offset=*/0), FloatType::kBF16);
   }
-  std::vector<State> expected = actual;
-  std::vector<UpdateSegment> segments;
+  std::vector<State> expected = initial;
   for (std::size_t i = 0; i < counts.size(); ++i) {
-    segments.push_back(actual[i].Segment(rules[i % rules.size()], gradient));
     reference::Update(expected[i].Segment(rules[i % rules.size()], gradient));
   }
-  backend().Run(segments);
-  for (std::size_t i = 0; i < actual.size(); ++i) ExpectIdentical(actual[i], expected[i]);
+  // The launch has work for more workers than one lane allows.
+  for (const std::size_t lane_count : {1, 5}) {
+    std::vector<State> actual = initial;
+    std::vector<UpdateSegment> segments;
+    segments.reserve(counts.size());
+    for (std::size_t i = 0; i < counts.size(); ++i) {
+      segments.push_back(actual[i].Segment(rules[i % rules.size()], gradient));
+    }
+    backend().Run(segments, Lanes(lane_count).journal());
+    for (std::size_t i = 0; i < actual.size(); ++i) ExpectIdentical(actual[i], expected[i]);
+  }
 }
 
 TEST_P(UpdateTest, ANanGradientReachesTheWeight) {
@@ -167,6 +194,100 @@ TEST_P(UpdateTest, DenormalMomentsAreKeptWhereEpsWouldNotHideTheirLoss) {
   State state(Array(FloatType::kF32, 17), FloatType::kF32);
   Step(state, AdamRule(options, 1, 1), Array::Of(std::vector(17, 1e-20F)));
   EXPECT_EQ(std::fpclassify(state.second_moment[0]), FP_SUBNORMAL);
+}
+
+using JournalTest = OnEveryBackend;
+INSTANTIATE_ON_EVERY_BACKEND(JournalTest);
+
+// Returns a state in mid-training. Its second moments are positive, as are Adagrad's first ones.
+State Trained(std::size_t count, std::size_t offset) {
+  State state(Array::Random(FloatType::kF32, count, 1, offset), FloatType::kBF16);
+  for (std::size_t i = 0; i < count; ++i) {
+    state.first_moment.Set(i, state.master[i] + 3);
+    state.second_moment.Set(i, state.master[i] + 7);
+  }
+  return state;
+}
+
+// Returns the arrays that an update changes, in the order of a lane.
+std::vector<float*> SavedArrays(const UpdateSegment& segment) {
+  std::vector<float*> arrays = {segment.master, segment.first_moment, segment.second_moment};
+  std::erase(arrays, nullptr);
+  return arrays;
+}
+
+// Leaves a tile as a worker does that is killed while it writes.
+void Tear(const UpdateSegment& segment, std::size_t tile, Journal journal, std::size_t lane) {
+  const std::size_t begin = tile * kTileElements;
+  const std::size_t count = std::min(kTileElements, segment.count - begin);
+  float* saved = journal.lanes + lane * kLaneFloats;
+  for (float* array : SavedArrays(segment)) {
+    std::copy_n(array + begin, count, saved);
+    std::fill_n(array + begin, count, std::numeric_limits<float>::quiet_NaN());
+    saved += kTileElements;
+  }
+  segment.marks[tile] = lane + 1;
+}
+
+TEST_P(JournalTest, RepeatingAnUpdateChangesNothing) {
+  constexpr std::size_t kCount = 2 * kTileElements + 5;
+  const Array gradient = Array::Random(FloatType::kF32, kCount, 2, /*offset=*/0);
+  Lanes lanes(2);
+  for (const UpdateRule& rule : EveryKindOfRule(2, 0.3)) {
+    State state = Trained(kCount, 0);
+    State expected = state;
+    reference::Update(expected.Segment(rule, gradient));
+    backend().Run({state.Segment(rule, gradient)}, lanes.journal());
+    backend().UndoTornTiles({state.Segment(rule, gradient)}, lanes.journal());
+    backend().Run({state.Segment(rule, gradient)}, lanes.journal());
+    ExpectIdentical(state, expected);
+  }
+}
+
+TEST_P(JournalTest, WhatAnUpdateSavesIsEnoughToUndoItsTile) {
+  for (const UpdateRule& rule : EveryKindOfRule(2, 0.3)) {
+    for (const std::size_t count : {std::size_t{1}, kTileElements - 1, kTileElements}) {
+      for (const std::size_t lane_offset : {0, 1}) {
+        const Array gradient = Array::Random(FloatType::kF32, kTileElements + count, 2, 0);
+        State state = Trained(gradient.count(), 0);
+        State expected = state;
+        Lanes lane(1, lane_offset);
+        state.marks[0] = kTileUpdated;
+        backend().Run({state.Segment(rule, gradient)}, lane.journal());
+        ASSERT_FALSE(Identical(state.master, expected.master));
+        state.marks[1] = 1;  // As if the kill came just before the last store.
+        backend().UndoTornTiles({state.Segment(rule, gradient)}, lane.journal());
+        expected.weight = state.weight;
+        ExpectIdentical(state, expected);
+        EXPECT_THAT(state.marks, testing::ElementsAre(kTileUpdated, kTileUntouched));
+      }
+    }
+  }
+}
+
+TEST_P(JournalTest, AnUpdateWithTornTilesEndsAsAnUnbrokenOneDoes) {
+  for (const UpdateRule& rule : EveryKindOfRule(2, 0.3)) {
+    for (const std::size_t last : {std::size_t{1}, std::size_t{1031}, kTileElements}) {
+      const Array gradient = Array::Random(FloatType::kF32, 3 * kTileElements + last, 2, 0);
+      State state = Trained(gradient.count(), last % 2);
+      State expected = state;
+      reference::Update(expected.Segment(rule, gradient));
+
+      // Tile 0 is updated, tile 2 is untouched, and the other two are torn.
+      Lanes lanes(2);
+      const UpdateSegment segment = state.Segment(rule, gradient);
+      UpdateSegment first_tile = segment;
+      first_tile.count = kTileElements;
+      backend().Run({first_tile}, lanes.journal());
+      Tear(segment, 1, lanes.journal(), 1);
+      Tear(segment, 3, lanes.journal(), 0);
+
+      backend().UndoTornTiles({segment}, lanes.journal());
+      EXPECT_THAT(state.marks, testing::ElementsAre(kTileUpdated, 0, 0, 0));
+      backend().Run({segment}, lanes.journal());
+      ExpectIdentical(state, expected);
+    }
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -38,6 +39,9 @@ void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, boo
 
 inline void __syncthreads() { paramd::emulation::SyncThreads(); }
 
+// Only a killed process's successor depends on this order, so stopping the compiler is enough.
+inline void __threadfence_system() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+
 template <typename T>
 T __ldcs(const T* address) {
   return *static_cast<T*>(paramd::emulation::Resolve(address, sizeof(T), alignof(T), false));
@@ -55,6 +59,11 @@ T __ldca(const T* address) {
 
 template <typename T>
 void __stwb(T* address, T value) {
+  __stcs(address, value);
+}
+
+template <typename T>
+void __stwt(T* address, T value) {
   __stcs(address, value);
 }
 
