@@ -1,12 +1,11 @@
 #include "client/attachment.h"
 
-#include <random>
-
 #include "absl/cleanup/cleanup.h"
 #include "client/fork_guard.h"
 #include "client/leftover.h"
 #include "client/run_name.h"
 #include "core/host_device.h"
+#include "core/random.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -44,8 +43,7 @@ Attachment::Attachment(JobOptions options, bool trains)
     if (closed_) return Closed();
     return interrupt ? interrupt() : absl::OkStatus();
   };
-  std::random_device entropy;
-  request_.set_trainer_id(std::uniform_int_distribution<std::uint64_t>(1)(entropy));
+  request_.set_trainer_id(RandomId());
   request_.set_resume(options_.resume);
   request_.set_rank(options_.rank);
   request_.set_world_size(options_.world_size);

@@ -61,8 +61,9 @@ absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const StepId found = StepOf(*view_);
   const bool lost_steps = found.number <= left.number && found != left;
   // A job that has this trainer's last step also has the writes before it.
-  const bool lost_write =
-      !committed && before->unsaved_write() && view_->stamp().job_id() != before->stamp().job_id();
+  const bool is_same_memory = view_->stamp().job_id() == before->stamp().job_id() &&
+                              (before->writing() || view_->revision() >= before->revision());
+  const bool lost_write = !committed && before->unsaved_write() && !is_same_memory;
   absl::Status rollback;
   if (lost_steps || lost_write) {
     rollback = Aborted(cause.message(), "; ", job_, " was rolled back from step ", left.number,

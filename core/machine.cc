@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <climits>
 #include <cmath>
 
@@ -23,6 +24,12 @@ int UsableCores() {
                                              ? CPU_COUNT(&mask)
                                              : sysconf(_SC_NPROCESSORS_ONLN));
   return static_cast<int>(std::ceil(std::min(cores, ReadCgroupLimits().cores.value_or(cores))));
+}
+
+std::string BootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
 }
 
 std::string HostName() {

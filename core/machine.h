@@ -14,4 +14,8 @@ int UsableCores();
 
 std::string HostName();
 
+// Differs between hosts and between boots, but not between the containers of one host. Empty if it
+// cannot be read.
+std::string BootId();
+
 }  // namespace paramd

@@ -226,6 +226,7 @@ absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Pa
   const int moments = tensor.trainable() ? MomentCount(spec.optimizer()) : 0;
   if (part == v1::WEIGHT) return tensor.dtype();
   if (part == v1::MASTER) return tensor.trainable() ? v1::F32 : tensor.dtype();
+  if (part == v1::GRADIENT && tensor.trainable()) return v1::F32;
   if ((part == v1::FIRST_MOMENT && moments >= 1) || (part == v1::SECOND_MOMENT && moments >= 2)) {
     return v1::F32;
   }

@@ -1,5 +1,7 @@
 #include "core/tiers.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 #include "core/text.h"
 
@@ -14,7 +16,9 @@ std::string DescribeFree(std::uint64_t free, std::uint64_t limit) {
 
 absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& footprint,
                                   const TierBytes& limit, const TierBytes& reserved) {
-  const TierBytes free{limit.gpu - reserved.gpu, limit.host - reserved.host};
+  // A daemon may have inherited more than its limit.
+  const TierBytes free{limit.gpu - std::min(limit.gpu, reserved.gpu),
+                       limit.host - std::min(limit.host, reserved.host)};
   const bool has_gpu = limit.gpu > 0;
   for (const Tier weights : {Tier::kDevice, Tier::kPinnedHost}) {
     for (const Tier state : {Tier::kDevice, Tier::kPinnedHost}) {

@@ -1,4 +1,4 @@
-paramd_library(server DIRECTORIES . coordinator monitoring rpc security shard snapshot EXCEPT flags.cc
+paramd_library(server DIRECTORIES . coordinator keeper monitoring rpc security shard snapshot EXCEPT flags.cc
   LINK paramd::transport paramd::service ${ROCKSDB_LIBRARY}
        ${GRPC_REFLECTION_LIBRARY} absl::time prometheus-cpp::core PkgConfig::MICROHTTPD)
 

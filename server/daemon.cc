@@ -11,10 +11,12 @@
 #include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/keeper/keeper_client.h"
 #include "server/monitoring/exporter.h"
 #include "server/monitoring/probes.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/member.h"
+#include "server/rpc/peer_source.h"
 #include "server/rpc/rpc_server.h"
 #include "server/snapshot_dir.h"
 #include "transport/addresses.h"
@@ -27,6 +29,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
+absl::Status ValidateNode(const std::string& node) {
+  constexpr std::size_t kLongestName = 253;  // As for a host.
+  if (node.size() <= kLongestName && Printable(node) == node) return absl::OkStatus();
+  return InvalidArgument("--node must be printable text of at most ", kLongestName, " bytes");
+}
+
 absl::Status Validate(const DaemonOptions& options) {
   if (const auto limit = options.gpu_memory_limit_bytes) {
     if (!options.gpu) return InvalidArgument("--gpu-memory-limit needs --device cuda:N");
@@ -36,6 +44,7 @@ absl::Status Validate(const DaemonOptions& options) {
                              FormatBytes(options.gpu->free_bytes()), " free");
     }
   }
+  if (!options.node.empty()) RETURN_IF_ERROR(ValidateNode(options.node));
   if (options.data_dir.empty()) return InvalidArgument("--data-dir is empty");
   if (options.settings.shards == 0 || options.settings.shards > kMaxShards) {
     return InvalidArgument("--shards is ", options.settings.shards, ", but must be 1 to ",
@@ -58,9 +67,12 @@ std::string HostOf(const std::string& address) { return transport::ParseAddress(
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "[::]"; }
 
-std::shared_ptr<Device> DeviceOf(const DaemonOptions& options) {
-  if (options.gpu) return options.gpu;
+std::shared_ptr<Device> HostDeviceOf(const DaemonOptions& options) {
   return NewHostDevice(options.threads.value_or(UsableCores()));
+}
+
+std::shared_ptr<Device> DeviceOf(const DaemonOptions& options) {
+  return options.gpu ? options.gpu : HostDeviceOf(options);
 }
 
 // The default limits leave a tenth of the memory for rings, staging and the process itself.
@@ -102,18 +114,43 @@ absl::Status CheckDirectories(const DaemonOptions& options) {
 
 class DaemonImpl final : public Daemon {
  public:
-  DaemonImpl(const DaemonOptions& options, DataDir data_dir, std::unique_ptr<Gate> gate)
+  DaemonImpl(const DaemonOptions& options, DataDir data_dir, std::unique_ptr<Gate> gate,
+             std::unique_ptr<KeeperClient> keeper)
       : data_dir_(std::move(data_dir)),
         gate_(std::move(gate)),
+        keeper_(std::move(keeper)),
         admission_(options.max_connections),
         shard_(options.shard_index, DeviceOf(options), LimitsOf(options),
-               options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8)),
+               options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8),
+               SurroundingsOf(options)),
         ports_(shard_.device(), options.transports, options.shm_socket_dir),
         shard_service_(transport::NewShardService(shard_, ports_, admission_,
                                                   std::bind_front(&Gate::MayWrite, gate_.get()))) {}
 
-  // The server stops first, so that no call outlives the members that it uses.
-  ~DaemonImpl() override { server_.reset(); }
+  // The server stops first, so that no call outlives the members that it uses. The keeper's client
+  // ends while the shard's descriptors are still open.
+  ~DaemonImpl() override {
+    server_.reset();
+    keeper_.reset();
+  }
+
+  // Takes over the memory that a predecessor left with the keeper.
+  absl::Status Inherit() {
+    if (!keeper_) return absl::OkStatus();
+    ASSIGN_OR_RETURN(KeptMemory kept, keeper_->Inherit());
+    for (auto& [id, fds] : kept) {
+      const absl::Status adopted = shard_.Adopt(id, std::move(fds));
+      if (absl::IsDataLoss(adopted)) {
+        Log({Severity::kError,
+             absl::StrCat("dropping memory that the last daemon left: ", adopted.message())});
+        keeper_->Release(id);
+      } else {
+        RETURN_IF_ERROR(adopted);
+      }
+    }
+    if (shard_.holds_copies()) Log({Severity::kInfo, "took over the last daemon's memory"});
+    return absl::OkStatus();
+  }
 
   absl::Status Listen(const DaemonOptions& options) {
     std::vector services = {shard_service_.get()};
@@ -129,10 +166,28 @@ class DaemonImpl final : public Daemon {
   }
 
   const std::string& address() const override { return address_; }
-  absl::Status Run() override { return member_->Run(); }
+  absl::Status Run() override {
+    absl::Status status = member_->Run();
+    if (keeper_ && shard_.holds_copies()) {
+      Log({Severity::kWarning, "leaving jobs in memory, for a daemon that starts in a few minutes"});
+    }
+    return status;
+  }
+
   void Stop() override { member_->Leave(); }
 
  private:
+  Surroundings SurroundingsOf(const DaemonOptions& options) {
+    // The address by which this daemon joined is known to reach shard 0.
+    auto open = [this, coordinator = options.coordinator](const v1::Command::Source& source,
+                                                          transport::Caller caller) {
+      caller.credentials = gate_->OwnCredentials();
+      const bool is_coordinator = source.member() == 0 && !coordinator.empty();
+      return OpenPeerSource(is_coordinator ? coordinator : source.address(), caller);
+    };
+    return {keeper_.get(), std::move(open), options.gpu ? HostDeviceOf(options) : nullptr};
+  }
+
   absl::Status OpenCoordinator(const DaemonOptions& options) {
     std::error_code unused;  // An empty result fails below.
     const fs::path snapshot_dir = fs::absolute(
@@ -145,8 +200,11 @@ class DaemonImpl final : public Daemon {
   }
 
   Member::Options Membership(const DaemonOptions& options, int port) {
+    // The containers of one host have names of their own, but share its boot id.
     Member::Options membership{.coordinator = options.coordinator,
                                .address = options.advertise,
+                               .node = options.node.empty() ? Printable(HostName()) : options.node,
+                               .node_id = options.node.empty() ? BootId() : options.node,
                                .snapshot_dir = options.snapshot_dir,
                                .credentials = gate_->OwnCredentials(),
                                .on_restored = [this](bool restored) { SetReady(restored); }};
@@ -196,6 +254,7 @@ class DaemonImpl final : public Daemon {
 
   DataDir data_dir_;
   std::unique_ptr<Gate> gate_;
+  std::unique_ptr<KeeperClient> keeper_;  // May be null.
   transport::Admission admission_;
   Shard shard_;
   transport::PortRegistry ports_;
@@ -229,7 +288,17 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   }
   RETURN_IF_ERROR(CheckDirectories(options));
   ASSIGN_OR_RETURN(DataDir data_dir, DataDir::Open(options.data_dir));
-  auto daemon = std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate));
+  std::unique_ptr<KeeperClient> keeper;
+  if (!options.keeper_command.empty()) {
+    ASSIGN_OR_RETURN(keeper, KeeperClient::Open(options.data_dir, options.keeper_command));
+  }
+  auto daemon =
+      std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate), std::move(keeper));
+  if (const absl::Status inherited = daemon->Inherit(); !inherited.ok()) {
+    return FailedPrecondition("cannot take over the last daemon's memory: ", inherited.message(),
+                              "; to return its jobs to their snapshots instead, remove ",
+                              Quoted(KeeperSocket::PathIn(options.data_dir)));
+  }
   RETURN_IF_ERROR(daemon->Listen(options));
   if (options.security.insecure && options.security.token_file.empty() &&
       !options.security.mutual_tls) {

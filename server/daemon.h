@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/gpu.h"
@@ -24,6 +25,9 @@ struct DaemonOptions {
   SecurityOptions security;
   std::filesystem::path data_dir;
   std::filesystem::path snapshot_dir;  // Default: under shard 0's data directory.
+  std::string node;                    // Default: this host.
+  // See KeeperClient::Open. Without it, the daemon's memory ends with the daemon.
+  std::vector<std::string> keeper_command;
   std::uint32_t shard_index = 0;
   Settings settings;                                    // Only shard 0 uses the settings.
   std::string coordinator;                              // Shard 0's address, for the other shards.

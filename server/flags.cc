@@ -24,7 +24,9 @@ CLI::Option* AddPath(CLI::App& app, const std::string& name, const char* type,
       ->type_name(type);
 }
 
-void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double least,
+// `Target` is Seconds, or an optional one.
+template <typename Target>
+void AddSeconds(CLI::App& app, const std::string& name, Target& seconds, double least,
                 const std::string& description) {
   const auto set = [&seconds, name, least](double value) {
     if (!(value >= least)) {
@@ -32,15 +34,16 @@ void AddSeconds(CLI::App& app, const std::string& name, Seconds& seconds, double
     }
     seconds = Seconds(value);
   };
-  app.add_option_function<double>(name, set, description)
-      ->type_name("SECONDS")
-      ->default_str(absl::StrCat(seconds.count()));
+  CLI::Option* option = app.add_option_function<double>(name, set, description);
+  option->type_name("SECONDS");
+  if (const std::optional<Seconds> usual = seconds) option->default_str(absl::StrCat(usual->count()));
 }
 
 void DescribeFaultFlags(CLI::App& app, DaemonOptions& options) {
   Policy& policy = options.settings.policy;
   AddSeconds(app, "--snapshot-every-seconds", policy.snapshot_every, 0,
-             "Between automatic snapshots of a job that has changed; 0 means never");
+             "Between automatic snapshots of a job that has changed; 0 means never (default: 30 to "
+             "900, by what they cost)");
   app.add_option("--snapshot-every-steps", policy.snapshot_every_steps, "The same in steps")
       ->check(CLI::Range(0, 1'000'000'000).description(""))
       ->capture_default_str();
@@ -135,6 +138,13 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember(std::vector<std::string>(kKindNames.begin(), kKindNames.end())));
   AddPath(app, "--shm-socket-dir", "DIR", options.shm_socket_dir,
           "Shared with trainers in other containers, so that they can use shm");
+  app.add_option("--node", options.node,
+                 "What fails together; standbys go to other nodes (default: this host)")
+      ->type_name("NAME");
+  app.add_flag("--keeper", flags.is_keeper,
+               "Only hold the memory of the daemon that uses --data-dir, as a sidecar does");
+  AddSeconds(app, "--keep-memory-seconds", flags.keep_memory, 0,
+             "How long a dead daemon's memory waits for its successor");
   DescribeFaultFlags(app, options);
   DescribeSecurityFlags(app, options.security);
   DescribeMonitoringFlags(app, flags);

@@ -13,6 +13,8 @@ struct Flags {
   DaemonOptions daemon;
   std::string device = "cpu";
   std::string log_format = "text";
+  bool is_keeper = false;
+  Seconds keep_memory{600};
   bool exit_with_stdin = false;
 };
 

@@ -13,6 +13,8 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "server/flags.h"
+#include "server/keeper/keeper_process.h"
+#include "server/keeper/keeper_socket.h"
 #include "server/log.h"
 #include "server/signals.h"
 #include "transport/grpc/channel.h"
@@ -32,12 +34,20 @@ int Fail(const absl::Status& why) {
 
 absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
   DaemonOptions options = flags.daemon;
+  options.keeper_command = {"/proc/self/exe", "shard-keeper", "--keeper",
+                            "--data-dir=" + options.data_dir.string(),
+                            absl::StrCat("--keep-memory-seconds=", flags.keep_memory.count())};
   ASSIGN_OR_RETURN(const paramd::DeviceId device, paramd::DeviceId::Parse(flags.device));
   if (!device.is_host()) {
     // Loading a kernel at its first launch could find the GPU filled by a trainer.
     setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
-    // A failed GPU has lost its state. Exiting makes the cluster return to its snapshots.
-    const auto exit = [](const absl::Status& why) { _exit(Fail(why)); };
+    // A failed GPU's memory cannot be trusted, so no successor may find it.
+    const auto exit = [socket = server::KeeperSocket::PathIn(options.data_dir)](
+                          const absl::Status& why) {
+      const int status = Fail(why);
+      unlink(socket.c_str());
+      _exit(status);
+    };
     ASSIGN_OR_RETURN(options.gpu, paramd::OpenGpu(device.index, exit));
   }
   return Daemon::Start(options);
@@ -88,6 +98,13 @@ void PrepareProcess(const Flags& flags) {
   server::StartLog();
 }
 
+int Keep(const Flags& flags) {
+  RaiseDescriptorLimit();
+  server::HoldSignals();
+  const absl::Status status = server::RunKeeper(flags.daemon.data_dir, flags.keep_memory);
+  return status.ok() ? 0 : Fail(status);
+}
+
 int Serve(const Flags& flags) {
   const std::terminate_handler usual = std::set_terminate(EndFailedStart);
   PrepareProcess(flags);
@@ -116,7 +133,7 @@ int main(int argc, char** argv) {
   const absl::StatusOr<std::optional<Flags>> flags = paramd::server::ParseFlags(argc, argv);
   if (!flags.ok()) return Fail(flags.status());
   if (!flags->has_value()) return 0;
-  const int status = Serve(**flags);
+  const int status = (*flags)->is_keeper ? Keep(**flags) : Serve(**flags);
   server::FlushLog();
   return status;
 }

@@ -51,6 +51,10 @@ absl::Status Responder::Handle(Frame& request, Frame& reply) {
   if (!may_write_ && (header.has_scatter() || header.has_write())) {
     return PermissionDenied("a read-only token cannot send tensors");
   }
+  // Whoever has the descriptor of the weights and the daemon's user id could reopen it to write.
+  if (!may_write_ && header.open().transport() == NameOf(Kind::kShm)) {
+    return PermissionDenied("a read-only token cannot map the shard's memory");
+  }
   if (header.has_open()) return Open(header, *reply.header.mutable_result());
   if (!port_) return FailedPrecondition("the stream's first frame must be an Open");
   if (header.has_accept()) return port_->Accept(gone_);

@@ -12,6 +12,7 @@
 #include "server/coordinator/joining.h"
 #include "server/coordinator/loading.h"
 #include "server/coordinator/ranks.h"
+#include "server/coordinator/recording.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
 #include "server/coordinator/snapshots.h"
@@ -135,7 +136,7 @@ Task JoinOrCreate(Job& job, Request request, Message::Attach attach) {
   }
   CO_RETURN_IF_ERROR(CheckMayJoin(job, attach));
   const JoinBasis basis = NoteArrival(job, attach);
-  if (basis != JoinBasis::kNone && job.AdoptPolicy(attach.policy())) job.Record();
+  if (basis != JoinBasis::kNone && job.AdoptPolicy(attach.policy())) job.UpdateCatalog();
   Admit(job, request, basis, attach.spec().optimizer() != v1::NO_OPTIMIZER);
   co_return absl::OkStatus();
 }
@@ -239,7 +240,10 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
   return absl::OkStatus();
 }
 
-absl::Status Amend(Job& job, const Trainer& trainer, const Message::Amend& amend) {
+// Replies by itself unless it fails.
+absl::Status Amend(Job& job, const Request& request, const Message::Amend& amend) {
+  const Trainer& trainer = job.trainers.at(request.peer);
+  RETURN_IF_ERROR(job.CheckQueueRoom());
   if (!trainer.may_train) return FailedPrecondition("this trainer attached without an optimizer");
   RETURN_IF_ERROR(job.CheckUsable());
   if (amend.attempt() != job.view.stamp().attempt() || job.attempt.sealed || job.view.writing()) {
@@ -249,7 +253,13 @@ absl::Status Amend(Job& job, const Trainer& trainer, const Message::Amend& amend
     return InvalidArgument("the trainer's state exceeds ", FormatBytes(kMaxTrainerStateBytes));
   }
   const bool adds_state = job.state.after_step().empty() && !amend.after_step().empty();
-  if (!adds_state && amend.changed_buffers().empty()) return absl::OkStatus();
+  const auto reply = [&job, request](const absl::Status& status) {
+    if (request.id != 0 && status.ok()) job.Reply(request, status);
+  };
+  if (!adds_state && amend.changed_buffers().empty()) {
+    job.amends.Enqueue({"amending", Nothing(), reply});  // Another rank's may still be on its way.
+    return absl::OkStatus();
+  }
   RETURN_IF_ERROR(ValidateBuffers(amend.changed_buffers()));
   RETURN_IF_ERROR(
       ReserveForBuffers(job, SizesOf(amend.changed_buffers()), amend.after_step().size()));
@@ -262,6 +272,8 @@ absl::Status Amend(Job& job, const Trainer& trainer, const Message::Amend& amend
     ++job.changes;
     job.current_snapshots.clear();
   }
+  job.amends.Enqueue(
+      {"amending", AwaitRecord(SendRecord(job, DraftRecord(job), amend.changed_buffers())), reply});
   return absl::OkStatus();
 }
 
@@ -315,7 +327,7 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
     case Message::kDiscard:
       return DiscardAttempt(job, request.peer, message.discard());
     case Message::kAmend:
-      return Amend(job, trainer, message.amend());
+      return unless_ok(Amend(job, request, message.amend()));
     case Message::kHold:
     case Message::kBeginWrite:
       return unless_ok(RequestHoldOrWrite(job, request, message));

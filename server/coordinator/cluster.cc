@@ -21,19 +21,29 @@ std::vector<std::uint32_t> Cluster::MissingShards(std::uint32_t count) const {
   return missing;
 }
 
-void Cluster::Tell(const v1::Command& command) {
-  for (std::uint32_t shard = 0; shard < size; ++shard) effects_.SendToShard(shard, command);
+std::size_t Cluster::CountNodes() const {
+  std::set<std::string> nodes;
+  for (const auto& [index, member] : members) {
+    if (index < size) nodes.insert(member.hello.node_id());
+  }
+  return nodes.size();
 }
 
-Task Cluster::AskEach(std::string job, std::vector<v1::Command> commands, Answers* answers) {
-  Round round(*this, std::move(job), std::move(commands));
+Orders Cluster::ToEveryShard(const v1::Command& command) const {
+  Orders orders;
+  for (std::uint32_t shard = 0; shard < size; ++shard) orders.push_back({shard, command});
+  return orders;
+}
+
+void Cluster::Tell(const Orders& orders) {
+  for (const auto& [member, command] : orders) effects_.SendToShard(member, command);
+}
+
+Task Cluster::Ask(std::string job, Orders orders, Answers* answers) {
+  Round round(*this, std::move(job), std::move(orders));
   co_await Until([&] { return round.done(); });
   if (answers != nullptr) *answers = round.TakeAnswers();
   co_return round.status();
-}
-
-Task Cluster::Ask(const std::string& job, const v1::Command& command, Answers* answers) {
-  return AskEach(job, std::vector(size, command), answers);
 }
 
 Task Cluster::OnDisk(std::string job, std::function<absl::Status(const snapshot::Store&)> work) {

@@ -7,6 +7,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "server/coordinator/disk_queue.h"
@@ -27,7 +28,10 @@ class Cluster {
     v1::ShardMessage::Hello hello;
     bool leaving = false;
     bool dismissed = false;
-    bool emptied = false;  // It is a spare, and has been told to drop its jobs.
+    // It has taken part in an epoch's beginning, and so may hold copies that jobs rely on.
+    bool enlisted = false;
+    // Set when another daemon asks for its index, until it next sends anything.
+    std::optional<Seconds> challenged_at;
   };
 
   Cluster(Effects& effects, const Settings& settings, std::uint64_t seed)
@@ -40,7 +44,8 @@ class Cluster {
   Effects& effects() { return effects_; }
   const Settings& settings() const { return settings_; }
   std::uint64_t Random() { return random_(); }
-  std::uint64_t NewId() { return ++last_id_; }
+  // Returns the first of `count` consecutive command ids.
+  std::uint64_t NewIds(std::size_t count) { return std::exchange(next_id_, next_id_ + count); }
 
   void SetTime(Time now);
   Time now() const { return now_; }
@@ -51,12 +56,14 @@ class Cluster {
   // Returns the indices below `count` of the shards that have not joined.
   std::vector<std::uint32_t> MissingShards(std::uint32_t count) const;
 
-  // Sends the command to every shard, and expects no answer.
-  void Tell(const v1::Command& command);
+  // How many nodes the shards that have joined lie on.
+  std::size_t CountNodes() const;
 
-  // Sends each shard its command, and ends with the first error once all have answered.
-  Task AskEach(std::string job, std::vector<v1::Command> commands, Answers* answers = nullptr);
-  Task Ask(const std::string& job, const v1::Command& command, Answers* answers = nullptr);
+  Orders ToEveryShard(const v1::Command& command) const;
+  // Sends the commands, and expects no answers.
+  void Tell(const Orders& orders);
+  // Sends the commands, and ends with the first error once all have been answered.
+  Task Ask(std::string job, Orders orders, Answers* answers = nullptr);
 
   // Runs `work` on the snapshot directory, and stores what it returns in `result`. `work` may
   // outlive the task. It touches only `job`'s files, or the whole directory if `job` is empty.
@@ -82,7 +89,7 @@ class Cluster {
 
   std::uint32_t size;
   std::map<std::uint32_t, Member> members;  // By index. Indices from `size` on are spares.
-  std::map<std::uint64_t, Round*> rounds;   // By command id.
+  std::map<std::uint64_t, Round*> rounds;   // By their last command id.
   std::map<std::string, Job*> jobs;         // By name. Each adds and removes itself.
   std::set<std::string> wanting_room;       // Jobs that wait for others to give memory back.
   v1::Epoch epoch;
@@ -103,7 +110,7 @@ class Cluster {
   std::mt19937_64 random_;
   Time now_;
   Seconds uptime_{};
-  std::uint64_t last_id_ = 0;
+  std::uint64_t next_id_ = 1;
   DiskQueue disk_;
   std::set<std::string> woken_;
 };

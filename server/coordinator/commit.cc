@@ -8,7 +8,9 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
+#include "server/coordinator/recording.h"
 #include "server/coordinator/saving.h"
+#include "server/coordinator/standbys.h"
 
 namespace paramd::server {
 namespace {
@@ -59,12 +61,11 @@ std::vector<TensorId> TensorsWithGradient(const Job& job) {
   return tensors;
 }
 
-std::vector<v1::Command> SealCommands(const Job& job, const std::vector<TensorId>& tensors) {
-  std::vector<v1::Command> commands(job.cluster.size, job.NewCommand());
-  for (int shard = 0; v1::Command & command : commands) {
-    v1::Command::Seal& seal = *command.mutable_seal();
-    seal.mutable_tensors()->Assign(tensors.begin(), tensors.end());
-    auto& counts = *seal.mutable_chunk_counts();
+// Adds to `seal` what each primary must have received.
+Orders SealOrders(const Job& job, const v1::Command& seal) {
+  Orders orders = job.copies.ToPrimaries(seal);
+  for (int shard = 0; auto& [member, command] : orders) {
+    auto& counts = *command.mutable_seal()->mutable_chunk_counts();
     counts.Resize(static_cast<int>(job.attempt.finished.size() + job.attempt.extra_numbers), 0);
     for (const auto& [index, slot] : job.attempt.finished) {
       const auto moved = job.attempt.scatter_as.find(index);
@@ -73,15 +74,14 @@ std::vector<v1::Command> SealCommands(const Job& job, const std::vector<TensorId
     }
     ++shard;
   }
-  return commands;
+  return orders;
 }
 
-// Moves the committed state past the attempt. Returns the update that the shards must apply,
-// unless the step is skipped.
+// Moves the state, except for its buffers, past the attempt. Returns the update that the shards must
+// apply, unless the step is skipped.
 std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& attempt,
                                          const std::vector<TensorId>& tensors, double sum_squares) {
-  const Finish& first = attempt.finished.at(0).finish;
-  const Finish::Settings& settings = first.settings();
+  const Finish::Settings& settings = attempt.finished.at(0).finish.settings();
   std::uint64_t items = 0;
   state.clear_trainer_states();
   state.clear_after_step();
@@ -90,7 +90,6 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
     if (rank == 0 || slot.request) state.add_trainer_states(slot.finish.trainer_state());
   }
   *state.mutable_groups() = settings.groups();
-  ApplyBufferChanges(*state.mutable_buffers(), first.changed_buffers());
   state.set_step(state.step() + 1);
 
   // With no items at all, such as when every label is ignored, the sum is used as it is.
@@ -116,19 +115,42 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
   return apply;
 }
 
-void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) {
-  const Attempt attempt = std::exchange(job.attempt, {});
-  std::optional<v1::Command::Apply> apply = Decide(job.state, attempt, tensors, sum_squares);
-  v1::Stamp& stamp = *job.view.mutable_stamp();
-  job.state.mutable_commit()->set_job_id(stamp.job_id());
-  job.state.mutable_commit()->set_attempt(stamp.attempt());
-  if (!attempt.finished.at(0).finish.changed_buffers().empty()) {
-    job.view.set_buffers_step(job.state.step());
-  }
-  job.voids_in_a_row = job.losses = 0;
-  job.tally.CountStep(/*skipped=*/!apply);
-  ++job.changes;
+const ModelBuffers& ChangedBuffers(const Attempt& attempt) {
+  return attempt.finished.at(0).finish.changed_buffers();
+}
+
+// Returns the record of the job as the sealed attempt leaves it. The job itself does not change.
+v1::JobRecord DraftStep(Job& job, const std::vector<TensorId>& tensors, double sum_squares) {
+  v1::JobRecord next = DraftRecord(job);
+  v1::JobState& state = *next.mutable_state();
+  v1::Stamp& stamp = *next.mutable_stamp();
+  std::optional<v1::Command::Apply> apply = Decide(state, job.attempt, tensors, sum_squares);
+  state.mutable_commit()->set_job_id(stamp.job_id());
+  state.mutable_commit()->set_attempt(stamp.attempt());
+  stamp.set_step(state.step());
   stamp.set_attempt(stamp.attempt() + 1);
+  if (apply) {
+    stamp.set_version(stamp.version() + 1);
+    *next.mutable_update()->mutable_stamp() = stamp;
+    *next.mutable_update()->mutable_apply() = *std::move(apply);
+  }
+  if (!ChangedBuffers(job.attempt).empty()) next.set_buffers_step(state.step());
+  next.clear_current_snapshots();
+  return next;
+}
+
+// Announces a step that has been recorded.
+void Commit(Job& job, v1::JobRecord next) {
+  const Attempt attempt = std::exchange(job.attempt, {});
+  next.mutable_state()->mutable_buffers()->Swap(job.state.mutable_buffers());
+  job.state = std::move(*next.mutable_state());
+  ApplyBufferChanges(*job.state.mutable_buffers(), ChangedBuffers(attempt));
+  *job.view.mutable_stamp() = next.stamp();
+  job.view.set_buffers_step(next.buffers_step());
+  const bool is_skipped = job.state.last().skipped();
+  job.voids_in_a_row = job.losses = 0;
+  job.tally.CountStep(is_skipped);
+  ++job.changes;
   job.view.set_discards(0);
   job.current_snapshots.clear();
   job.last_change = {};
@@ -137,21 +159,18 @@ void Commit(Job& job, const std::vector<TensorId>& tensors, double sum_squares) 
     trainer.slot_began_at = job.cluster.uptime();
     if (trainer.elastic) trainer.elastic->losses_outlived = 0;
   }
-  if (apply) {
+  if (!is_skipped) {
     // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
-    stamp.set_version(stamp.version() + 1);
     job.Publish();
-    v1::Command command = job.NewCommand();
-    *command.mutable_apply() = *std::move(apply);
-    job.cluster.Tell(command);
-    job.last_update = std::move(command);
+    job.cluster.Tell(job.copies.ToAll(next.update()));
+    job.last_update = std::move(*next.mutable_update());
   } else {
     job.Advance();
     job.Log(Severity::kWarning,
             absl::StrCat("skipped step ", job.state.step(), ": the gradient norm is ",
                          job.state.last().grad_norm()));
   }
-  job.cluster.effects().RecordStep(job.name, job.state.last());
+  job.cluster.effects().CatalogStep(job.name, job.state.last());
   for (const auto& [rank, slot] : attempt.finished) {
     if (slot.request) ReplyWithOutcome(job, *slot.request);
   }
@@ -165,15 +184,27 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
   }
   // The attempt may have become void while its commit was queued, or the job may be gone.
   if (job.view.stamp().attempt() != attempt || !job.attempt.queued) co_return absl::OkStatus();
+  if (job.cluster.displaced) {
+    job.Void(FailedPrecondition("another cluster has taken over the snapshot directory"));
+    co_return absl::OkStatus();
+  }
   job.attempt.sealed = true;
   const std::vector<TensorId> tensors = TensorsWithGradient(job);
+  v1::Command command = job.NewCommand();
+  command.mutable_seal()->mutable_tensors()->Assign(tensors.begin(), tensors.end());
   Answers answers;
-  Task seal = job.cluster.AskEach(job.name, SealCommands(job, tensors), &answers);
+  Task seal = job.cluster.Ask(job.name, SealOrders(job, command), &answers);
   const absl::Status status = co_await seal;
   if (status.ok()) {
+    job.copies.NoteLasting(answers);
     double sum_squares = 0;
     for (const auto& answer : answers) sum_squares += answer.sum_squares();
-    Commit(job, tensors, sum_squares);
+    Task standbys = SealStandbys(job, std::move(command), std::move(answers));
+    CO_RETURN_IF_ERROR(co_await standbys);
+    v1::JobRecord next = DraftStep(job, tensors, sum_squares);
+    Task record = AwaitRecord(SendRecord(job, next, ChangedBuffers(job.attempt)));
+    CO_RETURN_IF_ERROR(co_await record);
+    Commit(job, std::move(next));
   } else if (absl::IsDataLoss(status) && job.attempt.extra_numbers > 0) {
     job.attempt.sealed = false;
     job.Void(Aborted("a trainer that was lost had sent gradients"));

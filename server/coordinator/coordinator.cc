@@ -12,6 +12,7 @@
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
 #include "server/coordinator/snapshots.h"
+#include "server/coordinator/standbys.h"
 
 namespace paramd::server {
 namespace {
@@ -22,20 +23,20 @@ void RunJob(Job& job) {
     again = job.operations.Run(job.cluster.now());
     const bool was_settled = !job.save || job.save->outcome;
     TendSnapshots(job);
-    for (OperationQueue* queue : {&job.archive, &job.checks})
+    for (OperationQueue* queue : {&job.archive, &job.checks, &job.amends})
       again |= queue->Run(job.cluster.now());
     again |= !was_settled && job.save && job.save->outcome;
+    if (again) continue;
+    HandOutSlots(job);
+    again = TendStandbys(job);
   }
-  HandOutSlots(job);
 }
-
-Task Nothing() { co_return absl::OkStatus(); }
 
 }  // namespace
 
 Coordinator::Coordinator(Effects& effects, const Settings& settings,
                          const CatalogContents& contents, std::uint64_t seed)
-    : cluster_(effects, settings, seed) {
+    : cluster_(effects, settings, seed), has_empty_catalog_(contents.epoch == 0) {
   if (contents.size.shards_flag() == settings.shards) {
     cluster_.size = contents.size.shards();
   } else if (contents.size.shards() != 0) {
@@ -140,6 +141,7 @@ v1::ClusterStatus Coordinator::GetStatus() const {
   status.set_epoch(cluster_.epoch.number());
   status.set_ready(phase_ == Phase::kServing);
   status.set_restored(restored());
+  status.set_nodes(cluster_.CountNodes());
   const std::uint32_t highest = cluster_.members.empty() ? 0 : cluster_.members.rbegin()->first;
   for (std::uint32_t index = 0; index < std::max(cluster_.size, highest + 1); ++index) {
     const auto member = cluster_.members.find(index);
@@ -155,7 +157,10 @@ v1::ClusterStatus Coordinator::GetStatus() const {
       shard.set_limit_bytes(hello.limit_bytes());
       shard.set_device(hello.device());
       shard.set_gpu_limit_bytes(hello.gpu_limit_bytes());
+      shard.set_node(hello.node());
     }
+    shard.set_standby_bytes(StandbyBytes(cluster_, index));
+    shard.set_reserved_bytes(shard.standby_bytes());
     for (const auto& [name, job] : jobs_) {
       if (index >= job.footprints.size()) continue;
       shard.set_reserved_bytes(shard.reserved_bytes() + job.footprints[index].host);

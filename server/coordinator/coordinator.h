@@ -39,6 +39,10 @@ class Coordinator {
   // Takes every operation as far as the events so far allow.
   void Run();
 
+  // Whether the daemon that holds the index of `hello` must be cut off in favour of the new one. That
+  // is so if it is the same process, or if it has not answered for some seconds since another first
+  // asked for its place. The caller then reports it gone, before it calls OnShardHello.
+  bool Displaces(const v1::ShardMessage::Hello& hello);
   // A refused shard sends nothing more. For an accepted one, OnShardGone is the last event.
   absl::Status OnShardHello(const v1::ShardMessage::Hello& hello);
   void OnShardMessage(std::uint32_t shard, const v1::ShardMessage& message);
@@ -48,6 +52,8 @@ class Coordinator {
   void OnTrainerGone(PeerId peer);
 
   void OnDiskDone(std::uint64_t id) { cluster_.OnDiskDone(id); }
+  // Another coordinator owns the snapshot directory now.
+  void OnDisplaced() { cluster_.displaced = true; }
 
   // See ClusterStatus.restored.
   bool restored() const;
@@ -84,8 +90,11 @@ class Coordinator {
   void FinishStopping(bool someone_leaves);
   void PostponeStopping(const absl::Status& cause);
   Task StartEpoch();
+  Task FenceMembers(std::vector<Held>& held);
   void EmptySpares();
-  Task SettleSuspendedJobs(Holdings holdings, const std::vector<snapshot::StoredJob>& stored);
+  bool HasSuspendedJobs() const;
+  void DropSavedJobs();
+  void StepDown();
   void FindJobs(const std::vector<snapshot::StoredJob>& stored);
   // With `suspend`, jobs stay in the shards' memory if they can.
   void EndEpoch(const std::string& reason, bool suspend = false);
@@ -108,6 +117,7 @@ class Coordinator {
             Callback<Result> done, Start start);
 
   Cluster cluster_;
+  const bool has_empty_catalog_;  // It had when the daemon started.
   Phase phase_ = Phase::kWaiting;
   std::map<PeerId, std::string> sessions_;  // The name of each session's job.
   std::map<std::string, Job> jobs_;

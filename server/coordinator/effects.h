@@ -30,11 +30,11 @@ class Effects {
   virtual void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) = 0;
 
   // These five update the catalog.
-  virtual void RecordEpoch(std::uint64_t number) = 0;
-  virtual void RecordSize(const v1::ClusterSize& size) = 0;
+  virtual void CatalogEpoch(std::uint64_t number) = 0;
+  virtual void CatalogSize(const v1::ClusterSize& size) = 0;
   // Also drops the job's history past the entry's step.
-  virtual void RecordJob(const v1::CatalogEntry& entry) = 0;
-  virtual void RecordStep(const std::string& job, const v1::StepOutcome& outcome) = 0;
+  virtual void CatalogJob(const v1::CatalogEntry& entry) = 0;
+  virtual void CatalogStep(const std::string& job, const v1::StepOutcome& outcome) = 0;
   virtual void ForgetJob(const std::string& job) = 0;
 
   virtual void Log(const LogEntry& entry) = 0;

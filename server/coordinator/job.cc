@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
+#include "server/coordinator/recording.h"
 
 namespace paramd::server {
 
@@ -17,7 +18,7 @@ Job::Job(Cluster& cluster, std::string name)
 Job::~Job() { cluster.jobs.erase(name); }
 
 absl::Status Job::CheckQueueRoom() const {
-  if (operations.size() + archive.size() + checks.size() < kMaxQueuedOperations) {
+  if (operations.size() + archive.size() + checks.size() + amends.size() < kMaxQueuedOperations) {
     return absl::OkStatus();
   }
   return ResourceExhausted("job ", Quoted(name), " has ", kMaxQueuedOperations,
@@ -100,7 +101,6 @@ void Job::Unload() {
   suspended = false;
   footprints.clear();
   last_update.reset();
-  next_head.clear();
   // Swapping frees their memory, which Clear would keep.
   ModelBuffers().Swap(state.mutable_buffers());
   google::protobuf::RepeatedPtrField<std::string>().Swap(state.mutable_trainer_states());
@@ -114,13 +114,14 @@ void Job::GoOffline(const absl::Status& reason, bool suspend) {
   const auto in_mid_step = [](const auto& entry) { return entry.second.heartbeat.in_mid_step(); };
   if (attempt.waiting_since || std::ranges::any_of(trainers, in_mid_step)) tally.CountVoid();
   while (!trainers.empty()) Dismiss(trainers.begin()->first, reason);
-  for (OperationQueue* queue : {&operations, &archive, &checks}) queue->Cancel(reason);
+  for (OperationQueue* queue : {&operations, &archive, &checks, &amends}) queue->Cancel(reason);
   if (suspend) {
     DropAttempt();
     suspended = true;
   } else {
     Unload();
   }
+  copies = {};  // The next epoch finds out which are left.
   parked.reset();
   if (presence == Presence::kLoaded) presence = Presence::kOffline;
 }
@@ -133,6 +134,7 @@ void Job::Forget() {
   policy = cluster.settings().policy;
   snapshots.Clear();
   snapshot_error.clear();
+  snapshot_cost = {};
   tally = {};
   cluster.effects().ForgetJob(name);
 }
@@ -153,12 +155,19 @@ Task Job::Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes) {
   view.Clear();
   view.mutable_stamp()->set_job_id(cluster.Random());
   *view.mutable_stamp()->mutable_epoch() = cluster.epoch;
+  record = {};
+  tend_standbys_at = {};
+  for (std::uint32_t shard = 0; shard < cluster.size; ++shard) {
+    copies.primaries.push_back({.member = shard, .id = view.stamp().job_id()});
+  }
   v1::Command command = NewCommand();
   *command.mutable_allocate()->mutable_spec() = new_spec;
   command.mutable_allocate()->set_shard_count(cluster.size);
   Answers answers;
-  absl::Status status = co_await cluster.Ask(name, command, &answers);
+  Task allocate = cluster.Ask(name, copies.ToPrimaries(command), &answers);
+  absl::Status status = co_await allocate;
   if (status.ok()) {
+    copies.NoteLasting(answers);
     for (const v1::ShardMessage::Answer& answer : answers) {
       footprints.push_back({.gpu = answer.gpu_bytes(), .host = answer.host_bytes()});
     }
@@ -213,7 +222,14 @@ Task Job::Deallocate() {
   footprints.clear();
   v1::Command command = NewCommand();
   command.mutable_drop();
-  return cluster.Ask(name, command);
+  return cluster.Ask(name, std::exchange(copies, {}).ToAll(command));
+}
+
+void Job::SetFootprints(std::vector<TierBytes> of_shards) {
+  footprints = std::move(of_shards);
+  spec_bytes_ = spec.ByteSizeLong();
+  reserved_bytes_ = 0;
+  SetReserved(CountedBytes(BytesOf(state.buffers()) + TrainerStateBytes(state)));
 }
 
 void Job::SendView(PeerId peer) {
@@ -238,7 +254,7 @@ void Job::Advance(bool wants_seen) {
   Publish(wants_seen);
   v1::Command command = NewCommand();
   command.mutable_advance()->set_writable(view.writing());
-  cluster.Tell(command);
+  cluster.Tell(view.writing() ? copies.ToPrimaries(command) : copies.ToAll(command));
 }
 
 void Job::Void(const absl::Status& cause) {
@@ -278,13 +294,21 @@ Task Job::BeginChange(std::string reason) {
   view.set_writing(true);
   view.mutable_stamp()->set_version(view.stamp().version() + 1);
   view.set_revision(view.stamp().version());
+  last_update.reset();
   Void(Aborted(reason));
+  // No byte may change while a primary could still pass for the old version.
+  v1::Command command = NewCommand();
+  command.mutable_advance()->set_writable(true);
+  Task advance = cluster.Ask(name, copies.ToPrimaries(command));
+  CO_RETURN_IF_ERROR(co_await advance);
   co_return co_await AwaitSeen();
 }
 
 Task Job::EndChange() {
   // A restore is not refused for its buffers and trainer states, but they count from here on.
   SetReserved(CountedBytes(BytesOf(state.buffers()) + TrainerStateBytes(state)));
+  CO_RETURN_IF_ERROR(co_await RecordAnew(*this));
+  for (auto& [shard, standby] : copies.standbys) standby.unfilled = true;
   view.set_writing(false);
   Advance(/*wants_seen=*/true);
   co_return co_await AwaitSeen();
@@ -306,13 +330,13 @@ absl::Status Job::CheckUsable() const {
   return view.damage().empty() ? absl::OkStatus() : FailedPrecondition(view.damage());
 }
 
-void Job::Record() {
+void Job::UpdateCatalog() {
   v1::CatalogEntry entry;
   entry.set_job(name);
   *entry.mutable_snapshots() = snapshots;
   entry.set_step(state.step());
   *entry.mutable_policy() = own_policy;
-  cluster.effects().RecordJob(entry);
+  cluster.effects().CatalogJob(entry);
 }
 
 void Job::Log(Severity severity, const std::string& message) {

@@ -13,6 +13,7 @@
 
 #include "core/tiers.h"
 #include "server/coordinator/cluster.h"
+#include "server/coordinator/copies.h"
 #include "server/coordinator/tally.h"
 
 namespace paramd::server {
@@ -100,6 +101,7 @@ struct Save {
   std::uint64_t changes = 0;  // The value of Job::changes at the cut.
   std::optional<absl::Status> outcome;
   Seconds cut_at{};
+  bool is_usual = false;  // It writes the masters and moments, and no frozen tensor.
   std::vector<std::function<void()>> waiters;  // Called when `outcome` is set.
 };
 
@@ -124,6 +126,14 @@ struct Change {
   }
 };
 
+// What the copies of shard 0 hold of the job's record; see recording.h.
+struct RecordState {
+  std::uint64_t serial = 0;
+  // How many bytes have been appended. If absent, the next entry must replace all earlier ones.
+  std::optional<std::uint64_t> appended_bytes;
+  bool is_too_large = false;
+};
+
 class Job {
  public:
   enum class Presence : std::uint8_t {
@@ -137,7 +147,7 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job();
 
-  bool idle() const { return operations.idle() && archive.idle() && checks.idle(); }
+  bool idle() const { return operations.idle() && archive.idle() && checks.idle() && amends.idle(); }
   // Fails if kMaxQueuedOperations requests are waiting already.
   absl::Status CheckQueueRoom() const;
 
@@ -180,6 +190,8 @@ class Job {
   // no memory is kept.
   Task Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes = 0);
   Task Deallocate();
+  // Takes what each shard has reserved, and adds the coordinator's part.
+  void SetFootprints(std::vector<TierBytes> of_shards);
   // Reserves room in shard 0's memory limit for the job's spec, and for `state_bytes` of buffers
   // and trainer states.
   absl::Status Reserve(std::uint64_t state_bytes);
@@ -193,7 +205,8 @@ class Job {
   // over, and get an error only if `cause` is not ABORTED. Does nothing to a sealed attempt.
   void Void(const absl::Status& cause);
 
-  // These two enclose a write or a restore. Each ends once all trainers have seen the new view.
+  // These two enclose a write or a restore. Each ends once all trainers have seen the new view. The
+  // standbys and the record stay as they were until the end, so a fault before it can return to them.
   Task BeginChange(std::string reason);
   Task EndChange();
 
@@ -201,7 +214,7 @@ class Job {
   absl::Status CheckLoaded() const;
   absl::Status CheckUsable() const;  // Fails unless the job is loaded and undamaged.
 
-  void Record();
+  void UpdateCatalog();
   void Log(Severity severity, const std::string& message);
 
   Cluster& cluster;
@@ -220,11 +233,14 @@ class Job {
   Seconds frozen_read_at{};    // When its frozen files were last written, or read in full.
   v1::JobSpec spec;
   std::vector<TierBytes> footprints;  // By shard, while loaded.
+  Copies copies;
+  RecordState record;
+  Seconds tend_standbys_at{};
+  std::string why_no_standby;  // Why the latest try to add or fill one failed.
   v1::JobState state;
   v1::JobView view;
   // The latest Apply, which is kept for a shard that turns out to have missed it.
   std::optional<v1::Command> last_update;
-  std::string next_head;  // The snapshot that a restore is making the head, before it loads it.
 
   std::map<PeerId, Trainer> trainers;
   std::map<std::uint32_t, PeerId> claims;           // The holder of each rank.
@@ -249,6 +265,7 @@ class Job {
   // The step and time of the latest cut or restore, from which automatic snapshots are scheduled.
   std::uint64_t scheduled_from_step = 0;
   Seconds scheduled_from{};
+  Seconds snapshot_cost{};  // How long the latest snapshot of the usual kind took, if any.
   std::string snapshot_error;
   // The result of saving the job for a stop or a resize; see Park.
   std::optional<absl::Status> parked;
@@ -262,6 +279,8 @@ class Job {
   OperationQueue archive;
   // Verifies snapshots.
   OperationQueue checks;
+  // Answers each Amend once it is in the record.
+  OperationQueue amends;
 
  private:
   void DropAttempt();

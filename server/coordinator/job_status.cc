@@ -5,7 +5,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/text.h"
+#include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
+#include "server/coordinator/survival.h"
 
 namespace paramd::server {
 namespace {
@@ -93,7 +95,7 @@ std::string DescribeWait(const Job& job) {
     return "waiting for " + NameShards(missing);
   }
   std::vector<std::string> parts = {DescribeStep(job)};
-  for (const OperationQueue* queue : {&job.operations, &job.archive, &job.checks}) {
+  for (const OperationQueue* queue : {&job.operations, &job.archive, &job.checks, &job.amends}) {
     if (!queue->idle()) parts.push_back(DescribeOperation(job, queue->current()));
   }
   for (const auto& [id, round] : job.cluster.rounds) {
@@ -105,9 +107,9 @@ std::string DescribeWait(const Job& job) {
 }
 
 void DescribePhase(const Job& job, v1::JobStatus& status) {
-  if (job.suspended) {
+  if (job.suspended && job.copies.primaries.empty()) {
     status.set_phase("offline");
-    status.set_detail("it goes on from its last step if every shard comes back with its memory");
+    status.set_detail("it goes on from its last step once every shard is back or replaced");
     return;
   }
   status.set_phase("ready");
@@ -156,6 +158,8 @@ v1::JobStatus Describe(const Job& job) {
     *status.mutable_head_info() = *head;
   }
   status.set_snapshot_error(job.snapshot_error);
+  status.set_snapshot_every_seconds(SnapshotInterval(job).count());
+  DescribeSurvival(job, status);
   const Time now = job.cluster.now();
   status.set_step_wait_seconds(Seconds(now - job.attempt.waiting_since.value_or(now)).count());
   job.tally.Describe(job.cluster.uptime(), status);

@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
+#include "server/coordinator/standbys.h"
 
 namespace paramd::server {
 namespace {
@@ -65,9 +66,22 @@ Task SaveAndUnload(Job& job) {
   if (HasTrainers(job)) co_return absl::OkStatus();  // A trainer has attached meanwhile.
   job.presence = Job::Presence::kOffline;
   job.unloaded = true;
-  job.Unload();
   job.Log(Severity::kInfo, "unloaded, to make room for another job");
-  co_return co_await job.Deallocate();
+  co_return co_await GiveUpMemory(job);
+}
+
+// Returns null if no job in use has a standby.
+Job* JobWithStandbys(const Cluster& cluster) {
+  for (const auto& [name, job] : cluster.jobs) {
+    if (job->CheckLoaded().ok() && !job->copies.standbys.empty()) return job;
+  }
+  return nullptr;
+}
+
+Task RetireAllStandbys(Job& holder, const Job& needy) {
+  std::vector<std::uint32_t> shards;
+  for (const auto& [shard, standby] : holder.copies.standbys) shards.push_back(shard);
+  return RetireStandbys(holder, shards, "job " + Quoted(needy.name) + " needed its standbys' memory");
 }
 
 }  // namespace
@@ -86,7 +100,12 @@ Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
     cluster.wanting_room.insert(job.name);
     if (!SomeJobIsSettling(cluster)) {
       Job* idle = LongestIdleJob(cluster, asked);
-      if (idle == nullptr) co_return status;
+      if (idle == nullptr) {
+        Job* holder = JobWithStandbys(cluster);
+        if (holder == nullptr) co_return status;
+        CO_RETURN_IF_ERROR(co_await RetireAllStandbys(*holder, job));
+        continue;
+      }
       asked.insert(idle->name);
       idle->unloading = true;
       idle->operations.Enqueue({"unloading", SaveAndUnload(*idle),
@@ -97,8 +116,21 @@ Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
   }
 }
 
+Task GiveUpMemory(Job& job) {
+  job.Unload();
+  return job.Deallocate();
+}
+
 Task Revive(Job& job) {
   if (job.presence != Job::Presence::kOffline) co_return absl::OkStatus();
+  if (job.suspended) {
+    if (const absl::Status saved = co_await SaveAndVerify(job); !saved.ok()) {
+      job.offline_reason = absl::StrCat("it stays in memory until it can be saved: ", saved.message());
+      co_return saved;
+    }
+    CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+    CO_RETURN_IF_ERROR(co_await GiveUpMemory(job));
+  }
   if (!job.reviving && !job.unloaded) {  // The files may have been repaired.
     CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
     CO_RETURN_IF_ERROR(co_await ListAgain(job));

@@ -18,6 +18,8 @@ namespace {
 
 constexpr Seconds kFirstStopPause(1);
 constexpr Seconds kLongestStopPause(15);
+// A daemon answers a ping at once, so one that needs this long is frozen or cut off.
+constexpr Seconds kLongestChallenge(2);
 
 // What a new cluster epoch finds in the snapshot directory.
 struct Survey {
@@ -60,6 +62,21 @@ void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
 
 }  // namespace
 
+bool Coordinator::Displaces(const v1::ShardMessage::Hello& hello) {
+  const auto found = cluster_.members.find(hello.index());
+  if (found == cluster_.members.end()) return false;
+  Cluster::Member& holder = found->second;
+  // A daemon may know that its stream has broken long before a keepalive tells the coordinator.
+  if (hello.process_id() != 0 && hello.process_id() == holder.hello.process_id()) return true;
+  if (holder.challenged_at) return cluster_.uptime() - *holder.challenged_at > kLongestChallenge;
+  holder.challenged_at = cluster_.uptime();
+  v1::Command ping;
+  ping.set_id(cluster_.NewIds(1));
+  ping.mutable_ping();
+  cluster_.effects().SendToShard(hello.index(), ping);
+  return false;
+}
+
 absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
   RETURN_IF_ERROR(CheckProtocol(hello.protocol(), "shard"));
   if (hello.index() >= kMaxShards) {
@@ -77,12 +94,14 @@ absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
 }
 
 void Coordinator::OnShardMessage(std::uint32_t shard, const v1::ShardMessage& message) {
+  Cluster::Member& member = cluster_.members.at(shard);
+  member.challenged_at.reset();
   if (message.has_leaving()) {
-    cluster_.members.at(shard).leaving = true;
+    member.leaving = true;
     return;
   }
-  const auto round = cluster_.rounds.find(message.has_answer() ? message.answer().command_id()
-                                                               : message.progress().command_id());
+  const auto round = cluster_.rounds.lower_bound(
+      message.has_answer() ? message.answer().command_id() : message.progress().command_id());
   if (round == cluster_.rounds.end()) return;
   cluster_.Wake(round->second->job());
   if (message.has_answer()) return round->second->OnAnswer(shard, message.answer());
@@ -90,8 +109,8 @@ void Coordinator::OnShardMessage(std::uint32_t shard, const v1::ShardMessage& me
 }
 
 void Coordinator::OnShardGone(std::uint32_t shard) {
-  cluster_.members.erase(shard);
-  if (phase_ == Phase::kWaiting || shard >= cluster_.size) return;
+  const auto member = cluster_.members.extract(shard);
+  if (phase_ == Phase::kWaiting || !member || !member.mapped().enlisted) return;
   const std::string reason = absl::StrCat("shard ", shard, " was lost");
   cluster_.effects().Log({Severity::kError, reason});
   EndEpoch(reason, /*suspend=*/true);
@@ -99,7 +118,26 @@ void Coordinator::OnShardGone(std::uint32_t shard) {
   DismissLeavers(Unavailable(reason, " before the jobs were saved"));
 }
 
+bool Coordinator::HasSuspendedJobs() const {
+  return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.suspended; });
+}
+
+// The other daemons belong to the new coordinator, so only this one ends.
+void Coordinator::StepDown() {
+  const absl::Status reason =
+      Unavailable("another coordinator has taken over the snapshot directory");
+  if (phase_ != Phase::kWaiting) EndEpoch(std::string(reason.message()));
+  AnswerResize(reason);
+  const auto own = cluster_.members.find(0);
+  if (own != cluster_.members.end() && !std::exchange(own->second.dismissed, true)) {
+    cluster_.effects().SendToShard(0, Dismissal(reason));
+  }
+}
+
 void Coordinator::RunMembership() {
+  // On one node no successor can have this one's copies, so it serves on for their export.
+  const bool has_jobs_loaded = phase_ == Phase::kServing || phase_ == Phase::kStopping;
+  if (cluster_.displaced && (!has_jobs_loaded || cluster_.CountNodes() > 1)) return StepDown();
   bool someone_leaves = false;
   for (auto& [index, member] : cluster_.members) {
     if (!member.leaving) continue;
@@ -111,8 +149,10 @@ void Coordinator::RunMembership() {
   }
   const bool size_changes = resizing_ && resizing_->shards != cluster_.size;
   const bool stop_is_due = someone_leaves && cluster_.uptime() >= stop_again_at_;
-  const auto has_suspended_jobs = [&] {
-    return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.suspended; });
+  const auto has_jobs_in_memory = [&] {
+    return HasSuspendedJobs() || std::ranges::any_of(cluster_.members, [](const auto& entry) {
+             return entry.second.hello.holds_copies();
+           });
   };
   if (phase_ == Phase::kServing && (stop_is_due || size_changes)) {
     phase_ = Phase::kStopping;
@@ -125,15 +165,16 @@ void Coordinator::RunMembership() {
     AnswerResizeIfLoaded();
   } else if (phase_ == Phase::kStopping) {
     FinishStopping(someone_leaves);
-  } else if (phase_ == Phase::kStarting && (!someone_leaves || has_suspended_jobs())) {
+  } else if (phase_ == Phase::kStarting && (!someone_leaves || has_jobs_in_memory())) {
     // A stop waits for this, since suspended jobs must be reinstated before they can be saved.
     FinishStarting();
   } else if (someone_leaves) {  // No job is loaded, so none can be saved.
     if (phase_ == Phase::kStarting) EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
-    DismissLeavers(has_suspended_jobs() ? Unavailable("jobs cannot be saved while a shard is away, "
-                                                      "and so return to their head snapshots")
-                                        : absl::OkStatus());
+    DismissLeavers(has_jobs_in_memory()
+                       ? Unavailable("jobs cannot be saved while a shard is away, and return to their "
+                                     "head snapshots unless this daemon is back in a few minutes")
+                       : absl::OkStatus());
   } else if (const auto missing = cluster_.MissingShards(cluster_.size); missing.empty()) {
     phase_ = Phase::kStarting;
     starting_ = StartEpoch();
@@ -150,6 +191,7 @@ void Coordinator::FinishStarting() {
     phase_ = Phase::kServing;
     return;
   }
+  if (cluster_.displaced) return StepDown();
   // The cluster cannot run without its disks, so every daemon ends with the reason.
   EndEpoch(std::string(started.message()));
   AnswerResize(started);
@@ -166,6 +208,7 @@ void Coordinator::FinishStopping(bool someone_leaves) {
   // A cluster whose snapshot directory was taken over can never save, so it does not try again.
   if (someone_leaves && !saved.ok() && !cluster_.displaced) return PostponeStopping(saved);
   if (someone_leaves) {
+    DropSavedJobs();
     EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
     DismissLeavers(saved);
@@ -175,6 +218,7 @@ void Coordinator::FinishStopping(bool someone_leaves) {
   const std::uint32_t shards = resizing_->shards;
   saved.Update(CheckResize(shards));  // Jobs and spares may have come and gone meanwhile.
   if (saved.ok()) {
+    DropSavedJobs();
     EndEpoch(absl::StrCat("the cluster was resized to ", shards));
     SetSize(shards);
     return;
@@ -207,70 +251,92 @@ void Coordinator::DismissLeavers(const absl::Status& saved) {
   }
 }
 
-// A spare may hold jobs from before a resize, even if it joins much later.
-void Coordinator::EmptySpares() {
-  for (auto& [index, member] : cluster_.members) {
-    const bool is_spare = index >= cluster_.size;
-    const bool was_emptied = std::exchange(member.emptied, is_spare);
-    if (!is_spare || was_emptied) continue;
-    v1::Command command;
-    command.mutable_stamp()->mutable_epoch()->set_number(
-        std::max(cluster_.epoch.number(), member.hello.epoch()));
-    command.mutable_begin_epoch();
-    cluster_.effects().SendToShard(index, command);
+// Otherwise the keepers would hold the memory for minutes after the daemons have gone.
+void Coordinator::DropSavedJobs() {
+  v1::Command drop;
+  drop.mutable_drop();
+  for (const auto& [name, job] : jobs_) {
+    if (!job.suspended) cluster_.Tell(job.copies.ToAll(drop));
   }
 }
 
-Task Coordinator::StartEpoch() {
+// A spare may hold copies from before a resize, even if it joins much later.
+void Coordinator::EmptySpares() {
+  for (auto spare = cluster_.members.lower_bound(cluster_.size); spare != cluster_.members.end();
+       ++spare) {
+    Cluster::Member& member = spare->second;
+    if (!member.enlisted && !member.hello.holds_copies()) continue;
+    const auto awaits_spare = [&](const auto& entry) {
+      return std::ranges::count(entry.second->Unanswered(), spare->first) > 0;
+    };
+    if (HasSuspendedJobs() || std::ranges::any_of(cluster_.rounds, awaits_spare)) continue;
+    member.enlisted = false;
+    member.hello.set_holds_copies(false);
+    v1::Command command;
+    command.mutable_stamp()->mutable_epoch()->set_number(
+        std::max(cluster_.epoch.number(), member.hello.epoch()));
+    command.mutable_begin_epoch()->set_drop_copies(true);
+    cluster_.effects().SendToShard(spare->first, command);
+  }
+}
+
+// Begins a new epoch on every daemon that may hold a copy. None of them obeys an earlier coordinator
+// from then on.
+Task Coordinator::FenceMembers(std::vector<Held>& held) {
   std::uint64_t highest = cluster_.epoch.number();
   for (const auto& entry : cluster_.members)
     highest = std::max(highest, entry.second.hello.epoch());
   cluster_.epoch.set_number(highest + 1);
   cluster_.epoch.set_id(cluster_.Random());
-  cluster_.effects().RecordEpoch(cluster_.epoch.number());
+  cluster_.effects().CatalogEpoch(cluster_.epoch.number());
   v1::Command command;
   *command.mutable_stamp()->mutable_epoch() = cluster_.epoch;
   command.mutable_begin_epoch();
-  EmptySpares();
-  for (const auto& [name, job] : jobs_) {
-    if (job.suspended) command.mutable_begin_epoch()->add_kept_job_ids(job.view.stamp().job_id());
+  Orders orders;
+  for (auto& [index, member] : cluster_.members) {
+    member.enlisted |= index < cluster_.size || member.hello.holds_copies();
+    if (member.enlisted) orders.push_back({index, command});
   }
   Answers answers;
-  Task begin = cluster_.Ask("", command, &answers);
+  Task begin = cluster_.Ask("", orders, &answers);
   CO_RETURN_IF_ERROR(co_await begin);
+  held.clear();
+  for (std::size_t i = 0; i < orders.size(); ++i) {
+    for (const auto& holding : answers[i].holdings()) held.push_back({orders[i].member, holding});
+  }
+  co_return absl::OkStatus();
+}
+
+Task Coordinator::StartEpoch() {
+  std::vector<Held> held;
+  CO_RETURN_IF_ERROR(co_await FenceMembers(held));
 
   // The directory, not the catalog, says what can be restored.
   absl::StatusOr<Survey> survey;
   Task scan = cluster_.OnDisk<absl::StatusOr<Survey>>("", ScanAndSweep, survey);
   CO_RETURN_IF_ERROR(co_await scan);
   cluster_.owner_file = survey->owner_file;
-  Task settle = SettleSuspendedJobs(HoldingsIn(answers), survey->jobs);
-  CO_RETURN_IF_ERROR(co_await settle);
+
+  // Without its catalog, the coordinator cannot know that the cluster was resized. What it takes for
+  // spares may then hold the only copies of some shards.
+  if (has_empty_catalog_ && !survey->jobs.empty()) {
+    co_await Until([&] { return cluster_.uptime() >= cluster_.settings().rejoin_time; });
+  }
+  while (std::ranges::any_of(cluster_.members, [](const auto& entry) {
+    return !entry.second.enlisted && entry.second.hello.holds_copies();
+  })) {
+    CO_RETURN_IF_ERROR(co_await FenceMembers(held));
+  }
+  Task claim = ClaimCopies(cluster_, std::move(held), survey->jobs,
+                           std::bind_front(&Coordinator::JobNamed, this));
+  CO_RETURN_IF_ERROR(co_await claim);
+  for (auto& [index, member] : cluster_.members) {
+    if (member.enlisted) member.hello.set_holds_copies(false);  // The jobs account for them now.
+  }
   FindJobs(survey->jobs);
   cluster_.effects().Log(
       {Severity::kInfo, absl::StrCat("epoch ", cluster_.epoch.number(), " has ", cluster_.size,
                                      cluster_.size == 1 ? " shard" : " shards")});
-  co_return absl::OkStatus();
-}
-
-// Frees the memory of every job that cannot be reinstated, before any job needs it to load.
-Task Coordinator::SettleSuspendedJobs(Holdings holdings,
-                                      const std::vector<snapshot::StoredJob>& stored) {
-  std::map<std::string, std::string> heads;
-  for (const snapshot::StoredJob& found : stored) heads[found.name] = found.head;
-  for (auto& entry : jobs_) {
-    Job& job = entry.second;
-    if (!job.suspended) continue;
-    // A restore has happened once its head is set, so the job must then load that head.
-    const std::string next_head = std::exchange(job.next_head, "");
-    const bool was_restored = !next_head.empty() && heads[job.name] == next_head;
-    if (!was_restored && CanReinstate(job, holdings)) {
-      RollForward(job, holdings);
-    } else {
-      Task give_up = GiveUpMemory(job);
-      CO_RETURN_IF_ERROR(co_await give_up);
-    }
-  }
   co_return absl::OkStatus();
 }
 
@@ -282,7 +348,7 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
   }
   std::set<std::string> unreadable;
   for (const snapshot::StoredJob& found : stored) {
-    if (found.snapshots.empty() && found.head.empty() && found.head_status.ok()) continue;
+    if (found.IsEmpty()) continue;
     Job& job = JobNamed(found.name);
     if (job.suspended && !found.head_status.ok()) continue;  // Its next snapshot mends the head.
     job.presence = Job::Presence::kOffline;

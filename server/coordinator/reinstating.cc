@@ -1,44 +1,228 @@
 #include "server/coordinator/reinstating.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
+#include "core/text.h"
 #include "server/coordinator/loading.h"
+#include "server/coordinator/recording.h"
+#include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
+#include "server/coordinator/standbys.h"
 
 namespace paramd::server {
 namespace {
 
-// A shard can miss only the last update, since it has answered the seal of every later step. It
-// has also acknowledged every write that it had a part in.
-bool MissedUpdate(const Job& job, const v1::ShardMessage::Holding& holding) {
-  return job.last_update && holding.stamp().version() < job.last_update->stamp().version();
+using Holding = v1::ShardMessage::Holding;
+using Directory = std::map<std::string, const snapshot::StoredJob*>;  // By job.
+
+// Void attempts are not recorded, and trainers must never meet one of their numbers again.
+constexpr std::uint64_t kUnrecordedAttempts = std::uint64_t{1} << 32U;
+
+std::uint64_t JobIdOf(const Holding& holding) {
+  return holding.standby_of() != 0 ? holding.standby_of() : holding.stamp().job_id();
+}
+
+Copy CopyOf(const Held& held) {
+  return {.member = held.member,
+          .id = held.holding.stamp().job_id(),
+          .host_bytes = held.holding.host_bytes()};
+}
+
+// Whether the memory that `record` describes follows from the directory's head. It does not if a
+// restore has set another head, or if another cluster has used the directory meanwhile. Memory is
+// trusted over a head that is missing or unreadable, which the job's next snapshot mends.
+bool FollowsFromHead(const v1::JobRecord& record, const Directory& directory) {
+  const auto stored = directory.find(record.job());
+  if (stored == directory.end()) return true;
+  const v1::SnapshotList list = IndexOf(*stored->second);
+  const auto head = std::ranges::find(list.snapshots(), list.head(), &v1::SnapshotInfo::name);
+  if (head == list.snapshots().end()) return true;
+  return std::ranges::any_of(record.heads(), [&](const v1::SnapshotInfo& known) {
+    const bool is_dated = known.created_unix_ms() != 0 && head->created_unix_ms() != 0;
+    return known.name() == head->name() &&
+           (!is_dated || known.created_unix_ms() == head->created_unix_ms());
+  });
+}
+
+// Suspends the job whose record `held` has, unless it is gone or the coordinator knows better.
+Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
+            const std::function<Job&(const std::string&)>& job_named) {
+  v1::Command command;
+  command.mutable_recall();
+  Answers answers;
+  Task ask = cluster.Ask("", Orders(1, CopyOf(held).With(command)), &answers);
+  CO_RETURN_IF_ERROR(co_await ask);
+  absl::StatusOr<v1::JobRecord> record = ReadRecord(answers.front().record());
+  if (!record.ok()) co_return record.status();
+  Job& job = job_named(record->job());
+  const bool exists = directory.contains(job.name) || !job.snapshots.head().empty();
+  if (!exists || job.suspended || job.unloaded || job.being_deleted ||
+      !FollowsFromHead(*record, directory)) {
+    co_return absl::OkStatus();
+  }
+  // The snapshots say when the next is due, or a coordinator that often dies would never take one.
+  const v1::SnapshotInfo latest = *record->heads().rbegin();
+  job.scheduled_from_step = latest.step();
+  job.scheduled_from =
+      cluster.uptime() - (cluster.now() - Time(std::chrono::milliseconds(latest.created_unix_ms())));
+  if (directory.contains(job.name)) job.snapshots = IndexOf(*directory.at(job.name));
+  record->mutable_stamp()->set_attempt(record->stamp().attempt() + kUnrecordedAttempts);
+  AdoptRecord(job, *std::move(record));
+  job.spec = answers.front().allocated().spec();
+  job.presence = Job::Presence::kOffline;
+  job.suspended = true;
+  co_return absl::OkStatus();
+}
+
+// The newest record of each job comes first, so it is the one that counts.
+Task RecallJobs(Cluster& cluster, std::vector<Held> held, const Directory& directory,
+                const std::function<Job&(const std::string&)>& job_named) {
+  std::set<std::uint64_t> known;
+  for (const auto& [name, job] : cluster.jobs) {
+    if (job->suspended) known.insert(job->view.stamp().job_id());
+  }
+  std::ranges::stable_sort(held, std::greater(),
+                           [](const Held& each) { return each.holding.record_serial(); });
+  for (const Held& each : held) {
+    if (each.holding.record_serial() == 0 || !known.insert(JobIdOf(each.holding)).second) continue;
+    (co_await Recall(cluster, each, directory, job_named)).IgnoreError();
+  }
+  co_return absl::OkStatus();
+}
+
+// A copy can miss only the last update, since it has answered the seal of every later step.
+bool MissedUpdate(const Job& job, const Holding& holding) {
+  return job.last_update && holding.sealed() &&
+         holding.stamp().version() + 1 == job.last_update->stamp().version() &&
+         holding.stamp().attempt() + 1 == job.last_update->stamp().attempt();
+}
+
+bool IsOfUse(const Job& job, const Holding& holding) {
+  const bool is_there = holding.stamp().version() == job.view.stamp().version();
+  return !holding.unfilled() && ((is_there && !holding.updating()) || MissedUpdate(job, holding));
+}
+
+// Gives the job those of `held` that are of use. Returns false unless they cover every shard.
+bool Gather(Job& job, const std::vector<Held>& held) {
+  if (held.empty()) return false;
+  const std::uint32_t shard_count = held.front().holding.shard_count();
+  std::map<std::uint32_t, Copy> primaries;
+  Copies copies;
+  std::vector<TierBytes> footprints(job.cluster.size);
+  for (const Held& each : held) {
+    const Holding& holding = each.holding;
+    job.record.serial = std::max(job.record.serial, holding.record_serial());
+    if (!IsOfUse(job, holding)) continue;
+    Copy copy = CopyOf(each);
+    copy.missed_update = MissedUpdate(job, holding);
+    (holding.standby_of() == 0 ? primaries : copies.standbys).emplace(holding.shard(), copy);
+    if (holding.standby_of() == 0 && each.member < footprints.size()) {
+      footprints[each.member] = {holding.gpu_bytes(), holding.host_bytes()};
+    }
+  }
+  for (std::uint32_t shard = 0; shard < shard_count; ++shard) {
+    const auto found =
+        primaries.contains(shard) ? primaries.extract(shard) : copies.standbys.extract(shard);
+    if (!found) {
+      job.Log(Severity::kWarning, absl::StrCat("no copy of shard ", shard, " is left"));
+      return false;
+    }
+    copies.primaries.push_back(found.mapped());
+  }
+  job.copies = std::move(copies);
+  job.SetFootprints(std::move(footprints));
+  return true;
+}
+
+// Brings the copies to the job's last step, under a new stamp. The record comes first: one copy may
+// have a step that another lacks, and from here on all must agree.
+Task Resume(Job& job) {
+  v1::Stamp& stamp = *job.view.mutable_stamp();
+  *stamp.mutable_epoch() = job.cluster.epoch;
+  stamp.set_attempt(stamp.attempt() + 1);
+  stamp.set_step(job.state.step());
+  CO_RETURN_IF_ERROR(co_await RecordAnew(job));
+  const auto roll_forward = [&](Copy& copy) {
+    if (!std::exchange(copy.missed_update, false) || !job.last_update) return;
+    job.Log(Severity::kInfo, absl::StrCat("shard ", copy.member, " gets the update that it missed"));
+    job.cluster.Tell({copy.With(*job.last_update)});
+  };
+  for (Copy& primary : job.copies.primaries) roll_forward(primary);
+  for (auto& [shard, standby] : job.copies.standbys) roll_forward(standby);
+  v1::Command command = job.NewCommand();
+  command.mutable_reinstate();
+  Answers answers;
+  Task reinstate = job.cluster.Ask(job.name, job.copies.ToAll(command), &answers);
+  CO_RETURN_IF_ERROR(co_await reinstate);
+  job.copies.NoteLasting(answers);
+  co_return absl::OkStatus();
+}
+
+// The standbys of `lost` must be back in their own places, beside new primaries.
+Task FillPrimaries(Job& job, const std::vector<std::uint32_t>& lost) {
+  Orders allocations;
+  Orders fills;
+  for (const std::uint32_t shard : lost) {
+    const Order blank = job.copies.primaries[shard].With(job.NewCommand());
+    v1::Command::Allocate& allocate = *allocations.emplace_back(blank).command.mutable_allocate();
+    *allocate.mutable_spec() = job.spec;
+    allocate.set_shard_count(job.cluster.size);
+    allocate.set_unfilled(true);
+    *fills.emplace_back(blank).command.mutable_fill()->mutable_source() =
+        SourceFor(job.cluster, job.copies.standbys.at(shard));
+  }
+  Answers answers;
+  Task allocate = job.cluster.Ask(job.name, std::move(allocations), &answers);
+  CO_RETURN_IF_ERROR(co_await allocate);
+  for (auto answer = answers.begin(); const std::uint32_t shard : lost) {
+    job.footprints[shard].gpu += answer->gpu_bytes();
+    job.footprints[shard].host += answer->host_bytes();
+    job.copies.primaries[shard].why_not_lasting = answer->why_not_lasting();
+    ++answer;
+  }
+  if (lost.front() == 0) CO_RETURN_IF_ERROR(co_await RecordAnew(job));
+  Task fill = job.cluster.Ask(job.name, std::move(fills));
+  co_return co_await fill;
+}
+
+// Makes a primary for each shard that a standby stands in for. On failure the standbys go on
+// standing in.
+Task ReplacePrimaries(Job& job) {
+  const std::uint64_t job_id = job.view.stamp().job_id();
+  Copies& copies = job.copies;
+  std::vector<std::uint32_t> lost;
+  for (std::uint32_t shard = 0; shard < job.cluster.size; ++shard) {
+    if (copies.primaries[shard].id == job_id) continue;
+    lost.push_back(shard);
+    copies.standbys[shard] = std::exchange(copies.primaries[shard], {shard, job_id});
+  }
+  if (lost.empty()) co_return absl::OkStatus();
+  const absl::Status status = co_await FillPrimaries(job, lost);
+  if (status.ok()) {
+    job.Log(Severity::kInfo, absl::StrCat("filled ", NameShards(lost), " from the standbys"));
+    co_return status;
+  }
+  job.Log(Severity::kWarning, absl::StrCat("cannot use its standbys: ", status.message()));
+  v1::Command drop;
+  drop.mutable_drop();
+  for (const std::uint32_t shard : lost) {
+    const Copy standby = copies.standbys.extract(shard).mapped();
+    job.cluster.Tell({std::exchange(copies.primaries[shard], standby).With(drop)});
+  }
+  co_return status;
 }
 
 // The last epoch may have ended between a change to the disk and the news of it.
 void ReviewSnapshots(Job& job) {
-  if (const std::shared_ptr<Save> save = std::exchange(job.save, nullptr)) {
-    const v1::SnapshotInfo* stored = FindSnapshot(job, save->info.name());
-    if (stored != nullptr && save->changes == job.changes &&
-        absl::IsUnavailable(save->outcome.value_or(absl::OkStatus()))) {
-      job.current_snapshots.insert(stored->name());
-    }
-  }
+  job.save.reset();
   std::erase_if(job.current_snapshots,
                 [&](const std::string& name) { return FindSnapshot(job, name) == nullptr; });
-  if (job.current_snapshots.contains(job.snapshots.head())) job.view.set_unsaved_write(false);
+  if (HeadIsCurrent(job)) job.view.set_unsaved_write(false);
 }
 
 }  // namespace
-
-Holdings HoldingsIn(const Answers& answers) {
-  Holdings holdings;
-  for (std::uint32_t shard = 0; shard < answers.size(); ++shard) {
-    for (const v1::ShardMessage::Holding& holding : answers[shard].holdings()) {
-      holdings[holding.stamp().job_id()][shard] = holding;
-    }
-  }
-  return holdings;
-}
 
 bool CanSuspend(const Job& job) {
   if (job.suspended) return true;
@@ -46,49 +230,70 @@ bool CanSuspend(const Job& job) {
          !job.snapshots.head().empty();
 }
 
-bool CanReinstate(const Job& job, const Holdings& holdings) {
-  if (job.footprints.size() != job.cluster.size) return false;  // The cluster was resized.
-  const auto found = holdings.find(job.view.stamp().job_id());
-  if (found == holdings.end() || found->second.size() != job.cluster.size) return false;
-  return std::ranges::all_of(found->second, [&](const auto& entry) {
-    return !MissedUpdate(job, entry.second) || entry.second.sealed();
-  });
-}
-
-void RollForward(Job& job, const Holdings& holdings) {
-  for (const auto& [shard, holding] : holdings.at(job.view.stamp().job_id())) {
-    if (!job.last_update || !MissedUpdate(job, holding)) continue;
-    job.Log(Severity::kInfo, absl::StrCat("shard ", shard, " gets the update that it missed"));
-    job.cluster.effects().SendToShard(shard, *job.last_update);
+Task ClaimCopies(Cluster& cluster, std::vector<Held> held,
+                 const std::vector<snapshot::StoredJob>& stored,
+                 std::function<Job&(const std::string&)> job_named) {
+  Directory directory;
+  for (const snapshot::StoredJob& found : stored) {
+    if (!found.IsEmpty()) directory[found.name] = &found;
   }
+  for (const auto& [name, job] : cluster.jobs) {
+    if (!job->suspended) continue;
+    const v1::JobRecord record = DraftRecord(*job);
+    job->current_snapshots = {record.current_snapshots().begin(), record.current_snapshots().end()};
+    if (!FollowsFromHead(record, directory)) job->Unload();
+  }
+  Task recall = RecallJobs(cluster, held, directory, job_named);
+  CO_RETURN_IF_ERROR(co_await recall);
+
+  std::map<std::uint64_t, std::vector<Held>> by_job;
+  for (const Held& each : held) by_job[JobIdOf(each.holding)].push_back(each);
+  v1::Command drop;
+  drop.mutable_drop();
+  std::set<std::pair<std::uint32_t, std::uint64_t>> claimed;
+  for (const auto& [name, job] : cluster.jobs) {
+    if (job->suspended && !Gather(*job, by_job[job->view.stamp().job_id()])) job->Unload();
+    for (const auto& [member, command] : job->copies.ToAll(drop)) {
+      claimed.emplace(member, command.stamp().job_id());
+    }
+  }
+  Orders drops;
+  for (const Held& each : held) {
+    const Copy copy = CopyOf(each);
+    if (!claimed.contains({copy.member, copy.id})) drops.push_back(copy.With(drop));
+  }
+  Task give_up = cluster.Ask("", std::move(drops));
+  co_return co_await give_up;
 }
 
 Task Reinstate(Job& job) {
-  v1::Stamp& stamp = *job.view.mutable_stamp();
-  *stamp.mutable_epoch() = job.cluster.epoch;
-  stamp.set_attempt(stamp.attempt() + 1);
-  v1::Command command = job.NewCommand();
-  command.mutable_reinstate();
-  const absl::Status status = co_await job.cluster.Ask(job.name, command);
-  if (!status.ok()) {
-    job.Log(Severity::kError, absl::StrCat("cannot be reinstated: ", status.message()));
+  ReviewSnapshots(job);
+  if (const absl::Status resumed = co_await Resume(job); !resumed.ok()) {
+    job.Log(Severity::kError, absl::StrCat("cannot be reinstated: ", resumed.message()));
     CO_RETURN_IF_ERROR(co_await GiveUpMemory(job));
     co_return co_await Revive(job);
   }
+  // The catalog lacks a step that was recorded just before the coordinator died.
+  if (job.state.has_last()) job.cluster.effects().CatalogStep(job.name, job.state.last());
+  if (job.copies.primaries.size() != job.cluster.size) co_return co_await Revive(job);
+  if (const absl::Status replaced = co_await ReplacePrimaries(job); !replaced.ok()) {
+    co_return co_await Revive(job);
+  }
+  std::vector<std::uint32_t> beside;
+  for (const auto& [shard, standby] : job.copies.standbys) {
+    if (!IsApart(job.cluster, shard, standby)) beside.push_back(shard);
+  }
+  Task retire = RetireStandbys(job, beside, "a shard has moved to its standby's node");
+  CO_RETURN_IF_ERROR(co_await retire);
+  job.tend_standbys_at = {};
   job.suspended = false;
   job.presence = Job::Presence::kLoaded;
-  ReviewSnapshots(job);
   job.view.set_discards(0);
   job.view.set_pausing(false);
   job.Publish();
-  job.Record();
+  job.UpdateCatalog();
   job.Log(Severity::kInfo, absl::StrCat("reinstated at step ", job.state.step()));
   co_return absl::OkStatus();
-}
-
-Task GiveUpMemory(Job& job) {
-  job.Unload();
-  return job.Deallocate();
 }
 
 }  // namespace paramd::server

@@ -1,36 +1,38 @@
-// Carries jobs from one cluster epoch into the next in the shards' memory, so that a lost
-// connection between daemons costs no committed step.
+// Carries jobs from one cluster epoch into the next in the daemons' memory, so that a lost
+// connection, daemon or node costs no committed step.
 //
-// When a shard is lost, each job is suspended: the coordinator keeps its state, and the shards keep
-// their pieces. If every shard still has the job when the next epoch begins, it is reinstated, and
-// only the open attempt is void. Otherwise it is loaded from its head snapshot.
+// When a shard is lost, each job is suspended: the coordinator keeps its state, and the daemons keep
+// their copies. A coordinator that lacks the state recalls it from the job's record. If some copy of
+// every shard is at the job's last step, or is sealed for it, the job is reinstated, and only the
+// open attempt is void. Otherwise it is loaded from its head snapshot.
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <functional>
+#include <string>
+#include <vector>
 
 #include "server/coordinator/job.h"
 
 namespace paramd::server {
 
-// What has been kept of each job, by job id and then by shard. Shards that kept nothing are absent.
-using Holdings = std::map<std::uint64_t, std::map<std::uint32_t, v1::ShardMessage::Holding>>;
+// A copy that a daemon has reported at the beginning of an epoch.
+struct Held {
+  std::uint32_t member = 0;
+  v1::ShardMessage::Holding holding;
+};
 
-Holdings HoldingsIn(const Answers& answers);
-
-// Whether the shards' memory is, or can be brought to be, the job's last committed step.
+// Whether the daemons' memory is, or can be brought to be, the job's last committed step.
 bool CanSuspend(const Job& job);
 
-// Whether every shard has its part of that step, or the sealed sums from which the step follows.
-bool CanReinstate(const Job& job, const Holdings& holdings);
+// Leaves suspended just those jobs that can be reinstated, with their copies, and drops all other
+// copies before any job needs their memory. `stored` is what the snapshot directory holds.
+Task ClaimCopies(Cluster& cluster, std::vector<Held> held,
+                 const std::vector<snapshot::StoredJob>& stored,
+                 std::function<Job&(const std::string&)> job_named);
 
-// Sends the last update again to each shard that missed it. CanReinstate must hold.
-void RollForward(Job& job, const Holdings& holdings);
-
-// Has the shards serve the job again, in a new attempt. If one refuses, the job is loaded instead.
+// Has the daemons serve a suspended job again, in a new attempt. A primary that was lost is filled
+// from its standby. Where that cannot be, as after a resize, the job is saved and loaded again.
 Task Reinstate(Job& job);
-
-// Frees the memory of a suspended job that cannot be reinstated.
-Task GiveUpMemory(Job& job);
 
 }  // namespace paramd::server

@@ -45,7 +45,7 @@ void Coordinator::SetSize(std::uint32_t shards) {
   v1::ClusterSize size;
   size.set_shards(shards);
   size.set_shards_flag(cluster_.settings().shards);
-  cluster_.effects().RecordSize(size);
+  cluster_.effects().CatalogSize(size);
 }
 
 void Coordinator::AnswerResizeIfLoaded() {

@@ -1,5 +1,7 @@
 #include "server/coordinator/round.h"
 
+#include <set>
+
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/cluster.h"
@@ -15,38 +17,46 @@ const char* ActivityOf(const v1::Command& command) {
 
 }  // namespace
 
-Round::Round(Cluster& cluster, std::string job, std::vector<v1::Command> commands)
+Round::Round(Cluster& cluster, std::string job, Orders orders)
     : cluster_(cluster),
       job_(std::move(job)),
-      id_(cluster.NewId()),
-      activity_(ActivityOf(commands.front())),
-      shares_(commands.size(), {.stride_began = cluster.uptime()}),
-      unanswered_(commands.size()) {
-  cluster_.rounds[id_] = this;
-  for (std::uint32_t shard = 0; shard < commands.size(); ++shard) {
-    commands[shard].set_id(id_);
-    cluster_.effects().SendToShard(shard, commands[shard]);
+      first_id_(cluster.NewIds(orders.size())),
+      activity_(orders.empty() ? nullptr : ActivityOf(orders.front().command)),
+      unanswered_(orders.size()) {
+  for (auto& [member, command] : orders) {
+    command.set_id(first_id_ + shares_.size());
+    shares_.push_back({.member = member, .stride_began = cluster.uptime()});
   }
+  if (!shares_.empty()) cluster_.rounds[last_id()] = this;
+  cluster_.Tell(orders);
 }
 
-Round::~Round() { cluster_.rounds.erase(id_); }
+Round::~Round() {
+  if (!shares_.empty()) cluster_.rounds.erase(last_id());
+}
 
-void Round::OnAnswer(std::uint32_t shard, const v1::ShardMessage::Answer& answer) {
-  if (shard >= shares_.size() || shares_[shard].answer) return;
-  Share& share = shares_[shard];
-  share.answer = answer;
-  share.progress.set_done_bytes(share.progress.total_bytes());
+Round::Share* Round::OpenShare(std::uint32_t member, std::uint64_t command_id) {
+  if (command_id < first_id_ || command_id > last_id()) return nullptr;
+  Share& share = shares_[command_id - first_id_];
+  return share.member == member && !share.answer ? &share : nullptr;
+}
+
+void Round::OnAnswer(std::uint32_t member, const v1::ShardMessage::Answer& answer) {
+  Share* const share = OpenShare(member, answer.command_id());
+  if (share == nullptr) return;
+  share->answer = answer;
+  share->progress.set_done_bytes(share->progress.total_bytes());
   --unanswered_;
   status_.Update(FromProto(answer.error()));
 }
 
-void Round::OnProgress(std::uint32_t shard, const v1::ShardMessage::Progress& progress) {
-  if (shard >= shares_.size()) return;
-  Share& share = shares_[shard];
-  if (progress.done_bytes() / kStrideBytes > share.progress.done_bytes() / kStrideBytes) {
-    share.stride_began = cluster_.uptime();
+void Round::OnProgress(std::uint32_t member, const v1::ShardMessage::Progress& progress) {
+  Share* const share = OpenShare(member, progress.command_id());
+  if (share == nullptr) return;
+  if (progress.done_bytes() / kStrideBytes > share->progress.done_bytes() / kStrideBytes) {
+    share->stride_began = cluster_.uptime();
   }
-  share.progress = progress;
+  share->progress = progress;
 }
 
 Answers Round::TakeAnswers() {
@@ -59,10 +69,9 @@ Answers Round::TakeAnswers() {
 
 absl::Status Round::CheckPace() const {
   const Seconds timeout = cluster_.settings().disk_timeout;
-  for (std::size_t shard = 0; shard < shares_.size(); ++shard) {
-    const Share& share = shares_[shard];
+  for (const Share& share : shares_) {
     if (share.answer || cluster_.uptime() - share.stride_began <= timeout) continue;
-    return DeadlineExceeded("the disk of shard ", shard, " is too slow: it moved ",
+    return DeadlineExceeded("the disk of shard ", share.member, " is too slow: it moved ",
                             FormatBytes(share.progress.done_bytes() % kStrideBytes), " in ",
                             timeout.count(), " s; see --disk-timeout");
   }
@@ -70,11 +79,11 @@ absl::Status Round::CheckPace() const {
 }
 
 std::vector<std::uint32_t> Round::Unanswered() const {
-  std::vector<std::uint32_t> shards;
-  for (std::uint32_t shard = 0; shard < shares_.size(); ++shard) {
-    if (!shares_[shard].answer) shards.push_back(shard);
+  std::set<std::uint32_t> members;
+  for (const Share& share : shares_) {
+    if (!share.answer) members.insert(share.member);
   }
-  return shards;
+  return {members.begin(), members.end()};
 }
 
 std::optional<v1::Progress> Round::Progress() const {

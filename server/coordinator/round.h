@@ -15,9 +15,16 @@ namespace paramd::server {
 
 class Cluster;
 
-using Answers = std::vector<v1::ShardMessage::Answer>;  // By shard.
+// A command, and the index of the daemon that gets it.
+struct Order {
+  std::uint32_t member = 0;
+  v1::Command command;
+};
 
-// One command to each shard, and their answers. Answers that arrive after the round has been
+using Orders = std::vector<Order>;
+using Answers = std::vector<v1::ShardMessage::Answer>;  // One for each order.
+
+// Commands that are sent together, and their answers. Answers that arrive after the round has been
 // destroyed are ignored.
 class Round {
  public:
@@ -25,15 +32,17 @@ class Round {
   static constexpr std::uint64_t kStrideBytes = 256 * kMiB;
 
   // Sends the commands, on behalf of `job`.
-  Round(Cluster& cluster, std::string job, std::vector<v1::Command> commands);
+  Round(Cluster& cluster, std::string job, Orders orders);
   Round(const Round&) = delete;
   Round& operator=(const Round&) = delete;
   ~Round();
 
-  void OnAnswer(std::uint32_t shard, const v1::ShardMessage::Answer& answer);
-  void OnProgress(std::uint32_t shard, const v1::ShardMessage::Progress& progress);
+  // These ignore a message that is not for this round.
+  void OnAnswer(std::uint32_t member, const v1::ShardMessage::Answer& answer);
+  void OnProgress(std::uint32_t member, const v1::ShardMessage::Progress& progress);
 
-  std::uint64_t id() const { return id_; }
+  // The commands have consecutive ids that end with this one.
+  std::uint64_t last_id() const { return first_id_ + shares_.size() - 1; }
   const std::string& job() const { return job_; }
   bool done() const { return unanswered_ == 0; }
   const absl::Status& status() const { return status_; }  // The first error so far.
@@ -48,16 +57,19 @@ class Round {
 
  private:
   struct Share {
+    std::uint32_t member = 0;
     std::optional<v1::ShardMessage::Answer> answer;
     v1::ShardMessage::Progress progress;
     Seconds stride_began{};
   };
 
+  Share* OpenShare(std::uint32_t member, std::uint64_t command_id);
+
   Cluster& cluster_;
   const std::string job_;
-  const std::uint64_t id_;
+  const std::uint64_t first_id_;
   const char* const activity_;  // The name for Progress, or null if the command uses no files.
-  std::vector<Share> shares_;   // By shard.
+  std::vector<Share> shares_;   // One for each order.
   std::size_t unanswered_;
   absl::Status status_;
 };

@@ -1,8 +1,11 @@
 #include "server/coordinator/saving.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/frozen_files.h"
+#include "server/coordinator/recording.h"
 #include "server/coordinator/snapshots.h"
 
 namespace paramd::server {
@@ -10,12 +13,20 @@ namespace {
 
 using snapshot::Store;
 
-bool HeadIsCurrent(const Job& job) { return job.current_snapshots.contains(job.snapshots.head()); }
+// By default, snapshots are being written for this share of the time, within these bounds. Steps go
+// on meanwhile, so training loses less than that.
+constexpr double kSnapshotShare = 0.02;
+constexpr Seconds kShortestInterval(30);
+constexpr Seconds kLongestInterval(900);
 
 // Sets the snapshot's outcome and calls its waiters. Only the first call has any effect.
 void Settle(Job& job, Save& save, const absl::Status& status) {
   if (save.outcome) return;
   save.outcome = Annotate(status, "snapshot " + Quoted(save.info.name()) + " failed");
+  // A snapshot that the end of an epoch has cut short says nothing about the disk.
+  if (save.is_usual && !absl::IsUnavailable(status)) {
+    job.snapshot_cost = job.cluster.uptime() - save.cut_at;
+  }
   if (status.ok()) {
     job.tally.CountSnapshot(job.cluster.uptime() - save.cut_at);
   } else {
@@ -32,7 +43,7 @@ std::unique_ptr<Round> StartSaving(Job& job, v1::Command::Save save) {
   save.set_owner_file(job.cluster.owner_file);
   v1::Command command = job.NewCommand();
   *command.mutable_save() = std::move(save);
-  return std::make_unique<Round>(job.cluster, job.name, std::vector(job.cluster.size, command));
+  return std::make_unique<Round>(job.cluster, job.name, job.copies.ToPrimaries(command));
 }
 
 // Waits for the shards to write their files, and adds them to the manifest. If a shard fails or is
@@ -52,8 +63,8 @@ Task AwaitFiles(Job& job, std::unique_ptr<Round> started, v1::Manifest& manifest
     co_return status;
   }
   v1::Command command = job.NewCommand();
-  command.mutable_abandon_save()->set_command_id(round.id());
-  job.cluster.Tell(command);
+  command.mutable_abandon_save()->set_command_id(round.last_id());
+  job.cluster.Tell(job.copies.ToPrimaries(command));
   co_await Until(is_over);
   co_return status;
 }
@@ -89,7 +100,7 @@ Task Commit(Job& job, Save& save, v1::Manifest& manifest) {
     AdoptHead(job, manifest);
     if (had_unsaved_write) job.Publish();
   }
-  job.Record();
+  job.UpdateCatalog();
   job.snapshot_error.clear();
   job.Log(Severity::kInfo,
           absl::StrCat("saved step ", save.info.step(), " as snapshot ", Quoted(save.info.name()),
@@ -112,10 +123,13 @@ Task Prune(Job& job) {
   co_return absl::OkStatus();
 }
 
-Task Write(Job& job, std::shared_ptr<Save> save, std::unique_ptr<Round> round,
+// The record must name the snapshot before it becomes the head, or a new coordinator would take it
+// for a restore.
+Task Write(Job& job, std::shared_ptr<Save> save, Task recorded, std::unique_ptr<Round> round,
            std::vector<v1::SnapshotFile> inherited, v1::Manifest manifest) {
   Task files = AwaitFiles(job, std::move(round), manifest);
   absl::Status status = co_await files;
+  if (status.ok()) status = co_await recorded;
   if (status.ok()) {
     Task inherit = InheritFrozenFiles(job, std::move(inherited), manifest);
     status = co_await inherit;
@@ -154,9 +168,11 @@ void Cut(Job& job, v1::SnapshotInfo info) {
   auto inherited = job.frozen_files.value_or(std::vector<v1::SnapshotFile>());
   const auto save = job.save = std::make_shared<Save>(Save{std::move(info), job.changes});
   save->cut_at = job.cluster.uptime();
+  save->is_usual = !command.frozen() && !command.weights_only();
+  Task recorded = AwaitRecord(SendRecord(job, DraftRecord(job)));
   job.archive.Enqueue(
       {"snapshotting",
-       Write(job, save, std::move(round), std::move(inherited), std::move(manifest)),
+       Write(job, save, std::move(recorded), std::move(round), std::move(inherited), std::move(manifest)),
        [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
 }
 
@@ -228,12 +244,19 @@ Task VerifyHead(Job& job) {
 
 bool IsDue(const Job& job) {
   const std::uint64_t steps = job.policy.snapshot_every_steps;
-  const Seconds interval = job.policy.snapshot_every;
+  const Seconds interval = SnapshotInterval(job);
   return (steps > 0 && job.state.step() / steps > job.scheduled_from_step / steps) ||
          (interval > Seconds(0) && job.cluster.uptime() - job.scheduled_from >= interval);
 }
 
 }  // namespace
+
+bool HeadIsCurrent(const Job& job) { return job.current_snapshots.contains(job.snapshots.head()); }
+
+Seconds SnapshotInterval(const Job& job) {
+  return job.policy.snapshot_every.value_or(
+      std::clamp(job.snapshot_cost / kSnapshotShare, kShortestInterval, kLongestInterval));
+}
 
 void RequestSnapshot(Job& job, const v1::CreateSnapshotRequest& request,
                      std::function<void(absl::StatusOr<v1::SnapshotInfo>)> done) {

@@ -11,6 +11,11 @@ namespace paramd::server {
 void RequestSnapshot(Job& job, const v1::CreateSnapshotRequest& request,
                      std::function<void(absl::StatusOr<v1::SnapshotInfo>)> done);
 
+bool HeadIsCurrent(const Job& job);
+
+// The time between the job's automatic snapshots. 0 means never.
+Seconds SnapshotInterval(const Job& job);
+
 // Cuts an automatic snapshot if one is due and no step would have to wait for it. Also fails a
 // snapshot for which the coordinator's disk has timed out. Call it after every event.
 void TendSnapshots(Job& job);

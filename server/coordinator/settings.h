@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 
 namespace paramd::server {
 
@@ -11,7 +12,7 @@ using Seconds = std::chrono::duration<double>;
 // The settings that a job may override. See JobPolicy in job.proto.
 struct Policy {
   std::uint64_t snapshot_every_steps = 0;
-  Seconds snapshot_every{900};
+  std::optional<Seconds> snapshot_every;  // If absent, it follows from what a snapshot costs.
   std::uint32_t keep_snapshots = 2;
   Seconds slot_timeout{300};
 };
@@ -21,6 +22,8 @@ struct Settings {
   Policy policy;
   Seconds trainer_timeout{30};  // How long a trainer may be silent.
   Seconds disk_timeout{60};     // The time allowed for a manifest, or for each Round::kStrideBytes.
+  // How long the daemons may need to find a coordinator that has just started.
+  Seconds rejoin_time{1.5};
 };
 
 }  // namespace paramd::server

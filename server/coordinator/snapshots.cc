@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "server/coordinator/frozen_files.h"
 #include "server/coordinator/loading.h"
+#include "server/coordinator/recording.h"
 
 namespace paramd::server {
 namespace {
@@ -70,7 +71,8 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   command.mutable_load()->set_job(job.name);
   *command.mutable_load()->mutable_files() = manifest.files();
   command.mutable_load()->set_weights_only(weights_only);
-  CO_RETURN_IF_ERROR(co_await job.cluster.Ask(job.name, command));
+  Task load = job.cluster.Ask(job.name, job.copies.ToPrimaries(command));
+  CO_RETURN_IF_ERROR(co_await load);
   if (weights_only) {
     *job.state.mutable_buffers() = manifest.state().buffers();
     job.view.set_unsaved_write(true);
@@ -82,7 +84,7 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   AdoptHead(job, manifest);
   job.frozen_read_at = job.cluster.uptime();
   RestartSchedule(job);
-  job.Record();
+  job.UpdateCatalog();
   co_return absl::OkStatus();
 }
 
@@ -94,11 +96,11 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
   const std::string old_head = job.snapshots.head();
   if (!weights_only) {
-    if (name != old_head) job.next_head = name;
+    // A restore has happened once its head is set. With a record that names no head but the present
+    // one, a new coordinator can tell that.
+    if (job.presence == Presence::kLoaded) CO_RETURN_IF_ERROR(co_await RecordAnew(job));
     Task move = MoveHead(job, name);
-    absl::Status moved = co_await move;
-    job.next_head.clear();
-    if (!moved.ok()) co_return moved;
+    CO_RETURN_IF_ERROR(co_await move);
   }
   const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
@@ -126,6 +128,7 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
 // Loads an offline job, which stays offline on failure. Memory is reserved first, so that the files
 // of a job that does not fit are never read.
 Task AllocateAndLoad(Job& job, const v1::Manifest& manifest) {
+  if (job.suspended) CO_RETURN_IF_ERROR(co_await GiveUpMemory(job));
   job.spec = manifest.spec();
   // The job's status shows this step even if the load fails.
   job.state.set_step(std::max(job.state.step(), manifest.info().step()));
@@ -157,7 +160,7 @@ Task ListAgain(Job& job) {
   CO_RETURN_IF_ERROR(co_await scan);
   if (stored->snapshots.empty() || !stored->head_status.ok()) co_return stored->head_status;
   job.snapshots = IndexOf(*stored);
-  job.Record();
+  job.UpdateCatalog();
   co_return absl::OkStatus();
 }
 
@@ -167,7 +170,7 @@ Task VerifyFiles(Job& job, std::vector<v1::SnapshotFile> files) {
   command.mutable_verify()->mutable_files()->Add(files.begin(), files.end());
   command.mutable_verify()->set_shard_count(job.cluster.size);
   const bool is_live = job.presence != Presence::kOffline;
-  Round round(job.cluster, job.name, std::vector(job.cluster.size, command));
+  Round round(job.cluster, job.name, job.cluster.ToEveryShard(command));
   co_await Until([&] { return round.done() || (is_live && !round.CheckPace().ok()); });
   co_return round.done() ? round.status() : round.CheckPace();
 }
@@ -264,7 +267,7 @@ Task DeleteSnapshot(Job& job, std::string name) {
   const auto is_deleted = [&](const v1::SnapshotInfo& info) { return info.name() == name; };
   list.erase(std::remove_if(list.begin(), list.end(), is_deleted), list.end());
   job.current_snapshots.erase(name);
-  job.Record();
+  job.UpdateCatalog();
   co_return absl::OkStatus();
 }
 
@@ -281,13 +284,13 @@ Task DeleteJob(Job& job) {
   v1::CatalogEntry entry;
   entry.set_job(job.name);
   entry.set_step(job.state.step());
-  job.cluster.effects().RecordJob(entry);
+  job.cluster.effects().CatalogJob(entry);
   job.being_deleted = true;
   Task remove = job.cluster.OnDisk(
       job.name, [name = job.name](const Store& store) { return store.DeleteJob(name); });
   if (const absl::Status status = co_await remove; !status.ok()) {
     job.being_deleted = false;
-    job.Record();
+    job.UpdateCatalog();
     co_return status;
   }
   CO_RETURN_IF_ERROR(co_await job.Deallocate());

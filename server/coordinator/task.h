@@ -90,4 +90,6 @@ class Until {
 
 // NOLINTEND(readability-identifier-naming)
 
+inline Task Nothing() { co_return absl::OkStatus(); }
+
 }  // namespace paramd::server

@@ -2,11 +2,11 @@
 
 #include <future>
 #include <map>
-#include <random>
 #include <thread>
 
 #include "core/mutex.h"
 #include "core/periodic.h"
+#include "core/random.h"
 #include "core/status.h"
 #include "core/worker_pool.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
@@ -88,15 +88,10 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     }
     const std::uint32_t shard = message.hello().index();
     Outbox<v1::Command> outbox(*context, *stream);
-    const JoinedShard joining{&outbox, context, gate_.Watch(*context),
-                              message.hello().process_id()};
-    // A daemon may know that its stream has broken long before a keepalive tells the coordinator.
+    const JoinedShard joining{&outbox, context, gate_.Watch(*context)};
     Feed([&] {
-      const auto earlier = shards_.find(shard);
-      if (earlier == shards_.end() || joining.process_id == 0 ||
-          earlier->second.process_id != joining.process_id)
-        return;
-      earlier->second.call->TryCancel();
+      if (!coordinator_.Displaces(message.hello())) return;
+      shards_.at(shard).call->TryCancel();
       Remove(shard);
     });
     absl::Status joined;
@@ -183,7 +178,6 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     Outbox<v1::Command>* outbox = nullptr;
     ServerContext* call = nullptr;
     std::shared_ptr<const Gate::Pass> pass;
-    std::uint64_t process_id = 0;  // This is 0 for a daemon of protocol 1, which has no id.
   };
 
   void Remove(std::uint32_t shard) {
@@ -200,6 +194,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
       message.mutable_leaving();
       coordinator_.OnShardMessage(index, message);
     }
+    if (store_.displaced()) coordinator_.OnDisplaced();
     coordinator_.OnTick();
   }
 
@@ -253,10 +248,10 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     });
   }
 
-  void RecordEpoch(std::uint64_t number) override { LogIfFailed(catalog_->PutEpoch(number)); }
-  void RecordSize(const v1::ClusterSize& size) override { LogIfFailed(catalog_->PutSize(size)); }
-  void RecordJob(const v1::CatalogEntry& entry) override { LogIfFailed(catalog_->PutJob(entry)); }
-  void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override {
+  void CatalogEpoch(std::uint64_t number) override { LogIfFailed(catalog_->PutEpoch(number)); }
+  void CatalogSize(const v1::ClusterSize& size) override { LogIfFailed(catalog_->PutSize(size)); }
+  void CatalogJob(const v1::CatalogEntry& entry) override { LogIfFailed(catalog_->PutJob(entry)); }
+  void CatalogStep(const std::string& job, const v1::StepOutcome& outcome) override {
     LogIfFailed(catalog_->PutStep(job, outcome));
   }
   void ForgetJob(const std::string& job) override { LogIfFailed(catalog_->DeleteJob(job)); }
@@ -287,10 +282,8 @@ absl::StatusOr<RunningCoordinator> StartCoordinator(const Settings& settings,
                                                     snapshot::Store store,
                                                     transport::Admission& admission, Gate& gate) {
   ASSIGN_OR_RETURN(const CatalogContents contents, catalog->Contents());
-  std::random_device entropy;
-  const std::uint64_t seed = std::uniform_int_distribution<std::uint64_t>()(entropy);
   auto service = std::make_unique<CoordinatorService>(settings, std::move(catalog), contents,
-                                                      std::move(store), admission, gate, seed);
+                                                      std::move(store), admission, gate, RandomId());
   auto status = std::bind_front(&CoordinatorService::Status, service.get());
   return RunningCoordinator{std::move(service), status};
 }

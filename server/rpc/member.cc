@@ -4,11 +4,11 @@
 #include <chrono>
 #include <map>
 #include <optional>
-#include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/headroom.h"
 #include "core/protocol.h"
+#include "core/random.h"
 #include "core/status.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
@@ -34,11 +34,6 @@ absl::StatusOr<v1::ClusterStatus> Greet(v1::Coordinator::Stub& coordinator,
   // Refused credentials are worth another try too, since a rotation reaches each daemon in turn.
   const std::string cause = transport::ExplainConnectFailure(result, credentials);
   return cause.empty() ? Unavailable(result.message()) : Unavailable(cause);
-}
-
-std::uint64_t NewProcessId() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<std::uint64_t>(1)(entropy);
 }
 
 v1::ShardMessage LeavingMessage() {
@@ -101,7 +96,7 @@ Member::Member(Options options, Shard& shard, DataDir& data_dir)
     : options_(std::move(options)),
       shard_(shard),
       data_dir_(data_dir),
-      process_id_(NewProcessId()) {}
+      process_id_(RandomId()) {}
 
 absl::Status Member::Run() {
   std::chrono::milliseconds pause = kFirstPause;
@@ -142,6 +137,9 @@ absl::Status Member::Serve() {
   hello.set_process_id(process_id_);
   hello.set_index(shard_.index());
   hello.set_address(options_.address);
+  hello.set_node(options_.node);
+  hello.set_node_id(options_.node_id);
+  hello.set_holds_copies(shard_.holds_copies());
   hello.set_epoch(data_dir_.epoch());
   hello.set_device(shard_.device()->id().ToString());
   hello.set_limit_bytes(shard_.limit().host);
@@ -168,7 +166,7 @@ absl::Status Member::Serve() {
 
 absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
                                  const DiskAccess& disk) {
-  // Each job has its own worker, so that one job's restore does not delay another's steps.
+  // Each copy has its own worker, so that one job's restore does not delay another's steps.
   std::map<std::uint64_t, Worker> workers;
   // Waits for the workers of dropped jobs, which may take long to give their memory back.
   std::optional<Worker> reaper(std::in_place);
@@ -183,6 +181,12 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
     }
     if (command.has_standing()) {
       options_.on_restored(command.standing().restored());
+      continue;
+    }
+    if (command.has_ping()) {
+      v1::ShardMessage::Answer answer;
+      answer.set_command_id(command.id());
+      connection->Answer(answer);
       continue;
     }
     if (command.has_abandon_save()) {

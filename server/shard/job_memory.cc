@@ -1,7 +1,7 @@
 #include "server/shard/job_memory.h"
 
 #include <algorithm>
-#include <iterator>
+#include <functional>
 
 #include "core/dtype.h"
 #include "core/status.h"
@@ -9,26 +9,77 @@
 
 namespace paramd::server {
 
-absl::StatusOr<JobMemory> JobMemory::Allocate(Device& device, v1::JobSpec spec,
-                                              const Placement& placement, std::uint32_t shard,
-                                              const Tiers& tiers) {
-  JobMemory memory;
-  memory.spec_ = std::move(spec);
-  memory.shard_ = shard;
-  std::ranges::copy_if(placement.pieces(), std::back_inserter(memory.pieces_),
-                       [&](const Piece& piece) { return piece.shard == shard; });
-  const Footprint& footprint = placement.footprint(shard);
-  ASSIGN_OR_RETURN(memory.weights_, device.AllocateArena(footprint.weight_bytes, tiers.weights,
-                                                         /*exportable=*/true));
-  ASSIGN_OR_RETURN(memory.state_,
-                   device.AllocateArena(footprint.state_bytes, tiers.state, /*exportable=*/false));
-  std::vector<kernels::NormSegment> sizes;
-  sizes.reserve(memory.pieces_.size());
-  for (const Piece& piece : memory.pieces_) sizes.push_back({nullptr, piece.count});
-  ASSIGN_OR_RETURN(memory.workspace_, device.Allocate(device.SumSquaresWorkspaceBytes(sizes)));
-  memory.owner_ = std::make_shared<std::pair<Owner, Owner>>(memory.weights_.memory.owner,
-                                                            memory.state_.memory.owner);
+JobMemory::JobMemory(const v1::Command::Allocate& allocate)
+    : spec_(allocate.spec()), shard_(allocate.shard()), first_tile_{0} {
+  const Placement placement(spec_, allocate.shard_count());
+  footprint_ = placement.footprint(shard_);
+  for (const Piece& piece : placement.pieces()) {
+    if (piece.shard != shard_) continue;
+    pieces_.push_back(piece);
+    const std::uint64_t trainable = TensorOf(spec_, piece.tensor).trainable() ? piece.count : 0;
+    trainable_elements_ += trainable;
+    first_tile_.push_back(first_tile_.back() + kernels::CountTiles(trainable));
+  }
+}
+
+absl::StatusOr<JobMemory> JobMemory::Allocate(Device& device, v1::CopyLabel& label) {
+  JobMemory memory(label.allocate());
+  label.set_journal_lanes(device.JournalLanes(memory.trainable_elements_));
+  RETURN_IF_ERROR(
+      memory.MakeArenas(device, label, std::bind_front(&Device::AllocateArena, &device)));
   return memory;
+}
+
+absl::StatusOr<JobMemory> JobMemory::Adopt(Device& device, const v1::CopyLabel& label,
+                                           std::vector<UniqueFd> fds) {
+  if (fds.size() != 3 || label.journal_lanes() == 0) return DataLoss("its arenas are missing");
+  JobMemory memory(label.allocate());
+  auto next = fds.begin();
+  RETURN_IF_ERROR(
+      memory.MakeArenas(device, label, [&](std::size_t bytes, Tier tier, bool exportable) {
+        return device.AdoptArena(std::move(*next++), bytes, tier, exportable);
+      }));
+  return memory;
+}
+
+absl::Status JobMemory::MakeArenas(Device& device, const v1::CopyLabel& label, MakeArena make) {
+  const auto tier = [](bool on_gpu) { return on_gpu ? Tier::kDevice : Tier::kPinnedHost; };
+  const bool is_primary = label.allocate().standby_of() == 0;
+  lanes_ = label.journal_lanes();
+  const std::size_t journal_bytes =
+      (lanes_ * kernels::kLaneBytes) + (first_tile_.back() * sizeof(kernels::TileMark));
+  ASSIGN_OR_RETURN(weights_, make(footprint_.weight_bytes, tier(label.weights_on_gpu()),
+                                  /*exportable=*/is_primary));
+  ASSIGN_OR_RETURN(state_,
+                   make(footprint_.state_bytes, tier(label.state_on_gpu()), /*exportable=*/false));
+  ASSIGN_OR_RETURN(journal_, make(journal_bytes, Tier::kDevice, /*exportable=*/false));
+  std::vector<kernels::NormSegment> sizes;
+  sizes.reserve(pieces_.size());
+  for (const Piece& piece : pieces_) sizes.push_back({nullptr, piece.count});
+  ASSIGN_OR_RETURN(workspace_, device.Allocate(device.SumSquaresWorkspaceBytes(sizes)));
+  owner_ = std::make_shared<std::pair<Owner, Owner>>(weights_.memory.owner, state_.memory.owner);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<int>> JobMemory::lasting_fds() const {
+  std::vector<int> fds;
+  for (const Arena* arena : {&weights_, &state_, &journal_}) {
+    ASSIGN_OR_RETURN(fds.emplace_back(), arena->lasting_fd);
+  }
+  return fds;
+}
+
+kernels::Journal JobMemory::journal() const {
+  return {journal_.memory.view.KernelArgument<float>(), lanes_};
+}
+
+View JobMemory::marks() const {
+  return journal_.memory.view.Slice(lanes_ * kernels::kLaneBytes,
+                                    first_tile_.back() * sizeof(kernels::TileMark));
+}
+
+kernels::TileMark* JobMemory::MarksOf(std::size_t piece) const {
+  return marks().KernelArgument<kernels::TileMark>() + first_tile_[piece];
 }
 
 std::optional<std::size_t> JobMemory::FindPiece(TensorId tensor) const {
@@ -66,15 +117,12 @@ bool JobMemory::HasSeparateMaster(std::size_t piece) const {
 
 View JobMemory::Array(const Extent& extent, v1::Part part) const {
   const Piece& piece = pieces_[extent.piece];
+  if (part == v1::GRADIENT) return Floats(piece.gradient_at, extent);
   if (part == v1::FIRST_MOMENT) return Floats(piece.first_moment_at, extent);
   if (part == v1::SECOND_MOMENT) return Floats(piece.second_moment_at, extent);
   if (part == v1::MASTER && HasSeparateMaster(extent.piece)) return Floats(piece.master_at, extent);
   const std::size_t size = SizeOf(TensorAt(extent.piece).dtype());
   return weights_.memory.view.Slice(piece.weight_at + (extent.begin * size), extent.count * size);
-}
-
-View JobMemory::Gradient(const Extent& extent) const {
-  return Floats(pieces_[extent.piece].gradient_at, extent);
 }
 
 View JobMemory::Floats(std::uint64_t at, const Extent& extent) const {

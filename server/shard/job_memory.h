@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/device.h"
 #include "core/placement.h"
-#include "core/tiers.h"
+#include "paramd/v1/record.pb.h"
 #include "paramd/v1/shard.pb.h"
 
 namespace paramd::server {
@@ -20,12 +20,18 @@ struct Extent {
   std::uint64_t count = 0;
 };
 
-// One shard's pieces of one job: two arenas, and where each array lies in them. Immutable.
+// One shard's pieces of one job: the arenas of the weights, the state and the update's journal, and
+// where each array lies in them. Immutable.
 class JobMemory {
  public:
-  static absl::StatusOr<JobMemory> Allocate(Device& device, v1::JobSpec spec,
-                                            const Placement& placement, std::uint32_t shard,
-                                            const Tiers& tiers);
+  // The label's Allocate must be valid, and name its shard. Allocate sets the label's lanes.
+  static absl::StatusOr<JobMemory> Allocate(Device& device, v1::CopyLabel& label);
+  // Takes over the arenas whose lasting_fds() a predecessor left.
+  static absl::StatusOr<JobMemory> Adopt(Device& device, const v1::CopyLabel& label,
+                                         std::vector<UniqueFd> fds);
+
+  // The descriptors that keep the arenas alive, or why there are none.
+  absl::StatusOr<std::vector<int>> lasting_fds() const;
 
   const v1::JobSpec& spec() const { return spec_; }
   const Arena& weights() const { return weights_; }
@@ -42,7 +48,6 @@ class JobMemory {
   // The remaining functions require a part that the tensor has.
   v1::DType DTypeOf(std::size_t piece, v1::Part part) const;
   View Array(const Extent& extent, v1::Part part) const;
-  View Gradient(const Extent& extent) const;
 
   // Whether the weight is a 16-bit copy of a separate master.
   bool HasSeparateMaster(std::size_t piece) const;
@@ -51,19 +56,32 @@ class JobMemory {
   // The workspace is large enough for the sum of squares of all the gradients.
   View workspace() const { return workspace_.view; }
 
-  // Keeps both arenas alive.
+  kernels::Journal journal() const;
+  // The marks of all the trainable pieces' tiles, and of one's.
+  View marks() const;
+  kernels::TileMark* MarksOf(std::size_t piece) const;
+
+  // Keeps the weights and the state alive.
   Owner owner() const { return owner_; }
 
  private:
-  JobMemory() = default;
+  using MakeArena = absl::FunctionRef<absl::StatusOr<Arena>(std::size_t, Tier, bool exportable)>;
 
+  explicit JobMemory(const v1::Command::Allocate& allocate);
+
+  absl::Status MakeArenas(Device& device, const v1::CopyLabel& label, MakeArena make);
   View Floats(std::uint64_t at, const Extent& extent) const;
 
   v1::JobSpec spec_;
   std::uint32_t shard_ = 0;
   std::vector<Piece> pieces_;
+  Footprint footprint_;
+  std::uint64_t trainable_elements_ = 0;
+  std::vector<std::size_t> first_tile_;  // Each piece's first mark, followed by the total.
+  std::size_t lanes_ = 0;
   Arena weights_;
   Arena state_;
+  Arena journal_;  // The lanes, and then the marks.
   Buffer workspace_;
   Owner owner_;
 };

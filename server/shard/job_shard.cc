@@ -1,7 +1,9 @@
 #include "server/shard/job_shard.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <map>
 
 #include "absl/container/flat_hash_set.h"
 #include "core/dtype.h"
@@ -24,12 +26,25 @@ v1::Part StoredPart(v1::Part part) { return part == v1::WEIGHT ? v1::MASTER : pa
 
 }  // namespace
 
-JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp stamp)
+JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, CopyLog log,
+                   v1::CopyProgress progress, OpenSource open_source)
     : device_(std::move(device)),
       memory_(std::move(memory)),
       stream_(device_->NewStream()),
-      stamp_(std::move(stamp)),
-      versions_(memory_.pieces().size()) {}
+      is_standby_(progress.holding().standby_of() != 0),
+      log_(std::move(log)),
+      progress_(std::move(progress)),
+      puller_(std::move(open_source), device_, memory_, [this] { return IsSuspended(); }),
+      moments_are_zero_(holding().stamp().version() == 0 && !holding().unfilled()),
+      stamp_(holding().stamp()),
+      written_at_(stamp_.version()),
+      versions_(memory_.pieces().size()) {
+  if (holding().sealed()) sealed_ = PiecesOf(progress_.sealed_tensors());
+  // An update that was broken off is finished first, in case that is what kills the daemon.
+  if (!holding().updating()) progress_.clear_failed_takeovers();
+  log_.Note(progress_);
+  log_.HandToKeeper(memory_.lasting_fds());
+}
 
 absl::Status JobShard::CheckJob(const v1::Stamp& stamp) const {
   if (suspended_) return Unavailable("this shard no longer serves the job");
@@ -46,6 +61,9 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckJob(request.stamp()));
   if (version > stamp_.version() || (version == stamp_.version() && writable_)) return Early();
+  if (part == v1::GRADIENT && !(sealed_ && request.stamp().attempt() == stamp_.attempt())) {
+    return Aborted("attempt ", request.stamp().attempt(), " is not sealed");
+  }
   transport::Readable readable{.settled = settled_};
   for (const v1::Range& range : request.ranges()) {
     ASSIGN_OR_RETURN(const Extent extent, memory_.Locate(range, part));
@@ -82,6 +100,7 @@ absl::StatusOr<std::vector<Extent>> JobShard::LocateChunks(const v1::FrameHeader
 absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View payload) {
   const std::optional<kernels::FloatType> type = FloatTypeOf(request.dtype());
   if (!type) return InvalidArgument("a gradient cannot be ", DTypeName(request.dtype()));
+  if (is_standby_) return InvalidArgument("a standby takes no gradients");
   const v1::FrameHeader::Scatter& scatter = request.scatter();
   if (scatter.slot() >= kMaxSlots) return InvalidArgument("there is no slot ", scatter.slot());
   ASSIGN_OR_RETURN(const std::vector<Extent> chunks, LocateChunks(request));
@@ -98,7 +117,7 @@ absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View pay
   absl::flat_hash_set<const float*> in_launch;
   std::size_t at = 0;
   for (const Extent& chunk : chunks) {
-    auto* const sum = memory_.Gradient(chunk).KernelArgument<float>();
+    auto* const sum = memory_.Array(chunk, v1::GRADIENT).KernelArgument<float>();
     if (!in_launch.insert(sum).second) {  // Segments of one launch must not overlap.
       stream_->Accumulate(std::exchange(launch, {}));
       in_launch = {sum};
@@ -113,6 +132,7 @@ absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View pay
 
 absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View payload) {
   const v1::Part part = StoredPart(request.write().part());
+  if (part == v1::GRADIENT) return InvalidArgument("gradients are scattered, not written");
   std::vector<Extent> extents;
   for (const v1::Range& range : request.ranges()) {
     ASSIGN_OR_RETURN(extents.emplace_back(), memory_.Locate(range, part));
@@ -163,38 +183,65 @@ void JobShard::MoveFence(const v1::Stamp& stamp, bool writable) {
   fence_moved_.NotifyAll();
 }
 
+void JobShard::NoteStamp(const v1::Stamp& stamp) {
+  v1::ShardMessage::Holding& holding = *progress_.mutable_holding();
+  if (stamp.attempt() != holding.stamp().attempt()) {
+    holding.set_sealed(false);
+    progress_.clear_sealed_tensors();
+  }
+  *holding.mutable_stamp() = stamp;
+  log_.Note(progress_);
+}
+
 void JobShard::Advance(const v1::Stamp& stamp, bool writable) {
+  if (is_standby_ && stamp.version() != holding().stamp().version()) {
+    progress_.mutable_holding()->set_unfilled(true);
+    filled_pieces_ = 0;
+  }
+  NoteStamp(stamp);
   const MutexLock lock(mutex_);
   MoveFence(stamp, writable);
+}
+
+std::vector<JobShard::SealedPiece> JobShard::PiecesOf(
+    const google::protobuf::RepeatedField<TensorId>& tensors) const {
+  std::vector<SealedPiece> sealed;
+  for (int position = 0; position < tensors.size(); ++position) {
+    const std::optional<std::size_t> piece = memory_.FindPiece(tensors[position]);
+    if (piece && memory_.TensorAt(*piece).trainable()) sealed.push_back({*piece, position});
+  }
+  return sealed;
 }
 
 absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
   if (std::ranges::adjacent_find(seal.tensors(), std::greater_equal()) != seal.tensors().end()) {
     return InvalidArgument("the tensors to seal are not in ascending order");
   }
-  std::vector<SealedPiece> sealed;
+  std::vector<SealedPiece> sealed = PiecesOf(seal.tensors());
   std::vector<std::size_t> pieces;
   std::vector<kernels::NormSegment> segments;
-  for (int position = 0; position < seal.tensors_size(); ++position) {
-    if (const std::optional<std::size_t> piece = memory_.FindPiece(seal.tensors(position))) {
-      sealed.push_back({*piece, position});
-      pieces.push_back(*piece);
-    }
+  for (const auto [piece, position] : sealed) {
+    pieces.push_back(piece);
+    const Extent whole = memory_.Whole(piece);
+    segments.push_back({memory_.Array(whole, v1::GRADIENT).KernelArgument<float>(), whole.count});
+  }
+  if (is_standby_) {
+    RETURN_IF_ERROR(puller_.Read(seal.source(), holding().stamp(), v1::GRADIENT, pieces));
   }
   {
     const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(ledger_.Audit(seal.chunk_counts(), memory_, pieces));
+    if (!is_standby_) RETURN_IF_ERROR(ledger_.Audit(seal.chunk_counts(), memory_, pieces));
     sealed_ = std::move(sealed);
-  }
-  for (const std::size_t piece : pieces) {
-    const Extent whole = memory_.Whole(piece);
-    segments.push_back({memory_.Gradient(whole).KernelArgument<float>(), whole.count});
   }
   const View workspace = memory_.workspace().Slice(0, device_->SumSquaresWorkspaceBytes(segments));
   double sum_squares = 0;
+  stream_->Clear(memory_.marks());
   stream_->SumSquares(std::move(segments), workspace);
   RETURN_IF_ERROR(CopyNow(*stream_, View::OfHost(std::span(&sum_squares, 1)),
                           workspace.Slice(0, sizeof(double))));
+  progress_.mutable_holding()->set_sealed(true);
+  *progress_.mutable_sealed_tensors() = seal.tensors();
+  log_.Note(progress_);
   return sum_squares;
 }
 
@@ -210,21 +257,69 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
     if (!sealed.empty() && sealed.back().position >= apply.tensor_steps_size()) {
       return InvalidArgument("a sealed tensor has no step count");
     }
+    std::vector<kernels::UpdateSegment> segments;
+    segments.reserve(sealed.size());
+    for (const auto [piece, position] : sealed) {
+      segments.push_back(PlanUpdate(memory_, piece, apply, apply.tensor_steps(position)));
+    }
+    if (holding().updating()) stream_->UndoTornTiles(segments, memory_.journal());
+    progress_.mutable_holding()->set_updating(true);
+    log_.Note(progress_);
     for (std::size_t begin = 0, end = 0; begin < sealed.size(); begin = end) {
       std::vector<kernels::UpdateSegment> batch;
       for (std::uint64_t size = 0; end < sealed.size() && size < kUpdateBatchElements; ++end) {
-        const auto [piece, position] = sealed[end];
-        batch.push_back(PlanUpdate(memory_, piece, apply, apply.tensor_steps(position)));
-        size += batch.back().count;
+        size += batch.emplace_back(segments[end]).count;
       }
-      stream_->Update(std::move(batch));
+      stream_->Update(std::move(batch), memory_.journal());
       done = stream_->Record();
       for (std::size_t i = begin; i < end; ++i) versions_[sealed[i].piece] = {next.version(), done};
     }
     settled_ = done;
     MoveFence(next, /*writable=*/false);
   }
-  return done.Wait();
+  // New gradients may overwrite the sums before the next note. They come after the last tile's mark,
+  // so a successor that repeats the update reads none of them.
+  RETURN_IF_ERROR(done.Wait());
+  progress_.mutable_holding()->set_updating(false);
+  progress_.clear_failed_takeovers();
+  NoteStamp(next);
+  return absl::OkStatus();
+}
+
+absl::Status JobShard::Fill(const v1::Command::Fill& fill) {
+  if (!holding().unfilled()) return absl::OkStatus();
+  RETURN_IF_ERROR(Quiesce());
+  moments_are_zero_ = false;
+  constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
+  std::map<v1::Part, std::vector<std::size_t>> wanted;
+  std::size_t end = filled_pieces_;
+  for (std::uint64_t bytes = 0;
+       end < memory_.pieces().size() && (fill.most_bytes() == 0 || bytes < fill.most_bytes());
+       ++end) {
+    const int moments =
+        memory_.TensorAt(end).trainable() ? MomentCount(memory_.spec().optimizer()) : 0;
+    for (const v1::Part part : std::span(kParts).first(1 + moments)) {
+      wanted[part].push_back(end);
+      bytes += memory_.Array(memory_.Whole(end), part).size();
+    }
+  }
+  for (const auto& [part, pieces] : wanted) {
+    RETURN_IF_ERROR(puller_.Read(fill.source(), holding().stamp(), part, pieces));
+  }
+  RETURN_IF_ERROR(CastMasters(filled_pieces_, end));
+  filled_pieces_ = end;
+  if (end < memory_.pieces().size()) return absl::OkStatus();
+  if (!is_standby_) puller_.HangUp();
+  progress_.mutable_holding()->set_unfilled(false);
+  log_.Note(progress_);
+  return absl::OkStatus();
+}
+
+// A kill between the two writes leaves a newer record than the serial says, which does no harm.
+void JobShard::Record(const v1::Command::Record& record) {
+  log_.Record(record);
+  progress_.mutable_holding()->set_record_serial(log_.is_current() ? record.serial() : 0);
+  log_.Note(progress_);
 }
 
 void JobShard::Suspend() {
@@ -234,19 +329,21 @@ void JobShard::Suspend() {
   fence_moved_.NotifyAll();
 }
 
-void JobShard::Reinstate(const v1::Stamp& stamp) {
+bool JobShard::IsSuspended() {
+  const MutexLock lock(mutex_);
+  return suspended_;
+}
+
+absl::Status JobShard::Reinstate(const v1::Stamp& stamp) {
+  if (holding().updating() || holding().stamp().version() != stamp.version()) {
+    return DataLoss("it is at version ", holding().stamp().version(), ", not ", stamp.version());
+  }
+  NoteStamp(stamp);
   const MutexLock lock(mutex_);
   suspended_ = false;
   abandoned_save_ = 0;
   MoveFence(stamp, /*writable=*/false);
-}
-
-v1::ShardMessage::Holding JobShard::holding() {
-  const MutexLock lock(mutex_);
-  v1::ShardMessage::Holding holding;
-  *holding.mutable_stamp() = stamp_;
-  holding.set_sealed(sealed_.has_value());
-  return holding;
+  return absl::OkStatus();
 }
 
 std::shared_ptr<Capture> JobShard::CurrentCapture() {
@@ -275,8 +372,12 @@ absl::Status JobShard::Quiesce() { return stream_->Record().Wait(); }
 
 absl::Status JobShard::FinishLoad(bool with_moments) {
   if (with_moments) moments_are_zero_ = false;
+  return CastMasters(0, memory_.pieces().size());
+}
+
+absl::Status JobShard::CastMasters(std::size_t begin, std::size_t end) {
   std::vector<kernels::ConvertSegment> segments;
-  for (std::size_t piece = 0; piece < memory_.pieces().size(); ++piece) {
+  for (std::size_t piece = begin; piece < end; ++piece) {
     if (memory_.HasSeparateMaster(piece)) {
       segments.push_back(memory_.CastMasterToWeight(memory_.Whole(piece)));
     }

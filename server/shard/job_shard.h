@@ -9,20 +9,27 @@
 #include "core/mutex.h"
 #include "paramd/v1/control.pb.h"
 #include "server/shard/capture.h"
+#include "server/shard/copy_log.h"
 #include "server/shard/job_memory.h"
 #include "server/shard/ledger.h"
+#include "server/shard/puller.h"
 #include "transport/backend.h"
 
 namespace paramd::server {
 
-// One job on one shard: its fence, its gradient sums and its update.
+// One copy of one shard of a job: its fence, its gradient sums and its update.
+//
+// Its progress is noted in its log before a command is answered, and before anything changes that
+// the last note vouches for. So a successor can go on from wherever the daemon was killed.
 //
 // All work on the job's memory goes through one stream, and is queued under the lock that guards
 // the fence. So a request that passed the fence runs before whatever moves the fence next.
 // Trainers' requests come from any thread, and the coordinator's commands from one at a time.
 class JobShard final : public transport::JobBackend {
  public:
-  JobShard(std::shared_ptr<Device> device, JobMemory memory, v1::Stamp stamp);
+  // `progress` is that of a new copy, or what a predecessor noted.
+  JobShard(std::shared_ptr<Device> device, JobMemory memory, CopyLog log, v1::CopyProgress progress,
+           OpenSource open_source);
 
   absl::StatusOr<transport::Readable> Gather(const v1::FrameHeader& request) override;
   absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) override;
@@ -35,11 +42,16 @@ class JobShard final : public transport::JobBackend {
   void Advance(const v1::Stamp& stamp, bool writable);
   absl::StatusOr<double> Seal(const v1::Command::Seal& seal);
   absl::Status Apply(const v1::Stamp& next, const v1::Command::Apply& apply);
+  absl::Status Fill(const v1::Command::Fill& fill);
+  void Record(const v1::Command::Record& record);
 
   // Refuses trainers' requests until Reinstate, including waiting ones, and abandons any save.
   void Suspend();
-  void Reinstate(const v1::Stamp& stamp);
-  v1::ShardMessage::Holding holding();
+  absl::Status Reinstate(const v1::Stamp& stamp);
+
+  // Only the thread that runs the commands may call these two.
+  const v1::ShardMessage::Holding& holding() const { return progress_.holding(); }
+  const CopyLog& log() const { return log_; }
 
   // Keeps updates from changing what `capture` has yet to read, for as long as it lives. `id` is
   // the Save command's. Only one save runs at a time, so that a hung disk cannot pile up writers.
@@ -69,6 +81,10 @@ class JobShard final : public transport::JobBackend {
 
   absl::Status CheckJob(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void MoveFence(const v1::Stamp& stamp, bool writable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsSuspended();
+  void NoteStamp(const v1::Stamp& stamp);
+  std::vector<SealedPiece> PiecesOf(const google::protobuf::RepeatedField<TensorId>& tensors) const;
+  absl::Status CastMasters(std::size_t begin, std::size_t end);
   std::shared_ptr<Capture> CurrentCapture();
   absl::StatusOr<std::vector<Extent>> LocateChunks(const v1::FrameHeader& request) const;
 
@@ -77,7 +93,15 @@ class JobShard final : public transport::JobBackend {
   // It is declared after `memory_`, so that its work ends before that is freed.
   const std::unique_ptr<Stream> stream_;
 
-  std::atomic<bool> moments_are_zero_ = true;
+  const bool is_standby_;
+
+  // Only the thread that runs the commands uses these four.
+  CopyLog log_;
+  v1::CopyProgress progress_;
+  Puller puller_;
+  std::size_t filled_pieces_ = 0;
+
+  std::atomic<bool> moments_are_zero_;
 
   Mutex mutex_;
   CondVar fence_moved_;

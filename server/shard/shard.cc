@@ -2,15 +2,24 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/limits.h"
 #include "core/status.h"
 
 namespace paramd::server {
 namespace {
 
+// Memory that has killed this many daemons in a row would go on doing so.
+constexpr std::uint32_t kMostFailedTakeovers = 3;
+
 absl::Status CheckIsAmong(std::uint32_t index, std::uint32_t shard_count) {
   if (index < shard_count && shard_count <= kMaxShards) return absl::OkStatus();
   return InvalidArgument("it cannot be one of ", shard_count, " shards");
+}
+
+absl::Status ValidateAllocate(const v1::Command::Allocate& allocate) {
+  RETURN_IF_ERROR(ValidateSpec(allocate.spec()));
+  return CheckIsAmong(allocate.shard(), allocate.shard_count());
 }
 
 }  // namespace
@@ -59,7 +68,7 @@ absl::StatusOr<Remainder> Shard::Begin(const v1::Command& command, const DiskAcc
   ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> job, FindJob(command.stamp().job_id()));
   {
     const MutexLock lock(mutex_);
-    copy_budget_->set_limit(std::min(snapshot_bytes_, limit_.host - Reserved().host));
+    copy_budget_->set_limit(std::min(snapshot_bytes_, limit_.host - std::min(limit_.host, Reserved().host)));
   }
   return BeginSave(*job, command, disk, copy_budget_);
 }
@@ -72,19 +81,33 @@ void Shard::AbandonSave(const v1::Command& command) {
 absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
                         v1::ShardMessage::Answer& answer) {
   const v1::Stamp& stamp = command.stamp();
-  if (command.has_allocate()) return Allocate(stamp, command.allocate(), answer);
+  if (command.has_allocate()) RETURN_IF_ERROR(Allocate(stamp, command.allocate()));
   if (command.has_drop()) {
     Drop(stamp.job_id());
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> job, FindJob(stamp.job_id()));
+  const absl::Cleanup describe = [&] {
+    answer.set_unfilled(job->holding().unfilled());
+    answer.set_why_not_lasting(std::string(job->log().CheckLasting().message()));
+  };
   switch (command.kind_case()) {
+    case v1::Command::kAllocate:
+      answer.set_gpu_bytes(job->holding().gpu_bytes());
+      answer.set_host_bytes(job->holding().host_bytes());
+      return absl::OkStatus();
     case v1::Command::kAdvance:
       job->Advance(stamp, command.advance().writable());
       return absl::OkStatus();
     case v1::Command::kReinstate:
-      job->Reinstate(stamp);
+      return job->Reinstate(stamp);
+    case v1::Command::kFill:
+      return job->Fill(command.fill());
+    case v1::Command::kRecord:
+      job->Record(command.record());
       return absl::OkStatus();
+    case v1::Command::kRecall:
+      return job->log().Recall(answer);
     case v1::Command::kSeal: {
       ASSIGN_OR_RETURN(const double sum_squares, job->Seal(command.seal()));
       answer.set_sum_squares(sum_squares);
@@ -99,27 +122,79 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
   }
 }
 
-absl::Status Shard::Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate,
-                             v1::ShardMessage::Answer& answer) {
-  RETURN_IF_ERROR(ValidateSpec(allocate.spec()));
-  RETURN_IF_ERROR(CheckIsAmong(index_, allocate.shard_count()));
-  const Placement placement(allocate.spec(), allocate.shard_count());
-  ASSIGN_OR_RETURN(const Tiers tiers,
-                   Reserve(stamp.job_id(), allocate.spec(), placement.footprint(index_)));
-  absl::StatusOr<JobMemory> memory =
-      JobMemory::Allocate(*device_, allocate.spec(), placement, index_, tiers);
-  const MutexLock lock(mutex_);
+const std::shared_ptr<Device>& Shard::DeviceFor(const v1::Command::Allocate& allocate) const {
+  const std::shared_ptr<Device>& host = surroundings_.standby_device;
+  return allocate.standby_of() != 0 && host ? host : device_;
+}
+
+absl::Status Shard::Allocate(const v1::Stamp& stamp, v1::Command::Allocate allocate) {
+  if (allocate.standby_of() == 0) allocate.set_shard(index_);
+  RETURN_IF_ERROR(ValidateAllocate(allocate));
+  ASSIGN_OR_RETURN(const Tiers tiers, Reserve(stamp.job_id(), allocate));
+  const std::shared_ptr<Device>& device = DeviceFor(allocate);
+
+  v1::CopyProgress progress;
+  v1::ShardMessage::Holding& holding = *progress.mutable_holding();
+  *holding.mutable_stamp() = stamp;
+  holding.set_unfilled(allocate.unfilled());
+  holding.set_standby_of(allocate.standby_of());
+  holding.set_shard(allocate.shard());
+  holding.set_shard_count(allocate.shard_count());
+  holding.set_gpu_bytes(tiers.bytes.gpu);
+  holding.set_host_bytes(tiers.bytes.host);
+  v1::CopyLabel label;
+  label.set_layout(CopyLog::kLayout);
+  label.set_index(index_);
+  label.set_device(device_->id().ToString());
+  label.set_weights_on_gpu(tiers.weights == Tier::kDevice);
+  label.set_state_on_gpu(tiers.state == Tier::kDevice);
+  *label.mutable_allocate() = std::move(allocate);
+
+  absl::StatusOr<JobMemory> memory = JobMemory::Allocate(*device, label);
   if (!memory.ok()) {
-    jobs_.erase(stamp.job_id());
+    Drop(stamp.job_id());
     if (tiers.bytes.gpu == 0 || !absl::IsResourceExhausted(memory.status())) return memory.status();
     return ResourceExhausted(memory.status().message(),
                              "; if others use this GPU too, lower --gpu-memory-limit, so that "
                              "what does not fit is offloaded");
   }
-  jobs_[stamp.job_id()].job = std::make_shared<JobShard>(device_, *std::move(memory), stamp);
-  answer.set_gpu_bytes(tiers.bytes.gpu);
-  answer.set_host_bytes(tiers.bytes.host);
+  auto job = std::make_shared<JobShard>(device, *std::move(memory),
+                                        CopyLog::Begin(surroundings_.keeper, stamp.job_id(), label),
+                                        std::move(progress), surroundings_.open_source);
+  const MutexLock lock(mutex_);
+  jobs_[stamp.job_id()].job = std::move(job);
   return absl::OkStatus();
+}
+
+absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
+  CopyLog::Inherited inherited;
+  ASSIGN_OR_RETURN(CopyLog log, CopyLog::Adopt(surroundings_.keeper, id, std::move(fds), inherited));
+  const v1::CopyLabel& label = inherited.label;
+  if (label.index() != index_ || label.device() != device_->id().ToString()) {
+    return FailedPrecondition("it had --shard-index ", label.index(), " and --device ", label.device());
+  }
+  v1::CopyProgress& progress = inherited.progress;
+  if (progress.failed_takeovers() >= kMostFailedTakeovers) {
+    return DataLoss(kMostFailedTakeovers, " daemons in a row have died while taking it over");
+  }
+  progress.set_failed_takeovers(progress.failed_takeovers() + 1);
+  log.Note(progress);
+
+  const std::shared_ptr<Device>& device = DeviceFor(label.allocate());
+  if (!ValidateAllocate(label.allocate()).ok()) return DataLoss("its label is damaged");
+  ASSIGN_OR_RETURN(JobMemory memory, JobMemory::Adopt(*device, label, std::move(inherited.arenas)));
+  const TierBytes reserved{progress.holding().gpu_bytes(), progress.holding().host_bytes()};
+  auto job = std::make_shared<JobShard>(device, std::move(memory), std::move(log),
+                                        std::move(progress), surroundings_.open_source);
+  job->Suspend();
+  const MutexLock lock(mutex_);
+  jobs_[id] = {reserved, std::move(job)};
+  return absl::OkStatus();
+}
+
+bool Shard::holds_copies() {
+  const MutexLock lock(mutex_);
+  return !jobs_.empty();
 }
 
 TierBytes Shard::reserved() {
@@ -136,10 +211,13 @@ TierBytes Shard::Reserved() const {
   return reserved;
 }
 
-absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::JobSpec& spec,
-                                     const Footprint& footprint) {
+absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::Command::Allocate& allocate) {
+  const Footprint footprint =
+      Placement(allocate.spec(), allocate.shard_count()).footprint(allocate.shard());
+  const TierBytes limit{.gpu = allocate.standby_of() == 0 ? limit_.gpu : 0, .host = limit_.host};
   const MutexLock lock(mutex_);
-  ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(spec, footprint, limit_, Reserved()));
+  if (jobs_.contains(job_id)) return AlreadyExists("it has a copy with that id already");
+  ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(allocate.spec(), footprint, limit, Reserved()));
   jobs_[job_id].reserved = tiers.bytes;
   return tiers;
 }
@@ -151,6 +229,7 @@ void Shard::Drop(std::uint64_t job_id) {
     if (auto entry = jobs_.extract(job_id)) job = std::move(entry.mapped().job);
   }
   if (job) job->Suspend();
+  if (surroundings_.keeper != nullptr) surroundings_.keeper->Release(job_id);
 }
 
 void Shard::SuspendAll() {
@@ -164,14 +243,13 @@ v1::ShardMessage::Answer Shard::BeginEpoch(const v1::Command& command) {
   SuspendAll();
   v1::ShardMessage::Answer answer;
   answer.set_command_id(command.id());
-  std::map<std::uint64_t, Entry> dropped;  // The jobs are freed outside the lock.
-  const MutexLock lock(mutex_);
-  dropped.swap(jobs_);
-  for (const std::uint64_t job_id : command.begin_epoch().kept_job_ids()) {
-    if (auto kept = dropped.extract(job_id)) {
-      *answer.add_holdings() = kept.mapped().job->holding();
-      jobs_.insert(std::move(kept));
-    }
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [id, entry] : jobs_) *answer.add_holdings() = entry.job->holding();
+  }
+  if (command.begin_epoch().drop_copies()) {
+    for (const auto& holding : answer.holdings()) Drop(holding.stamp().job_id());
+    answer.clear_holdings();
   }
   return answer;
 }

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "core/mutex.h"
+#include "core/tiers.h"
 #include "paramd/v1/control.pb.h"
 #include "server/shard/job_shard.h"
 #include "server/shard/persistence.h"
@@ -13,14 +14,30 @@
 
 namespace paramd::server {
 
-// The jobs that one daemon holds, within its memory limits. Thread-safe, but the commands of one
-// job must come one at a time.
+// What a shard needs beyond its own memory. Without them, its copies neither outlive the daemon nor
+// read from others.
+struct Surroundings {
+  Keeper* keeper = nullptr;
+  OpenSource open_source;
+  std::shared_ptr<Device> standby_device;  // The host. Null means the shard's own device.
+};
+
+// The copies that one daemon holds, within its memory limits. Thread-safe, but the commands of one
+// copy must come one at a time.
 class Shard final : public transport::ShardBackend {
  public:
   // Snapshots may copy up to `snapshot_bytes`, but only into host memory that jobs leave free.
   Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit,
-        std::uint64_t snapshot_bytes)
-      : index_(index), device_(std::move(device)), limit_(limit), snapshot_bytes_(snapshot_bytes) {}
+        std::uint64_t snapshot_bytes, Surroundings surroundings = {})
+      : index_(index),
+        device_(std::move(device)),
+        limit_(limit),
+        snapshot_bytes_(snapshot_bytes),
+        surroundings_(std::move(surroundings)) {}
+
+  // Takes over a copy that a predecessor left with the keeper, and suspends it. DATA_LOSS means
+  // that the copy is of no use to any daemon.
+  absl::Status Adopt(std::uint64_t id, std::vector<UniqueFd> fds);
 
   absl::StatusOr<std::shared_ptr<transport::JobBackend>> Find(std::uint64_t job_id) override;
   const std::shared_ptr<Device>& device() const override { return device_; }
@@ -44,6 +61,7 @@ class Shard final : public transport::ShardBackend {
   std::uint32_t index() const { return index_; }
   const TierBytes& limit() const { return limit_; }
   TierBytes reserved();
+  bool holds_copies();
 
  private:
   struct Entry {
@@ -54,10 +72,9 @@ class Shard final : public transport::ShardBackend {
   absl::StatusOr<Remainder> Begin(const v1::Command& command, const DiskAccess& disk);
   absl::Status Run(const v1::Command& command, const DiskAccess& disk,
                    v1::ShardMessage::Answer& answer);
-  absl::Status Allocate(const v1::Stamp& stamp, const v1::Command::Allocate& allocate,
-                        v1::ShardMessage::Answer& answer);
-  absl::StatusOr<Tiers> Reserve(std::uint64_t job_id, const v1::JobSpec& spec,
-                                const Footprint& footprint);
+  absl::Status Allocate(const v1::Stamp& stamp, v1::Command::Allocate allocate);
+  absl::StatusOr<Tiers> Reserve(std::uint64_t job_id, const v1::Command::Allocate& allocate);
+  const std::shared_ptr<Device>& DeviceFor(const v1::Command::Allocate& allocate) const;
   absl::StatusOr<std::shared_ptr<JobShard>> FindJob(std::uint64_t job_id);
   void Drop(std::uint64_t job_id);
   TierBytes Reserved() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -66,6 +83,7 @@ class Shard final : public transport::ShardBackend {
   const std::shared_ptr<Device> device_;
   const TierBytes limit_;
   const std::uint64_t snapshot_bytes_;
+  const Surroundings surroundings_;
   const std::shared_ptr<CopyBudget> copy_budget_ = std::make_shared<CopyBudget>();
 
   Mutex mutex_;

@@ -49,13 +49,14 @@ kernels::UpdateSegment PlanUpdate(const JobMemory& memory, std::size_t piece,
   };
   return {.rule = RuleFor(optimizer, apply.groups(static_cast<int>(tensor.group())), step,
                           apply.gradient_scale()),
-          .gradient = memory.Gradient(whole).KernelArgument<float>(),
+          .gradient = floats(v1::GRADIENT),
           .master = floats(v1::MASTER),
           .first_moment = MomentCount(optimizer) >= 1 ? floats(v1::FIRST_MOMENT) : nullptr,
           .second_moment = MomentCount(optimizer) >= 2 ? floats(v1::SECOND_MOMENT) : nullptr,
           .weight = memory.Array(whole, v1::WEIGHT).KernelArgument(),
           .weight_type = KernelType(tensor.dtype()),
-          .count = whole.count};
+          .count = whole.count,
+          .marks = memory.MarksOf(piece)};
 }
 
 }  // namespace paramd::server

@@ -10,13 +10,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <fstream>
 #include <thread>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "core/file.h"
 #include "core/limits.h"
+#include "core/machine.h"
 #include "core/mutex.h"
 #include "core/periodic.h"
 #include "core/status.h"
@@ -39,9 +39,8 @@ constexpr int kLooksPerSilence = 100;
 // Returns the prefix of the owner files that were made under this kernel, whose locks can be
 // trusted.
 std::string LocalOwnerPrefix() {
-  std::string boot_id = RandomHex();  // If it cannot be read, no owner counts as local.
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  return absl::StrCat(kOwnerPrefix, boot_id, "-");
+  const std::string boot_id = BootId();  // If it cannot be read, no owner counts as local.
+  return absl::StrCat(kOwnerPrefix, boot_id.empty() ? RandomHex() : boot_id, "-");
 }
 
 // Lists the directory, since a network file system may answer a look-up by name from its cache.

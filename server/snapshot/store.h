@@ -24,6 +24,8 @@ struct StoredJob {
   std::vector<v1::SnapshotInfo> snapshots;  // Oldest first. A damaged snapshot has only its name.
   absl::Status head_status;  // If not OK, the job may have a head, but its name could not be read.
   std::optional<v1::JobPolicy> policy;  // From the newest snapshot. Format 1 stores none.
+
+  bool IsEmpty() const { return snapshots.empty() && head.empty() && head_status.ok(); }
 };
 
 // Every change is durable on return, and a crash leaves the old state or the new one. Calls for one

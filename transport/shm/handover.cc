@@ -4,9 +4,8 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
-#include <cstring>
-#include <fstream>
-
+#include "core/descriptors.h"
+#include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -19,13 +18,6 @@ constexpr const char* kNamePrefix = "paramd-";
 constexpr std::size_t kLongestName = sizeof(sockaddr_un::sun_path) - 1;
 
 bool IsPath(const std::string& name) { return name.starts_with('/'); }
-
-// The boot id differs between hosts, but not between the containers of one host.
-std::string BootId() {
-  std::string id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
-  return id;
-}
 
 // A path ends with a zero, and an abstract name starts with one.
 class SocketAddress {
@@ -40,19 +32,6 @@ class SocketAddress {
  private:
   sockaddr_un address_{.sun_family = AF_UNIX};
   socklen_t length_;
-};
-
-// A one-byte message with room for two descriptors.
-struct DescriptorMessage {
-  using Fds = std::array<int, 2>;
-
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(Fds))> control{};
-  msghdr header{.msg_iov = &data,
-                .msg_iovlen = 1,
-                .msg_control = control.data(),
-                .msg_controllen = control.size()};
 };
 
 absl::StatusOr<UniqueFd> NewSocket() {
@@ -89,16 +68,8 @@ absl::Status Offer::Send(std::array<int, 2> fds) const {
     if (!connection.valid()) break;
     std::string token(token_.size(), '\0');
     if (recv(connection.get(), token.data(), token.size(), 0) < 0 || token != token_) continue;
-
-    DescriptorMessage message;
-    cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-    *rights = {
-        .cmsg_len = CMSG_LEN(sizeof(fds)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    std::memcpy(CMSG_DATA(rights), fds.data(), sizeof(fds));
-    if (sendmsg(connection.get(), &message.header, MSG_NOSIGNAL) < 0) {
-      return ErrnoError("cannot pass shared memory to the trainer");
-    }
-    return absl::OkStatus();
+    return Annotate(SendWithDescriptors(connection.get(), std::array<std::byte, 1>(), fds),
+                    "the trainer cannot be given shared memory");
   }
   return FailedPrecondition("no connection to the shard's Unix socket brought the token");
 }
@@ -125,20 +96,11 @@ absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const st
 }
 
 absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection) {
-  DescriptorMessage message;
-  if (recvmsg(connection.get(), &message.header, MSG_CMSG_CLOEXEC) < 0) {
-    return ErrnoError("cannot receive the shard's shared memory");
-  }
-  DescriptorMessage::Fds fds = {-1, -1};
-  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
-  }
-  std::array<UniqueFd, 2> received = {UniqueFd(fds[0]), UniqueFd(fds[1])};
-  if (!received[1].valid()) {
-    return ResourceExhausted("the shard's descriptors did not arrive; too many files may be open");
-  }
-  return received;
+  std::array<std::byte, 1> unused{};
+  absl::StatusOr<std::vector<UniqueFd>> fds = ReceiveWithDescriptors(connection.get(), unused);
+  RETURN_IF_ERROR(Annotate(fds.status(), "the shard's shared memory cannot be had"));
+  if (fds->size() != 2) return FailedPrecondition("the shard sent no shared memory");
+  return std::array{std::move(fds->front()), std::move(fds->back())};
 }
 
 }  // namespace paramd::transport

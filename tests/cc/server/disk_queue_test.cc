@@ -22,10 +22,10 @@ class DiskQueueTest : public testing::Test, private Effects {
 
   void SendToTrainer(PeerId /*trainer*/, const v1::CoordinatorMessage& /*message*/) override {}
   void SendToShard(std::uint32_t /*shard*/, const v1::Command& /*command*/) override {}
-  void RecordEpoch(std::uint64_t /*number*/) override {}
-  void RecordSize(const v1::ClusterSize& /*size*/) override {}
-  void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
-  void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
+  void CatalogEpoch(std::uint64_t /*number*/) override {}
+  void CatalogSize(const v1::ClusterSize& /*size*/) override {}
+  void CatalogJob(const v1::CatalogEntry& /*entry*/) override {}
+  void CatalogStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
   void ForgetJob(const std::string& /*job*/) override {}
   void Log(const LogEntry& /*entry*/) override {}
 };

@@ -16,6 +16,28 @@ constexpr std::pair<const char*, const char*> kLoggedPaths[] = {
     {"--disk-timeout", "snapshot timed out"},
     {"not stopping yet", "stop postponed"},
     {"the update that it missed", "missed update"},
+    {"has a standby", "filled standby"},
+    {"the standby of shard", "retired standby"},
+    {"from the standbys", "primary filled from its standby"},
+    {"cannot use its standbys", "job saved from its standbys"},
+    {"no copy of shard", "lost every copy"},
+};
+
+// The directory belongs to the latest coordinator to start.
+class NumberedOwnership final : public snapshot::Ownership {
+ public:
+  NumberedOwnership(World& world, std::uint64_t number) : world_(world), number_(number) {}
+
+  const std::string& owner_file() const override { return no_file_; }
+  bool displaced() const override { return world_.directory_owner != number_; }
+  absl::Status Check() override {
+    return displaced() ? FailedPrecondition("the directory has another owner") : absl::OkStatus();
+  }
+
+ private:
+  World& world_;
+  const std::uint64_t number_;
+  const std::string no_file_;
 };
 
 }  // namespace
@@ -26,11 +48,19 @@ CoordinatorDriver::CoordinatorDriver(World& world, Process& process,
     : world_(world),
       process_(process),
       catalog_(catalog),
+      number_(++world.directory_owner),
+      store_(snapshot::Store::Open(world.store.root(),
+                                   std::make_shared<NumberedOwnership>(world, number_))
+                 .value()),
       coordinator_(*this, settings, catalog, world.dice.Bits()) {
   world.network.Serve(kSessionAddress, process, [this](Socket& socket) { AcceptTrainer(socket); });
-  world.network.Serve(kJoinAddress, process, [this](Socket& socket) { AcceptShard(socket); });
+  for (const std::string& address : {std::string(kJoinAddress), process.name()}) {
+    world.network.Serve(address, process, [this](Socket& socket) { AcceptShard(socket); });
+  }
   process.After(Duration(0), [this] { Tick(); });
-  process.AtExit([this] { OnExit(); });
+  process.AtExit([this] {
+    if (!store_.displaced()) world_.referee.OnShardLost();
+  });
 }
 
 void CoordinatorDriver::Feed(const Action& event) {
@@ -40,9 +70,22 @@ void CoordinatorDriver::Feed(const Action& event) {
 }
 
 void CoordinatorDriver::Tick() {
+  // The real coordinator looks at the directory about once a second.
+  if (store_.displaced() && world_.dice.OneIn(5)) coordinator_.OnDisplaced();
   Feed([&] { coordinator_.OnTick(); });
+  ReportSurvival();
   CheckWaitsAreExplained();
   process_.After(server::Coordinator::kTick, [this] { Tick(); });
+}
+
+void CoordinatorDriver::ReportSurvival() {
+  const v1::ClusterStatus cluster = status();
+  const bool has_missed_a_fault = std::ranges::any_of(members_, [&](const auto& entry) {
+    return world_.gone_processes.contains(entry.second.process_id);
+  });
+  if (!has_missed_a_fault && cluster.restored() && !cluster.jobs().empty()) {
+    world_.referee.OnWhole(cluster.jobs(0).survives());
+  }
 }
 
 void CoordinatorDriver::CheckWaitsAreExplained() {
@@ -63,7 +106,7 @@ void CoordinatorDriver::AcceptTrainer(Socket& socket) {
       [this, peer](const v1::TrainerMessage& message) {
         Session& session = sessions_.at(peer);
         if (message.id() != 0) session.unanswered.insert(message.id());
-        if (message.has_end_write() && !session.over)
+        if (message.has_end_write() && !session.over && !is_deposed())
           world_.referee.OnEndWrite(message.end_write());
         Feed([&] { coordinator_.OnTrainerMessage(peer, message); });
       },
@@ -83,40 +126,38 @@ void CoordinatorDriver::AcceptShard(Socket& socket) {
 
 void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& message) {
   if (message.has_hello()) {
-    if (!coordinator_.OnShardHello(message.hello()).ok()) return socket.Close();
     const v1::ShardMessage::Hello& hello = message.hello();
+    if (coordinator_.Displaces(hello)) {
+      const Member holder = members_.at(hello.index());
+      if (holder.process_id != hello.process_id()) world_.journal.Reach("displaced a daemon");
+      holder.socket->Close();
+      OnShardGone(*holder.socket);
+      coordinator_.Run();
+    }
+    if (!coordinator_.OnShardHello(hello).ok()) return socket.Close();
     members_[hello.index()] = {&socket, hello.process_id()};
-    // A lost stream excuses nothing, but a lost process has taken its memory with it.
-    const auto lost = lost_.find(hello.index());
-    if (lost != lost_.end() && lost->second != hello.process_id()) world_.referee.AllowRollback();
     return;
   }
   for (const auto& [shard, member] : members_) {
-    if (member.socket == &socket) coordinator_.OnShardMessage(shard, message);
+    if (member.socket != &socket) continue;
+    if (message.answer().sum_squares() != 0) sum_squares_[shard] = message.answer().sum_squares();
+    coordinator_.OnShardMessage(shard, message);
   }
 }
 
 void CoordinatorDriver::OnShardGone(const Socket& socket) {
-  const v1::ClusterStatus cluster = status();
-  for (const v1::ShardStatus& shard : cluster.shards()) {
-    const auto member = members_.find(shard.index());
-    if (member == members_.end() || member->second.socket != &socket) continue;
-    if (!member->second.dismissed && !shard.spare()) {
-      lost_.try_emplace(shard.index(), member->second.process_id);
-      world_.referee.OnShardLost();
-    }
-    members_.erase(member);
-    coordinator_.OnShardGone(shard.index());
-  }
-}
-
-void CoordinatorDriver::OnExit() {
-  if (!may_exit_) world_.referee.AllowRollback();
+  const auto member =
+      std::ranges::find(members_, &socket, [](const auto& entry) { return entry.second.socket; });
+  if (member == members_.end()) return;
+  const std::uint32_t shard = member->first;
+  members_.erase(member);
+  if (!is_deposed()) world_.referee.OnShardLost();
+  coordinator_.OnShardGone(shard);
 }
 
 void CoordinatorDriver::SendToTrainer(server::PeerId trainer,
                                       const v1::CoordinatorMessage& message) {
-  if (message.has_write_grant()) world_.referee.OnWriteGrant();
+  if (message.has_write_grant() && !is_deposed()) world_.referee.OnWriteGrant();
   if (message.slot_grant().has_scatter_as())
     world_.referee.OnSlotInDoubt(message.slot_grant().stamp());
   const auto found = sessions_.find(trainer);
@@ -128,20 +169,37 @@ void CoordinatorDriver::SendToTrainer(server::PeerId trainer,
 }
 
 void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& command) {
-  if (shard == 0) world_.referee.OnCommand(command);
   if (command.has_begin_epoch() && shard == 0) {
     recovering_ = true;
-    may_exit_ = false;
+    world_.ruling_coordinator = std::max(world_.ruling_coordinator, number_);
+    if (!is_deposed()) world_.ruling_epoch_id = command.stamp().epoch().id();
   }
-  if (command.has_allocate() || command.has_reinstate()) lost_.clear();
+  if (!is_deposed()) world_.referee.OnCommand(shard, command);
+  if (command.has_dismiss() && store_.displaced()) world_.journal.Reach("coordinator stepped down");
+  if (command.has_seal() && !command.seal().has_source()) sum_squares_.erase(shard);
   const auto member = members_.find(shard);
   if (member == members_.end()) return;
-  if (command.has_dismiss()) {
-    member->second.dismissed = true;
-    may_exit_ |= shard == 0;
-    if (command.dismiss().has_error()) world_.referee.AllowRollback();
+  if (command.has_begin_epoch() && command.id() != 0) {
+    if (shard == 0) enlisted_.clear();
+    enlisted_.insert(member->second.process_id);
+    if (!is_deposed()) world_.fenced_by[member->second.process_id] = number_;
   }
   member->second.socket->Send(command);
+  const bool is_for_standby = world_.referee.IsStandby(command.stamp().job_id());
+  if ((world_.bug == PlantedBug::kAnnouncesBeforeRecording && command.has_record()) ||
+      (world_.bug == PlantedBug::kStandbyIsNotAwaited && is_for_standby &&
+       (command.has_record() || command.has_seal()))) {
+    AnswerInAdvance(shard, command);
+  }
+}
+
+void CoordinatorDriver::AnswerInAdvance(std::uint32_t shard, const v1::Command& command) {
+  v1::ShardMessage message;
+  message.mutable_answer()->set_command_id(command.id());
+  message.mutable_answer()->set_sum_squares(sum_squares_[command.seal().source().member()]);
+  process_.After(Duration(0), [this, shard, message] {
+    if (members_.contains(shard)) Feed([&] { coordinator_.OnShardMessage(shard, message); });
+  });
 }
 
 void CoordinatorDriver::UseDisk(std::uint64_t id,
@@ -153,7 +211,7 @@ void CoordinatorDriver::UseDisk(std::uint64_t id,
     if (is_recovery && world_.bug == PlantedBug::kRecoveryToNewest) MakeNewestTheHead();
     {
       const FailingDisk disk(world_.DiskTrouble());
-      work(world_.store);
+      work(store_);
     }
     world_.referee.OnDiskWork();
   });
@@ -173,14 +231,20 @@ void CoordinatorDriver::MakeNewestTheHead() {
   }
 }
 
-void CoordinatorDriver::RecordSize(const v1::ClusterSize& size) {
+void CoordinatorDriver::CatalogSize(const v1::ClusterSize& size) {
   catalog_.size = size;
-  if (!lost_.empty()) world_.referee.AllowRollback();  // The operator goes on without a shard.
+  // An operator who resizes a cluster that is not whole may leave the only copy of a shard behind.
+  world_.referee.AllowRollbackUnlessSaved();
 }
 
-void CoordinatorDriver::RecordStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
+void CoordinatorDriver::CatalogStep(const std::string& /*job*/, const v1::StepOutcome& outcome) {
   for (v1::CatalogEntry& entry : catalog_.jobs) entry.set_step(outcome.step());
-  world_.referee.OnCommit(outcome);
+  if (!is_deposed()) return world_.referee.OnCommit(outcome);
+  // If its successor shares no daemon with it, only the directory can tell it, a moment later.
+  const bool is_fenced = std::ranges::any_of(enlisted_, [&](std::uint64_t process_id) {
+    return world_.fenced_by[process_id] > number_;
+  });
+  if (is_fenced) world_.referee.OnLateCommit(outcome);
 }
 
 void CoordinatorDriver::Log(const server::LogEntry& entry) {

@@ -41,6 +41,9 @@ class CoordinatorDriver final : private server::Effects {
     });
   }
 
+  // Tells the referee what the job is said to survive, if the coordinator has missed no fault.
+  void ReportSurvival();
+
   bool has_open_calls() const { return !open_calls_.empty(); }
   v1::ClusterStatus status() const { return coordinator_.GetStatus(); }
 
@@ -54,7 +57,6 @@ class CoordinatorDriver final : private server::Effects {
   struct Member {
     Socket* socket;
     std::uint64_t process_id;
-    bool dismissed = false;
   };
 
   void Feed(const Action& event);
@@ -64,28 +66,30 @@ class CoordinatorDriver final : private server::Effects {
   void AcceptShard(Socket& socket);
   void OnShardMessage(Socket& socket, const v1::ShardMessage& message);
   void OnShardGone(const Socket& socket);
-  void OnExit();
+  void AnswerInAdvance(std::uint32_t shard, const v1::Command& command);
+  bool is_deposed() const { return world_.ruling_coordinator > number_; }
   void MakeNewestTheHead();
 
   void SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) override;
   void SendToShard(std::uint32_t shard, const v1::Command& command) override;
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
-  void RecordEpoch(std::uint64_t number) override { catalog_.epoch = number; }
-  void RecordSize(const v1::ClusterSize& size) override;
-  void RecordJob(const v1::CatalogEntry& entry) override { catalog_.jobs = {entry}; }
-  void RecordStep(const std::string& job, const v1::StepOutcome& outcome) override;
+  void CatalogEpoch(std::uint64_t number) override { catalog_.epoch = number; }
+  void CatalogSize(const v1::ClusterSize& size) override;
+  void CatalogJob(const v1::CatalogEntry& entry) override { catalog_.jobs = {entry}; }
+  void CatalogStep(const std::string& job, const v1::StepOutcome& outcome) override;
   void ForgetJob(const std::string& /*job*/) override { catalog_.jobs.clear(); }
   void Log(const server::LogEntry& entry) override;
 
   World& world_;
   Process& process_;
   server::CatalogContents& catalog_;
+  const std::uint64_t number_;  // See World::directory_owner.
+  const snapshot::Store store_;
   std::map<server::PeerId, Session> sessions_;
   server::PeerId last_peer_ = 0;
   std::map<std::uint32_t, Member> members_;
-  // The processes whose streams have ended since the jobs were last in memory, by shard.
-  std::map<std::uint32_t, std::uint64_t> lost_;
-  bool may_exit_ = false;  // Shard 0 was dismissed.
+  std::map<std::uint32_t, double> sum_squares_;  // From each shard's latest seal.
+  std::set<std::uint64_t> enlisted_;             // The daemons in its latest epoch.
   std::set<std::uint64_t> open_calls_;
   std::uint64_t last_call_ = 0;
   Duration disk_busy_until_{};

@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 
 // Deadlines are short, so that a run of seconds meets them.
 server::Settings DrawSettings(Dice& dice) {
-  server::Settings settings{.trainer_timeout = 2s, .disk_timeout = 1s};
+  server::Settings settings{.trainer_timeout = 2s, .disk_timeout = 1s, .rejoin_time = 600ms};
   settings.shards = 1 + dice.Below(kDaemons);
   settings.policy.snapshot_every_steps = dice.OneIn(2) ? 0 : 2 + dice.Below(6);
   settings.policy.snapshot_every = dice.OneIn(4) ? 3s : 0s;
@@ -23,7 +23,12 @@ server::Settings DrawSettings(Dice& dice) {
 }  // namespace
 
 Deployment::Deployment(World& world) : world_(world), settings_(DrawSettings(world.dice)) {
-  for (std::uint32_t index = 0; index < kDaemons; ++index) StartDaemon(index);
+  const std::uint32_t nodes = world.dice.OneIn(4) ? 1 : 2 + world.dice.Below(kDaemons - 1);
+  for (std::uint32_t index = 0; index < kDaemons; ++index) {
+    homes_[index] = &every_home_.emplace_back();
+    homes_[index]->node = absl::StrCat("node", index % nodes);
+    StartDaemon(index);
+  }
   Relaunch();
   Supervise();
 }
@@ -39,10 +44,39 @@ void Deployment::Supervise() {
 }
 
 void Deployment::StartDaemon(std::uint32_t index) {
-  Daemon& daemon = every_daemon_.emplace_back(world_.timeline, absl::StrCat("shard", index));
-  if (index == 0) daemon.coordinator.emplace(world_, daemon.process, settings_, catalog_);
-  daemon.shard.emplace(world_, daemon.process, index, persisted_epochs_[index]);
+  Home& home = *homes_[index];
+  Daemon& daemon = every_daemon_.emplace_back(
+      world_.timeline, absl::StrCat("shard", index, "#", every_daemon_.size()), home);
+  if (index == 0) daemon.coordinator.emplace(world_, daemon.process, settings_, home.catalog);
+  daemon.shard.emplace(world_, daemon.process, index, home);
   daemons_[index] = &daemon;
+}
+
+std::vector<std::uint32_t> Deployment::Neighbours(std::uint32_t index) const {
+  std::vector<std::uint32_t> found;
+  for (std::uint32_t other = 0; other < kDaemons; ++other) {
+    if (homes_[other]->node == homes_[index]->node) found.push_back(other);
+  }
+  return found;
+}
+
+void Deployment::LoseHome(std::uint32_t index) {
+  // Without the catalog, the size is that of the flag again, and some copies may come too late.
+  if (index == 0 && is_resized()) world_.referee.AllowRollback();
+  const std::string node = homes_[index]->node;
+  homes_[index] = &every_home_.emplace_back();
+  homes_[index]->node = node;
+}
+
+void Deployment::Replace(std::uint32_t index) {
+  world_.gone_processes.insert(daemon(index).shard->process_id());
+  LoseHome(index);
+  StartDaemon(index);
+}
+
+bool Deployment::is_resized() const {
+  const std::uint32_t shards = homes_[0]->catalog.size.shards();
+  return shards != 0 && shards != settings_.shards;
 }
 
 void Deployment::StartClient(std::size_t client) {

@@ -18,9 +18,11 @@ inline constexpr std::uint32_t kDaemons = 3;
 
 // Shard 0's process also runs the coordinator.
 struct Daemon {
-  Daemon(Timeline& timeline, std::string name) : process(timeline, std::move(name)) {}
+  Daemon(Timeline& timeline, std::string name, Home& its_home)
+      : process(timeline, std::move(name)), home(its_home) {}
 
   Process process;
+  Home& home;
   std::optional<CoordinatorDriver> coordinator;
   std::optional<ShardDriver> shard;
 };
@@ -42,12 +44,17 @@ class Deployment {
   void StartWriter();
   // Asks every client to leave, and starts a program that is drawn anew.
   void Relaunch();
-  // Kills the clients that would not be restarted: writers, and those that were replaced.
+  // Kills the clients that would not be restarted: writers, and those that were replaced. Daemons
+  // that were replaced stay.
   void KillStrays();
 
-  // These two must be called only while the daemon is dead.
-  void LoseCatalog() { catalog_ = {}; }
-  void LoseEpoch(std::uint32_t index) { persisted_epochs_[index] = 0; }
+  // The daemons that are on the same node as that one, which is among them.
+  std::vector<std::uint32_t> Neighbours(std::uint32_t index) const;
+  // Starts a daemon with that index on an empty node, even if an earlier one still runs.
+  void Replace(std::uint32_t index);
+  // The next daemon with that index starts on an empty node.
+  void LoseHome(std::uint32_t index);
+  bool is_resized() const;
 
  private:
   void Supervise();
@@ -55,8 +62,8 @@ class Deployment {
 
   World& world_;
   server::Settings settings_;
-  server::CatalogContents catalog_;
-  std::array<std::uint64_t, kDaemons> persisted_epochs_{};
+  std::deque<Home> every_home_;
+  std::array<Home*, kDaemons> homes_{};
   bool elastic_ = false;
   std::uint32_t slots_ = 0;
   std::uint64_t reads_ = 0;

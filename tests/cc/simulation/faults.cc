@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <array>
+#include <vector>
 
 #include "tests/cc/simulation/disturbances.h"
 
@@ -58,8 +60,49 @@ void KillDaemon(World& world, Deployment& deployment) {
   deployment.daemon(index).process.Exit();
   if (!world.dice.OneIn(3)) return;
   world.journal.Reach(index == 0 ? "lost catalog" : "lost data directory");
-  deployment.LoseEpoch(index);
-  if (index == 0) deployment.LoseCatalog();
+  if (index == 0 && deployment.is_resized()) world.referee.AllowRollback();
+  Home& home = deployment.daemon(index).home;
+  home.epoch = 0;
+  home.catalog = {};
+}
+
+void KillCluster(World& world, Deployment& deployment) {
+  world.journal.Reach("killed cluster");
+  for (std::uint32_t index = 0; index < kDaemons; ++index) deployment.daemon(index).process.Exit();
+}
+
+std::vector<std::uint32_t> DrawNode(World& world, Deployment& deployment) {
+  deployment.daemon(0).coordinator->ReportSurvival();
+  world.referee.OnNodeLost();
+  return deployment.Neighbours(world.dice.Below(kDaemons));
+}
+
+void LoseNode(World& world, Deployment& deployment) {
+  for (const std::uint32_t index : DrawNode(world, deployment)) {
+    world.journal.Reach(index == 0 ? "lost the coordinator's node" : "lost a node", index);
+    deployment.daemon(index).process.Exit();
+    deployment.LoseHome(index);
+  }
+}
+
+// The node's daemons are replaced while they still run, and come back later.
+void CutOffNode(World& world, Deployment& deployment) {
+  const Duration outage = DrawOutage(world);
+  const std::vector<std::uint32_t> node = DrawNode(world, deployment);
+  const auto is_client = [](const Process& peer) { return !peer.name().starts_with("shard"); };
+  for (const std::uint32_t index : node) {
+    world.journal.Reach(index == 0 ? "replaced a running coordinator" : "replaced a running shard");
+    Process& process = deployment.daemon(index).process;
+    process.CutOff(outage);
+    world.network.BreakBetween(process, is_client);
+    deployment.Replace(index);
+  }
+  if (node.front() != 0) return;
+  for (std::uint32_t index = 0; index < kDaemons; ++index) {
+    if (std::ranges::count(node, index) > 0) continue;
+    Daemon& daemon = deployment.daemon(index);
+    daemon.process.After(world.dice.Between(0ms, 500ms), [&daemon] { daemon.shard->TimeOut(); });
+  }
 }
 
 void SendSigterm(World& world, Daemon& daemon) {
@@ -105,7 +148,7 @@ std::span<const Disturbance> Faults() {
   static constexpr std::array kFaults = {BreakStream, BreakStream,      PauseClient,  KillClient,
                                          StopClient,  DuplicateClient,  Relaunch,     PauseDaemon,
                                          KillDaemon,  StopDaemon,       StopCluster,  HangDisk,
-                                         FillDisk,    MakeDiskReadOnly, MakeDiskFlaky};
+                                         FillDisk,    MakeDiskReadOnly, MakeDiskFlaky, KillCluster, LoseNode, CutOffNode};
   return kFaults;
 }
 

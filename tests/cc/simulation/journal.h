@@ -29,6 +29,8 @@ enum class Invariant : std::uint8_t {
   kSoundHead,
   // Once faults stop, every call finishes or names its blocker, within its memory budget.
   kProgress,
+  // A step that any trainer was told of is never undone while one copy of each shard lives.
+  kNoLoss,
 };
 
 struct Violation {

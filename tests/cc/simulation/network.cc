@@ -73,6 +73,14 @@ void Network::BreakOne() {
   Break(socket);
 }
 
+void Network::BreakBetween(const Process& process,
+                           const std::function<bool(const Process&)>& is_peer) {
+  for (Socket& socket : sockets_) {
+    if (&socket.process_ != &process || !socket.open_ || socket.broken_) continue;
+    if (is_peer(socket.peer_->process_)) Break(socket);
+  }
+}
+
 void Network::Break(Socket& socket) {
   for (Socket* end : {&socket, socket.peer_}) {
     end->broken_ = true;

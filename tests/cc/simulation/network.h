@@ -68,6 +68,8 @@ class Network {
 
   // Loses what is in flight on some stream. Each end notices in its own time.
   void BreakOne();
+  // Does the same to every stream between that process and those that `is_peer` selects.
+  void BreakBetween(const Process& process, const std::function<bool(const Process&)>& is_peer);
   // From now on no message is late, and a process that exits closes its streams in order.
   void Calm() { calm_ = true; }
 

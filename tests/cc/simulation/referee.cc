@@ -29,7 +29,35 @@ bool Referee::IsDamaged(const v1::Stamp& stamp) const {
 
 void Referee::OnFinish(const Batch& batch) { finished_[AttemptOf(batch.stamp)].push_back(batch); }
 
-void Referee::OnCommand(const v1::Command& command) {
+// Every shard gets the same commands, so those for shard 0 stand for all.
+void Referee::OnCommand(std::uint32_t member, const v1::Command& command) {
+  const std::uint64_t id = command.stamp().job_id();
+  if (command.has_drop() || command.advance().writable()) survives_node_ = false;
+  if (command.allocate().standby_of() != 0) {
+    standbys_[id] = {command.allocate().standby_of(), command.allocate().shard()};
+  }
+  if (command.allocate().unfilled()) return;
+  const auto standby = standbys_.find(id);
+  if (standby == standbys_.end()) {
+    if (member == 0) OnJobCommand(command);
+  } else if (standby->second.shard == 0 && (command.has_reinstate() || command.has_save())) {
+    v1::Command for_job = command;
+    for_job.mutable_stamp()->set_job_id(standby->second.job_id);
+    OnJobCommand(for_job);
+  }
+}
+
+void Referee::OnNodeLost() {
+  if (survives_node_) journal_.Reach("lost a node that standbys cover");
+  may_roll_back_ |= !std::exchange(survives_node_, false);
+}
+
+void Referee::OnWhole(v1::Survival survives) {
+  survives_node_ = survives == v1::NODE;
+  if (survives != v1::SURVIVAL_UNKNOWN) may_roll_back_ = false;
+}
+
+void Referee::OnJobCommand(const v1::Command& command) {
   const v1::Stamp& stamp = command.stamp();
   if (command.has_begin_epoch()) {
     journal_.Expect(kFencing, epochs_.emplace(stamp.epoch().number(), stamp.epoch().id()).second,
@@ -53,12 +81,30 @@ void Referee::OnCommand(const v1::Command& command) {
     is_changing_ = command.advance().writable();
     if (!is_changing_) OnReadable(stamp);
   } else if (command.has_reinstate()) {
-    journal_.Reach("reinstated job");
-    journal_.Expect(kMatchesReference, !is_changing_ && !damaged_, "half a write was kept");
-    may_roll_back_ = false;
-    verified_.clear();
-    starts_[AttemptOf(stamp)] = live_;
+    OnReinstate(stamp);
   }
+}
+
+// The last epoch may have ended between the record of a step or a change, and the news of it.
+void Referee::OnReinstate(const v1::Stamp& stamp) {
+  journal_.Reach("reinstated job");
+  if (!versions_.contains(VersionOf(stamp)) && is_changing_) {
+    journal_.Reach("recalled a change that nobody had heard of");
+    OnReadable(stamp);
+  } else if (!versions_.contains(VersionOf(stamp))) {
+    journal_.Reach("recalled a step that nobody had heard of");
+    CommitSealed();
+  } else if (is_changing_) {
+    journal_.Reach("undid half a change");
+  }
+  const auto found = versions_.find(VersionOf(stamp));
+  if (!journal_.Expect(kMatchesReference, found != versions_.end(), "half a write was kept")) return;
+  if (found->second != live_ || damaged_) Recover(*found->second);
+  is_changing_ = damaged_ = job_is_blank_ = false;
+  loading_ = before_restore_ = nullptr;
+  write_.reset();
+  verified_.clear();
+  starts_[AttemptOf(stamp)] = live_;
 }
 
 bool Referee::CheckSlots(const std::vector<Batch>& batches) {
@@ -71,6 +117,23 @@ bool Referee::CheckSlots(const std::vector<Batch>& batches) {
 }
 
 void Referee::OnCommit(const v1::StepOutcome& outcome) {
+  if (outcome.step() != live_->step()) CommitSealed();
+  if (!Same(outcome, live_->last)) {
+    journal_.Expect(kExactlyOnce, false, "the outcome is {", outcome.ShortDebugString(),
+                    "}, but the finished batches give {", live_->last.ShortDebugString(), "}");
+  }
+}
+
+// It may have had every answer before it was deposed, and its successor then has the step too.
+void Referee::OnLateCommit(const v1::StepOutcome& outcome) {
+  const auto is_that_step = [&](const auto& entry) { return Same(entry.second->last, outcome); };
+  const bool is_pending = outcome.step() == live_->step() + 1 && sealed_.step() == live_->step();
+  journal_.Expect(kFencing,
+                  may_roll_back_ || is_pending || std::ranges::any_of(committed_, is_that_step),
+                  "a deposed coordinator has committed step ", outcome.step());
+}
+
+void Referee::CommitSealed() {
   const AttemptId attempt = AttemptOf(sealed_);
   std::vector<Batch>& batches = finished_[attempt];
   std::ranges::sort(batches, {}, &Batch::slot);
@@ -86,11 +149,9 @@ void Referee::OnCommit(const v1::StepOutcome& outcome) {
   journal_.Expect(kExactlyOnce, committed_.emplace(attempt, live_).second, "attempt ",
                   attempt.second, " committed twice");
   starts_[{attempt.first, attempt.second + 1}] = live_;
-  if (!Same(outcome, live_->last)) {
-    journal_.Expect(kExactlyOnce, false, "the outcome is {", outcome.ShortDebugString(),
-                    "}, but the finished batches give {", live_->last.ShortDebugString(), "}");
-  }
-  journal_.Reach(outcome.skipped() ? "skipped step" : "applied step", outcome.step());
+  const bool is_skipped = live_->last.skipped();
+  versions_[{attempt.first, sealed_.version() + (is_skipped ? 0 : 1), live_->step()}] = live_;
+  journal_.Reach(is_skipped ? "skipped step" : "applied step", live_->step());
 }
 
 void Referee::CheckValues(Invariant invariant, const v1::Stamp& stamp, TensorId tensor,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -9,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "paramd/v1/admin.pb.h"
 #include "paramd/v1/control.pb.h"
 #include "server/snapshot/store.h"
 #include "tests/cc/simulation/journal.h"
@@ -36,10 +38,15 @@ class Referee {
   // Whether the attempt follows a write that broke off, so that the shards may hold anything.
   bool IsDamaged(const v1::Stamp& stamp) const;
 
-  // These report events. Commands are those that go to shard 0, at the time that they are sent.
+  bool IsStandby(std::uint64_t copy_id) const { return standbys_.contains(copy_id); }
+
+  // These report events. Commands are reported at the time that they are sent.
   void OnFinish(const Batch& batch);
-  void OnCommand(const v1::Command& command);
+  void OnCommand(std::uint32_t member, const v1::Command& command);
+  // A step may be reported again when its job is reinstated.
   void OnCommit(const v1::StepOutcome& outcome);
+  // A coordinator that has been deposed announces a step.
+  void OnLateCommit(const v1::StepOutcome& outcome);
   void OnWriteGrant() { write_.emplace(); }
   void OnEndWrite(const v1::TrainerMessage::EndWrite& end);
   void OnDiskWork();
@@ -49,8 +56,14 @@ class Referee {
 
   // These excuse a loss, after a kill, a reported failure or an operator's request.
   void AllowRollback() { may_roll_back_ = true; }
-  // A write or a restore that is under way leaves the memory of no use.
+  void AllowRollbackUnlessSaved();
+  // A write or a restore that is under way leaves the primaries of no use.
   void OnShardLost() { may_roll_back_ |= is_changing_; }
+  // This is an excuse unless the job was said to survive it.
+  void OnNodeLost();
+  void OnMemoryLost() { may_roll_back_ = true; survives_node_ = false; }
+  // The cluster serves, and its coordinator knows of every fault so far.
+  void OnWhole(v1::Survival survives);
   void AllowDeletion(const std::string& snapshot) { doomed_snapshots_.insert(snapshot); }
   void AllowJobDeletion() { job_is_doomed_ = true; }
 
@@ -67,6 +80,16 @@ class Referee {
   using AttemptId = std::pair<std::uint64_t, std::uint64_t>;  // The job's id, and the attempt.
   static AttemptId AttemptOf(const v1::Stamp& stamp) { return {stamp.job_id(), stamp.attempt()}; }
 
+  using VersionId = std::array<std::uint64_t, 3>;  // The job's id, the version and the step.
+  static VersionId VersionOf(const v1::Stamp& stamp) {
+    return {stamp.job_id(), stamp.version(), stamp.step()};
+  }
+
+  struct Standby {
+    std::uint64_t job_id = 0;
+    std::uint32_t shard = 0;
+  };
+
   struct Write {
     std::optional<TensorId> tensors;  // How many it replaced, once it has ended.
   };
@@ -75,6 +98,9 @@ class Referee {
   const State* StateAt(const v1::Stamp& stamp) const;
   const State* StateIn(const v1::JobView& view) const;
   bool CheckSlots(const std::vector<Batch>& batches);
+  void OnJobCommand(const v1::Command& command);
+  void CommitSealed();
+  void OnReinstate(const v1::Stamp& stamp);
 
   // In referee_snapshots.cc.
   void OnVerify(const v1::Command& command);
@@ -95,6 +121,8 @@ class Referee {
   std::map<AttemptId, std::vector<Batch>> finished_;
   std::set<AttemptId> reported_void_;
   std::set<AttemptId> in_doubt_;
+  std::map<VersionId, const State*> versions_;
+  std::map<std::uint64_t, Standby> standbys_;  // By their own ids.
   v1::Stamp sealed_;
   std::set<std::pair<std::uint64_t, std::uint64_t>> epochs_;
 
@@ -111,6 +139,7 @@ class Referee {
   bool is_changing_ = false;  // A write or a restore is under way.
   bool damaged_ = false;
   bool may_roll_back_ = false;
+  bool survives_node_ = false;
   std::set<const State*> rolled_back_;
   std::set<std::string> doomed_snapshots_;
   bool job_is_doomed_ = false;

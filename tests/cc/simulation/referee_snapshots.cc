@@ -56,12 +56,17 @@ void Referee::OnLoad(const v1::Command& command) {
 
 void Referee::Recover(const State& loaded) {
   journal_.Reach(live_ == &loaded ? "recovery without loss" : "rollback");
-  journal_.Expect(kTrueReports, live_ == &loaded || may_roll_back_ || damaged_,
+  journal_.Expect(kNoLoss, live_ == &loaded || may_roll_back_ || damaged_,
                   "the job went from step ", live_->step(), " back to step ", loaded.step(),
-                  ", though nothing failed");
+                  ", though every shard had a copy");
   for (; live_ != nullptr && live_ != &loaded; live_ = live_->parent) rolled_back_.insert(live_);
   live_ = &loaded;
   may_roll_back_ = false;
+}
+
+void Referee::AllowRollbackUnlessSaved() {
+  const Snapshot* head = FindSnapshot(head_);
+  may_roll_back_ |= head == nullptr || head->state != live_;
 }
 
 void Referee::OnEndWrite(const v1::TrainerMessage::EndWrite& end) {
@@ -86,6 +91,7 @@ void Referee::OnReadable(const v1::Stamp& stamp) {
   job_is_blank_ = false;
   const State* in_memory = before_restore_ != nullptr ? before_restore_ : live_;
   starts_[AttemptOf(stamp)] = damaged_ ? nullptr : in_memory;
+  if (!damaged_) versions_[{stamp.job_id(), stamp.version(), in_memory->step()}] = in_memory;
 }
 
 void Referee::OnDiskWork() {

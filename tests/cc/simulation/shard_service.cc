@@ -10,6 +10,7 @@ using namespace std::chrono_literals;
 
 ShardService::ShardService(World& world, Process& process, server::Shard& shard)
     : world_(world), process_(process), shard_(shard) {
+  world.services[address()] = this;
   world.network.Serve(address(), process, [this](Socket& socket) { Accept(socket); });
 }
 

@@ -15,7 +15,8 @@ class ShardService {
  public:
   ShardService(World& world, Process& process, server::Shard& shard);
 
-  std::string address() const { return absl::StrCat("shard-", shard_.index()); }
+  std::string address() const { return process_.name() + "/frames"; }
+  bool is_reachable() const { return process_.alive() && !process_.is_cut_off(); }
 
   // The stamp that the shard was last told to move to.
   void set_fence(const v1::Stamp& stamp) { fence_ = stamp; }

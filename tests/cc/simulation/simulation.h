@@ -18,6 +18,10 @@ enum class PlantedBug : std::uint8_t {
   kNoFencing,         // A shard gives stale frames its own stamp.
   kNoRollingForward,  // A suspended shard ignores the update that it had missed.
   kRecoveryToNewest,  // The newest snapshot becomes the head when a cluster epoch begins.
+  kAnnouncesBeforeRecording,  // A Record counts as answered as soon as it is sent.
+  kStandbyIsNotAwaited,       // So does a standby's Seal or Record.
+  kNoJournal,                 // A daemon that is killed in mid-update leaves no marks.
+  kDeposedIsObeyed,           // A shard that has a new coordinator still listens to the old one.
 };
 
 struct Options {

@@ -32,6 +32,12 @@ constexpr const char* kPaths[] = {
     "paused daemon", "killed shard", "killed coordinator", "lost catalog", "lost data directory",
     "stopped daemon", "stopped cluster", "write on a full disk", "change on a read-only disk",
     "I/O error", "stop postponed", "snapshot timed out",
+    // Lasting memory and nodes.
+    "killed cluster", "killed in mid-update", "inherited memory", "lost a node",
+    "lost the coordinator's node", "lost a node that standbys cover", "replaced a running shard",
+    "replaced a running coordinator", "displaced a daemon", "coordinator stepped down",
+    "filled standby", "retired standby", "primary filled from its standby", "lost every copy",
+    "recalled a step that nobody had heard of", "undid half a change",
     // Steps.
     "applied step", "skipped step", "aborted step", "discarded gradients", "abandoned slot",
     "dropped gradient", "slot void before its finish", "void slot", "slot handed back",
@@ -153,6 +159,22 @@ TEST(PlantedBug, WithoutFencingAVoidBatchCountsAndAReadIsMislabelled) {
 
 TEST(PlantedBug, AShardThatMissedAnUpdateServesOldWeights) {
   EXPECT_TRUE(IsCaught(PlantedBug::kNoRollingForward, kMatchesReference));
+}
+
+TEST(PlantedBug, AStepThatIsAnnouncedBeforeItIsRecordedIsLost) {
+  EXPECT_TRUE(IsCaught(PlantedBug::kAnnouncesBeforeRecording, kNoLoss));
+}
+
+TEST(PlantedBug, AStandbyThatIsNotAwaitedLacksAStep) {
+  EXPECT_TRUE(IsCaught(PlantedBug::kStandbyIsNotAwaited, kNoLoss));
+}
+
+TEST(PlantedBug, WithoutTheJournalATensorIsUpdatedTwice) {
+  EXPECT_TRUE(IsCaught(PlantedBug::kNoJournal, kMatchesReference));
+}
+
+TEST(PlantedBug, ADeposedCoordinatorThatIsObeyedMovesTheShards) {
+  EXPECT_TRUE(IsCaught(PlantedBug::kDeposedIsObeyed, kMatchesReference));
 }
 
 TEST(PlantedBug, RecoveryToTheNewestSnapshotUndoesARestore) {

@@ -64,6 +64,12 @@ class Process {
   void AtExit(Action action) { at_exit_.push_back(std::move(action)); }
 
   void Pause(Duration duration);
+  // Like Pause, but meanwhile its memory cannot be read either.
+  void CutOff(Duration duration) {
+    cut_off_until_ = timeline_.now() + duration;
+    Pause(duration);
+  }
+  bool is_cut_off() const { return timeline_.now() < cut_off_until_; }
   void Exit();
 
  private:
@@ -73,6 +79,7 @@ class Process {
   const std::string name_;
   bool alive_ = true;
   int pauses_ = 0;
+  Duration cut_off_until_{};
   std::deque<Action> backlog_;
   Action after_each_;
   std::vector<Action> at_exit_;

@@ -9,7 +9,7 @@ WiredCluster::WiredCluster(snapshot::Store store, std::uint32_t shards, std::uin
     : store_(std::move(store)),
       memory_bytes_(memory_bytes),
       shards_(shards + spares),
-      coordinator_(*this, {.shards = shards}, {}, /*seed=*/1) {
+      coordinator_(*this, {.shards = shards, .rejoin_time = {}}, {}, /*seed=*/1) {
   for (std::uint32_t index = 0; index < shards_.size(); ++index) Join(index);
 }
 

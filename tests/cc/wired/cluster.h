@@ -68,10 +68,10 @@ class WiredCluster final : private server::Effects {
   void SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) override;
   void SendToShard(std::uint32_t shard, const v1::Command& command) override;
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
-  void RecordEpoch(std::uint64_t /*number*/) override {}
-  void RecordSize(const v1::ClusterSize& /*size*/) override {}
-  void RecordJob(const v1::CatalogEntry& /*entry*/) override {}
-  void RecordStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
+  void CatalogEpoch(std::uint64_t /*number*/) override {}
+  void CatalogSize(const v1::ClusterSize& /*size*/) override {}
+  void CatalogJob(const v1::CatalogEntry& /*entry*/) override {}
+  void CatalogStep(const std::string& /*job*/, const v1::StepOutcome& /*outcome*/) override {}
   void ForgetJob(const std::string& /*job*/) override {}
   void Log(const server::LogEntry& /*entry*/) override {}
 

@@ -1,0 +1,42 @@
+#include "server/shard/puller.h"
+
+#include "core/status.h"
+
+namespace paramd::server {
+
+Puller::Puller(OpenSource open, std::shared_ptr<Device> device, const JobMemory& memory,
+               std::function<bool()> is_abandoned)
+    : open_(std::move(open)),
+      device_(std::move(device)),
+      memory_(memory),
+      is_abandoned_(std::move(is_abandoned)) {}
+
+absl::Status Puller::Read(const v1::Command::Source& from, v1::Stamp stamp, v1::Part part,
+                          std::span<const std::size_t> pieces) {
+  if (pieces.empty()) return absl::OkStatus();
+  if (!open_) return FailedPrecondition("this daemon cannot reach others");
+  stamp.set_job_id(from.id());
+  const std::string key = from.SerializeAsString() + stamp.epoch().SerializeAsString();
+  if (std::exchange(source_key_, key) != key) HangUp();
+  if (!source_) {
+    ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, std::bind_front(&Puller::Await, this)}));
+  }
+  std::vector<transport::Transfer> into;
+  for (const std::size_t piece : pieces) {
+    into.push_back({&memory_.pieces()[piece],
+                    memory_.DTypeOf(piece, part),
+                    {memory_.Array(memory_.Whole(piece), part), memory_.owner()}});
+  }
+  absl::Status status = Await(source_->Gather(stamp, part, std::move(into)));
+  if (!status.ok()) HangUp();
+  return status;
+}
+
+absl::Status Puller::Await(const transport::Completion& completion) const {
+  while (!is_abandoned_()) {
+    if (const auto outcome = completion.Poll(std::chrono::milliseconds(50))) return *outcome;
+  }
+  return absl::CancelledError("the epoch is over");
+}
+
+}  // namespace paramd::server
