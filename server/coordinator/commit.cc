@@ -130,7 +130,7 @@ v1::JobRecord DraftStep(Job& job, const std::vector<TensorId>& tensors, double s
   stamp.set_step(state.step());
   stamp.set_attempt(stamp.attempt() + 1);
   if (apply) {
-    stamp.set_version(stamp.version() + 1);
+    stamp.set_version(job.NextVersion());
     *next.mutable_update()->mutable_stamp() = stamp;
     *next.mutable_update()->mutable_apply() = *std::move(apply);
   }
@@ -163,6 +163,7 @@ void Commit(Job& job, v1::JobRecord next) {
     // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
     job.Publish();
     job.cluster.Tell(job.copies.ToAll(next.update()));
+    job.version_gap = 0;
     job.last_update = std::move(*next.mutable_update());
   } else {
     job.Advance();

@@ -292,7 +292,8 @@ Task Job::BeginChange(std::string reason) {
   frozen_files.reset();
   last_change = {};
   view.set_writing(true);
-  view.mutable_stamp()->set_version(view.stamp().version() + 1);
+  view.mutable_stamp()->set_version(NextVersion());
+  version_gap = 0;
   view.set_revision(view.stamp().version());
   last_update.reset();
   Void(Aborted(reason));

@@ -185,6 +185,7 @@ class Job {
   void MarkDamaged(const std::string& cause);
 
   v1::Command NewCommand() const;
+  std::uint64_t NextVersion() const { return view.stamp().version() + 1 + version_gap; }
 
   // Reserves the shards' memory under a new job id, and `state_bytes` as Reserve does. On failure
   // no memory is kept.
@@ -239,6 +240,7 @@ class Job {
   std::string why_no_standby;  // Why the latest try to add or fill one failed.
   v1::JobState state;
   v1::JobView view;
+  std::uint64_t version_gap = 0;  // How many numbers the next change of the weights skips.
   // The latest Apply, which is kept for a shard that turns out to have missed it.
   std::optional<v1::Command> last_update;
 

@@ -17,9 +17,6 @@ namespace {
 using Holding = v1::ShardMessage::Holding;
 using Directory = std::map<std::string, const snapshot::StoredJob*>;  // By job.
 
-// Void attempts are not recorded, and trainers must never meet one of their numbers again.
-constexpr std::uint64_t kUnrecordedAttempts = std::uint64_t{1} << 32U;
-
 std::uint64_t JobIdOf(const Holding& holding) {
   return holding.standby_of() != 0 ? holding.standby_of() : holding.stamp().job_id();
 }
@@ -68,7 +65,9 @@ Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
   job.scheduled_from =
       cluster.uptime() - (cluster.now() - Time(std::chrono::milliseconds(latest.created_unix_ms())));
   if (directory.contains(job.name)) job.snapshots = IndexOf(*directory.at(job.name));
-  record->mutable_stamp()->set_attempt(record->stamp().attempt() + kUnrecordedAttempts);
+  // An earlier coordinator may have gone on from this record, so none of its numbers can be reused.
+  record->mutable_stamp()->set_attempt(cluster.Random() >> 2U);
+  job.version_gap = cluster.Random() >> 32U;
   AdoptRecord(job, *std::move(record));
   job.spec = answers.front().allocated().spec();
   job.presence = Job::Presence::kOffline;
@@ -95,7 +94,6 @@ Task RecallJobs(Cluster& cluster, std::vector<Held> held, const Directory& direc
 // A copy can miss only the last update, since it has answered the seal of every later step.
 bool MissedUpdate(const Job& job, const Holding& holding) {
   return job.last_update && holding.sealed() &&
-         holding.stamp().version() + 1 == job.last_update->stamp().version() &&
          holding.stamp().attempt() + 1 == job.last_update->stamp().attempt();
 }
 

@@ -103,6 +103,9 @@ absl::Status Member::Run() {
   for (absl::Status reported;; pause = std::min(pause * 11 / 10, kLongestPause)) {
     absl::Status status = Serve();
     options_.on_restored(false);
+    if (absl::IsAlreadyExists(status) && has_served_) {
+      return Annotate(status, "this daemon has been replaced");
+    }
     if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
     if (!leaving_ && std::exchange(reported, status) != status) {
@@ -197,6 +200,7 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
       shard_.SuspendAll();
       workers.clear();
       reaper.emplace();
+      has_served_ = true;
       data_dir_.SetEpoch(command.stamp().epoch().number());
       connection->Answer(shard_.BeginEpoch(command));
       continue;

@@ -42,7 +42,8 @@ class Member {
  private:
   class Connection;
 
-  // Serves one connection to the coordinator. After UNAVAILABLE or ALREADY_EXISTS, Run tries again.
+  // Serves one connection to the coordinator. Run tries again after UNAVAILABLE, and after
+  // ALREADY_EXISTS unless the index was once this daemon's.
   absl::Status Serve();
   absl::Status RunCommands(const std::shared_ptr<Connection>& connection, const DiskAccess& disk);
   void RunInBackground(std::function<void()> work);
@@ -51,6 +52,7 @@ class Member {
   Shard& shard_;
   DataDir& data_dir_;
   const std::uint64_t process_id_;
+  bool has_served_ = false;  // It has been in a cluster epoch.
 
   Mutex mutex_;
   CondVar left_;

@@ -39,7 +39,7 @@ _NOT_INHERITED = {
 
 
 class LocalCluster:
-    """Starts `shards` daemons on this machine, and restarts any that dies.
+    """Starts `shards` daemons on this machine, and restarts any that dies, with its memory.
 
     Args:
         shards: How many daemons.
@@ -182,14 +182,20 @@ class LocalCluster:
         """
         if self not in _open_clusters:
             return
+        saves = save and not self._is_temporary
+        if saves and (self._dead() or any(self._deaths)):
+            with contextlib.suppress(Error):  # Only a whole cluster can save.
+                self.wait_until_ready()
         self._closing.set()
         if self._supervisor is not None:
             self._supervisor.join()
-        saves = save and not self._is_temporary
         if saves:
             self._stop_gracefully()
         _open_clusters.discard(self)
         self._kill_and_clean_up()
+        if not save:
+            for keeper in self._data_dir.glob("shard-*/keeper"):
+                keeper.unlink(missing_ok=True)  # A keeper without its socket frees the memory.
         self._check_not_failed()
         for daemon in self._saving_daemons or []:
             if saves and daemon.process.returncode != 0:
@@ -277,11 +283,7 @@ class LocalCluster:
         before = self._ask_status()
         if self._saving_daemons is None:
             size = member_count(before) if before else None
-            members = self._daemons[:size]
-            # After a shard's death the jobs are back at their snapshots, with nothing more to lose.
-            is_whole = before["ready"] if before else not any(self._deaths)
-            is_live = is_whole and all(each.process.poll() is None for each in members)
-            self._saving_daemons = members if is_live else []
+            self._saving_daemons = self._daemons[:size]
         # Closing stdin is safe to repeat, whereas a second signal makes a daemon drop its jobs.
         for daemon in self._daemons:
             daemon.close_pipes()

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/status.h"
+#include "tests/cc/simulation/shard_service.h"
 
 namespace paramd::simulation {
 namespace {
@@ -134,7 +135,17 @@ void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& m
       OnShardGone(*holder.socket);
       coordinator_.Run();
     }
-    if (!coordinator_.OnShardHello(hello).ok()) return socket.Close();
+    if (const absl::Status joined = coordinator_.OnShardHello(hello); !joined.ok()) {
+      v1::Command refusal;  // It stands for the status that ends a real stream.
+      *refusal.mutable_dismiss()->mutable_error() = ToProto(joined);
+      socket.Send(refusal);
+      return socket.Close();
+    }
+    // A daemon that was replaced has come back just while its replacement is away.
+    if (!is_deposed() && world_.gone_processes.contains(hello.process_id()) &&
+        world_.services.at(hello.address())->is_alive()) {
+      world_.referee.OnMemoryLost();
+    }
     members_[hello.index()] = {&socket, hello.process_id()};
     return;
   }

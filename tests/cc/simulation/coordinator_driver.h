@@ -35,7 +35,7 @@ class CoordinatorDriver final : private server::Effects {
                                request.ShortDebugString(), "}: ", result.status().ToString());
           world_.journal.Expect(Invariant::kTrueReports, open_calls_.erase(call) == 1,
                                 "a call was answered twice");
-          done(std::move(result));
+          if (!is_deposed()) done(std::move(result));
         });
       });
     });

@@ -80,6 +80,8 @@ void Referee::OnJobCommand(const v1::Command& command) {
   } else if (command.has_advance()) {
     is_changing_ = command.advance().writable();
     if (!is_changing_) OnReadable(stamp);
+  } else if (command.has_apply()) {
+    applied_ = stamp;
   } else if (command.has_reinstate()) {
     OnReinstate(stamp);
   }
@@ -94,6 +96,7 @@ void Referee::OnReinstate(const v1::Stamp& stamp) {
   } else if (!versions_.contains(VersionOf(stamp))) {
     journal_.Reach("recalled a step that nobody had heard of");
     CommitSealed();
+    versions_[VersionOf(stamp)] = live_;
   } else if (is_changing_) {
     journal_.Reach("undid half a change");
   }
@@ -150,7 +153,10 @@ void Referee::CommitSealed() {
                   attempt.second, " committed twice");
   starts_[{attempt.first, attempt.second + 1}] = live_;
   const bool is_skipped = live_->last.skipped();
-  versions_[{attempt.first, sealed_.version() + (is_skipped ? 0 : 1), live_->step()}] = live_;
+  const v1::Stamp& stamp = is_skipped ? sealed_ : applied_;
+  if (is_skipped || applied_.attempt() == attempt.second + 1) {
+    versions_[{attempt.first, stamp.version(), live_->step()}] = live_;
+  }
   journal_.Reach(is_skipped ? "skipped step" : "applied step", live_->step());
 }
 

@@ -124,6 +124,7 @@ class Referee {
   std::map<VersionId, const State*> versions_;
   std::map<std::uint64_t, Standby> standbys_;  // By their own ids.
   v1::Stamp sealed_;
+  v1::Stamp applied_;  // That of the latest Apply, which is sent before its step is reported.
   std::set<std::pair<std::uint64_t, std::uint64_t>> epochs_;
 
   std::map<std::string, Snapshot> snapshots_;

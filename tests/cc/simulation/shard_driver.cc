@@ -145,6 +145,8 @@ void ShardDriver::Suspend() {
 }
 
 void ShardDriver::OnCommand(Socket& coordinator, const v1::Command& command) {
+  const bool is_refused = absl::IsAlreadyExists(FromProto(command.dismiss().error()));
+  if (is_refused && epoch_id_ == 0) return;  // It tries again once the stream has ended.
   if (command.has_dismiss()) return process_.Exit();
   if (command.has_abandon_save()) return shard_.AbandonSave(command);
   if (command.has_begin_epoch()) return BeginEpoch(command);

@@ -16,6 +16,7 @@ class ShardService {
   ShardService(World& world, Process& process, server::Shard& shard);
 
   std::string address() const { return process_.name() + "/frames"; }
+  bool is_alive() const { return process_.alive(); }
   bool is_reachable() const { return process_.alive() && !process_.is_cut_off(); }
 
   // The stamp that the shard was last told to move to.
