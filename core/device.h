@@ -114,7 +114,8 @@ class Device {
   // mappings that nothing else pins, since no page can be pinned twice.
   virtual absl::StatusOr<Buffer> Pin(Buffer memory, Access access) = 0;
 
-  // The arena is zeroed, and backed by real memory before this returns.
+  // The arena is zeroed, and backed by real memory before this returns. Gpu::Export cannot share
+  // it.
   virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) = 0;
 
   // Maps the arena of which `fd` is the `lasting_fd`, with its contents. The size and the tier must

@@ -19,7 +19,7 @@ absl::StatusOr<Buffer> MapPrivate(std::size_t bytes);
 // Memory that other processes can map from `fd`. It has no name in any file system, so the kernel
 // frees it when the last process that has it ends, however that happens.
 struct SharedMemory {
-  Buffer memory;  // The creator's mapping, which is writable.
+  Buffer memory;  // This process's mapping, which is writable.
   UniqueFd fd;
 };
 

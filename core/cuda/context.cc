@@ -1,5 +1,6 @@
 #include "core/cuda/context.h"
 
+#include "core/cuda/driver.h"
 #include "core/status.h"
 
 namespace paramd::cuda {
@@ -8,14 +9,9 @@ namespace {
 // A thread that has never used CUDA reports GPU 0 as current. Restoring that GPU would create a
 // context of some hundred MiB on it, so the driver is asked whether the thread has a context.
 bool ThreadHasContext() {
-  using GetCurrent = int (*)(void** context);
-  static const auto kGetCurrent = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<GetCurrent>(function);
-  }();
-  void* context = nullptr;
-  return kGetCurrent == nullptr || (kGetCurrent(&context) == 0 && context != nullptr);
+  static auto* const kGetCurrent = FindInDriver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return kGetCurrent == nullptr || (kGetCurrent(&context) == CUDA_SUCCESS && context != nullptr);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/cuda/context.h"
+#include "core/cuda/lasting_memory.h"
 #include "core/cuda/stream.h"
 #include "core/host_device.h"
 #include "core/limits.h"
@@ -47,6 +48,13 @@ absl::StatusOr<Buffer> AllocatePinned(const std::shared_ptr<Context>& context, s
   return Pin(context, std::move(memory), Access::kReadWrite);
 }
 
+absl::Status NotExportable() { return FailedPrecondition("they are in GPU memory"); }
+
+Arena ArenaOnGpu(SharedMemory lasting) {
+  const auto owner = std::make_shared<SharedMemory>(std::move(lasting));
+  return {{owner->memory.view, owner}, NotExportable(), owner->fd.get()};
+}
+
 class CudaGpu final : public Gpu {
  public:
   CudaGpu(std::shared_ptr<Context> context, std::uint64_t free_bytes, std::size_t l2_bytes)
@@ -83,25 +91,32 @@ class CudaGpu final : public Gpu {
 
   absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) override {
     if (tier == Tier::kPinnedHost) {
-      ASSIGN_OR_RETURN(Arena arena, NewHostDevice()->AllocateArena(bytes, tier, exportable));
-      ASSIGN_OR_RETURN(arena.memory, Pin(std::move(arena.memory), Access::kReadWrite));
-      return arena;
+      return PinArena(NewHostDevice()->AllocateArena(bytes, tier, exportable));
     }
-    ASSIGN_OR_RETURN(Buffer memory, Allocate(bytes));
+    Arena arena;
+    if (absl::StatusOr<SharedMemory> lasting = CreateLastingMemory(*context_, bytes);
+        lasting.ok()) {
+      arena = ArenaOnGpu(*std::move(lasting));
+    } else {
+      ASSIGN_OR_RETURN(arena.memory, Allocate(bytes));
+      arena.export_fd = NotExportable();
+      arena.lasting_fd = Annotate(lasting.status(), "the GPU's memory cannot outlive this process");
+    }
     const std::unique_ptr<Stream> stream = NewStream();
-    stream->Clear(memory.view);
+    stream->Clear(arena.memory.view);
     RETURN_IF_ERROR(stream->Record().Wait());
-    const absl::Status on_gpu = FailedPrecondition("they are in GPU memory");
-    return Arena{std::move(memory), on_gpu, on_gpu};
+    return arena;
   }
 
   absl::StatusOr<Arena> AdoptArena(UniqueFd fd, std::size_t bytes, Tier tier,
                                    bool exportable) override {
-    if (tier != Tier::kPinnedHost) return FailedPrecondition("GPU memory cannot be adopted");
-    ASSIGN_OR_RETURN(Arena arena,
-                     NewHostDevice()->AdoptArena(std::move(fd), bytes, tier, exportable));
-    ASSIGN_OR_RETURN(arena.memory, Pin(std::move(arena.memory), Access::kReadWrite));
-    return arena;
+    if (tier == Tier::kPinnedHost) {
+      return PinArena(NewHostDevice()->AdoptArena(std::move(fd), bytes, tier, exportable));
+    }
+    absl::StatusOr<SharedMemory> lasting = AdoptLastingMemory(*context_, std::move(fd), bytes);
+    RETURN_IF_ERROR(Annotate(lasting.status(), absl::StrCat("cannot adopt ", FormatBytes(bytes),
+                                                            " on ", id().ToString())));
+    return ArenaOnGpu(*std::move(lasting));
   }
 
   std::size_t JournalLanes(std::uint64_t elements) const override {
@@ -141,6 +156,12 @@ class CudaGpu final : public Gpu {
   }
 
  private:
+  absl::StatusOr<Arena> PinArena(absl::StatusOr<Arena> arena) {
+    RETURN_IF_ERROR(arena.status());
+    ASSIGN_OR_RETURN(arena->memory, Pin(std::move(arena->memory), Access::kReadWrite));
+    return arena;
+  }
+
   const std::shared_ptr<Context> context_;
   const std::uint64_t free_bytes_;
   const std::size_t l2_bytes_;

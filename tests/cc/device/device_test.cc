@@ -1,11 +1,14 @@
 // What every Device must do.
 #include "tests/cc/device.h"
 
+#include <fcntl.h>
+
 #include <cstring>
-#include <filesystem>
 
 #include "core/host_device.h"
+#include "core/limits.h"
 #include "core/stager.h"
+#include "tests/cc/device/emulated.h"
 #include "tests/cc/expect.h"
 
 namespace paramd::test {
@@ -41,6 +44,21 @@ TEST(Streams, WaitForTheHostsAndTheHostsForThem) {
   EXPECT_EQ(Floats(buffers[4])[0], 7);
 }
 
+TEST(Streams, ClearOnlyTheGivenBytes) {
+  const Buffer memory = OnDevice({1, 2, 3, 4});
+  const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+  stream->Clear(memory.view.Slice(4, 8));
+  stream->Clear(memory.view.Slice(0, 0));
+  ASSERT_OK(stream->Record().Wait());
+  EXPECT_THAT(ValuesOf(memory), testing::ElementsAre(1, 0, 0, 4));
+}
+
+TEST(Journals, HaveOneLaneForASmallJobAndStaySmallForALargeOne) {
+  EXPECT_EQ(TestDevice()->JournalLanes(0), 1);
+  EXPECT_EQ(TestDevice()->JournalLanes(100'000), 1);
+  EXPECT_LE(TestDevice()->JournalLanes(std::uint64_t{1} << 36) * kernels::kLaneBytes, 32 * kMiB);
+}
+
 TEST(Arenas, StartAsZerosInEitherTierAndKernelsReachThem) {
   for (const Tier tier : {Tier::kDevice, Tier::kPinnedHost}) {
     for (const std::size_t count : {0, 1001}) {
@@ -53,6 +71,35 @@ TEST(Arenas, StartAsZerosInEitherTierAndKernelsReachThem) {
       ASSERT_OK(stream->Record().Wait());
       EXPECT_EQ(ValuesOf(arena.memory), Ramp(count));
     }
+  }
+}
+
+TEST(Arenas, LastThroughSeveralOwnersWhileADescriptorIsHeld) {
+  for (const Tier tier : {Tier::kDevice, Tier::kPinnedHost}) {
+    for (const std::size_t count : {0, 1001, 600'000}) {
+      Arena arena = TestDevice()->AllocateArena(4 * count, tier, /*exportable=*/true).value();
+      ASSERT_OK(CopyNow(*TestDevice()->NewStream(), arena.memory.view, Share(Ramp(count)).view));
+      for (int owner = 0; owner < 2; ++owner) {
+        ASSERT_OK(arena.lasting_fd);
+        UniqueFd held(dup(*arena.lasting_fd));
+        arena = Arena();
+        arena = TestDevice()->AdoptArena(std::move(held), 4 * count, tier, true).value();
+        EXPECT_TRUE(ValuesOf(arena.memory) == Ramp(count));
+        EXPECT_EQ(arena.export_fd.ok(), arena.memory.view.on_host());
+      }
+    }
+  }
+}
+
+TEST(Arenas, AreNotAdoptedWithAnotherSizeOrFromAnotherKindOfDescriptor) {
+  for (const Tier tier : {Tier::kDevice, Tier::kPinnedHost}) {
+    const Arena arena = TestDevice()->AllocateArena(4096, tier, /*exportable=*/false).value();
+    const auto adopt = [&](int fd, std::size_t bytes) {
+      return TestDevice()->AdoptArena(UniqueFd(fd), bytes, tier, /*exportable=*/false);
+    };
+    EXPECT_FALSE(adopt(dup(arena.lasting_fd.value()), 64 * kMiB).ok());
+    EXPECT_FALSE(adopt(open("/dev/zero", O_RDWR | O_CLOEXEC), 4096).ok());
+    EXPECT_OK(adopt(dup(arena.lasting_fd.value()), 4096));
   }
 }
 
@@ -87,7 +134,20 @@ TEST_F(Gpus, AMissingOneOrTooMuchMemoryIsAnErrorAndNoMore) {
   EXPECT_TRUE(Fails(OpenGpu(99), StatusCode::kFailedPrecondition, "cannot use cuda:99"));
   EXPECT_TRUE(Fails(TestDevice()->Allocate(std::size_t{1} << 42), StatusCode::kResourceExhausted,
                     "cannot allocate 4.0 TiB on " + TestDeviceId().ToString()));
+  EXPECT_TRUE(Fails(TestDevice()->AllocateArena(std::size_t{1} << 42, Tier::kDevice, false),
+                    StatusCode::kResourceExhausted, "cannot allocate 4.0 TiB"));
   EXPECT_EQ(ValuesOf(OnDevice({3}))[0], 3);
+}
+
+TEST_F(Gpus, AnArenaThatCannotLastSaysWhyAndStillWorks) {
+  if (!OnEmulatedGpu()) GTEST_SKIP() << "only the emulated driver can be made to refuse";
+  setenv("EMULATED_GPU_NO_EXPORT", "1", 1);
+  const absl::StatusOr<Arena> arena = TestDevice()->AllocateArena(8, Tier::kDevice, false);
+  unsetenv("EMULATED_GPU_NO_EXPORT");
+  ASSERT_OK(arena);
+  EXPECT_TRUE(Fails(arena->lasting_fd, StatusCode::kFailedPrecondition,
+                    "cuMemCreate: operation not supported"));
+  EXPECT_THAT(ValuesOf(arena->memory), testing::ElementsAre(0, 0));
 }
 
 TEST_F(Gpus, ABorrowedDefaultStreamOrdersWork) {
@@ -100,9 +160,7 @@ TEST_F(Gpus, ABorrowedDefaultStreamOrdersWork) {
 }
 
 TEST_F(Gpus, AFailureIsReportedOnceAndFailsAllLaterWaits) {
-  if (std::filesystem::read_symlink("/proc/self/exe").parent_path().filename() != "emulated") {
-    GTEST_SKIP() << "only the emulated GPU can be made to fail";
-  }
+  if (!OnEmulatedGpu()) GTEST_SKIP() << "only the emulated GPU can be made to fail";
   int reports = 0;
   const auto gpu = OpenGpu(TestDeviceId().index, [&](const absl::Status&) { ++reports; }).value();
   const std::unique_ptr<Stream> stream = gpu->NewStream();

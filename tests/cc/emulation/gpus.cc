@@ -1,19 +1,29 @@
 #include "tests/cc/emulation/gpus.h"
 
+#include <cuda.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <iostream>
 #include <string_view>
 
+#include "tests/cc/emulation/virtual_memory.h"
+
 namespace paramd::emulation {
 namespace {
 
 thread_local int current_gpu = -1;  // No context yet.
 
-int GetCurrentContext(void** context) {
-  *context = current_gpu < 0 ? nullptr : &current_gpu;
-  return 0;
+CUresult GetCurrentContext(CUcontext* context) {
+  *context = current_gpu < 0 ? nullptr : reinterpret_cast<CUcontext>(&current_gpu);
+  return CUDA_SUCCESS;
+}
+
+CUresult GetErrorString(CUresult error, const char** text) {
+  *text = "invalid argument";
+  if (error == CUDA_ERROR_OUT_OF_MEMORY) *text = "out of memory";
+  if (error == CUDA_ERROR_NOT_SUPPORTED) *text = "operation not supported";
+  return CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -42,8 +52,10 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
-  if (std::string_view(symbol) != "cuCtxGetCurrent") return cudaErrorNotSupported;
-  *function = reinterpret_cast<void*>(&emulation::GetCurrentContext);
+  const std::string_view name = symbol;
+  *function = emulation::FindMemoryFunction(name);
+  if (name == "cuCtxGetCurrent") *function = reinterpret_cast<void*>(&emulation::GetCurrentContext);
+  if (name == "cuGetErrorString") *function = reinterpret_cast<void*>(&emulation::GetErrorString);
   return cudaSuccess;
 }
 

@@ -6,6 +6,7 @@
 // There are two GPUs, and tests use the second, so that a call made on the wrong one fails.
 //
 // $EMULATED_GPU_MIB sets their size. While the file $EMULATED_GPU_FAULT exists, waits fail.
+// While $EMULATED_GPU_NO_EXPORT is set, the driver refuses to create memory that has a descriptor.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -37,15 +37,6 @@ std::size_t TotalBytes() {
   return (mebibytes == nullptr ? 4096 : std::stoul(mebibytes)) << 20;
 }
 
-std::size_t FreeBytes() {
-  const std::lock_guard lock(TheRegistry().mutex);
-  std::size_t free = TotalBytes();
-  for (const auto& [address, region] : TheRegistry().regions) {
-    if (region.gpu == CurrentGpu() && region.fd >= 0) free -= std::min(free, region.bytes);
-  }
-  return free;
-}
-
 // Maps `fd` twice: an inaccessible mapping for the GPU address, and a usable one for the emulation.
 Region MapOnGpu(int fd, std::size_t bytes, bool owned) {
   void* const address = mmap(nullptr, bytes, PROT_NONE, MAP_SHARED, fd, 0);
@@ -63,7 +54,9 @@ Region MapOnGpu(int fd, std::size_t bytes, bool owned) {
           .fd = owned ? fd : -1};
 }
 
-void* Add(const Region& region) {
+}  // namespace
+
+void* AddRegion(const Region& region) {
   const std::lock_guard lock(TheRegistry().mutex);
   auto& regions = TheRegistry().regions;
   const auto next = regions.lower_bound(region.address + region.bytes);
@@ -75,14 +68,21 @@ void* Add(const Region& region) {
   return reinterpret_cast<void*>(region.address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-cudaError_t Remove(void* address, bool (*is_right_kind)(const Region&)) {
+void RemoveRegion(void* address, bool (*is_right_kind)(const Region&)) {
   const std::lock_guard lock(TheRegistry().mutex);
   const auto removed = TheRegistry().regions.extract(reinterpret_cast<std::uintptr_t>(address));
   if (!removed || !is_right_kind(removed.mapped())) Die("memory was released by the wrong call");
-  return cudaSuccess;
 }
 
-}  // namespace
+std::size_t FreeBytes(int gpu) {
+  const std::lock_guard lock(TheRegistry().mutex);
+  std::size_t free = TotalBytes();
+  for (const auto& [address, region] : TheRegistry().regions) {
+    const bool is_ours = region.fd >= 0 || region.is_virtual;
+    if (region.gpu == gpu && is_ours) free -= std::min(free, region.bytes);
+  }
+  return free;
+}
 
 MemoryMap::MemoryMap() {
   const std::lock_guard lock(TheRegistry().mutex);
@@ -112,23 +112,24 @@ using emulation::Region;
 
 // NOLINTBEGIN(readability-*): the names are CUDA's.
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
-  *free = emulation::FreeBytes();
+  *free = emulation::FreeBytes(emulation::CurrentGpu());
   *total = emulation::TotalBytes();
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** address, std::size_t bytes) {
-  if (bytes > emulation::FreeBytes()) return cudaErrorMemoryAllocation;
+  if (bytes > emulation::FreeBytes(emulation::CurrentGpu())) return cudaErrorMemoryAllocation;
   const int fd = memfd_create("emulated-gpu", MFD_CLOEXEC);
   if (bytes == 0 || ftruncate(fd, static_cast<off_t>(bytes)) != 0) return cudaErrorInvalidValue;
   const Region region = emulation::MapOnGpu(fd, bytes, /*owned=*/true);
   std::memset(region.contents.get(), 0xff, std::min<std::size_t>(bytes, 1 << 20));  // NaNs.
-  *address = emulation::Add(region);
+  *address = emulation::AddRegion(region);
   return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* address) {
-  return emulation::Remove(address, [](const Region& region) { return region.fd >= 0; });
+  emulation::RemoveRegion(address, [](const Region& region) { return region.fd >= 0; });
+  return cudaSuccess;
 }
 
 cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned flags) {
@@ -136,17 +137,18 @@ cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned flags) {
   if (madvise(address, bytes, read_only ? MADV_POPULATE_READ : MADV_POPULATE_WRITE) != 0) {
     return cudaErrorInvalidValue;
   }
-  emulation::Add({.address = reinterpret_cast<std::uintptr_t>(address),
-                  .bytes = bytes,
-                  .read_only = read_only,
-                  .contents = {static_cast<std::byte*>(address), [](std::byte*) {}}});
+  emulation::AddRegion({.address = reinterpret_cast<std::uintptr_t>(address),
+                        .bytes = bytes,
+                        .read_only = read_only,
+                        .contents = {static_cast<std::byte*>(address), [](std::byte*) {}}});
   return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void* address) {
   if (msync(address, 1, MS_ASYNC) != 0) emulation::Die("memory was unmapped while pinned");
-  return emulation::Remove(address,
-                           [](const Region& region) { return region.gpu == Region::kPinned; });
+  emulation::RemoveRegion(address,
+                          [](const Region& region) { return region.gpu == Region::kPinned; });
+  return cudaSuccess;
 }
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
@@ -170,12 +172,14 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
   const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
   struct stat file{};
   if (fstat(fd, &file) != 0) return cudaErrorInvalidResourceHandle;
-  *address = emulation::Add(emulation::MapOnGpu(fd, file.st_size, /*owned=*/false));
+  *address = emulation::AddRegion(emulation::MapOnGpu(fd, file.st_size, /*owned=*/false));
   return cudaSuccess;
 }
 
 cudaError_t cudaIpcCloseMemHandle(void* address) {
-  return emulation::Remove(
-      address, [](const Region& region) { return region.gpu != Region::kPinned && region.fd < 0; });
+  emulation::RemoveRegion(address, [](const Region& region) {
+    return region.gpu != Region::kPinned && region.fd < 0 && !region.is_virtual;
+  });
+  return cudaSuccess;
 }
 // NOLINTEND(readability-*)

@@ -16,8 +16,16 @@ struct Region {
   int gpu = kPinned;
   bool read_only = false;
   std::shared_ptr<std::byte> contents;
-  int fd = -1;  // The file that holds the contents, if this process allocated them.
+  int fd = -1;              // The file that holds the contents, if this process allocated them.
+  bool is_virtual = false;  // Whether cuMemMap mapped it.
 };
+
+// Makes a region known to kernels and copies, and returns its address.
+void* AddRegion(const Region& region);
+// Dies unless a region of the right kind starts at `address`.
+void RemoveRegion(void* address, bool (*is_right_kind)(const Region&));
+
+std::size_t FreeBytes(int gpu);
 
 // A copy of the current list of regions. Queued work makes one when it runs, so it cannot find
 // memory that was freed meanwhile.

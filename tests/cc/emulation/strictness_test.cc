@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "core/cuda/driver.h"
 #include "kernels/cuda/batch.cuh"
 #include "kernels/cuda/optimizer.h"
 
@@ -53,6 +54,31 @@ TEST_F(Strictness, AKernelCannotTouchHostMemoryThatIsNotPinned) {
 TEST_F(Strictness, AKernelCannotRunOnTheWrongGpu) {
   cudaSetDevice(0);
   EXPECT_DEATH(Add(memory_, memory_, 8), "another GPU's memory");
+}
+
+#define DRIVER(name) paramd::cuda::FindInDriver<decltype(name)>(#name)
+
+TEST_F(Strictness, VirtualMemoryComesInWholeUnitsAndNeedsAccessBeforeUse) {
+  constexpr std::size_t kUnit = 2 << 20;
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, 1};
+  CUmemGenericAllocationHandle handle = 0;
+  EXPECT_EQ(DRIVER(cuMemCreate)(&handle, kUnit / 2, &properties, 0), CUDA_ERROR_INVALID_VALUE);
+  ASSERT_EQ(DRIVER(cuMemCreate)(&handle, kUnit, &properties, 0), CUDA_SUCCESS);
+  CUdeviceptr address = 0;
+  ASSERT_EQ(DRIVER(cuMemAddressReserve)(&address, kUnit, 0, 0, 0), CUDA_SUCCESS);
+  ASSERT_EQ(DRIVER(cuMemMap)(address, kUnit, 0, handle, 0), CUDA_SUCCESS);
+  auto* const floats = reinterpret_cast<float*>(address);  // NOLINT(performance-no-int-to-ptr)
+  EXPECT_DEATH(Add(floats, memory_, 8), "neither allocated nor pinned");
+
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READ};
+  ASSERT_EQ(DRIVER(cuMemSetAccess)(address, kUnit, &access, 1), CUDA_SUCCESS);
+  Add(floats, memory_, 8);
+  EXPECT_DEATH(Add(memory_, floats, 8), "read-only memory");
+  cudaIpcMemHandle_t ipc{};
+  EXPECT_EQ(cudaIpcGetMemHandle(&ipc, floats), cudaErrorInvalidValue);
+  EXPECT_DEATH(cudaFree(floats), "released by the wrong call");
 }
 
 __global__ void RotateWithoutSyncing(float* out) {
