@@ -75,8 +75,8 @@ class Training {
 
   // The sizes give work to several workers, for long enough that a kill can land in it.
   explicit Training(Device& device)
-      : count_(kSmallCount + (OnEmulatedGpu() ? 4 : 160) * kernels::kTileElements),
-        steps_(OnEmulatedGpu() ? 2 : 32),
+      : count_(kSmallCount + (OnEmulatedGpu() ? 8 : 160) * kernels::kTileElements),
+        steps_(OnEmulatedGpu() ? 3 : 32),
         stream_(device.NewStream()) {}
 
   // The gradient, the master, two moments and the bf16 weights.

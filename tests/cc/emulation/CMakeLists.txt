@@ -1,5 +1,6 @@
 # Shared, so that a program and the NCCL that it loads see the same GPUs.
-add_library(emulated_cuda SHARED gpus.cc launch.cc memory.cc streams.cc virtual_memory.cc)
+add_library(emulated_cuda SHARED fibers.cc gpus.cc launch.cc memory.cc streams.cc
+                                 virtual_memory.cc)
 target_include_directories(emulated_cuda PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(emulated_cuda BEFORE PUBLIC include)
 target_include_directories(emulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,10 +1,9 @@
-// Runs kernels one at a time, and one block after another, on threads that are reused.
+// Runs kernels one at a time, and one block after another.
 #include <array>
-#include <barrier>
 #include <mutex>
-#include <thread>
 #include <utility>
 
+#include "tests/cc/emulation/fibers.h"
 #include "tests/cc/emulation/gpus.h"
 #include "tests/cc/emulation/include/cuda_runtime.h"
 #include "tests/cc/emulation/memory.h"
@@ -12,13 +11,11 @@
 
 namespace paramd::emulation {
 
-thread_local uint3 thread_index;
-thread_local uint3 block_index;
-thread_local dim3 grid_size;
+dim3 grid_size;
 
 namespace {
 
-constexpr unsigned kBlockThreads = 256;
+constexpr unsigned kBlockThreads = kFibers;
 constexpr unsigned kWarpThreads = 32;
 
 struct Kernel {
@@ -28,8 +25,10 @@ struct Kernel {
   MemoryMap memory;
 };
 
-thread_local const Kernel* running_kernel = nullptr;
-thread_local bool block_synced = false;
+struct Thread {
+  unsigned block = 0;
+  bool block_synced = false;
+};
 
 class Warp {
  public:
@@ -37,62 +36,38 @@ class Warp {
   std::uint32_t Shuffle(std::uint32_t value, unsigned lane, unsigned flips) {
     auto& slots = slots_[shuffles_[lane]++ % 2];
     slots[lane] = value;
-    barrier_.arrive_and_wait();
+    barrier_.Wait();
     return slots.at(lane ^ flips);
   }
 
  private:
-  std::barrier<> barrier_{kWarpThreads};
+  Barrier barrier_{kWarpThreads};
   std::array<unsigned, kWarpThreads> shuffles_{};
   std::array<std::array<std::uint32_t, kWarpThreads>, 2> slots_{};
 };
 
-class Multiprocessor {
- public:
-  static Multiprocessor& Get() {
-    static auto* const kMultiprocessor = new Multiprocessor;
-    return *kMultiprocessor;
-  }
+// The mutex guards the rest, and the grid's size.
+std::mutex multiprocessor_mutex;
+const Kernel* running_kernel = nullptr;
+std::array<Thread, kBlockThreads> threads;
+std::array<Warp, kBlockThreads / kWarpThreads> warps;
+Barrier block_barrier(kBlockThreads);
 
-  void Run(const Kernel& kernel) {
-    const std::lock_guard lock(mutex_);
-    kernel_ = &kernel;
-    launch_.arrive_and_wait();
-    launch_.arrive_and_wait();
-  }
-
-  void SyncBlock() { block_.arrive_and_wait(); }
-  Warp& warp() { return warps_[thread_index.x / kWarpThreads]; }
-
- private:
-  Multiprocessor() {
-    for (unsigned index = 0; index < kBlockThreads; ++index) {
-      std::thread(&Multiprocessor::Serve, this, index).detach();
+void Run(const Kernel& kernel) {
+  const std::lock_guard lock(multiprocessor_mutex);
+  running_kernel = &kernel;
+  grid_size = dim3(kernel.blocks);
+  RunOnFibers([&] {
+    Thread& thread = threads[CurrentFiber()];
+    for (thread.block = 0; thread.block < kernel.blocks; ++thread.block) {
+      kernel.thread();
+      // The next block reuses the shared memory, so a barrier is needed if this block used it.
+      // Only blocks that synchronize can have.
+      if (std::exchange(thread.block_synced, false)) block_barrier.Wait();
     }
-  }
-
-  [[noreturn]] void Serve(unsigned index) {
-    thread_index = {index, 0, 0};
-    while (true) {
-      launch_.arrive_and_wait();
-      running_kernel = kernel_;
-      grid_size = dim3(kernel_->blocks);
-      for (block_index = {}; block_index.x < kernel_->blocks; ++block_index.x) {
-        kernel_->thread();
-        // The next block reuses the shared memory, so a barrier is needed if this block used it.
-        // Only blocks that synchronize can have.
-        if (std::exchange(block_synced, false)) SyncBlock();
-      }
-      launch_.arrive_and_wait();
-    }
-  }
-
-  std::mutex mutex_;
-  const Kernel* kernel_ = nullptr;
-  std::barrier<> launch_{kBlockThreads + 1};
-  std::barrier<> block_{kBlockThreads};
-  std::array<Warp, kBlockThreads / kWarpThreads> warps_;
-};
+  });
+  running_kernel = nullptr;
+}
 
 }  // namespace
 
@@ -101,18 +76,22 @@ cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()>
   if (config.blockDim.x != kBlockThreads) Die("only blocks of 256 threads are emulated");
   return Enqueue(config.stream,
                  [thread = std::move(thread), blocks = config.gridDim.x, gpu = CurrentGpu()] {
-                   Multiprocessor::Get().Run({thread, blocks, gpu});
+                   Run({thread, blocks, gpu});
                    return true;
                  });
 }
 
+uint3 ThreadIndex() { return {CurrentFiber(), 0, 0}; }
+
+uint3 BlockIndex() { return {threads[CurrentFiber()].block, 0, 0}; }
+
 void SyncThreads() {
-  block_synced = true;
-  Multiprocessor::Get().SyncBlock();
+  threads[CurrentFiber()].block_synced = true;
+  block_barrier.Wait();
 }
 
 std::uint32_t Shuffle(std::uint32_t value, unsigned flips) {
-  return Multiprocessor::Get().warp().Shuffle(value, thread_index.x % kWarpThreads, flips);
+  return warps[CurrentFiber() / kWarpThreads].Shuffle(value, CurrentFiber() % kWarpThreads, flips);
 }
 
 void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, bool writes) {

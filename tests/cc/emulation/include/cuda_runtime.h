@@ -1,5 +1,5 @@
 // Stands in for CUDA's header of this name, so that a host compiler can build kernel source. Each
-// CUDA thread is a real thread, which lets ThreadSanitizer see a missing __syncthreads.
+// CUDA thread is a fiber, and ThreadSanitizer can see a missing __syncthreads.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -19,9 +19,9 @@
 
 namespace paramd::emulation {
 
-extern thread_local uint3 thread_index;
-extern thread_local uint3 block_index;
-extern thread_local dim3 grid_size;
+uint3 ThreadIndex();
+uint3 BlockIndex();
+extern dim3 grid_size;
 
 cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
 void SyncThreads();
@@ -34,8 +34,8 @@ void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, boo
 
 }  // namespace paramd::emulation
 
-#define threadIdx (::paramd::emulation::thread_index)
-#define blockIdx (::paramd::emulation::block_index)
+#define threadIdx (::paramd::emulation::ThreadIndex())
+#define blockIdx (::paramd::emulation::BlockIndex())
 
 inline void __syncthreads() { paramd::emulation::SyncThreads(); }
 
@@ -84,5 +84,5 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 // Not a macro, since cudaLaunchConfig_t has a member of this name.
-inline thread_local const dim3& gridDim = paramd::emulation::grid_size;
+inline const dim3& gridDim = paramd::emulation::grid_size;
 // NOLINTEND
