@@ -1,5 +1,5 @@
-// Times one optimizer step of a shard: norm, clip, AdamW and the cast to bf16, and beside it a
-// plain copy. bench/optimizer_peer.py does the same work on the same numbers.
+// Times one optimizer step of a shard: norm, clip, AdamW and the cast to bf16, with its journal,
+// and beside it a plain copy. bench/optimizer_peer.py does the same work on the same numbers.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
@@ -76,6 +76,11 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
   ASSIGN_OR_RETURN(const Arena weights, allocate(placement.footprint(0).weight_bytes, true));
   ASSIGN_OR_RETURN(const Arena state, allocate(placement.footprint(0).state_bytes));
   ASSIGN_OR_RETURN(const Arena spare, allocate(count * sizeof(float)));
+  const std::size_t lane_count = device->JournalLanes(count);
+  const std::size_t lane_bytes = lane_count * kernels::kLaneBytes;
+  const std::size_t mark_bytes = kernels::CountTiles(count) * sizeof(kernels::TileMark);
+  ASSIGN_OR_RETURN(const Arena journal, allocate(lane_bytes + mark_bytes));
+  const View marks = journal.memory.view.Slice(lane_bytes, mark_bytes);
   const auto floats = [&](std::uint64_t at) {
     return state.memory.view.Slice(at, count * sizeof(float));
   };
@@ -102,10 +107,12 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
     };
     const auto update = [&] {
       const double scale = std::min(1.0, kMaxNorm / (std::sqrt(sum_squares) + 1e-6));
+      stream->Clear(marks);
       stream->Update({{AdamRule(kAdamW, step, scale), gradient.KernelArgument<float>(),
                        master.KernelArgument<float>(), first_moment.KernelArgument<float>(),
                        second_moment.KernelArgument<float>(), weight.KernelArgument(),
-                       FloatType::kBF16, count}});
+                       FloatType::kBF16, count, marks.KernelArgument<kernels::TileMark>()}},
+                     {journal.memory.view.KernelArgument<float>(), lane_count});
       return stream->Record().Wait();
     };
     ASSIGN_OR_RETURN(const double norm_seconds, SecondsOf(norm));
@@ -113,7 +120,8 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
     ASSIGN_OR_RETURN(const double copy_seconds,
                      SecondsOf([&] { return CopyNow(*stream, copy, master); }));
     report["seconds"].push_back(norm_seconds + update_seconds);
-    // For each element, the update reads 16 bytes and writes 14. The copy reads 4 and writes 4.
+    // For each element, the update reads 16 bytes and writes 14, not counting the journal, which
+    // stays in the cache. The copy reads 4 and writes 4.
     report["update_gbps"].push_back(30e-9 * count / update_seconds);
     report["copy_gbps"].push_back(8e-9 * count / copy_seconds);
   }

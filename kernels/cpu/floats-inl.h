@@ -135,12 +135,12 @@ HWY_INLINE void ForEachVector(std::size_t begin, std::size_t end, const Body& bo
   for (; i < end; ++i) body(hn::CappedTag<float, 1>(), i);
 }
 
-// array[i] = compute(d, i) over [begin, end), for an array that nobody reads soon. A long range
-// bypasses the caches, which saves reading each line before it is overwritten.
+// array[i] = compute(d, i) over [begin, end), for an array that nobody reads soon. If `streamed`,
+// the stores bypass the caches, which saves reading each line before it is overwritten. Other
+// threads are then sure to see them only after hwy::FlushStream.
 template <FloatType kType, class Compute>
-HWY_INLINE void StreamFloats(void* array, std::size_t begin, std::size_t end,
-                             const Compute& compute) {
-  constexpr std::size_t kLeastStreamed = 8192;
+HWY_INLINE void FillFloats(void* array, std::size_t begin, std::size_t end, bool streamed,
+                           const Compute& compute) {
   constexpr std::size_t kLineBytes = 64;
   const auto store = [&](auto d, std::size_t i)
                          HWY_ATTR { StoreFloats<kType>(compute(d, i), d, array, i); };
@@ -148,18 +148,30 @@ HWY_INLINE void StreamFloats(void* array, std::size_t begin, std::size_t end,
   const hn::Rebind<Element<kType>, decltype(d)> narrow;
   // Highway would store a full 16 bytes for a shorter vector, so such a vector is not streamed.
   if constexpr (hn::MaxLanes(narrow) * SizeOf(kType) >= 16) {
-    if (end - begin >= kLeastStreamed) {
+    if (streamed) {
       auto* elements = static_cast<Element<kType>*>(array);
-      for (; reinterpret_cast<std::uintptr_t>(elements + begin) % kLineBytes != 0; ++begin) {
+      for (; begin < end && reinterpret_cast<std::uintptr_t>(elements + begin) % kLineBytes != 0;
+           ++begin) {
         store(hn::CappedTag<float, 1>(), begin);
       }
       for (; begin + hn::Lanes(d) <= end; begin += hn::Lanes(d)) {
         hn::Stream(Narrow<kType>(d, compute(d, begin)), narrow, elements + begin);
       }
-      hwy::FlushStream();
     }
   }
   ForEachVector(begin, end, store);
+}
+
+// Streaming fewer elements than this does not repay its flush.
+inline constexpr std::size_t kLeastStreamed = 8192;
+
+// Like FillFloats, but it streams a long range and flushes it.
+template <FloatType kType, class Compute>
+HWY_INLINE void StreamFloats(void* array, std::size_t begin, std::size_t end,
+                             const Compute& compute) {
+  const bool streamed = end - begin >= kLeastStreamed;
+  FillFloats<kType>(array, begin, end, streamed, compute);
+  if (streamed) hwy::FlushStream();
 }
 
 }  // namespace paramd::kernels::cpu::HWY_NAMESPACE

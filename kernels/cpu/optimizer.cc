@@ -20,10 +20,11 @@ HWY_BEFORE_NAMESPACE();
 namespace paramd::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// Also prefetches, since the hardware's prefetcher stops at each page boundary.
-template <class D>
+// Also prefetches, since the hardware's prefetcher stops at each page boundary. An update looks a
+// whole tile ahead, so that it saves each tile from the cache.
+template <std::size_t kDistance = kTileElements, class D>
 HWY_INLINE hn::Vec<D> LoadAhead(D d, const float* values) {
-  hwy::Prefetch(values + 512);
+  hwy::Prefetch(values + kDistance);
   return hn::LoadU(d, values);
 }
 
@@ -115,36 +116,39 @@ HWY_INLINE hn::Vec<D> UpdateMaster(D d, const UpdateSegment& segment, std::size_
   return w;
 }
 
-void UpdateRange(const UpdateSegment segment, std::size_t begin, std::size_t end) {
+void UpdateRange(const UpdateSegment segment, std::size_t begin, std::size_t end, bool streamed) {
   WithType(segment.weight_type, [&](auto type) HWY_ATTR {
     const auto update = [segment](auto d, std::size_t i)
                             HWY_ATTR { return UpdateMaster(d, segment, i); };
     if constexpr (decltype(type)::value == FloatType::kF32) {
       ForEachVector(begin, end, update);
     } else {
-      StreamFloats<decltype(type)::value>(segment.weight, begin, end, update);
+      FillFloats<decltype(type)::value>(segment.weight, begin, end, streamed, update);
     }
   });
 }
 
 void UpdateTiles(const UpdateSegment& segment, std::size_t first, std::size_t last, Journal journal,
                  std::size_t lane) {
+  const bool streamed = (last - first) * kTileElements > kLeastStreamed;
   for (std::size_t tile = first; tile < last; ++tile) {
     TileMark& mark = segment.marks[tile];
     if (mark == kTileUpdated) continue;
+    const std::size_t begin = tile * kTileElements;
     ForEachSavedArray(segment, tile, journal.lanes + lane * kLaneFloats,
                       [](const float* values, float* saved, std::size_t count) {
                         std::copy_n(values, count, saved);
                       });
     SetMark(mark, static_cast<TileMark>(lane + 1));
-    UpdateRange(segment, tile * kTileElements, std::min((tile + 1) * kTileElements, segment.count));
+    UpdateRange(segment, begin, std::min(begin + kTileElements, segment.count), streamed);
     SetMark(mark, kTileUpdated);
   }
+  if (streamed) hwy::FlushStream();
 }
 
 template <class D>
 HWY_INLINE hn::Vec<D> AddSquares(D d, const float* values, hn::Vec<D> sum) {
-  const auto wide = hn::PromoteTo(d, LoadAhead(hn::Rebind<float, D>(), values));
+  const auto wide = hn::PromoteTo(d, LoadAhead<512>(hn::Rebind<float, D>(), values));
   return hn::MulAdd(wide, wide, sum);
 }
 
