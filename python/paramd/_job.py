@@ -272,7 +272,8 @@ class Job:
         if merge:
             export_merged(self._layout, self._native, Path(directory), dtype)
         else:
-            self._native.export(os.fspath(directory), dtype_name(dtype) if dtype else None)
+            target = os.fspath(directory), dtype_name(dtype) if dtype else None
+            self._weights.despite_outages(lambda: self._native.export(*target))
         notes.saved(self._name, step)
 
     def close(self) -> None:
@@ -382,6 +383,7 @@ class Job:
         self._invalidate()
 
     def _invalidate(self) -> None:
+        self._weights.is_written_since_step = True
         self._weights.invalidate()
         self._gradients.mark_overwritten()
 

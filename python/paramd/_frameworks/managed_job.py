@@ -23,6 +23,7 @@ from paramd._attach import attach
 from paramd._frameworks import ledger, names, rates
 from paramd._frameworks.background_saves import BackgroundSaves
 from paramd._frameworks.loop_restarts import EarlierLaunches
+from paramd._frameworks.open_step import OpenStep
 from paramd._frameworks.options import Options
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._frameworks.scaling import ConfigScaler, Scaler, update_scaler
@@ -47,12 +48,14 @@ class ManagedJob:
         self.options = options
         self.address: str = options["address"]
         self.saves = BackgroundSaves(job, job._native)
+        self.open_step = OpenStep(job)
         self.expected_step = job.step  # The step that the framework believes the job is at.
         is_loop = names.is_loop_name(job.name)
         self._earlier_launches = EarlierLaunches(self.address) if is_loop else None
         # The name and last step of an earlier launch's job, whose checkpoint this one resumed.
         self._predecessor: tuple[str, int] | None = None
         job._manager = self
+        job._weights.hides_outages = optimizer is not None
 
     @staticmethod
     def of(model: nn.Module) -> ManagedJob | None:
@@ -195,6 +198,7 @@ class ManagedJob:
 
     def note_step(self) -> None:
         """Counts the last step. Call it only if the script has stepped the optimizer itself."""
+        self.open_step.forget()
         if (last := self.job.last) is not None:
             self.expected_step = last.step
         if self._predecessor is not None and self.expected_step >= self._predecessor[1]:
@@ -239,6 +243,11 @@ class ManagedJob:
         """Takes a snapshot for the adapter's own use, for which paramd-run keeps no folder."""
         notes.own_snapshot(self.job.name, name)
         self.job.snapshot(name, weights_only=weights_only)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """Reads the optimizer's whole state into this process."""
+        assert self.optimizer is not None
+        return self.job._weights.despite_outages(self.optimizer.state_dict)
 
     def has_snapshot(self, name: str) -> bool:
         return name in _native.snapshot_names(self.address, self.job.name)
@@ -307,6 +316,11 @@ class ManagedJob:
     def reload_trainer_state(self) -> None:
         """Loads the `stateful` objects and the generators as the last step committed them."""
         self.job._recovery.load(self.job._native.read_state())
+
+    def expect_write(self) -> None:
+        """Comes before rank 0 alone writes the weights, so that no outage can hide the write."""
+        self.job._weights.is_written_since_step = True
+        barrier()
 
     def write_weights(self, source: Origin | Path) -> None:
         """Replaces the weights. It is for rank 0, and a path is read as `attach(weights=)` is."""

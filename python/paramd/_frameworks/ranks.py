@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from paramd._native import Error
 
 _Result = TypeVar("_Result")
+
+_POLL_SECONDS = 0.005
+_PATIENCE_SECONDS = 0.5
 
 
 def _is_distributed() -> bool:
@@ -19,6 +24,30 @@ def _is_distributed() -> bool:
 def barrier() -> None:
     if _is_distributed():
         dist.barrier()
+
+
+def all_agree(answer: bool, while_waiting: Callable[[], None]) -> bool:
+    """Returns whether every rank says True. It returns False if a rank has died.
+
+    `while_waiting` is called now and then until all ranks have come, and never once one has left.
+    """
+    if not _is_distributed():
+        return answer
+    is_on_host = "gloo" in dist.get_backend() or not torch.cuda.is_available()
+    answers = torch.tensor([int(answer)], device="cpu" if is_on_host else "cuda")
+    work = dist.all_reduce(answers, dist.ReduceOp.MIN, async_op=True)
+    due = time.monotonic() + _PATIENCE_SECONDS
+    while not work.is_completed():
+        time.sleep(_POLL_SECONDS)
+        if time.monotonic() > due:
+            while_waiting()
+            due = time.monotonic() + _PATIENCE_SECONDS
+    try:
+        work.wait()
+        dist.barrier()
+    except RuntimeError:
+        return False
+    return bool(answers.item())
 
 
 def on_first_rank(function: Callable[[], _Result]) -> _Result:

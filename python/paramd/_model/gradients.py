@@ -50,6 +50,7 @@ class Gradients:
         self.overflow_flags: list[Tensor] = []
         self._sent: set[Gradient] = set()
         self._withdrawn: set[Gradient] = set()  # Cleared by the loop, but still in the sums.
+        self._history = 0  # A digest of what has been done to the gradients, in any order.
         self._all = [Gradient(self, index) for index in trained]
 
     def send(self, gradient: Gradient, values: Tensor) -> None:
@@ -58,11 +59,13 @@ class Gradients:
                 f"parameter '{gradient.name}' got a gradient after GradScaler.unscale_(); "
                 "call that after the step's last backward pass"
             )
+        self.note(gradient, "sent")
         self._sent.add(gradient)
         gradient.state = _State.SENT
         self.weights.scatter(gradient.index, values)
 
     def withdraw(self, gradient: Gradient) -> None:
+        self.note(gradient, "withdrawn")
         self._sent.remove(gradient)
         self._withdrawn.add(gradient)
         if self._sent:
@@ -76,6 +79,22 @@ class Gradients:
                 kept.state = _State.SENT
             raise
         self._reset()
+
+    def note(self, gradient: Gradient, event: str) -> None:
+        self._history += hash((gradient.index, event))
+
+    def summary(self) -> object:
+        """Is equal for two runs of a step that have done the same to the gradients."""
+        return self._history, self.items, self.unscale_by
+
+    def void_attempt(self) -> None:
+        """Aborts the step for all ranks that have sent a gradient. This rank must have none."""
+        parameters = self.weights.parameters
+        index = min((each.index for each in self._all), key=lambda n: parameters[n].numel())
+        like = parameters[index]
+        # Only a rank that has sent something can give up an attempt.
+        self.weights.scatter(index, torch.zeros(like.shape, dtype=like.dtype, device=like.device))
+        self.weights.native.abandon()
 
     def any_sent(self) -> bool:
         return bool(self._sent)
@@ -150,6 +169,7 @@ class Gradients:
     def _reset(self) -> None:
         self._sent.clear()
         self._withdrawn.clear()
+        self._history = 0
         self.items = None
         self.unscale_by = None
         self.overflow_flags = []
@@ -222,10 +242,13 @@ class Gradient:
         LOCAL_GRAD.__set__(self._parameter, values)
         self._is_assigned = values is not None
         self._replace(_State.LOCAL)
+        if self._is_assigned:
+            self.gradients.note(self, "assigned")
 
     def zero(self) -> None:
         if self.is_remote:
             self._replace(_State.ZEROS)
+            self.gradients.note(self, "zeroed")
 
     def send_local(self) -> None:
         if self.state is _State.ZEROS:

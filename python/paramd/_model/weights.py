@@ -15,7 +15,7 @@ from torch import Tensor
 from paramd import _native
 from paramd._model.buffers import Buffers
 from paramd._model.layout import Entry
-from paramd._native import Error, Phase, Role, StepAborted
+from paramd._native import Error, Lag, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.device import Device
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, user_attributes
@@ -54,12 +54,16 @@ class Weights:
         self.job: Callable[[], Any] = lambda: None  # Returns the Job, while it lives.
         self.closed = False
         self.is_handed_over = False  # Another job may be created from these weights.
+        # A framework's loop cannot repeat a read, and must not notice an outage that lost nothing.
+        self.hides_outages = False
+        self.is_written_since_step = False  # A rollback to the same step could undo that write.
         self.generation = 0
         self.staged: dict[int, Tensor] | None = None
         # Called as a step's first forward pass begins. A read-only model has none.
         self.on_forward: Callable[[], None] | None = None
         self.buffers = buffers
         self._position: Position | None = position
+        self._outages = native.outages  # How many there had been at `_position`.
         self._lock = threading.RLock()
         self.thread = _PerThread()
         self.parameters = [
@@ -102,8 +106,24 @@ class Weights:
     def while_held(self, body: Callable[[], _Result]) -> _Result:
         """Calls `body` while the job's steps wait, so that all it reads is of one step."""
         results: list[_Result] = []
-        self.native.while_held(lambda: results.append(body()))
-        return results[0]
+        self.despite_outages(lambda: self.native.while_held(lambda: results.append(body())))
+        return results[-1]
+
+    def despite_outages(self, read: Callable[[], _Result]) -> _Result:
+        """With `hides_outages`, calls `read` again if a harmless outage has interrupted it."""
+        while True:
+            outages = self.native.outages
+            try:
+                return read()
+            except StepAborted:
+                is_hidden = self.hides_outages and self.has_lost_nothing()
+                if not is_hidden or self.native.outages == outages:
+                    raise
+
+    def has_lost_nothing(self) -> bool:
+        """Waits out any outage. True if the job is surely as this rank's last step left it."""
+        self.native.rejoin()
+        return self.native.lag is Lag.NONE and not self.is_written_since_step
 
     def read_whole(self, parts: Mapping[int, _native._Part]) -> dict[int, Tensor]:
         """Copies one array of each tensor to the CPU, by index. The job must be held."""
@@ -141,19 +161,21 @@ class Weights:
                 self.mark_current()
                 return
             native.rejoin()
-            position = native.position
-            if not self.is_current() or (self.follows_steps and position != self._position):
+            position, outages = native.position, native.outages
+            is_hidden = self.hides_outages and outages != self._outages and self.has_lost_nothing()
+            has_moved = self.follows_steps and position != self._position
+            if has_moved or not (is_hidden or self.is_current()):
                 self.buffers.load(native.read_state().buffers)
                 if native.phase is Phase.IDLE:  # Otherwise backward may run to its end.
                     self.invalidate()
-            self._position = position
+            self._position, self._outages = position, outages
 
     def is_current(self) -> bool:
         """Whether the model has seen the job's latest write, restore or outage."""
         return self._position is not None and self._position[0] == self.native.revision
 
     def mark_current(self) -> None:
-        self._position = self.native.position
+        self._position, self._outages = self.native.position, self.native.outages
 
     def mark_outdated(self) -> None:
         self._position = None

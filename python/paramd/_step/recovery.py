@@ -134,6 +134,7 @@ class Recovery:
         self._buffers.mark_committed(buffers)
         self._trainer_state.mark_committed(outcome, trainer_state)
         self._gradients.mark_applied(outcome.skipped)
+        self._weights.is_written_since_step = False
         self._weights.invalidate()
 
     def _mark_caught_up(self, state: _native.JobState) -> None:

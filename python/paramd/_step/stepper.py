@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -38,6 +39,8 @@ class Stepper:
     max_grad_norm: float  # 0 means no clipping.
     max_consecutive_skips: int | None
     has_lost_model: bool = False  # The model has left the job, and the layout holds a twin of it.
+    # A framework may set this. It returns True if it has sent an aborted step's gradients again.
+    repeat_step: Callable[[StepAborted], bool] | None = None
     _consecutive_skips: int = 0
     # The loop's thread, which is the one that attached or took the last step.
     _thread: int = field(default_factory=threading.get_ident)
@@ -51,7 +54,7 @@ class Stepper:
         if self.recovery.take_unreported_commit():
             return
         try:
-            self.count_skips(self._commit(self.optimizer))
+            self.count_skips(self._commit_or_repeat(self.optimizer))
         except BaseException as error:
             # GradScaler removes these only after a step that returns, and would compound them.
             for name in ("grad_scale", "found_inf"):
@@ -114,6 +117,14 @@ class Stepper:
                 "their gradients overflowed or were NaN. Check the data and the learning rate, "
                 "prefer bfloat16 to float16, or raise max_consecutive_skips="
             )
+
+    def _commit_or_repeat(self, optimizer: OptimizerAdapter) -> StepOutcome:
+        while True:  # The client gives up after too many aborts in a row.
+            try:
+                return self._commit(optimizer)
+            except StepAborted as abort:
+                if self.repeat_step is None or not self.repeat_step(abort):
+                    raise
 
     def _commit(self, optimizer: OptimizerAdapter) -> StepOutcome:
         self.recovery.catch_up()

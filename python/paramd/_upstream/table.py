@@ -114,7 +114,7 @@ TABLE: dict[str, list[Used]] = {
         Used(_TRAINER, "_run_epoch _init_training_state _prepare_for_training _finalize_training"),
         Used(_TRAINER, "_build_accelerator_args _move_model_to_device _prepare_input _wrap_model"),
         Used(_TRAINER, "_clip_grad_norm _get_grad_norm _get_output_dir _load_best_model"),
-        Used(_TRAINER, "_load_from_checkpoint _load_rng_state"),
+        Used(_TRAINER, "_load_from_checkpoint _load_rng_state _prepare_inputs"),
         Used(_TRAINER, "_load_scaler _save_checkpoint _save_optimizer_and_scheduler"),
         Used(_TRAINER, "._created_lr_scheduler ._globalstep_last_logged ._total_loss_scalar"),
         Used(_TRAINER, "._tr_loss .current_flos"),

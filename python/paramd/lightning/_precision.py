@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.scaling import ConfigScaler, Scaler, scaler_of
+from paramd._upstream.patching import replaced
 from paramd.deepspeed._settings import Settings
 from paramd.lightning._refusals import clipping_by_value, refusal
 
@@ -93,8 +94,13 @@ class ShardPrecision(Precision):
                 "a backward pass between clip_gradients() and optimizer.step()",
                 "the shards clip a step's whole gradient",
             )
+        self._managed.open_step.note_loss(tensor)
         scaled = tensor if self.scaler is None else self.scaler.scale(tensor)
         return super().pre_backward(scaled, module)
+
+    def before_clipping(self) -> contextlib.AbstractContextManager[None]:
+        """Admits the backward passes of a step that is repeated. The step keeps its limit."""
+        return replaced(self, "_is_clipped", False)
 
     def clip_gradients(
         self,
@@ -117,6 +123,7 @@ class ShardPrecision(Precision):
             return super().optimizer_step(optimizer, model, closure)
         loss = self._wrap_closure(model, optimizer, closure)
         if loss is None and model.automatic_optimization:  # training_step has skipped the batch.
+            self._managed.open_step.forget()
             self._forget_clipping()
             return None
         self._managed.step(self.scaler)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -31,6 +32,7 @@ from paramd.lightning import _checkpoints, _deepspeed
 from paramd.lightning._checkpoints import GENERATORS, JOB, KEY, OPTIMIZER_STATES
 from paramd.lightning._precision import ShardPrecision
 from paramd.lightning._refusals import check_fit, refusal
+from paramd.lightning._repeating import Recorder
 
 _REMEDY = 'pass a checkpoint to fit() as ckpt_path, such as "last"'
 _DDP_ARGUMENTS = (
@@ -57,6 +59,8 @@ class Strategy(DDPStrategy):
     """
 
     strategy_name = "paramd"
+
+    _recorder: Recorder  # `_attach_to_train` sets it.
 
     def __init__(
         self,
@@ -172,6 +176,7 @@ class Strategy(DDPStrategy):
         elif managed is None or managed.optimizer is not optimizer or not self._can_stay():
             managed = ManagedJob.for_loop(module, optimizer, options)
         self.precision_plugin.train_on(managed, optimizer)
+        self._recorder = Recorder(module, self.precision_plugin, managed.open_step)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
         for name in ("state_dict", "load_state_dict", "add_param_group"):
             setattr(self._lightning_optimizers[0], name, getattr(optimizer, name))
@@ -193,12 +198,20 @@ class Strategy(DDPStrategy):
             address=self._address,
         )
 
+    # Training
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if (managed := self._managed) is not None:
             managed.check(_REMEDY)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        compute = functools.partial(super().training_step, **kwargs)
+        return self._recorder.training_step(compute, args)
+
     def teardown(self) -> None:
         """The model stays attached, and so cannot move to the CPU as it otherwise would."""
+        if (managed := self._managed) is not None:
+            managed.open_step.forget()
         assert self.cluster_environment is not None and self.accelerator is not None
         self.cluster_environment.teardown()
         self.accelerator.teardown()
@@ -229,7 +242,7 @@ class Strategy(DDPStrategy):
                 folder = checkpoint[KEY]["folder"]
                 del checkpoint[OPTIMIZER_STATES]
             elif self.is_global_zero:
-                checkpoint[OPTIMIZER_STATES] = [self.optimizers[0].state_dict()]
+                checkpoint[OPTIMIZER_STATES] = [managed.optimizer_state()]
         if not self.is_global_zero:
             return
         if file is not None and file.exists():

@@ -14,7 +14,7 @@ from transformers import trainer as plain_module
 from transformers.trainer_utils import rotate_checkpoints
 
 from paramd._frameworks.managed_job import ManagedJob
-from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._native import Error
 from paramd._upstream.patching import replaced
@@ -122,7 +122,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
         if snapshot := on_first_rank(find_best):
             managed.restore(snapshot, weights_only=True)
         else:
-            barrier()
+            managed.expect_write()
             on_first_rank(lambda: self._load_weights_of(folder))
 
     def _load_weights_of(self, folder: Path) -> None:

@@ -31,6 +31,7 @@ from paramd.transformers import (
     _accelerator,
     _arguments,
     _configured,
+    _repeating,
     _resuming,
     _settings,
     _start,
@@ -231,6 +232,7 @@ class _OnShards(CheckpointingTrainer):
             )
         self._managed = managed
         self._undo.callback(managed.saves.wait)
+        self._undo.enter_context(_repeating.recording(self, managed.open_step))
         managed.clip_at(max((self._settings or self.args).max_grad_norm or 0, 0))
         if checkpoint is not None:
             _resuming.load_after_attaching(self, managed, checkpoint, PlainTrainer)

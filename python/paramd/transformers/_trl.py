@@ -54,7 +54,7 @@ class TrlState:
 
     def _save_answers(self, trainer: Any, stem: Path) -> tuple[str, int] | None:
         """Saves the answers if the next step uses them too. Each generation is written once."""
-        if not _is_one_of(trainer, _WITH_ANSWERS) and not hasattr(trainer, "_buffered_inputs"):
+        if not generates_answers(trainer):
             return None
         args, answers = trainer.args, trainer._buffered_inputs
         period = getattr(args, "steps_per_generation", 1) * getattr(trainer, "num_iterations", 1)
@@ -123,6 +123,11 @@ class TrlState:
             options = trainer._job_options()
             ManagedJob.attach(callback.ref_model, None, options, name=job, resume=True)
         self._synced = (job, snapshot)
+
+
+def generates_answers(trainer: Any) -> bool:
+    """Whether the trainer generates and scores answers as it prepares a micro-batch's inputs."""
+    return _is_one_of(trainer, _WITH_ANSWERS) or hasattr(trainer, "_buffered_inputs")
 
 
 def _is_one_of(trainer: Any, names: set[str]) -> bool:
