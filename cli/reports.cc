@@ -49,13 +49,14 @@ std::string ShardsTable(const v1::ClusterStatus& cluster) {
   Table table({{"SHARD"},
                {"STATE"},
                {"ADDRESS"},
+               {"NODE"},
                {"DEVICE"},
                {"HOST MEMORY", kRight},
                {"GPU MEMORY", kRight}});
   for (const v1::ShardStatus& shard : cluster.shards()) {
     const char* const state = shard.up() ? "up" : "down";
     table.Add({absl::StrCat(shard.index()), shard.spare() ? "spare" : state, shard.address(),
-               shard.device(), FormatUse(shard.reserved_bytes(), shard.limit_bytes()),
+               shard.node(), shard.device(), FormatUse(shard.reserved_bytes(), shard.limit_bytes()),
                FormatUse(shard.gpu_reserved_bytes(), shard.gpu_limit_bytes())});
   }
   return table.ToString();
@@ -65,6 +66,23 @@ std::string FormatJobMemory(const v1::JobStatus& job) {
   if (job.gpu_reserved_bytes() == 0) return FormatBytes(job.reserved_bytes());
   return absl::StrCat(FormatBytes(job.reserved_bytes()), " (",
                       FormatBytes(job.gpu_reserved_bytes()), " on GPUs)");
+}
+
+// For example "survives a killed daemon, but no lost node: all shards are on one node".
+std::string FormatSurvival(const v1::JobStatus& job) {
+  const std::string why = Printable(job.why_not_more());
+  switch (job.survives()) {
+    case v1::CONNECTION:
+      return "survives a lost connection, but no killed daemon: " + why;
+    case v1::DAEMON:
+      return "survives killed daemons, but no lost node: " + why;
+    case v1::NODE:
+      return "survives killed daemons and the loss of one node";
+    case v1::CLUSTER:
+      return "survives the loss of every node, since its head is up to date";
+    default:
+      return "may survive no fault: " + why;
+  }
 }
 
 // Returns one name if all shards use the same transport, else one for each shard: "shm, grpc".
@@ -135,12 +153,15 @@ std::string JobsReport(const v1::ClusterStatus& cluster) {
     if (!job.detail().empty()) {
       absl::StrAppend(&notes, Printable(job.name()), ": ", Printable(job.detail()), "\n");
     }
+    if (job.survives() != v1::SURVIVAL_UNKNOWN || job.detail().empty()) {
+      absl::StrAppend(&notes, Printable(job.name()), ": ", FormatSurvival(job), "\n");
+    }
     if (!job.snapshot_error().empty()) {
       absl::StrAppend(&notes, Printable(job.name()),
                       ": the latest snapshot failed: ", Printable(job.snapshot_error()), "\n");
     }
   }
-  return absl::StrCat(table.ToString(), notes.empty() ? "" : "\n", notes);
+  return absl::StrCat(table.ToString(), "\n", notes);
 }
 
 std::string HistoryReport(const v1::History& history) {

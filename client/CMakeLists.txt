@@ -1,1 +1,1 @@
-paramd_library(client DIRECTORIES . LINK paramd::transport paramd::service)
+paramd_library(client DIRECTORIES . LINK paramd::transport)

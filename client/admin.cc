@@ -58,6 +58,7 @@ absl::StatusOr<Admin> Admin::Connect(const std::string& address, Patience patien
 
 absl::Status Admin::Dial(const std::string& address) {
   using Clock = std::chrono::steady_clock;
+  address_ = address;
   Clock::time_point dialled;
   std::string cause;
   bool has_dialled = false;

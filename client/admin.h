@@ -43,6 +43,7 @@ class Admin {
   absl::StatusOr<v1::ClusterStatus> PeekStatus() const;
   std::string DescribeWait(const std::string& job) const;
 
+  const std::string& address() const { return address_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   const transport::Credentials& credentials() const { return credentials_; }
 
@@ -56,6 +57,7 @@ class Admin {
   absl::StatusOr<Response> Call(Method method, const Request& request,
                                 const std::string& job) const;
 
+  std::string address_;
   transport::Credentials credentials_;
   Patience patience_;
   std::shared_ptr<grpc::Channel> channel_;

@@ -42,6 +42,7 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
       [&](const transport::Completion& done) { return session_.waiter().Wait(done); },
       pace.frame_bytes, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
+  cancel_links_.emplace(session_.end_token(), [this] { router_->Cancel(); });
   fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
   slot_ = std::make_unique<Slot>(spec_, session_, *router_, *recovery_, options);
   AnnounceRoutes();

@@ -5,6 +5,8 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <stop_token>
 #include <thread>
 #include <vector>
 
@@ -62,6 +64,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Session session_;
   v1::JobSpec spec_;
   std::unique_ptr<Router> router_;
+  // A shard whose node has vanished closes no link, so the links end with the session.
+  std::optional<std::stop_callback<std::function<void()>>> cancel_links_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Slot> slot_;
   bool creator_ = false;

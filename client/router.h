@@ -43,6 +43,10 @@ class Router {
   // mapped.
   std::optional<Buffer> Mapped(TensorId tensor);
 
+  void Cancel() {
+    for (const auto& link : links_) link->Cancel();
+  }
+
   std::size_t shard_count() const { return links_.size(); }
   const Pace& pace() const { return pace_; }
   std::vector<v1::Route> routes() const;

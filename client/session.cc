@@ -5,6 +5,7 @@
 #include "grpcpp/channel.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
 #include "transport/grpc/channel.h"
+#include "transport/grpc/successor.h"
 
 namespace paramd::client {
 
@@ -36,7 +37,10 @@ Session::Session(const Admin& coordinator, Waiter waiter)
     : waiter_(std::move(waiter)),
       wire_(std::make_unique<Wire>(coordinator)),
       reader_(&Session::Listen, this),
-      heart_(&Session::Beat, this) {}
+      heart_(&Session::Beat, this),
+      watch_(transport::WatchForSuccessor(
+          coordinator.channel(), coordinator.address(), coordinator.credentials(),
+          [this] { Break(Unavailable("the coordinator has been replaced")); })) {}
 
 Session::~Session() {
   wire_->Cancel();
@@ -127,11 +131,14 @@ void Session::Receive(v1::CoordinatorMessage message) {
 }
 
 void Session::End(const absl::Status& reason) {
-  const MutexLock lock(mutex_);
-  ended_.Update(reason);
-  for (const auto& [id, call] : std::exchange(calls_, {})) call.done.Finish(ended_);
-  changed_.NotifyAll();
-  pulse_changed_.NotifyAll();
+  {
+    const MutexLock lock(mutex_);
+    ended_.Update(reason);
+    for (const auto& [id, call] : std::exchange(calls_, {})) call.done.Finish(ended_);
+    changed_.NotifyAll();
+    pulse_changed_.NotifyAll();
+  }
+  end_.request_stop();
 }
 
 JobView Session::view() const {

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <thread>
 
 #include "absl/status/statusor.h"
@@ -38,6 +39,8 @@ class Session {
   void Break(const absl::Status& reason);
   // Returns why the session ended, or OK while it lasts.
   absl::Status ended() const;
+  // Its stop is requested when the session ends.
+  std::stop_token end_token() const { return end_.get_token(); }
 
   // These four set what the heartbeats report.
   void CountTransfer() { ++transfers_; }
@@ -81,6 +84,7 @@ class Session {
   void Beat();
 
   const Waiter waiter_;
+  std::stop_source end_;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::atomic<bool> in_mid_step_ = false;
   std::atomic<bool> computes_while_holding_ = false;
@@ -100,6 +104,7 @@ class Session {
   std::unique_ptr<Wire> wire_;
   std::thread reader_;
   std::thread heart_;
+  std::jthread watch_;
 };
 
 }  // namespace paramd::client

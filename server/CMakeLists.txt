@@ -1,5 +1,5 @@
 paramd_library(server DIRECTORIES . coordinator keeper monitoring rpc security shard snapshot EXCEPT flags.cc
-  LINK paramd::transport paramd::service ${ROCKSDB_LIBRARY}
+  LINK paramd::transport ${ROCKSDB_LIBRARY}
        ${GRPC_REFLECTION_LIBRARY} absl::time prometheus-cpp::core PkgConfig::MICROHTTPD)
 
 add_library(paramd_main OBJECT flags.cc main.cc)

@@ -72,6 +72,11 @@ FramedLink::FramedLink(Kind kind, const Device& device, HalfLink up, HalfLink do
   if (!device.id().is_host()) uploader_.emplace();
 }
 
+void FramedLink::Cancel() {
+  up_.pipe->Cancel();
+  down_.pipe->Cancel();
+}
+
 Completion FramedLink::Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
                               const Event& ready) {
   v1::FrameHeader header = StampedHeader(stamp);

@@ -37,6 +37,7 @@ class FramedLink : public Link {
                      const Event& ready) override;
   Completion Write(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> values,
                    const Event& ready) override;
+  void Cancel() override;
 
   std::uint64_t settled_version() const override { return settled_version_; }
   const MappedWeights* mapped_weights() const override { return nullptr; }

@@ -52,6 +52,9 @@ class Link {
   virtual Completion Write(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> values,
                            const Event& ready) = 0;
 
+  // Fails every request, in flight or still to come, without waiting for the shard.
+  virtual void Cancel() = 0;
+
   // The latest version that the whole shard is known to have reached.
   virtual std::uint64_t settled_version() const = 0;
 

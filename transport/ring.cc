@@ -13,9 +13,11 @@ absl::StatusOr<View> Ring::CheckedSlot(std::uint32_t slot, std::size_t bytes) co
 }
 
 absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape) {
-  ASSIGN_OR_RETURN(Arena arena,
-                   gpu.AllocateArena(shape.bytes(), Tier::kDevice, /*exportable=*/false));
-  return Ring{shape, std::move(arena.memory)};
+  ASSIGN_OR_RETURN(Buffer memory, gpu.Allocate(shape.bytes()));
+  const std::unique_ptr<Stream> stream = gpu.NewStream();
+  stream->Clear(memory.view);
+  RETURN_IF_ERROR(stream->Record().Wait());
+  return Ring{shape, std::move(memory)};
 }
 
 std::uint32_t RingCarrier::RingSlot(std::uint32_t turn) const {

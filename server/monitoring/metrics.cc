@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
 
 namespace paramd::server {
@@ -74,6 +75,8 @@ void AddTrainers(const JobPage& page, const v1::JobStatus& job) {
 void AddSnapshots(const JobPage& page, const v1::JobStatus& job) {
   page.Add("snapshots_total", "Snapshots made durable", job.totals().snapshots());
   page.Add("failed_snapshots_total", "Snapshots that failed", job.totals().failed_snapshots());
+  page.Add("snapshot_interval_seconds", "Between automatic snapshots; 0 means never",
+           job.snapshot_every_seconds());
   if (job.has_snapshot_seconds()) {
     page.Add("snapshot_duration_seconds", "From the latest snapshot's cut until it was durable",
              job.snapshot_seconds());
@@ -82,8 +85,20 @@ void AddSnapshots(const JobPage& page, const v1::JobStatus& job) {
   if (head.created_unix_ms() == 0) return;  // There is no head, or its manifest is unreadable.
   page.Add("snapshot_age_seconds", "Since the head snapshot was cut",
            absl::ToDoubleSeconds(absl::Now() - absl::FromUnixMillis(head.created_unix_ms())));
-  page.Add("unsaved_steps", "Steps that a killed shard would lose",
+  page.Add("unsaved_steps", "Steps that losing every copy of a shard would cost",
            job.step() - std::min(job.step(), head.step()));
+}
+
+void AddSurvival(const JobPage& page, const v1::JobStatus& job) {
+  if (!job.why_not_more().empty()) {
+    page.Add("survival_limit_info", "Why the job would survive no more; always 1", 1,
+             {{"reason", job.why_not_more()}});
+  }
+  if (job.survives() == v1::SURVIVAL_UNKNOWN) return;
+  for (const v1::Survival fault : {v1::CONNECTION, v1::DAEMON, v1::NODE, v1::CLUSTER}) {
+    page.Add("survives", "1 if losing this would cost no committed step", job.survives() >= fault,
+             {{"fault", absl::AsciiStrToLower(v1::Survival_Name(fault))}});
+  }
 }
 
 void AddJob(const JobPage& page, const v1::JobStatus& job) {
@@ -96,6 +111,7 @@ void AddJob(const JobPage& page, const v1::JobStatus& job) {
   AddSteps(page, job);
   AddTrainers(page, job);
   AddSnapshots(page, job);
+  AddSurvival(page, job);
 }
 
 void AddCluster(Page& page, const v1::ClusterStatus& cluster) {
@@ -105,11 +121,14 @@ void AddCluster(Page& page, const v1::ClusterStatus& cluster) {
     if (shard.spare()) continue;
     ++shards;
     if (shard.up()) ++up;
+    page.Add("memory_standby_bytes", "Reserved on a shard for standbys of others",
+             {{"shard", std::to_string(shard.index())}}, shard.standby_bytes());
   }
   page.Add("epoch", "Grows when a shard is lost or restarted, and with a resize", {},
            cluster.epoch());
   page.Add("shards", "The cluster's size", {}, shards);
   page.Add("shards_up", "Those of them that have joined", {}, up);
+  page.Add("nodes", "The nodes that they lie on", {}, cluster.nodes());
   for (const v1::JobStatus& job : cluster.jobs()) AddJob({page, job.name()}, job);
 }
 

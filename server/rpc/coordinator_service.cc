@@ -116,6 +116,12 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     return grpc::Status::OK;
   }
 
+  grpc::Status Identify(ServerContext* /*context*/, const v1::Done* /*request*/,
+                        v1::Identity* response) override {
+    response->set_id(identity_);
+    return grpc::Status::OK;
+  }
+
   grpc::Status GetStatus(ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
                          v1::ClusterStatus* response) override {
     *response = Status();
@@ -258,6 +264,7 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
 
   void Log(const LogEntry& entry) override { server::Log(entry); }
 
+  const std::uint64_t identity_ = RandomId();
   const std::unique_ptr<Catalog> catalog_;
   const snapshot::Store store_;
   transport::Admission& admission_;

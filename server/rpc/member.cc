@@ -16,6 +16,7 @@
 #include "server/log.h"
 #include "server/snapshot/ownership.h"
 #include "transport/grpc/channel.h"
+#include "transport/grpc/successor.h"
 
 namespace paramd::server {
 namespace {
@@ -155,6 +156,10 @@ absl::Status Member::Serve() {
     connection_ = connection.get();
     if (leaving_) connection->Send(LeavingMessage());
   }
+  const std::jthread watch = WhenThreadStarts([&] {
+    return transport::WatchForSuccessor(channel, options_.coordinator, options_.credentials,
+                                        [connection] { connection->Cancel(); });
+  });
   const DiskAccess disk{snapshot_dir, std::bind_front(&Connection::Report, connection)};
   absl::Status dismissal = RunCommands(connection, disk);
   {

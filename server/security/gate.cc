@@ -24,6 +24,7 @@ constexpr std::chrono::milliseconds kRevocationPause(500);
 
 // Methods that a read-only token may call. Session and Exchange also check each message.
 constexpr auto kReadingMethods = std::to_array<std::string_view>({
+    "/paramd.v1.Coordinator/Identify",
     "/paramd.v1.Coordinator/GetStatus",
     "/paramd.v1.Coordinator/GetHistory",
     "/paramd.v1.Coordinator/ListSnapshots",

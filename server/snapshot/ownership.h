@@ -30,7 +30,7 @@ class Ownership {
 // running. An owner that gives no sign of life for `longest_silence` is displaced.
 absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
     const std::filesystem::path& root,
-    std::chrono::milliseconds longest_silence = std::chrono::seconds(10));
+    std::chrono::milliseconds longest_silence = std::chrono::seconds(3));
 
 // Fails unless `root` holds the coordinator's owner file. A shard checks this before it writes.
 absl::Status CheckOwnerFile(const std::filesystem::path& root, const std::string& owner_file);

@@ -26,7 +26,7 @@ Pipe::Pipe(const std::shared_ptr<grpc::Channel>& channel, std::string peer, std:
 }
 
 Pipe::~Pipe() {
-  context_.TryCancel();
+  Cancel();
   thread_.join();
 }
 

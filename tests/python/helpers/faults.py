@@ -95,6 +95,23 @@ def restart_shards(cluster, shards, how):
     cluster.wait_until_ready()
 
 
+def lose_memory(pid, data_dir):
+    """Kills a daemon and takes its memory too, as a power cut would."""
+    with paused(pid):  # Or it would start another keeper.
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        (data_dir / "keeper").unlink(missing_ok=True)
+        os.kill(pid, signal.SIGKILL)
+
+
+def lose_shards(cluster, shards):
+    """Returns once their successors, which inherit nothing, have the jobs."""
+    old = [cluster.pids[shard] for shard in shards]
+    for shard, pid in zip(shards, old, strict=True):
+        lose_memory(pid, cluster.data_dir / f"shard-{shard}")
+    wait_until(lambda: not set(old) & set(cluster.pids))
+    cluster.wait_until_ready()
+
+
 @contextlib.contextmanager
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
