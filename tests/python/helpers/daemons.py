@@ -49,7 +49,8 @@ class Daemon:
     def __init__(self, folder, *args, env=None, prefix=()):
         folder.mkdir(exist_ok=True)
         self._log = folder / "log"
-        defaults = {"PARAMD_LISTEN": "127.0.0.1:0", "PARAMD_DATA_DIR": str(folder / "data")}
+        self.data_dir = folder / "data"
+        defaults = {"PARAMD_LISTEN": "127.0.0.1:0", "PARAMD_DATA_DIR": str(self.data_dir)}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*prefix, PARAMD, "--exit-with-stdin", *args],
@@ -73,8 +74,10 @@ class Daemon:
         return self
 
     def __exit__(self, *exception):
+        """Kills it, and takes its memory too, as a power cut would."""
         with self.process:
             self.process.kill()
+        (self.data_dir / "keeper").unlink(missing_ok=True)
 
 
 def connect(address):
