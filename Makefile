@@ -46,7 +46,7 @@ cluster-tools: packages
 
 soak: build
 	cmake --build build --target faulty_disk
-	SOAK_FAULTS=$${SOAK_FAULTS:-200} $(BIN)/python -m pytest -s tests/python/end_to_end/test_soak.py
+	SOAK_FAULTS=$${SOAK_FAULTS:-1000} $(BIN)/python -m pytest -s tests/python/end_to_end/test_soak.py
 
 bench: build .venv/bench.installed
 	cmake --build build --target optimizer_bench gather_bench light_trainer
