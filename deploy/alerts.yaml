@@ -28,6 +28,17 @@ groups:
         annotations:
           summary: All shards are up, but the jobs are not back in memory.
 
+      # One shard alone is on one node by choice.
+      - alert: ParamdShardsOnOneNode
+        expr: |
+          max by (namespace, service) (
+            paramd_shards > 1 and paramd_shards_up >= paramd_shards and paramd_nodes == 1
+          )
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: All {{ $value }} shards are on one node, so no job would survive its loss.
+
       # A full GPU is no fault: the rest goes to host memory.
       - alert: ParamdMemoryNearlyFull
         expr: |
@@ -67,6 +78,45 @@ groups:
         annotations:
           summary: Job {{ $labels.job_name }} is offline or damaged.
 
+      # A job survives anything from a snapshot until its next step. So these two rules ask what
+      # held for most of the last 10 minutes, and give the most frequent reason.
+      - alert: ParamdJobWouldNotSurviveDaemon
+        expr: |
+          topk by (namespace, service, job_name) (1,
+            sum by (namespace, service, job_name, reason) (
+              count_over_time(paramd_job_survival_limit_info[10m])
+            )
+          )
+          and on (namespace, service, job_name)
+            avg_over_time(paramd_job_survives{fault="daemon"}[10m]) < 0.5
+          and on (namespace, service, job_name) paramd_job_usable == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} would lose steps if a daemon were killed,
+            since {{ $labels.reason }}.
+
+      - alert: ParamdJobWouldNotSurviveNode
+        expr: |
+          topk by (namespace, service, job_name) (1,
+            sum by (namespace, service, job_name, reason) (
+              count_over_time(paramd_job_survival_limit_info[10m])
+            )
+          )
+          and on (namespace, service, job_name)
+            avg_over_time(paramd_job_survives{fault="node"}[10m]) < 0.5
+          and on (namespace, service, job_name) paramd_job_usable == 1
+          and on (namespace, service, job_name)
+            avg_over_time(paramd_job_survives{fault="daemon"}[10m]) >= 0.5
+          and on (namespace, service) paramd_nodes > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} would lose steps if a node were lost,
+            since {{ $labels.reason }}.
+
       - alert: ParamdStepStalled
         expr: |
           max by (namespace, service, job_name) (
@@ -84,16 +134,20 @@ groups:
         annotations:
           summary: A snapshot of {{ $labels.job_name }} failed in the last 30 minutes.
 
+      # The limit is half an hour and two of the job's intervals, or an hour if it has no interval.
       # `for` gives a job that wakes after a long rest the time for its next periodic snapshot.
       - alert: ParamdSnapshotStale
         expr: |
           max by (namespace, service, job_name) (
-            paramd_job_unsaved_steps > 0 and paramd_job_snapshot_age_seconds > 3600
+            paramd_job_unsaved_steps > 0
+            and paramd_job_snapshot_age_seconds > 1800 + 2 * (
+              paramd_job_snapshot_interval_seconds > 0 or paramd_job_snapshot_interval_seconds + 900
+            )
           )
         for: 20m
         labels: {severity: critical}
         annotations:
-          summary: Losing a shard now would cost {{ $labels.job_name }} {{ $value }} steps.
+          summary: The latest snapshot of {{ $labels.job_name }} is {{ $value }} steps behind.
 
       - alert: ParamdStepsSkipped
         expr: |

@@ -55,6 +55,30 @@ tests:
             exp_annotations: {summary: "All shards are up, but the jobs are not back in memory."}
       - {alertname: ParamdRestoreSlow, eval_time: 42m, exp_alerts: []}
 
+  - name: shards share a node, or are spread, or are alone, or have lost the other node
+    interval: 1m
+    input_series:
+      - {series: 'paramd_shards{service="x"}', values: 3x20}
+      - {series: 'paramd_shards_up{service="x"}', values: 3x20}
+      - {series: 'paramd_nodes{service="x"}', values: 1x20}
+      - {series: 'paramd_shards{service="spread"}', values: 3x20}
+      - {series: 'paramd_shards_up{service="spread"}', values: 3x20}
+      - {series: 'paramd_nodes{service="spread"}', values: 2x20}
+      - {series: 'paramd_shards{service="alone"}', values: 1x20}
+      - {series: 'paramd_shards_up{service="alone"}', values: 1x20}
+      - {series: 'paramd_nodes{service="alone"}', values: 1x20}
+      - {series: 'paramd_shards{service="down"}', values: 2x20}
+      - {series: 'paramd_shards_up{service="down"}', values: 1x20}
+      - {series: 'paramd_nodes{service="down"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: ParamdShardsOnOneNode, eval_time: 14m, exp_alerts: []}
+      - alertname: ParamdShardsOnOneNode
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: info, service: x}
+            exp_annotations:
+              summary: All 3 shards are on one node, so no job would survive its loss.
+
   - name: one shard's host memory fills, and another cluster's GPU
     interval: 1m
     input_series:
@@ -122,6 +146,65 @@ tests:
           - exp_labels: {severity: critical, namespace: a, job_name: run}
             exp_annotations: {summary: Job run is offline or damaged.}
 
+  - name: a job has no keeper, and another has no room for standbys but is saved now and then
+    interval: 1m
+    input_series:
+      - {series: 'paramd_nodes{service="x"}', values: 2x40}
+      - {series: 'paramd_nodes{service="y"}', values: 1x40}
+      - {series: 'paramd_job_usable{service="x",job_name="bare"}', values: 1x40}
+      - series: 'paramd_job_survives{service="x",job_name="bare",fault="daemon"}'
+        values: 0x40
+      - series: 'paramd_job_survives{service="x",job_name="bare",fault="node"}'
+        values: 0x40
+      - series: 'paramd_job_survival_limit_info{service="x",job_name="bare",reason="no keeper"}'
+        values: 1x40
+      - {series: 'paramd_job_usable{service="x",job_name="big"}', values: 1x40}
+      - series: 'paramd_job_survives{service="x",job_name="big",fault="daemon"}'
+        values: 1x40
+      - series: 'paramd_job_survives{service="x",job_name="big",fault="node"}'
+        values: 0x6 1 0x6 1 0x4 1x20
+      - series: 'paramd_job_survival_limit_info{service="x",job_name="big",reason="no room"}'
+        values: 1x6 stale 1x6 stale 1x3 stale
+      - series: 'paramd_job_survival_limit_info{service="x",job_name="big",reason="filling"}'
+        values: _x20 1 stale
+      - {series: 'paramd_job_usable{service="x",job_name="new"}', values: 1x40}
+      - series: 'paramd_job_survives{service="x",job_name="new",fault="daemon"}'
+        values: 1x40
+      - series: 'paramd_job_survives{service="x",job_name="new",fault="node"}'
+        values: 0x3 1x36
+      - series: 'paramd_job_survival_limit_info{service="x",job_name="new",reason="filling"}'
+        values: 1x3 stale
+      - {series: 'paramd_job_usable{service="x",job_name="deleted"}', values: 1x7 stale}
+      - series: 'paramd_job_survives{service="x",job_name="deleted",fault="daemon"}'
+        values: 0x7 stale
+      - series: 'paramd_job_survives{service="x",job_name="deleted",fault="node"}'
+        values: 0x7 stale
+      - series: 'paramd_job_survival_limit_info{service="x",job_name="deleted",reason="no keeper"}'
+        values: 1x7 stale
+      - {series: 'paramd_job_usable{service="y",job_name="big"}', values: 1x40}
+      - series: 'paramd_job_survives{service="y",job_name="big",fault="daemon"}'
+        values: 1x40
+      - series: 'paramd_job_survives{service="y",job_name="big",fault="node"}'
+        values: 0x40
+      - series: 'paramd_job_survival_limit_info{service="y",job_name="big",reason="one node"}'
+        values: 1x40
+    alert_rule_test:
+      - {alertname: ParamdJobWouldNotSurviveDaemon, eval_time: 14m, exp_alerts: []}
+      - alertname: ParamdJobWouldNotSurviveDaemon
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: x, job_name: bare, reason: no keeper}
+            exp_annotations:
+              summary: Job bare would lose steps if a daemon were killed, since no keeper.
+      - {alertname: ParamdJobWouldNotSurviveNode, eval_time: 14m, exp_alerts: []}
+      - alertname: ParamdJobWouldNotSurviveNode
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: x, job_name: big, reason: no room}
+            exp_annotations:
+              summary: Job big would lose steps if a node were lost, since no room.
+      - {alertname: ParamdJobWouldNotSurviveNode, eval_time: 27m, exp_alerts: []}
+
   - name: a step waits, and another has no trainer left to wait
     interval: 1m
     input_series:
@@ -151,22 +234,39 @@ tests:
             exp_annotations: {summary: A snapshot of run failed in the last 30 minutes.}
       - {alertname: ParamdSnapshotFailed, eval_time: 36m, exp_alerts: []}
 
-  - name: an old head matters only under unsaved steps
+  - name: an old head matters only under unsaved steps, and by the job's own interval
     interval: 1m
     input_series:
-      - {series: 'paramd_job_snapshot_age_seconds{job_name="run"}', values: 3600+60x30}
-      - {series: 'paramd_job_unsaved_steps{job_name="run"}', values: 700x30}
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="run"}', values: 1860+60x60}
+      - {series: 'paramd_job_snapshot_interval_seconds{job_name="run"}', values: 30x60}
+      - {series: 'paramd_job_unsaved_steps{job_name="run"}', values: 700x60}
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="never"}', values: 1860+60x60}
+      - {series: 'paramd_job_snapshot_interval_seconds{job_name="never"}', values: 0x60}
+      - {series: 'paramd_job_unsaved_steps{job_name="never"}', values: 9x60}
+      - {series: 'paramd_job_snapshot_age_seconds{job_name="daily"}', values: 80000+60x60}
+      - {series: 'paramd_job_snapshot_interval_seconds{job_name="daily"}', values: 86400x60}
+      - {series: 'paramd_job_unsaved_steps{job_name="daily"}', values: 9x60}
       - {series: 'paramd_job_snapshot_age_seconds{job_name="idle"}', values: 90000+60x30}
+      - {series: 'paramd_job_snapshot_interval_seconds{job_name="idle"}', values: 30x30}
       - {series: 'paramd_job_unsaved_steps{job_name="idle"}', values: 0x30}
       - {series: 'paramd_job_snapshot_age_seconds{job_name="woken"}', values: 90000x15 0+60x14}
+      - {series: 'paramd_job_snapshot_interval_seconds{job_name="woken"}', values: 900x30}
       - {series: 'paramd_job_unsaved_steps{job_name="woken"}', values: 5x30}
     alert_rule_test:
       - {alertname: ParamdSnapshotStale, eval_time: 20m, exp_alerts: []}
       - alertname: ParamdSnapshotStale
         eval_time: 21m
         exp_alerts:
-          - exp_labels: {severity: critical, job_name: run}
-            exp_annotations: {summary: Losing a shard now would cost run 700 steps.}
+          - &stale
+            exp_labels: {severity: critical, job_name: run}
+            exp_annotations: {summary: The latest snapshot of run is 700 steps behind.}
+      - {alertname: ParamdSnapshotStale, eval_time: 49m, exp_alerts: [*stale]}
+      - alertname: ParamdSnapshotStale
+        eval_time: 50m
+        exp_alerts:
+          - *stale
+          - exp_labels: {severity: critical, job_name: never}
+            exp_annotations: {summary: The latest snapshot of never is 9 steps behind.}
 
   - name: half of the steps are skipped, or a loss scaler's few, or none is taken
     interval: 1m

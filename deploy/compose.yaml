@@ -17,8 +17,15 @@ x-shard: &shard
   restart: unless-stopped
   # A stop snapshots every job. When this runs out, the shards are killed in the middle of that.
   stop_grace_period: 24h
-  depends_on:
-    credentials: {condition: service_completed_successfully}
+
+# Holds a shard's memory while the shard's container is down, so that a crash loses no step.
+x-keeper: &keeper
+  <<: *confined
+  image: paramd:0.1.0
+  pull_policy: never
+  command: [--keeper, --data-dir=/data]
+  network_mode: none
+  restart: unless-stopped
 
 x-settings: &settings
   PARAMD_LISTEN: 0.0.0.0:7070
@@ -42,6 +49,14 @@ services:
     network_mode: none
     volumes: ["credentials:/credentials"]
 
+  keeper-0:
+    <<: *keeper
+    volumes: ["data-0:/data"]
+
+  keeper-1:
+    <<: *keeper
+    volumes: ["data-1:/data"]
+
   shard-0:
     <<: *shard
     build: {context: .., dockerfile: deploy/Dockerfile, target: daemon}
@@ -50,6 +65,9 @@ services:
       PARAMD_SHARDS: "2"
       PARAMD_ADVERTISE: shard-0:7070
     volumes: ["data-0:/data", "snapshots:/snapshots", "credentials:/credentials:ro"]
+    depends_on:
+      credentials: {condition: service_completed_successfully}
+      keeper-0: {condition: service_started}
     healthcheck:
       test: [CMD, paramctl, status, --wait, --timeout, "4"]
       interval: 5s
@@ -63,6 +81,9 @@ services:
       PARAMD_COORDINATOR: shard-0:7070
       PARAMD_ADVERTISE: shard-1:7070
     volumes: ["data-1:/data", "snapshots:/snapshots", "credentials:/credentials:ro"]
+    depends_on:
+      credentials: {condition: service_completed_successfully}
+      keeper-1: {condition: service_started}
 
   trainer:
     <<: *confined

@@ -13,6 +13,7 @@ import time
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -122,23 +123,34 @@ def credentials(container, compose, tmp_path):
 
 
 @pytest.fixture
-def start_shard(container, compose, credentials, tmp_path):
-    """Runs a service of the compose file in the image, and gives its process and address."""
+def start_service(container, compose, credentials, tmp_path):
+    """Runs a service of the compose file in the daemon's image, and gives its process."""
 
-    def start_shard(name, *, own_network=False, **overrides):
+    def start_service(name, *, own_network=False, **overrides):
         service = compose["services"][name]
         volumes = [(tmp_path / each["source"], each["target"]) for each in service["volumes"]]
         for folder, _ in volumes:
             folder.mkdir(exist_ok=True)
-        environment = {k: v for k, v in (service["environment"] | overrides).items() if v}
-        command = container.command(["paramd"], environment, volumes, own_network=own_network)
-        process = stack.enter_context(running(command))
+        environment = {k: v for k, v in (service.get("environment", {}) | overrides).items() if v}
+        words = ["paramd", *(service.get("command") or [])]
+        command = container.command(words, environment, volumes, own_network=own_network)
+        return stack.enter_context(running(command))
+
+    with contextlib.ExitStack() as stack:
+        yield start_service
+
+
+@pytest.fixture
+def start_shard(start_service):
+    """Gives the shard's process and address."""
+
+    def start_shard(name, **options):
+        process = start_service(name, **options)
         line = process.stdout.readline()
         assert line.startswith("paramd listening on ")
         return process, line.split()[-1]
 
-    with contextlib.ExitStack() as stack:
-        yield start_shard
+    return start_shard
 
 
 def trainer_command(command, steps):
@@ -234,14 +246,15 @@ def test_the_daemon_starts_with_composes_own_settings(compose, start_shard, name
 
 
 @pytest.mark.slow
-def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
-    compose, container, credentials, start_shard
+def test_composes_job_outlasts_killed_shards_and_a_stop(
+    compose, container, credentials, start_service, start_shard, tmp_path
 ):
     services = compose["services"]
     loopback = {
         "PARAMD_LISTEN": "127.0.0.1:0",
         "PARAMD_METRICS_LISTEN": "127.0.0.1:0",
         "PARAMD_ADVERTISE": None,
+        "PARAMD_SNAPSHOT_EVERY_SECONDS": "0",  # Only the keepers can then save a killed shard.
     }
 
     def up():
@@ -255,6 +268,14 @@ def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
         wait_until(lambda: subprocess.run(check, capture_output=True).returncode == 0)
         return [first, second], client
 
+    def steps(client):
+        status = container.command(["paramctl", "--json", "status"], client, credentials)
+        jobs = json.loads(subprocess.check_output(status))["jobs"]
+        return [(job["name"], job["step"]) for job in jobs]
+
+    names = [each for name in SHARDS for each in services[name]["depends_on"] if "keeper" in each]
+    keepers = [start_service(name, own_network=True) for name in names]
+    wait_until(lambda: len(list(tmp_path.glob("data-*/keeper"))) == len(SHARDS))
     shards, client = up()
     the_error(run("--address", client["PARAMD_ADDRESS"], "--timeout=1", "job", "list"))
     command = trainer_command(services["trainer"]["command"], 5)
@@ -265,14 +286,24 @@ def test_composes_trainer_and_a_stop_leave_the_job_on_the_volumes(
     client["PARAMD_CREDENTIALS"] = str(volume)
     subprocess.run(command, cwd=ROOT, env=os.environ | client, check=True, timeout=DEADLINE)
     for shard in shards:
+        # A keeper of the daemon's own would die with its container.
+        assert psutil.Process(shard.pid).children() == []
+        shard.kill()
+        shard.wait(DEADLINE)
+
+    shards, client = up()
+    assert steps(client) == [("sine", 5)]
+    for processes in (shards, keepers):
+        for process in processes:
+            process.terminate()
+        assert [process.wait(DEADLINE) for process in processes] == [0, 0]
+
+    shards, client = up()
+    assert steps(client) == [("sine", 5)]
+    # A killed daemon would leave the keeper that it has started.
+    for shard in shards:
         shard.terminate()
     assert [shard.wait(DEADLINE) for shard in shards] == [0, 0]
-
-    _, client = up()
-    listing = subprocess.check_output(
-        container.command(["paramctl", "--json", "status"], client, credentials)
-    )
-    assert [(job["name"], job["step"]) for job in json.loads(listing)["jobs"]] == [("sine", 5)]
 
 
 @pytest.mark.slow

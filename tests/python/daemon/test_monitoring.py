@@ -102,7 +102,8 @@ def authority(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(authority):
     """The cluster uses TLS, so that every metric is there."""
-    flags = [*WITH_METRICS, *authority.daemon_args()]
+    # No automatic snapshot may save the job's steps while the tests look at them.
+    flags = [*WITH_METRICS, *authority.daemon_args(), "--snapshot-every-seconds=900"]
     with paramd.LocalCluster(2, daemon_args=flags, credentials=authority.client) as cluster:
         yield cluster
 
@@ -178,9 +179,21 @@ def test_panels_read_one_cluster_and_show_its_values(prometheus):
                 assert all(cluster_in(each["metric"]) == labels for each in series), title
 
     expected = {"Ready": "1", "Shards": "2", "Shards missing": "0", "Unusable jobs": "0"}
-    for title, value in (expected | {"Step": "3", "Trainers": "1", "Unsaved steps": "3"}).items():
+    expected |= {"Nodes": "1", "Step": "3", "Trainers": "1", "Unsaved steps": "3"}
+    for title, value in expected.items():
         (series,) = prometheus.query(interpolate(dict(TARGETS)[title]["expr"], CLUSTERS[0]))
         assert series["value"][1] == value, title
+
+
+def test_the_dashboard_names_what_the_job_would_survive_and_why_not_more(prometheus):
+    def only_series(title):
+        (series,) = prometheus.query(interpolate(dict(TARGETS)[title]["expr"], CLUSTERS[0]))
+        return series
+
+    (panel,) = (each for each in DASHBOARD["panels"] if each["title"] == "Would survive")
+    (names,) = panel["fieldConfig"]["defaults"]["mappings"]
+    assert names["options"][only_series("Would survive")["value"][1]]["text"] == "Any daemon"
+    assert only_series("Why not more")["metric"]["reason"] == "all shards are on one node"
 
 
 def test_the_dashboards_menus_offer_the_clusters_and_jobs(prometheus):
@@ -195,22 +208,23 @@ def test_the_dashboards_menus_offer_the_clusters_and_jobs(prometheus):
     assert offered == {"namespace": ["a", "b"], "service": ["x", "y"], "job_name": [HOSTILE_NAME]}
 
 
-def test_a_failed_snapshot_raises_the_only_alert_and_once_for_each_cluster(
-    prometheus, cluster, job
-):
+def test_a_failed_snapshot_fires_the_only_alert_and_once_for_each_cluster(prometheus, cluster, job):
     def rules():
         return [rule for group in prometheus.ask("rules")["groups"] for rule in group["rules"]]
 
     wait_until(lambda: all(rule["health"] != "unknown" for rule in rules()))
-    assert {rule["name"]: (rule["health"], rule["state"]) for rule in rules()} == dict.fromkeys(
-        ALERTS, ("ok", "inactive")
-    )
+    assert {rule["name"]: rule["health"] for rule in rules()} == dict.fromkeys(ALERTS, "ok")
+    active = {rule["name"]: rule["state"] for rule in rules() if rule["state"] != "inactive"}
+    assert active == {"ParamdShardsOnOneNode": "pending"}
+
+    def firing():
+        return [each for each in prometheus.ask("alerts")["alerts"] if each["state"] == "firing"]
 
     with failing_snapshots(cluster, job), pytest.raises(paramd.Error):
         job.snapshot("lost")
-    wait_until(lambda: len(prometheus.ask("alerts")["alerts"]) >= len(CLUSTERS))
-    alerts = prometheus.ask("alerts")["alerts"]
+    wait_until(lambda: len(firing()) >= len(CLUSTERS))
+    alerts = firing()
     assert all(labels in [cluster_in(each["labels"]) for each in alerts] for labels in CLUSTERS)
     for alert in alerts:
-        assert (alert["labels"]["alertname"], alert["state"]) == ("ParamdSnapshotFailed", "firing")
+        assert alert["labels"]["alertname"] == "ParamdSnapshotFailed"
         assert HOSTILE_NAME in alert["annotations"]["summary"]
