@@ -29,6 +29,21 @@ std::size_t Cluster::CountNodes() const {
   return nodes.size();
 }
 
+void Cluster::Challenge(std::uint32_t index) {
+  Member& member = members.at(index);
+  if (member.challenged_at) return;
+  member.challenged_at = uptime_;
+  v1::Command ping;
+  ping.set_id(NewIds(1));
+  ping.mutable_ping();
+  effects_.SendToShard(index, ping);
+}
+
+bool Cluster::IsSilent(const Member& member) const {
+  constexpr Seconds kLongestChallenge(2);  // A daemon answers a ping at once.
+  return member.challenged_at && uptime_ - *member.challenged_at > kLongestChallenge;
+}
+
 Orders Cluster::ToEveryShard(const v1::Command& command) const {
   Orders orders;
   for (std::uint32_t shard = 0; shard < size; ++shard) orders.push_back({shard, command});

@@ -30,8 +30,10 @@ class Cluster {
     bool dismissed = false;
     // It has taken part in an epoch's beginning, and so may hold copies that jobs rely on.
     bool enlisted = false;
-    // Set when another daemon asks for its index, until it next sends anything.
+    // Set when it is asked for a sign of life, until it next sends anything.
     std::optional<Seconds> challenged_at;
+    // A resize has cut it off, and goes on without it.
+    bool given_up = false;
   };
 
   Cluster(Effects& effects, const Settings& settings, std::uint64_t seed)
@@ -58,6 +60,11 @@ class Cluster {
 
   // How many nodes the shards that have joined lie on.
   std::size_t CountNodes() const;
+
+  // Asks a member for a sign of life, unless it still owes one.
+  void Challenge(std::uint32_t index);
+  // Whether it has owed one for so long that it must be frozen or cut off.
+  bool IsSilent(const Member& member) const;
 
   Orders ToEveryShard(const v1::Command& command) const;
   // Sends the commands, and expects no answers.

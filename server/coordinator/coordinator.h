@@ -101,6 +101,7 @@ class Coordinator {
   void DismissLeavers(const absl::Status& saved);
 
   absl::Status CheckResize(std::uint32_t shards) const;
+  void GiveUpSilentShards();
   void SetSize(std::uint32_t shards);
   void AnswerResizeIfLoaded();
   void AnswerResize(const absl::Status& status);

@@ -23,6 +23,8 @@ class Effects {
 
   virtual void SendToTrainer(PeerId trainer, const v1::CoordinatorMessage& message) = 0;
   virtual void SendToShard(std::uint32_t shard, const v1::Command& command) = 0;
+  // Breaks the shard's connection. OnShardGone follows.
+  virtual void CutOffShard(std::uint32_t shard) = 0;
 
   // UseDisk runs `work` later, off the coordinator's thread, then calls OnDiskDone(id). At most
   // kDiskThreads requests are outstanding at a time, and they may run in parallel.

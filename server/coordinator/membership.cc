@@ -18,8 +18,6 @@ namespace {
 
 constexpr Seconds kFirstStopPause(1);
 constexpr Seconds kLongestStopPause(15);
-// A daemon answers a ping at once, so one that needs this long is frozen or cut off.
-constexpr Seconds kLongestChallenge(2);
 
 // What a new cluster epoch finds in the snapshot directory.
 struct Survey {
@@ -65,16 +63,11 @@ void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
 bool Coordinator::Displaces(const v1::ShardMessage::Hello& hello) {
   const auto found = cluster_.members.find(hello.index());
   if (found == cluster_.members.end()) return false;
-  Cluster::Member& holder = found->second;
+  const Cluster::Member& holder = found->second;
   // A daemon may know that its stream has broken long before a keepalive tells the coordinator.
   if (hello.process_id() != 0 && hello.process_id() == holder.hello.process_id()) return true;
-  if (holder.challenged_at) return cluster_.uptime() - *holder.challenged_at > kLongestChallenge;
-  holder.challenged_at = cluster_.uptime();
-  v1::Command ping;
-  ping.set_id(cluster_.NewIds(1));
-  ping.mutable_ping();
-  cluster_.effects().SendToShard(hello.index(), ping);
-  return false;
+  cluster_.Challenge(hello.index());
+  return cluster_.IsSilent(holder);
 }
 
 absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
@@ -114,7 +107,11 @@ void Coordinator::OnShardGone(std::uint32_t shard) {
   const std::string reason = absl::StrCat("shard ", shard, " was lost");
   cluster_.effects().Log({Severity::kError, reason});
   EndEpoch(reason, /*suspend=*/true);
-  AnswerResize(Unavailable(reason));
+  if (resizing_ && member.mapped().given_up && shard >= resizing_->shards) {
+    SetSize(resizing_->shards);
+  } else {
+    AnswerResize(Unavailable(reason));
+  }
   DismissLeavers(Unavailable(reason, " before the jobs were saved"));
 }
 
@@ -164,6 +161,7 @@ void Coordinator::RunMembership() {
     EmptySpares();
     AnswerResizeIfLoaded();
   } else if (phase_ == Phase::kStopping) {
+    GiveUpSilentShards();
     FinishStopping(someone_leaves);
   } else if (phase_ == Phase::kStarting && (!someone_leaves || has_jobs_in_memory())) {
     // A stop waits for this, since suspended jobs must be reinstated before they can be saved.

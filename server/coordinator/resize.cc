@@ -1,8 +1,11 @@
 // Changing the number of shards. membership.cc saves the jobs and starts the new epoch.
+#include <algorithm>
+
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/coordinator.h"
+#include "server/coordinator/survival.h"
 
 namespace paramd::server {
 
@@ -12,6 +15,24 @@ void Coordinator::Resize(const v1::ResizeRequest& request, const Callback<v1::Do
   if (const absl::Status status = CheckResize(request.shards()); !status.ok()) return done(status);
   resizing_ = {request.shards(), done};
   if (phase_ == Phase::kWaiting) SetSize(request.shards());
+  for (const auto& [index, member] : cluster_.members) {
+    if (index >= request.shards()) cluster_.Challenge(index);
+  }
+}
+
+// A node that has vanished stays a member until a keepalive ends, a minute later. A resize that
+// leaves it out need not wait for that, if standbys can stand in for it.
+void Coordinator::GiveUpSilentShards() {
+  if (!resizing_) return;
+  for (auto& [index, member] : cluster_.members) {
+    if (index < resizing_->shards || member.given_up || !cluster_.IsSilent(member)) continue;
+    const bool is_covered = std::ranges::all_of(jobs_, [](const auto& entry) {
+      return entry.second.copies.primaries.empty() || SurvivalOf(entry.second) >= v1::NODE;
+    });
+    if (!is_covered) return;
+    member.given_up = true;
+    cluster_.effects().CutOffShard(index);
+  }
 }
 
 absl::Status Coordinator::CheckResize(std::uint32_t shards) const {

@@ -34,6 +34,8 @@ std::pair<v1::Survival, std::string> Assess(const Job& job) {
 
 }  // namespace
 
+v1::Survival SurvivalOf(const Job& job) { return Assess(job).first; }
+
 void DescribeSurvival(const Job& job, v1::JobStatus& status) {
   auto [survives, why_not_more] = Assess(job);
   status.set_survives(survives);

@@ -247,6 +247,8 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     joined.outbox->Send(command);
   }
 
+  void CutOffShard(std::uint32_t shard) override { shards_.at(shard).call->TryCancel(); }
+
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override {
     disk_.Post([this, id, work = std::move(work)] {
       work(store_);

@@ -80,9 +80,11 @@ endif()
 add_subdirectory(format)
 
 # For the Python tests.
-add_library(faulty_disk MODULE faulty_disk.cc)
-set_target_properties(faulty_disk PROPERTIES
-                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+foreach(preloaded faulty_disk kill_switch)
+  add_library(${preloaded} MODULE ${preloaded}.cc)
+  set_target_properties(${preloaded} PROPERTIES
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()
 
 if(PARAMD_HAS_CUDA)
   add_subdirectory(emulation)

@@ -95,6 +95,7 @@ class Script : public testing::Test, private Effects {
     }
   }
 
+  void CutOffShard(std::uint32_t /*shard*/) override {}
   void SendToShard(std::uint32_t shard, const v1::Command& command) override {
     ++commands_[command.kind_case()];
     pending_.emplace_back([this, shard, id = command.id()] {

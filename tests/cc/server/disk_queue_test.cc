@@ -22,6 +22,7 @@ class DiskQueueTest : public testing::Test, private Effects {
 
   void SendToTrainer(PeerId /*trainer*/, const v1::CoordinatorMessage& /*message*/) override {}
   void SendToShard(std::uint32_t /*shard*/, const v1::Command& /*command*/) override {}
+  void CutOffShard(std::uint32_t /*shard*/) override {}
   void CatalogEpoch(std::uint64_t /*number*/) override {}
   void CatalogSize(const v1::ClusterSize& /*size*/) override {}
   void CatalogJob(const v1::CatalogEntry& /*entry*/) override {}

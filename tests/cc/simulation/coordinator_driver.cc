@@ -166,6 +166,13 @@ void CoordinatorDriver::OnShardGone(const Socket& socket) {
   coordinator_.OnShardGone(shard);
 }
 
+void CoordinatorDriver::CutOffShard(std::uint32_t shard) {
+  world_.journal.Reach("resized without a silent shard");
+  Socket* const socket = members_.at(shard).socket;
+  socket->Close();
+  process_.After(Duration(0), [this, socket] { Feed([&] { OnShardGone(*socket); }); });
+}
+
 void CoordinatorDriver::SendToTrainer(server::PeerId trainer,
                                       const v1::CoordinatorMessage& message) {
   if (message.has_write_grant() && !is_deposed()) world_.referee.OnWriteGrant();

@@ -72,6 +72,7 @@ class CoordinatorDriver final : private server::Effects {
 
   void SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) override;
   void SendToShard(std::uint32_t shard, const v1::Command& command) override;
+  void CutOffShard(std::uint32_t shard) override;
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
   void CatalogEpoch(std::uint64_t number) override { catalog_.epoch = number; }
   void CatalogSize(const v1::ClusterSize& size) override;

@@ -68,6 +68,7 @@ class WiredCluster final : private server::Effects {
   void SendToTrainer(server::PeerId trainer, const v1::CoordinatorMessage& message) override;
   void SendToShard(std::uint32_t shard, const v1::Command& command) override;
   void UseDisk(std::uint64_t id, std::function<void(const snapshot::Store&)> work) override;
+  void CutOffShard(std::uint32_t /*shard*/) override {}
   void CatalogEpoch(std::uint64_t /*number*/) override {}
   void CatalogSize(const v1::ClusterSize& /*size*/) override {}
   void CatalogJob(const v1::CatalogEntry& /*entry*/) override {}

@@ -15,7 +15,7 @@ import torch
 
 import paramd
 from certificates import Authority
-from faults import restart_shards
+from faults import lose_shards
 from monitoring import WITH_METRICS, Scrape, failing_snapshots, metrics_address
 from paramctl import PARAMCTL, Paramctl, run
 from support import (
@@ -235,6 +235,18 @@ def test_a_jobs_name_is_only_ever_a_labels_value(attach, cluster, ctl, name):
     assert not [each for each in Scrape(cluster).samples if each.labels.get("job_name") == name]
 
 
+def test_what_a_job_would_survive(attach, cluster, of_job):
+    def survived():
+        return [of_job("survives", fault=fault) for fault in ("daemon", "node", "cluster")]
+
+    model, optimizer, _, _ = trainer(attach, mlp())
+    assert survived() == [1, 1, 1]
+    train(model, optimizer, 1)
+    assert survived() == [1, 0, 0]
+    assert of_job("survival_limit_info", reason="all shards are on one node") == 1
+    assert Scrape(cluster)("paramd_nodes") == 1
+
+
 def test_a_spare_is_not_counted_and_a_damaged_job_comes_back_unusable(attach, job_name):
     with paramd.LocalCluster(3, daemon_args=WITH_METRICS) as cluster:
         cluster.resize(2)
@@ -245,7 +257,7 @@ def test_a_spare_is_not_counted_and_a_damaged_job_comes_back_unusable(attach, jo
         assert before("paramd_shards") == before("paramd_shards_up") == 2
 
         (cluster.snapshot_dir / "jobs" / job_name / "HEAD").write_text("damaged")
-        restart_shards(cluster, [0], signal.SIGKILL)
+        lose_shards(cluster, [0])
         assert "is offline" in Paramctl(cluster).error("status", "--wait")
         wait_until(lambda: Scrape(cluster)("paramd_ready") == 1)
         after = Scrape(cluster)

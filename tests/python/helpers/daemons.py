@@ -46,14 +46,14 @@ def as_user(uid):
 class Daemon:
     """One that nothing restarts. It listens once this returns."""
 
-    def __init__(self, folder, *args, env=None, prefix=()):
+    def __init__(self, folder, *args, env=None, prefix=(), program=PARAMD):
         folder.mkdir(exist_ok=True)
         self._log = folder / "log"
         self.data_dir = folder / "data"
         defaults = {"PARAMD_LISTEN": "127.0.0.1:0", "PARAMD_DATA_DIR": str(self.data_dir)}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, PARAMD, "--exit-with-stdin", *args],
+                [*prefix, program, "--exit-with-stdin", *args],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

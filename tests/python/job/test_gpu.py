@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import paramd
+from hand_cluster import HandCluster
 from support import (
     adamw,
     assert_close,
@@ -78,6 +79,28 @@ def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
     train(reference, sgd(reference, momentum=0.9), 3, clip=0.5)
     assert [each.transport for each in job.routes] == [route] * 2
     assert_matches(job, reference)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_shards_that_are_killed_or_lost_cost_no_step(attach, tmp_path, offload):
+    model = wide_mlp().to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model, momentum=0.9)
+    arguments = [f"--device={DEVICE}", *["--gpu-memory-limit=2GiB"] * IS_GPU]
+    with HandCluster(tmp_path, "ab", *arguments) as cluster:
+        job = attach(model, optimizer, address=cluster.address, offload_optimizer=offload)
+        train(model, optimizer, 2)
+        weights = job.state_dict()
+        for start, shards in ((cluster.restart, [0, 1]), (cluster.replace, [0])):
+            cluster.wait_until_it_survives(job, "NODE")
+            for act in (cluster.kill, start):
+                for shard in shards:
+                    act(shard)
+            assert_equal(job.state_dict(), weights)
+        train(model, optimizer, 2)
+        its_optimizer = sgd(reference, momentum=0.9)
+        for _ in range(2):
+            train(reference, its_optimizer, 2)
+        assert_matches(job, reference)
 
 
 def test_micro_batches_are_summed_before_they_cross_the_network(attach):

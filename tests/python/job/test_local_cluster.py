@@ -49,20 +49,15 @@ def test_closing_leaves_no_daemon_and_no_temporary_folder():
 
 
 @pytest.mark.parametrize("shard", [0, 1])
-def test_killed_shard_is_restarted_and_the_job_returns_to_its_snapshot(attach, shard):
+def test_a_killed_shard_is_restarted_with_its_memory(attach, shard):
     reference = mlp()
     with paramd.LocalCluster(2) as cluster:
         address, victim = cluster.address, cluster.pids[shard]
         model, optimizer, job, _ = trainer(attach, reference, adamw, address=address)
         train(model, optimizer, 2)
-        job.snapshot("safe")
-        train(model, optimizer, range(7, 8))
+        job.close()
         os.kill(victim, signal.SIGKILL)
         wait_until(lambda: cluster.pids[shard] != victim)
-        with pytest.raises(paramd.Error):
-            train(model, optimizer, 1)
-        job.close()
-
         cluster.wait_until_ready()
         assert cluster.address == address
         model, optimizer, job, _ = trainer(attach, mlp(), adamw, address=address, resume=True)

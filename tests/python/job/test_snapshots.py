@@ -165,9 +165,28 @@ def test_a_kill_during_a_snapshot_leaves_the_one_before(attach, cluster, ctl, di
         wait_until(disk.has_stalled)
         restart_shards(cluster, [shard], signal.SIGKILL)
     wait_until_idle(ctl, job)
-    assert ctl.job(job.name)["step"] == 1
+    assert (ctl.job(job.name)["step"], ctl.job(job.name)["head"]) == (2, "before")
     assert ctl.snapshots(job.name) == ["auto-0", "before"]
     wait_until(lambda: files_of(cluster, job) == files)
+
+
+def test_the_time_between_snapshots_follows_what_they_cost(attach, ctl, disk):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    assert ctl.job(job.name)["snapshot_every_seconds"] == 30
+    train(model, optimizer, 1)
+    with disk.fault("stall-writes"):
+        job.snapshot("slow", wait=False)
+        wait_until(disk.has_stalled)
+        time.sleep(1)
+    wait_until_idle(ctl, job)
+    status = ctl.job(job.name)
+    assert status["snapshot_seconds"] > 1
+    expected = min(900, status["snapshot_seconds"] / 0.02)
+    assert status["snapshot_every_seconds"] == pytest.approx(expected, rel=0.01)
+
+    job.close()
+    trainer(attach, mlp(), resume=True, snapshot_every_seconds=5000)
+    assert ctl.job(job.name)["snapshot_every_seconds"] == 5000
 
 
 def test_retention_keeps_the_latest_automatic_snapshots_and_all_named_ones(attach, cluster, ctl):

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import nn
 
 import paramd
-from faults import paused, restart_shards
+from faults import lose_shards, paused, restart_shards
 from paramctl import Paramctl
 from support import (
     DEADLINE,
@@ -106,6 +106,26 @@ def test_a_restarted_trainer_goes_on_bit_for_bit(attach):
     assert_equal(NoisyTrainer(attach, "broken", seed=1).train(6), expected)
 
 
+@pytest.mark.parametrize("shards", [[0], [1], [0, 1]])
+def test_killed_daemons_keep_the_steps_the_buffers_and_the_trainer_state(attach, cluster, shards):
+    expected = NoisyTrainer(attach, "unbroken").train(6)
+    first = NoisyTrainer(attach, "broken")
+    first.train(4)
+    first.job.close()
+    restart_shards(cluster, shards, signal.SIGKILL)
+    second = NoisyTrainer(attach, "broken", seed=1)
+    assert second.job.step == 4
+    assert_equal(second.train(6), expected)
+
+
+def test_killed_daemons_keep_a_write_that_no_snapshot_has(attach, cluster):
+    model, written = mlp(), mlp()
+    job = attach(model)
+    model.load_state_dict(written.state_dict())
+    restart_shards(cluster, [0, 1], signal.SIGKILL)
+    assert_matches(job, written)
+
+
 @pytest.mark.parametrize("shard", [0, 1])
 @pytest.mark.parametrize("head", [0, 2])
 def test_a_rollback_is_announced_and_repeating_the_steps_makes_up_for_it(
@@ -116,7 +136,7 @@ def test_a_rollback_is_announced_and_repeating_the_steps_makes_up_for_it(
     broken.train(head)
     broken.job.snapshot("kept")
     broken.train(4)
-    restart_shards(cluster, [shard], signal.SIGKILL)
+    lose_shards(cluster, [shard])
     with pytest.raises(paramd.StepAborted, match=f"from step 4 to its snapshot of step {head}"):
         broken.train(6)
     assert broken.job.step == head
@@ -130,7 +150,7 @@ def test_a_rollback_goes_to_the_head_and_not_to_the_newest_snapshot(attach, clus
         train(model, optimizer, [step])
         job.snapshot(f"after-{step}")
     job.restore("after-0")
-    restart_shards(cluster, [0, 1], signal.SIGKILL)
+    lose_shards(cluster, [0, 1])
     train(reference, sgd(reference), 1)
     assert_matches(job, reference)
     assert job.step == 1
@@ -141,7 +161,7 @@ def test_a_rollback_never_passes_for_the_trained_model(attach, cluster, saver):
     model, optimizer, job, _ = trainer(attach, mlp())
     train(model, optimizer, 2)
     loss_of(model, batch(0))  # An evaluation without no_grad.
-    restart_shards(cluster, [1], signal.SIGKILL)
+    lose_shards(cluster, [1])
     with pytest.raises(paramd.StepAborted, match="rolled back from step 2"):
         save((job if saver == "job" else model).state_dict())
 
@@ -156,7 +176,7 @@ def test_slots_come_again_after_a_rollback(attach, cluster):
         if len(steps) == 1 + 2 * 2:
             wait_until(lambda: ctl.job(job.name)["head"] == "auto-2")
         if len(steps) == 2 + 3 * 2:
-            restart_shards(cluster, [0], signal.SIGKILL)
+            lose_shards(cluster, [0])
     assert steps == [0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 3, 3, 4, 4]
     train(reference, adamw(reference), 5)
     assert_matches(job, reference)
@@ -178,7 +198,7 @@ def test_a_rollback_to_step_zero_brings_back_every_setting(attach, cluster, kind
             loss_of(model, batch(slot.step)).backward()
             settings.append([optimizer.param_groups[0][key] for key in ("lr", "betas")])
             if len(settings) == 3:
-                restart_shards(cluster, [1], signal.SIGKILL)
+                lose_shards(cluster, [1])
         if kind == "plateau":
             scheduler.step(1.0)
     assert settings[3] == settings[0] != settings[2]
@@ -285,7 +305,7 @@ def test_a_read_only_model_is_told_that_its_write_was_lost(attach, cluster, grad
     model = mlp()
     attach(model)
     model.load_state_dict(mlp().state_dict())
-    restart_shards(cluster, [1], signal.SIGKILL)
+    lose_shards(cluster, [1])
     with (
         grad_mode(),
         pytest.raises(paramd.StepAborted, match="lacks the weights that were written"),
@@ -304,7 +324,7 @@ def test_a_step_that_is_aborted_after_unscaling_can_be_repeated(attach, cluster)
         scaler.step(optimizer)
 
     with pytest.raises(paramd.StepAborted):
-        step(lambda: restart_shards(cluster, [1], signal.SIGKILL))
+        step(lambda: lose_shards(cluster, [1]))
     optimizer.zero_grad()
     step(lambda: None)
     train(reference, sgd(reference), 1)

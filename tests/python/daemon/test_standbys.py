@@ -1,0 +1,152 @@
+"""Losing one node loses no step. The soak cuts real links; here a node is only a name."""
+
+import pytest
+import torch
+
+import paramd
+from faults import paused
+from hand_cluster import HandCluster, take_step
+from support import adamw, assert_equal, assert_matches, train, trainer, wait_until, wide_mlp
+
+
+@pytest.fixture
+def protected(attach):
+    """Gives a trainer at step 3, whose job has all its standbys."""
+
+    def protected(cluster, model):
+        own = trainer(attach, model, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        cluster.wait_until_it_survives(own.job, "NODE")
+        return own
+
+    return protected
+
+
+def assert_trains_on(own, reference):
+    assert own.job.step == 3
+    take_step(own)
+    train(reference, adamw(reference), 4)
+    assert_matches(own.job, reference)
+
+
+@pytest.mark.parametrize(("nodes", "lost"), [("abb", [0]), ("abb", [1, 2]), ("aabc", [0, 1])])
+def test_new_daemons_fill_themselves_from_the_standbys(protected, tmp_path, nodes, lost):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, nodes) as cluster:
+        own = protected(cluster, reference)
+        for shard in lost:
+            cluster.kill(shard)
+        for shard in lost:
+            cluster.replace(shard)
+        assert_trains_on(own, reference)
+        assert "from the standbys" in cluster.daemons[0].log()
+        cluster.wait_until_it_survives(own.job, "NODE")
+
+
+def test_a_standby_has_frozen_weights_writes_and_16_bit_weights(protected, tmp_path):
+    model = wide_mlp().to(torch.bfloat16)
+    model[2].weight.requires_grad_(False)
+    with HandCluster(tmp_path, "ab") as cluster:
+        own = protected(cluster, model)
+        own.model.load_state_dict(wide_mlp().state_dict())
+        cluster.wait_until_it_survives(own.job, "NODE")
+        take_step(own)
+        before = own.job.state_dict(), own.optimizer.state_dict()["state"]
+        for shard in (0, 1):
+            cluster.kill(shard)
+            cluster.replace(shard)
+            assert_equal((own.job.state_dict(), own.optimizer.state_dict()["state"]), before)
+            cluster.wait_until_it_survives(own.job, "NODE")
+
+
+def test_a_resize_goes_on_without_the_lost_node(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "abc") as cluster:
+        own = protected(cluster, reference)
+        cluster.kill(2)
+        wait_until(lambda: "shard 2 was lost" in cluster.daemons[0].log())
+        cluster.ctl.text("resize", 2)
+        assert_trains_on(own, reference)
+
+
+def test_a_resize_does_not_wait_for_a_node_that_is_silent(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "abcc") as cluster:
+        own = protected(cluster, reference)
+        with paused(cluster.daemons[2].process.pid), paused(cluster.daemons[3].process.pid):
+            cluster.ctl.text("--timeout=30", "resize", 2)  # A keepalive takes longer.
+        assert_trains_on(own, reference)
+
+
+def test_a_resize_waits_for_a_silent_shard_that_has_no_standby(attach, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "aa") as cluster:
+        own = trainer(attach, reference, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        with paused(cluster.daemons[1].process.pid):
+            cluster.ctl.error("--timeout=3", "resize", 1)
+        assert_trains_on(own, reference)
+
+
+def test_a_shard_that_was_replaced_while_it_was_frozen_exits(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab") as cluster:
+        own = protected(cluster, reference)
+        old = cluster.daemons[1]
+        with paused(old.process.pid):
+            cluster.replace(1)
+            wait_until(lambda: "from the standbys" in cluster.daemons[0].log())
+        assert old.process.wait(60) == 1
+        assert "this daemon has been replaced" in old.log()
+        assert_trains_on(own, reference)
+
+
+def test_a_second_daemon_does_not_displace_one_that_answers(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab") as cluster:
+        own = protected(cluster, reference)
+        cluster.replace(1)
+        wait_until(lambda: "waiting for the coordinator" in cluster.daemons[1].log())
+        assert_trains_on(own, reference)
+        assert cluster.ctl.json("status")["epoch"] == 1
+
+
+def test_losing_a_shard_with_its_standby_is_announced(protected, tmp_path):
+    with HandCluster(tmp_path, "ab") as cluster:
+        own = protected(cluster, wide_mlp())
+        for act in (cluster.kill, cluster.replace):
+            act(0)
+            act(1)
+        with pytest.raises(paramd.StepAborted, match="from step 3 to its snapshot of step 0"):
+            own.job.state_dict()
+
+
+def test_a_job_without_room_for_standbys_runs_and_says_so(attach, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab", "--memory-limit=16MiB") as cluster:
+        own = trainer(attach, reference, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        report = cluster.ctl.text("status")
+        assert "survives killed daemons, but no lost node: no daemon on another node has" in report
+        assert_trains_on(own, reference)
+
+
+def test_standbys_give_way_to_another_job(attach, protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab", "--memory-limit=26MiB") as cluster:
+        own = protected(cluster, reference)
+        other = trainer(attach, reference, adamw, address=cluster.address, name="other")
+        assert cluster.ctl.job(own.job.name)["survives"] == "DAEMON"
+        other.job.close()
+        cluster.ctl.text("job", "delete", "other")
+        cluster.wait_until_it_survives(own.job, "NODE")
+        assert_trains_on(own, reference)
+
+
+def test_one_node_has_no_standbys_and_says_so(attach, ctl):
+    model, optimizer, job, _ = trainer(attach, wide_mlp())
+    assert ctl.job(job.name)["survives"] == "CLUSTER"
+    train(model, optimizer, 1)
+    expected = f"{job.name}: survives killed daemons, but no lost node: all shards are on one node"
+    assert expected in ctl.text("status")
+    assert [shard["standby_bytes"] for shard in ctl.json("status")["shards"]] == [0, 0]
