@@ -143,6 +143,10 @@ class NodeCluster:
             if shard.node in self._residents:
                 assert shard.process.poll() is None, f"a daemon has ended; {shard.describe()}"
 
+    def count_rollbacks(self):
+        logs = self._folder.glob("shard-0-*.log")
+        return sum(log.read_text().count("rolled back") for log in logs)
+
     def start_paramctl(self, *words, timeout=DEADLINE):
         command = [PARAMCTL, f"--address={ADDRESS}", f"--timeout={timeout}", "--json"]
         with self.switch.entered():

@@ -17,6 +17,7 @@ TRAINER_TIMEOUT = 3
 # By then gRPC's keepalive has closed every connection to a silent peer.
 LONG_OUTAGE = 70
 
+_MAY_ROLL_BACK = ("harm_during_a_restore", "lose_all_memory")
 SHARES = {}  # By the name of a fault: how many of it a long run has, relative to the others.
 
 
@@ -68,8 +69,11 @@ class Chaos:
 
     def inflict(self, kind):
         time.sleep(self._random.uniform(0, 0.1))
+        rollbacks = self._cluster.count_rollbacks()
         seconds = getattr(self, kind)()
         self._await_all_daemons()
+        if kind not in _MAY_ROLL_BACK:
+            assert self._cluster.count_rollbacks() == rollbacks, "the job was rolled back"
         return seconds
 
     def wait_until(self, condition, what):
@@ -225,7 +229,7 @@ class Chaos:
     def lose_node_and_kill_daemons(self):
         node = self._choose_node()
         shards = self._cluster.shards_on(node)
-        self._cluster.remove(node)
+        self._vanish(node)
         self._cluster.replace(shards)
         time.sleep(self._random.uniform(0, 0.3))
         self._restart_some_daemons()
@@ -235,9 +239,7 @@ class Chaos:
     def lose_node_and_resize(self):
         node = self._choose_node(first=1)
         shards = self._cluster.shards_on(node)
-        if self._random.random() < 0.5:  # Otherwise its connections are closed as it goes.
-            node.cut_off()
-        self._cluster.remove(node)
+        self._vanish(node)
         seconds = self._resize(self._random.randint(1, shards[0].index))
         self._cluster.replace(shards)
         return seconds
@@ -247,6 +249,14 @@ class Chaos:
     @_fault(5)
     def partition_node(self):
         return self._partition(self._sleep_a_while)
+
+    @_fault(3)
+    def partition_node_and_kill_daemons(self):
+        def kill_and_wait():
+            self._restart_some_daemons()
+            time.sleep(self._random.uniform(0, 0.5))
+
+        return self._partition(kill_and_wait)
 
     @_fault(0.2)
     def partition_node_for_long(self):
@@ -371,6 +381,11 @@ class Chaos:
             assert command.returncode in (0, 1), complaint
         return time.monotonic() - harmed + self._await_training()
 
+    def _vanish(self, node):
+        if self._random.random() < 0.5:  # Otherwise its connections are closed as it goes.
+            node.cut_off()
+        self._cluster.remove(node)
+
     @contextlib.contextmanager
     def _silenced(self, node):
         """Cuts it off. Shard 0 also freezes, or it would still show life in the snapshot directory,
@@ -392,10 +407,10 @@ class Chaos:
             self._cluster.remove(node)
         return seconds
 
-    def _partition(self, wait):
+    def _partition(self, meanwhile):
         node = self._random.choice(self._members()).node
         node.cut_off()
-        wait()
+        meanwhile()
         node.connect()
         return self._await_training()
 
