@@ -18,6 +18,13 @@ absl::Status Puller::Read(const v1::Command::Source& from, v1::Stamp stamp, v1::
   stamp.set_job_id(from.id());
   const std::string key = from.SerializeAsString() + stamp.epoch().SerializeAsString();
   if (std::exchange(source_key_, key) != key) HangUp();
+  // A connection that has broken is no reason to give up a whole copy.
+  const absl::Status status = ReadOnce(from, stamp, part, pieces);
+  return absl::IsUnavailable(status) ? ReadOnce(from, stamp, part, pieces) : status;
+}
+
+absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp,
+                              v1::Part part, std::span<const std::size_t> pieces) {
   if (!source_) {
     ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, std::bind_front(&Puller::Await, this)}));
   }

@@ -42,6 +42,8 @@ class Puller {
   void HangUp() { source_.reset(); }
 
  private:
+  absl::Status ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp, v1::Part part,
+                        std::span<const std::size_t> pieces);
   absl::Status Await(const transport::Completion& completion) const;
 
   const OpenSource open_;

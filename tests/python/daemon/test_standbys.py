@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import paramd
-from faults import paused
+from faults import Relay, paused
 from hand_cluster import HandCluster, take_step
 from support import adamw, assert_equal, assert_matches, train, trainer, wait_until, wide_mlp
 
@@ -57,6 +57,21 @@ def test_a_standby_has_frozen_weights_writes_and_16_bit_weights(protected, tmp_p
             cluster.replace(shard)
             assert_equal((own.job.state_dict(), own.optimizer.state_dict()["state"]), before)
             cluster.wait_until_it_survives(own.job, "NODE")
+
+
+def test_a_standby_outlives_its_connection_to_the_primary(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab") as cluster:
+        cluster.daemons[1].process.terminate()
+        cluster.daemons[1].process.wait()
+        with Relay(own_address := cluster.daemons[1].address) as relay:
+            cluster.replace(1, f"--listen={own_address}", f"--advertise={relay.address}")
+            own = protected(cluster, reference)
+            take_step(own)
+            relay.cut()
+            take_step(own)
+            assert cluster.ctl.job(own.job.name)["survives"] == "NODE"
+            assert cluster.daemons[0].log().count("shard 1 has a standby") == 1
 
 
 def test_a_resize_goes_on_without_the_lost_node(protected, tmp_path):
