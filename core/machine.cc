@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <climits>
 #include <cmath>
+#include <fstream>
 
 #include "core/cgroup.h"
 

@@ -169,7 +169,8 @@ class DaemonImpl final : public Daemon {
   absl::Status Run() override {
     absl::Status status = member_->Run();
     if (keeper_ && shard_.holds_copies()) {
-      Log({Severity::kWarning, "leaving jobs in memory, for a daemon that starts in a few minutes"});
+      Log({Severity::kWarning,
+           "leaving jobs in memory, for a daemon that starts in a few minutes"});
     }
     return status;
   }
@@ -292,8 +293,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   if (!options.keeper_command.empty()) {
     ASSIGN_OR_RETURN(keeper, KeeperClient::Open(options.data_dir, options.keeper_command));
   }
-  auto daemon =
-      std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate), std::move(keeper));
+  auto daemon = std::make_unique<DaemonImpl>(options, std::move(data_dir), std::move(gate),
+                                             std::move(keeper));
   if (const absl::Status inherited = daemon->Inherit(); !inherited.ok()) {
     return FailedPrecondition("cannot take over the last daemon's memory: ", inherited.message(),
                               "; to return its jobs to their snapshots instead, remove ",

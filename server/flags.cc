@@ -36,7 +36,8 @@ void AddSeconds(CLI::App& app, const std::string& name, Target& seconds, double 
   };
   CLI::Option* option = app.add_option_function<double>(name, set, description);
   option->type_name("SECONDS");
-  if (const std::optional<Seconds> usual = seconds) option->default_str(absl::StrCat(usual->count()));
+  if (const std::optional<Seconds> usual = seconds)
+    option->default_str(absl::StrCat(usual->count()));
 }
 
 void DescribeFaultFlags(CLI::App& app, DaemonOptions& options) {

@@ -42,12 +42,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Start(const Flags& flags) {
     // Loading a kernel at its first launch could find the GPU filled by a trainer.
     setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
     // A failed GPU's memory cannot be trusted, so no successor may find it.
-    const auto exit = [socket = server::KeeperSocket::PathIn(options.data_dir)](
-                          const absl::Status& why) {
-      const int status = Fail(why);
-      unlink(socket.c_str());
-      _exit(status);
-    };
+    const auto exit =
+        [socket = server::KeeperSocket::PathIn(options.data_dir)](const absl::Status& why) {
+          const int status = Fail(why);
+          unlink(socket.c_str());
+          _exit(status);
+        };
     ASSIGN_OR_RETURN(options.gpu, paramd::OpenGpu(device.index, exit));
   }
   return Daemon::Start(options);

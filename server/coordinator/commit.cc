@@ -77,8 +77,8 @@ Orders SealOrders(const Job& job, const v1::Command& seal) {
   return orders;
 }
 
-// Moves the state, except for its buffers, past the attempt. Returns the update that the shards must
-// apply, unless the step is skipped.
+// Moves the state, except for its buffers, past the attempt. Returns the update that the shards
+// must apply, unless the step is skipped.
 std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& attempt,
                                          const std::vector<TensorId>& tensors, double sum_squares) {
   const Finish::Settings& settings = attempt.finished.at(0).finish.settings();

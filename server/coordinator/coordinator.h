@@ -39,9 +39,9 @@ class Coordinator {
   // Takes every operation as far as the events so far allow.
   void Run();
 
-  // Whether the daemon that holds the index of `hello` must be cut off in favour of the new one. That
-  // is so if it is the same process, or if it has not answered for some seconds since another first
-  // asked for its place. The caller then reports it gone, before it calls OnShardHello.
+  // Whether the daemon that holds the index of `hello` must be cut off in favour of the new one.
+  // That is so if it is the same process, or if it has not answered for some seconds since another
+  // first asked for its place. The caller then reports it gone, before it calls OnShardHello.
   bool Displaces(const v1::ShardMessage::Hello& hello);
   // A refused shard sends nothing more. For an accepted one, OnShardGone is the last event.
   absl::Status OnShardHello(const v1::ShardMessage::Hello& hello);

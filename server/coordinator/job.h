@@ -147,7 +147,9 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job();
 
-  bool idle() const { return operations.idle() && archive.idle() && checks.idle() && amends.idle(); }
+  bool idle() const {
+    return operations.idle() && archive.idle() && checks.idle() && amends.idle();
+  }
   // Fails if kMaxQueuedOperations requests are waiting already.
   absl::Status CheckQueueRoom() const;
 
@@ -207,7 +209,8 @@ class Job {
   void Void(const absl::Status& cause);
 
   // These two enclose a write or a restore. Each ends once all trainers have seen the new view. The
-  // standbys and the record stay as they were until the end, so a fault before it can return to them.
+  // standbys and the record stay as they were until the end, so a fault before it can return to
+  // them.
   Task BeginChange(std::string reason);
   Task EndChange();
 

@@ -81,7 +81,8 @@ Job* JobWithStandbys(const Cluster& cluster) {
 Task RetireAllStandbys(Job& holder, const Job& needy) {
   std::vector<std::uint32_t> shards;
   for (const auto& [shard, standby] : holder.copies.standbys) shards.push_back(shard);
-  return RetireStandbys(holder, shards, "job " + Quoted(needy.name) + " needed its standbys' memory");
+  return RetireStandbys(holder, shards,
+                        "job " + Quoted(needy.name) + " needed its standbys' memory");
 }
 
 }  // namespace
@@ -125,7 +126,8 @@ Task Revive(Job& job) {
   if (job.presence != Job::Presence::kOffline) co_return absl::OkStatus();
   if (job.suspended) {
     if (const absl::Status saved = co_await SaveAndVerify(job); !saved.ok()) {
-      job.offline_reason = absl::StrCat("it stays in memory until it can be saved: ", saved.message());
+      job.offline_reason =
+          absl::StrCat("it stays in memory until it can be saved: ", saved.message());
       co_return saved;
     }
     CO_RETURN_IF_ERROR(co_await AwaitArchive(job));

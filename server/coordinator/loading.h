@@ -6,13 +6,15 @@
 namespace paramd::server {
 
 // Like Job::Allocate, but saves and unloads idle jobs until the job fits, the longest unused first,
-// and then retires standbys. Nothing is unloaded for a job that would still not fit, or that no request is waiting for.
+// and then retires standbys. Nothing is unloaded for a job that would still not fit, or that no
+// request is waiting for.
 Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes = 0);
 
 // Frees a job's memory without saving it.
 Task GiveUpMemory(Job& job);
 
-// Returns an offline job to its head, which is first made current if the job is suspended. A failure becomes its `offline_reason`.
+// Returns an offline job to its head, which is first made current if the job is suspended. A
+// failure becomes its `offline_reason`.
 Task Revive(Job& job);
 
 // Queues a Revive unless the job is in memory or on its way there. Call it before queueing a

@@ -169,10 +169,11 @@ void Coordinator::RunMembership() {
   } else if (someone_leaves) {  // No job is loaded, so none can be saved.
     if (phase_ == Phase::kStarting) EndEpoch("a shard was stopped");
     AnswerResize(Unavailable("a shard was stopped"));
-    DismissLeavers(has_jobs_in_memory()
-                       ? Unavailable("jobs cannot be saved while a shard is away, and return to their "
-                                     "head snapshots unless this daemon is back in a few minutes")
-                       : absl::OkStatus());
+    DismissLeavers(
+        has_jobs_in_memory()
+            ? Unavailable("jobs cannot be saved while a shard is away, and return to their "
+                          "head snapshots unless this daemon is back in a few minutes")
+            : absl::OkStatus());
   } else if (const auto missing = cluster_.MissingShards(cluster_.size); missing.empty()) {
     phase_ = Phase::kStarting;
     starting_ = StartEpoch();
@@ -278,8 +279,8 @@ void Coordinator::EmptySpares() {
   }
 }
 
-// Begins a new epoch on every daemon that may hold a copy. None of them obeys an earlier coordinator
-// from then on.
+// Begins a new epoch on every daemon that may hold a copy. None of them obeys an earlier
+// coordinator from then on.
 Task Coordinator::FenceMembers(std::vector<Held>& held) {
   std::uint64_t highest = cluster_.epoch.number();
   for (const auto& entry : cluster_.members)
@@ -315,8 +316,8 @@ Task Coordinator::StartEpoch() {
   CO_RETURN_IF_ERROR(co_await scan);
   cluster_.owner_file = survey->owner_file;
 
-  // Without its catalog, the coordinator cannot know that the cluster was resized. What it takes for
-  // spares may then hold the only copies of some shards.
+  // Without its catalog, the coordinator cannot know that the cluster was resized. What it takes
+  // for spares may then hold the only copies of some shards.
   if (has_empty_catalog_ && !survey->jobs.empty()) {
     co_await Until([&] { return cluster_.uptime() >= cluster_.settings().rejoin_time; });
   }

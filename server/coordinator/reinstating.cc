@@ -62,8 +62,8 @@ Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
   // The snapshots say when the next is due, or a coordinator that often dies would never take one.
   const v1::SnapshotInfo latest = *record->heads().rbegin();
   job.scheduled_from_step = latest.step();
-  job.scheduled_from =
-      cluster.uptime() - (cluster.now() - Time(std::chrono::milliseconds(latest.created_unix_ms())));
+  job.scheduled_from = cluster.uptime() -
+                       (cluster.now() - Time(std::chrono::milliseconds(latest.created_unix_ms())));
   if (directory.contains(job.name)) job.snapshots = IndexOf(*directory.at(job.name));
   // An earlier coordinator may have gone on from this record, so none of its numbers can be reused.
   record->mutable_stamp()->set_attempt(cluster.Random() >> 2U);
@@ -144,7 +144,8 @@ Task Resume(Job& job) {
   CO_RETURN_IF_ERROR(co_await RecordAnew(job));
   const auto roll_forward = [&](Copy& copy) {
     if (!std::exchange(copy.missed_update, false) || !job.last_update) return;
-    job.Log(Severity::kInfo, absl::StrCat("shard ", copy.member, " gets the update that it missed"));
+    job.Log(Severity::kInfo,
+            absl::StrCat("shard ", copy.member, " gets the update that it missed"));
     job.cluster.Tell({copy.With(*job.last_update)});
   };
   for (Copy& primary : job.copies.primaries) roll_forward(primary);

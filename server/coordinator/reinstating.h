@@ -1,10 +1,10 @@
 // Carries jobs from one cluster epoch into the next in the daemons' memory, so that a lost
 // connection, daemon or node costs no committed step.
 //
-// When a shard is lost, each job is suspended: the coordinator keeps its state, and the daemons keep
-// their copies. A coordinator that lacks the state recalls it from the job's record. If some copy of
-// every shard is at the job's last step, or is sealed for it, the job is reinstated, and only the
-// open attempt is void. Otherwise it is loaded from its head snapshot.
+// When a shard is lost, each job is suspended: the coordinator keeps its state, and the daemons
+// keep their copies. A coordinator that lacks the state recalls it from the job's record. If some
+// copy of every shard is at the job's last step, or is sealed for it, the job is reinstated, and
+// only the open attempt is void. Otherwise it is loaded from its head snapshot.
 #pragma once
 
 #include <cstdint>

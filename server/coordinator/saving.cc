@@ -170,10 +170,10 @@ void Cut(Job& job, v1::SnapshotInfo info) {
   save->cut_at = job.cluster.uptime();
   save->is_usual = !command.frozen() && !command.weights_only();
   Task recorded = AwaitRecord(SendRecord(job, DraftRecord(job)));
-  job.archive.Enqueue(
-      {"snapshotting",
-       Write(job, save, std::move(recorded), std::move(round), std::move(inherited), std::move(manifest)),
-       [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
+  job.archive.Enqueue({"snapshotting",
+                       Write(job, save, std::move(recorded), std::move(round), std::move(inherited),
+                             std::move(manifest)),
+                       [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
 }
 
 void CutAutomatically(Job& job) {

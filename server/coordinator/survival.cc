@@ -25,7 +25,8 @@ std::pair<v1::Survival, std::string> Assess(const Job& job) {
   if (job.cluster.CountNodes() < 2) return {v1::DAEMON, "all shards are on one node"};
   const auto& standbys = job.copies.standbys;
   const bool has_all = standbys.size() == job.cluster.size;
-  if (has_all && std::ranges::none_of(standbys, [](const auto& at) { return at.second.unfilled; })) {
+  if (has_all &&
+      std::ranges::none_of(standbys, [](const auto& at) { return at.second.unfilled; })) {
     return {v1::NODE, ""};
   }
   const bool is_under_way = has_all || job.why_no_standby.empty();

@@ -291,8 +291,8 @@ absl::StatusOr<RunningCoordinator> StartCoordinator(const Settings& settings,
                                                     snapshot::Store store,
                                                     transport::Admission& admission, Gate& gate) {
   ASSIGN_OR_RETURN(const CatalogContents contents, catalog->Contents());
-  auto service = std::make_unique<CoordinatorService>(settings, std::move(catalog), contents,
-                                                      std::move(store), admission, gate, RandomId());
+  auto service = std::make_unique<CoordinatorService>(
+      settings, std::move(catalog), contents, std::move(store), admission, gate, RandomId());
   auto status = std::bind_front(&CoordinatorService::Status, service.get());
   return RunningCoordinator{std::move(service), status};
 }

@@ -94,10 +94,7 @@ class Member::Connection {
 };
 
 Member::Member(Options options, Shard& shard, DataDir& data_dir)
-    : options_(std::move(options)),
-      shard_(shard),
-      data_dir_(data_dir),
-      process_id_(RandomId()) {}
+    : options_(std::move(options)), shard_(shard), data_dir_(data_dir), process_id_(RandomId()) {}
 
 absl::Status Member::Run() {
   std::chrono::milliseconds pause = kFirstPause;

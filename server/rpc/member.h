@@ -21,8 +21,8 @@ class Member {
  public:
   struct Options {
     std::string coordinator;
-    std::string address;                 // Where trainers reach this shard.
-    std::string node;                    // These two are as in Hello.
+    std::string address;  // Where trainers reach this shard.
+    std::string node;     // These two are as in Hello.
     std::string node_id;
     std::filesystem::path snapshot_dir;  // Empty means the coordinator's path.
     transport::Credentials credentials;

@@ -277,8 +277,8 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
     settled_ = done;
     MoveFence(next, /*writable=*/false);
   }
-  // New gradients may overwrite the sums before the next note. They come after the last tile's mark,
-  // so a successor that repeats the update reads none of them.
+  // New gradients may overwrite the sums before the next note. They come after the last tile's
+  // mark, so a successor that repeats the update reads none of them.
   RETURN_IF_ERROR(done.Wait());
   progress_.mutable_holding()->set_updating(false);
   progress_.clear_failed_takeovers();

@@ -68,7 +68,8 @@ absl::StatusOr<Remainder> Shard::Begin(const v1::Command& command, const DiskAcc
   ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> job, FindJob(command.stamp().job_id()));
   {
     const MutexLock lock(mutex_);
-    copy_budget_->set_limit(std::min(snapshot_bytes_, limit_.host - std::min(limit_.host, Reserved().host)));
+    copy_budget_->set_limit(
+        std::min(snapshot_bytes_, limit_.host - std::min(limit_.host, Reserved().host)));
   }
   return BeginSave(*job, command, disk, copy_budget_);
 }
@@ -168,10 +169,12 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, v1::Command::Allocate alloc
 
 absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   CopyLog::Inherited inherited;
-  ASSIGN_OR_RETURN(CopyLog log, CopyLog::Adopt(surroundings_.keeper, id, std::move(fds), inherited));
+  ASSIGN_OR_RETURN(CopyLog log,
+                   CopyLog::Adopt(surroundings_.keeper, id, std::move(fds), inherited));
   const v1::CopyLabel& label = inherited.label;
   if (label.index() != index_ || label.device() != device_->id().ToString()) {
-    return FailedPrecondition("it had --shard-index ", label.index(), " and --device ", label.device());
+    return FailedPrecondition("it had --shard-index ", label.index(), " and --device ",
+                              label.device());
   }
   v1::CopyProgress& progress = inherited.progress;
   if (progress.failed_takeovers() >= kMostFailedTakeovers) {

@@ -1,8 +1,9 @@
 // Preloaded into a daemon, this kills it at a chosen point of a step.
 //
-// Every change to a daemon's lasting state begins or ends with a write to a logbook, so those writes
-// are the points. $KILL_SWITCH names a folder. Once that has a file named after the daemon's process
-// id, with the numbers N and D, the daemon gets SIGKILL D nanoseconds after reaching the Nth write.
+// Every change to a daemon's lasting state begins or ends with a write to a logbook, so those
+// writes are the points. $KILL_SWITCH names a folder. Once that has a file named after the daemon's
+// process id, with the numbers N and D, the daemon gets SIGKILL D nanoseconds after reaching the
+// Nth write.
 #include <sys/syscall.h>
 #include <unistd.h>
 

@@ -1,5 +1,6 @@
-// A coordinator whose node vanishes closes no connection, and a keepalive takes a minute to end one.
-// Silence alone must not end it sooner, since a coordinator that is only slow still has the jobs.
+// A coordinator whose node vanishes closes no connection, and a keepalive takes a minute to end
+// one. Silence alone must not end it sooner, since a coordinator that is only slow still has the
+// jobs.
 #pragma once
 
 #include <functional>

@@ -259,9 +259,8 @@ void CoordinatorDriver::CatalogStep(const std::string& /*job*/, const v1::StepOu
   for (v1::CatalogEntry& entry : catalog_.jobs) entry.set_step(outcome.step());
   if (!is_deposed()) return world_.referee.OnCommit(outcome);
   // If its successor shares no daemon with it, only the directory can tell it, a moment later.
-  const bool is_fenced = std::ranges::any_of(enlisted_, [&](std::uint64_t process_id) {
-    return world_.fenced_by[process_id] > number_;
-  });
+  const bool is_fenced = std::ranges::any_of(
+      enlisted_, [&](std::uint64_t process_id) { return world_.fenced_by[process_id] > number_; });
   if (is_fenced) world_.referee.OnLateCommit(outcome);
 }
 

@@ -145,10 +145,10 @@ void MakeDiskFlaky(World& world, Deployment& /*deployment*/) {
 }  // namespace
 
 std::span<const Disturbance> Faults() {
-  static constexpr std::array kFaults = {BreakStream, BreakStream,      PauseClient,  KillClient,
-                                         StopClient,  DuplicateClient,  Relaunch,     PauseDaemon,
-                                         KillDaemon,  StopDaemon,       StopCluster,  HangDisk,
-                                         FillDisk,    MakeDiskReadOnly, MakeDiskFlaky, KillCluster, LoseNode, CutOffNode};
+  static constexpr std::array kFaults = {
+      BreakStream, BreakStream,      PauseClient,   KillClient,  StopClient,  DuplicateClient,
+      Relaunch,    PauseDaemon,      KillDaemon,    StopDaemon,  StopCluster, HangDisk,
+      FillDisk,    MakeDiskReadOnly, MakeDiskFlaky, KillCluster, LoseNode,    CutOffNode};
   return kFaults;
 }
 

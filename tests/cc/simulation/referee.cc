@@ -101,7 +101,8 @@ void Referee::OnReinstate(const v1::Stamp& stamp) {
     journal_.Reach("undid half a change");
   }
   const auto found = versions_.find(VersionOf(stamp));
-  if (!journal_.Expect(kMatchesReference, found != versions_.end(), "half a write was kept")) return;
+  if (!journal_.Expect(kMatchesReference, found != versions_.end(), "half a write was kept"))
+    return;
   if (found->second != live_ || damaged_) Recover(*found->second);
   is_changing_ = damaged_ = job_is_blank_ = false;
   loading_ = before_restore_ = nullptr;

@@ -61,7 +61,10 @@ class Referee {
   void OnShardLost() { may_roll_back_ |= is_changing_; }
   // This is an excuse unless the job was said to survive it.
   void OnNodeLost();
-  void OnMemoryLost() { may_roll_back_ = true; survives_node_ = false; }
+  void OnMemoryLost() {
+    may_roll_back_ = true;
+    survives_node_ = false;
+  }
   // The cluster serves, and its coordinator knows of every fault so far.
   void OnWhole(v1::Survival survives);
   void AllowDeletion(const std::string& snapshot) { doomed_snapshots_.insert(snapshot); }

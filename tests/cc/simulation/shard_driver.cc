@@ -99,7 +99,8 @@ Tearing ShardDriver::MakeTearing() {
 
 void ShardDriver::Join() {
   // Shard 0 joins the coordinator in its own process, even after another has taken the address.
-  Socket& socket = world_.network.Dial(process_, shard_.index() == 0 ? process_.name() : kJoinAddress);
+  Socket& socket =
+      world_.network.Dial(process_, shard_.index() == 0 ? process_.name() : kJoinAddress);
   coordinator_ = &socket;
   socket.Listen<v1::Command>(
       [this, &socket](const v1::Command& command) { OnCommand(socket, command); },

@@ -14,10 +14,10 @@ namespace paramd::simulation {
 // switches.
 enum class PlantedBug : std::uint8_t {
   kNone,
-  kNoDeduplication,   // A shard gives each frame a number of its own.
-  kNoFencing,         // A shard gives stale frames its own stamp.
-  kNoRollingForward,  // A suspended shard ignores the update that it had missed.
-  kRecoveryToNewest,  // The newest snapshot becomes the head when a cluster epoch begins.
+  kNoDeduplication,           // A shard gives each frame a number of its own.
+  kNoFencing,                 // A shard gives stale frames its own stamp.
+  kNoRollingForward,          // A suspended shard ignores the update that it had missed.
+  kRecoveryToNewest,          // The newest snapshot becomes the head when a cluster epoch begins.
   kAnnouncesBeforeRecording,  // A Record counts as answered as soon as it is sent.
   kStandbyIsNotAwaited,       // So does a standby's Seal or Record.
   kNoJournal,                 // A daemon that is killed in mid-update leaves no marks.

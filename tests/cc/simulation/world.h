@@ -71,12 +71,12 @@ struct World {
   const snapshot::Store store;
   Referee referee{journal, store};
 
-  std::map<std::string, ShardService*> services;  // By address.
-  std::set<std::uint64_t> gone_processes;         // Daemons that have died, or been replaced.
+  std::map<std::string, ShardService*> services;     // By address.
+  std::set<std::uint64_t> gone_processes;            // Daemons that have died, or been replaced.
   std::map<std::uint64_t, std::uint64_t> fenced_by;  // Each daemon's latest coordinator.
-  std::uint64_t directory_owner = 0;              // The latest coordinator, counted from 1.
-  std::uint64_t ruling_coordinator = 0;           // The latest that has begun an epoch.
-  std::uint64_t ruling_epoch_id = 0;              // That coordinator's latest epoch.
+  std::uint64_t directory_owner = 0;                 // The latest coordinator, counted from 1.
+  std::uint64_t ruling_coordinator = 0;              // The latest that has begun an epoch.
+  std::uint64_t ruling_epoch_id = 0;                 // That coordinator's latest epoch.
 
   bool stormy = true;
   const bool tears_updates = dice.OneIn(4);
