@@ -88,13 +88,11 @@ class BackgroundSaves:
     def wait(self) -> None:
         pending, self._pending = self._pending, []
         errors = [error for future in pending if (error := future.exception())]
-        if not is_loop_name(self._job.name):
-            # A restarted Trainer would go on from the job's step, and so lack the checkpoint too.
-            for error in {each for each in errors if isinstance(each, _Interrupted)}:
-                _logger.warning("%s; training goes on, and older checkpoints stay", error)
-            errors = [each for each in errors if not isinstance(each, _Interrupted)]
-        if errors:
-            raise errors[0]
+        # A restart would not bring such a checkpoint back, and a loop could not resume from it.
+        for error in {each for each in errors if isinstance(each, _Interrupted)}:
+            _logger.warning("%s; training goes on, and older checkpoints stay", error)
+        if failures := [each for each in errors if not isinstance(each, _Interrupted)]:
+            raise failures[0]
 
     @contextlib.contextmanager
     def deleting_snapshots_too(

@@ -11,12 +11,13 @@ import contextlib
 import copy
 import logging
 from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from paramd._frameworks.memento import Memento
 from paramd._frameworks.ranks import all_agree
@@ -55,11 +56,10 @@ class OpenStep:
         self._obstacle: str | None = None  # Why this step cannot be repeated.
         self._is_in_micro_batch = False
 
-    @contextlib.contextmanager
-    def micro_batch(
+    def add_micro_batch(
         self, repeat: Callable[[], object], owners: Sequence[object], ignored: Sequence[object] = ()
-    ) -> Iterator[None]:
-        """Surrounds a micro-batch. `repeat` must run its forward and backward, and log nothing.
+    ) -> None:
+        """Comes before a micro-batch. `repeat` must run its forward and backward, and log nothing.
 
         The micro-batch may change what `owners` hold, as a `Memento` of them understands it.
         """
@@ -72,6 +72,13 @@ class OpenStep:
                 self.rule_out(f"the script's state cannot be copied: {error!r}")
         if self._record is not None:
             self._record.micro_batches.append(_MicroBatch(repeat, randomness.save(self._device)))
+
+    @contextlib.contextmanager
+    def micro_batch(
+        self, repeat: Callable[[], object], owners: Sequence[object], ignored: Sequence[object] = ()
+    ) -> Iterator[None]:
+        """Adds a micro-batch and surrounds it. A step that is taken inside is not repeated."""
+        self.add_micro_batch(repeat, owners, ignored)
         self._is_in_micro_batch = True
         try:
             yield
@@ -162,6 +169,19 @@ class OpenStep:
         if not after.can_restore():
             return _CHANGES_TOO_MUCH
         return None
+
+
+def tensors_in(batch: object) -> Iterator[Tensor]:
+    """Looks into mappings too that torch does not know, such as a tokenizer's output."""
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, Mapping):
+            yield from tensors_in(dict(leaf))
+
+
+def bytes_of(batch: object) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors_in(batch))
 
 
 def with_own_containers(batch: Any) -> Any:

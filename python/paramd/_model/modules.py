@@ -63,6 +63,8 @@ class StateDictEntry(LazyTensor):
 
 Loader = Callable[..., Any]  # It takes a module, and then the arguments of load_state_dict().
 RunPass = Callable[[Callable[[], Any]], Any]
+# It takes a module and a call's (args, kwargs), and may return a function that takes the result.
+Watcher = Callable[[nn.Module, Any], Callable[[Any], None] | None]
 
 
 class _Link:
@@ -74,6 +76,7 @@ class _Link:
         self.load = load
         self.leave = leave
         self.run_pass: RunPass = lambda forward: forward()
+        self.watcher: Watcher = lambda module, inputs: None
         self._catch_up = catch_up
 
     @_disable_dynamo
@@ -135,6 +138,13 @@ def wrap_passes(model: nn.Module, run_pass: RunPass | None) -> None:
             vars(module)[_call_impl.__name__] = MethodType(_call_impl, module)
 
 
+def watch_calls(model: nn.Module, watcher: Watcher) -> None:
+    """Tells `watcher` of each call of a linked model that trains, outside all of its hooks."""
+    if (link := vars(model).get("_paramd_link")) is not None:
+        link.watcher = watcher
+        vars(model)[_call_impl.__name__] = MethodType(_watched_call, model)
+
+
 def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
     """With `keep_job`, it behaves as a plain module, but `loader_of` still answers."""
     link = vars(module).get("_paramd_link")
@@ -168,6 +178,16 @@ def load_state_dict(
 def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain: Any = type(module)._call_impl
     return vars(module)["_paramd_link"].run_pass(lambda: plain(module, *args, **kwargs))
+
+
+@_disable_dynamo(recursive=False)  # torch.compile may still compile the model itself.
+def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    plain: Any = type(module)._call_impl
+    take_result = vars(module)["_paramd_link"].watcher(module, (args, kwargs))
+    result = plain(module, *args, **kwargs)
+    if take_result is not None:
+        take_result(result)
+    return result
 
 
 def _save_to_state_dict(

@@ -7,6 +7,7 @@ import functools
 import os
 import signal
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from torch.distributed import DistError, Store, TCPStore
@@ -33,6 +34,21 @@ from paramd._run.verdict import Budget, Fault, Verdict, judge
 
 _SLACK_SECONDS = 15
 _UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+_RECONNECT_TIMEOUT = "PARAMD_RECONNECT_TIMEOUT"
+_RECONNECT_SECONDS = 1800  # As long as a worker waits for any other shard.
+
+
+@contextlib.contextmanager
+def _patient_workers() -> Iterator[None]:
+    """Workers that start meanwhile outlast a paused shard 0, or its replacement on another node."""
+    if os.environ.get(_RECONNECT_TIMEOUT):
+        yield
+        return
+    os.environ[_RECONNECT_TIMEOUT] = str(_RECONNECT_SECONDS)
+    try:
+        yield
+    finally:
+        del os.environ[_RECONNECT_TIMEOUT]  # The launcher's own wait stays short.
 
 
 class Agent(LocalElasticAgent):
@@ -132,7 +148,8 @@ class Agent(LocalElasticAgent):
         self._budget.begin_launch(self._before)
         # torch derives TORCHELASTIC_RESTART_COUNT and the logs' folder from this.
         self._remaining_restarts = worker_group.spec.max_restarts - self._restarts
-        pids: dict[int, Any] = super()._start_workers(worker_group)
+        with _patient_workers():
+            pids: dict[int, Any] = super()._start_workers(worker_group)
         self._reaper.watch(pids.values())  # Each worker leads a process group.
         self._watch = StallWatch(self._run.progress, self._before)
         return pids

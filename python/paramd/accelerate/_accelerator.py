@@ -257,9 +257,16 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         # With several optimizers, there is no telling which of them this pass is for.
         if len(optimizers := self._sharded_optimizers()) == 1:
             optimizers[0].check_steps_are_taken()
-        for optimizer in optimizers:
-            optimizer.note_backward()
-        super().backward(loss, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for optimizer in optimizers:
+                optimizer.note_backward()
+                assert optimizer.managed is not None and optimizer.recorder is not None
+                if len(optimizers) > 1:
+                    optimizer.managed.open_step.rule_out("the loop has several optimizers")
+                elif kwargs:
+                    optimizer.managed.open_step.rule_out(f"backward() is given {', '.join(kwargs)}")
+                stack.enter_context(optimizer.recorder.backward(loss))
+            super().backward(loss, **kwargs)
 
     @_unless_plain
     def clip_grad_norm_(

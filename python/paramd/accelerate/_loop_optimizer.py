@@ -21,6 +21,7 @@ from paramd._frameworks.managed_job import ManagedJob
 from paramd._model.weights import weight_of
 from paramd._native import Error, StepAborted, StepOutcome
 from paramd.accelerate._norm import LateNorm
+from paramd.accelerate._repeating import Recorder
 from paramd.deepspeed._settings import Settings
 
 _logger = logging.getLogger("paramd")
@@ -56,6 +57,7 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Acts as Accelerate's own for as long as none of its parameters is on the shards."""
 
     managed: ManagedJob | None = None
+    recorder: Recorder | None = None
 
     def __init__(self, optimizer: Optimizer, scaler: Any, plugin: Any) -> None:
         super().__init__(optimizer, device_placement=False, scaler=scaler)
@@ -107,6 +109,8 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._end_clip()
         self.managed, self._whole_batches = managed, 0
         managed.expected_step = managed.job.step
+        managed.open_step.forget()
+        self.recorder = Recorder(self.models, managed.open_step, managed.job._layout.device)
 
     def note_checkpoint(self, *_: object) -> None:
         assert self.managed is not None
@@ -205,7 +209,8 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has plain parameters, and no job."""
-        return dict(super().__getstate__(), managed=None, models=[], _settings=None, _clip=None)
+        dropped = dict.fromkeys(("managed", "recorder", "_settings", "_clip"))
+        return dict(super().__getstate__(), models=[], **dropped)
 
     def _take_step(self) -> StepOutcome:
         managed, clip = self.managed, self._clip
@@ -275,6 +280,8 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.check_no_step_is_owed("took the model's state_dict")
 
     def _on_gradient(self, gradient: Tensor) -> None:
+        if self._is_stepping:  # An aborted step is being computed again.
+            return
         self.check_no_step_is_owed("called backward again")
         if self._clip is not None and self._has_gradients():
             raise Error(

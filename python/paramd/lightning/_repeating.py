@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from paramd._frameworks.open_step import OpenStep, with_own_containers
+from paramd._frameworks.open_step import OpenStep, bytes_of, with_own_containers
 from paramd._upstream.patching import replaced
 from paramd.lightning._precision import ShardPrecision
 
@@ -37,7 +35,7 @@ class Recorder:
             step.rule_out("training_step fetches its own batches")
         elif self._kept_bytes > _MOST_KEPT_BYTES:
             step.rule_out(f"its batches exceed {_MOST_KEPT_BYTES >> 20} MiB")
-        self._kept_bytes += _bytes_of(args)
+        self._kept_bytes += bytes_of(args)
         kept, count = with_own_containers(args), trainer.accumulate_grad_batches
 
         def repeat() -> None:
@@ -57,10 +55,3 @@ class Recorder:
             for owner, name in [(self._module, "log"), *methods]:
                 stack.enter_context(replaced(owner, name, lambda *_, **__: None))
             yield
-
-
-def _bytes_of(batch: object) -> int:
-    """Counts mappings too that torch does not know, such as a tokenizer's output."""
-    leaves = tree_leaves(batch)
-    inner = sum(_bytes_of(dict(each)) for each in leaves if isinstance(each, Mapping))
-    return inner + sum(x.numel() * x.element_size() for x in leaves if isinstance(x, Tensor))

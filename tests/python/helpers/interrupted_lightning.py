@@ -1,5 +1,6 @@
 """Outages for Lightning. As a script for two ranks, it trains into `unbroken` and `broken`."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -9,14 +10,14 @@ import torchmetrics
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from outages import cause_outage
+from outages import cause_outage, kill_launchers_shard
 from tiny_lightning import Regression, assert_same, fit
 
 
 class Outages(lightning.Callback):
     """`on_after_backward=[2]` causes an outage when that hook first comes with 2 steps taken."""
 
-    def __init__(self, **steps_by_hook):
+    def __init__(self, cause=cause_outage, **steps_by_hook):
         # A repeated step would put an attribute back, so only functions refer to this.
         pending = {(hook, x) for hook, steps in steps_by_hook.items() for x in steps}
         self.have_all_come = lambda: not pending
@@ -25,7 +26,7 @@ class Outages(lightning.Callback):
             def strike(trainer, *_, hook=hook):
                 if (hook, trainer.global_step) in pending:
                     pending.remove((hook, trainer.global_step))
-                    cause_outage()
+                    cause()
 
             setattr(self, hook, strike)
 
@@ -64,6 +65,8 @@ def assert_same_run(actual, expected):
 
 if __name__ == "__main__":
     hooks = {"on_after_backward": [2], "on_train_batch_end": [4], "on_validation_batch_start": [6]}
-    outages = [Outages(**hooks)] if os.environ["RANK"] == "1" else []
+    shards = itertools.cycle([0, 1])
+    kills = Outages(lambda: kill_launchers_shard(next(shards)), **hooks)
+    outages = [kills] if os.environ["RANK"] == "1" else []
     run(Path("unbroken"), "paramd", [], devices=2)
     run(Path("broken"), "paramd", outages, devices=2)

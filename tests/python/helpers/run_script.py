@@ -9,10 +9,12 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import paramd
+from outages import kill_launchers_shard
 from support import adamw, batch, loss_of, mlp, train, wait_until
 
 STEPS = 4
@@ -34,7 +36,7 @@ def main():
             what, where = fault.split(":", 1)
             if where == f"{rank}:{step}" and not (marker := Path(f"fault-{index}")).exists():
                 marker.touch()
-                fail(what, job, model)
+                fail(what, job, model, optimizer)
         dist.barrier()  # As in Trainer, one rank's death makes the others raise.
         train(model, optimizer, range(step, step + 1), rank, dist.get_world_size())
     if rank == 0:
@@ -43,7 +45,7 @@ def main():
     dist.destroy_process_group()
 
 
-def fail(what, job, model):
+def fail(what, job, model, optimizer):
     if what == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif what == "exit":
@@ -53,6 +55,12 @@ def fail(what, job, model):
     elif what == "hang":
         loss_of(model, batch(0)).backward()
         wait_until(lambda: False, 300)
+    elif what == "outage":  # The loop then computes this step again.
+        loss_of(model, batch(job.step)).backward()
+        kill_launchers_shard(0)
+        with pytest.raises(paramd.StepAborted):
+            optimizer.step()
+        optimizer.zero_grad()
     elif what == "snapshot":
         job.snapshot("checkpoint-100-20270101")
     elif what == "wait":

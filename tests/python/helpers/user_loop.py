@@ -1,6 +1,7 @@
-"""A user's loop, which knows nothing of paramd: `user_loop.py FOLDER [KILL_AT]`.
+"""A user's loop, which knows nothing of paramd: `user_loop.py FOLDER [KILL_AT [shard]]`.
 
-It saves its state after every third update, and goes on from that if it is there.
+It saves its state after every third update, and goes on from that if it is there. After update
+KILL_AT, rank 1 is killed, or with `shard` it kills a daemon in the middle of the next update.
 """
 
 import os
@@ -12,6 +13,8 @@ import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
+
+from outages import kill_launchers_shard
 
 ACCUMULATION, SAVE_EVERY = 2, 3
 
@@ -38,7 +41,7 @@ def language_model():
     return transformers.LlamaForCausalLM(config)
 
 
-def main(folder, kill_at=None):
+def main(folder, kill_at=None, victim="rank"):
     accelerator = Accelerator(
         gradient_accumulation_steps=ACCUMULATION,
         dataloader_config=DataLoaderConfiguration(split_batches=True),
@@ -62,6 +65,8 @@ def main(folder, kill_at=None):
             loss = model(ids, labels=ids).loss
             accelerator.backward(loss)
             if accelerator.sync_gradients:
+                if (victim, kill_at, accelerator.process_index) == ("shard", str(updates.count), 1):
+                    kill_launchers_shard(0)
                 norm = accelerator.clip_grad_norm_(model.parameters(), 0.5)
                 # One rank needs the norm before the step, while the other waits in a collective.
                 norm = norm.item() if accelerator.is_main_process else norm
@@ -75,7 +80,7 @@ def main(folder, kill_at=None):
         if updates.count % SAVE_EVERY == 0:
             accelerator.save_state(folder / "state")
         is_due = str(updates.count) == kill_at and not (folder / "killed").exists()
-        if is_due and accelerator.process_index == 1:
+        if is_due and victim == "rank" and accelerator.process_index == 1:
             (folder / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
 

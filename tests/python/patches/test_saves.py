@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import signal
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ import safetensors.torch
 import torch
 
 import paramd
+from faults import lose_memory
 from paramd._io import notes, saves
 from paramd._io.notes import Inbox
 from paramd._patches.saves import patch_safetensors, patch_torch
@@ -83,7 +83,7 @@ def test_folder_stays_while_a_job_in_it_cannot_be_loaded(inbox, tmp_path, monkey
         inbox.own_snapshots.add(("a", "head"))
         for file in shards.cluster.snapshot_dir.rglob("*.safetensors"):
             file.write_bytes(b"")
-        os.kill(shards.cluster.pids[0], signal.SIGKILL)
+        lose_memory(shards.cluster.pids[0], shards.data_dir / "shard-0")
         wait_until(
             lambda: (now := read(shards.address)) and now.ready and now.epoch > at_start.epoch
         )

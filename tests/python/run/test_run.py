@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 
 from certificates import Authority
+from faults import lose_memory
 from launching import PARAMD_RUN
 from run_support import (
     SCRIPT,
@@ -62,10 +63,10 @@ def test_killed_rank_is_restarted_and_a_failed_run_goes_on_by_the_printed_comman
 
 
 def test_failure_is_restarted_after_a_lost_shard_or_a_new_step(launch, folder):
-    launcher = launch(SCRIPT, "wait:0:1", "exit:0:2")
+    launcher = launch(SCRIPT, "wait:0:1", "exit:0:2", "outage:0:3")
     launcher.wait_for((folder / "fault-0").exists)
     (shard,) = launcher.descendants("paramd")
-    shard.kill()
+    lose_memory(shard.pid, data_dirs(folder)[0] / "shard-0")
     wait_until(lambda: not is_running(shard))
     (folder / "go-on").touch()
     launcher.ends_with(0)
@@ -74,6 +75,10 @@ def test_failure_is_restarted_after_a_lost_shard_or_a_new_step(launch, folder):
         "restarting the workers (1 of 3)",
         "rank 0 exited with status 7; restarting the workers (1 of 3)",
     ]
+    # The lost memory took the job back. The shard that was only killed restarted nobody.
+    assert [start["step"] for start in starts(folder)] == [0, 0, 2]
+    assert (folder / "fault-2").exists()
+    assert {start["PARAMD_RECONNECT_TIMEOUT"] for start in starts(folder)} == {"1800"}
     assert_trained_as_one_process(folder)
     assert data_dirs(folder) == []
 

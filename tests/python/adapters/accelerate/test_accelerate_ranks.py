@@ -43,9 +43,12 @@ def test_two_ranks_go_on_from_their_state_after_a_kill(plain, tmp_path):
     assert_close(outcome(tmp_path / "ours"), plain, 1e-4)
 
 
-def test_the_file_of_accelerate_launch_gives_the_ranks_and_the_config(plain, tmp_path):
+def test_the_ranks_of_accelerate_launchs_file_outlive_a_killed_shard(plain, tmp_path):
     (tmp_path / "zero3.yaml").write_text(CONFIG)
-    log = paramd_run(tmp_path, "--config_file=zero3.yaml", user_loop.__file__, "ours")
+    script = [user_loop.__file__, "ours", "4", "shard"]
+    log = paramd_run(tmp_path, "--config_file=zero3.yaml", "--shards=1", *script)
+    assert "computes a step again" in log
+    assert "restarting the workers" not in log
     assert "without effect in paramd" in log
     assert (tmp_path / "ours" / "state" / "random_states_1.pkl").is_file()
     assert_close(outcome(tmp_path / "ours"), plain, 1e-4)

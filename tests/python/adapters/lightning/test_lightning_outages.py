@@ -1,13 +1,18 @@
 """After an outage that loses no step, fit() goes on, and ends exactly as the unbroken run."""
 
+import contextlib
+
+import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 import interrupted_lightning
 import paramd
 from interrupted_lightning import Logging, Outages, assert_same_run, run
 from launching import paramd_run
+from outages import cause_outage
 from paramd.lightning import Strategy
 from tiny_lightning import Regression, fit
 
@@ -38,6 +43,23 @@ def test_outages_in_validation_and_saving(tmp_path, single_file):
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
+def test_fit_goes_on_when_a_checkpoint_loses_its_snapshot(disk, caplog, tmp_path):
+    class Interrupting(lightning.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 5:
+                stack.enter_context(disk.fault("stall-writes"))
+            if trainer.global_step == 7:
+                cause_outage()
+                stack.close()
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=1)
+    with contextlib.ExitStack() as stack:
+        trainer = fit(Strategy(), callbacks=[Interrupting(), saving])
+    assert trainer.global_step == 12
+    assert "an outage cost the checkpoint of step 6 its snapshot" in caplog.text
+    assert sorted(file.name for file in tmp_path.glob("*.ckpt")) == ["step=12.ckpt", "step=3.ckpt"]
+
+
 class Manual(Regression):
     def __init__(self):
         super().__init__()
@@ -62,8 +84,9 @@ def test_batches_are_kept_only_up_to_a_limit(monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_not_restarted(tmp_path):
-    log = paramd_run(tmp_path, "--nproc-per-node=2", interrupted_lightning.__file__)
+def test_two_ranks_outlive_the_launchers_own_shards(tmp_path):
+    log = paramd_run(tmp_path, "--shards=2", "--nproc-per-node=2", interrupted_lightning.__file__)
     assert "restarting the workers" not in log
+    assert log.count("was ended by signal 9; restarting it") == 3
     assert "computes a step again" in log
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")

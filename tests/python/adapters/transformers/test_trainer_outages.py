@@ -14,7 +14,7 @@ import paramd.transformers
 import tiny_trl
 from interrupted_trainer import Outages
 from launching import paramd_run
-from outages import cause_outage
+from outages import CUTS, KILLS, LOST_NODES, cause_outage
 from runs import assert_same_run, column, trained
 from tiny_training import language_model
 
@@ -40,7 +40,12 @@ def both(make, tmp_path):
     return both
 
 
-@pytest.mark.parametrize("more", [{}, {"deepspeed": FP16, "fp16": True}], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("unreliable", "more"),
+    [(CUTS, {}), (KILLS, {"deepspeed": FP16, "fp16": True}), (LOST_NODES, {})],
+    ids=["cuts", "kills in fp16", "lost nodes"],
+    indirect=["unreliable"],
+)
 def test_an_aborted_step_is_computed_again(both, repeats, more):
     ours, _ = both(
         Outages(on_substep_end=[0, 4], on_pre_optimizer_step=[2]),
