@@ -1,4 +1,4 @@
-# docs/operations.md explains sizing, connecting, upgrading and resizing.
+# docs/operations.md explains sizing, connecting, faults, upgrading and resizing.
 
 # How many pods. Changing it restarts nothing, and moves no job until `paramctl resize`.
 shards: 2
@@ -13,18 +13,30 @@ image:
   pullSecrets: []
 
 # Of each shard. Jobs may reserve 90% of the memory limit, which is also the request by default.
+# To survive the loss of a node, a job needs its memory twice: the second half is for standbys.
 resources:
   requests:
     cpu: 1
   limits:
     memory: 4Gi
 
+# The container that holds a shard's memory while the daemon's container restarts.
+keeper:
+  # How long it waits for the daemon. The kubelet may back off for 300 seconds.
+  keepMemorySeconds: 600
+  # The memory that it holds is not charged to it. Keep a memory limit, or the pod has none.
+  resources:
+    requests:
+      cpu: 10m
+    limits:
+      memory: 64Mi
+
 # Gives each shard one GPU, and keeps the jobs there. It needs the CUDA image.
 gpu:
   enabled: false
   resource: nvidia.com/gpu
 
-# More daemon flags, such as --snapshot-every-seconds=300. They are passed as written.
+# More daemon flags, such as --keep-snapshots=3. They are passed as written.
 extraArgs: []
 # More variables for the daemon, by name, such as NCCL_DEBUG: INFO.
 extraEnv: {}
@@ -35,17 +47,12 @@ logFormat: json
 # Kubernetes kills it after this long.
 terminationGracePeriodSeconds: 86400
 
-# Each pod's own volume. Kubernetes cannot change these after the install.
-catalog:
-  size: 1Gi
-  # Empty means the cluster's default.
-  storageClass: ""
-
 # The one volume that all shards share. `helm uninstall` keeps it.
 snapshots:
   size: 100Gi
+  # Empty means the cluster's default.
   storageClass: ""
-  # ReadWriteOnce keeps all shards on one node, unless you set `affinity`.
+  # ReadWriteOnce keeps all shards on one node, and so without standbys, unless you set `affinity`.
   accessMode: ReadWriteMany
   # A claim of your own, instead of the three values above.
   existingClaim: ""
@@ -96,7 +103,7 @@ serviceMonitor:
 
 podDisruptionBudget:
   enabled: true
-  # An eviction loses nothing, but pauses all training. 0 refuses it while the cluster serves.
+  # An eviction loses nothing, but pauses all training. 0 refuses every eviction.
   maxUnavailable: 1
 
 # Of all the chart's pods. Set the ids to null where the platform assigns them.
@@ -113,7 +120,11 @@ tolerations: []
 
 # Of the shards' pods, as in a pod's spec.
 podLabels: {}
-podAnnotations: {}
+podAnnotations:
+  # These keep autoscalers from evicting a shard to free its node. Set one to null to allow that.
+  cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+  karpenter.sh/do-not-disrupt: "true"
+# The shards prefer separate nodes in any case.
 affinity: {}
 priorityClassName: ""
 runtimeClassName: ""

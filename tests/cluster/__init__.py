@@ -1,1 +1,1 @@
-"""The chart, against a real control plane and a stand-in for a node. Run this folder by itself."""
+"""The chart, against a real control plane and stand-ins for nodes. Run this folder by itself."""

@@ -4,7 +4,7 @@ import pytest
 
 from .control_plane import control_plane, create_namespace
 from .network import node_network
-from .node import running_node
+from .nodes import running_nodes
 from .tools import tool
 
 _namespace_numbers = itertools.count()
@@ -24,14 +24,14 @@ def new_namespace(api):
 
 
 @pytest.fixture(scope="session")
-def node(api, tmp_path_factory):
-    with running_node(api, tmp_path_factory.mktemp("node")) as node:
-        yield node
+def nodes(api, tmp_path_factory):
+    with running_nodes(api, tmp_path_factory.mktemp("node")) as nodes:
+        yield nodes
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and (node := getattr(item, "funcargs", {}).get("node")):
-        report.sections.append(("pods", node.describe()))
+    if report.failed and (nodes := getattr(item, "funcargs", {}).get("nodes")):
+        report.sections.append(("pods", nodes.describe()))
     return report

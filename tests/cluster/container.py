@@ -36,7 +36,7 @@ def escape(text):
 def _environment(api, pod, container):
     metadata = pod["metadata"]
     assert not pod["spec"]["enableServiceLinks"], "service links are not imitated"
-    fields = {"metadata.name": metadata["name"]}
+    fields = {"metadata.name": metadata["name"], "spec.nodeName": pod["spec"]["nodeName"]}
     fields |= {f"metadata.labels['{k}']": v for k, v in metadata.get("labels", {}).items()}
     env = {}
     for entry in container.get("env", []):
@@ -79,6 +79,13 @@ def _mounts(container, volumes):
     return sorted(mounts, key=lambda mount: mount[1])
 
 
+def _handles(pid, number):
+    """Whether the process blocks or catches the signal."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    masks = re.findall(r"^Sig(?:Blk|Cgt):\s*(\w+)", status, re.MULTILINE)
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
 class Container:
     """One run of a container, as process 1 of its own namespaces, in its pod's network."""
 
@@ -101,6 +108,7 @@ class Container:
         }
         (folder / "spec.json").write_text(json.dumps(description))
         self._log = folder / "log"
+        self._terminated = self.killed_on_purpose = False
         self._process = spawn(
             "nsenter",
             f"--net={sandbox.network}",
@@ -118,12 +126,23 @@ class Container:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def open_files(self):
+        """What process 1's descriptors lead to. Empty if it is not running."""
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            for pid in self._first_process():
+                return [os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+        return []
+
     def terminate(self):
-        """As process 1, the command misses a signal that it does not handle yet."""
-        if self.exit_code is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(self._process.pid).children():
-                    child.send_signal(signal.SIGTERM)
+        """Sends one SIGTERM over all calls, once process 1 would not miss it.
+
+        A container starts far more slowly here than under an engine.
+        """
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            for pid in self._first_process():
+                if not self._terminated and _handles(pid, signal.SIGTERM):
+                    self._terminated = True
+                    os.kill(pid, signal.SIGTERM)
 
     def wait(self):
         try:
@@ -134,3 +153,8 @@ class Container:
     def kill(self):
         self._process.kill()
         self._process.wait()
+
+    def _first_process(self):
+        if self.exit_code is not None:
+            return []
+        return [child.pid for child in psutil.Process(self._process.pid).children()]

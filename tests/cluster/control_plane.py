@@ -10,17 +10,19 @@ from .api import PORT, Api, ApiError
 from .network import SERVICES
 from .tools import spawn, wait_until
 
-# Not those that watch over nodes, since the stand-in sends no heartbeats.
 CONTROLLERS = [
     "cronjob-controller",
     "disruption-controller",
     "endpointslice-controller",
     "garbage-collector-controller",
     "job-controller",
+    "node-lifecycle-controller",  # The taint controller needs an index that this one makes.
     "persistentvolume-binder-controller",
     "persistentvolumeclaim-protection-controller",
+    "pod-garbage-collector-controller",
     "serviceaccount-controller",
     "statefulset-controller",
+    "taint-eviction-controller",
 ]
 
 
@@ -73,6 +75,7 @@ def control_plane(folder):
             f"--controllers={','.join(CONTROLLERS)}",
             "--leader-elect=false",
             "--secure-port=0",
+            "--node-startup-grace-period=24h",  # The stand-ins send no heartbeats.
             "--pvclaimbinder-sync-period=1s",
             f"--flex-volume-plugin-dir={folder / 'plugins'}",  # It would make one under /usr.
         )

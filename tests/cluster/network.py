@@ -89,5 +89,10 @@ def pod_network():
             _ip(f"link delete dev {link}")
 
 
+def unplug(network):
+    """Drops all of a pod's packets from now on, so its peers see no connection close."""
+    run("nsenter", f"--net={network}", tool("ip"), "link", "set", "dev", "eth0", "down")
+
+
 def _path_of(file):
     return f"/proc/{os.getpid()}/fd/{file.fileno()}"

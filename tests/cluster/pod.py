@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .api import NotYetError, ignoring_stale
 from .container import Container
-from .network import pod_network
+from .network import pod_network, unplug
 from .probes import Probes
 from .tools import CommandError
 from .volumes import Volumes
@@ -29,6 +29,8 @@ class Pod:
         metadata = manifest["metadata"]
         self.namespace, self.name, self.uid = (metadata[k] for k in ("namespace", "name", "uid"))
         self.manifest = manifest
+        self.node = manifest["spec"]["nodeName"]
+        self.vanished = False
         self.sandbox = None
         self._api, self._folder = api, folder
         self._specs = {each["name"]: each for each in manifest["spec"]["containers"]}
@@ -37,7 +39,6 @@ class Pod:
         self._volumes = Volumes(api, manifest, folder / "volumes")
         self._reported = None
         self._kill_at = math.inf
-        self._terminated = False
         thread = concurrent.futures.ThreadPoolExecutor(1)
         self.life = thread.submit(self._live)
         thread.shutdown(wait=False)
@@ -48,8 +49,35 @@ class Pod:
 
     @property
     def exit_codes(self):
-        """Of each run of each container. One that still runs has None."""
-        return [run.exit_code for run in self._all_runs()]
+        """Of each run of the first container. One that still runs has None."""
+        return [run.exit_code for run in next(iter(self._runs.values()))]
+
+    @property
+    def failures(self):
+        """The containers that have ended badly, other than by a test's hand, with their codes."""
+        return [
+            (name, run.exit_code)
+            for name, runs in self._runs.items()
+            for run in runs
+            if run.exit_code and not run.killed_on_purpose
+        ]
+
+    def holds_memory(self, container):
+        return any("memfd:" in each for each in self._runs[container][-1].open_files())
+
+    def kill(self, container):
+        """Ends all of a container's processes at once, as an OOM kill does."""
+        run = self._runs[container][-1]
+        run.killed_on_purpose = True
+        run.kill()
+
+    def vanish(self):
+        """Ends it as a power cut would, without a word to its peers or to the API server."""
+        unplug(self.sandbox.network)
+        self.vanished = True
+        for container in self._specs:
+            self.kill(container)
+        self.life.result()
 
     def stop(self, grace_seconds):
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
@@ -90,6 +118,8 @@ class Pod:
         while (status := self._status())["phase"] == "Running":
             self._report(status)
             time.sleep(0.2)
+            if self.vanished:
+                return
             if self._kill_at < math.inf:
                 self._shut_down()
                 continue
@@ -111,7 +141,7 @@ class Pod:
             self._probes[name].update()
             if self._probes[name].failed:
                 runs[-1].kill()
-        elif self._restarts_after(runs[-1].exit_code):
+        elif self._restarts_after(runs[-1].exit_code) and not self.vanished:
             time.sleep(min(len(runs), 3))  # A short back-off.
             self._start(name)
 
@@ -119,9 +149,8 @@ class Pod:
         for run in self._all_runs():
             if time.monotonic() >= self._kill_at:
                 run.kill()
-            elif not self._terminated:
+            else:
                 run.terminate()
-        self._terminated = True
 
     def _restarts_after(self, code):
         policy = "Never" if self._kill_at < math.inf else self.manifest["spec"]["restartPolicy"]
@@ -142,7 +171,7 @@ class Pod:
         }
 
     def _report(self, status):
-        if status != self._reported:
+        if status != self._reported and not self.vanished:
             body = {"metadata": {"uid": self.uid}, "status": status}
             with ignoring_stale():
                 self._api.patch("pods", self.namespace, f"{self.name}/status", body)

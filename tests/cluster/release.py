@@ -19,10 +19,10 @@ def render(values=None, name="paramd", namespace="default"):
 
 
 class Release:
-    """It is named paramd, and alone in its namespace. Without a node, its pods do not run."""
+    """It is named paramd, and alone in its namespace. Without nodes, its pods do not run."""
 
-    def __init__(self, api, namespace, node=None):
-        self.api, self.namespace, self.node = api, namespace, node
+    def __init__(self, api, namespace, nodes=None):
+        self.api, self.namespace, self.nodes = api, namespace, nodes
         self.values = {}
 
     def helm(self, *words, input=""):
@@ -40,7 +40,7 @@ class Release:
     def test(self):
         """Returns the test pod's log."""
         self.helm("test", "paramd", f"--timeout={DEADLINE}s")
-        return self.node.pod(self.namespace, "paramd-test").log
+        return self.nodes.pod(self.namespace, "paramd-test").log
 
     def uninstall(self):
         self.helm("uninstall", "paramd")
@@ -52,10 +52,35 @@ class Release:
         return {n: self.api.secret(self.namespace, n) for n in names if not n.startswith("sh.helm")}
 
     def shard(self, index):
-        return self.node.pod(self.namespace, f"paramd-{index}")
+        return self.nodes.pod(self.namespace, f"paramd-{index}")
 
     def ctl(self, *words):
         return json.loads(self.shard(0).exec("paramctl", "--json", *words))
+
+    def evict(self, name):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        self.api.create("pods", self.namespace, eviction, f"{name}/eviction")
+
+    def wait_for_budget(self, healthy, disruptions):
+        def is_current():
+            budget = self.api.get("poddisruptionbudgets", self.namespace, "paramd")
+            wanted = {
+                "observedGeneration": budget["metadata"]["generation"],
+                "currentHealthy": healthy,
+                "disruptionsAllowed": disruptions,
+            }
+            return wanted.items() <= budget["status"].items()
+
+        wait_until(is_current, "the disruption budget")
+
+    def wait_until_job_survives(self, fault):
+        """Returns the only job's status, once that is the worst fault that it would survive."""
+
+        def status():
+            (job,) = self.ctl("status")["jobs"]
+            return job["survives"].lower() == fault and job
+
+        return wait_until(status, f"the job to survive the loss of a {fault}")
 
     def _shard_pods(self):
         pods = self.api.list("pods", self.namespace)

@@ -1,11 +1,13 @@
 """The real API server accepts what the chart renders, under the restricted Pod Security level."""
 
 import json
+import re
+import shutil
 
 import pytest
 import yaml
 
-from .release import CHART, render
+from .release import CHART, Release, render
 from .tools import ROOT, CommandError
 
 EVERY_OPTION = {
@@ -17,12 +19,12 @@ EVERY_OPTION = {
         "pullSecrets": ["123"],
     },
     "resources": {"requests": {"cpu": 0.5}, "limits": {"cpu": "8", "memory": "64Gi"}},
+    "keeper": {"keepMemorySeconds": 1_000_000, "resources": {"limits": {"cpu": 1}}},
     "gpu": {"enabled": True, "resource": "nvidia.com/mig-3g.40gb"},
     "extraArgs": ["--keep-snapshots", "5"],
     "extraEnv": {"NCCL_DEBUG": "INFO", "PARAMD_NCCL_TIMEOUT": "60"},
     "logFormat": "text",
     "terminationGracePeriodSeconds": 1_000_000,
-    "catalog": {"size": "2Gi", "storageClass": "true"},
     "snapshots": {"size": "1.5Ti", "storageClass": "123", "accessMode": "ReadWriteOnce"},
     "security": {"mutualTls": True},
     "snapshotCronJob": {"enabled": True, "schedule": "*/5 * * * *", "jobs": ["a", "-B c"]},
@@ -50,6 +52,11 @@ EVERY_OPTION = {
     "clusterDomain": "corp.test",
 }
 SHARED_MEMORY = {"sharedMemory": {"enabled": True}}
+CLAIMS_OF_0_1_0 = """
+  volumeClaimTemplates:
+    - metadata: {name: catalog}
+      spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +107,8 @@ def test_every_part_can_be_left_out(admit):
         "snapshots": {"existingClaim": "123"},
         "podDisruptionBudget": {"enabled": False},
         "resources": None,
+        "keeper": {"resources": None},
+        "podAnnotations": None,
     }
     assert admit(render(values).values()).keys() == {"ConfigMap", "Pod", "Service", "StatefulSet"}
 
@@ -127,3 +136,23 @@ def test_the_example_trainer_is_accepted_and_uses_the_charts_names(admit):
     service, port = env["PARAMD_ADDRESS"].split(":")
     assert objects["Secret", secret]["data"].keys() == {"ca.crt", "token"}
     assert objects["Service", service]["spec"]["ports"][0]["port"] == int(port)
+
+
+def test_an_upgrade_from_pods_with_claims_names_the_step_that_it_needs(
+    api, new_namespace, tmp_path
+):
+    chart = shutil.copytree(CHART, tmp_path / "paramd")
+    with (chart / "templates/statefulset.yaml").open("a") as template:
+        template.write(CLAIMS_OF_0_1_0)
+    release = Release(api, new_namespace())
+    release.helm("install", "paramd", chart)
+    old_values = {"catalog": {"size": "2Gi", "storageClass": "fast"}}
+
+    with pytest.raises(CommandError, match="no longer have claims") as refusal:
+        release.apply(**old_values)
+    api.kubectl(*re.search(r"`kubectl (.*?)`", str(refusal.value))[1].split())
+    release.apply(**old_values)
+    assert (
+        "volumeClaimTemplates" not in api.get("statefulsets", release.namespace, "paramd")["spec"]
+    )
+    release.uninstall()

@@ -29,7 +29,7 @@ def test_the_default_image_has_the_projects_version():
 def test_the_schema_and_the_values_have_the_same_keys():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    assert schema.keys() - {"global"} == values.keys()
+    assert schema.keys() - {"global", "catalog"} == values.keys()
     for key, value in values.items():
         if "properties" in schema[key]:
             assert schema[key]["properties"].keys() == value.keys()
@@ -56,6 +56,10 @@ def test_the_schema_and_the_values_have_the_same_keys():
         ({"snapshotCronJob": {"keep": 0}}, "keep"),
         ({"networkPolicy": {"clientNamespaces": {"team": "ml"}}}, "team"),
         ({"extraArgs": ["--shards=3"]}, "extraArgs"),
+        ({"extraArgs": ["--node=rack"]}, "extraArgs"),
+        ({"extraArgs": ["--keep-memory-seconds=60"]}, "extraArgs"),
+        ({"keeper": {"keepMemorySeconds": 0}}, "keepMemorySeconds"),
+        ({"keeper": {"resources": {"limit": {}}}}, "limit"),
         ({"extraArgs": ["--snapshot-dir", "/tmp"]}, "extraArgs"),
         ({"extraEnv": {"PARAMD_INSECURE": "true"}}, "PARAMD_INSECURE"),
         ({"podLabels": {"preemptible": True}}, "preemptible"),
@@ -73,6 +77,30 @@ def test_a_volume_for_one_node_keeps_the_shards_together():
     ]
     assert rule["labelSelector"]["matchLabels"] == pod["metadata"]["labels"]
     assert "affinity" not in shard_pod(render())["spec"]
+
+
+def test_shards_prefer_separate_nodes_whatever_their_affinity():
+    pod = shard_pod(render({"affinity": {"nodeAffinity": {}}}))
+    (rule,) = pod["spec"]["topologySpreadConstraints"]
+    assert rule["whenUnsatisfiable"] == "ScheduleAnyway"
+    assert rule["labelSelector"]["matchLabels"] == pod["metadata"]["labels"]
+
+
+def test_autoscalers_are_kept_off_unless_the_user_allows_them():
+    autoscaler = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    karpenter = "karpenter.sh/do-not-disrupt"
+
+    def annotations(values):
+        return shard_pod(render({"podAnnotations": values}))["metadata"]["annotations"]
+
+    assert annotations({"team": "ml"}) == autoscaler | {karpenter: "true", "team": "ml"}
+    assert annotations({karpenter: None}) == autoscaler
+
+
+def test_the_keeper_has_a_memory_limit_and_neither_secrets_nor_a_gpu():
+    _, keeper = shard_pod(render({"gpu": {"enabled": True}}))["spec"]["containers"]
+    assert keeper["resources"]["limits"].keys() == {"memory"}
+    assert [mount["name"] for mount in keeper["volumeMounts"]] == ["data"]
 
 
 def test_the_count_of_shards_is_not_in_the_pods():
@@ -98,7 +126,7 @@ def test_a_users_text_stays_text(text):
     variable = next(each["value"] for each in daemon["env"] if each["name"] == "ON")
     for written in (daemon["args"][0], variable, cron["spec"]["containers"][0]["args"][-2]):
         assert expand(written, {"POD_NAME": "paramd-0"}) == text
-    assert pod["metadata"]["annotations"] == {"note": text}
+    assert pod["metadata"]["annotations"]["note"] == text
 
 
 def test_a_users_labels_cannot_replace_the_selectors():

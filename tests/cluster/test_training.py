@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import signal
 import urllib.request
 
 import pytest
@@ -18,8 +19,8 @@ COORDINATOR = "paramd.v1.Coordinator"
 
 
 @pytest.fixture(scope="module")
-def release(api, node, new_namespace):
-    release = Release(api, new_namespace(), node)
+def release(api, nodes, new_namespace):
+    release = Release(api, new_namespace(), nodes)
     release.apply("--wait")
     yield release
     release.uninstall()
@@ -34,11 +35,11 @@ def trainer(release, new_namespace):
 
 
 @pytest.fixture(autouse=True)
-def no_shard_fails(node, release):
+def no_shard_fails(nodes, release):
     """None crashes, fails a probe, or ends with a job unsaved."""
     yield
-    shards = [pod for pod in node.pods(release.namespace) if "subdomain" in pod.manifest["spec"]]
-    assert [pod.name for pod in shards if pod.exit_codes not in ([], [None], [0])] == []
+    shards = [pod for pod in nodes.pods(release.namespace) if "subdomain" in pod.manifest["spec"]]
+    assert [(pod.name, pod.failures) for pod in shards if pod.failures] == []
 
 
 @pytest.fixture
@@ -64,24 +65,6 @@ def shards_in_use(release):
 def named_snapshots(release):
     listed = release.ctl("snapshot", "list", "--", JOB)["snapshots"]
     return {each["name"] for each in listed if not each["automatic"]}
-
-
-def evict(release, name):
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    release.api.create("pods", release.namespace, eviction, f"{name}/eviction")
-
-
-def wait_for_budget(release, disruptions):
-    def is_current():
-        budget = release.api.get("poddisruptionbudgets", release.namespace, "paramd")
-        wanted = {
-            "observedGeneration": budget["metadata"]["generation"],
-            "currentHealthy": 2,
-            "disruptionsAllowed": disruptions,
-        }
-        return wanted.items() <= budget["status"].items()
-
-    wait_until(is_current, "the disruption budget")
 
 
 def test_an_install_without_values_is_ready_and_passes_its_test(release):
@@ -145,11 +128,54 @@ def test_the_cronjobs_pod_replaces_its_own_snapshot_and_no_other(api, release, t
     assert before < named_snapshots(release)
 
 
+def test_the_shards_are_on_two_nodes_and_have_standbys(release, trainer):
+    release.wait_until_job_survives("node")
+    shards = release.ctl("status")["shards"]
+    assert [each["node"] for each in shards] == [release.shard(0).node, release.shard(1).node]
+    assert all(each["standby_bytes"] for each in shards)
+
+
+def test_killed_containers_lose_no_step(release, trainer):
+    shards = [release.shard(0), release.shard(1)]
+    shards[1].kill("keeper")
+    wait_until(lambda: shards[1].holds_memory("keeper"), "a new keeper to be given the memory")
+    release.wait_until_job_survives("node")
+    # Both die, so that only the keepers have any copy.
+    for pod in shards:
+        pod.kill("paramd")
+    trainer.wait_for_progress()
+    assert [pod.exit_codes for pod in shards] == [[-signal.SIGKILL, None]] * 2
+    release.wait_until_ready()
+
+
+def declare_out_of_service(api, pod):
+    api.kubectl("taint", "node", pod.node, "node.kubernetes.io/out-of-service=lost:NoExecute")
+
+
+def delete_by_force(api, pod):
+    api.kubectl("--namespace", pod.namespace, "delete", "pod", pod.name, "--force")
+
+
+@pytest.mark.parametrize(("index", "give_up"), [(1, declare_out_of_service), (0, delete_by_force)])
+def test_a_lost_node_loses_no_step(api, nodes, release, trainer, index, give_up):
+    old, survivor = release.shard(index), release.shard(1 - index)
+    release.wait_until_job_survives("node")
+    survivors_runs = survivor.exit_codes
+    nodes.lose(old.node)
+    give_up(api, old)
+    wait_until(lambda: release.shard(index) is not old, "a new pod")
+    trainer.wait_for_progress()
+    assert release.shard(index).node not in (old.node, survivor.node)
+    assert survivor.exit_codes == survivors_runs
+    release.wait_until_job_survives("node")
+    release.wait_until_ready()
+
+
 @pytest.mark.parametrize("index", [1, 0])
 def test_an_evicted_pod_comes_back_at_a_new_address(release, trainer, index):
     old = release.shard(index)
-    wait_for_budget(release, 1)
-    evict(release, old.name)
+    release.wait_for_budget(healthy=2, disruptions=1)
+    release.evict(old.name)
     wait_until(lambda: release.shard(index) is not old, "a new pod")
     release.wait_until_ready()
     assert release.shard(index).sandbox.address != old.sandbox.address
@@ -164,9 +190,9 @@ def test_a_rolling_upgrade_loses_no_step_and_keeps_the_credentials(release, trai
     assert release.secrets() == credentials
     trainer.wait_for_progress()
 
-    wait_for_budget(release, 0)
+    release.wait_for_budget(healthy=2, disruptions=0)
     with pytest.raises(ApiError, match="disruption budget"):
-        evict(release, "paramd-1")
+        release.evict("paramd-1")
 
 
 def test_growing_and_shrinking_restart_no_pod(release, trainer):
@@ -227,37 +253,28 @@ def test_a_token_is_rotated_without_a_restart(api, release, trainer, grpcurl):
     wait_until(lambda: not is_accepted(old, 0) and not is_accepted(old, 1), "the old one's end")
     trainer.wait_for_progress()
     assert [pod.exit_codes for pod in shards] == [[None], [None]]
-    assert not [pod.name for pod in release.node.pods() if old in pod.log]
+    assert not [pod.name for pod in release.nodes.pods() if old in pod.log]
 
 
 def test_the_run_ends_on_an_unbroken_runs_weights(trainer):
     assert trainer.finish() == f"the weights match after {trainer.steps()[-1]} steps"
 
 
-def test_the_logs_are_json_and_hold_no_secret(node, release):
+def test_the_logs_are_json_and_hold_no_secret(nodes, release):
     assert "joined" in release.shard(0).log
     lines = release.shard(0).log.splitlines()
     assert all(json.loads(line) for line in lines if not line.startswith("paramd listening"))
     tokens = release.secrets()["paramd-tokens"].values()
-    assert not [pod.name for pod in node.pods() for token in tokens if token in pod.log]
+    assert not [pod.name for pod in nodes.pods() for token in tokens if token in pod.log]
 
 
-def test_the_jobs_outlast_an_uninstall_and_the_catalogs(api, release, trainer):
+def test_the_jobs_outlast_an_uninstall(release, trainer):
     def steps():
         return {job["name"]: job["step"] for job in release.ctl("job", "list")["jobs"]}
 
     before = steps()
     assert before[JOB] > 0
     release.uninstall()
-    for index in range(3):
-        api.kubectl(
-            "-n",
-            release.namespace,
-            "delete",
-            "pvc",
-            f"catalog-paramd-{index}",
-            "--ignore-not-found",
-        )
     release.apply(shards=1)
     release.wait_until_ready()
     assert steps() == before

@@ -6,17 +6,19 @@ import secrets
 
 import pytest
 
+from .api import ApiError
+from .nodes import HOSTNAME
 from .release import Release, render
 from .tools import CommandError, wait_until
 from .trainer import Trainer
 
 
 @pytest.fixture
-def new_release(api, node, new_namespace):
+def new_release(api, nodes, new_namespace):
     releases = []
 
     def new_release(level="restricted"):
-        releases.append(Release(api, new_namespace(level), node))
+        releases.append(Release(api, new_namespace(level), nodes))
         return releases[-1]
 
     yield new_release
@@ -24,15 +26,20 @@ def new_release(api, node, new_namespace):
         release.uninstall()
 
 
-def test_mutual_tls_and_shared_memory(new_release, tmp_path_factory):
+def test_mutual_tls_and_shared_memory_on_one_node(nodes, new_release, tmp_path_factory):
     sockets = str(tmp_path_factory.mktemp("shm"))  # A socket's path must be short.
     release = new_release("privileged")
     os.chown(sockets, 65532, 65532)
-    release.apply(security={"mutualTls": True}, sharedMemory={"enabled": True, "hostPath": sockets})
+    release.apply(
+        security={"mutualTls": True},
+        sharedMemory={"enabled": True, "hostPath": sockets},
+        nodeSelector={HOSTNAME: nodes.names[0]},
+    )
     release.wait_until_ready()
     trainer = Trainer(release, release.namespace, "run", shared_directory=sockets)
     trainer.wait_for_progress()
-    (job,) = release.ctl("status")["jobs"]
+    job = release.wait_until_job_survives("daemon")
+    assert job["why_not_more"] == "all shards are on one node"
     assert [route["transport"] for route in job["trainers"][0]["routes"]] == ["shm", "shm"]
     assert "paramd-1" in release.test()
 
@@ -87,6 +94,11 @@ def test_a_bad_flag_stops_the_rollout_with_one_line_until_a_rollback(new_release
     wait_until(lambda: 1 in release.shard(1).exit_codes, "the new pod to fail")
     (line,) = set(release.shard(1).log.splitlines())
     assert line.startswith("paramd: --keep-snapshots") and "$(POD_NAME)" in line
+
+    # While a shard is missing, the other may hold the only copy of some steps.
+    release.wait_for_budget(healthy=0, disruptions=0)
+    with pytest.raises(ApiError, match="disruption budget"):
+        release.evict("paramd-0")
 
     release.helm("rollback", "paramd")
     release.wait_until_ready()

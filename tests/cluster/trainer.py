@@ -50,7 +50,7 @@ class Trainer:
         }
         metadata = {"name": "trainer", "labels": {"paramd.io/client": "true"}}
         api.create("pods", namespace, {"metadata": metadata, "spec": spec})
-        self.pod = wait_until(lambda: release.node.pod(namespace, "trainer"), "the trainer's pod")
+        self.pod = wait_until(lambda: release.nodes.pod(namespace, "trainer"), "the trainer's pod")
 
     def steps(self):
         """The job's step after each one that the trainer took, or had aborted."""

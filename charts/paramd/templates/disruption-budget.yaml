@@ -8,8 +8,8 @@ metadata:
     {{- include "paramd.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ int .Values.podDisruptionBudget.maxUnavailable }}
-  # While one shard is down all are unready and hold nothing unsaved, so a drain may go on.
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  # While one shard is down all are unready, and the others may hold the only copy of recent steps.
+  unhealthyPodEvictionPolicy: IfHealthyBudget
   selector:
     matchLabels:
       {{- include "paramd.shardLabels" . | nindent 6 }}

@@ -7,7 +7,7 @@ metadata:
   labels:
     {{- include "paramd.labels" . | nindent 4 }}
   annotations:
-    # It holds the only copy of every job. An install under the same name takes it over.
+    # It holds every job while the pods are gone. An install under the same name takes it over.
     helm.sh/resource-policy: keep
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
 spec:

@@ -4,6 +4,12 @@
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
 {{- end }}
+{{- /* Kubernetes would refuse the change too, but only after Helm has applied the rest. */}}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- if dig "spec" "volumeClaimTemplates" nil $installed }}
+{{- $step := printf "kubectl -n %s delete statefulset %s --cascade=foreground" .Release.Namespace $name }}
+{{- fail (printf "The pods no longer have claims of their own, which Kubernetes cannot change in place. Stop the trainers, run `%s`, which saves the jobs, and upgrade again." $step) }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -46,6 +52,14 @@ spec:
                 matchLabels:
                   {{- include "paramd.shardLabels" . | nindent 18 }}
       {{- end }}
+      # A standby needs another node than its primary's. Where there is none, the pods still run.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "paramd.shardLabels" . | nindent 14 }}
       containers:
         - name: paramd
           {{- include "paramd.container" . | nindent 10 }}
@@ -65,6 +79,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+            - name: PARAMD_NODE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             - name: PARAMD_SHARDS
               valueFrom:
                 configMapKeyRef: {name: {{ $name }}, key: shards}
@@ -73,7 +91,7 @@ spec:
             - {name: PARAMD_LISTEN, value: "[::]:7070"}
             - {name: PARAMD_HEALTH_LISTEN, value: "[::]:7071"}
             - {name: PARAMD_METRICS_LISTEN, value: "[::]:9090"}
-            - {name: PARAMD_DATA_DIR, value: /var/lib/paramd/catalog}
+            - {name: PARAMD_DATA_DIR, value: /var/lib/paramd/data}
             - {name: PARAMD_SNAPSHOT_DIR, value: /var/lib/paramd/snapshots}
             - {name: PARAMD_LOG_FORMAT, value: {{ .Values.logFormat }}}
             {{- if .Values.gpu.enabled }}
@@ -116,18 +134,18 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 2
-          # Patient, since killing a shard costs every job its steps since the last snapshot.
+          # Every job waits for a daemon that has hung, and killing it loses no step.
           livenessProbe:
             grpc: {port: 7071}
             periodSeconds: 10
             timeoutSeconds: 10
-            failureThreshold: 12
+            failureThreshold: 6
             # A daemon that has hung is not going to save.
-            terminationGracePeriodSeconds: 600
+            terminationGracePeriodSeconds: 30
           resources:
             {{- toYaml $resources | nindent 12 }}
           volumeMounts:
-            - {name: catalog, mountPath: /var/lib/paramd/catalog}
+            - {name: data, mountPath: /var/lib/paramd/data}
             - {name: snapshots, mountPath: /var/lib/paramd/snapshots}
             {{- if .Values.security.enabled }}
             - {name: credentials, mountPath: /etc/paramd, readOnly: true}
@@ -136,7 +154,23 @@ spec:
             - name: sockets
               mountPath: {{ toJson .Values.sharedMemory.hostPath }}
             {{- end }}
+        # Holds the daemon's memory while its container restarts. It may start before or after the
+        # daemon, and waits for it when the pod stops, so it need not be an init container.
+        - name: keeper
+          {{- include "paramd.container" . | nindent 10 }}
+          command: [paramd]
+          args:
+            - --keeper
+            - --data-dir=/var/lib/paramd/data
+            - --keep-memory-seconds={{ int .Values.keeper.keepMemorySeconds }}
+          resources:
+            {{- toYaml (.Values.keeper.resources | default dict) | nindent 12 }}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/paramd/data}
       volumes:
+        # A claim would tie the pod's replacement to one zone, or to one node.
+        - name: data
+          emptyDir: {}
         - name: snapshots
           persistentVolumeClaim:
             claimName: {{ include "paramd.snapshotClaim" . | quote }}
@@ -165,14 +199,3 @@ spec:
             # One that the kubelet made would belong to root.
             type: Directory
         {{- end }}
-  volumeClaimTemplates:
-    - metadata:
-        name: catalog
-      spec:
-        accessModes: [ReadWriteOnce]
-        {{- with .Values.catalog.storageClass }}
-        storageClassName: {{ quote . }}
-        {{- end }}
-        resources:
-          requests:
-            storage: {{ quote .Values.catalog.size }}

@@ -1,7 +1,8 @@
-"""Stands in for the scheduler and one node: runs every pod that the API server has."""
+"""Stands in for the scheduler and three nodes: runs every pod that the API server has."""
 
 import concurrent.futures
 import contextlib
+import itertools
 
 from .api import ignoring_stale
 from .pod import Pod
@@ -9,21 +10,32 @@ from .services import cluster_services
 from .tools import repeating, tool
 from .volumes import provision
 
-NAME = "node"
+HOSTNAME = "kubernetes.io/hostname"
 
 
-class Node:
+class Nodes:
+    """They differ only in name, and in which pods are lost together."""
+
     def __init__(self, api, folder):
         self._api, self._folder = api, folder
         self._pods = {}
+        self._numbers = itertools.count()
+        self.names = [self._register() for _ in range(3)]
 
     def pods(self, namespace=None):
-        """All that it has ever run, oldest first."""
+        """All that have ever run, oldest first."""
         return [pod for pod in list(self._pods.values()) if namespace in (None, pod.namespace)]
 
     def pod(self, namespace, name):
         """The latest of that name, or None."""
         return {pod.name: pod for pod in self.pods(namespace)}.get(name)
+
+    def lose(self, name):
+        """The node vanishes, and a new one joins. Its Node and Pod objects stay."""
+        self.names = [each for each in self.names if each != name] + [self._register()]
+        for pod in self.pods():
+            if pod.node == name and not pod.life.done():
+                pod.vanish()
 
     def sync(self):
         provision(self._api, self._folder / "volumes")
@@ -36,9 +48,39 @@ class Node:
         for uid in self._pods.keys() - wanted.keys():
             self._pods[uid].stop(0)
 
+    def _register(self):
+        name = f"node-{next(self._numbers)}"
+        self._api.create("nodes", None, {"metadata": {"name": name}})
+        return name
+
+    def _schedule(self, manifest):
+        """A pod that asks to be spread goes to the newest of the emptiest nodes.
+
+        Any other goes to the node that it names, or to the first, which keeps trainers apart.
+        """
+        spec = manifest["spec"]
+        if named := spec.get("nodeSelector", {}).get(HOSTNAME):
+            return named
+        match spec.get("topologySpreadConstraints"):
+            case None:
+                return self.names[0]
+            case [{"topologyKey": key, "labelSelector": {"matchLabels": labels}}] if (
+                key == HOSTNAME
+            ):
+                taken = [
+                    pod.node
+                    for pod in self.pods(manifest["metadata"]["namespace"])
+                    if labels.items() <= pod.manifest["metadata"]["labels"].items()
+                    and not pod.life.done()
+                ]
+                return min(reversed(self.names), key=taken.count)
+            case other:
+                raise NotImplementedError(other)
+
     def _admit(self, uid, manifest):
         namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
-        binding = {"metadata": {"name": name, "uid": uid}, "target": {"name": NAME}}
+        node = manifest["spec"]["nodeName"] = self._schedule(manifest)
+        binding = {"metadata": {"name": name, "uid": uid}, "target": {"name": node}}
         with ignoring_stale():
             self._api.create("pods", namespace, binding, f"{name}/binding")
             folder = self._folder / "pods" / f"{namespace}.{name}.{len(self._pods)}"
@@ -46,7 +88,7 @@ class Node:
 
     def _remove(self, pod, grace_seconds):
         pod.stop(grace_seconds)
-        if pod.life.done():
+        if pod.life.done() and not pod.vanished:
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
             with ignoring_stale():
                 self._api.delete("pods", pod.namespace, pod.name, **options)
@@ -62,7 +104,9 @@ class Node:
         """For a failure's report: how the latest pods fared."""
         lines = []
         for pod in self.pods()[-8:]:
-            lines.append(f"== {pod.namespace}/{pod.name}, exit codes {pod.exit_codes}")
+            lines.append(
+                f"== {pod.namespace}/{pod.name} on {pod.node}, exit codes {pod.exit_codes}"
+            )
             lines += pod.log.splitlines()[-15:]
             if pod.life.done() and pod.life.exception():
                 lines.append(f"the stand-in failed: {pod.life.exception()!r}")
@@ -70,13 +114,12 @@ class Node:
 
 
 @contextlib.contextmanager
-def running_node(api, folder):
+def running_nodes(api, folder):
     for name in ("nsenter", "unshare", "setpriv"):
         tool(name)  # Only this thread can skip a test.
-    api.create("nodes", None, {"metadata": {"name": NAME}})
-    node = Node(api, folder)
+    nodes = Nodes(api, folder)
     try:
-        with cluster_services(api), repeating(node.sync):
-            yield node
+        with cluster_services(api), repeating(nodes.sync):
+            yield nodes
     finally:
-        node.shut_down()
+        nodes.shut_down()
