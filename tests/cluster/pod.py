@@ -73,10 +73,7 @@ class Pod:
 
     def vanish(self):
         """Ends it as a power cut would, without a word to its peers or to the API server."""
-        unplug(self.sandbox.network)
         self.vanished = True
-        for container in self._specs:
-            self.kill(container)
         self.life.result()
 
     def stop(self, grace_seconds):
@@ -119,6 +116,9 @@ class Pod:
             self._report(status)
             time.sleep(0.2)
             if self.vanished:
+                unplug(self.sandbox.network)
+                for name in self._specs:
+                    self.kill(name)
                 return
             if self._kill_at < math.inf:
                 self._shut_down()
@@ -141,7 +141,7 @@ class Pod:
             self._probes[name].update()
             if self._probes[name].failed:
                 runs[-1].kill()
-        elif self._restarts_after(runs[-1].exit_code) and not self.vanished:
+        elif self._restarts_after(runs[-1].exit_code):
             time.sleep(min(len(runs), 3))  # A short back-off.
             self._start(name)
 
@@ -171,7 +171,7 @@ class Pod:
         }
 
     def _report(self, status):
-        if status != self._reported and not self.vanished:
+        if status != self._reported:
             body = {"metadata": {"uid": self.uid}, "status": status}
             with ignoring_stale():
                 self._api.patch("pods", self.namespace, f"{self.name}/status", body)
