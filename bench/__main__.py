@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from bench import (
+    baseline,
     elastic,
     fused_step,
     gather,
     kernels,
+    kills,
     loading,
     lora,
     network,
@@ -21,11 +23,19 @@ from bench import (
     scale,
     script,
     snapshot,
+    standby,
     step,
     tls,
 )
 from bench.options import ROOT, BenchError, Options
-from bench.settings import CHECKPOINTERS, CONTENDERS, LORA_CONTENDERS, NETWORK_CONTENDERS
+from bench.settings import (
+    BASELINE_CONTENDERS,
+    CHECKPOINTERS,
+    CONTENDERS,
+    LORA_CONTENDERS,
+    NETWORK_CONTENDERS,
+    STANDBY_CONTENDERS,
+)
 
 SECTIONS = {
     "step": step.run,
@@ -39,6 +49,9 @@ SECTIONS = {
     "gather": gather.run,
     "snapshot": snapshot.run,
     "elastic": elastic.run,
+    "baseline": baseline.run,
+    "standby": standby.run,
+    "kills": kills.run,
     "ops": kernels.run,
     "fused-step": fused_step.run,
 }
@@ -60,6 +73,7 @@ def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
     contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
+    contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(
@@ -72,6 +86,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--rounds", type=positive, default=2)
     parser.add_argument("--steps", type=positive, default=3, help="timed training steps a round")
+    parser.add_argument("--kills", type=positive, default=Options.kills, help="of each contender")
+    parser.add_argument("--seconds-per-kill", type=positive, default=Options.seconds_per_kill)
     parser.add_argument(
         "--set",
         type=setting,
@@ -109,6 +125,8 @@ def main() -> None:
         steps=arguments.steps,
         overrides=dict(arguments.set),
         cores=len(os.sched_getaffinity(0)),
+        kills=arguments.kills,
+        seconds_per_kill=arguments.seconds_per_kill,
     )
     results = {"machine": describe_machine(options.cores)}
     print(", ".join(f"{key}: {value or 'none'}" for key, value in results["machine"].items()))

@@ -33,6 +33,7 @@ Announce = Callable[[bool], None]
 class Engine(NamedTuple):
     step: Step
     save: Save
+    handle: Any = None  # paramd's job, or DeepSpeed's engine.
 
 
 def _join_group(model: Any) -> None:
@@ -47,12 +48,12 @@ def _join_group(model: Any) -> None:
 def _backward(
     model: nn.Module, tokens: torch.Tensor, micro_batches: int, announce: Announce | None = None
 ) -> torch.Tensor:
-    """Returns the mean loss."""
-    losses = []
-    for index, rows in enumerate(tokens.chunk(micro_batches), 1):
+    """Returns the mean loss. Too few rows make fewer micro-batches."""
+    losses, chunks = [], tokens.chunk(micro_batches)
+    for index, rows in enumerate(chunks, 1):
         if announce:
-            announce(index == micro_batches)
-        loss = model(input_ids=rows, labels=rows).loss / micro_batches
+            announce(index == len(chunks))
+        loss = model(input_ids=rows, labels=rows).loss / len(chunks)
         loss.backward()
         losses.append(loss.detach())
     return torch.stack(losses).sum()
@@ -167,7 +168,7 @@ def zero3(
         syncer.start()
         return syncer.join
 
-    return Engine(step, save)
+    return Engine(step, save, engine)
 
 
 def _await_snapshot(name: str) -> None:
@@ -196,4 +197,4 @@ def paramd(model: nn.Module, dtype: torch.dtype, micro_batches: int = 1, **setti
         job.snapshot(folder.name, wait=False)
         return lambda: _await_snapshot(folder.name)
 
-    return Engine(step, save)
+    return Engine(step, save, job)

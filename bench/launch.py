@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bench import hosts, memory, shards
+from bench import history, hosts, memory, shards
 from bench.options import ROOT, BenchError, Options, child_environment, python_module
 from bench.settings import Contender, Workload
 
@@ -85,6 +85,10 @@ class Team:
         """The steps that every rank has reported."""
         return list(zip(*(rank.records() for rank in self.ranks), strict=False))
 
+    def peaks_during(self, wait: Callable[[], None]) -> memory.Peaks:
+        trainers = [rank.process.pid for rank in self.ranks]
+        return memory.peaks_during(wait, trainers, self.shards + shards.keepers_of(self.shards))
+
 
 def step_ends(by_step: list[tuple[Any, ...]]) -> list[float]:
     """From the end of one step to the end of the next, work that is deferred still counts."""
@@ -96,7 +100,10 @@ def launch(
 ) -> AbstractContextManager[Team]:
     """Starts trainers that are a Python module, and tells them the contender and the workload."""
     described = {"engine": contender.engine, "settings": contender.settings, "workload": workload}
-    return start_team(python_module(module, **described, **arguments), contender, workload, cores)
+    command = python_module(module, **described, **arguments)
+    if contender.daemons:
+        command[0] = str(history.python_of(contender.daemons.commit))
+    return start_team(command, contender, workload, cores)
 
 
 @contextmanager
@@ -125,11 +132,13 @@ def start_team(
 
         cluster = shards.Cluster("", [])
         if contender.engine == "paramd":
-            cluster = stack.enter_context(
-                shards.on_hosts(sites[-workload.shards :], folder)
-                if sites
-                else shards.on_this_host(workload, folder if contender.secured else None)
-            )
+            if sites:
+                running = shards.on_hosts(sites[-workload.shards :], folder)
+            elif contender.daemons:
+                running = shards.by_hand(workload.shards, contender.daemons, folder)
+            else:
+                running = shards.on_this_host(workload, folder if contender.secured else None)
+            cluster = stack.enter_context(running)
             environment["PARAMD_ADDRESS"] = cluster.address
             environment["PARAMD_CREDENTIALS"] = str(folder) if contender.secured else ""
 
@@ -147,10 +156,7 @@ def run_round(contender: Contender, workload: Workload, options: Options) -> Rou
     steps = timed_until + MEMORY_STEPS
     with launch("bench.trainer", {"steps": steps}, contender, workload, options.cores) as team:
         wait_for_steps(team.ranks, timed_until)
-        trainers = [rank.process.pid for rank in team.ranks]
-        peaks = memory.peaks_during(
-            lambda: wait_for_steps(team.ranks, steps), trainers, team.shards
-        )
+        peaks = team.peaks_during(lambda: wait_for_steps(team.ranks, steps))
         by_step = team.by_step()
 
     ends = step_ends(by_step)

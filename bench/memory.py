@@ -17,7 +17,7 @@ class Peaks:
 
     # Anonymous memory of the largest trainer. Mappings shared with shards count below.
     trainer_private: int
-    # Resident memory of all shards, with everything they map.
+    # Resident memory of all shards and their keepers, with everything they map.
     shards: int
     # Proportional set sizes of trainers and shards, in which a shared page counts once.
     total: int

@@ -24,6 +24,8 @@ class Options:
     steps: int
     overrides: dict[str, Any]
     cores: int
+    kills: int = 4  # As many as there are trainers and shards.
+    seconds_per_kill: int = 120
 
     def schedule(self, contenders: Iterable[str]) -> Iterator[str]:
         """Each chosen contender once a round. Rounds alternate in direction, to cancel drift."""

@@ -21,6 +21,7 @@ class Ratio:
     value: float
     at_least: float | None = None
     at_most: float | None = None
+    digits: int = 2
 
     def verdict(self) -> tuple[str, str]:
         if self.at_least is not None:
@@ -37,4 +38,4 @@ def print_section(title: str, rows: Sequence[Sequence[str]], ratios: Sequence[Ra
     print_table(rows)
     if ratios:
         print()
-        print_table([(ratio.name, f"{ratio.value:.2f}", *ratio.verdict()) for ratio in ratios])
+        print_table([(x.name, f"{x.value:.{x.digits}f}", *x.verdict()) for x in ratios])

@@ -32,6 +32,13 @@ SMOLLM2_135M = {
 WORKLOAD = Workload(SMOLLM2_135M, rows=TRAINERS, tokens_per_row=128, shards=2)
 
 
+class Daemons(NamedTuple):
+    """They are started by hand, on this host, and take no automatic snapshots."""
+
+    commit: str = ""  # With one, the daemons and the trainers' package are built from it.
+    own_nodes: bool = False  # Each claims a node of its own, and so holds another's standby.
+
+
 class Contender(NamedTuple):
     engine: str  # A function of engines.py.
     settings: dict[str, Any]  # Its keyword arguments.
@@ -39,6 +46,7 @@ class Contender(NamedTuple):
     secured: bool = False  # paramd's shards want TLS and a token.
     link: Link | None = None  # With one, each trainer has a host, and shares it with a shard.
     shards_apart: bool = False  # Unless the shards have hosts of their own.
+    daemons: Daemons | None = None  # The default is a LocalCluster.
 
 
 CONTENDERS = {
@@ -75,6 +83,21 @@ LORA_CONTENDERS = {
 TLS_CONTENDERS = {
     "paramd-tls": CONTENDERS["paramd-grpc"]._replace(secured=True),
     "paramd-grpc": CONTENDERS["paramd-grpc"],
+}
+
+BASELINE = "e53d210"  # Its state died with the daemon.
+BASELINE_CONTENDERS = {
+    "paramd-now": CONTENDERS["paramd-shm"]._replace(daemons=Daemons()),
+    f"paramd-{BASELINE}": CONTENDERS["paramd-shm"]._replace(daemons=Daemons(commit=BASELINE)),
+}
+
+STANDBY_MICRO_BATCHES = 8
+_ACCUMULATING = Contender(
+    "paramd", CONTENDERS["paramd-shm"].settings | {"micro_batches": STANDBY_MICRO_BATCHES}
+)
+STANDBY_CONTENDERS = {
+    "with-standby": _ACCUMULATING._replace(daemons=Daemons(own_nodes=True)),
+    "without-standby": _ACCUMULATING._replace(daemons=Daemons()),
 }
 
 LINKS = (Link(gbps=1, round_trip_ms=1), Link(gbps=0.4, round_trip_ms=10))

@@ -8,9 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from bench import history
 from bench.hosts import Host
-from bench.options import paramctl
-from bench.settings import Workload
+from bench.options import BenchError, paramctl
+from bench.settings import Daemons, Workload
 
 PORT = 7070
 
@@ -18,6 +21,11 @@ PORT = 7070
 class Cluster(NamedTuple):
     address: str
     pids: list[int]
+
+
+def keepers_of(daemons: Sequence[int]) -> list[int]:
+    """The processes that hold those daemons' memory for a successor."""
+    return [child.pid for pid in daemons for child in psutil.Process(pid).children()]
 
 
 def make_credentials(folder: Path) -> list[str]:
@@ -42,6 +50,33 @@ def on_this_host(workload: Workload, credentials: Path | None) -> Iterator[Clust
         credentials=credentials or "",
     ) as cluster:
         yield Cluster(cluster.address, list(cluster.pids))
+
+
+@contextmanager
+def by_hand(count: int, daemons: Daemons, folder: Path) -> Iterator[Cluster]:
+    """Deleting `folder` afterwards ends their keepers."""
+    programs = history.python_of(daemons.commit).parent
+    address, pids = "", []
+    with ExitStack() as stack:
+        for index in range(count):
+            command = [str(programs / "paramd"), "--listen=127.0.0.1:0", f"--shard-index={index}"]
+            command += [f"--data-dir={folder}/{index}", f"--snapshot-dir={folder}/snapshots"]
+            command += ["--snapshot-every-seconds=0"]
+            command += [f"--coordinator={address}" if index else f"--shards={count}"]
+            command += [f"--node=node-{index}"] if daemons.own_nodes else []
+            log = folder / f"shard{index}.log"
+            with log.open("w") as file:
+                daemon = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file, text=True)
+            stack.enter_context(daemon)
+            stack.callback(daemon.kill)
+            assert daemon.stdout is not None
+            if not (announcement := daemon.stdout.readline()):
+                raise BenchError(f"shard {index} did not start:\n{log.read_text()}")
+            address = address or announcement.split()[-1]
+            pids.append(daemon.pid)
+        wait = ["status", "--wait", "--timeout=60", f"--address={address}"]
+        subprocess.run([programs / "paramctl", *wait], check=True, stdout=subprocess.DEVNULL)
+        yield Cluster(address, pids)
 
 
 @contextmanager

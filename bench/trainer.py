@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,19 @@ def link_bytes() -> int:
     return link.bytes_sent + link.bytes_recv if link else 0
 
 
+def workloads(whole: Workload, steps: int | None) -> Iterator[Workload]:
+    """One for each step. Without `steps`, each line of stdin orders a step of that many rows."""
+    if steps is not None:
+        return iter([whole] * steps)
+    return (whole._replace(rows=int(line)) for line in sys.stdin)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", required=True)
     parser.add_argument("--settings", type=json.loads, required=True)
     parser.add_argument("--workload", type=json.loads, required=True)
-    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--saves", type=json.loads, default=[], help="[first, last] step of each")
     parser.add_argument("--report", type=Path, required=True)
     arguments = parser.parse_args()
@@ -67,13 +75,13 @@ def main() -> None:
     last_step_of_save = dict(arguments.saves)
     waits = {}
     with arguments.report.open("a", buffering=1) as report:
-        for index in range(arguments.steps):
+        for index, work in enumerate(workloads(workload, arguments.steps)):
             start = time.monotonic()
             if index in last_step_of_save:
                 folder = arguments.report.with_name(f"checkpoint-{index}")
                 waits[last_step_of_save[index]] = engine.save(folder)
             blocked = time.monotonic() - start
-            loss, norm = engine.step(global_batch(workload, index).chunk(world_size)[rank])
+            loss, norm = engine.step(global_batch(work, index).chunk(world_size)[rank])
             if index in waits:
                 waits.pop(index)()
             record = {"end": time.monotonic(), "blocked": blocked, "loss": loss, "norm": norm}
