@@ -165,6 +165,9 @@ Task Write(Job& job, Request request, Message::BeginWrite write,
     job.Reply(request, grant);
     co_return absl::OkStatus();
   }
+  // A write that breaks off may leave only the head, so the steps are saved first. A job that is
+  // written all the time would do nothing else, so this happens once between two snapshots.
+  if (!job.view.unsaved_write()) (co_await SaveAutomatically(job)).IgnoreError();
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
   if (access->ended) co_return Withdrawn();
   CO_RETURN_IF_ERROR(ReserveForBuffers(job, write.buffer_sizes()));

@@ -36,7 +36,7 @@ void RunJob(Job& job) {
 
 Coordinator::Coordinator(Effects& effects, const Settings& settings,
                          const CatalogContents& contents, std::uint64_t seed)
-    : cluster_(effects, settings, seed), has_empty_catalog_(contents.epoch == 0) {
+    : cluster_(effects, settings, seed), knows_size_(contents.size.shards() != 0) {
   if (contents.size.shards_flag() == settings.shards) {
     cluster_.size = contents.size.shards();
   } else if (contents.size.shards() != 0) {

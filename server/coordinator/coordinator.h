@@ -40,8 +40,8 @@ class Coordinator {
   void Run();
 
   // Whether the daemon that holds the index of `hello` must be cut off in favour of the new one.
-  // That is so if it is the same process, or if it has not answered for some seconds since another
-  // first asked for its place. The caller then reports it gone, before it calls OnShardHello.
+  // That is so if it is the same process, or if it has been silent for some seconds and standbys
+  // can stand in for it. The caller then reports it gone, before it calls OnShardHello.
   bool Displaces(const v1::ShardMessage::Hello& hello);
   // A refused shard sends nothing more. For an accepted one, OnShardGone is the last event.
   absl::Status OnShardHello(const v1::ShardMessage::Hello& hello);
@@ -93,6 +93,7 @@ class Coordinator {
   Task FenceMembers(std::vector<Held>& held);
   void EmptySpares();
   bool HasSuspendedJobs() const;
+  bool SomeMemberHoldsCopies() const;
   void DropSavedJobs();
   void StepDown();
   void FindJobs(const std::vector<snapshot::StoredJob>& stored);
@@ -118,7 +119,7 @@ class Coordinator {
             Callback<Result> done, Start start);
 
   Cluster cluster_;
-  const bool has_empty_catalog_;  // It had when the daemon started.
+  bool knows_size_;  // Without its catalog, the coordinator cannot know of an earlier resize.
   Phase phase_ = Phase::kWaiting;
   std::map<PeerId, std::string> sessions_;  // The name of each session's job.
   std::map<std::string, Job> jobs_;

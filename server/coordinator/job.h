@@ -240,6 +240,7 @@ class Job {
   Copies copies;
   RecordState record;
   Seconds tend_standbys_at{};
+  Seconds standby_pause{};     // Grows while standbys keep failing.
   std::string why_no_standby;  // Why the latest try to add or fill one failed.
   v1::JobState state;
   v1::JobView view;

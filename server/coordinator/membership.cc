@@ -12,6 +12,7 @@
 #include "server/coordinator/pause.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
+#include "server/coordinator/survival.h"
 
 namespace paramd::server {
 namespace {
@@ -58,6 +59,23 @@ void AdoptStoredPolicy(Job& job, const snapshot::StoredJob& stored) {
   job.AdoptPolicy(policy);
 }
 
+// The number of shards that the copies of the latest epoch were made for, or 0 if there are none.
+std::uint32_t LatestShardCount(const std::vector<Held>& held) {
+  const auto latest = std::ranges::max_element(
+      held, {}, [](const Held& each) { return each.holding.stamp().epoch().number(); });
+  return latest == held.end() ? 0 : latest->holding.shard_count();
+}
+
+// Loading could take the memory in which a lost shard of another job is about to be filled.
+Task ReviveAfterReinstatements(Job& job) {
+  co_await Until([&] {
+    return std::ranges::none_of(job.cluster.jobs, [](const auto& entry) {
+      return entry.second->suspended && entry.second->reviving;
+    });
+  });
+  co_return co_await Revive(job);
+}
+
 }  // namespace
 
 bool Coordinator::Displaces(const v1::ShardMessage::Hello& hello) {
@@ -67,11 +85,14 @@ bool Coordinator::Displaces(const v1::ShardMessage::Hello& hello) {
   // A daemon may know that its stream has broken long before a keepalive tells the coordinator.
   if (hello.process_id() != 0 && hello.process_id() == holder.hello.process_id()) return true;
   cluster_.Challenge(hello.index());
-  return cluster_.IsSilent(holder);
+  return cluster_.IsSilent(holder) && AllJobsSurviveANode(cluster_);
 }
 
 absl::Status Coordinator::OnShardHello(const v1::ShardMessage::Hello& hello) {
   RETURN_IF_ERROR(CheckProtocol(hello.protocol(), "shard"));
+  if (hello.protocol() < kProtocol) {
+    return InvalidArgument("this shard is of an older release than shard 0; upgrade it");
+  }
   if (hello.index() >= kMaxShards) {
     return InvalidArgument("--shard-index is ", hello.index(), ", but must be below ", kMaxShards);
   }
@@ -119,6 +140,11 @@ bool Coordinator::HasSuspendedJobs() const {
   return std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.suspended; });
 }
 
+bool Coordinator::SomeMemberHoldsCopies() const {
+  return std::ranges::any_of(cluster_.members,
+                             [](const auto& entry) { return entry.second.hello.holds_copies(); });
+}
+
 // The other daemons belong to the new coordinator, so only this one ends.
 void Coordinator::StepDown() {
   const absl::Status reason =
@@ -140,17 +166,13 @@ void Coordinator::RunMembership() {
     if (!member.leaving) continue;
     if (index < cluster_.size) {
       someone_leaves = true;
-    } else if (!std::exchange(member.dismissed, true)) {  // A spare holds nothing.
+    } else if (!std::exchange(member.dismissed, true)) {  // No loaded job needs a spare.
       cluster_.effects().SendToShard(index, Dismissal(absl::OkStatus()));
     }
   }
   const bool size_changes = resizing_ && resizing_->shards != cluster_.size;
   const bool stop_is_due = someone_leaves && cluster_.uptime() >= stop_again_at_;
-  const auto has_jobs_in_memory = [&] {
-    return HasSuspendedJobs() || std::ranges::any_of(cluster_.members, [](const auto& entry) {
-             return entry.second.hello.holds_copies();
-           });
-  };
+  const auto has_jobs_in_memory = [&] { return HasSuspendedJobs() || SomeMemberHoldsCopies(); };
   if (phase_ == Phase::kServing && (stop_is_due || size_changes)) {
     phase_ = Phase::kStopping;
     for (auto& [name, job] : jobs_) {
@@ -190,6 +212,7 @@ void Coordinator::FinishStarting() {
     phase_ = Phase::kServing;
     return;
   }
+  if (absl::IsAborted(started)) return EndEpoch(std::string(started.message()), /*suspend=*/true);
   if (cluster_.displaced) return StepDown();
   // The cluster cannot run without its disks, so every daemon ends with the reason.
   EndEpoch(std::string(started.message()));
@@ -255,7 +278,7 @@ void Coordinator::DropSavedJobs() {
   v1::Command drop;
   drop.mutable_drop();
   for (const auto& [name, job] : jobs_) {
-    if (!job.suspended) cluster_.Tell(job.copies.ToAll(drop));
+    cluster_.Tell(job.copies.ToAll(drop));
   }
 }
 
@@ -306,6 +329,7 @@ Task Coordinator::FenceMembers(std::vector<Held>& held) {
   co_return absl::OkStatus();
 }
 
+// Fails with ABORTED if it must begin again, with more shards.
 Task Coordinator::StartEpoch() {
   std::vector<Held> held;
   CO_RETURN_IF_ERROR(co_await FenceMembers(held));
@@ -316,15 +340,21 @@ Task Coordinator::StartEpoch() {
   CO_RETURN_IF_ERROR(co_await scan);
   cluster_.owner_file = survey->owner_file;
 
-  // Without its catalog, the coordinator cannot know that the cluster was resized. What it takes
-  // for spares may then hold the only copies of some shards.
-  if (has_empty_catalog_ && !survey->jobs.empty()) {
-    co_await Until([&] { return cluster_.uptime() >= cluster_.settings().rejoin_time; });
+  // If the cluster was resized, what seem to be spares may hold the only copies of some shards.
+  if (!knows_size_ && !survey->jobs.empty()) {
+    co_await Until([&] {
+      return cluster_.uptime() >= cluster_.settings().rejoin_time || SomeMemberHoldsCopies();
+    });
   }
   while (std::ranges::any_of(cluster_.members, [](const auto& entry) {
     return !entry.second.enlisted && entry.second.hello.holds_copies();
   })) {
     CO_RETURN_IF_ERROR(co_await FenceMembers(held));
+  }
+  if (!knows_size_) {
+    const std::uint32_t assumed = cluster_.size;
+    SetSize(std::max(assumed, LatestShardCount(held)));
+    if (cluster_.size > assumed) co_return Aborted("the cluster is larger than --shards says");
   }
   Task claim = ClaimCopies(cluster_, std::move(held), survey->jobs,
                            std::bind_front(&Coordinator::JobNamed, this));
@@ -369,7 +399,8 @@ void Coordinator::FindJobs(const std::vector<snapshot::StoredJob>& stored) {
     } else if (!job.unloaded) {
       job.reviving = true;
       ++reviving_jobs_;
-      job.operations.EnqueueFirst({"loading", job.suspended ? Reinstate(job) : Revive(job),
+      job.operations.EnqueueFirst({"loading",
+                                   job.suspended ? Reinstate(job) : ReviveAfterReinstatements(job),
                                    [this, &job = job](const absl::Status&) {
                                      job.reviving = false;
                                      --reviving_jobs_;

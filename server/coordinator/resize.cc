@@ -1,6 +1,4 @@
 // Changing the number of shards. membership.cc saves the jobs and starts the new epoch.
-#include <algorithm>
-
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -26,10 +24,7 @@ void Coordinator::GiveUpSilentShards() {
   if (!resizing_) return;
   for (auto& [index, member] : cluster_.members) {
     if (index < resizing_->shards || member.given_up || !cluster_.IsSilent(member)) continue;
-    const bool is_covered = std::ranges::all_of(jobs_, [](const auto& entry) {
-      return entry.second.copies.primaries.empty() || SurvivalOf(entry.second) >= v1::NODE;
-    });
-    if (!is_covered) return;
+    if (!AllJobsSurviveANode(cluster_)) return;
     member.given_up = true;
     cluster_.effects().CutOffShard(index);
   }
@@ -63,6 +58,7 @@ absl::Status Coordinator::CheckResize(std::uint32_t shards) const {
 
 void Coordinator::SetSize(std::uint32_t shards) {
   cluster_.size = shards;
+  knows_size_ = true;
   v1::ClusterSize size;
   size.set_shards(shards);
   size.set_shards_flag(cluster_.settings().shards);

@@ -324,7 +324,7 @@ Task SaveAndVerify(Job& job) {
 
 Task Park(Job& job) {
   absl::Status status;
-  if (job.CheckUsable().ok()) status = co_await SaveAndVerify(job);
+  if (job.suspended || job.CheckUsable().ok()) status = co_await SaveAndVerify(job);
   (co_await AwaitArchive(job)).IgnoreError();  // Waits until old snapshots have been pruned.
   job.parked = Annotate(status, "job " + Quoted(job.name));
   co_await Until([&] { return !job.parked; });

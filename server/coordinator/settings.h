@@ -23,7 +23,7 @@ struct Settings {
   Seconds trainer_timeout{30};  // How long a trainer may be silent.
   Seconds disk_timeout{60};     // The time allowed for a manifest, or for each Round::kStrideBytes.
   // How long the daemons may need to find a coordinator that has just started.
-  Seconds rejoin_time{1.5};
+  Seconds rejoin_time{3};
 };
 
 }  // namespace paramd::server

@@ -12,9 +12,11 @@
 namespace paramd::server {
 namespace {
 
-// A commit waits for at most about this much of each standby to cross the network.
+// A commit waits for one slice of each standby: whole pieces, until they have this many bytes.
 constexpr std::uint64_t kFillSliceBytes = 64 * kMiB;
 constexpr Seconds kStandbyPause(5);
+// Steps wait for each try to reach a primary, so the pause doubles up to this while tries fail.
+constexpr Seconds kLongestStandbyPause(320);
 // A GPU and a CPU add the squares in different orders.
 constexpr double kNormTolerance = 1e-9;
 
@@ -60,7 +62,7 @@ absl::StatusOr<Standbys> PlaceStandbys(const Job& job) {
 }
 
 void NoteFailure(Job& job, const std::string& why) {
-  job.tend_standbys_at = job.cluster.uptime() + kStandbyPause;
+  job.tend_standbys_at = job.cluster.uptime() + std::max(kStandbyPause, job.standby_pause);
   if (std::exchange(job.why_no_standby, why) != why) {
     job.Log(Severity::kWarning, "it would not survive the loss of a node, since " + why);
   }
@@ -91,6 +93,9 @@ Task RetireFailed(Job& job, const std::map<std::uint32_t, v1::ShardMessage::Answ
     if (!answer.has_error()) continue;
     failed.push_back(shard);
     why = absl::StrCat("the standby of shard ", shard, " failed: ", answer.error().message());
+  }
+  if (!failed.empty()) {
+    job.standby_pause = std::clamp(2 * job.standby_pause, kStandbyPause, kLongestStandbyPause);
   }
   return RetireStandbys(job, failed, why);
 }
@@ -182,9 +187,13 @@ bool TendStandbys(Job& job) {
     job.operations.Enqueue({"copying", FillSlice(job)});
     return true;
   }
-  if (job.copies.standbys.size() == cluster.size) job.why_no_standby.clear();
-  if (job.copies.standbys.size() == cluster.size || cluster.uptime() < job.tend_standbys_at ||
-      !cluster.wanting_room.empty() || !HasSomethingToLose(job)) {
+  if (job.copies.standbys.size() == cluster.size) {
+    job.why_no_standby.clear();
+    job.standby_pause = {};
+    return false;
+  }
+  if (cluster.uptime() < job.tend_standbys_at || !cluster.wanting_room.empty() ||
+      !HasSomethingToLose(job)) {
     return false;
   }
   if (cluster.CountNodes() < 2) {
@@ -221,7 +230,7 @@ Task SealStandbys(Job& job, v1::Command seal, Answers sealed) {
   // A standby also fails when its primary has just been lost, and is then the only copy. In that
   // case the ping goes unanswered until the epoch ends.
   Task confirm = job.cluster.Ask(job.name, std::move(pings));
-  CO_RETURN_IF_ERROR(co_await confirm);
+  (co_await confirm).IgnoreError();
   co_return co_await RetireFailed(job, answers);
 }
 

@@ -35,7 +35,12 @@ std::pair<v1::Survival, std::string> Assess(const Job& job) {
 
 }  // namespace
 
-v1::Survival SurvivalOf(const Job& job) { return Assess(job).first; }
+bool AllJobsSurviveANode(const Cluster& cluster) {
+  return std::ranges::all_of(cluster.jobs, [](const auto& entry) {
+    const Job& job = *entry.second;
+    return job.copies.primaries.empty() || Assess(job).first >= v1::NODE;
+  });
+}
 
 void DescribeSurvival(const Job& job, v1::JobStatus& status) {
   auto [survives, why_not_more] = Assess(job);

@@ -21,9 +21,9 @@ bool IsListening(int fd) {
   return getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) == 0 && listens != 0;
 }
 
-bool AwaitReadable(const UniqueFd& fd, int longest_ms) {
+bool AwaitReadable(const UniqueFd& fd) {
   pollfd wanted{.fd = fd.get(), .events = POLLIN};
-  return poll(&wanted, 1, longest_ms) > 0;
+  return poll(&wanted, 1, kLookMs) > 0;
 }
 
 // The signals are blocked, so they stay pending.
@@ -43,11 +43,11 @@ void List(const UniqueFd& daemon, const KeptMemory& memory) {
   SendKeeperMessage(daemon, Kind::kList).IgnoreError();  // A dead daemon shows in the next read.
 }
 
-// Returns when the daemon has gone.
+// Returns when the daemon has gone, or the keeper should stop.
 void ServeDaemon(const UniqueFd& daemon, KeptMemory& memory) {
   using Kind = KeeperMessage::Kind;
-  while (true) {
-    if (!AwaitReadable(daemon, /*longest_ms=*/-1)) continue;
+  while (!WasToldToStop()) {
+    if (!AwaitReadable(daemon)) continue;
     absl::StatusOr<KeeperMessage> message = ReceiveKeeperMessage(daemon);
     if (!message.ok()) return;
     if (message->kind == Kind::kHold) memory[message->id] = std::move(message->fds);
@@ -64,7 +64,7 @@ void Keep(const KeeperSocket& socket, const UniqueFd& listener, bool stays_idle,
   KeptMemory memory;
   const std::optional<ino_t> identity = socket.Identity();
   for (Clock::time_point left = Clock::now();;) {
-    if (AwaitReadable(listener, kLookMs)) {
+    if (AwaitReadable(listener)) {
       if (const absl::StatusOr<UniqueFd> daemon = KeeperSocket::Accept(listener); daemon.ok()) {
         ServeDaemon(*daemon, memory);
         left = Clock::now();

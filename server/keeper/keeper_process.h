@@ -13,8 +13,8 @@ namespace paramd::server {
 // removed while none is there.
 //
 // A keeper that a daemon has started finds its listening socket on standard input, and returns when
-// it has neither a daemon nor memory. Any other takes the place of the running keeper, and returns
-// only after SIGTERM or SIGINT, once its daemon has gone too.
+// it has neither a daemon nor memory. Any other takes the place of the running keeper, and stays.
+// Both return on SIGTERM or SIGINT, and a daemon that is still there then starts another.
 absl::Status RunKeeper(const std::filesystem::path& data_dir,
                        std::chrono::duration<double> patience);
 

@@ -262,9 +262,11 @@ absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& ap
     for (const auto [piece, position] : sealed) {
       segments.push_back(PlanUpdate(memory_, piece, apply, apply.tensor_steps(position)));
     }
-    if (holding().updating()) stream_->UndoTornTiles(segments, memory_.journal());
+    const bool was_broken_off = holding().updating();
+    if (was_broken_off) progress_.set_failed_takeovers(progress_.failed_takeovers() + 1);
     progress_.mutable_holding()->set_updating(true);
     log_.Note(progress_);
+    if (was_broken_off) stream_->UndoTornTiles(segments, memory_.journal());
     for (std::size_t begin = 0, end = 0; begin < sealed.size(); begin = end) {
       std::vector<kernels::UpdateSegment> batch;
       for (std::uint64_t size = 0; end < sealed.size() && size < kUpdateBatchElements; ++end) {

@@ -19,14 +19,18 @@ absl::Status Puller::Read(const v1::Command::Source& from, v1::Stamp stamp, v1::
   const std::string key = from.SerializeAsString() + stamp.epoch().SerializeAsString();
   if (std::exchange(source_key_, key) != key) HangUp();
   // A connection that has broken is no reason to give up a whole copy.
+  const bool was_connected = source_ != nullptr;
   const absl::Status status = ReadOnce(from, stamp, part, pieces);
-  return absl::IsUnavailable(status) ? ReadOnce(from, stamp, part, pieces) : status;
+  return was_connected && absl::IsUnavailable(status) ? ReadOnce(from, stamp, part, pieces)
+                                                      : status;
 }
 
 absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp,
                               v1::Part part, std::span<const std::size_t> pieces) {
   if (!source_) {
-    ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, std::bind_front(&Puller::Await, this)}));
+    constexpr std::chrono::seconds kLongestDial(5);
+    const auto await = std::bind_front(&Puller::Await, this, Clock::now() + kLongestDial);
+    ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, await}));
   }
   std::vector<transport::Transfer> into;
   for (const std::size_t piece : pieces) {
@@ -34,14 +38,17 @@ absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& 
                     memory_.DTypeOf(piece, part),
                     {memory_.Array(memory_.Whole(piece), part), memory_.owner()}});
   }
-  absl::Status status = Await(source_->Gather(stamp, part, std::move(into)));
+  absl::Status status =
+      Await(Clock::time_point::max(), source_->Gather(stamp, part, std::move(into)));
   if (!status.ok()) HangUp();
   return status;
 }
 
-absl::Status Puller::Await(const transport::Completion& completion) const {
+absl::Status Puller::Await(Clock::time_point deadline,
+                           const transport::Completion& completion) const {
   while (!is_abandoned_()) {
     if (const auto outcome = completion.Poll(std::chrono::milliseconds(50))) return *outcome;
+    if (Clock::now() > deadline) return DeadlineExceeded("it does not answer");
   }
   return absl::CancelledError("the epoch is over");
 }

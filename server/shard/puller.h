@@ -2,6 +2,7 @@
 // standby.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -42,9 +43,11 @@ class Puller {
   void HangUp() { source_.reset(); }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   absl::Status ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp, v1::Part part,
                         std::span<const std::size_t> pieces);
-  absl::Status Await(const transport::Completion& completion) const;
+  absl::Status Await(Clock::time_point deadline, const transport::Completion& completion) const;
 
   const OpenSource open_;
   const std::shared_ptr<Device> device_;

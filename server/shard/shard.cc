@@ -180,14 +180,18 @@ absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   if (progress.failed_takeovers() >= kMostFailedTakeovers) {
     return DataLoss(kMostFailedTakeovers, " daemons in a row have died while taking it over");
   }
-  progress.set_failed_takeovers(progress.failed_takeovers() + 1);
-  log.Note(progress);
-
   const std::shared_ptr<Device>& device = DeviceFor(label.allocate());
   if (!ValidateAllocate(label.allocate()).ok()) return DataLoss("its label is damaged");
-  ASSIGN_OR_RETURN(JobMemory memory, JobMemory::Adopt(*device, label, std::move(inherited.arenas)));
+
+  // Only a death counts, and only during work that the memory could be to blame for.
+  v1::CopyProgress if_it_dies = progress;
+  if_it_dies.set_failed_takeovers(progress.failed_takeovers() + 1);
+  log.Note(if_it_dies);
+  absl::StatusOr<JobMemory> memory = JobMemory::Adopt(*device, label, std::move(inherited.arenas));
+  log.Note(progress);
+  RETURN_IF_ERROR(memory.status());
   const TierBytes reserved{progress.holding().gpu_bytes(), progress.holding().host_bytes()};
-  auto job = std::make_shared<JobShard>(device, std::move(memory), std::move(log),
+  auto job = std::make_shared<JobShard>(device, *std::move(memory), std::move(log),
                                         std::move(progress), surroundings_.open_source);
   job->Suspend();
   const MutexLock lock(mutex_);

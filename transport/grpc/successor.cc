@@ -42,7 +42,9 @@ std::jthread WatchForSuccessor(std::shared_ptr<grpc::Channel> channel, std::stri
       // A new channel looks the name up again.
       const absl::StatusOr<std::shared_ptr<grpc::Channel>> fresh = NewChannel(address, credentials);
       const std::uint64_t found = fresh.ok() ? Identify(*fresh, stop).value_or(0) : 0;
-      if (found != 0 && found != known) return on_replaced();
+      if (found == 0 || found == known) continue;
+      // The first question may have been lost to a mere stall of the same coordinator.
+      if (known != 0 || !Identify(channel, stop)) return on_replaced();
     } while (SleepUnlessStopped(kWatchInterval, stop));
   });
 }

@@ -30,6 +30,7 @@ class Script : public testing::Test, private Effects {
 
   void Join(std::uint32_t shard, std::uint64_t epoch = 0) {
     v1::ShardMessage::Hello hello;
+    hello.set_protocol(kProtocol);
     hello.set_index(shard);
     hello.set_epoch(epoch);
     ASSERT_OK(coordinator_.OnShardHello(hello));
@@ -132,6 +133,10 @@ TEST_F(Script, AnEpochExceedsEveryShardsAndAttachesWaitForIt) {
   Settle();
   EXPECT_TRUE(replies_[attach].attached().creator());
   EXPECT_EQ(views_[1].stamp().epoch().number(), 10);
+}
+
+TEST_F(Script, AShardOfAnOlderProtocolIsRefused) {
+  EXPECT_THAT(std::string(coordinator_.OnShardHello({}).message()), HasSubstr("upgrade it"));
 }
 
 TEST_F(Script, APeerOfANewerProtocolIsRefused) {

@@ -149,8 +149,9 @@ void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& m
     members_[hello.index()] = {&socket, hello.process_id()};
     return;
   }
-  for (const auto& [shard, member] : members_) {
+  for (auto& [shard, member] : members_) {
     if (member.socket != &socket) continue;
+    member.is_back = world_.gone_processes.contains(member.process_id);
     if (message.answer().sum_squares() != 0) sum_squares_[shard] = message.answer().sum_squares();
     coordinator_.OnShardMessage(shard, message);
   }
@@ -204,6 +205,14 @@ void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& comm
   }
   member->second.socket->Send(command);
   const bool is_for_standby = world_.referee.IsStandby(command.stamp().job_id());
+  if (command.has_apply() && world_.at_next_commit) {
+    world_.timeline.After(Duration(0), std::exchange(world_.at_next_commit, nullptr));
+  }
+  // A daemon whose replacement waits is back, and has now become the only copy.
+  if (command.has_drop() && is_for_standby && !is_deposed() &&
+      std::ranges::any_of(members_, [&](const auto& each) { return each.second.is_back; })) {
+    world_.referee.OnMemoryLost();
+  }
   if ((world_.bug == PlantedBug::kAnnouncesBeforeRecording && command.has_record()) ||
       (world_.bug == PlantedBug::kStandbyIsNotAwaited && is_for_standby &&
        (command.has_record() || command.has_seal()))) {

@@ -57,6 +57,7 @@ class CoordinatorDriver final : private server::Effects {
   struct Member {
     Socket* socket;
     std::uint64_t process_id;
+    bool is_back = false;  // It has been heard from since its node was given up.
   };
 
   void Feed(const Action& event);

@@ -85,6 +85,13 @@ void LoseNode(World& world, Deployment& deployment) {
   }
 }
 
+// Copies differ for only a moment after a commit, which a fault at a random time seldom hits.
+void LoseNodeAtCommit(World& world, Deployment& deployment) {
+  world.at_next_commit = [&] {
+    if (world.stormy) LoseNode(world, deployment);
+  };
+}
+
 // The node's daemons are replaced while they still run, and come back later.
 void CutOffNode(World& world, Deployment& deployment) {
   const Duration outage = DrawOutage(world);
@@ -146,9 +153,10 @@ void MakeDiskFlaky(World& world, Deployment& /*deployment*/) {
 
 std::span<const Disturbance> Faults() {
   static constexpr std::array kFaults = {
-      BreakStream, BreakStream,      PauseClient,   KillClient,  StopClient,  DuplicateClient,
-      Relaunch,    PauseDaemon,      KillDaemon,    StopDaemon,  StopCluster, HangDisk,
-      FillDisk,    MakeDiskReadOnly, MakeDiskFlaky, KillCluster, LoseNode,    CutOffNode};
+      BreakStream,     BreakStream, PauseClient, KillClient,       StopClient,
+      DuplicateClient, Relaunch,    PauseDaemon, KillDaemon,       StopDaemon,
+      StopCluster,     HangDisk,    FillDisk,    MakeDiskReadOnly, MakeDiskFlaky,
+      KillCluster,     LoseNode,    CutOffNode,  LoseNodeAtCommit};
   return kFaults;
 }
 

@@ -16,6 +16,9 @@ void MaskRandomNames(std::string& line) {
     if (end - begin == kRandomDigits) line.replace(begin, kRandomDigits, kRandomDigits, 'x');
     begin = end + 1;
   }
+  for (const char* record : {" entry: \"", " record: \""}) {  // A record has such times, in binary.
+    line.resize(std::min(line.find(record), line.size()));
+  }
   const std::string time_field = "modified_unix_ns: ";
   for (std::size_t at = 0; (at = line.find(time_field, at)) != std::string::npos;) {
     at += time_field.size();

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "core/limits.h"
+#include "core/protocol.h"
 #include "core/status.h"
 
 namespace paramd::simulation {
@@ -109,6 +110,7 @@ void ShardDriver::Join() {
       });
   v1::ShardMessage message;
   v1::ShardMessage::Hello& hello = *message.mutable_hello();
+  hello.set_protocol(kProtocol);
   hello.set_process_id(process_id_);
   hello.set_index(shard_.index());
   hello.set_address(service_.address());

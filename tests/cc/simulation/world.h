@@ -79,6 +79,7 @@ struct World {
   std::uint64_t ruling_epoch_id = 0;                 // That coordinator's latest epoch.
 
   bool stormy = true;
+  Action at_next_commit;  // May be null.
   const bool tears_updates = dice.OneIn(4);
   Duration disk_hangs_until{};
   Duration disk_is_full_until{};

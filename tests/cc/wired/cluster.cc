@@ -1,6 +1,7 @@
 #include "tests/cc/wired/cluster.h"
 
 #include "core/host_device.h"
+#include "core/protocol.h"
 
 namespace paramd::test {
 
@@ -46,6 +47,7 @@ void WiredCluster::Join(std::uint32_t index) {
   shards_[index] = std::make_shared<server::Shard>(
       index, NewHostDevice(), TierBytes{.host = memory_bytes_}, /*snapshot_bytes=*/0);
   v1::ShardMessage::Hello hello;
+  hello.set_protocol(kProtocol);
   hello.set_index(index);
   hello.set_limit_bytes(memory_bytes_);
   PARAMD_CHECK(coordinator_.OnShardHello(hello).ok());

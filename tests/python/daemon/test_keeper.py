@@ -76,12 +76,13 @@ def test_a_deleted_job_leaves_the_keeper(two_steps, tmp_path, job_name):
         wait_until(lambda: not holds_memory(keeper))
 
 
-def test_a_killed_keeper_is_replaced(two_steps, tmp_path):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_keeper_is_replaced(two_steps, tmp_path, how):
     with HandCluster(tmp_path, "a") as cluster:
         two_steps(cluster)
         pid = cluster.daemons[0].process.pid
         (keeper,) = keepers_of(pid)
-        keeper.kill()
+        keeper.send_signal(how)
         wait_until(lambda: any(each != keeper and holds_memory(each) for each in keepers_of(pid)))
         cluster.kill(0)
         assert step_after_restart(cluster) == 2
@@ -98,8 +99,8 @@ def test_a_sidecar_takes_over_from_the_daemons_own_keeper(two_steps, tmp_path):
                 cluster.kill(0)
                 assert step_after_restart(cluster) == 2
                 assert keepers_of(cluster.daemons[0].process.pid) == []
-                sidecar.terminate()
                 cluster.daemons[0].process.terminate()
+                sidecar.terminate()
                 assert (cluster.daemons[0].process.wait(60), sidecar.wait(60)) == (0, 0)
             finally:
                 sidecar.kill()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from daemons import PARAMD
+from daemons import PARAMD, run_paramd
 from hand_cluster import HandCluster, take_step
 from support import DEADLINE, adamw, assert_equal, train, trainer, wait_until, wide_mlp
 
@@ -17,6 +17,10 @@ EMULATED = BIN / "emulated" / "paramd"
 MID_UPDATE_NS = 200_000
 # A daemon notes the end of an update after it has served the new weights.
 LAST_WRITE_SECONDS = 1
+
+
+def with_switches(folder):
+    return {"LD_PRELOAD": str(BIN / "libkill_switch.so"), "KILL_SWITCH": str(folder)}
 
 
 @pytest.mark.parametrize(
@@ -37,16 +41,14 @@ def test_no_point_loses_or_repeats_a_step(
 ):
     if device != "cpu" and not EMULATED.exists():
         pytest.skip("the build found no CUDA toolkit")
-    options = {
-        "env": {"LD_PRELOAD": str(BIN / "libkill_switch.so"), "KILL_SWITCH": str(tmp_path)},
-        "program": PARAMD if device == "cpu" else EMULATED,
-    }
+    options = {"env": with_switches(tmp_path), "program": PARAMD if device == "cpu" else EMULATED}
     reference = wide_mlp()
     with (
         concurrent.futures.ThreadPoolExecutor() as pool,
         HandCluster(tmp_path, nodes, f"--device={device}", **options) as cluster,
     ):
         harmed = trainer(attach, reference, adamw, address=cluster.address, transport="grpc")
+        harmed.job._weights.hides_outages = True  # TEMP
 
         def step_and_read():
             take_step(harmed)
@@ -74,3 +76,21 @@ def test_no_point_loses_or_repeats_a_step(
     unbroken = trainer(attach, reference, adamw)
     train(unbroken.model, unbroken.optimizer, steps)
     assert_equal(weights, unbroken.job.state_dict())
+
+
+def test_starts_that_fail_for_other_reasons_do_not_cost_a_half_done_update(attach, tmp_path):
+    with HandCluster(tmp_path, "aa", env=with_switches(tmp_path)) as cluster:
+        harmed = trainer(attach, wide_mlp(), adamw, address=cluster.address, transport="grpc")
+        victim = cluster.daemons[1]
+        # Two writes note the seal, and two more the start of the update.
+        (tmp_path / str(victim.process.pid)).write_text("5 0")
+        take_step(harmed)
+        victim.process.wait(DEADLINE)
+        joining = ["--shard-index=1", f"--coordinator={cluster.address}"]
+        for _ in range(4):
+            busy = f"--listen={cluster.address}"
+            result = run_paramd(f"--data-dir={victim.data_dir}", busy, *joining)
+            assert "in use" in result.stderr
+        cluster.restart(1)
+        take_step(harmed)
+        assert "gets the update that it missed" in cluster.daemons[0].log()

@@ -1,12 +1,24 @@
 """Losing one node loses no step. The soak cuts real links; here a node is only a name."""
 
+import concurrent.futures
+import time
+
 import pytest
 import torch
 
 import paramd
 from faults import Relay, paused
 from hand_cluster import HandCluster, take_step
-from support import adamw, assert_equal, assert_matches, train, trainer, wait_until, wide_mlp
+from support import (
+    DEADLINE,
+    adamw,
+    assert_equal,
+    assert_matches,
+    train,
+    trainer,
+    wait_until,
+    wide_mlp,
+)
 
 
 @pytest.fixture
@@ -116,14 +128,76 @@ def test_a_shard_that_was_replaced_while_it_was_frozen_exits(protected, tmp_path
         assert_trains_on(own, reference)
 
 
-def test_a_second_daemon_does_not_displace_one_that_answers(protected, tmp_path):
+@pytest.mark.parametrize(("nodes", "pause"), [("ab", 0), ("aa", 4)])
+def test_a_second_daemon_displaces_none_that_answers_or_has_the_only_copy(
+    attach, tmp_path, nodes, pause
+):
     reference = wide_mlp()
-    with HandCluster(tmp_path, "ab") as cluster:
-        own = protected(cluster, reference)
+    with HandCluster(tmp_path, nodes) as cluster:
+        own = trainer(attach, reference, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        first = cluster.daemons[1]
         cluster.replace(1)
         wait_until(lambda: "waiting for the coordinator" in cluster.daemons[1].log())
+        with paused(first.process.pid):
+            time.sleep(pause)
         assert_trains_on(own, reference)
         assert cluster.ctl.json("status")["epoch"] == 1
+
+
+def test_a_new_shard_0_learns_of_a_resize_and_waits_for_a_late_shard(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "abc") as cluster:
+        own = protected(cluster, reference)
+        with paused(cluster.daemons[2].process.pid):
+            cluster.kill(0)
+            cluster.replace(0, shards=2)
+            wait_until(lambda: len(cluster.ctl.json("status")["shards"]) == 3)
+        assert_trains_on(own, reference)
+
+
+def test_a_stop_saves_a_job_that_a_resize_could_not(protected, tmp_path, disk):
+    with HandCluster(tmp_path, "abc") as cluster:
+        own = protected(cluster, wide_mlp())
+        own.job.close()
+        cluster.kill(2)
+        wait_until(lambda: "shard 2 was lost" in cluster.daemons[0].log())
+        with disk.fault("full"):
+            assert "stays in memory until it can be saved" in cluster.ctl.error("resize", 2)
+        cluster.daemons[0].process.terminate()
+        assert cluster.daemons[0].process.wait(60) == 0
+        assert (tmp_path / "snapshots/jobs" / own.job.name / "snapshots/auto-3.json").exists()
+
+
+def test_an_unloaded_job_leaves_the_memory_to_a_lost_shard(attach, protected, tmp_path):
+    reference = wide_mlp()
+    larger = torch.nn.Linear(2048, 5000)
+    with HandCluster(tmp_path, "ab", "--memory-limit=26MiB") as cluster:
+        attach(larger, address=cluster.address, name="a").close()
+        own = protected(cluster, reference)
+        assert cluster.ctl.job("a")["phase"] == "unloaded"
+        cluster.kill(0)
+        cluster.replace(0)
+        assert_trains_on(own, reference)
+        assert "cannot use its standbys" not in cluster.daemons[0].log()
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_a_kill_in_the_middle_of_a_write_costs_no_step(attach, tmp_path, nodes):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, nodes) as cluster, Relay(cluster.address) as relay:
+        own = trainer(attach, reference, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        # The write waits until this reader has heard of it, which it never does.
+        attach(wide_mlp(), address=relay.address, resume=True)
+        relay.cut(only_the_client=True)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            write = pool.submit(own.model.load_state_dict, reference.state_dict())
+            wait_until(lambda: cluster.ctl.job(own.job.name)["why_not_more"].startswith("a write"))
+            cluster.kill(1)
+            cluster.restart(1)
+            concurrent.futures.wait([write], DEADLINE)
+        assert cluster.ctl.json("status", "--wait")["jobs"][0]["step"] == 3
 
 
 def test_losing_a_shard_with_its_standby_is_announced(protected, tmp_path):

@@ -15,7 +15,7 @@ class HandCluster(contextlib.ExitStack):
     def __init__(self, folder, nodes, *args, **options):
         super().__init__()
         self._folder, self._nodes, self._options = folder, nodes, options
-        self._args = [f"--shards={len(nodes)}", f"--snapshot-dir={folder / 'snapshots'}", *args]
+        self._args = [f"--snapshot-dir={folder / 'snapshots'}", *args]
         self._numbers = itertools.count()
         self.address, self.daemons = "127.0.0.1:0", {}
 
@@ -29,9 +29,9 @@ class HandCluster(contextlib.ExitStack):
             on_failure.pop_all()
         return self
 
-    def replace(self, shard, *args):
+    def replace(self, shard, *args, shards=None):
         """Starts a daemon with an empty data directory."""
-        self._start(shard, self._folder / f"daemon-{next(self._numbers)}", args)
+        self._start(shard, self._folder / f"daemon-{next(self._numbers)}", args, shards)
 
     def restart(self, shard):
         """Starts a daemon with the data directory of the last."""
@@ -44,9 +44,10 @@ class HandCluster(contextlib.ExitStack):
     def wait_until_it_survives(self, job, *faults):
         wait_until(lambda: (self.ctl.job(job.name) or {}).get("survives") in faults)
 
-    def _start(self, shard, folder, args):
+    def _start(self, shard, folder, args, shards=None):
         place = f"--coordinator={self.address}" if shard else f"--listen={self.address}"
         own = [f"--shard-index={shard}", f"--node={self._nodes[shard]}", place, *args]
+        own.append(f"--shards={shards or len(self._nodes)}")
         daemon = self.enter_context(Daemon(folder, *self._args, *own, **self._options))
         self.daemons[shard] = daemon
         if shard == 0:
