@@ -244,11 +244,6 @@ class ManagedJob:
         notes.own_snapshot(self.job.name, name)
         self.job.snapshot(name, weights_only=weights_only)
 
-    def optimizer_state(self) -> dict[str, Any]:
-        """Reads the optimizer's whole state into this process."""
-        assert self.optimizer is not None
-        return self.job._weights.despite_outages(self.optimizer.state_dict)
-
     def has_snapshot(self, name: str) -> bool:
         return name in _native.snapshot_names(self.address, self.job.name)
 

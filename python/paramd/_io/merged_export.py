@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from paramd import _native
 from paramd._model import huggingface
+from paramd._model.holding import while_held
 from paramd._model.huggingface import is_adapted, is_tuner
 from paramd._model.layout import TRAINABLE_DTYPES, Layout, dtype_name
 from paramd._model.twins import twin_of
@@ -50,7 +51,7 @@ def export_merged(
         _native.write_model_folder(folder, texts, tensors, merged.read)
 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        native.while_held(write)
+        while_held(native, write)
 
 
 class _Merged:

@@ -14,6 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from paramd import _native
+from paramd._model.holding import while_held
 from paramd._model.layout import Entry, Layout, for_upload
 from paramd._native import Error
 from paramd.optim import Lion
@@ -198,7 +199,7 @@ class OptimizerAdapter:
                     into.append((index, part, moment))
             native.read(into)
 
-        native.while_held(read)
+        while_held(native, read)
         return state
 
     def _load_state_dict(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from paramd._model.holding import once_while_held
 from paramd._model.weights import Pinned, Weights
 
 
@@ -28,7 +29,7 @@ class Passes:
             return forward()
         if self._fits_cache:
             return self._run_with(self._fetch_one_step(), forward)
-        return weights.while_held(lambda: self._run_with(self._pin([]), forward))
+        return once_while_held(weights.native, lambda: self._run_with(self._pin([]), forward))
 
     def drop_copies(self) -> None:
         self._latest = None

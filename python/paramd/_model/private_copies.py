@@ -51,7 +51,7 @@ class _StepCopy:
 
     def values(self, index: int) -> Tensor:
         if index not in self._values:
-            self._weights.native.while_held(lambda: self._read(index))
+            self._weights.while_held(lambda: self._read(index))
         return self._values[index]
 
     def _update_counts(self) -> list[int]:

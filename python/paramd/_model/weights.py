@@ -14,6 +14,7 @@ from torch import Tensor
 
 from paramd import _native
 from paramd._model.buffers import Buffers
+from paramd._model.holding import while_held
 from paramd._model.layout import Entry
 from paramd._native import Error, Lag, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
@@ -103,11 +104,8 @@ class Weights:
     def scatter(self, index: int, gradient: Tensor) -> None:
         self.native.scatter(index, gradient, self.device.native, self.device.stream())
 
-    def while_held(self, body: Callable[[], _Result]) -> _Result:
-        """Calls `body` while the job's steps wait, so that all it reads is of one step."""
-        results: list[_Result] = []
-        self.despite_outages(lambda: self.native.while_held(lambda: results.append(body())))
-        return results[-1]
+    def while_held(self, read: Callable[[], _Result]) -> _Result:
+        return while_held(self.native, read)
 
     def despite_outages(self, read: Callable[[], _Result]) -> _Result:
         """With `hides_outages`, calls `read` again if a harmless outage has interrupted it."""

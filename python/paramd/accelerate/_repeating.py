@@ -32,6 +32,7 @@ class _Call:
         self.model = model
         self.inputs = with_own_containers(inputs)
         self.autocast = _present_autocast(device)
+        self.hooks = _hooks_of(model)
         self.digests: dict[int, Tensor] = {}  # By the output's place among the result's leaves.
         # The place of the output that the loss came from, and its gradient.
         self.used: tuple[int, Tensor] | None = None
@@ -85,6 +86,7 @@ class Recorder:
             if not self._step.is_empty:
                 call.used, call.backward_autocast = (place, gradient.clone()), autocast
                 self._step.note_loss(call.digests[place])
+                self._step.note_loss(torch.cat([call.hooks, _hooks_of(call.model)]))
 
         return keep
 
@@ -103,6 +105,7 @@ class Recorder:
             with call.autocast():
                 output = tree_leaves(call.model(*args, **kwargs))[place]
                 self._step.note_loss(_digest(output))
+                self._step.note_loss(_hooks_of(call.model).repeat(2))
             with call.backward_autocast():
                 output.backward(gradient.clone())  # A backward function may overwrite it.
         finally:
@@ -118,6 +121,17 @@ def _mark(call: _Call, result: Any) -> None:
             call.digests[place] = _digest(output)
             node: Any = output.grad_fn
             node.metadata[_Call, output.output_nr] = weakref.ref(call), place
+
+
+def _hooks_of(model: nn.Module) -> Tensor:
+    """The hooks' ids. One that is gone by the second run could change gradients but no loss."""
+    ids: list[int] = []
+    for module in model.modules():
+        ids += (*module._forward_pre_hooks, *module._forward_hooks)
+        ids += (*module._backward_pre_hooks, *module._backward_hooks)
+        for parameter in module._parameters.values():
+            ids += getattr(parameter, "_backward_hooks", None) or ()
+    return torch.tensor(ids, dtype=torch.int64, device="cpu")
 
 
 def _digest(output: Tensor) -> Tensor:

@@ -242,7 +242,7 @@ class Strategy(DDPStrategy):
                 folder = checkpoint[KEY]["folder"]
                 del checkpoint[OPTIMIZER_STATES]
             elif self.is_global_zero:
-                checkpoint[OPTIMIZER_STATES] = [managed.optimizer_state()]
+                checkpoint[OPTIMIZER_STATES] = [self.optimizers[0].state_dict()]
         if not self.is_global_zero:
             return
         if file is not None and file.exists():

@@ -48,7 +48,6 @@ def test_no_point_loses_or_repeats_a_step(
         HandCluster(tmp_path, nodes, f"--device={device}", **options) as cluster,
     ):
         harmed = trainer(attach, reference, adamw, address=cluster.address, transport="grpc")
-        harmed.job._weights.hides_outages = True  # TEMP
 
         def step_and_read():
             take_step(harmed)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import math
 import os
-import signal
 import socket
 import subprocess
 import time

@@ -32,7 +32,15 @@ from support import assert_matches, mlp, sgd, train, trainer, wait_until, wide_m
 
 Code = grpc.StatusCode
 DENIED = Code.PERMISSION_DENIED.value[0]
-READING = {"Identify", "GetStatus", "GetHistory", "ListSnapshots", "VerifySnapshot", "Session", "Exchange"}
+READING = {
+    "Identify",
+    "GetStatus",
+    "GetHistory",
+    "ListSnapshots",
+    "VerifySnapshot",
+    "Session",
+    "Exchange",
+}
 
 
 def secured_cluster(authority, *more, shards=2):

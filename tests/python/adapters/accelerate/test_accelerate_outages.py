@@ -86,6 +86,13 @@ def with_a_batch_that_is_overwritten(loop, rows):
     return loss_of(loop.model, rows)
 
 
+def with_a_hook_that_is_removed(loop, rows):
+    weight = loop.model[0].weight
+    handle = weight.register_hook(lambda gradient: 2 * gradient)
+    weight.register_post_accumulate_grad_hook(lambda _: handle.remove())
+    return loss_of(loop.model, rows)
+
+
 def with_a_plain_backward_too(loop, rows):
     loss_of(loop.model, rows).backward()
     return loss_of(loop.model, rows)
@@ -109,6 +116,7 @@ def with_a_second_optimizer(loop, rows):
         (with_two_calls, "does not come from one output of one call"),
         (with_an_input_that_needs_a_gradient, "an input of the model needs a gradient"),
         (with_a_batch_that_is_overwritten, "its losses come out differently"),
+        (with_a_hook_that_is_removed, "its losses come out differently"),
         (with_a_plain_backward_too, "the script changes gradients outside"),
         (with_a_large_batch, "its inputs and its outputs' gradients exceed"),
         (with_a_second_optimizer, "the loop has several optimizers"),
