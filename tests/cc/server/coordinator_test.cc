@@ -69,6 +69,7 @@ class Script : public testing::Test, private Effects {
     Say(1, attach);
     Settle();
     Say(1, "end_write {}");
+    Settle();
     See(1);
     Settle();
     Say(2, attach);
@@ -100,6 +101,7 @@ class Script : public testing::Test, private Effects {
   void SendToShard(std::uint32_t shard, const v1::Command& command) override {
     ++commands_[command.kind_case()];
     pending_.emplace_back([this, shard, id = command.id()] {
+      if (!coordinator_.GetStatus().shards(static_cast<int>(shard)).up()) return;
       v1::ShardMessage message;
       message.mutable_answer()->set_command_id(id);
       message.mutable_answer()->set_sum_squares(8);
@@ -282,11 +284,13 @@ TEST_F(Script, AWaitingStepSaysForWhomAndHowLong) {
 TEST_F(Script, AWriteWaitsUntilAllHaveSeenItAndBreakingOffDamagesTheJob) {
   StartJob();
   const std::uint64_t write = Say(1, "begin_write {}");
+  Settle();
   See(1);
   EXPECT_FALSE(replies_.contains(write));
   See(2);
   EXPECT_TRUE(replies_[write].has_write_grant());
   Lose(1);
+  Settle();
   See(2);
   EXPECT_EQ(Status().phase(), "damaged");
   EXPECT_THAT(ErrorOf(Say(2, kFinish)), HasSubstr("restore a snapshot"));
@@ -295,6 +299,7 @@ TEST_F(Script, AWriteWaitsUntilAllHaveSeenItAndBreakingOffDamagesTheJob) {
 TEST_F(Script, AFirstStepThatWaitedBehindABrokenWriteDoesNotSaveTheDamage) {
   StartJob();
   const auto confirm = [&] {
+    Settle();
     See(1);
     See(2);
   };
@@ -311,6 +316,7 @@ TEST_F(Script, AFirstStepThatWaitedBehindABrokenWriteDoesNotSaveTheDamage) {
   Lose(3);
   confirm();
   Lose(1);
+  Settle();
   See(2);
   Settle();
   EXPECT_EQ(Status().phase(), "damaged");
