@@ -124,14 +124,19 @@ def _mark(call: _Call, result: Any) -> None:
 
 
 def _hooks_of(model: nn.Module) -> Tensor:
-    """The hooks' ids. One that is gone by the second run could change gradients but no loss."""
-    ids: list[int] = []
+    """The ids of the script's hooks. One that the second run lacks might change no loss."""
+    hooks: dict[int, object] = {}
     for module in model.modules():
-        ids += (*module._forward_pre_hooks, *module._forward_hooks)
-        ids += (*module._backward_pre_hooks, *module._backward_hooks)
+        hooks |= module._forward_pre_hooks | module._forward_hooks
+        hooks |= module._backward_pre_hooks | module._backward_hooks
         for parameter in module._parameters.values():
-            ids += getattr(parameter, "_backward_hooks", None) or ()
+            hooks |= getattr(parameter, "_backward_hooks", None) or {}
+    ids = [key for key, hook in hooks.items() if not _is_paramds(hook)]
     return torch.tensor(ids, dtype=torch.int64, device="cpu")
+
+
+def _is_paramds(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("paramd.")
 
 
 def _digest(output: Tensor) -> Tensor:

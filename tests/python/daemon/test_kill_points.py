@@ -1,11 +1,12 @@
 """A daemon is killed at each point of a step's commit and update, and no step is lost."""
 
-import concurrent.futures
 import itertools
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from daemons import PARAMD, run_paramd
 from hand_cluster import HandCluster, take_step
@@ -44,7 +45,8 @@ def test_no_point_loses_or_repeats_a_step(
     options = {"env": with_switches(tmp_path), "program": PARAMD if device == "cpu" else EMULATED}
     reference = wide_mlp()
     with (
-        concurrent.futures.ThreadPoolExecutor() as pool,
+        # A new thread's first matrix product would use all cores, and round differently.
+        ThreadPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool,
         HandCluster(tmp_path, nodes, f"--device={device}", **options) as cluster,
     ):
         harmed = trainer(attach, reference, adamw, address=cluster.address, transport="grpc")
