@@ -195,8 +195,10 @@ class DaemonImpl final : public Daemon {
         options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir, unused);
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
     ASSIGN_OR_RETURN(snapshot::Store store, OpenSnapshotDir(snapshot_dir, *catalog));
-    ASSIGN_OR_RETURN(coordinator_, StartCoordinator(options.settings, std::move(catalog),
-                                                    std::move(store), admission_, *gate_));
+    Settings settings = options.settings;
+    settings.snapshots_are_in_data_dir = options.snapshot_dir.empty();
+    ASSIGN_OR_RETURN(coordinator_, StartCoordinator(settings, std::move(catalog), std::move(store),
+                                                    admission_, *gate_));
     return absl::OkStatus();
   }
 

@@ -58,6 +58,9 @@ class Cluster {
   // Returns the indices below `count` of the shards that have not joined.
   std::vector<std::uint32_t> MissingShards(std::uint32_t count) const;
 
+  // The id of the snapshot directory. Shard 0 must have joined.
+  const std::string& directory_id() const { return members.at(0).hello.snapshot_dir_id(); }
+
   // How many nodes the shards that have joined lie on.
   std::size_t CountNodes() const;
 

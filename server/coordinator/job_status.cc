@@ -109,7 +109,8 @@ std::string DescribeWait(const Job& job) {
 void DescribePhase(const Job& job, v1::JobStatus& status) {
   if (job.suspended && job.copies.primaries.empty()) {
     status.set_phase("offline");
-    status.set_detail("it goes on from its last step once every shard is back or replaced");
+    status.set_detail(
+        "it goes on from its last step once every shard is back, or is replaced and has a standby");
     return;
   }
   status.set_phase("ready");

@@ -18,6 +18,7 @@ constexpr std::uint64_t kMaxRecordBytes = kMaxMessageBytes - kMaxSpecBytes - kMi
 v1::JobRecord DraftRecord(Job& job) {
   v1::JobRecord record;
   record.set_job(job.name);
+  record.set_directory_id(job.cluster.directory_id());
   *record.mutable_stamp() = job.view.stamp();
   ModelBuffers buffers;  // They are set aside during the copy.
   buffers.Swap(job.state.mutable_buffers());

@@ -55,8 +55,16 @@ Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
   if (!record.ok()) co_return record.status();
   Job& job = job_named(record->job());
   const bool exists = directory.contains(job.name) || !job.snapshots.head().empty();
-  if (!exists || job.suspended || job.unloaded || job.being_deleted ||
-      !FollowsFromHead(*record, directory)) {
+  if (job.suspended || job.unloaded || job.being_deleted) co_return absl::OkStatus();
+  // The old directory may have been lost with shard 0. If shard 0 still has the record, it was
+  // given another directory on purpose.
+  const bool lost_its_directory =
+      !exists && held.member != 0 && record->directory_id() != cluster.directory_id();
+  if (lost_its_directory) {
+    job.Log(Severity::kWarning, "its snapshots are not in this directory, so it is saved anew");
+    record->clear_frozen_files();
+  } else if (!exists || !FollowsFromHead(*record, directory)) {
+    job.Log(Severity::kWarning, "dropped from memory, since the snapshot directory has moved on");
     co_return absl::OkStatus();
   }
   // The snapshots say when the next is due, or a coordinator that often dies would never take one.
@@ -284,6 +292,7 @@ Task Reinstate(Job& job) {
   }
   Task retire = RetireStandbys(job, beside, "a shard has moved to its standby's node");
   CO_RETURN_IF_ERROR(co_await retire);
+  if (job.snapshots.head().empty()) (co_await SaveAutomatically(job)).IgnoreError();
   job.tend_standbys_at = {};
   job.suspended = false;
   job.presence = Job::Presence::kLoaded;

@@ -35,8 +35,9 @@ absl::Status Coordinator::CheckResize(std::uint32_t shards) const {
     return InvalidArgument("a cluster has 1 to ", kMaxShards, " shards, not ", shards);
   }
   if (const auto missing = cluster_.MissingShards(shards); !missing.empty()) {
-    return FailedPrecondition("start ", NameShards(missing),
-                              " first, with --shard-index and --coordinator");
+    return FailedPrecondition(
+        "start ", NameShards(missing), " first, with --shard-index and --coordinator",
+        shards < cluster_.size ? "; only the highest indices can be left out" : "");
   }
   std::vector<TierBytes> reserved(shards);
   for (const auto& [name, job] : jobs_) {

@@ -20,6 +20,7 @@ struct Policy {
 struct Settings {
   std::uint32_t shards = 1;  // The cluster's size until a resize.
   Policy policy;
+  bool snapshots_are_in_data_dir = false;
   Seconds trainer_timeout{30};  // How long a trainer may be silent.
   Seconds disk_timeout{60};     // The time allowed for a manifest, or for each Round::kStrideBytes.
   // How long the daemons may need to find a coordinator that has just started.

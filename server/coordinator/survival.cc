@@ -44,6 +44,10 @@ bool AllJobsSurviveANode(const Cluster& cluster) {
 
 void DescribeSurvival(const Job& job, v1::JobStatus& status) {
   auto [survives, why_not_more] = Assess(job);
+  if (survives == v1::NODE && job.cluster.settings().snapshots_are_in_data_dir) {
+    survives = v1::DAEMON;
+    why_not_more = "its snapshots would be lost with shard 0's data directory; set --snapshot-dir";
+  }
   status.set_survives(survives);
   status.set_why_not_more(std::move(why_not_more));
 }

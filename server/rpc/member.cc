@@ -104,7 +104,9 @@ absl::Status Member::Run() {
     if (absl::IsAlreadyExists(status) && has_served_) {
       return Annotate(status, "this daemon has been replaced");
     }
-    if (!absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
+    // A new shard 0 that refuses this daemon is more likely to have the wrong flags.
+    const bool stays = absl::IsInvalidArgument(status) && has_served_ && shard_.holds_copies();
+    if (!stays && !absl::IsUnavailable(status) && !absl::IsAlreadyExists(status)) return status;
     const MutexLock lock(mutex_);
     if (!leaving_ && std::exchange(reported, status) != status) {
       pause = kFirstPause;

@@ -1,12 +1,14 @@
 """Losing one node loses no step. The soak cuts real links; here a node is only a name."""
 
 import concurrent.futures
+import shutil
 import time
 
 import pytest
 import torch
 
 import paramd
+from daemons import Daemon
 from faults import Relay, paused
 from hand_cluster import HandCluster, take_step
 from support import (
@@ -69,6 +71,31 @@ def test_a_standby_has_frozen_weights_writes_and_16_bit_weights(protected, tmp_p
             cluster.replace(shard)
             assert_equal((own.job.state_dict(), own.optimizer.state_dict()["state"]), before)
             cluster.wait_until_it_survives(own.job, "NODE")
+
+
+def test_a_job_outlives_the_default_snapshot_directory(attach, tmp_path):
+    reference = wide_mlp()
+    reference[2].weight.requires_grad_(False)
+    with HandCluster(tmp_path, "ab", shares_snapshots=False) as cluster:
+        own = trainer(attach, reference, adamw, address=cluster.address)
+        train(own.model, own.optimizer, 3)
+        wait_until(lambda: "set --snapshot-dir" in cluster.ctl.job(own.job.name)["why_not_more"])
+        cluster.kill(0)
+        shutil.rmtree(cluster.daemons[0].data_dir)
+        cluster.replace(0)
+        assert_trains_on(own, reference)
+        assert cluster.ctl.json("snapshot", "verify", own.job.name)["step"] == 3
+
+
+def test_shards_wait_out_a_shard_0_with_the_wrong_snapshot_directory(protected, tmp_path):
+    reference = wide_mlp()
+    with HandCluster(tmp_path, "ab") as cluster:
+        own = protected(cluster, reference)
+        cluster.kill(0)
+        with Daemon(tmp_path / "mistaken", f"--listen={cluster.address}", "--shards=2"):
+            wait_until(lambda: "check --snapshot-dir" in cluster.daemons[1].log())
+        cluster.replace(0)
+        assert_trains_on(own, reference)
 
 
 def test_a_standby_outlives_its_connection_to_the_primary(protected, tmp_path):

@@ -12,10 +12,10 @@ from support import batch, loss_of, wait_until
 class HandCluster(contextlib.ExitStack):
     """`nodes` has one letter for each shard. `options` are those of `Daemon`."""
 
-    def __init__(self, folder, nodes, *args, **options):
+    def __init__(self, folder, nodes, *args, shares_snapshots=True, **options):
         super().__init__()
         self._folder, self._nodes, self._options = folder, nodes, options
-        self._args = [f"--snapshot-dir={folder / 'snapshots'}", *args]
+        self._args = [*[f"--snapshot-dir={folder / 'snapshots'}"] * shares_snapshots, *args]
         self._numbers = itertools.count()
         self.address, self.daemons = "127.0.0.1:0", {}
 
