@@ -80,6 +80,7 @@ Job* JobWithStandbys(const Cluster& cluster) {
 
 Task RetireAllStandbys(Job& holder, const Job& needy) {
   std::vector<std::uint32_t> shards;
+  shards.reserve(holder.copies.standbys.size());
   for (const auto& [shard, standby] : holder.copies.standbys) shards.push_back(shard);
   return RetireStandbys(holder, shards,
                         "job " + Quoted(needy.name) + " needed its standbys' memory");

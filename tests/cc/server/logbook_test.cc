@@ -22,7 +22,8 @@ TEST(Logbook, ASuccessorReadsWhatWasWritten) {
     const std::string bytes(random() % (1U << (random() % 19)), static_cast<char>('a' + turn % 26));
     const bool appends = random() % 3 == 0;
     ASSERT_TRUE((appends ? book.Append(bytes) : book.Replace(bytes)).ok());
-    expected = appends ? expected + bytes : bytes;
+    if (!appends) expected.clear();
+    expected += bytes;
     book = SuccessorOf(book).value();
     ASSERT_EQ(book.Read().value(), expected);
   }
