@@ -1,4 +1,4 @@
-"""Makes state_dict() and load_state_dict() work on the modules of an attached model.
+"""Makes calls, state_dict() and load_state_dict() work on the modules of an attached model.
 
 The overrides are instance attributes, which copies and pickles of a module leave out.
 """
@@ -17,7 +17,12 @@ from paramd._model import tuners
 from paramd._model.huggingface import is_tuner
 from paramd._model.private_copies import PrivateCopy, private_copy_of
 from paramd._model.weights import weight_of
+from paramd._tensors.functions import lend_all, may_run_native_code
 from paramd._tensors.lazy import LazyTensor
+from paramd._tensors.loans import Scope
+
+# A module's own weights get addresses for all of its call, unless they come to more than this.
+_MOST_LENT_BYTES = 1 << 30
 
 
 class StateDictEntry(LazyTensor):
@@ -110,6 +115,7 @@ def link_modules(
             vars(module)["_paramd_link"] = link
             for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
                 vars(module)[method.__name__] = MethodType(method, module)
+            _call_plainly(module)
     # A method such as encode() calls the model's parts and not the model, so they get the hook too.
     for module in dict.fromkeys([model, *_callable_parts(model)]) if catch_up else ():
         if "_paramd_link" in vars(module):
@@ -132,10 +138,17 @@ def wrap_passes(model: nn.Module, run_pass: RunPass | None) -> None:
         if (link := vars(module).get("_paramd_link")) is None:
             continue
         if run_pass is None:
-            vars(module).pop(_call_impl.__name__, None)
+            _call_plainly(module)
         else:
             link.run_pass = run_pass
             vars(module)[_call_impl.__name__] = MethodType(_call_impl, module)
+
+
+def _call_plainly(module: nn.Module) -> None:
+    if may_run_native_code(module.forward):
+        vars(module)[_call_impl.__name__] = MethodType(_lending_call, module)
+    else:
+        vars(module).pop(_call_impl.__name__, None)
 
 
 def watch_calls(model: nn.Module, watcher: Watcher) -> None:
@@ -176,15 +189,33 @@ def load_state_dict(
 
 @_disable_dynamo
 def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(module)["_paramd_link"].run_pass(lambda: _lending_call(module, *args, **kwargs))
+
+
+@_disable_dynamo(recursive=False)
+def _lending_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain: Any = type(module)._call_impl
-    return vars(module)["_paramd_link"].run_pass(lambda: plain(module, *args, **kwargs))
+    with Scope() as scope:
+        if module._parameters:
+            _lend_own_weights(module, scope)
+        return plain(module, *args, **kwargs)
+
+
+@_disable_dynamo
+def _lend_own_weights(module: nn.Module, scope: Scope) -> None:
+    """C++ code takes an address without asking Python, so it must be there beforehand."""
+    own = [each for each in module._parameters.values() if weight_of(each) and each is not None]
+    if may_run_native_code(module.forward) and sum(each.nbytes for each in own) <= _MOST_LENT_BYTES:
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _Link):
+                hook(module, ())  # The model catches up with its job before it reads.
+        lend_all(scope, own)
 
 
 @_disable_dynamo(recursive=False)  # torch.compile may still compile the model itself.
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    plain: Any = type(module)._call_impl
     take_result = vars(module)["_paramd_link"].watcher(module, (args, kwargs))
-    result = plain(module, *args, **kwargs)
+    result = _lending_call(module, *args, **kwargs)
     if take_result is not None:
         take_result(result)
     return result

@@ -19,7 +19,9 @@ from paramd._model.layout import Entry
 from paramd._native import Error, Lag, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.device import Device
+from paramd._tensors.functions import lend_to_functions
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, user_attributes
+from paramd._tensors.loans import recall_outdated
 
 # The job's revision, and for a follower its step too. The weights change only when it does.
 Position = tuple[int, int | None]
@@ -67,6 +69,7 @@ class Weights:
         self._outages = native.outages  # How many there had been at `_position`.
         self._lock = threading.RLock()
         self.thread = _PerThread()
+        lend_to_functions()
         self.parameters = [
             _make_lazy(entry, Weight(self, index, entry.name))
             for index, entry in enumerate(entries)
@@ -181,6 +184,7 @@ class Weights:
     def invalidate(self) -> None:
         """Makes graphs built so far fail in backward, as an in-place update does."""
         self.generation += 1
+        recall_outdated()
         torch.autograd.graph.increment_version(self.parameters)
         torch.clear_autocast_cache()
 

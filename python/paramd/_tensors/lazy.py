@@ -1,7 +1,8 @@
 """A tensor with a true shape and dtype but no data, which is fetched for each operation.
 
 Views stay lazy, so autograd saves handles instead of weights, and backward fetches again. Fetched
-values may be the shards' read-only memory: nothing here writes to them or lets them escape.
+values may be the shards' read-only memory: nothing here writes to them, and only a kernel in a
+loans.Scope sees their address.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
+from paramd._tensors.loans import Scope, current_scope, record_stream
 from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
@@ -130,6 +132,15 @@ class LazyTensor(Tensor):
 
     def _borrow(self) -> Tensor:
         return self.view_into(self._source.read(self._is_detached))
+
+    def lend(self, scope: Scope) -> Tensor:
+        """Gives this tensor an address until the scope ends, and returns its values."""
+        return self.view_into(scope.lend(self._source, self.untyped_storage(), self._is_detached))
+
+    @_disable_dynamo
+    def data_ptr(self) -> int:
+        scope = current_scope()
+        return super().data_ptr() if scope is None else self.lend(scope).data_ptr()
 
     @_disable_dynamo
     def _copy(self) -> Tensor:
@@ -297,6 +308,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _convert
     if op is _aten.is_set_to.default:
         return _without_values
+    if op is _aten.record_stream.default:
+        return lambda _, args, kwargs: record_stream(args[0]._source, args[1])
     if op is _aten.set_.source_Tensor:
         return _set
     if op.namespace in _COLLECTIVES:

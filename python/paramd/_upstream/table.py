@@ -49,7 +49,9 @@ TABLE: dict[str, list[Used]] = {
         Used("torch._C", "_are_functorch_transforms_active _dispatch_has_kernel_for_dispatch_key"),
         Used("torch._C", "_is_alias_of _is_fwd_grad_enabled _set_conj _set_neg _swap_tensor_impl"),
         Used("torch._C", "_set_storage_data_ptr_access_error_msg _storage_Use_Count"),
-        Used("torch._C", "DispatchKey TensorBase"),
+        Used(
+            "torch._C", "DispatchKey TensorBase _FunctionBase _construct_storage_from_data_pointer"
+        ),
         Used("torch._compile", "_disable_dynamo"),
         Used("torch._ops:OpOverload", "._op_dk ._schema"),
         Used("torch.utils._python_dispatch", "_disable_current_modes"),
@@ -60,6 +62,7 @@ TABLE: dict[str, list[Used]] = {
         Used("torch:Tensor", "_backward_hooks _grad _is_zerotensor _make_subclass _version"),
         Used("torch:Tensor", "_make_wrapper_subclass _post_accumulate_grad_hooks"),
         Used("torch:UntypedStorage", "_cdata"),
+        Used("torch:UntypedStorage", "_swap_data_ptr_", since="2.12"),
         Used("torch.nn:Parameter", "._is_param"),
         Used("torch.nn:Module", "_apply _call_impl _replicate_for_data_parallel"),
         Used("torch.nn:Module", "_save_to_state_dict ._non_persistent_buffers_set"),
@@ -73,6 +76,9 @@ TABLE: dict[str, list[Used]] = {
         Used("torch.amp:GradScaler", "._growth_tracker ._per_optimizer_states"),
         Used("torch.amp:GradScaler", "._step_supports_amp_scaling"),
         Patched("torch.amp:GradScaler", "scale"),
+        Patched("torch.autograd.function:Function", "apply"),
+        Patched("torch.autograd.function:BackwardCFunction", "apply saved_tensors ._forward_cls"),
+        Patched("torch.autograd.function:BackwardCFunction", "apply_boxed", since="2.16"),
         Patched("torch.distributed:ProcessGroup", "allgather allgather_coalesced gather"),
     ],
     "CUDA kernels": [Used("torch._C", "_cuda_getCurrentRawStream")],

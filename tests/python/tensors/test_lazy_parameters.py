@@ -200,21 +200,10 @@ def test_copies_stay_and_views_follow_when_the_weights_change(attach):
     assert_equal(sparse.to_dense(), first_row)
 
 
-def test_raw_addresses_are_refused_and_the_remedy_works(attach):
-    class Kernel(torch.autograd.Function):
-        @staticmethod
-        def forward(context, weight):
-            assert weight.data_ptr() != 0
-            return weight * 2
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient * 2
-
+def test_raw_addresses_are_refused_outside_any_call_and_the_remedy_works(attach):
     reference = mlp()
     model, optimizer, job, _ = trainer(attach, reference)
     for use in [
-        Kernel.apply,
         lambda w: w.t().data_ptr(),
         lambda w: w.untyped_storage().data_ptr(),
         lambda w: torch.from_dlpack(w.detach()),
@@ -224,7 +213,9 @@ def test_raw_addresses_are_refused_and_the_remedy_works(attach):
     with pytest.raises(paramd.Error, match=r"'0\.weight'"):
         model.share_memory()
 
-    Kernel.apply(model[0].weight.clone()).sum().backward()
+    copy = model[0].weight.clone()
+    assert copy.data_ptr() != 0
+    (2 * copy).sum().backward()
     optimizer.step()
     assert_close(job.state_dict()["0.weight"], reference[0].weight - 0.2)
 
