@@ -73,8 +73,9 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
   const auto allocate = [&](std::size_t bytes, bool exportable = false) {
     return device->AllocateArena(bytes, Tier::kDevice, exportable);
   };
-  ASSIGN_OR_RETURN(const Arena weights, allocate(placement.footprint(0).weight_bytes, true));
-  ASSIGN_OR_RETURN(const Arena state, allocate(placement.footprint(0).state_bytes));
+  const Footprint& footprint = placement.footprint(0);
+  ASSIGN_OR_RETURN(const Arena weights, allocate(footprint.weight_bytes, true));
+  ASSIGN_OR_RETURN(const Arena state, allocate(footprint.state_bytes + footprint.sum_bytes));
   ASSIGN_OR_RETURN(const Arena spare, allocate(count * sizeof(float)));
   const std::size_t lane_count = device->JournalLanes(count);
   const std::size_t lane_bytes = lane_count * kernels::kLaneBytes;
@@ -84,7 +85,7 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
   const auto floats = [&](std::uint64_t at) {
     return state.memory.view.Slice(at, count * sizeof(float));
   };
-  const View gradient = floats(piece.gradient_at);
+  const View gradient = floats(footprint.state_bytes + piece.gradient_at);
   const View master = floats(piece.master_at);
   const View first_moment = floats(piece.first_moment_at);
   const View second_moment = floats(piece.second_moment_at);

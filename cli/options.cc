@@ -72,7 +72,8 @@ void AddTrainingOptions(CLI::App& app, Training& training) {
         AddCount(app, "--trainers", training.trainers, kMaxSlots, "How many (default: 1)"),
         AddCount(app, "--micro-batches", training.micro_batches, 1U << 16,
                  "Of each trainer in a step (default: 1)"),
-        AddSize(app, "--cache", training.cache_bytes, "Each trainer's cache_bytes (default: 1GiB)"),
+        AddSize(app, "--cache", training.cache_bytes,
+                "Each trainer's cache_bytes (default: as in attach)"),
         app.add_flag("--colocated", training.colocated,
                      "Each trainer shares a host and its link with one shard")}) {
     option->needs(tokens);

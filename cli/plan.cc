@@ -84,8 +84,9 @@ Json ToJson(const Plan& plan) {
   for (const auto& [footprint, tiers] : plan.shards) {
     shards.push_back({{"weight_bytes", footprint.weight_bytes},
                       {"weights_in", JsonName(tiers.weights)},
-                      {"state_bytes", footprint.state_bytes},
+                      {"state_bytes", footprint.state_bytes + footprint.sum_bytes},
                       {"state_in", JsonName(tiers.state)},
+                      {"sums_in", JsonName(tiers.sums)},
                       {"gpu_bytes", tiers.bytes.gpu},
                       {"host_bytes", tiers.bytes.host}});
   }

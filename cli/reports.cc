@@ -197,17 +197,18 @@ std::string PlanReport(const Plan& plan) {
   Table table({{"SHARD"},
                {"WEIGHTS", kRight},
                {"OPTIMIZER STATE", kRight},
+               {"GRADIENT SUMS", kRight},
                {"GPU", kRight},
                {"HOST", kRight}});
   TierBytes total;
   for (int index = 0; const auto& [footprint, tiers] : plan.shards) {
     table.Add({absl::StrCat(index++), placed(footprint.weight_bytes, tiers.weights),
-               placed(footprint.state_bytes, tiers.state), FormatBytes(tiers.bytes.gpu),
-               FormatBytes(tiers.bytes.host)});
+               placed(footprint.state_bytes, tiers.state), placed(footprint.sum_bytes, tiers.sums),
+               FormatBytes(tiers.bytes.gpu), FormatBytes(tiers.bytes.host)});
     total.gpu += tiers.bytes.gpu;
     total.host += tiers.bytes.host;
   }
-  table.Add({"all", "", "", FormatBytes(total.gpu), FormatBytes(total.host)});
+  table.Add({"all", "", "", "", FormatBytes(total.gpu), FormatBytes(total.host)});
   std::string report =
       absl::StrCat(FormatCount(plan.elements), " parameters",
                    plan.tensors > 1 ? absl::StrCat(" in ", plan.tensors, " tensors") : "", ", ",

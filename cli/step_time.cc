@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/limits.h"
 #include "core/status.h"
 
 namespace paramd::cli {
@@ -37,7 +38,8 @@ absl::StatusOr<StepTime> EstimateStep(std::uint64_t elements, std::uint64_t byte
                            " and ", shards);
   }
   const auto weights = static_cast<double>(bytes);
-  const auto cache = static_cast<double>(training.cache_bytes);
+  const auto cache = static_cast<double>(
+      training.cache_bytes.value_or(DefaultCacheBytes(bytes, /*free_bytes=*/UINT64_MAX)));
   const double batches = training.micro_batches;
   const double sums = static_cast<double>(elements) * sizeof(float);
   const double uncached = std::max(0.0, weights - cache);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/statusor.h"
-#include "core/limits.h"
 
 namespace paramd::cli {
 
@@ -14,7 +14,7 @@ struct Training {
   std::uint32_t trainers = 1;
   double tflops = 0;
   double link_gbps = 0;
-  std::uint64_t cache_bytes = kDefaultCacheBytes;
+  std::optional<std::uint64_t> cache_bytes;
   bool colocated = false;  // Each trainer shares a host with one shard.
 };
 

@@ -1,5 +1,7 @@
 #include "client/cache.h"
 
+#include <algorithm>
+
 namespace paramd::client {
 namespace {
 
@@ -17,7 +19,7 @@ std::shared_ptr<Copy> Cache::Take(TensorId tensor) {
   const auto found = entries_.extract(tensor);
   if (!found) return nullptr;
   schedule_.erase({found.mapped().due, tensor});
-  bytes_ -= found.mapped().copy->memory.view.size();
+  bytes_ -= Charge(found.mapped().copy->memory.view.size());
   return std::move(found.mapped().copy);
 }
 
@@ -28,16 +30,27 @@ void Cache::Reschedule(TensorId tensor, Due due) {
   schedule_.emplace(due, tensor);
 }
 
-bool Cache::MakeRoom(std::size_t bytes, Due now, std::optional<Due> guess_due) {
-  if (bytes > capacity_bytes_) return false;
-  while (bytes > capacity_bytes_ - bytes_) {
-    const bool overdue = schedule_.begin()->first + kGrace < now;
-    const auto [due, victim] = overdue ? *schedule_.begin() : *schedule_.rbegin();
-    if (guess_due && !overdue && due < Forecast::kUnknown) {
-      const bool dear = entries_.at(victim).copy->memory.view.size() > capacity_bytes_ / 4;
-      if (due <= *guess_due || dear) return false;
+std::size_t Cache::Charge(std::size_t bytes) const {
+  return std::min(bytes, std::max<std::size_t>(capacity_bytes_ / 2, 1));
+}
+
+bool Cache::MakeRoom(std::size_t bytes, Due now, std::optional<Guess> guess) {
+  if (Charge(bytes) > capacity_bytes_) return false;
+  while (Charge(bytes) > capacity_bytes_ - bytes_) {
+    if (const auto [due, tensor] = *schedule_.begin(); due + kGrace < now) {
+      Take(tensor);
+      continue;
     }
-    Take(victim);
+    const auto victim = std::find_if(schedule_.rbegin(), schedule_.rend(), [&](const auto& entry) {
+      const auto [due, tensor] = entry;
+      if (!guess) return true;
+      // A large copy that will be wanted again is worth more than a longer lead of small ones.
+      const bool is_dear =
+          due < Forecast::kUnknown && IsLarge(entries_.at(tensor).copy->memory.view.size());
+      return tensor != guess->in_use && (!is_dear || IsLarge(bytes) || guess->due == now + 1);
+    });
+    if (victim == schedule_.rend() || (guess && victim->first <= guess->due)) return false;
+    Take(victim->second);
   }
   return true;
 }
@@ -49,8 +62,9 @@ void Cache::DropSpent(TensorId spared) {
 }
 
 void Cache::Insert(TensorId tensor, std::shared_ptr<Copy> copy, Due due) {
-  if (copy->memory.view.size() > capacity_bytes_ - bytes_) return;
-  bytes_ += copy->memory.view.size();
+  const std::size_t charge = Charge(copy->memory.view.size());
+  if (charge > capacity_bytes_ - bytes_) return;
+  bytes_ += charge;
   entries_[tensor] = {std::move(copy), due};
   schedule_.emplace(due, tensor);
 }

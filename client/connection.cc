@@ -24,6 +24,7 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   attach.set_protocol(kProtocol);
   attach.set_job(options.name);
   attach.set_label(absl::StrCat(Printable(HostName()), " pid ", getpid()));
+  const bool tells_of_spill = !attach.rejoin() && options.rank == 0;
   v1::TrainerMessage request;
   *request.mutable_attach() = std::move(attach);
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
@@ -32,11 +33,19 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   creator_ = attached.creator();
   may_be_leftover_ = attached.may_be_leftover();
   lasting_id_ = attached.lasting_id();
+  if (tells_of_spill && attached.spilled_bytes() > 0) {
+    session_.waiter().Notice(absl::StrCat(
+        "job ", Quoted(options.name), " does not fit the shards' GPUs, so ",
+        FormatBytes(attached.spilled_bytes()),
+        " of it is offloaded to host memory, which makes steps slower; add shards on more GPUs, "
+        "or raise their --gpu-memory-limit"));
+  }
 
   std::vector addresses(attached.shard_addresses().begin(), attached.shard_addresses().end());
   // This address is known to reach shard 0, even through a proxy or a forwarded port.
   addresses.at(0) = options.address;
-  const Pace pace = Pace::For(spec_, options.device->id(), addresses.size(), options.world_size);
+  const Pace pace = options.pace.value_or(
+      Pace::For(spec_, options.device->id(), addresses.size(), options.world_size));
   const transport::Caller caller{
       session_.view()->stamp(), options.device,
       [&](const transport::Completion& done) { return session_.waiter().Wait(done); },
@@ -56,7 +65,8 @@ void Connection::AnnounceRoutes() {
     *message.mutable_routes()->add_routes() = route;
     const std::string& reason = route.fallback_reason();
     if (!reason.empty() && std::exchange(reported, reason) != reason) {
-      session_.waiter().Notice(absl::StrCat("using grpc for shard ", shard, ": ", reason));
+      session_.waiter().Notice(
+          absl::StrCat("using ", route.transport(), " for shard ", shard, ": ", reason));
     }
     ++shard;
   }

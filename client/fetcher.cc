@@ -4,6 +4,8 @@
 #include <functional>
 
 #include "core/dtype.h"
+#include "core/gpu.h"
+#include "core/machine.h"
 #include "core/status.h"
 
 namespace paramd::client {
@@ -12,6 +14,13 @@ namespace {
 constexpr std::size_t kLookaheadTensors = 64;
 
 }  // namespace
+
+std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options) {
+  if (options.cache_bytes) return *options.cache_bytes;
+  const auto* const gpu = dynamic_cast<const Gpu*>(options.device.get());
+  return DefaultCacheBytes(ModelBytes(spec),
+                           gpu != nullptr ? gpu->free_bytes() : UsableMemoryBytes());
+}
 
 Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
                  const JobOptions& options)
@@ -22,18 +31,18 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
       pace_(router.pace()),
       allocate_(options.allocate ? options.allocate
                                  : std::bind_front(&Device::Allocate, options.device)),
-      model_fits_(ModelBytes(spec) <= options.cache_bytes),
-      cache_(options.cache_bytes),
+      model_fits_(ModelBytes(spec) <= CacheBytes(spec, options)),
+      cache_(CacheBytes(spec, options)),
       forecast_(spec) {
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));
   }
 }
 
-absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, bool holds_step, Stream* stream) {
+absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, Footing footing, Stream* stream) {
   for (std::uint64_t outdated = 0;;) {
     ASSIGN_OR_RETURN(const JobView view, session_.AwaitUsable(outdated));
-    absl::StatusOr<Buffer> weight = FetchAt(*view, tensor, holds_step, stream);
+    absl::StatusOr<Buffer> weight = FetchAt(*view, tensor, footing, stream);
     // A write starts only when every trainer has been told, so one that we have not heard of
     // cannot have touched these bytes.
     if (!absl::IsAborted(weight.status()) && session_.view()->revision() == view->revision()) {
@@ -43,13 +52,13 @@ absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, bool holds_step, Stream* 
   }
 }
 
-absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor, bool holds_step,
+absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor, Footing footing,
                                         Stream* stream) {
   const bool trainable = TensorOf(spec_, tensor).trainable();
-  const bool safe_from_updates = holds_step || !trainable;
+  const bool safe_from_updates = footing != Footing::kNone || !trainable;
   const Waiter& waiter = session_.waiter();
-  const bool in_place = safe_from_updates && device_.is_host();
-  if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor) : std::nullopt) {
+  const bool in_place = device_.is_host() ? safe_from_updates : footing == Footing::kInPass;
+  if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor, device_) : std::nullopt) {
     if (trainable) RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor)));
     Count(&Traffic::mapped_reads);
     return *std::move(mapped);
@@ -57,6 +66,16 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Copy> copy, Request(view, tensor, stream));
   absl::Status status = waiter.Wait(copy->arrival);
+  for (const transport::Completion& part : copy->arrival) {
+    if (!status.ok() || (footing == Footing::kInPass && copy->whole)) break;
+    for (const Event& copied : part.queued_work()) {
+      if (footing == Footing::kInPass) {
+        stream->WaitFor(copied);
+      } else {
+        status.Update(waiter.Wait(copied));
+      }
+    }
+  }
   if (status.ok() && !safe_from_updates && !copy->whole) {
     status = waiter.Wait(router_.Confirm(view.stamp(), tensor));
   }
@@ -65,7 +84,9 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
     cache_.Take(tensor);
     return status;
   }
-  copy->whole = true;
+  if (!copy->whole.exchange(true)) {
+    if (const std::shared_ptr<Owner> hold = copy->hold.lock()) hold->reset();
+  }
   return copy->memory;
 }
 
@@ -84,11 +105,11 @@ absl::StatusOr<std::shared_ptr<Copy>> Fetcher::Request(const v1::JobView& view, 
   } else {
     Count(&Traffic::cache_misses);
     Batch alone{stream};
-    RETURN_IF_ERROR(Reserve(view, {tensor, due}, /*is_guess=*/false, alone));
+    RETURN_IF_ERROR(Reserve(view, {tensor, due}, /*guess=*/std::nullopt, alone));
     Gather(view, alone);
     copy = alone.copies.front();
   }
-  Prefetch(view, PlanPrefetch(view, tensor, stream), stream);
+  Prefetch(view, tensor, stream);
   return copy;
 }
 
@@ -103,8 +124,9 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
   for (Due due = forecast_.now(); const TensorId next : forecast_.Upcoming(kLookaheadTensors)) {
     ++due;
     if (next == tensor || std::ranges::count(considered, next) > 0) continue;
+    // The last tensor may reach past the window, or a large one would never be prefetched.
+    if (ahead_bytes >= window) break;
     ahead_bytes += bytes_[next];
-    if (ahead_bytes > window) break;
     considered.push_back(next);
     if (FindCurrent(view, next, stream)) {
       cache_.Reschedule(next, due);
@@ -119,10 +141,10 @@ std::vector<Fetcher::Wanted> Fetcher::PlanPrefetch(const v1::JobView& view, Tens
   return missing;
 }
 
-void Fetcher::Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream) {
+void Fetcher::Prefetch(const v1::JobView& view, TensorId in_use, Stream* stream) {
   Batch batch{stream};
-  for (const Wanted& next : wanted) {
-    if (!Reserve(view, next, /*is_guess=*/true, batch).ok()) break;
+  for (const Wanted& next : PlanPrefetch(view, in_use, stream)) {
+    if (!Reserve(view, next, Cache::Guess{next.due, in_use}, batch).ok()) break;
     if (batch.bytes >= pace_.batch_bytes) Gather(view, std::exchange(batch, {stream}));
   }
   Gather(view, batch);
@@ -141,7 +163,8 @@ std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId ten
   return arrived ? copy : nullptr;
 }
 
-absl::Status Fetcher::Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch) {
+absl::Status Fetcher::Reserve(const v1::JobView& view, Wanted wanted,
+                              std::optional<Cache::Guess> guess, Batch& batch) {
   const auto [tensor, due] = wanted;
   Buffer memory;
   // An outdated copy that nothing else refers to is refilled, which spares faulting pages in.
@@ -150,14 +173,15 @@ absl::Status Fetcher::Reserve(const v1::JobView& view, Wanted wanted, bool is_gu
       outdated->stream == batch.stream) {
     memory = outdated->memory;
   } else {
-    const bool fits = cache_.MakeRoom(bytes_[tensor], forecast_.now(),
-                                      is_guess ? std::optional(due) : std::nullopt);
-    if (is_guess && !fits) return ResourceExhausted("the cache is full");
+    const bool fits = cache_.MakeRoom(bytes_[tensor], forecast_.now(), guess);
+    if (guess && !fits) return ResourceExhausted("the cache is full");
     ASSIGN_OR_RETURN(memory, allocate_(bytes_[tensor]));
   }
-  batch.into.push_back({tensor, v1::WEIGHT, TensorOf(spec_, tensor).dtype(), memory});
+  const auto hold = std::make_shared<Owner>(memory.owner);
+  batch.into.push_back({tensor, v1::WEIGHT, TensorOf(spec_, tensor).dtype(), {memory.view, hold}});
   batch.copies.push_back(
       std::make_shared<Copy>(std::move(memory), view.stamp().version(), batch.stream));
+  batch.copies.back()->hold = hold;
   batch.bytes += bytes_[tensor];
   cache_.Insert(tensor, batch.copies.back(), due);
   return absl::OkStatus();
@@ -167,8 +191,8 @@ void Fetcher::Gather(const v1::JobView& view, const Batch& batch) {
   if (batch.into.empty()) return;
   Count(&Traffic::gather_calls);
   Count(&Traffic::gathered_bytes, batch.bytes);
-  const Pending arrival = router_.Gather(
-      view.stamp(), batch.into, batch.stream != nullptr ? batch.stream->Record() : Event());
+  const Pending arrival = router_.Pull(view.stamp(), batch.into,
+                                       batch.stream != nullptr ? batch.stream->Record() : Event());
   for (const std::shared_ptr<Copy>& copy : batch.copies) copy->arrival = arrival;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/cache.h"
@@ -8,9 +9,13 @@
 #include "client/pace.h"
 #include "client/router.h"
 #include "client/session.h"
+#include "client/standing.h"
 #include "core/mutex.h"
 
 namespace paramd::client {
+
+// Returns the size of the trainer's cache: what `options` asks for, or else the default.
+std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options);
 
 // Gets current weights in the cheapest safe way: from the shards' mapping, from the cache, or by a
 // gather that also brings what is likely to be wanted next. Thread-safe.
@@ -18,8 +23,7 @@ class Fetcher {
  public:
   Fetcher(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options);
 
-  // `holds_step` says that no step can commit before this trainer finishes its slot.
-  absl::StatusOr<Buffer> Fetch(TensorId tensor, bool holds_step, Stream* stream);
+  absl::StatusOr<Buffer> Fetch(TensorId tensor, Footing footing, Stream* stream);
 
   void EndStep();
   // This never waits for a fetch, since a fetch's allocator may be waiting for the caller.
@@ -39,7 +43,7 @@ class Fetcher {
     std::size_t bytes = 0;
   };
 
-  absl::StatusOr<Buffer> FetchAt(const v1::JobView& view, TensorId tensor, bool holds_step,
+  absl::StatusOr<Buffer> FetchAt(const v1::JobView& view, TensorId tensor, Footing footing,
                                  Stream* stream);
 
   // Finds or requests the tensor's copy, and prefetches the tensors that should follow it.
@@ -47,14 +51,14 @@ class Fetcher {
                                                 Stream* stream);
   std::vector<Wanted> PlanPrefetch(const v1::JobView& view, TensorId tensor, const Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Prefetch(const v1::JobView& view, const std::vector<Wanted>& wanted, Stream* stream)
+  void Prefetch(const v1::JobView& view, TensorId in_use, Stream* stream)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Copy> FindCurrent(const v1::JobView& view, TensorId tensor,
                                     const Stream* stream) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Adds an unfilled copy to the cache and to `batch`. A full cache is an error only if `is_guess`.
-  absl::Status Reserve(const v1::JobView& view, Wanted wanted, bool is_guess, Batch& batch)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Adds an unfilled copy to the cache and to `batch`. A full cache is an error only for a guess.
+  absl::Status Reserve(const v1::JobView& view, Wanted wanted, std::optional<Cache::Guess> guess,
+                       Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Gather(const v1::JobView& view, const Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Count(std::uint64_t Traffic::* counter, std::uint64_t amount = 1);
 

@@ -2,12 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
-#include <optional>
-#include <utility>
+#include <deque>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "core/spec.h"
 
 namespace paramd::client {
@@ -15,8 +12,9 @@ namespace paramd::client {
 // When a tensor is expected to be fetched next, on a clock that counts fetches. Later is greater.
 using Due = std::uint64_t;
 
-// Predicts the next fetch from what followed the same two fetches last time. One fetch alone would
-// not tell the forward pass from the backward pass. Not thread-safe.
+// Predicts fetches by replaying earlier ones. A step is expected to repeat the last, position by
+// position, which tells a forward pass from its recomputation. Where it departs from that, the
+// replay moves to the place whose fetches are most like the latest. Not thread-safe.
 class Forecast {
  public:
   // A Due at or above this is not a prediction, and only orders copies for eviction.
@@ -27,41 +25,42 @@ class Forecast {
 
   explicit Forecast(const v1::JobSpec& spec);
 
-  // Records a fetch, and returns when `tensor` is expected to be wanted again.
+  // Records a fetch, and returns when `tensor` is expected to be wanted again. Fetches of one
+  // tensor in a row count as one.
   Due Observe(TensorId tensor);
 
   // Nothing is predicted past the end of a step, where the trainable weights change.
   void EndStep();
 
-  Due now() const { return now_; }
+  Due now() const { return oldest_ + trace_.size() - 1; }
 
   // Returns the tensors predicted for the times from now() + 1 on, at most `count`. They may
   // repeat.
   std::vector<TensorId> Upcoming(std::size_t count) const;
 
  private:
-  static constexpr TensorId kNone = std::numeric_limits<TensorId>::max();
-  using Context = std::pair<TensorId, TensorId>;  // The last two tensors fetched.
-
-  struct Pattern {
-    TensorId successor = kNone;
-    // After how many fetches the context's second tensor was wanted again, and at what time.
-    Due reuse_after = 0;
-    Due reused_at = 0;
-    bool last_of_step = false;
-  };
-
   struct Use {
-    Context context;
-    Due time;
+    TensorId tensor;
+    std::uint64_t step;
+    // The times of the tensor's neighbouring uses, or 0.
+    Due previous = 0;
+    Due next = 0;
   };
+
+  const Use& At(Due time) const { return trace_[time - oldest_]; }
+  void Append(TensorId tensor);
+  void ForgetBefore(Due time);
+  // Returns the earlier time that now() is most like, or 0 if the last two fetches are a new pair.
+  Due FindEcho() const;
 
   const v1::JobSpec& spec_;
-  Due now_ = 0;
-  Due step_began_ = 0;
-  Context context_ = {kNone, kNone};
-  absl::flat_hash_map<Context, Pattern> patterns_;
-  std::vector<std::optional<Use>> last_uses_;  // By tensor.
+  const TensorId step_end_;  // The trace marks the end of a step as a use of this tensor.
+  std::deque<Use> trace_;
+  Due oldest_ = 1;           // The time of the trace's first use.
+  std::vector<Due> latest_;  // Each tensor's last use, or 0.
+  std::uint64_t step_ = 0;
+  Due echo_ = 0;  // The earlier time that is being replayed. While lost, it is the last such time.
+  bool is_lost_ = true;
 };
 
 }  // namespace paramd::client

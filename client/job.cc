@@ -50,7 +50,7 @@ absl::StatusOr<Buffer> Job::Fetch(TensorId tensor, Stream* stream) {
   return attachment_->With([&](Connection& connection) -> absl::StatusOr<Buffer> {
     if (attachment_->trains()) RETURN_IF_ERROR(connection.slot().PrepareToFetch());
     if (connection.is_held_here()) connection.session().CountFetchWhileHolding();
-    return connection.fetcher().Fetch(tensor, connection.slot().holds_step(), stream);
+    return connection.fetcher().Fetch(tensor, connection.slot().BeginRead(stream), stream);
   });
 }
 
@@ -144,6 +144,7 @@ absl::Status Job::Write(const Contents& contents) {
   RETURN_IF_ERROR(ValidateContents(spec(), contents));
   return attachment_->With([&](Connection& connection) {
     RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
+    RETURN_IF_ERROR(connection.slot().AwaitReads());
     RETURN_IF_ERROR(connection.Write(contents));
     attachment_->recovery().OnOwnChange();
     return absl::OkStatus();
@@ -165,6 +166,7 @@ absl::StatusOr<v1::SnapshotInfo> Job::Restore(const std::string& snapshot, bool 
     RETURN_IF_ERROR(connection.CheckNotHolding("restore"));
     if (weights_only) RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
     RETURN_IF_ERROR(connection.ConfirmAttached());
+    RETURN_IF_ERROR(connection.slot().AwaitReads());
     ASSIGN_OR_RETURN(v1::SnapshotInfo info,
                      connection.admin().RestoreSnapshot(name(), snapshot, weights_only));
     attachment_->recovery().TakeRollback().IgnoreError();  // The restore supersedes any rollback.
@@ -212,7 +214,7 @@ void Job::Close() { attachment_->Close(); }
 
 const std::string& Job::name() const { return attachment_->options().name; }
 const v1::JobSpec& Job::spec() const { return attachment_->spec(); }
-std::size_t Job::cache_bytes() const { return attachment_->options().cache_bytes; }
+std::size_t Job::cache_bytes() const { return CacheBytes(spec(), attachment_->options()); }
 bool Job::created() const { return attachment_->created(); }
 std::uint64_t Job::step() const { return attachment_->view()->stamp().step(); }
 std::uint64_t Job::revision() const { return attachment_->revision(); }

@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/admin.h"
+#include "client/pace.h"
 #include "client/patience.h"
 #include "client/standing.h"
 #include "core/limits.h"
@@ -43,8 +44,8 @@ struct JobOptions {
   bool resume = false;
   std::string transport = "auto";  // Or "grpc", "shm", "cuda-ipc" or "nccl".
   // The limit for cached copies of weights. Mapped weights do not count. What the weights leave
-  // free holds sums of gradients.
-  std::size_t cache_bytes = kDefaultCacheBytes;
+  // free holds sums of gradients. The default is DefaultCacheBytes.
+  std::optional<std::size_t> cache_bytes;
   // Where fetched weights are put, and where gradients may be. The default is the host.
   std::shared_ptr<Device> device;
   // If set, it allocates fetched weights instead of the device, on the thread that calls Fetch.
@@ -56,6 +57,8 @@ struct JobOptions {
   // A directory with any of ca.crt, tls.crt and tls.key, and token; see docs/security.md. The
   // default is $PARAMD_CREDENTIALS, and an empty name means none.
   std::optional<std::string> credentials;
+  // How much moves at once. The default is Pace::For.
+  std::optional<Pace> pace;
 };
 
 // All the elements of one part of a tensor, row-major.
@@ -151,7 +154,8 @@ class Job {
 
   // Returns the current weight, read-only. It may be the shards' own memory, so it is valid only
   // until this trainer's next Step, or until revision() changes. Keep it until `stream` has
-  // finished with it, unless the allocator is stream-ordered.
+  // finished with it, unless the allocator is stream-ordered. After BeginStep, and in an elastic
+  // slot, this waits for no work on a GPU, and `stream` must live until the slot is finished.
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Stream* stream = nullptr);
 
   // Says that a fixed rank's forward pass begins. If the weights change before Step, that call

@@ -20,10 +20,10 @@ Pace Pace::For(const v1::JobSpec& spec, DeviceId device, std::size_t shards, std
   // The host keeps little memory in flight.
   if (device.is_host()) return {2 * kMiB, 16 * kMiB, 32 * kMiB};
 
-  // A GPU that a shard shares with a trainer switches between them for each frame, which costs 0.3
-  // ms there and back. So a model travels in about eight batches, and a shard's part of each batch
-  // in one frame.
-  const std::size_t batch = std::clamp(ModelBytes(spec) / 8, 16 * kMiB, 256 * kMiB);
+  // A GPU that a shard shares with a trainer switches between them whenever the shard adds
+  // gradients, which costs 0.3 ms there and back. It does so once for every few frames, so a
+  // shard's part of a batch goes in one frame, and the batches are large.
+  const std::size_t batch = std::clamp(ModelBytes(spec) / 16, 16 * kMiB, 256 * kMiB);
   // The trainer queues kernels several layers ahead of the one that runs, and must not be held
   // back.
   const std::size_t ahead = std::max(4 * batch, 512 * kMiB);

@@ -54,6 +54,12 @@ Pending Router::Gather(const v1::Stamp& stamp, std::span<const TensorData> into,
   });
 }
 
+Pending Router::Pull(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready) {
+  return ForEachShard(into, [&](std::uint32_t shard, v1::Part, std::vector<Transfer> pieces) {
+    return links_[shard]->Pull(stamp, std::move(pieces), ready);
+  });
+}
+
 Pending Router::Write(const v1::Stamp& stamp, std::span<const TensorData> values) {
   return ForEachShard(values,
                       [&](std::uint32_t shard, v1::Part part, std::vector<Transfer> pieces) {
@@ -89,24 +95,25 @@ Pending Router::AwaitVersion(const v1::Stamp& stamp, TensorId tensor) {
   return pending;
 }
 
-std::optional<Buffer> Router::Mapped(TensorId tensor) {
+std::optional<Buffer> Router::Mapped(TensorId tensor, DeviceId device) {
   const MutexLock lock(mutex_);
   const auto [entry, is_new] = mappings_.try_emplace(tensor);
-  if (is_new) entry->second = Map(tensor);
+  if (is_new) entry->second = Map(tensor, device);
   return entry->second;
 }
 
-std::optional<Buffer> Router::Map(TensorId tensor) {
+std::optional<Buffer> Router::Map(TensorId tensor, DeviceId device) {
   const std::size_t size = SizeOf(TensorOf(spec_, tensor).dtype());
   const std::span<const Piece> pieces = placement_.PiecesOf(tensor);
   std::vector<FileRange> ranges;
   for (const Piece& piece : pieces) {
     const transport::MappedWeights* arena = links_[piece.shard]->mapped_weights();
-    if (arena == nullptr) return std::nullopt;
+    if (arena == nullptr || arena->memory.view.device() != device) return std::nullopt;
     if (pieces.size() == 1) return arena->memory.Slice(piece.weight_at, piece.count * size);
     ranges.push_back({arena->fd, piece.weight_at, piece.count * size});
   }
-  if (ranges.empty() || mapped_ranges_ + ranges.size() > kMaxMappedRanges) return std::nullopt;
+  if (!device.is_host() || ranges.empty() || mapped_ranges_ + ranges.size() > kMaxMappedRanges)
+    return std::nullopt;
   mapped_ranges_ += ranges.size();
   // This fails where pages are larger than kPageBytes. The weight is then copied instead.
   absl::StatusOr<Buffer> joined = MapShared(ranges, Access::kReadOnly);

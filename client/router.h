@@ -28,6 +28,8 @@ class Router {
                                                          const Pace& pace);
 
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
+  // Gathers weights by Link::Pull.
+  Pending Pull(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   Pending Write(const v1::Stamp& stamp, std::span<const TensorData> values);
 
   // Also adds the number of chunks for each shard to `chunk_counts`.
@@ -39,9 +41,9 @@ class Router {
   // Waits until the tensor has reached the stamp's version, which usually needs no message.
   Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor);
 
-  // Returns the shards' own copy of the weight as one range of addresses, if all of it can be
-  // mapped.
-  std::optional<Buffer> Mapped(TensorId tensor);
+  // Returns the shards' own copy of the weight as one range of addresses, if all of it lies on
+  // `device`, which must be the trainer's, and can be mapped.
+  std::optional<Buffer> Mapped(TensorId tensor, DeviceId device);
 
   void Cancel() {
     for (const auto& link : links_) link->Cancel();
@@ -58,7 +60,7 @@ class Router {
   template <typename Send>
   Pending ForEachShard(std::span<const TensorData> tensors, const Send& send);
 
-  std::optional<Buffer> Map(TensorId tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<Buffer> Map(TensorId tensor, DeviceId device) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const v1::JobSpec& spec_;
   const Placement placement_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/fetcher.h"
 #include "core/status.h"
 #include "transport/kind.h"
 
@@ -30,8 +31,9 @@ Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& 
       rank_(options.rank),
       world_size_(options.world_size),
       pace_(router.pace()),
+      is_on_gpu_(!options.device->id().is_host()),
       chunk_counts_(router.shard_count()),
-      sums_(options.device, RoomForSums(spec, router, options.cache_bytes),
+      sums_(options.device, RoomForSums(spec, router, CacheBytes(spec, options)),
             pace_.unacknowledged_bytes) {}
 
 void Slot::Retire() {
@@ -39,9 +41,26 @@ void Slot::Retire() {
   retired_ = true;
 }
 
-bool Slot::holds_step() const {
-  if (!session_.ended().ok()) return false;
-  return claimed_ ? recovery_.standing().phase < Phase::kFinishing : recovery_.holds_lease();
+Footing Slot::BeginRead(Stream* stream) {
+  const Phase phase = recovery_.standing().phase;
+  const bool holds_step = claimed_ ? phase < Phase::kFinishing : recovery_.holds_lease();
+  if (!holds_step || !session_.ended().ok()) return Footing::kNone;
+  if (phase == Phase::kIdle || stream == nullptr || !is_on_gpu_) return Footing::kHoldsStep;
+  const MutexLock lock(mutex_);
+  reading_streams_.insert(stream);
+  return Footing::kInPass;
+}
+
+absl::Status Slot::AwaitReads() {
+  std::vector<Event> ends;
+  {
+    const MutexLock lock(mutex_);
+    for (Stream* stream : reading_streams_) ends.push_back(stream->Record());
+  }
+  for (const Event& end : ends) RETURN_IF_ERROR(session_.waiter().Wait(end));
+  const MutexLock lock(mutex_);
+  reading_streams_.clear();
+  return absl::OkStatus();
 }
 
 absl::Status Slot::PrepareToFetch() {
@@ -140,6 +159,7 @@ void Slot::TidyUp() {
   const MutexLock lock(mutex_);
   std::ranges::fill(chunk_counts_, 0);
   tensors_.clear();
+  reading_streams_.clear();  // A void slot's reads matter to nobody, and its stream may be stuck.
   sums_.Clear();
   batch_ = {};
   session_.set_in_mid_step(false);
@@ -149,6 +169,7 @@ absl::Status Slot::Discard() {
   ASSIGN_OR_RETURN(std::optional<v1::TrainerMessage> request, recovery_.PrepareDiscard());
   if (!request) return absl::OkStatus();
   RETURN_IF_ERROR(Claim());
+  RETURN_IF_ERROR(AwaitReads());
   RETURN_IF_ERROR(session_.Call(*std::move(request)).status());
   recovery_.OnDiscarded();
   TidyUp();
@@ -196,6 +217,7 @@ absl::StatusOr<v1::TrainerMessage> Slot::SendRest(const SlotReport& report) {
     finish.mutable_tensors()->Add(tensors_.begin(), tensors_.end());
   }
   RETURN_IF_ERROR(Drain(0));
+  RETURN_IF_ERROR(AwaitReads());
   const MutexLock lock(mutex_);
   if (retired_) return session_.ended();
   RETURN_IF_ERROR(recovery_.SendFinish());
@@ -256,6 +278,7 @@ absl::Status Slot::FinishLease(const SlotReport& report) {
 }
 
 void Slot::Leave() {
+  AwaitReads().IgnoreError();  // Once the slot is left, others may commit.
   if (const std::optional<v1::TrainerMessage> message = recovery_.LeaveSlots()) {
     session_.Send(*message);
     TidyUp();

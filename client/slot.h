@@ -38,8 +38,11 @@ class Slot {
   absl::Status FinishLease(const SlotReport& report);
   void Leave();
 
-  // True if no step can commit until this trainer finishes.
-  bool holds_step() const;
+  // Returns the footing of a read that is about to be made on `stream`.
+  Footing BeginRead(Stream* stream);
+  // Waits for the streams of the reads that were made in a pass.
+  absl::Status AwaitReads();
+
   std::uint64_t scattered_bytes() const { return scattered_bytes_; }
 
  private:
@@ -76,6 +79,7 @@ class Slot {
   const std::uint32_t rank_;
   const std::uint32_t world_size_;
   const Pace pace_;
+  const bool is_on_gpu_;
   std::atomic<bool> claimed_ = false;
   std::atomic<std::uint64_t> scattered_bytes_ = 0;
 
@@ -84,6 +88,7 @@ class Slot {
   // The finish reports these two, so that the shards can check that nothing is missing.
   std::vector<std::uint64_t> chunk_counts_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<TensorId> tensors_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Stream*> reading_streams_ ABSL_GUARDED_BY(mutex_);
   LocalSums sums_ ABSL_GUARDED_BY(mutex_);
   Batch batch_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<const Sent>> sent_ ABSL_GUARDED_BY(mutex_);

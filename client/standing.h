@@ -29,6 +29,15 @@ enum class Lag : std::uint8_t {
   kOutage,       // The trainer rejoined and found the job at another step, as after a rollback.
 };
 
+// What protects a trainer's read from changes to the weights.
+enum class Footing : std::uint8_t {
+  kNone,
+  kHoldsStep,  // No step can commit until the trainer finishes its slot.
+  // In addition, any other change makes the slot void, and the slot waits for the read's stream
+  // before it finishes. So the read need only be queued on that stream.
+  kInPass,
+};
+
 struct Standing {
   Role role = Role::kFollower;
   Phase phase = Phase::kIdle;

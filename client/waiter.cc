@@ -1,5 +1,8 @@
 #include "client/waiter.h"
 
+#include <algorithm>
+#include <thread>
+
 #include "core/status.h"
 
 namespace paramd::client {
@@ -30,6 +33,20 @@ absl::Status Waiter::Wait(const transport::Completion& completion) const {
 absl::Status Waiter::Wait(const Pending& pending) const {
   for (const transport::Completion& completion : pending) RETURN_IF_ERROR(Wait(completion));
   return absl::OkStatus();
+}
+
+// An event is polled, since a GPU's stream may be stuck, and its own wait cannot be interrupted.
+absl::Status Waiter::Wait(const Event& event) const {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  return Wait([&](std::chrono::milliseconds longest) -> std::optional<absl::Status> {
+    for (const Clock::time_point end = Clock::now() + longest; !event.Reached();) {
+      const Clock::time_point now = Clock::now();
+      if (now >= end) return std::nullopt;
+      std::this_thread::sleep_for(std::clamp<Clock::duration>((now - start) / 64, 10us, 5ms));
+    }
+    return event.Wait();
+  });
 }
 
 absl::StatusOr<Waiter::Turn> Waiter::Lock(std::timed_mutex& mutex) const {

@@ -29,6 +29,7 @@ class Waiter {
   absl::Status Wait(const Poll& poll) const;
   absl::Status Wait(const transport::Completion& completion) const;
   absl::Status Wait(const Pending& pending) const;
+  absl::Status Wait(const Event& event) const;
 
   using Turn = std::unique_lock<std::timed_mutex>;
   absl::StatusOr<Turn> Lock(std::timed_mutex& mutex) const;

@@ -55,6 +55,7 @@ class Stream {
 
   // Kernels take the device's own memory, or host memory that it has pinned.
   virtual void Convert(std::vector<kernels::ConvertSegment> segments) = 0;
+  // Segments may have the very same sum, and are then added in order.
   virtual void Accumulate(std::vector<kernels::AccumulateSegment> segments) = 0;
   // Updates the tiles that are not marked as updated, so running it again finishes it. No tile that
   // uses the journal may be torn.
@@ -88,8 +89,9 @@ enum class Tier : std::uint8_t { kDevice, kPinnedHost };
 // A long-lived allocation that a shard lays a job's pieces out in.
 struct Arena {
   Buffer memory;
-  // A descriptor from which other processes can map the arena read-only, or the reason why there is
-  // none. It stays open for as long as the memory lives.
+  // A descriptor from which other processes can map the arena, or the reason why there is none. It
+  // stays open for as long as the memory lives. That of host memory is read-only; for a GPU's, the
+  // importer chooses.
   absl::StatusOr<int> export_fd;
   // A descriptor that keeps the memory alive in any process that holds it, or the reason why there
   // is none. It stays open for as long as the memory lives. It gives write access, so it is only
@@ -114,8 +116,7 @@ class Device {
   // mappings that nothing else pins, since no page can be pinned twice.
   virtual absl::StatusOr<Buffer> Pin(Buffer memory, Access access) = 0;
 
-  // The arena is zeroed, and backed by real memory before this returns. Gpu::Export cannot share
-  // it.
+  // The arena is zeroed, and backed by real memory before this returns.
   virtual absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) = 0;
 
   // Maps the arena of which `fd` is the `lasting_fd`, with its contents. The size and the tier must

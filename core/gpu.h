@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "core/device.h"
@@ -18,10 +17,10 @@ class Gpu : public Device {
   // How much was free when the GPU was opened.
   virtual std::uint64_t free_bytes() const = 0;
 
-  // Returns a handle by which another process on this host can map `memory`, which must be one
-  // whole allocation.
-  virtual absl::StatusOr<std::string> Export(const Buffer& memory) = 0;
-  virtual absl::StatusOr<Buffer> Import(const std::string& handle, std::size_t bytes) = 0;
+  // Maps the GPU arena of `bytes` whose `export_fd` this is. It fails unless the arena lies on this
+  // GPU, or on one that this GPU has peer access to, which the result's view names. The memory
+  // outlives its exporter. Dropping it first waits for all of the process's work on this GPU.
+  virtual absl::StatusOr<Buffer> Import(int fd, std::size_t bytes, Access access) = 0;
 
   // Wraps a cudaStream_t of this GPU. The caller owns it, and must keep it alive as long as the
   // result.
@@ -34,5 +33,8 @@ using OnGpuFailure = std::function<void(const absl::Status&)>;
 
 // An error says what is missing: the GPU, the driver, or CUDA in this build.
 absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure on_failure = nullptr);
+
+// Whether only one process at a time may use the GPU. Asking does not count as using it.
+bool IsGpuExclusive(int index);
 
 }  // namespace paramd

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 
+#include "absl/container/flat_hash_set.h"
 #include "core/mutex.h"
 #include "core/status.h"
 #include "kernels/cpu/optimizer.h"
@@ -109,7 +110,16 @@ class HostStream final : public Stream {
   }
 
   void Accumulate(std::vector<kernels::AccumulateSegment> segments) override {
-    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Accumulate(work, *pool_); });
+    queue_->Push([this, work = std::move(segments)] {
+      // The segments of one launch must not overlap.
+      for (std::span<const kernels::AccumulateSegment> rest = work; !rest.empty();) {
+        absl::flat_hash_set<const float*> sums;
+        while (sums.size() < rest.size() && sums.insert(rest[sums.size()].sum).second) {
+        }
+        kernels::cpu::Accumulate(rest.first(sums.size()), *pool_);
+        rest = rest.subspan(sums.size());
+      }
+    });
   }
 
   void Update(std::vector<kernels::UpdateSegment> segments, kernels::Journal journal) override {

@@ -1,6 +1,7 @@
 // Sizes, and the limits past which a request is refused. docs/daemon.md lists the limits.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,7 +11,11 @@ inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
 inline constexpr std::size_t kGiB = 1024 * kMiB;
 
-inline constexpr std::size_t kDefaultCacheBytes = kGiB;  // For a trainer's cache.
+// A trainer's cache should hold the layer that runs and the next, and a twelfth of a transformer
+// does. The rest of the free memory is left to activations.
+constexpr std::uint64_t DefaultCacheBytes(std::uint64_t model_bytes, std::uint64_t free_bytes) {
+  return std::max<std::uint64_t>(kGiB, std::min(model_bytes / 12, free_bytes / 8));
+}
 
 inline constexpr std::size_t kMaxNameBytes = 80;  // For the name of a job or a snapshot.
 inline constexpr std::size_t kMaxTensorNameBytes = 1024;

@@ -63,15 +63,19 @@ void Placement::Place(const v1::JobSpec& spec, Piece piece, bool split) {
   piece.weight_at = Reserve(used.weight_bytes, piece.count * SizeOf(tensor.dtype()),
                             split ? kPageBytes : kCacheLineBytes);
   if (tensor.trainable()) {
-    const auto reserve_floats = [&] {
-      if (piece.count >= kChunkElements) used.state_bytes += kStaggerBytes;
-      return Reserve(used.state_bytes, piece.count * sizeof(float), kCacheLineBytes);
+    const std::uint64_t bytes = piece.count * sizeof(float);
+    const std::uint64_t stagger = piece.count >= kChunkElements ? kStaggerBytes : 0;
+    // The state ends on a whole line, so that the sums can follow it.
+    const auto reserve_state = [&] {
+      used.state_bytes += stagger;
+      return Reserve(used.state_bytes, RoundUp(bytes, kCacheLineBytes), kCacheLineBytes);
     };
     const int moments = MomentCount(spec.optimizer());
-    if (tensor.dtype() != v1::F32) piece.master_at = reserve_floats();
-    piece.gradient_at = reserve_floats();
-    if (moments >= 1) piece.first_moment_at = reserve_floats();
-    if (moments >= 2) piece.second_moment_at = reserve_floats();
+    if (tensor.dtype() != v1::F32) piece.master_at = reserve_state();
+    if (moments >= 1) piece.first_moment_at = reserve_state();
+    if (moments >= 2) piece.second_moment_at = reserve_state();
+    used.sum_bytes += stagger;
+    piece.gradient_at = Reserve(used.sum_bytes, bytes, kCacheLineBytes);
   }
   pieces_.push_back(piece);
 }

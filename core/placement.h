@@ -24,7 +24,8 @@ struct Piece {
   std::uint32_t shard = 0;
   std::uint64_t offset = 0;  // In elements.
   std::uint64_t count = 0;
-  // Byte offsets. The weight is in the shard's weight arena, and the rest in its state arena.
+  // Byte offsets. The weight is among the shard's weights, the gradient among its sums, and the
+  // rest in its state.
   std::uint64_t weight_at = 0;
   std::uint64_t master_at = 0;  // For a trainable 16-bit tensor; an fp32 weight is its own master.
   std::uint64_t gradient_at = 0;
@@ -34,9 +35,10 @@ struct Piece {
 
 struct Footprint {
   std::uint64_t weight_bytes = 0;
-  std::uint64_t state_bytes = 0;
+  std::uint64_t state_bytes = 0;  // The masters and the moments.
+  std::uint64_t sum_bytes = 0;
 
-  std::uint64_t total() const { return weight_bytes + state_bytes; }
+  std::uint64_t total() const { return weight_bytes + state_bytes + sum_bytes; }
 };
 
 class Placement {

@@ -4,8 +4,12 @@
 #include <CLI/CLI.hpp>
 #include <cstdint>
 #include <string>
+#include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
+#include "core/status.h"
+#include "core/text.h"
 
 namespace paramd {
 
@@ -24,6 +28,19 @@ CLI::Option* AddSize(CLI::App& app, const std::string& name, Size& size,
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->check(check)
       ->type_name("SIZE");
+}
+
+// Reads a size as such an option would. An error starts with `name`.
+inline absl::StatusOr<std::uint64_t> ParseSize(const std::string& name, const std::string& text) {
+  CLI::App app;
+  std::uint64_t size = 0;
+  AddSize(app, "--size", size, "");
+  try {
+    app.parse(std::vector<std::string>{text, "--size"});  // CLI11 takes the words in reverse.
+  } catch (const CLI::ParseError&) {
+    return InvalidArgument(name, " must be a size such as 4GiB or 500MB, not ", Quoted(text));
+  }
+  return size;
 }
 
 }  // namespace paramd

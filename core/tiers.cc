@@ -1,6 +1,7 @@
 #include "core/tiers.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/status.h"
 #include "core/text.h"
@@ -20,14 +21,20 @@ absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& foot
   const TierBytes free{limit.gpu - std::min(limit.gpu, reserved.gpu),
                        limit.host - std::min(limit.host, reserved.host)};
   const bool has_gpu = limit.gpu > 0;
-  for (const Tier weights : {Tier::kDevice, Tier::kPinnedHost}) {
-    for (const Tier state : {Tier::kDevice, Tier::kPinnedHost}) {
-      if (weights == Tier::kDevice && (!has_gpu || spec.offload_weights())) continue;
-      if (state == Tier::kDevice && (!has_gpu || spec.offload_optimizer())) continue;
-      TierBytes bytes;
-      (weights == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.weight_bytes;
-      (state == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.state_bytes;
-      if (bytes.gpu <= free.gpu && bytes.host <= free.host) return Tiers{weights, state, bytes};
+  const auto tiers = [&](bool is_offloaded) {
+    return has_gpu && !is_offloaded ? std::vector{Tier::kDevice, Tier::kPinnedHost}
+                                    : std::vector{Tier::kPinnedHost};
+  };
+  for (const Tier weights : tiers(spec.offload_weights())) {
+    for (const Tier sums : tiers(spec.offload_weights() && spec.offload_optimizer())) {
+      for (const Tier state : tiers(spec.offload_optimizer() || sums == Tier::kPinnedHost)) {
+        TierBytes bytes;
+        (weights == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.weight_bytes;
+        (sums == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.sum_bytes;
+        (state == Tier::kDevice ? bytes.gpu : bytes.host) += footprint.state_bytes;
+        if (bytes.gpu <= free.gpu && bytes.host <= free.host)
+          return Tiers{weights, state, sums, bytes};
+      }
     }
   }
   if (!has_gpu) {
@@ -41,7 +48,9 @@ absl::StatusOr<Tiers> ChooseTiers(const v1::JobSpec& spec, const Footprint& foot
   };
   return ResourceExhausted(
       "the job needs ", describe(footprint.weight_bytes, "weights", spec.offload_weights()),
-      " and ", describe(footprint.state_bytes, "optimizer state", spec.offload_optimizer()),
+      " and ",
+      describe(footprint.state_bytes + footprint.sum_bytes, "optimizer state",
+               spec.offload_optimizer()),
       " here, but only ", DescribeFree(free.gpu, limit.gpu), " GPU limit and ",
       DescribeFree(free.host, limit.host),
       " host limit are free; add shards on more GPUs or hosts, delete a job, or raise "

@@ -21,8 +21,8 @@
 #include "server/snapshot_dir.h"
 #include "transport/addresses.h"
 #include "transport/grpc/channel.h"
+#include "transport/local/handover.h"
 #include "transport/service.h"
-#include "transport/shm/handover.h"
 
 namespace paramd::server {
 namespace {

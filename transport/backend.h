@@ -29,8 +29,9 @@ class JobBackend {
 
   virtual absl::StatusOr<Readable> Gather(const v1::FrameHeader& request) = 0;
 
-  // `payload` has the size that the ranges need, and is in use until the event is reached.
-  virtual absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) = 0;
+  // `payload` has the size that the ranges need, and is in use until the event is reached. A
+  // gradient may be left as it is until then, so that one wait has several added together.
+  virtual absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, const Buffer& payload) = 0;
   virtual absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) = 0;
 
   // Waits until a request under `stamp` is worth trying again, or for at most `longest`.

@@ -22,11 +22,11 @@ class Carrier {
 
   virtual std::size_t frame_bytes() const = 0;
 
-  // Returns the ring slot for the payload of the frame that has `turn`.
+  // Returns the ring slot for the payload of the gather that has `turn`.
   virtual std::uint32_t RingSlot(std::uint32_t /*turn*/) const { return 0; }
 
   // Puts `parts` where the shard will find them when it gets `request`.
-  virtual absl::Status Send(std::span<const Buffer> parts, std::uint32_t turn, Frame& request) = 0;
+  virtual absl::Status Send(std::span<const Buffer> parts, Frame& request) = 0;
 
   // Fills `parts` with what the shard delivered for `reply`. The sizes must be equal.
   virtual absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) = 0;

@@ -3,8 +3,11 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "core/device.h"
 #include "core/mutex.h"
 
 namespace paramd::transport {
@@ -16,8 +19,9 @@ class Completion {
   explicit Completion(std::size_t parts = 0) : state_(std::make_shared<State>(parts)) {}
 
   // The first error of any part is the outcome.
-  void Finish(const absl::Status& status) const {
+  void Finish(const absl::Status& status, Event queued_work = {}) const {
     const MutexLock lock(state_->mutex);
+    if (queued_work.state() != nullptr) state_->queued_work.push_back(std::move(queued_work));
     state_->status.Update(status);
     if (--state_->parts == 0) state_->done.NotifyAll();
   }
@@ -37,6 +41,12 @@ class Completion {
     return state_->status;
   }
 
+  // What finished parts have left on a GPU's streams. Only Link::Pull leaves any.
+  std::vector<Event> queued_work() const {
+    const MutexLock lock(state_->mutex);
+    return state_->queued_work;
+  }
+
  private:
   struct State {
     explicit State(std::size_t count) : parts(count) {}
@@ -45,6 +55,7 @@ class Completion {
     CondVar done;
     std::size_t parts ABSL_GUARDED_BY(mutex);
     absl::Status status ABSL_GUARDED_BY(mutex);
+    std::vector<Event> queued_work ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<State> state_;

@@ -105,12 +105,11 @@ Completion FramedLink::Gather(const v1::Stamp& stamp, v1::Part part, std::vector
 }
 
 Completion FramedLink::Confirm(const v1::Stamp& stamp, const std::vector<const Piece*>& pieces) {
-  return ConfirmThen(stamp, pieces, [](std::size_t, std::size_t) { return absl::OkStatus(); });
+  return ConfirmThen(stamp, pieces, [](std::size_t, std::size_t) { return Event(); });
 }
 
-Completion FramedLink::ConfirmThen(
-    const v1::Stamp& stamp, const std::vector<const Piece*>& pieces,
-    const std::function<absl::Status(std::size_t, std::size_t)>& then) {
+Completion FramedLink::ConfirmThen(const v1::Stamp& stamp, const std::vector<const Piece*>& pieces,
+                                   const Then& then) {
   Completion completion((pieces.size() + kMaxRanges - 1) / kMaxRanges);
   for (std::size_t begin = 0; begin < pieces.size(); begin += kMaxRanges) {
     const std::size_t end = std::min(begin + kMaxRanges, pieces.size());
@@ -123,7 +122,8 @@ Completion FramedLink::ConfirmThen(
         {[header = std::move(header)](std::uint32_t) mutable { return Frame{std::move(header)}; },
          [=, this, version = stamp.version()](const absl::StatusOr<Frame>& reply, std::uint32_t) {
            if (reply.ok()) NoteSettled(version, *reply);
-           completion.Finish(reply.ok() ? then(begin, end) : reply.status());
+           const absl::StatusOr<Event> queued = reply.ok() ? then(begin, end) : reply.status();
+           completion.Finish(queued.status(), queued.value_or(Event()));
          }});
   }
   return completion;
@@ -152,10 +152,9 @@ Completion FramedLink::Upload(const v1::FrameHeader& header, const std::vector<T
   for (Batch& batch : batches) {
     if (header.has_scatter()) batch.header.mutable_scatter()->set_sequence(next_sequence_++);
     exchanges.push_back(
-        {[&carrier, batch = std::move(batch)](std::uint32_t turn) mutable -> absl::StatusOr<Frame> {
+        {[&carrier, batch = std::move(batch)](std::uint32_t) mutable -> absl::StatusOr<Frame> {
            Frame frame{std::move(batch.header)};
-           frame.header.set_ring_slot(carrier.RingSlot(turn));
-           RETURN_IF_ERROR(carrier.Send(batch.parts, turn, frame));
+           RETURN_IF_ERROR(carrier.Send(batch.parts, frame));
            return frame;
          },
          [completion](const absl::StatusOr<Frame>& reply, std::uint32_t) {

@@ -20,7 +20,7 @@ namespace paramd::transport {
 // One direction of a link.
 struct HalfLink {
   std::unique_ptr<Carrier> carrier;
-  // Its window must not exceed the ring's slots for this direction. It comes last because its
+  // Its window must not exceed the ring's for this direction. It comes last because its
   // thread uses the carrier.
   std::unique_ptr<Pipe> pipe;
 };
@@ -44,11 +44,12 @@ class FramedLink : public Link {
   v1::Route route() const override { return route_; }
 
  protected:
-  // Like Confirm, but calls `then` with each range of indices into `pieces` that has been
-  // confirmed, before it completes.
-  Completion ConfirmThen(
-      const v1::Stamp& stamp, const std::vector<const Piece*>& pieces,
-      const std::function<absl::Status(std::size_t begin, std::size_t end)>& then);
+  // Takes a range of indices into the pieces, and returns the completion's queued work.
+  using Then = std::function<absl::StatusOr<Event>(std::size_t begin, std::size_t end)>;
+
+  // Like Confirm, but calls `then` for the pieces that have been confirmed, before it completes.
+  Completion ConfirmThen(const v1::Stamp& stamp, const std::vector<const Piece*>& pieces,
+                         const Then& then);
 
  private:
   Completion Upload(const v1::FrameHeader& header, const std::vector<Transfer>& transfers,

@@ -1,44 +1,37 @@
 #include "transport/link.h"
 
 #include "absl/strings/str_join.h"
-#include "transport/cuda_ipc/ipc_link.h"
 #include "transport/grpc/channel.h"
 #include "transport/grpc/grpc_link.h"
 #include "transport/kind.h"
+#include "transport/local/local_link.h"
 #include "transport/nccl/nccl_link.h"
-#include "transport/shm/shm_link.h"
 
 namespace paramd::transport {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectBy(Kind kind, const Dialer& dialer) {
-  switch (kind) {
-    case Kind::kShm:
-      return ConnectShm(dialer);
-    case Kind::kCudaIpc:
-      return ConnectCudaIpc(dialer);
-    case Kind::kNccl:
-      return ConnectNccl(dialer);
-    case Kind::kGrpc:
-      break;
-  }
-  return ConnectGrpc(dialer, "");
-}
-
-// shm is tried first. A shard offers it only if its weights are in host memory, and then one DMA
-// from the mapping beats two copies through a GPU ring.
-absl::StatusOr<std::unique_ptr<Link>> ConnectFastest(const Dialer& dialer) {
+// Tries the transports within a host first, and then `last`.
+absl::StatusOr<std::unique_ptr<Link>> ConnectFastest(const Dialer& dialer, Kind last) {
   std::vector kinds = {Kind::kShm};
-  if (!dialer.device()->id().is_host()) kinds.push_back(Kind::kCudaIpc);
+  if (!dialer.device()->id().is_host()) kinds.insert(kinds.begin(), Kind::kCudaIpc);
   std::vector<std::string> reasons;
   for (const Kind kind : kinds) {
-    absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(kind, dialer);
+    absl::StatusOr<std::unique_ptr<Link>> link =
+        ConnectLocal(dialer, kind, absl::StrJoin(reasons, "; "));
     if (link.ok() || absl::IsCancelled(link.status()) || absl::IsDeadlineExceeded(link.status())) {
       return link;
     }
+    // A shard without a GPU loses nothing by shm.
+    if (absl::IsUnimplemented(link.status())) continue;
     reasons.push_back(absl::StrCat("no ", NameOf(kind), ": ", link.status().message()));
   }
-  return ConnectGrpc(dialer, absl::StrJoin(reasons, "; "));
+  return last == Kind::kNccl ? ConnectNccl(dialer)
+                             : ConnectGrpc(dialer, absl::StrJoin(reasons, "; "));
+}
+
+absl::StatusOr<std::unique_ptr<Link>> ConnectBy(Kind kind, const Dialer& dialer) {
+  if (kind == Kind::kGrpc) return ConnectGrpc(dialer, "");
+  return kind == Kind::kNccl ? ConnectFastest(dialer, kind) : ConnectLocal(dialer, kind, "");
 }
 
 }  // namespace
@@ -58,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,
   auto channel = NewChannel(address, caller.credentials);
   RETURN_IF_ERROR(Annotate(channel.status(), "cannot reach the shard at " + address));
   const Dialer dialer(*std::move(channel), "the shard at " + address, caller);
-  if (transport == "auto") return ConnectFastest(dialer);
+  if (transport == "auto") return ConnectFastest(dialer, Kind::kGrpc);
   absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(ParseKind(transport).value(), dialer);
   if (link.ok() || absl::IsCancelled(link.status())) return link;
   return Annotate(link.status(), "cannot use " + transport + " with the shard at " + address);

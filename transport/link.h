@@ -26,7 +26,7 @@ struct Transfer {
 // A shard's weight arena as this process sees it, read-only.
 struct MappedWeights {
   Buffer memory;
-  int fd = -1;  // It stays open for as long as the link lives.
+  int fd = -1;  // That of host memory. It stays open for as long as the link lives.
 };
 
 // One trainer's connection to one shard, for one job. Calls return at once and may come from any
@@ -42,10 +42,16 @@ class Link {
   virtual Completion Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
                             const Event& ready) = 0;
 
+  // Gathers weights, but may complete as soon as their copies are queued on a GPU, with events for
+  // those as its queued_work. It may not notice a stale stamp.
+  virtual Completion Pull(const v1::Stamp& stamp, std::vector<Transfer> into, const Event& ready) {
+    return Gather(stamp, v1::WEIGHT, std::move(into), ready);
+  }
+
   // Succeeds once the pieces are at the stamp's version, unless they have moved past it.
   virtual Completion Confirm(const v1::Stamp& stamp, const std::vector<const Piece*>& pieces) = 0;
 
-  // Completes once the shard's sums hold the gradients.
+  // Completes once the shard has taken the gradients, so that its seal will include them.
   virtual Completion Scatter(const v1::Stamp& stamp, std::uint32_t slot,
                              std::vector<Transfer> gradients, const Event& ready) = 0;
 
@@ -77,7 +83,8 @@ struct Caller {
   Credentials credentials;
 };
 
-// `transport` is a Kind's name, or "auto" for the fastest available one other than NCCL.
+// `transport` is a Kind's name, or "auto" for the fastest available one other than NCCL. "nccl"
+// is like "auto", but takes NCCL in place of gRPC, since NCCL refuses two processes on one GPU.
 absl::Status ValidateTransport(const std::string& transport, DeviceId device);
 
 absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,

@@ -26,6 +26,9 @@ class Port {
   // The largest payload.
   virtual std::size_t frame_bytes() const = 0;
 
+  // How many of a stream's latest payloads may still be in use after they have been answered.
+  virtual std::uint32_t deferred_uploads() const { return 0; }
+
   // Returns the payload of `request`, in contiguous, aligned memory that the shard's kernels can
   // use.
   virtual absl::StatusOr<Buffer> Receive(Frame& request, std::size_t bytes) = 0;
@@ -48,10 +51,9 @@ class Port {
 // A function that takes `result` puts its transport's offer there.
 using OpenedPort = absl::StatusOr<std::shared_ptr<Port>>;
 OpenedPort OpenGrpcPort(std::shared_ptr<Device> device);
-OpenedPort OpenShmPort(Device& device, const Arena& weights,
-                       const std::filesystem::path& socket_dir, v1::FrameHeader::Result& result);
-OpenedPort OpenCudaIpcPort(Gpu& gpu, std::size_t wanted_slot_bytes,
-                           v1::FrameHeader::Result& result);
+OpenedPort OpenLocalPort(Kind kind, Device& device, const Arena& weights,
+                         std::size_t wanted_slot_bytes, const std::filesystem::path& socket_dir,
+                         v1::FrameHeader::Result& result);
 OpenedPort OpenNcclPort(Gpu& gpu, v1::FrameHeader::Result& result);
 
 }  // namespace paramd::transport

@@ -21,14 +21,13 @@ OpenedPort PortRegistry::Open(const v1::FrameHeader::Open& request, const JobBac
 OpenedPort PortRegistry::Make(Kind kind, const v1::FrameHeader::Open& request,
                               const JobBackend& job, v1::FrameHeader::Result& result) const {
   if (kind == Kind::kGrpc) return OpenGrpcPort(device_);
+  auto* const gpu = dynamic_cast<Gpu*>(device_.get());
+  if (kind != Kind::kShm && gpu == nullptr) return absl::UnimplementedError("the shard has no GPU");
   if (!offered_.contains(kind)) {
     return FailedPrecondition("the shard's --transports leaves out ", NameOf(kind));
   }
-  if (kind == Kind::kShm) return OpenShmPort(*device_, job.weights(), socket_dir_, result);
-  auto* const gpu = dynamic_cast<Gpu*>(device_.get());
-  if (gpu == nullptr) return FailedPrecondition("the shard has no GPU");
-  return kind == Kind::kCudaIpc ? OpenCudaIpcPort(*gpu, request.slot_bytes(), result)
-                                : OpenNcclPort(*gpu, result);
+  if (kind == Kind::kNccl) return OpenNcclPort(*gpu, result);
+  return OpenLocalPort(kind, *device_, job.weights(), request.slot_bytes(), socket_dir_, result);
 }
 
 OpenedPort PortRegistry::Join(const std::string& token) {

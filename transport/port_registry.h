@@ -17,8 +17,8 @@ namespace paramd::transport {
 // Answers Open requests: makes ports, and lets a trainer's other streams join them. Thread-safe.
 class PortRegistry {
  public:
-  // grpc is always offered, even if `offered` lacks it. Without a `socket_dir`, shm's sockets are
-  // abstract.
+  // grpc is always offered, even if `offered` lacks it. Without a `socket_dir`, the sockets that
+  // hand over memory are abstract.
   PortRegistry(std::shared_ptr<Device> device, std::set<Kind> offered,
                std::filesystem::path socket_dir = {})
       : device_(std::move(device)),

@@ -38,7 +38,10 @@ auto WhenNotEarly(JobBackend& job, const v1::FrameHeader& header, const Port::Go
 Frame Responder::Answer(absl::StatusOr<Frame> request) {
   Frame reply;
   reply.header.mutable_result();
-  const absl::Status status = request.ok() ? Handle(*request, reply) : request.status();
+  absl::Status status = request.ok() ? Handle(*request, reply) : request.status();
+  if (request.ok() && port_ && (request->header.has_scatter() || request->header.has_write())) {
+    status.Update(FreeOldestSlot());
+  }
   if (!status.ok()) {
     reply = {};
     *reply.header.mutable_result()->mutable_error() = ToProto(status);
@@ -46,13 +49,23 @@ Frame Responder::Answer(absl::StatusOr<Frame> request) {
   return reply;
 }
 
+absl::Status Responder::FreeOldestSlot() {
+  // A refused frame has had its turn in the ring too.
+  deferred_.push_back(std::exchange(consumed_, {}));
+  if (deferred_.size() <= port_->deferred_uploads()) return absl::OkStatus();
+  const Event oldest = deferred_.front();
+  deferred_.pop_front();
+  return oldest.Wait();
+}
+
 absl::Status Responder::Handle(Frame& request, Frame& reply) {
   const v1::FrameHeader& header = request.header;
   if (!may_write_ && (header.has_scatter() || header.has_write())) {
     return PermissionDenied("a read-only token cannot send tensors");
   }
-  // Whoever has the descriptor of the weights and the daemon's user id could reopen it to write.
-  if (!may_write_ && header.open().transport() == NameOf(Kind::kShm)) {
+  // A descriptor of a GPU's memory can be mapped writable, as can any by the daemon's own user.
+  const std::string& transport = header.open().transport();
+  if (!may_write_ && (transport == NameOf(Kind::kShm) || transport == NameOf(Kind::kCudaIpc))) {
     return PermissionDenied("a read-only token cannot map the shard's memory");
   }
   if (header.has_open()) return Open(header, *reply.header.mutable_result());
@@ -96,11 +109,15 @@ absl::Status Responder::Upload(JobBackend& job, Frame& request) {
   ASSIGN_OR_RETURN(const std::size_t bytes, PayloadBytes(header, *port_));
   ASSIGN_OR_RETURN(const Buffer payload, port_->Receive(request, bytes));
   ports_.meter()[port_->kind].received += bytes;
-  ASSIGN_OR_RETURN(const Event consumed, WhenNotEarly(job, header, gone_, [&] {
-                     return header.has_scatter() ? job.Scatter(header, payload.view)
-                                                 : job.Write(header, payload.view);
+  if (header.has_scatter()) {
+    ASSIGN_OR_RETURN(
+        consumed_, WhenNotEarly(job, header, gone_, [&] { return job.Scatter(header, payload); }));
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const Event written, WhenNotEarly(job, header, gone_, [&] {
+                     return job.Write(header, payload.view);
                    }));
-  return consumed.Wait();
+  return written.Wait();
 }
 
 }  // namespace paramd::transport

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <utility>
 
@@ -24,6 +25,8 @@ class Responder {
   absl::Status Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result);
   absl::Status Gather(JobBackend& job, const Frame& request, Frame& reply);
   absl::Status Upload(JobBackend& job, Frame& request);
+  // Ends an upload. Waits for the one whose ring slot the trainer may use once it has the answer.
+  absl::Status FreeOldestSlot();
 
   ShardBackend& backend_;
   PortRegistry& ports_;
@@ -31,6 +34,8 @@ class Responder {
   const bool may_write_;
   std::uint64_t job_id_ = 0;
   std::shared_ptr<Port> port_;
+  Event consumed_;              // When the payload of the scatter being answered is free.
+  std::deque<Event> deferred_;  // The same for the latest uploads that have been answered.
 };
 
 }  // namespace paramd::transport

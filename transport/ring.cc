@@ -12,21 +12,10 @@ absl::StatusOr<View> Ring::CheckedSlot(std::uint32_t slot, std::size_t bytes) co
                          slot);
 }
 
-absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape) {
-  ASSIGN_OR_RETURN(Buffer memory, gpu.Allocate(shape.bytes()));
-  const std::unique_ptr<Stream> stream = gpu.NewStream();
-  stream->Clear(memory.view);
-  RETURN_IF_ERROR(stream->Record().Wait());
-  return Ring{shape, std::move(memory)};
-}
-
-std::uint32_t RingCarrier::RingSlot(std::uint32_t turn) const {
-  return direction_ == Direction::kUp ? turn : ring_.shape.up_slots + turn;
-}
-
-absl::Status RingCarrier::Send(std::span<const Buffer> parts, std::uint32_t turn,
-                               Frame& /*request*/) {
-  return Pack(*stream_, parts, ring_.Slot(RingSlot(turn), TotalBytes(parts)));
+absl::Status RingCarrier::Send(std::span<const Buffer> parts, Frame& request) {
+  const auto slot = static_cast<std::uint32_t>(uploads_++ % ring_.shape.up_slots);
+  request.header.set_ring_slot(slot);
+  return Pack(*stream_, parts, ring_.Slot(slot, TotalBytes(parts)));
 }
 
 absl::Status RingCarrier::Receive(Frame& /*reply*/, std::uint32_t turn,

@@ -16,14 +16,14 @@ struct RingShape {
   std::size_t slot_bytes;
   std::uint32_t up_slots;    // For scatters and writes. They come first.
   std::uint32_t down_slots;  // For gathers.
+  // The shard may leave this many of the latest uploads in their slots after it has answered them.
+  std::uint32_t deferred = 0;
 
+  // How many uploads may be unanswered.
+  constexpr std::uint32_t up_window() const { return up_slots - deferred; }
   constexpr std::uint32_t slots() const { return up_slots + down_slots; }
   constexpr std::size_t bytes() const { return slots() * slot_bytes; }
-  constexpr RingShape WithSlotsOf(std::size_t size) const { return {size, up_slots, down_slots}; }
 };
-
-// The slots are large because each costs a round trip, in which a GPU could move tens of MiB.
-inline constexpr RingShape kGpuRing{.slot_bytes = 32 * kMiB, .up_slots = 2, .down_slots = 2};
 
 struct Ring {
   RingShape shape;
@@ -36,23 +36,19 @@ struct Ring {
   absl::StatusOr<View> CheckedSlot(std::uint32_t slot, std::size_t bytes) const;
 };
 
-// The ring is zeroed, since a peer can read it and the memory may have held another job.
-absl::StatusOr<Ring> AllocateGpuRing(Device& gpu, RingShape shape = kGpuRing);
-
 class RingCarrier : public Carrier {
  public:
-  RingCarrier(Ring ring, Direction direction, Device& device)
-      : ring_(std::move(ring)), direction_(direction), stream_(device.NewStream()) {}
+  RingCarrier(Ring ring, Device& device) : ring_(std::move(ring)), stream_(device.NewStream()) {}
 
   std::size_t frame_bytes() const override { return ring_.shape.slot_bytes; }
-  std::uint32_t RingSlot(std::uint32_t turn) const override;
-  absl::Status Send(std::span<const Buffer> parts, std::uint32_t turn, Frame& request) override;
+  std::uint32_t RingSlot(std::uint32_t turn) const override { return ring_.shape.up_slots + turn; }
+  absl::Status Send(std::span<const Buffer> parts, Frame& request) override;
   absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) override;
 
  private:
   const Ring ring_;
-  const Direction direction_;
   const std::unique_ptr<Stream> stream_;
+  std::uint64_t uploads_ = 0;  // They take the slots in turn.
 };
 
 class RingPort : public Port {
@@ -60,6 +56,7 @@ class RingPort : public Port {
   RingPort(Ring ring, Device& device) : ring_(std::move(ring)), stream_(device.NewStream()) {}
 
   std::size_t frame_bytes() const override { return ring_.shape.slot_bytes; }
+  std::uint32_t deferred_uploads() const override { return ring_.shape.deferred; }
   absl::StatusOr<Buffer> Receive(Frame& request, std::size_t bytes) override;
   absl::Status Deliver(const Frame& request, std::span<const Buffer> parts, Frame& reply) override;
 

@@ -10,4 +10,6 @@ absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure /*on_failur
                             ": paramd was built without CUDA; put nvcc on PATH and build it again");
 }
 
+bool IsGpuExclusive(int /*index*/) { return false; }
+
 }  // namespace paramd

@@ -48,11 +48,11 @@ absl::StatusOr<Buffer> AllocatePinned(const std::shared_ptr<Context>& context, s
   return Pin(context, std::move(memory), Access::kReadWrite);
 }
 
-absl::Status NotExportable() { return FailedPrecondition("they are in GPU memory"); }
-
-Arena ArenaOnGpu(SharedMemory lasting) {
+Arena ArenaOnGpu(SharedMemory lasting, bool exportable) {
   const auto owner = std::make_shared<SharedMemory>(std::move(lasting));
-  return {{owner->memory.view, owner}, NotExportable(), owner->fd.get()};
+  Arena arena{{owner->memory.view, owner}, owner->fd.get(), owner->fd.get()};
+  if (!exportable) arena.export_fd = FailedPrecondition("the memory is private");
+  return arena;
 }
 
 class CudaGpu final : public Gpu {
@@ -96,10 +96,10 @@ class CudaGpu final : public Gpu {
     Arena arena;
     if (absl::StatusOr<SharedMemory> lasting = CreateLastingMemory(*context_, bytes);
         lasting.ok()) {
-      arena = ArenaOnGpu(*std::move(lasting));
+      arena = ArenaOnGpu(*std::move(lasting), exportable);
     } else {
       ASSIGN_OR_RETURN(arena.memory, Allocate(bytes));
-      arena.export_fd = NotExportable();
+      arena.export_fd = lasting.status();
       arena.lasting_fd = Annotate(lasting.status(), "the GPU's memory cannot outlive this process");
     }
     const std::unique_ptr<Stream> stream = NewStream();
@@ -116,7 +116,7 @@ class CudaGpu final : public Gpu {
     absl::StatusOr<SharedMemory> lasting = AdoptLastingMemory(*context_, std::move(fd), bytes);
     RETURN_IF_ERROR(Annotate(lasting.status(), absl::StrCat("cannot adopt ", FormatBytes(bytes),
                                                             " on ", id().ToString())));
-    return ArenaOnGpu(*std::move(lasting));
+    return ArenaOnGpu(*std::move(lasting), exportable);
   }
 
   std::size_t JournalLanes(std::uint64_t elements) const override {
@@ -134,25 +134,8 @@ class CudaGpu final : public Gpu {
     return kernels::cuda::SumSquaresWorkspace(context_->multiprocessors()) * sizeof(double);
   }
 
-  absl::StatusOr<std::string> Export(const Buffer& memory) override {
-    const CurrentGpu current = context_->MakeCurrent();
-    cudaIpcMemHandle_t handle{};
-    RETURN_IF_ERROR(ToStatus(cudaIpcGetMemHandle(&handle, memory.view.KernelArgument()),
-                             "cannot share GPU memory"));
-    return std::string(handle.reserved, sizeof(handle.reserved));
-  }
-
-  absl::StatusOr<Buffer> Import(const std::string& handle, std::size_t bytes) override {
-    cudaIpcMemHandle_t native{};
-    if (handle.size() != sizeof(native.reserved)) {
-      return InvalidArgument("the CUDA IPC handle has ", handle.size(), " bytes");
-    }
-    std::ranges::copy(handle, native.reserved);
-    const CurrentGpu current = context_->MakeCurrent();
-    void* address = nullptr;
-    RETURN_IF_ERROR(ToStatus(cudaIpcOpenMemHandle(&address, native, cudaIpcMemLazyEnablePeerAccess),
-                             "cannot map the other process's GPU memory"));
-    return Buffer{View(id(), address, bytes), Releasing(context_, address, cudaIpcCloseMemHandle)};
+  absl::StatusOr<Buffer> Import(int fd, std::size_t bytes, Access access) override {
+    return ImportLastingMemory(*context_, fd, bytes, access);
   }
 
  private:
@@ -197,7 +180,15 @@ absl::StatusOr<std::shared_ptr<Gpu>> Open(int index, OnGpuFailure on_failure) {
   const CurrentGpu current(index);
   std::size_t free = 0;
   std::size_t total = 0;
-  RETURN_IF_ERROR(ToStatus(cudaSetDevice(index), action));
+  const cudaError_t opened = cudaSetDevice(index);
+  if (opened == cudaErrorDevicesUnavailable && IsGpuExclusive(index)) {
+    cudaGetLastError();  // Clears the error, which the next kernel launch would report again.
+    return FailedPrecondition(
+        action,
+        ": it is in exclusive-process mode, and another process has it; put "
+        "shards on the CPU or on GPUs of their own, or run `nvidia-smi -c 0`");
+  }
+  RETURN_IF_ERROR(ToStatus(opened, action));
   RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), action));
   return std::make_shared<CudaGpu>(
       std::make_shared<Context>(index, multiprocessors, std::move(on_failure)), free, l2_bytes);
@@ -208,6 +199,12 @@ absl::StatusOr<std::shared_ptr<Gpu>> Open(int index, OnGpuFailure on_failure) {
 
 absl::StatusOr<std::shared_ptr<Gpu>> OpenGpu(int index, OnGpuFailure on_failure) {
   return cuda::Open(index, std::move(on_failure));
+}
+
+bool IsGpuExclusive(int index) {
+  int mode = cudaComputeModeDefault;
+  return cuda::ToStatus(cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, index), "").ok() &&
+         mode == cudaComputeModeExclusiveProcess;
 }
 
 }  // namespace paramd

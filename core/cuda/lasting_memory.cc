@@ -65,15 +65,20 @@ class Mapping {
     if (address_ != 0) CALL_DRIVER(cuMemAddressFree, address_, size_).IgnoreError();
   }
 
-  absl::StatusOr<View> Map(CUmemGenericAllocationHandle handle) {
+  absl::StatusOr<View> Map(CUmemGenericAllocationHandle handle, Access access) {
     RETURN_IF_ERROR(CALL_DRIVER(cuMemAddressReserve, &address_, size_, /*alignment=*/0,
                                 /*addr=*/0, /*flags=*/0));
     RETURN_IF_ERROR(CALL_DRIVER(cuMemMap, address_, size_, /*offset=*/0, handle, /*flags=*/0));
     is_mapped_ = true;
-    const CUmemAccessDesc access{PropertiesOn(gpu_).location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    RETURN_IF_ERROR(CALL_DRIVER(cuMemSetAccess, address_, size_, &access, /*count=*/1));
+    const CUmemAccessDesc grant{PropertiesOn(gpu_).location,
+                                access == Access::kReadOnly ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                            : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    RETURN_IF_ERROR(CALL_DRIVER(cuMemSetAccess, address_, size_, &grant, /*count=*/1));
+    CUmemAllocationProp properties{};
+    RETURN_IF_ERROR(CALL_DRIVER(cuMemGetAllocationPropertiesFromHandle, &properties, handle));
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-    return View(gpu_, reinterpret_cast<void*>(address_), size_);
+    return View({DeviceId::Kind::kCuda, properties.location.id}, reinterpret_cast<void*>(address_),
+                size_);
   }
 
  private:
@@ -85,10 +90,23 @@ class Mapping {
 
 // The mapping keeps the memory alive by itself, so the handle may be released afterwards.
 absl::StatusOr<Buffer> MapHandle(DeviceId gpu, CUmemGenericAllocationHandle handle,
-                                 std::size_t size) {
+                                 std::size_t size, Access access) {
   auto mapping = std::make_shared<Mapping>(gpu, size);
-  ASSIGN_OR_RETURN(const View view, mapping->Map(handle));
+  ASSIGN_OR_RETURN(const View view, mapping->Map(handle, access));
   return Buffer{view, std::move(mapping)};
+}
+
+absl::StatusOr<Buffer> MapDescriptor(const Context& context, int fd, std::size_t bytes,
+                                     Access access) {
+  const CurrentGpu current = context.MakeCurrent();
+  ASSIGN_OR_RETURN(const std::size_t size, RoundedSize(context.id(), bytes));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer.
+  void* const shareable = reinterpret_cast<void*>(static_cast<std::intptr_t>(fd));
+  CUmemGenericAllocationHandle handle = 0;
+  RETURN_IF_ERROR(CALL_DRIVER(cuMemImportFromShareableHandle, &handle, shareable, kDescriptor));
+  const absl::Cleanup release = [&] { CALL_DRIVER(cuMemRelease, handle).IgnoreError(); };
+  ASSIGN_OR_RETURN(const Buffer memory, MapHandle(context.id(), handle, size, access));
+  return memory.Slice(0, bytes);
 }
 
 }  // namespace
@@ -107,21 +125,27 @@ absl::StatusOr<SharedMemory> CreateLastingMemory(const Context& context, std::si
       CALL_DRIVER(cuMemExportToShareableHandle, &exported, handle, kDescriptor, /*flags=*/0));
   UniqueFd fd(exported);
   if (fcntl(fd.get(), F_SETFD, FD_CLOEXEC) != 0) return ErrnoError("cannot export GPU memory");
-  ASSIGN_OR_RETURN(const Buffer memory, MapHandle(context.id(), handle, size));
+  ASSIGN_OR_RETURN(const Buffer memory, MapHandle(context.id(), handle, size, Access::kReadWrite));
   return SharedMemory{memory.Slice(0, bytes), std::move(fd)};
 }
 
 absl::StatusOr<SharedMemory> AdoptLastingMemory(const Context& context, UniqueFd fd,
                                                 std::size_t bytes) {
-  const CurrentGpu current = context.MakeCurrent();
-  ASSIGN_OR_RETURN(const std::size_t size, RoundedSize(context.id(), bytes));
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer.
-  void* const shareable = reinterpret_cast<void*>(static_cast<std::intptr_t>(fd.get()));
-  CUmemGenericAllocationHandle handle = 0;
-  RETURN_IF_ERROR(CALL_DRIVER(cuMemImportFromShareableHandle, &handle, shareable, kDescriptor));
-  const absl::Cleanup release = [&] { CALL_DRIVER(cuMemRelease, handle).IgnoreError(); };
-  ASSIGN_OR_RETURN(const Buffer memory, MapHandle(context.id(), handle, size));
-  return SharedMemory{memory.Slice(0, bytes), std::move(fd)};
+  ASSIGN_OR_RETURN(Buffer memory, MapDescriptor(context, fd.get(), bytes, Access::kReadWrite));
+  if (memory.view.device() != context.id()) return FailedPrecondition("it is on another GPU");
+  return SharedMemory{std::move(memory), std::move(fd)};
+}
+
+absl::StatusOr<Buffer> ImportLastingMemory(const Context& context, int fd, std::size_t bytes,
+                                           Access access) {
+  ASSIGN_OR_RETURN(Buffer memory, MapDescriptor(context, fd, bytes, access));
+  // torch lets go of a weight as soon as the kernel that reads it is queued.
+  auto unmap = [index = context.id().index, held = memory.owner](const void*) mutable {
+    const CurrentGpu current(index);
+    cudaDeviceSynchronize();  // This fails only if the GPU has failed, or the process is ending.
+    held.reset();
+  };
+  return Buffer{memory.view, Owner(memory.owner.get(), std::move(unmap))};
 }
 
 #undef CALL_DRIVER

@@ -2,6 +2,7 @@
 // the results match exactly.
 #include <cmath>
 
+#include "kernels/cuda/addition.h"
 #include "kernels/cuda/batch.cuh"
 #include "kernels/cuda/floats.cuh"
 #include "kernels/cuda/optimizer.h"
@@ -20,19 +21,29 @@ struct ConvertWork {
   }
 };
 
-struct AccumulateWork {
-  __device__ static bool IsVectorized(const AccumulateSegment& segment) {
-    return IsAligned(segment.gradient, segment.type) && IsAligned(segment.sum);
+// The loops have a fixed length, so that the arrays stay in registers.
+struct AdditionWork {
+  __device__ static bool IsVectorized(const Addition& addition) {
+    bool is_aligned = IsAligned(addition.sum);
+#pragma unroll
+    for (int k = 0; k < Addition::kMostTerms; ++k) {
+      if (k < addition.terms) is_aligned &= IsAligned(addition.gradients[k], addition.types[k]);
+    }
+    return is_aligned;
   }
 
   template <int Width>
-  __device__ void Run(const AccumulateSegment& segment, std::size_t i) const {
-    Floats<Width> sum = Load<Width>(segment.gradient, segment.type, i);
-    if (!segment.first) {
-      const Floats<Width> earlier = Load<Width>(segment.sum, i);
-      for (int lane = 0; lane < Width; ++lane) sum[lane] += earlier[lane];
+  __device__ void Run(const Addition& addition, std::size_t i) const {
+    Floats<Width> sum = Load<Width>(addition.gradients[0], addition.types[0], i);
+    const auto add = [&](const Floats<Width>& term) {
+      for (int lane = 0; lane < Width; ++lane) sum[lane] += term[lane];
+    };
+    if (!addition.first) add(Load<Width>(addition.sum, i));
+#pragma unroll
+    for (int k = 1; k < Addition::kMostTerms; ++k) {
+      if (k < addition.terms) add(Load<Width>(addition.gradients[k], addition.types[k], i));
     }
-    Store(sum, segment.sum, i);
+    Store(sum, addition.sum, i);
   }
 };
 
@@ -276,8 +287,12 @@ cudaError_t Convert(const std::vector<ConvertSegment>& segments, Queue queue) {
 }
 
 cudaError_t Accumulate(const std::vector<AccumulateSegment>& segments, Queue queue) {
-  return LaunchBatches(ElementwiseKernel<AccumulateSegment, AccumulateWork>, segments,
-                       MaxBlocks(queue.multiprocessors), queue);
+  for (const std::vector<Addition>& round : PlanAdditions(segments)) {
+    const cudaError_t error = LaunchBatches(ElementwiseKernel<Addition, AdditionWork>, round,
+                                            MaxBlocks(queue.multiprocessors), queue);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
 }
 
 cudaError_t Update(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue) {

@@ -11,6 +11,8 @@
 namespace paramd::kernels::cuda {
 
 cudaError_t Convert(const std::vector<ConvertSegment>& segments, Queue queue);
+// Segments may have the very same sum. They are added in order, and the sum is read and written
+// once for up to eight of them.
 cudaError_t Accumulate(const std::vector<AccumulateSegment>& segments, Queue queue);
 cudaError_t Update(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue);
 cudaError_t UndoTornTiles(const std::vector<UpdateSegment>& segments, Journal journal, Queue queue);

@@ -44,7 +44,7 @@ function(paramd_extension name)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-paramd_extension(_native SOURCES ${sources} LINK paramd::client paramd::gpu)
+paramd_extension(_native SOURCES ${sources} LINK paramd::client paramd::gpu CLI11::CLI11)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 paramd_extension(_kernels SOURCES kernels/module.cc kernels/launcher.cc kernels/outputs.cc

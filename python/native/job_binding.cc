@@ -134,7 +134,7 @@ std::unique_ptr<Job> Attach(std::string address, std::optional<std::string> cred
                              .policy = policy,
                              .credentials = std::move(credentials)};
   device.Configure(options);
-  options.cache_bytes = cache_bytes.value_or(options.cache_bytes);
+  options.cache_bytes = cache_bytes;
   const auto read = [&](const client::Origin::Upload& upload) {
     return UploadAll(batches, rest, spec, upload);
   };
@@ -184,6 +184,14 @@ std::optional<std::pair<std::uint64_t, std::uint32_t>> NextSlot(Job& job, std::u
   const auto ticket = Blocking([&] { return job.NextSlot(per_step, until_step, seed); });
   if (!ticket) return std::nullopt;
   return std::pair(ticket->step, ticket->index);
+}
+
+void LeaveSlots(Job& job) {
+  {
+    const nb::gil_scoped_release unlocked;
+    job.LeaveSlots();
+  }
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();  // A signal has ended its wait.
 }
 
 bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
@@ -315,7 +323,7 @@ void BindJob(nb::module_& module) {
       .def("finish_step", &FinishStep, "report"_a)
       .def("next_slot", &NextSlot, "per_step"_a, "until_step"_a, "seed"_a)
       .def("finish_slot", &FinishSlot, "report"_a)
-      .def("leave_slots", &Job::LeaveSlots)
+      .def("leave_slots", &LeaveSlots)
       .def("amend", &Amend, "step"_a, "after_step"_a, "changed_buffers"_a)
       .def("begin_step", [](Job& job) { Blocking([&] { return job.BeginStep(); }); })
       .def("rejoin", [](Job& job) { Blocking([&] { return job.Rejoin(); }); })

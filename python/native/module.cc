@@ -7,8 +7,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "core/gpu.h"
 #include "core/limits.h"
 #include "core/machine.h"
+#include "core/size_option.h"
 #include "core/text.h"
 #include "paramd/v1/session.pb.h"
 #include "python/native/checkpoint_binding.h"
@@ -144,12 +146,20 @@ void BindMessages(nb::module_& module) {
       .def_prop_ro("buffers", &BuffersOf, nb::rv_policy::automatic);
 }
 
+std::uint64_t SizeOfText(const std::string& name, const std::string& text) {
+  const absl::StatusOr<std::uint64_t> size = ParseSize(name, text);
+  if (!size.ok()) throw nb::value_error(std::string(size.status().message()).c_str());
+  return *size;
+}
+
 void BindModule(nb::module_& module) {
   nb::set_leak_warnings(false);  // A job that is still attached at exit is no fault.
   module.attr("__version__") = PARAMD_VERSION;
   module.attr("MAX_SHARDS") = kMaxShards;
   module.def("usable_cores", &UsableCores);
   module.def("usable_memory_bytes", &UsableMemoryBytes);
+  module.def("is_gpu_exclusive", &IsGpuExclusive, "index"_a);
+  module.def("parse_size", &SizeOfText, "name"_a, "text"_a);
   const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<StepAborted> aborted(module, "StepAborted", error);
   transport::AdoptGrpc();

@@ -80,13 +80,14 @@ def attach(
         dtype: What the floating-point parameters compute in. Trained ones keep float32 masters.
         device: What the model computes on; its buffers move there. The default is where it is.
         transport: How tensors move. "auto" takes shared memory or CUDA IPC where it can.
-        cache_bytes: The most that this process keeps of fetched weights and, in the room that they
-            leave, of gradients summed over micro-batches. The default is 1 GiB.
+        cache_bytes: The room that this process has for fetched weights and, in what they leave, for
+            gradients summed over micro-batches. The default is $PARAMD_CACHE, or else a twelfth of
+            the model, within an eighth of the device's memory, but at least 1 GiB.
         weights: What to create the job from, instead of the model: a safetensors file or folder,
             or a checkpoint of ZeRO or of paramd, which also brings its moments and step count.
         offload_weights: Shards with a GPU keep the weights in pinned host memory, even if they
             would fit. The trainer that creates the job decides.
-        offload_optimizer: Does the same for the masters, the moments and the gradient sums.
+        offload_optimizer: Does the same for the masters and the moments.
         timeout: Seconds that one wait, for other ranks for instance, may last. The default is 1800.
         reconnect_timeout: Seconds to wait for a coordinator that has gone, or is yet to come. The
             default is $PARAMD_RECONNECT_TIMEOUT, else 60, and 10 for the first connection.
@@ -111,6 +112,8 @@ def attach(
     world_size = _integer_from_environment("WORLD_SIZE", 1) if world_size is None else world_size
     if reconnect_timeout is None:
         reconnect_timeout = reconnect_timeout_from_environment()
+    if cache_bytes is None and (cache := os.environ.get("PARAMD_CACHE")):
+        cache_bytes = _native.parse_size("$PARAMD_CACHE", cache)
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to world_size - 1, but is {rank} of {world_size}")
     check_dtype(dtype)

@@ -61,6 +61,7 @@ void Admit(Job& job, const Request& request, JoinBasis basis, bool may_train) {
   attached.set_creator(basis == JoinBasis::kCreator);
   attached.set_may_be_leftover(basis == JoinBasis::kNone);
   attached.set_lasting_id(job.state.lasting_id());
+  attached.set_spilled_bytes(SpilledBytes(job));
   *attached.mutable_spec() = job.spec;
   attached.set_heartbeat_ms(static_cast<std::uint32_t>(1000 * HeartbeatInterval(job).count()));
   for (std::uint32_t shard = 0; shard < job.cluster.size; ++shard) {

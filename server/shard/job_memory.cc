@@ -50,14 +50,21 @@ absl::Status JobMemory::MakeArenas(Device& device, const v1::CopyLabel& label, M
       (lanes_ * kernels::kLaneBytes) + (first_tile_.back() * sizeof(kernels::TileMark));
   ASSIGN_OR_RETURN(weights_, make(footprint_.weight_bytes, tier(label.weights_on_gpu()),
                                   /*exportable=*/is_primary));
-  ASSIGN_OR_RETURN(state_,
-                   make(footprint_.state_bytes, tier(label.state_on_gpu()), /*exportable=*/false));
-  ASSIGN_OR_RETURN(journal_, make(journal_bytes, Tier::kDevice, /*exportable=*/false));
+  const bool sums_are_apart = label.sums_on_gpu() != label.state_on_gpu();
+  const std::size_t sums_at =
+      sums_are_apart ? ((journal_bytes / kPageBytes) + 1) * kPageBytes : footprint_.state_bytes;
+  const std::size_t sums_end = sums_at + footprint_.sum_bytes;
+  ASSIGN_OR_RETURN(state_, make(sums_are_apart ? footprint_.state_bytes : sums_end,
+                                tier(label.state_on_gpu()), /*exportable=*/false));
+  ASSIGN_OR_RETURN(journal_, make(sums_are_apart ? sums_end : journal_bytes, Tier::kDevice,
+                                  /*exportable=*/false));
+  sums_ = (sums_are_apart ? journal_ : state_).memory.Slice(sums_at, footprint_.sum_bytes);
   std::vector<kernels::NormSegment> sizes;
   sizes.reserve(pieces_.size());
   for (const Piece& piece : pieces_) sizes.push_back({nullptr, piece.count});
   ASSIGN_OR_RETURN(workspace_, device.Allocate(device.SumSquaresWorkspaceBytes(sizes)));
-  owner_ = std::make_shared<std::pair<Owner, Owner>>(weights_.memory.owner, state_.memory.owner);
+  owner_ =
+      std::make_shared<std::vector<Buffer>>(std::vector{weights_.memory, state_.memory, sums_});
   return absl::OkStatus();
 }
 
@@ -117,17 +124,16 @@ bool JobMemory::HasSeparateMaster(std::size_t piece) const {
 
 View JobMemory::Array(const Extent& extent, v1::Part part) const {
   const Piece& piece = pieces_[extent.piece];
-  if (part == v1::GRADIENT) return Floats(piece.gradient_at, extent);
-  if (part == v1::FIRST_MOMENT) return Floats(piece.first_moment_at, extent);
-  if (part == v1::SECOND_MOMENT) return Floats(piece.second_moment_at, extent);
-  if (part == v1::MASTER && HasSeparateMaster(extent.piece)) return Floats(piece.master_at, extent);
+  const auto floats = [&](const Buffer& memory, std::uint64_t at) {
+    return memory.view.Slice(at + (extent.begin * sizeof(float)), extent.count * sizeof(float));
+  };
+  if (part == v1::GRADIENT) return floats(sums_, piece.gradient_at);
+  if (part == v1::FIRST_MOMENT) return floats(state_.memory, piece.first_moment_at);
+  if (part == v1::SECOND_MOMENT) return floats(state_.memory, piece.second_moment_at);
+  if (part == v1::MASTER && HasSeparateMaster(extent.piece))
+    return floats(state_.memory, piece.master_at);
   const std::size_t size = SizeOf(TensorAt(extent.piece).dtype());
   return weights_.memory.view.Slice(piece.weight_at + (extent.begin * size), extent.count * size);
-}
-
-View JobMemory::Floats(std::uint64_t at, const Extent& extent) const {
-  return state_.memory.view.Slice(at + (extent.begin * sizeof(float)),
-                                  extent.count * sizeof(float));
 }
 
 kernels::ConvertSegment JobMemory::CastMasterToWeight(const Extent& extent) const {

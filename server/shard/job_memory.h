@@ -61,7 +61,7 @@ class JobMemory {
   View marks() const;
   kernels::TileMark* MarksOf(std::size_t piece) const;
 
-  // Keeps the weights and the state alive.
+  // Keeps the weights, the state and the sums alive.
   Owner owner() const { return owner_; }
 
  private:
@@ -70,7 +70,6 @@ class JobMemory {
   explicit JobMemory(const v1::Command::Allocate& allocate);
 
   absl::Status MakeArenas(Device& device, const v1::CopyLabel& label, MakeArena make);
-  View Floats(std::uint64_t at, const Extent& extent) const;
 
   v1::JobSpec spec_;
   std::uint32_t shard_ = 0;
@@ -82,6 +81,8 @@ class JobMemory {
   Arena weights_;
   Arena state_;
   Arena journal_;  // The lanes, and then the marks.
+  // They lie at the end of the state's arena, or of the journal's if the state alone is offloaded.
+  Buffer sums_;
   Buffer workspace_;
   Owner owner_;
 };

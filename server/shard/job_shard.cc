@@ -5,7 +5,6 @@
 #include <limits>
 #include <map>
 
-#include "absl/container/flat_hash_set.h"
 #include "core/dtype.h"
 #include "core/limits.h"
 #include "core/status.h"
@@ -97,7 +96,7 @@ absl::StatusOr<std::vector<Extent>> JobShard::LocateChunks(const v1::FrameHeader
   return chunks;
 }
 
-absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View payload) {
+absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, const Buffer& payload) {
   const std::optional<kernels::FloatType> type = FloatTypeOf(request.dtype());
   if (!type) return InvalidArgument("a gradient cannot be ", DTypeName(request.dtype()));
   if (is_standby_) return InvalidArgument("a standby takes no gradients");
@@ -111,23 +110,17 @@ absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, View pay
   if (attempt > stamp_.attempt()) return Early();
   if (attempt < stamp_.attempt() || sealed_) return Aborted("attempt ", attempt, " is over");
   if (chunks.empty() || !ledger_.Admit(scatter.slot(), scatter.sequence(), chunks.size())) {
-    return stream_->Record();
+    return Event();
   }
-  std::vector<kernels::AccumulateSegment> launch;
-  absl::flat_hash_set<const float*> in_launch;
+  std::vector<kernels::AccumulateSegment> segments;
   std::size_t at = 0;
   for (const Extent& chunk : chunks) {
     auto* const sum = memory_.Array(chunk, v1::GRADIENT).KernelArgument<float>();
-    if (!in_launch.insert(sum).second) {  // Segments of one launch must not overlap.
-      stream_->Accumulate(std::exchange(launch, {}));
-      in_launch = {sum};
-    }
-    const View gradient = payload.Slice(at, chunk.count * SizeOf(*type));
+    const View gradient = payload.view.Slice(at, chunk.count * SizeOf(*type));
     at += gradient.size();
-    launch.push_back({gradient.KernelArgument(), *type, sum, chunk.count, ledger_.Touch(chunk)});
+    segments.push_back({gradient.KernelArgument(), *type, sum, chunk.count, ledger_.Touch(chunk)});
   }
-  stream_->Accumulate(std::move(launch));
-  return stream_->Record();
+  return backlog_.Take(segments, payload.owner);
 }
 
 absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View payload) {
@@ -175,6 +168,7 @@ void JobShard::AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds lon
 void JobShard::MoveFence(const v1::Stamp& stamp, bool writable) {
   if (stamp.attempt() != stamp_.attempt()) {
     ledger_ = {};
+    backlog_.Drop();
     sealed_.reset();
   }
   stamp_ = stamp;
@@ -228,17 +222,21 @@ absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
   if (is_standby_) {
     RETURN_IF_ERROR(puller_.Read(seal.source(), holding().stamp(), v1::GRADIENT, pieces));
   }
+  Event added;
   {
     const MutexLock lock(mutex_);
     if (!is_standby_) RETURN_IF_ERROR(ledger_.Audit(seal.chunk_counts(), memory_, pieces));
     sealed_ = std::move(sealed);
+    added = backlog_.Flush();
   }
   const View workspace = memory_.workspace().Slice(0, device_->SumSquaresWorkspaceBytes(segments));
   double sum_squares = 0;
   stream_->Clear(memory_.marks());
   stream_->SumSquares(std::move(segments), workspace);
-  RETURN_IF_ERROR(CopyNow(*stream_, View::OfHost(std::span(&sum_squares, 1)),
-                          workspace.Slice(0, sizeof(double))));
+  const absl::Status copied = CopyNow(*stream_, View::OfHost(std::span(&sum_squares, 1)),
+                                      workspace.Slice(0, sizeof(double)));
+  RETURN_IF_ERROR(added.Wait());
+  RETURN_IF_ERROR(copied);
   progress_.mutable_holding()->set_sealed(true);
   *progress_.mutable_sealed_tensors() = seal.tensors();
   log_.Note(progress_);

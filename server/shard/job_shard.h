@@ -8,6 +8,7 @@
 
 #include "core/mutex.h"
 #include "paramd/v1/control.pb.h"
+#include "server/shard/backlog.h"
 #include "server/shard/capture.h"
 #include "server/shard/copy_log.h"
 #include "server/shard/job_memory.h"
@@ -22,8 +23,9 @@ namespace paramd::server {
 // Its progress is noted in its log before a command is answered, and before anything changes that
 // the last note vouches for. So a successor can go on from wherever the daemon was killed.
 //
-// All work on the job's memory goes through one stream, and is queued under the lock that guards
-// the fence. So a request that passed the fence runs before whatever moves the fence next.
+// All work on the job's memory goes through one stream, and is queued or put in the backlog under
+// the lock that guards the fence. So a request that passed the fence runs before whatever moves the
+// fence next, or never.
 // Trainers' requests come from any thread, and the coordinator's commands from one at a time.
 class JobShard final : public transport::JobBackend {
  public:
@@ -32,7 +34,7 @@ class JobShard final : public transport::JobBackend {
            OpenSource open_source);
 
   absl::StatusOr<transport::Readable> Gather(const v1::FrameHeader& request) override;
-  absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, View payload) override;
+  absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, const Buffer& payload) override;
   absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) override;
   void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) override;
   const Arena& weights() const override { return memory_.weights(); }
@@ -110,6 +112,7 @@ class JobShard final : public transport::JobBackend {
   bool suspended_ ABSL_GUARDED_BY(mutex_) = false;
   std::uint64_t written_at_ ABSL_GUARDED_BY(mutex_) = 0;  // The version of the latest write.
   Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  Backlog backlog_ ABSL_GUARDED_BY(mutex_){*stream_};
   std::optional<std::vector<SealedPiece>> sealed_ ABSL_GUARDED_BY(mutex_);
   std::vector<PieceVersion> versions_ ABSL_GUARDED_BY(mutex_);
   Event settled_ ABSL_GUARDED_BY(mutex_);

@@ -149,6 +149,7 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, v1::Command::Allocate alloc
   label.set_device(device_->id().ToString());
   label.set_weights_on_gpu(tiers.weights == Tier::kDevice);
   label.set_state_on_gpu(tiers.state == Tier::kDevice);
+  label.set_sums_on_gpu(tiers.sums == Tier::kDevice);
   *label.mutable_allocate() = std::move(allocate);
 
   absl::StatusOr<JobMemory> memory = JobMemory::Allocate(*device, label);

@@ -17,8 +17,7 @@ class PayloadCarrier final : public Carrier {
 
   std::size_t frame_bytes() const override { return kMaxPayloadBytes; }
 
-  absl::Status Send(std::span<const Buffer> parts, std::uint32_t /*turn*/,
-                    Frame& request) override {
+  absl::Status Send(std::span<const Buffer> parts, Frame& request) override {
     return payloads_.Fill(request.payload, parts);
   }
 

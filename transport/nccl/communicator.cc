@@ -31,6 +31,14 @@ absl::StatusOr<std::chrono::duration<double>> TimeoutOf(Side side) {
 
 }  // namespace
 
+absl::StatusOr<Ring> AllocateRing(Device& gpu) {
+  ASSIGN_OR_RETURN(Buffer memory, gpu.Allocate(kRing.bytes()));
+  const std::unique_ptr<Stream> stream = gpu.NewStream();
+  stream->Clear(memory.view);
+  RETURN_IF_ERROR(stream->Record().Wait());
+  return Ring{kRing, std::move(memory)};
+}
+
 absl::StatusOr<std::string> Communicator::NewId() {
   ASSIGN_OR_RETURN(const Library* library, Library::Load());
   UniqueId id{};

@@ -14,6 +14,12 @@ namespace paramd::transport::nccl {
 
 enum class Side : std::uint8_t { kShard, kTrainer };  // The values are the NCCL ranks.
 
+// The slots are large because each costs a round trip, in which a GPU could move tens of MiB.
+inline constexpr RingShape kRing{.slot_bytes = 32 * kMiB, .up_slots = 2, .down_slots = 2};
+
+// The ring is zeroed, since a peer can read it and the memory may have held another job.
+absl::StatusOr<Ring> AllocateRing(Device& gpu);
+
 // One side of an NCCL communicator between a shard and a trainer, which moves slots of `ring`.
 //
 // NCCL would wait for a dead peer for ever, so it is used without blocking and polled. Any failure

@@ -47,12 +47,12 @@ class Mover {
 
 class NcclCarrier final : public RingCarrier {
  public:
-  NcclCarrier(Ring ring, Direction direction, Device& gpu, std::shared_ptr<Mover> mover)
-      : RingCarrier(std::move(ring), direction, gpu), mover_(std::move(mover)) {}
+  NcclCarrier(Ring ring, Device& gpu, std::shared_ptr<Mover> mover)
+      : RingCarrier(std::move(ring), gpu), mover_(std::move(mover)) {}
 
-  absl::Status Send(std::span<const Buffer> parts, std::uint32_t turn, Frame& request) override {
-    RETURN_IF_ERROR(RingCarrier::Send(parts, turn, request));
-    return mover_->Move(Direction::kUp, RingSlot(turn), TotalBytes(parts));
+  absl::Status Send(std::span<const Buffer> parts, Frame& request) override {
+    RETURN_IF_ERROR(RingCarrier::Send(parts, request));
+    return mover_->Move(Direction::kUp, request.header.ring_slot(), TotalBytes(parts));
   }
 
   absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) override {
@@ -69,20 +69,19 @@ class NcclCarrier final : public RingCarrier {
 absl::StatusOr<std::unique_ptr<Link>> ConnectNccl(const Dialer& dialer) {
   Device& gpu = *dialer.device();
   RETURN_IF_ERROR(nccl::Library::Load().status());
-  ASSIGN_OR_RETURN(const Ring ring, AllocateGpuRing(gpu));
+  ASSIGN_OR_RETURN(const Ring ring, nccl::AllocateRing(gpu));
   ASSIGN_OR_RETURN(Dialer::Opened moves, dialer.Open(Kind::kNccl, 1));
   const Completion accepted = Accept(*moves.pipe);
   ASSIGN_OR_RETURN(auto communicator,
                    nccl::Communicator::Join(moves.offer.nccl_id(), nccl::Side::kTrainer, ring, gpu,
                                             FailsWith(accepted)));
   RETURN_IF_ERROR(dialer.Await(accepted));
-  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> up, dialer.Join(moves.offer, kGpuRing.up_slots));
-  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> down, dialer.Join(moves.offer, kGpuRing.down_slots));
+  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> up, dialer.Join(moves.offer, nccl::kRing.up_slots));
+  ASSIGN_OR_RETURN(std::unique_ptr<Pipe> down, dialer.Join(moves.offer, nccl::kRing.down_slots));
   const auto mover = std::make_shared<Mover>(std::move(communicator), std::move(moves.pipe));
   return std::make_unique<FramedLink>(
-      Kind::kNccl, gpu,
-      HalfLink{std::make_unique<NcclCarrier>(ring, Direction::kUp, gpu, mover), std::move(up)},
-      HalfLink{std::make_unique<NcclCarrier>(ring, Direction::kDown, gpu, mover), std::move(down)});
+      Kind::kNccl, gpu, HalfLink{std::make_unique<NcclCarrier>(ring, gpu, mover), std::move(up)},
+      HalfLink{std::make_unique<NcclCarrier>(ring, gpu, mover), std::move(down)});
 }
 
 }  // namespace paramd::transport

@@ -41,7 +41,7 @@ class NcclPort final : public RingPort {
 }  // namespace
 
 OpenedPort OpenNcclPort(Gpu& gpu, v1::FrameHeader::Result& result) {
-  ASSIGN_OR_RETURN(Ring ring, AllocateGpuRing(gpu));
+  ASSIGN_OR_RETURN(Ring ring, nccl::AllocateRing(gpu));
   ASSIGN_OR_RETURN(*result.mutable_nccl_id(), nccl::Communicator::NewId());
   return std::make_shared<NcclPort>(std::move(ring), gpu, result.nccl_id());
 }

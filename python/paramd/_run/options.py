@@ -19,7 +19,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
 
 from paramd._frameworks.names import MAX_RUN_NAME_BYTES
-from paramd._native import MAX_SHARDS
+from paramd._native import MAX_SHARDS, parse_size
 from paramd._run import accelerate_config
 from paramd._run.messages import RunError
 
@@ -67,6 +67,7 @@ def parse(words: Sequence[str]) -> Options:
         args.max_restarts = _DEFAULT_RESTARTS
     try:
         _check_counts(args)
+        _pass_on_cache(args)
         _follow_accelerate_config(args)
         _choose_rendezvous(args)
         config, program, arguments = torchrun.config_from_args(args)
@@ -117,6 +118,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--shard-device", "DEVICES", text, type=_devices, default=[])
     text = "More options for every daemon, as in --shard-args='--memory-limit 16GiB'."
     add("--shard-args", "OPTIONS", text, type=_shell_words, action="extend", default=[])
+    text = "Each worker's room for weights, such as 4GiB (default: $PARAMD_CACHE, or by the model)."
+    add("--cache", "SIZE", text)
     text = "The deepspeed launcher's name for --nproc-per-node."
     add("--num-gpus", "N", text, type=_gpu_count, dest="nproc_per_node", default=argparse.SUPPRESS)
     text = "The file of `accelerate launch`: its processes, precision and DeepSpeed settings."
@@ -182,6 +185,13 @@ def _check_counts(args: argparse.Namespace) -> None:
     _, nodes = torchrun.parse_min_max_nnodes(args.nnodes)
     if args.rdzv_backend == "static" and nodes > 0 and not 0 <= args.node_rank < nodes:
         _refuse(f"--node-rank is {args.node_rank}, but --nnodes is {args.nnodes}")
+
+
+def _pass_on_cache(args: argparse.Namespace) -> None:
+    if args.cache is not None:
+        os.environ["PARAMD_CACHE"] = str(parse_size("--cache", args.cache))
+    elif text := os.environ.get("PARAMD_CACHE"):
+        parse_size("$PARAMD_CACHE", text)
 
 
 def _follow_accelerate_config(args: argparse.Namespace) -> None:

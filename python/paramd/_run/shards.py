@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from paramd._cluster import LocalCluster, flag_names, make_credentials, wants_credentials
-from paramd._native import Error, usable_cores, usable_memory_bytes
+from paramd._native import Error, is_gpu_exclusive, usable_cores, usable_memory_bytes
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options
 
@@ -89,6 +89,13 @@ def choose_devices(options: Options, cores: int, gpus: int) -> list[str]:
     """Returns a device for each shard."""
     workers = options.config.nproc_per_node
     devices = options.shard_devices or [f"cuda:{index}" for index in range(min(workers, gpus))]
+    if not options.shard_devices and any(map(is_gpu_exclusive, range(len(devices)))):
+        say(
+            "the shards are on the CPU, which is slower, since the GPUs are in exclusive-process "
+            "mode and so cannot be shared with the workers. `nvidia-smi -c 0` ends that mode; "
+            "--shard-device names spare GPUs, or the workers' own under MPS"
+        )
+        devices = []
     if devices in ([], ["cpu"]):
         # A shard's update uses all of its cores, so more shards only help to receive gradients.
         default = max(1, min(workers, cores // 2, _MAX_DEFAULT_CPU_SHARDS))

@@ -22,10 +22,10 @@ namespace paramd::test {
 // Runs the paramd program as a child, since CUDA IPC and NCCL work only between processes.
 class GpuDaemon final : public server::Daemon {
  public:
-  explicit GpuDaemon(const server::DaemonOptions& options)
+  GpuDaemon(const server::DaemonOptions& options, DeviceId gpu, const std::string& transports)
       : child_("paramd",
-               {"--exit-with-stdin", "--transports=shm,cuda-ipc,nccl", "--listen=" + options.listen,
-                "--device=" + TestDeviceId().ToString(), "--data-dir=" + options.data_dir.string(),
+               {"--exit-with-stdin", "--transports=" + transports, "--listen=" + options.listen,
+                "--device=" + gpu.ToString(), "--data-dir=" + options.data_dir.string(),
                 absl::StrCat("--shards=", options.settings.shards),
                 absl::StrCat("--shard-index=", options.shard_index),
                 absl::StrCat("--memory-limit=", *options.memory_limit_bytes),
@@ -62,6 +62,8 @@ class ClusterTest : public testing::Test {
     std::filesystem::remove_all(directory_);
   }
 
+  virtual DeviceId DeviceOfShard(std::uint32_t /*shard*/) const { return TestDeviceId(); }
+
   void Start(std::uint32_t shards, std::uint64_t memory_limit = kGiB,
              std::uint64_t gpu_memory_limit = kGiB) {
     for (std::uint32_t index = 0; index < shards; ++index) {
@@ -72,8 +74,11 @@ class ClusterTest : public testing::Test {
                                     .coordinator = index == 0 ? "" : address(),
                                     .memory_limit_bytes = memory_limit};
       if (OnGpu()) options.gpu_memory_limit_bytes = gpu_memory_limit;
-      daemons_.push_back(OnGpu() ? std::make_unique<GpuDaemon>(options)
-                                 : server::Daemon::Start(options).value());
+      // NCCL is taken only where the others cannot be had.
+      const std::string transports = transport_ == "nccl" ? "nccl" : "shm,cuda-ipc";
+      daemons_.push_back(
+          OnGpu() ? std::make_unique<GpuDaemon>(options, DeviceOfShard(index), transports)
+                  : server::Daemon::Start(options).value());
       runs_.push_back(std::async(std::launch::async, &server::Daemon::Run, daemons_.back().get()));
     }
   }
@@ -111,7 +116,9 @@ class ClusterTest : public testing::Test {
   Trainer Attach(const client::JobOptions& options) const {
     v1::JobSpec spec = spec_;
     if (options.transport == "shm") spec.set_offload_weights(true);
-    return client::Job::Attach(options, spec, Ramps()).value();
+    Trainer trainer = client::Job::Attach(options, spec, Ramps()).value();
+    EXPECT_THAT(options.transport, testing::AnyOf("auto", trainer->routes().front().transport()));
+    return trainer;
   }
   Trainer Attach(std::uint32_t rank = 0, std::uint32_t world_size = 1) const {
     return Attach(Options(rank, world_size));

@@ -32,6 +32,9 @@ TEST_P(Devices, ATrainerMayRunAheadOfItsStream) {
   const Trainer trainer = Attach(options);
   const Buffer frozen_copy = OnDevice(std::vector<float>(Size(kFrozen)));
   for (int step = 0; step < 3; ++step) {
+    if (step > 0) {
+      ASSERT_OK(trainer->BeginStep());
+    }
     // The gradient is twice the weight, so each step changes the weight's sign.
     const Buffer gradient = OnDevice(std::vector<float>(Size(kLarge)));
     for (const bool first : {true, false}) {
@@ -46,6 +49,21 @@ TEST_P(Devices, ATrainerMayRunAheadOfItsStream) {
   ASSERT_OK(stream->Record().Wait());
   EXPECT_TRUE(ValuesOf(frozen_copy) == Ramp(Size(kFrozen)));
   EXPECT_TRUE(Sees(trainer, kLarge, -1));
+}
+
+TEST_P(Devices, AStepWaitsForTheReadsThatAreQueued) {
+  if (!OnGpu()) GTEST_SKIP() << "the host reads at once";
+  const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+  const Trainer trainer = Attach();
+  const Buffer seen = OnDevice(std::vector<float>(Size(kSmall)));
+  ASSERT_OK(trainer->BeginStep());
+  ASSERT_OK(Scatter(trainer, kSmall, 3));
+  const Buffer weight = trainer->Fetch(kSmall, stream.get()).value();
+  stream->Copy(seen.view, weight.view);
+  ASSERT_OK(trainer->Step(Report()));
+  EXPECT_TRUE(Sees(trainer, kSmall, -2));
+  ASSERT_OK(stream->Record().Wait());
+  EXPECT_EQ(ValuesOf(seen), Ramp(Size(kSmall)));
 }
 
 class Memory : public ClusterTest {};
@@ -79,7 +97,7 @@ TEST_F(Memory, EveryMixOfTiersTrainsAndRestoresAlike) {
     spec_.set_offload_optimizer((offload & 2) != 0);
     Trainer trainer = Attach();
     const v1::ShardStatus shard = Admin().GetStatus()->shards(0);
-    const std::uint64_t host_bytes = (offload & 1) * 2 + (offload & 2) * 6;
+    const std::uint64_t host_bytes = std::array{0, 2, 8, 14}.at(offload);
     EXPECT_EQ(shard.reserved_bytes() / Size(0), host_bytes);
     EXPECT_EQ(shard.gpu_reserved_bytes() / Size(0), 14 - host_bytes);
 
@@ -101,7 +119,12 @@ TEST_F(Memory, EveryMixOfTiersTrainsAndRestoresAlike) {
 TEST_F(Memory, WhatDoesNotFitTheGpuIsOffloaded) {
   if (!OnGpu()) GTEST_SKIP() << "the host has one tier";
   Start(1, kGiB, /*gpu_memory_limit=*/5 * kMiB);
-  const Trainer trainer = Attach();
+  client::JobOptions options = Options();
+  std::string notices;
+  options.patience.notice = [&](const std::string& notice) { notices += notice; };
+  const Trainer trainer = Attach(options);
+  EXPECT_THAT(notices,
+              testing::HasSubstr("does not fit the shards' GPUs, so 2.7 MiB of it is offloaded"));
   const v1::JobStatus job = Admin().GetStatus()->jobs(0);
   EXPECT_EQ(job.gpu_reserved_bytes() / 100'000, 40);
   EXPECT_EQ(job.reserved_bytes() / 100'000, 68);

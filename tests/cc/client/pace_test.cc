@@ -16,14 +16,14 @@ client::Pace PaceOf(std::int64_t mebibytes, const char* device, std::size_t shar
 
 TEST(Pace, AGpusBatchGrowsWithTheModelWithinBounds) {
   EXPECT_EQ(PaceOf(1, "cuda:0").batch_bytes, 16 * kMiB);
-  EXPECT_EQ(PaceOf(800, "cuda:0").batch_bytes, 100 * kMiB);
+  EXPECT_EQ(PaceOf(800, "cuda:0").batch_bytes, 50 * kMiB);
   EXPECT_EQ(PaceOf(140'000, "cuda:0").batch_bytes, 256 * kMiB);
   EXPECT_EQ(PaceOf(140'000, "cpu").batch_bytes, PaceOf(1, "cpu").batch_bytes);
 }
 
 TEST(Pace, ShardsAndTrainersShareTheRoomForFrames) {
   const std::size_t alone = PaceOf(800, "cuda:0").frame_bytes;
-  EXPECT_GT(alone, 100 * kMiB);
+  EXPECT_GT(alone, 50 * kMiB);
   EXPECT_EQ(PaceOf(800, "cuda:0", 4, 1).frame_bytes, alone / 4);
   EXPECT_EQ(PaceOf(800, "cuda:0", 2, 8).frame_bytes, alone / 8);
 }

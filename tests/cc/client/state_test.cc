@@ -138,6 +138,10 @@ TEST_F(State, AReaderWithoutASlotNeverSeesATornWeight) {
   spec_.set_offload_weights(true);  // Offloading lets every transport read the same job.
   for (const std::string& transport : TestTransports()) {
     transport_ = transport;
+    if (transport == "nccl") {
+      Stop();
+      Start(2);
+    }
     const Trainer trainer = Attach();
     const Trainer reader = Job::Open(Options()).value();
     std::atomic<bool> done = false;

@@ -81,8 +81,9 @@ TEST(Placement, TheArraysOfALargePieceStartAtDifferentOffsetsOfAPage) {
   const Placement placement(MakeSpec({{1 << 24, true, v1::BF16}}, v1::ADAM), 1);
   const Piece& piece = placement.pieces().front();
   std::set<std::uint64_t> offsets;
-  for (const std::uint64_t at : {piece.weight_at, piece.master_at, piece.gradient_at,
-                                 piece.first_moment_at, piece.second_moment_at}) {
+  for (const std::uint64_t at :
+       {piece.weight_at, piece.master_at, placement.footprint(0).state_bytes + piece.gradient_at,
+        piece.first_moment_at, piece.second_moment_at}) {
     offsets.insert(at % kPageBytes);
   }
   EXPECT_EQ(offsets.size(), 5);

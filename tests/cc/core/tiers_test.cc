@@ -8,7 +8,7 @@ namespace {
 using absl::StatusCode;
 using test::Fails;
 
-constexpr Footprint kJob{.weight_bytes = 2, .state_bytes = 16};
+constexpr Footprint kJob{.weight_bytes = 2, .state_bytes = 12, .sum_bytes = 4};
 
 TierBytes Chosen(TierBytes limit, const v1::JobSpec& spec = {}, TierBytes reserved = {}) {
   return ChooseTiers(spec, kJob, limit, reserved).value().bytes;
@@ -16,8 +16,9 @@ TierBytes Chosen(TierBytes limit, const v1::JobSpec& spec = {}, TierBytes reserv
 
 TEST(Tiers, WhatFitsStaysOnTheGpuAndTheWeightsComeFirst) {
   EXPECT_EQ(Chosen({18, 0}), (TierBytes{18, 0}));
-  EXPECT_EQ(Chosen({17, 99}), (TierBytes{2, 16}));
-  EXPECT_EQ(Chosen({17, 15}), (TierBytes{16, 2}));
+  EXPECT_EQ(Chosen({17, 99}), (TierBytes{6, 12}));
+  EXPECT_EQ(Chosen({5, 99}), (TierBytes{2, 16}));
+  EXPECT_EQ(Chosen({17, 11}), (TierBytes{16, 2}));
   EXPECT_EQ(Chosen({1, 18}), (TierBytes{0, 18}));
   EXPECT_EQ(Chosen({0, 18}), (TierBytes{0, 18}));
   EXPECT_EQ(Chosen({20, 20}, {}, /*reserved=*/{18, 0}), (TierBytes{2, 16}));
@@ -30,10 +31,10 @@ TEST(Tiers, WhatIsOffloadedNeverGoesToTheGpu) {
   spec.set_offload_optimizer(true);
   EXPECT_EQ(Chosen({99, 99}, spec), (TierBytes{0, 18}));
   spec.set_offload_weights(false);
-  EXPECT_EQ(Chosen({99, 99}, spec), (TierBytes{2, 16}));
-  EXPECT_TRUE(Fails(ChooseTiers(spec, kJob, {99, 20}, {9, 5}), StatusCode::kResourceExhausted,
+  EXPECT_EQ(Chosen({99, 99}, spec), (TierBytes{6, 12}));
+  EXPECT_TRUE(Fails(ChooseTiers(spec, kJob, {99, 20}, {9, 9}), StatusCode::kResourceExhausted,
                     "2 B of weights and 16 B of offloaded optimizer state here, but only 90 B of "
-                    "the 99 B GPU limit and 15 B of the 20 B host limit are free"));
+                    "the 99 B GPU limit and 11 B of the 20 B host limit are free"));
 }
 
 TEST(DeviceNames, AreTorchs) {

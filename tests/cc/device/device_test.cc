@@ -53,6 +53,30 @@ TEST(Streams, ClearOnlyTheGivenBytes) {
   EXPECT_THAT(ValuesOf(memory), testing::ElementsAre(1, 0, 0, 4));
 }
 
+TEST(Sums, ThatOneCallRepeatsAreAddedInOrder) {
+  constexpr std::size_t kCount = 1000;
+  const Buffer sums = OnDevice(std::vector<float>(3 * kCount, 5));
+  std::vector<Buffer> gradients;
+  std::vector<kernels::AccumulateSegment> segments;
+  std::vector<float> expected(3 * kCount, 5);
+  // These round differently in another order. There are more than one pass over a sum can take.
+  for (int term = 0; term < 19; ++term) {
+    const std::vector<float> values = Ramp(3 * kCount, term % 3 == 0 ? 1e4F : 0.37F);
+    gradients.push_back(OnDevice(values));
+    for (std::size_t at = 0; at < (term == 4 ? 2 : 3) * kCount; at += kCount) {
+      const bool first = term == 1 && at == 0;
+      segments.push_back({gradients.back().view.KernelArgument<float>() + at, FloatType::kF32,
+                          sums.view.KernelArgument<float>() + at, kCount, first});
+      for (std::size_t i = at; i < at + kCount; ++i)
+        expected[i] = values[i] + (first ? 0 : expected[i]);
+    }
+  }
+  const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
+  stream->Accumulate(segments);
+  ASSERT_OK(stream->Record().Wait());
+  EXPECT_TRUE(ValuesOf(sums) == expected);
+}
+
 TEST(Journals, HaveOneLaneForASmallJobAndStaySmallForALargeOne) {
   EXPECT_EQ(TestDevice()->JournalLanes(0), 1);
   EXPECT_EQ(TestDevice()->JournalLanes(100'000), 1);
@@ -63,7 +87,7 @@ TEST(Arenas, StartAsZerosInEitherTierAndKernelsReachThem) {
   for (const Tier tier : {Tier::kDevice, Tier::kPinnedHost}) {
     for (const std::size_t count : {0, 1001}) {
       const Arena arena = TestDevice()->AllocateArena(4 * count, tier, /*exportable=*/true).value();
-      EXPECT_EQ(arena.export_fd.ok(), arena.memory.view.on_host());
+      EXPECT_OK(arena.export_fd);
       const Buffer gradient = OnDevice(Ramp(count));
       const std::unique_ptr<Stream> stream = TestDevice()->NewStream();
       stream->Accumulate({{gradient.view.KernelArgument(), FloatType::kF32,
@@ -85,7 +109,7 @@ TEST(Arenas, LastThroughSeveralOwnersWhileADescriptorIsHeld) {
         arena = Arena();
         arena = TestDevice()->AdoptArena(std::move(held), 4 * count, tier, true).value();
         EXPECT_TRUE(ValuesOf(arena.memory) == Ramp(count));
-        EXPECT_EQ(arena.export_fd.ok(), arena.memory.view.on_host());
+        EXPECT_OK(arena.export_fd);
       }
     }
   }

@@ -1,5 +1,5 @@
 # Shared, so that a program and the NCCL that it loads see the same GPUs.
-add_library(emulated_cuda SHARED fibers.cc gpus.cc launch.cc memory.cc streams.cc
+add_library(emulated_cuda SHARED counts.cc fibers.cc gpus.cc launch.cc memory.cc streams.cc
                                  virtual_memory.cc)
 target_include_directories(emulated_cuda PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(emulated_cuda BEFORE PUBLIC include)
@@ -33,3 +33,11 @@ paramd_emulated_program(paramd paramd_main emulated_gpu)
 paramd_emulated_program(strictness_test emulated_kernels GTest::gtest_main)
 target_sources(emulated_strictness_test PRIVATE strictness_test.cc)
 paramd_add_test(emulation emulated_strictness_test)
+
+# It moves too much for a sanitizer's speed.
+if(NOT PARAMD_SANITIZE)
+  paramd_emulated_program(counts_test paramd::client paramd::server test_harness emulated_gpu)
+  target_sources(emulated_counts_test PRIVATE counts_test.cc)
+  add_dependencies(emulated_counts_test emulated_paramd)
+  paramd_add_test(counts-emulated emulated_counts_test PARAMD_TEST_DEVICE=cuda:1)
+endif()

@@ -1,6 +1,7 @@
 #include "tests/cc/emulation/gpus.h"
 
 #include <cuda.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -14,6 +15,17 @@ namespace {
 
 thread_local int current_gpu = -1;  // No context yet.
 
+const char* ExclusiveFolder() { return std::getenv("EMULATED_GPU_EXCLUSIVE"); }
+
+// A process keeps its lock until it ends, and may take it again. So the file stays open.
+bool MayUse(int gpu) {
+  if (ExclusiveFolder() == nullptr) return true;
+  static const int kFile =
+      open((ExclusiveFolder() + std::string("/gpus")).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  struct flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = gpu, .l_len = 1};
+  return fcntl(kFile, F_SETLK, &lock) == 0;
+}
+
 CUresult GetCurrentContext(CUcontext* context) {
   *context = current_gpu < 0 ? nullptr : reinterpret_cast<CUcontext>(&current_gpu);
   return CUDA_SUCCESS;
@@ -22,6 +34,7 @@ CUresult GetCurrentContext(CUcontext* context) {
 CUresult GetErrorString(CUresult error, const char** text) {
   *text = "invalid argument";
   if (error == CUDA_ERROR_OUT_OF_MEMORY) *text = "out of memory";
+  if (error == CUDA_ERROR_INVALID_DEVICE) *text = "invalid device ordinal";
   if (error == CUDA_ERROR_NOT_SUPPORTED) *text = "operation not supported";
   return CUDA_SUCCESS;
 }
@@ -71,6 +84,7 @@ cudaError_t cudaGetDevice(int* gpu) {
 
 cudaError_t cudaSetDevice(int gpu) {
   if (gpu < 0 || gpu >= emulation::kGpuCount) return cudaErrorInvalidDevice;
+  if (!emulation::MayUse(gpu)) return cudaErrorDevicesUnavailable;
   emulation::current_gpu = gpu;
   return cudaSuccess;
 }
@@ -79,6 +93,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor:
       *value = 9;
+      return cudaSuccess;
+    case cudaDevAttrComputeMode:
+      *value = emulation::ExclusiveFolder() == nullptr ? cudaComputeModeDefault
+                                                       : cudaComputeModeExclusiveProcess;
       return cudaSuccess;
     case cudaDevAttrL2CacheSize:
       *value = 1 << 20;

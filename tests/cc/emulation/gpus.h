@@ -3,10 +3,12 @@
 //
 // Queued work runs only when something waits for it. GPU memory faults when the host touches it.
 // Kernels reach only their own GPU's memory and pinned host memory, within bounds and aligned.
-// There are two GPUs, and tests use the second, so that a call made on the wrong one fails.
+// There are eight GPUs, and tests avoid the first, so that a call made on the wrong one fails.
 //
 // $EMULATED_GPU_MIB sets their size. While the file $EMULATED_GPU_FAULT exists, waits fail.
 // While $EMULATED_GPU_NO_EXPORT is set, the driver refuses to create memory that has a descriptor.
+// While $EMULATED_GPU_NO_PEERS is set, no GPU can map another's memory. If $EMULATED_GPU_EXCLUSIVE
+// names a folder, only one of the processes that share it can use each GPU.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,7 +17,7 @@
 
 namespace paramd::emulation {
 
-inline constexpr int kGpuCount = 2;
+inline constexpr int kGpuCount = 8;
 
 // Returns the calling thread's current GPU.
 int CurrentGpu();

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "tests/cc/emulation/counts.h"
 #include "tests/cc/emulation/fibers.h"
 #include "tests/cc/emulation/gpus.h"
 #include "tests/cc/emulation/include/cuda_runtime.h"
@@ -74,6 +75,7 @@ void Run(const Kernel& kernel) {
 cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, std::function<void()> thread) {
   if (config.gridDim.x == 0) return cudaErrorInvalidConfiguration;
   if (config.blockDim.x != kBlockThreads) Die("only blocks of 256 threads are emulated");
+  ++OwnCounts(CurrentGpu()).launches;
   return Enqueue(config.stream,
                  [thread = std::move(thread), blocks = config.gridDim.x, gpu = CurrentGpu()] {
                    Run({thread, blocks, gpu});
@@ -101,6 +103,7 @@ void* Resolve(const void* address, std::size_t bytes, std::size_t alignment, boo
     Die("a kernel touched another GPU's memory");
   }
   if (writes && region->read_only) Die("a kernel wrote to read-only memory");
+  if (region->gpu == Region::kPinned) OwnCounts(running_kernel->gpu).pcie_bytes += bytes;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   if ((start & (alignment - 1)) != 0) Die("a kernel made a misaligned access");
   return region->contents.get() + (start - region->address);

@@ -1,8 +1,6 @@
 #include "tests/cc/emulation/memory.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,18 +25,13 @@ Registry& TheRegistry() {
   return *kRegistry;
 }
 
-struct IpcHandle {
-  pid_t pid;
-  int fd;
-};
-
 std::size_t TotalBytes() {
   const char* const mebibytes = std::getenv("EMULATED_GPU_MIB");
   return (mebibytes == nullptr ? 4096 : std::stoul(mebibytes)) << 20;
 }
 
 // Maps `fd` twice: an inaccessible mapping for the GPU address, and a usable one for the emulation.
-Region MapOnGpu(int fd, std::size_t bytes, bool owned) {
+Region MapOnGpu(int fd, std::size_t bytes) {
   void* const address = mmap(nullptr, bytes, PROT_NONE, MAP_SHARED, fd, 0);
   void* const contents = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (address == MAP_FAILED || contents == MAP_FAILED) Die("the host is out of memory");
@@ -50,8 +43,7 @@ Region MapOnGpu(int fd, std::size_t bytes, bool owned) {
   return {.address = reinterpret_cast<std::uintptr_t>(address),
           .bytes = bytes,
           .gpu = CurrentGpu(),
-          .contents = {static_cast<std::byte*>(contents), unmap},
-          .fd = owned ? fd : -1};
+          .contents = {static_cast<std::byte*>(contents), unmap}};
 }
 
 }  // namespace
@@ -78,8 +70,7 @@ std::size_t FreeBytes(int gpu) {
   const std::lock_guard lock(TheRegistry().mutex);
   std::size_t free = TotalBytes();
   for (const auto& [address, region] : TheRegistry().regions) {
-    const bool is_ours = region.fd >= 0 || region.is_virtual;
-    if (region.gpu == gpu && is_ours) free -= std::min(free, region.bytes);
+    if (region.gpu == gpu && !region.is_imported) free -= std::min(free, region.bytes);
   }
   return free;
 }
@@ -121,14 +112,16 @@ cudaError_t cudaMalloc(void** address, std::size_t bytes) {
   if (bytes > emulation::FreeBytes(emulation::CurrentGpu())) return cudaErrorMemoryAllocation;
   const int fd = memfd_create("emulated-gpu", MFD_CLOEXEC);
   if (bytes == 0 || ftruncate(fd, static_cast<off_t>(bytes)) != 0) return cudaErrorInvalidValue;
-  const Region region = emulation::MapOnGpu(fd, bytes, /*owned=*/true);
+  const Region region = emulation::MapOnGpu(fd, bytes);
   std::memset(region.contents.get(), 0xff, std::min<std::size_t>(bytes, 1 << 20));  // NaNs.
   *address = emulation::AddRegion(region);
   return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* address) {
-  emulation::RemoveRegion(address, [](const Region& region) { return region.fd >= 0; });
+  emulation::RemoveRegion(address, [](const Region& region) {
+    return region.gpu != Region::kPinned && !region.is_virtual;
+  });
   return cudaSuccess;
 }
 
@@ -148,38 +141,6 @@ cudaError_t cudaHostUnregister(void* address) {
   if (msync(address, 1, MS_ASYNC) != 0) emulation::Die("memory was unmapped while pinned");
   emulation::RemoveRegion(address,
                           [](const Region& region) { return region.gpu == Region::kPinned; });
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
-  const emulation::MemoryMap memory;
-  const Region* const region = memory.Find(address, 1);
-  if (region == nullptr || region->fd < 0 ||
-      region->address != reinterpret_cast<std::uintptr_t>(address)) {
-    return cudaErrorInvalidValue;
-  }
-  const emulation::IpcHandle ours{getpid(), region->fd};
-  std::memcpy(handle->reserved, &ours, sizeof(ours));
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsigned) {
-  emulation::IpcHandle theirs{};
-  std::memcpy(&theirs, handle.reserved, sizeof(theirs));
-  if (theirs.pid == getpid()) return cudaErrorInvalidResourceHandle;  // As CUDA does.
-  const std::string path =
-      "/proc/" + std::to_string(theirs.pid) + "/fd/" + std::to_string(theirs.fd);
-  const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  struct stat file{};
-  if (fstat(fd, &file) != 0) return cudaErrorInvalidResourceHandle;
-  *address = emulation::AddRegion(emulation::MapOnGpu(fd, file.st_size, /*owned=*/false));
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcCloseMemHandle(void* address) {
-  emulation::RemoveRegion(address, [](const Region& region) {
-    return region.gpu != Region::kPinned && region.fd < 0 && !region.is_virtual;
-  });
   return cudaSuccess;
 }
 // NOLINTEND(readability-*)

@@ -16,8 +16,8 @@ struct Region {
   int gpu = kPinned;
   bool read_only = false;
   std::shared_ptr<std::byte> contents;
-  int fd = -1;              // The file that holds the contents, if this process allocated them.
   bool is_virtual = false;  // Whether cuMemMap mapped it.
+  bool is_imported = false;
 };
 
 // Makes a region known to kernels and copies, and returns its address.

@@ -2,7 +2,8 @@
 //
 // It is as unhelpful as the real one may be. Every call is still in progress when it returns, a
 // kernel reaches its stream only later, and a dead peer goes unnoticed. It also dies if a process
-// has two operations pending at once, which on a GPU can deadlock.
+// has two operations pending at once, which on a GPU can deadlock. It refuses two ranks on one GPU,
+// unless $NCCL_HOSTID says that they are on different hosts.
 #include <nccl.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -39,7 +41,20 @@ int NewSocket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOE
 
 // NOLINTBEGIN(readability-*): the names are NCCL's.
 struct ncclComm {
-  ~ncclComm() { close(listener); }
+  ~ncclComm() {
+    close(listener);
+    close(claim);
+  }
+
+  // Binds a name that the other rank would choose too, if it had the same GPU.
+  bool ClaimGpu(const ncclUniqueId& id) {
+    const char* const host = std::getenv("NCCL_HOSTID");
+    const std::string name =
+        std::string(id.internal) + "/" + (host == nullptr ? "" : host) + "/" + std::to_string(gpu);
+    sockaddr_un claimed{.sun_family = AF_UNIX};
+    name.copy(claimed.sun_path + 1, sizeof(claimed.sun_path) - 1);
+    return bind(claim, reinterpret_cast<const sockaddr*>(&claimed), sizeof(claimed)) == 0;
+  }
 
   bool Connect() {
     const auto* where = reinterpret_cast<const sockaddr*>(&address);
@@ -87,6 +102,7 @@ struct ncclComm {
   int gpu = emulation::CurrentGpu();
   sockaddr_un address{.sun_family = AF_UNIX};
   int listener = -1;
+  int claim = NewSocket();
   std::shared_ptr<Channel> channel = std::make_shared<Channel>();
   emulation::Task posted;
   cudaStream_t stream = nullptr;
@@ -109,6 +125,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   }
   ncclComm& self = *(*comm = new ncclComm{rank});
   std::memcpy(self.address.sun_path + 1, id.internal, sizeof(self.address.sun_path) - 1);
+  if (!self.ClaimGpu(id)) return ncclInvalidUsage;
   if (rank == 1) return ncclInProgress;
   self.listener = NewSocket();
   const auto* where = reinterpret_cast<const sockaddr*>(&self.address);

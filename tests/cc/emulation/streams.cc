@@ -11,7 +11,9 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "tests/cc/emulation/counts.h"
 #include "tests/cc/emulation/gpus.h"
 #include "tests/cc/emulation/memory.h"
 
@@ -62,6 +64,25 @@ class Queue {
   bool running_ = false;
 };
 
+// Every stream's queue, by GPU.
+struct AllQueues {
+  std::mutex mutex;
+  std::array<std::vector<std::weak_ptr<Queue>>, kGpuCount> of_gpu;
+};
+
+AllQueues& TheQueues() {
+  static auto* const kQueues = new AllQueues;
+  return *kQueues;
+}
+
+std::shared_ptr<Queue> NewQueue(int gpu) {
+  auto queue = std::make_shared<Queue>();
+  const std::lock_guard lock(TheQueues().mutex);
+  std::erase_if(TheQueues().of_gpu.at(gpu), [](const auto& each) { return each.expired(); });
+  TheQueues().of_gpu.at(gpu).push_back(queue);
+  return queue;
+}
+
 }  // namespace
 }  // namespace paramd::emulation
 
@@ -70,7 +91,7 @@ namespace emulation = paramd::emulation;
 // NOLINTBEGIN(readability-*): the names are CUDA's.
 struct CUstream_st {
   int gpu = emulation::CurrentGpu();
-  std::shared_ptr<emulation::Queue> queue = std::make_shared<emulation::Queue>();
+  std::shared_ptr<emulation::Queue> queue = emulation::NewQueue(gpu);
 };
 
 struct CUevent_st {
@@ -83,7 +104,8 @@ struct CUevent_st {
 namespace {
 
 CUstream_st& StreamOf(cudaStream_t stream) {
-  static auto& defaults = *new std::array<CUstream_st, emulation::kGpuCount>{{{0}, {1}}};
+  static auto& defaults =
+      *new std::array<CUstream_st, emulation::kGpuCount>{{{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}}};
   return stream != nullptr ? *stream : defaults.at(emulation::CurrentGpu());
 }
 
@@ -103,6 +125,16 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   emulation::Queue& queue = *StreamOf(stream).queue;
   return queue.Finish(queue.end());
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  std::unique_lock lock(emulation::TheQueues().mutex);
+  const std::vector queues = emulation::TheQueues().of_gpu.at(emulation::CurrentGpu());
+  lock.unlock();
+  for (const auto& each : queues) {
+    if (const auto queue = each.lock()) queue->Finish(queue->end());
+  }
+  return emulation::WaitResult();
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -147,8 +179,17 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
-  return emulation::Enqueue(stream, [=] {
+  return emulation::Enqueue(stream, [=, gpu = emulation::CurrentGpu()] {
     const emulation::MemoryMap memory;
+    const auto is_host = [&](const void* address) {
+      const emulation::Region* const region = memory.Find(address, bytes);
+      if (region != nullptr && region->read_only && address == to) {
+        emulation::Die("a copy wrote to read-only memory");
+      }
+      return region == nullptr || region->gpu == emulation::Region::kPinned;
+    };
+    emulation::OwnCounts(gpu).copied_bytes += bytes;
+    if (is_host(to) != is_host(from)) emulation::OwnCounts(gpu).pcie_bytes += bytes;
     std::memcpy(memory.Contents(to, bytes), memory.Contents(from, bytes), bytes);
     return true;
   });

@@ -76,8 +76,6 @@ TEST_F(Strictness, VirtualMemoryComesInWholeUnitsAndNeedsAccessBeforeUse) {
   ASSERT_EQ(DRIVER(cuMemSetAccess)(address, kUnit, &access, 1), CUDA_SUCCESS);
   Add(floats, memory_, 8);
   EXPECT_DEATH(Add(memory_, floats, 8), "read-only memory");
-  cudaIpcMemHandle_t ipc{};
-  EXPECT_EQ(cudaIpcGetMemHandle(&ipc, floats), cudaErrorInvalidValue);
   EXPECT_DEATH(cudaFree(floats), "released by the wrong call");
 }
 

@@ -31,6 +31,7 @@ struct Allocation {
   std::size_t bytes;
   int gpu;
   bool exportable;
+  bool is_imported = false;
 };
 
 struct Reservation {
@@ -136,10 +137,17 @@ CUresult Import(CUmemGenericAllocationHandle* handle, void* shareable,
   for (int gpu = 0; gpu < kGpuCount; ++gpu) {
     if (!name.starts_with("/memfd:" + FileName(gpu))) continue;
     *handle = NewHandle({fcntl(fd, F_DUPFD_CLOEXEC, 0), static_cast<std::size_t>(file.st_size), gpu,
-                         /*exportable=*/false});
+                         /*exportable=*/false, /*is_imported=*/true});
     return CUDA_SUCCESS;
   }
   return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult GetProperties(CUmemAllocationProp* properties, CUmemGenericAllocationHandle handle) {
+  const std::lock_guard lock(TheTables().mutex);
+  *properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                 .location = {CU_MEM_LOCATION_TYPE_DEVICE, AllocationOf(handle).gpu}};
+  return CUDA_SUCCESS;
 }
 
 CUresult ReserveAddresses(CUdeviceptr* address, std::size_t bytes, std::size_t /*alignment*/,
@@ -175,18 +183,23 @@ CUresult Map(CUdeviceptr address, std::size_t bytes, std::size_t offset,
       .bytes = bytes,
       .gpu = allocation.gpu,
       .contents = {static_cast<std::byte*>(contents), [=](std::byte* at) { munmap(at, bytes); }},
-      .is_virtual = true};
+      .is_virtual = true,
+      .is_imported = allocation.is_imported};
   return CUDA_SUCCESS;
 }
 
-// Only now can kernels and copies find the memory. The GPUs have no access to each other.
+// Only now can kernels and copies find the memory. Only copies reach a peer's, since a kernel that
+// did would be slow.
 CUresult SetAccess(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* access,
                    std::size_t count) {
   const std::lock_guard lock(TheTables().mutex);
   Reservation& reservation = ReservationAt(address, bytes);
   if (count != 1 || reservation.accessible) Die("only one grant of access is emulated");
   if (!reservation.mapped || !IsGpu(access->location)) return CUDA_ERROR_INVALID_VALUE;
-  if (access->location.id != reservation.mapped->gpu) return CUDA_ERROR_INVALID_DEVICE;
+  if (access->location.id != reservation.mapped->gpu &&
+      std::getenv("EMULATED_GPU_NO_PEERS") != nullptr) {
+    return CUDA_ERROR_INVALID_DEVICE;
+  }
   if (access->flags == CU_MEM_ACCESS_FLAGS_PROT_NONE) return CUDA_SUCCESS;
   reservation.mapped->read_only = access->flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   AddRegion(*reservation.mapped);
@@ -222,6 +235,7 @@ void* FindMemoryFunction(std::string_view name) {
       FUNCTION(cuMemRelease, Release),
       FUNCTION(cuMemExportToShareableHandle, Export),
       FUNCTION(cuMemImportFromShareableHandle, Import),
+      FUNCTION(cuMemGetAllocationPropertiesFromHandle, GetProperties),
       FUNCTION(cuMemAddressReserve, ReserveAddresses),
       FUNCTION(cuMemAddressFree, FreeAddresses),
       FUNCTION(cuMemMap, Map),

@@ -18,7 +18,7 @@ class BadCommand : public testing::Test {
     v1::FrameHeader header;
     header.set_dtype(v1::F32);
     header.add_ranges()->set_count(4);
-    ASSERT_OK(shard_.Find(0).value()->Scatter(header, gradient_.view).value().Wait());
+    ASSERT_OK(shard_.Find(0).value()->Scatter(header, gradient_).value().Wait());
   }
 
   absl::Status Obey(const std::string& text) {

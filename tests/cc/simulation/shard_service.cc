@@ -80,7 +80,7 @@ absl::Status ShardService::Upload(const v1::Frame& frame) {
   ASSIGN_OR_RETURN(const auto job, shard_.Find(header.stamp().job_id()));
   const View payload = View::OfHost(std::span(frame.payload()));
   const absl::StatusOr<Event> consumed =
-      header.has_scatter() ? job->Scatter(header, payload) : job->Write(header, payload);
+      header.has_scatter() ? job->Scatter(header, {payload}) : job->Write(header, payload);
   if (IsStale(header)) {
     world_.journal.Reach("stale frame");
     world_.journal.Expect(Invariant::kFencing, !consumed.ok(), "shard ", shard_.index(),

@@ -16,6 +16,8 @@ std::vector<Layout> Layouts() {
           {"grpc_to_cpu_shard", "grpc", true, false},
           {"grpc_from_cpu_trainer", "grpc", false, true},
           {"shm_offloaded", "shm", true, true, true},
+          {"shm_weights_on_gpu", "shm", true, true},
+          {"shm_from_cpu_trainer", "shm", false, true},
           {"shm_to_cpu_shard", "shm", true, false},
           {"cuda_ipc", "cuda-ipc", true, true},
           {"cuda_ipc_offloaded", "cuda-ipc", true, true, true},
@@ -25,7 +27,7 @@ std::vector<Layout> Layouts() {
 class Conformance : public ShardFixture, public testing::WithParamInterface<Layout> {
  protected:
   void SetUp() override {
-    Start(GetParam());
+    Start(GetParam(), {GetParam().transport});
     if (link_) {
       ASSERT_EQ(link_->route().transport(), GetParam().transport);
     }
@@ -178,7 +180,7 @@ TEST_P(Conformance, ADroppedJobFailsWaitingCalls) {
 }
 
 TEST_P(Conformance, MoreThanTheRingHoldsMovesBothWaysAtOnce) {
-  constexpr int kCopies = 7;  // This fills three slots of a GPU ring.
+  constexpr int kCopies = 7;  // This fills three slots of NCCL's ring, and the others many times.
   const Transfer gradient = Whole(kLargeId, Ramp(kLarge));
   std::vector<Transfer> weights;
   weights.reserve(kCopies);
@@ -189,6 +191,30 @@ TEST_P(Conformance, MoreThanTheRingHoldsMovesBothWaysAtOnce) {
   for (const Transfer& weight : weights) EXPECT_TRUE(ValuesOf(weight.memory) == Ramp(kLarge));
   Step({kLargeId}, {12UL * kCopies});
   EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge, 1 - kCopies));
+}
+
+TEST_P(Conformance, NoSlotIsReusedBeforeItsGradientIsAddedEvenAfterRefusals) {
+  const v1::Stamp old = stamp_;
+  Advance(1, 0);
+  constexpr int kFrames = 30;
+  for (int frame = 1; frame <= kFrames; ++frame) {
+    ASSERT_OK(Scatter(stamp_, {Whole(kSmallId, Ramp(kSmall, static_cast<float>(frame)))}).Wait());
+    for (int refused = 0; refused < frame % 7; ++refused) {
+      EXPECT_FALSE(Scatter(old, {Whole(kSmallId, Ramp(kSmall, 1000))}).Wait().ok());
+    }
+  }
+  Step({kSmallId}, {kFrames});
+  EXPECT_EQ(Read(kSmallId), Ramp(kSmall, 1 - 465));
+}
+
+TEST_P(Conformance, PulledWeightsAreThereOnceTheirQueuedWorkIs) {
+  for (int pull = 0; pull < 2; ++pull) {  // The second knows that the shard has settled.
+    const Transfer into = Whole(kLargeId, std::vector<float>(kLarge));
+    const Completion pulled = link_->Pull(stamp_, {into}, {});
+    ASSERT_OK(pulled.Wait());
+    for (const Event& copied : pulled.queued_work()) ASSERT_OK(copied.Wait());
+    EXPECT_TRUE(ValuesOf(into.memory) == Ramp(kLarge));
+  }
 }
 
 TEST_P(Conformance, AShardThatDiesInMidTransferFailsIt) {

@@ -3,8 +3,10 @@
 #include <cstdlib>
 
 #include "absl/cleanup/cleanup.h"
+#include "tests/cc/device/emulated.h"
 #include "tests/cc/transport/shard_fixture.h"
 #include "transport/nccl/communicator.h"
+#include "transport/nccl/nccl_link.h"
 
 namespace paramd::test {
 namespace {
@@ -47,7 +49,7 @@ TEST_F(Links, AutoFallsBackToGrpcAndSaysWhy) {
   EXPECT_TRUE(Fails(Connect(address_, "shm", NewCaller()), StatusCode::kFailedPrecondition,
                     "--transports"));
   EXPECT_TRUE(Fails(Connect(address_, "cuda-ipc", NewCaller()),
-                    OnGpu() ? StatusCode::kFailedPrecondition : StatusCode::kInvalidArgument,
+                    OnGpu() ? StatusCode::kUnimplemented : StatusCode::kInvalidArgument,
                     OnGpu() ? "the shard has no GPU" : "needs a trainer on a GPU"));
 }
 
@@ -86,18 +88,51 @@ TEST_F(GpuLinks, AutoTakesCudaIpcForWeightsOnTheGpu) {
   Start(OnGpus("auto"));
   EXPECT_EQ(link_->route().transport(), "cuda-ipc");
   EXPECT_EQ(link_->route().fallback_reason(), "");
-  EXPECT_TRUE(Fails(Connect(address_, "shm", NewCaller()), StatusCode::kFailedPrecondition,
-                    "they are in GPU memory"));
+  EXPECT_EQ(link_->mapped_weights()->memory.view.device(), TestDeviceId());
+}
+
+TEST_F(GpuLinks, WithoutPeerAccessAutoTakesAPinnedRingAndSaysWhy) {
+  if (!OnEmulatedGpu()) GTEST_SKIP() << "only the emulated GPUs can be made to refuse";
+  Start(OnGpus("auto"));
+  device_ = OpenGpu(2).value();
+  const absl::Cleanup restore = [] { unsetenv("EMULATED_GPU_NO_PEERS"); };
+  for (const char* expected : {"cuda-ipc", "shm"}) {
+    link_ = Connect(address_, "auto", NewCaller()).value();
+    EXPECT_EQ(link_->route().transport(), expected);
+    EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge));
+    setenv("EMULATED_GPU_NO_PEERS", "1", 1);
+  }
+  EXPECT_THAT(link_->route().fallback_reason(), HasSubstr("cuda:2 has no peer access"));
+}
+
+TEST_F(GpuLinks, NcclLeavesAShardOnTheTrainersGpuToCudaIpc) {
+  Start(OnGpus("nccl"), {"cuda-ipc", "nccl"},
+        {std::string("NCCL_HOSTID=") + std::getenv("NCCL_HOSTID")});
+  if (IsSkipped()) return;
+  EXPECT_EQ(link_->route().transport(), "cuda-ipc");
+  EXPECT_FALSE(transport::ConnectNccl(NewDialer()).ok());
+}
+
+TEST_F(GpuLinks, MappedWeightsOutliveAKilledShardUntilTheWorkOnThemIsDone) {
+  Start(OnGpus("cuda-ipc"));
+  const Buffer into = OnDevice(std::vector<float>(kLarge));
+  const std::unique_ptr<Stream> stream = device_->NewStream();
+  stream->Copy(into.view, link_->mapped_weights()->memory.view.Slice(PieceOf(kLargeId)->weight_at,
+                                                                     into.view.size()));
+  shard_.reset();
+  link_.reset();
+  ASSERT_OK(stream->Record().Wait());
+  EXPECT_TRUE(ValuesOf(into) == Ramp(kLarge));
 }
 
 TEST_F(GpuLinks, TheShardSizesAnIpcRingAsTheTrainerAsksWithinBounds) {
   Start(OnGpus("cuda-ipc"));
   transport::Caller caller = NewCaller();
   using Sizes = std::vector<std::pair<std::size_t, std::size_t>>;
-  for (const auto& [asked, given] : Sizes{{0, 32}, {SIZE_MAX, 320}, {(41 * kMiB) + 3, 41}}) {
+  for (const auto& [asked, given] : Sizes{{0, 2}, {SIZE_MAX, 320}, {(41 * kMiB) + 3, 41}}) {
     caller.frame_bytes = asked;
     const Dialer dialer(transport::NewChannel(address_).value(), "the shard", caller);
-    EXPECT_EQ(dialer.Open(Kind::kCudaIpc, 1).value().offer.ipc_slot_bytes(), given * kMiB);
+    EXPECT_EQ(dialer.Open(Kind::kCudaIpc, 1).value().offer.memory().slot_bytes(), given * kMiB);
   }
   link_ = Connect(address_, "cuda-ipc", caller).value();
   Advance(/*attempts=*/1, /*versions=*/1, /*writable=*/true);
@@ -106,9 +141,10 @@ TEST_F(GpuLinks, TheShardSizesAnIpcRingAsTheTrainerAsksWithinBounds) {
   EXPECT_TRUE(Read(kLargeId) == Ramp(kLarge, 2));
 }
 
-TEST_F(GpuLinks, AutoTakesShmForOffloadedWeights) {
+TEST_F(GpuLinks, OffloadedWeightsAreMappedButGradientsStayOnTheGpus) {
   Start(OnGpus("auto", /*offload=*/true));
-  EXPECT_EQ(link_->route().transport(), "shm");
+  EXPECT_EQ(link_->route().transport(), "cuda-ipc");
+  EXPECT_TRUE(link_->mapped_weights()->memory.view.on_host());
 }
 
 TEST_F(GpuLinks, AJobLargerThanTheGpuIsRefusedAndTheOtherGoesOn) {
@@ -142,8 +178,8 @@ TEST_F(GpuLinks, AStalledTrainerHoldsUpOtherNcclTransfersOnlyUntilTheDeadline) {
   const Dialer::Opened stalled = NewDialer().Open(Kind::kNccl, 1).value();
   const Completion accepted = Accept(*stalled.pipe);
   const auto communicator = nccl::Communicator::Join(stalled.offer.nccl_id(), nccl::Side::kTrainer,
-                                                     transport::AllocateGpuRing(*device_).value(),
-                                                     *device_, [] { return absl::OkStatus(); });
+                                                     nccl::AllocateRing(*device_).value(), *device_,
+                                                     [] { return absl::OkStatus(); });
   ASSERT_OK(communicator);
   ASSERT_OK(accepted.Wait());
   v1::FrameHeader offer;

@@ -122,7 +122,7 @@ absl::StatusOr<v1::TrainerMessage> WiredTrainer::Scatter(std::uint32_t slot) {
     header.mutable_scatter()->set_slot(slot);
     header.mutable_scatter()->set_sequence(piece.tensor);
     ASSIGN_OR_RETURN(const auto holder, HolderOf(piece));
-    RETURN_IF_ERROR(Await(holder->Scatter(header, Share(Wave(piece, step)).view)));
+    RETURN_IF_ERROR(Await(holder->Scatter(header, Share(Wave(piece, step)))));
     ++(*finish.mutable_chunk_counts())[static_cast<int>(piece.shard)];
     finish.add_tensors(piece.tensor);
   }

@@ -52,9 +52,11 @@ def test_it_gives_what_the_shards_then_reserve(attach, cluster, job_name, tmp_pa
         (["--optimizer=sgd"], 8, 0),
         (["--optimizer=sgd-momentum", "--dtype=fp16"], 14, 0),
         (["--optimizer=none", "--dtype=fp16"], 2, 0),
-        (["--offload-optimizer"], 4, 12),
+        (["--offload-optimizer"], 8, 8),
+        (["--offload-optimizer", "--offload-weights"], 0, 16),
         (["--offload-weights"], 12, 4),
-        (["--gpu-memory-limit=15MiB"], 4, 12),
+        (["--gpu-memory-limit=15MiB"], 8, 8),
+        (["--gpu-memory-limit=7MiB"], 4, 12),
         (["--memory-limit=1GiB"], 0, 16),
         (["--shards=4"], 4, 0),
     ],
@@ -73,7 +75,7 @@ def test_eight_bit_floats_are_trained_in_bfloat16(tmp_path, dtype):
 def test_the_table_names_each_tier(model):
     text = run("plan", model / "model.safetensors", "--offload-optimizer", "--shards=2").stdout
     assert "1.0M parameters in 2 tensors" in text
-    assert text.count("2.0 MiB on GPU") == text.count("6.0 MiB on host") == 2
+    assert (text.count("2.0 MiB on GPU"), text.count("4.0 MiB on host")) == (4, 2)
 
 
 def test_what_cannot_be_planned_says_why(model):

@@ -91,6 +91,19 @@ def test_failed_attach_leaves_model_and_optimizer_alone(attach, options, error, 
     assert_equal(model.state_dict(), reference.state_dict())
 
 
+def test_the_cache_comes_from_the_argument_or_the_environment(attach, monkeypatch):
+    def cache_of(**options):
+        return attach(mlp(), resume=True, **options)._native.cache_bytes
+
+    trainer(attach, mlp())
+    assert cache_of() == 1 << 30
+    monkeypatch.setenv("PARAMD_CACHE", "3 MiB")
+    assert (cache_of(), cache_of(cache_bytes=5)) == (3 << 20, 5)
+    monkeypatch.setenv("PARAMD_CACHE", "3 lots")
+    with pytest.raises(ValueError, match=r"\$PARAMD_CACHE must be a size.*'3 lots'"):
+        cache_of()
+
+
 def test_joining_a_job_with_steps_needs_resume(attach):
     model, optimizer, job, _ = trainer(attach, mlp())
     train(model, optimizer, 1)

@@ -39,7 +39,7 @@ def test_gpu_shards_train_as_plain_pytorch_and_hand_over_to_cpu_shards(
         options = {"offload_weights": offload, "offload_optimizer": offload}
         first = trainer(attach, reference, adamw, address=cluster.address, **options)
         train(first.model, first.optimizer, 2)
-        assert first.job.routes[0].transport == ("shm" if offload else "grpc")
+        assert first.job.routes[0].transport == "shm"
         (job,) = Paramctl(cluster).json("status")["jobs"]
         assert job["gpu_reserved_bytes"] == (0 if offload else job["reserved_bytes"])
         assert ("on GPUs" in Paramctl(cluster).text("status")) != offload
@@ -75,7 +75,7 @@ def test_a_shard_whose_gpu_fails_ends_and_the_job_returns_to_its_snapshot(
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device": "cuda:2"}, "cannot use cuda:2: 2 GPUs are visible"),
+        ({"device": "cuda:8"}, "cannot use cuda:8: 8 GPUs are visible"),
         ({"daemon_args": ["--gpu-memory-limit=5GiB"]}, "5.0 GiB, but cuda:1 has only 4.0 GiB free"),
     ],
 )
@@ -84,7 +84,20 @@ def test_a_missing_gpu_or_too_high_a_limit_ends_the_start(gpu_cluster, options, 
         gpu_cluster(1, **options)
 
 
-@pytest.mark.parametrize(("gpu_mib", "route"), [(4096, "cuda-ipc"), (64, "grpc")])
+def test_a_gpu_that_a_shard_has_to_itself_is_refused_with_the_remedy(
+    gpu_cluster, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("EMULATED_GPU_EXCLUSIVE", str(tmp_path))
+    script = "import _native; print(_native.is_gpu_exclusive(1)); _native.Device('cuda:1', print)"
+    with gpu_cluster(1):
+        result = subprocess.run(
+            [sys.executable, "-c", script], cwd=EMULATED, capture_output=True, text=True
+        )
+    assert result.stdout == "True\n"
+    assert "cuda:1: it is in exclusive-process mode, and another process has it" in result.stderr
+
+
+@pytest.mark.parametrize(("gpu_mib", "route"), [(4096, "cuda-ipc"), (16, "shm")])
 def test_the_extension_moves_gpu_tensors_on_the_callers_stream(
     gpu_cluster, monkeypatch, gpu_mib, route
 ):
@@ -95,7 +108,7 @@ def test_the_extension_moves_gpu_tensors_on_the_callers_stream(
     result = json.loads(output)
     assert result["weights"] == [[1, 2, 3], [0.5, 1, 1.5], [0.25, 0.5, 0.75]]
     assert result["route"][0] == route
-    assert ("no cuda-ipc: cannot allocate 128.0 MiB" in result["route"][1]) == (route == "grpc")
+    assert ("no cuda-ipc: cannot allocate 16.0 MiB" in result["route"][1]) == (route == "shm")
     assert "no room" in result["refusal"]
 
 

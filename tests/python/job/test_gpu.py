@@ -6,6 +6,8 @@ Without it they run on the CPU, which keeps these tests themselves in working or
 import contextlib
 import copy
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -31,21 +33,19 @@ IS_GPU = DEVICE.type == "cuda"
 needs_gpu = pytest.mark.skipif(not IS_GPU, reason="PARAMD_TEST_DEVICE names no GPU")
 
 
+MEMORY = ["--gpu-memory-limit=2GiB"] * IS_GPU
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    arguments = ["--transports=shm,cuda-ipc,nccl", *["--gpu-memory-limit=2GiB"] * IS_GPU]
-    with pytest.MonkeyPatch.context() as patch:
-        # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
-        for name, value in {"HOSTID": "shards", "NET": "Socket", "SOCKET_IFNAME": "lo"}.items():
-            patch.setenv(f"NCCL_{name}", value)
-        with paramd.LocalCluster(2, device=str(DEVICE), daemon_args=arguments) as cluster:
-            patch.setenv("NCCL_HOSTID", "trainer")
-            yield cluster
+    with paramd.LocalCluster(2, device=str(DEVICE), daemon_args=MEMORY) as cluster:
+        yield cluster
 
 
 def train(model, optimizer, steps, rank=0, world_size=1, clip=None):
+    device = next(model.parameters()).device
     for step in range(steps):
-        loss_of(model, batch(step, rank, world_size).to(DEVICE)).backward()
+        loss_of(model, batch(step, rank, world_size).to(device)).backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
@@ -66,9 +66,10 @@ def assert_matches(job, reference):
     [
         ({}, "cuda-ipc" if IS_GPU else "shm"),
         ({"offload_optimizer": True}, "cuda-ipc" if IS_GPU else "shm"),
-        ({"offload_optimizer": True, "offload_weights": True}, "shm"),
+        ({"offload_optimizer": True, "offload_weights": True}, "cuda-ipc" if IS_GPU else "shm"),
+        ({"transport": "shm"}, "shm"),
         ({"transport": "grpc"}, "grpc"),
-        pytest.param({"transport": "nccl"}, "nccl", marks=needs_gpu),
+        pytest.param({"transport": "nccl"}, "cuda-ipc", marks=needs_gpu),
     ],
 )
 def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
@@ -81,11 +82,28 @@ def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
     assert_matches(job, reference)
 
 
+@needs_gpu
+def test_training_over_nccl_matches_plain_pytorch(attach, monkeypatch):
+    # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
+    for name, value in {"HOSTID": "shards", "NET": "Socket", "SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(f"NCCL_{name}", value)
+    arguments = ["--transports=nccl", *MEMORY]
+    with paramd.LocalCluster(2, device=str(DEVICE), daemon_args=arguments) as cluster:
+        monkeypatch.setenv("NCCL_HOSTID", "trainer")
+        model = wide_mlp().to(DEVICE)
+        reference, optimizer = plain_copy(model), sgd(model)
+        job = attach(model, optimizer, address=cluster.address, transport="nccl")
+        train(model, optimizer, 3)
+        train(reference, sgd(reference), 3)
+        assert [each.transport for each in job.routes] == ["nccl"] * 2
+        assert_matches(job, reference)
+
+
 @pytest.mark.parametrize("offload", [False, True])
 def test_shards_that_are_killed_or_lost_cost_no_step(attach, tmp_path, offload):
     model = wide_mlp().to(DEVICE)
     reference, optimizer = plain_copy(model), sgd(model, momentum=0.9)
-    arguments = [f"--device={DEVICE}", *["--gpu-memory-limit=2GiB"] * IS_GPU]
+    arguments = [f"--device={DEVICE}", *MEMORY]
     with HandCluster(tmp_path, "ab", *arguments) as cluster:
         job = attach(model, optimizer, address=cluster.address, offload_optimizer=offload)
         train(model, optimizer, 2)
@@ -100,6 +118,26 @@ def test_shards_that_are_killed_or_lost_cost_no_step(attach, tmp_path, offload):
         its_optimizer = sgd(reference, momentum=0.9)
         for _ in range(2):
             train(reference, its_optimizer, 2)
+        assert_matches(job, reference)
+
+
+def test_a_shard_that_is_killed_while_gradients_move_costs_only_that_attempt(attach, tmp_path):
+    model = wide_mlp().to(DEVICE)
+    reference, optimizer = plain_copy(model), sgd(model)
+    with HandCluster(tmp_path, "a", f"--device={DEVICE}", *MEMORY) as cluster:
+        job = attach(model, optimizer, address=cluster.address)
+        loss = loss_of(model, batch(0).to(DEVICE))
+
+        def kill_and_restart(_):
+            cluster.kill(0)
+            cluster.restart(0)
+
+        with model[0].weight.register_hook(kill_and_restart), pytest.raises(paramd.StepAborted):
+            loss.backward()
+            optimizer.step()
+        optimizer.zero_grad()
+        train(model, optimizer, 2)
+        train(reference, sgd(reference), 2)
         assert_matches(job, reference)
 
 
@@ -186,20 +224,64 @@ def test_a_scaler_skips_an_overflow_and_then_trains_in_float16(attach):
     assert skipped == [True, False]
 
 
-def train_rank(address, name, rank):
+def train_rank(address, name, rank, devices):
     torch.manual_seed(0)
     model = wide_mlp()
     optimizer = sgd(model)
-    options = {"name": name, "address": address, "rank": rank, "world_size": 2, "device": DEVICE}
-    with paramd.attach(model, optimizer, **options):
-        train(model, optimizer, 3, rank, 2)
+    options = {"name": name, "address": address, "rank": rank, "world_size": len(devices)}
+    with paramd.attach(model, optimizer, device=devices[rank], **options):
+        train(model, optimizer, 3, rank, len(devices))
 
 
-def test_two_trainer_processes_match_one_plain_process(attach, cluster, job_name):
-    in_processes(train_rank, [(cluster.address, job_name, rank) for rank in range(2)])
-    reference = wide_mlp().to(DEVICE)
-    train(reference, sgd(reference), 3)
-    assert_matches(attach(wide_mlp(), resume=True), reference)
+def test_trainer_processes_on_up_to_four_gpus_match_one_plain_process(attach, job_name):
+    gpus = torch.cuda.device_count() if IS_GPU else 0
+    devices = [f"cuda:{index}" for index in range(min(gpus // 2 * 2, 4))] or [str(DEVICE)] * 2
+    with paramd.LocalCluster(len(devices), device=devices, daemon_args=MEMORY) as cluster:
+        ranks = range(len(devices))
+        in_processes(train_rank, [(cluster.address, job_name, rank, devices) for rank in ranks])
+        reference = wide_mlp().to(DEVICE)
+        train(reference, sgd(reference), 3)
+        assert_matches(attach(wide_mlp(), address=cluster.address, resume=True), reference)
+
+
+TRAINER_SCRIPT = """
+import sys, torch, transformers
+torch.manual_seed(0)
+sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+config = transformers.LlamaConfig(vocab_size=5000, num_hidden_layers=2, **sizes)
+rows = [{"input_ids": row, "labels": row} for row in torch.arange(256).view(16, 16)]
+arguments = transformers.TrainingArguments(
+    sys.argv[1], max_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+    gradient_checkpointing=True, optim="sgd", learning_rate=0.1, use_cpu=sys.argv[2] == "cpu",
+)
+trainer = transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, train_dataset=rows)
+trainer.train()
+trainer.save_model()
+"""
+
+
+@pytest.mark.slow
+def test_a_trainer_script_under_paramd_run_matches_its_plain_run(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER_SCRIPT)
+    one_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": str(DEVICE.index) if IS_GPU else ""}
+    for folder, launcher in (("plain", []), ("ours", ["-m", "paramd._run", "--cache=1MiB"])):
+        command = [sys.executable, *launcher, "train.py", folder, DEVICE.type]
+        subprocess.run(command, cwd=tmp_path, env=one_gpu, check=True)
+    assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in ("ours", "plain")))
+
+
+@needs_gpu
+def test_a_triton_kernel_takes_a_weight(attach):
+    liger = pytest.importorskip("liger_kernel.transformers", reason="the bundle brings Liger")
+    model = torch.nn.Sequential(wide_mlp()[0], liger.LigerRMSNorm(wide_mlp()[0].out_features))
+    reference, optimizer = plain_copy(model.to(DEVICE)), sgd(model)
+    job = attach(model, optimizer)
+    for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
+        for step in range(2):
+            each(batch(step).to(DEVICE)).sin().mean().backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+    assert_matches(job, reference)
 
 
 @needs_gpu

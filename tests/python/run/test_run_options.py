@@ -40,6 +40,9 @@ def options(line):
         ("missing.py", "no script 'missing.py'"),
         ("--no-python s.py", "no program 's.py'"),
         ("--no-python -m s", "both"),
+        ("--cache lots s.py", "--cache must be a size such as 4GiB or 500MB, not 'lots'"),
+        ("--cache=-1GiB s.py", "--cache must be a size"),
+        ("--cache= s.py", "--cache must be a size"),
         ("--shards 0 s.py", "--shards must be 1 to"),
         ("--shards 1 --address h:1 s.py", "--shards is for shards that paramd-run starts"),
         ("--data-dir d --address h:1 s.py", "--data-dir is for shards"),
@@ -100,6 +103,21 @@ def test_inherited_address_yields_to_options(monkeypatch):
 )
 def test_default_shards_follow_the_workers(line, cores, gpus, devices):
     assert shards.choose_devices(options(f"{line} s.py"), cores, gpus) == devices.split()
+
+
+def test_gpus_in_exclusive_mode_are_left_to_the_workers_unless_named(monkeypatch, capsys):
+    monkeypatch.setattr(shards, "is_gpu_exclusive", lambda index: index == 1)
+    assert shards.choose_devices(options("--nproc-per-node 2 s.py"), 64, 2) == ["cpu", "cpu"]
+    assert "exclusive-process mode" in capsys.readouterr().err
+    assert shards.choose_devices(options("--shard-device cuda:1 s.py"), 64, 2) == ["cuda:1"]
+
+
+def test_the_cache_reaches_the_workers_and_a_bad_variable_stops_the_launch():
+    os.environ["PARAMD_CACHE"] = "much"
+    with pytest.raises(RunError, match=r"\$PARAMD_CACHE must be a size"):
+        options("s.py")
+    options("--cache 2GiB s.py")
+    assert os.environ["PARAMD_CACHE"] == str(2 << 30)
 
 
 def test_shards_share_cores_and_memory_and_leave_half_of_a_gpu_unless_told(monkeypatch):

@@ -1,8 +1,10 @@
-#include "transport/shm/handover.h"
+#include "transport/local/handover.h"
 
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+
+#include <array>
 
 #include "core/descriptors.h"
 #include "core/machine.h"
@@ -62,7 +64,7 @@ absl::StatusOr<Offer> Offer::Make(const std::filesystem::path& directory) {
   return offer;
 }
 
-absl::Status Offer::Send(std::array<int, 2> fds) const {
+absl::Status Offer::Send(std::span<const int> fds) const {
   for (int tried = 0; tried <= kBacklog; ++tried) {
     const UniqueFd connection(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
     if (!connection.valid()) break;
@@ -95,12 +97,13 @@ absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const st
   return connection;
 }
 
-absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection) {
+absl::StatusOr<std::vector<UniqueFd>> ReceiveDescriptors(const UniqueFd& connection,
+                                                         std::size_t count) {
   std::array<std::byte, 1> unused{};
   absl::StatusOr<std::vector<UniqueFd>> fds = ReceiveWithDescriptors(connection.get(), unused);
   RETURN_IF_ERROR(Annotate(fds.status(), "the shard's shared memory cannot be had"));
-  if (fds->size() != 2) return FailedPrecondition("the shard sent no shared memory");
-  return std::array{std::move(fds->front()), std::move(fds->back())};
+  if (fds->size() != count) return FailedPrecondition("the shard sent no shared memory");
+  return fds;
 }
 
 }  // namespace paramd::transport

@@ -5,10 +5,12 @@
 // stream orders these steps, so none of them blocks.
 #pragma once
 
-#include <array>
+#include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/unique_fd.h"
@@ -26,7 +28,7 @@ class Offer {
   const std::string& token() const { return token_; }
 
   // Call once the trainer says that it has connected.
-  absl::Status Send(std::array<int, 2> fds) const;
+  absl::Status Send(std::span<const int> fds) const;
 
  private:
   Offer() = default;
@@ -41,6 +43,7 @@ class Offer {
 absl::StatusOr<UniqueFd> ConnectToOffer(const std::string& socket_name, const std::string& token);
 
 // Call once the shard says that it has sent the descriptors.
-absl::StatusOr<std::array<UniqueFd, 2>> ReceiveDescriptors(const UniqueFd& connection);
+absl::StatusOr<std::vector<UniqueFd>> ReceiveDescriptors(const UniqueFd& connection,
+                                                         std::size_t count);
 
 }  // namespace paramd::transport
