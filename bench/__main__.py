@@ -26,6 +26,7 @@ from bench import (
     standby,
     step,
     tls,
+    uneven,
 )
 from bench.options import ROOT, BenchError, Options
 from bench.settings import (
@@ -35,11 +36,13 @@ from bench.settings import (
     LORA_CONTENDERS,
     NETWORK_CONTENDERS,
     STANDBY_CONTENDERS,
+    UNEVEN_CONTENDERS,
 )
 
 SECTIONS = {
     "step": step.run,
     "lora": lora.run,
+    "uneven": uneven.run,
     "tls": tls.run,
     "network": network.run,
     "scale": scale.run,
@@ -73,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
     contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
-    contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS]
+    contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS, *UNEVEN_CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

@@ -4,6 +4,7 @@ Each is given a float32 model on its device, and the dtype to compute in.
 """
 
 import functools
+import itertools
 import os
 import threading
 import time
@@ -21,6 +22,9 @@ from bench.options import BenchError, paramctl
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
+PADDING = (
+    -1
+)  # It ends a row that is shorter than the batch. Such a row is a micro-batch of its own.
 
 # Takes this rank's tokens. Returns its loss, and the global gradient norm before clipping.
 Step = Callable[[torch.Tensor], tuple[float, float]]
@@ -34,6 +38,7 @@ class Engine(NamedTuple):
     step: Step
     save: Save
     handle: Any = None  # paramd's job, or DeepSpeed's engine.
+    shares_rows: bool = False  # Its step takes the whole batch, which the trainers deal out.
 
 
 def _join_group(model: Any) -> None:
@@ -53,6 +58,7 @@ def _backward(
     for index, rows in enumerate(chunks, 1):
         if announce:
             announce(index == len(chunks))
+        rows = rows[:, rows[0] != PADDING] if len(rows) == 1 else rows
         loss = model(input_ids=rows, labels=rows).loss / len(chunks)
         loss.backward()
         losses.append(loss.detach())
@@ -85,6 +91,28 @@ def _torch_engine(
 def plain(model: nn.Module, dtype: torch.dtype) -> Engine:
     """In 16 bits it keeps no masters, which makes it less exact than the others, and faster."""
     return _torch_engine(model.to(dtype))
+
+
+def plain_with_masters(model: nn.Module, dtype: torch.dtype) -> Engine:
+    """Computes in `dtype` and updates float32 masters, as the sharded contenders do."""
+    masters = [each.detach().clone() for each in model.parameters()]
+    gradients = [torch.empty_like(master) for master in masters]
+    weights: list[torch.Tensor] = list(model.to(dtype).parameters())
+    for master, gradient in zip(masters, gradients, strict=True):
+        master.grad = gradient
+    optimizer = torch.optim.AdamW(masters, fused=True, **ADAMW)
+
+    def step(tokens: torch.Tensor) -> tuple[float, float]:
+        loss = _backward(model, tokens, 1)
+        with torch.no_grad():
+            torch._foreach_copy_(gradients, [x.grad for x in weights if x.grad is not None])
+            norm = nn.utils.clip_grad_norm_(masters, MAX_GRAD_NORM, foreach=True)
+            optimizer.step()
+            torch._foreach_copy_(weights, masters)
+        model.zero_grad()
+        return loss.item(), norm.item()
+
+    return _torch_engine(model)._replace(step=step)
 
 
 def ddp(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
@@ -198,3 +226,16 @@ def paramd(model: nn.Module, dtype: torch.dtype, micro_batches: int = 1, **setti
         return lambda: _await_snapshot(folder.name)
 
     return Engine(step, save, job)
+
+
+def paramd_slots(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
+    """Each row is a slot, which goes to whichever trainer is free."""
+    engine = paramd(model, dtype, **settings)
+    job, steps = engine.handle, itertools.count(1)
+
+    def step(tokens: torch.Tensor) -> tuple[float, float]:
+        slots = job.slots(len(tokens), next(steps))
+        loss = sum(_backward(model, tokens[slot.index, None], 1).item() for slot in slots)
+        return loss * int(os.environ["WORLD_SIZE"]) / len(tokens), job.last.grad_norm
+
+    return engine._replace(step=step, shares_rows=True)

@@ -26,6 +26,7 @@ LLAMA_1B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+LLAMA_3B = LLAMA_1B | {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24}
 TINY_LLAMA = {
     "vocab_size": 256,
     "hidden_size": 64,
@@ -34,24 +35,22 @@ TINY_LLAMA = {
     "num_attention_heads": 2,
 }
 
-_CACHE = {"cache_bytes": 4 << 30}  # The whole model, as the peers hold it between their passes.
-_FSDP2 = {"reshard_after_forward": False, "layers_per_unit": 1, "prefetch": 0, "offload": True}
+_FSDP2 = {"reshard_after_forward": False, "layers_per_unit": 1, "prefetch": 0}
 _ZERO3 = {"offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
-CONTENDERS = {
-    "plain": Contender("plain", {}, processes=1),
-    "paramd": Contender("paramd", _CACHE, processes=1),
-    "paramd-offload": Contender("paramd", _CACHE | {"offload_optimizer": True}, processes=1),
-    "fsdp2-offload": Contender("fsdp2", _FSDP2, processes=1),
-    "zero3-offload": Contender("zero3", _ZERO3, processes=1),
+# paramd comes first, and then its peers, each with the speed that paramd should have over it.
+Field = dict[str, tuple[Contender, float | None]]
+ON_THE_GPU: Field = {
+    "paramd": (Contender("paramd", {}, processes=1), None),
+    "plain": (Contender("plain_with_masters", {}, processes=1), 0.97),
+}
+OFFLOADED: Field = {
+    "paramd-offload": (Contender("paramd", {"offload_optimizer": True}, processes=1), None),
+    "fsdp2-offload": (Contender("fsdp2", _FSDP2 | {"offload": True}, processes=1), 1.9),
+    "zero3-offload": (Contender("zero3", _ZERO3, processes=1), 1.9),
 }
 # It compiles its kernels on first use, which not every host can.
 OPTIONAL = "zero3-offload"
 FUSED_BATCHES = [(1, 16), (1, 512), (4, 1024), (8, 2048)]
-TARGETS = [
-    ("paramd", "plain", 0.9),
-    ("paramd-offload", "fsdp2-offload", 1.5),
-    ("paramd-offload", "zero3-offload", 1.5),
-]
 
 
 def time_update(device: str, mebi_elements: int, cores: int) -> None:
@@ -89,57 +88,70 @@ def time_gather(device: str, mebibytes: int, cores: int) -> None:
     )
 
 
-def time_steps(workload: Workload, options: Options) -> None:
+def time_steps(field: Field, workload: Workload, cores: int) -> None:
     """Prints each contender as it ends, since the last may outlast the caller's patience."""
     tokens = workload.rows * workload.tokens_per_row
+    ours = next(iter(field))
     results: dict[str, Round] = {}
-    for name in options.schedule(CONTENDERS):
+    for name, (contender, target) in field.items():
         try:
-            result = results[name] = run_round(CONTENDERS[name], workload, options)
+            result = results[name] = run_round(contender, workload, Options([], 1, 5, {}, cores))
         except BenchError as error:
             if name != OPTIONAL:
                 raise
             print(f"\n{name} did not run: {str(error).strip().splitlines()[-1]}")
             continue
-        # Later steps drift apart, since plain bf16 keeps no masters.
-        first = (result.losses[0], result.norms[0])
-        expected = (results["plain"].losses[0], results["plain"].norms[0])
+        # Later steps drift apart in 16 bits.
+        first, expected = ((each.losses[0], each.norms[0]) for each in (result, results[ours]))
         if not all(math.isclose(a, b, rel_tol=0.05) for a, b in zip(first, expected, strict=True)):
             raise BenchError(f"{name}'s first loss and norm are {first}, not {expected}")
         speeds = spread([tokens / seconds for seconds in result.seconds], 0)
+        lead = median(result.seconds) / median(results[ours].seconds)
         print_section(
             f"{name}: {result.elements:,} parameters, {workload.dtype}, {tokens:,} tokens a step",
             [("tokens/s", speeds), ("losses", " ".join(f"{x:.3f}" for x in result.losses))],
-            [
-                Ratio(
-                    f"speed of {ours} / {peer}",
-                    median(results[peer].seconds) / median(results[ours].seconds),
-                    at_least=target,
-                )
-                for ours, peer, target in TARGETS
-                if name in (ours, peer) and results.keys() >= {ours, peer}
-            ],
+            [Ratio(f"speed of {ours} / {name}", lead, at_least=target)] if target else [],
         )
+
+
+def time_on_several(workload: Workload, count: int, cores: int) -> None:
+    """Each of `count` devices has a trainer with the workload's rows, and a shard."""
+    if count < 2:
+        print("This host has one GPU.")
+        return
+    field: Field = {
+        "paramd": (Contender("paramd", {}, processes=count), None),
+        "fsdp2": (Contender("fsdp2", _FSDP2, processes=count), 1),
+    }
+    device = workload.device.partition(":")[0]
+    time_steps(
+        field, workload._replace(rows=count * workload.rows, shards=count, device=device), cores
+    )
 
 
 def sections(device: str, rehearse: bool) -> dict[str, Callable[[], object]]:
     cores = len(os.sched_getaffinity(0))
     if rehearse:
-        workload = Workload(TINY_LLAMA, 2, 16, 1, "bfloat16", device)
-        only = [name for name in CONTENDERS if name != OPTIONAL]
+        tiny = Workload(TINY_LLAMA, 2, 16, 1, "bfloat16", device)
+        offloaded = {name: each for name, each in OFFLOADED.items() if name != OPTIONAL}
         return {
+            "step": lambda: time_steps(ON_THE_GPU, tiny, cores),
             "update": lambda: time_update(device, 1, cores),
             "gather": lambda: time_gather(device, 4, cores),
             "fused-step": lambda: fused_step.compare(TINY, device, [(2, 8)], 1),
-            "step": lambda: time_steps(workload, Options(only, 1, 5, {}, cores)),
+            "offload": lambda: time_steps(offloaded, tiny, cores),
+            "several-gpus": lambda: time_on_several(tiny, 2, cores),
         }
     workload = Workload(LLAMA_1B, 4, 2048, 1, "bfloat16", device)
+    larger = workload._replace(llama=LLAMA_3B, rows=2)
     return {
+        "step": lambda: time_steps(ON_THE_GPU, workload, cores),
         "update": lambda: time_update(device, 512, cores),
-        "gather": lambda: time_gather(device, 1024, cores),
         "ops": lambda: time_kernels(device),
+        "gather": lambda: time_gather(device, 1024, cores),
         "fused-step": lambda: fused_step.compare(QWEN2_05B, device, FUSED_BATCHES, 9),
-        "step": lambda: time_steps(workload, Options([], 1, 5, {}, cores)),
+        "offload": lambda: time_steps(OFFLOADED, larger, cores),
+        "several-gpus": lambda: time_on_several(larger, torch.cuda.device_count(), cores),
     }
 
 

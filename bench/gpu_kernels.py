@@ -90,7 +90,7 @@ def time_sizes(sizes: Sizes, device: str, copy: float | None) -> None:
             ratios.append(Ratio(f"{name}: speed / Liger's, {label}", liger[clock] / ours[clock], 1))
         if copy and case.moved_elements:
             gbps = 2e-6 * case.moved_elements / ours["device"]
-            ratios.append(Ratio(f"{name}: bandwidth / a copy's {copy:.0f} GB/s", gbps / copy, 0.85))
+            ratios.append(Ratio(f"{name}: bandwidth / a copy's {copy:.0f} GB/s", gbps / copy, 0.9))
     print_section(f"Kernels at {sizes.name}'s sizes, forward plus backward, bf16", rows, ratios)
 
 

@@ -131,7 +131,7 @@ def start_team(
             environment["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
 
         cluster = shards.Cluster("", [])
-        if contender.engine == "paramd":
+        if contender.engine.startswith("paramd"):
             if sites:
                 running = shards.on_hosts(sites[-workload.shards :], folder)
             elif contender.daemons:

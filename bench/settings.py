@@ -17,8 +17,10 @@ class Workload(NamedTuple):
     tokens_per_row: int
     shards: int
     dtype: str = "float32"
-    device: str = "cpu"
+    device: str = "cpu"  # "cuda" gives each trainer and shard the GPU of its own number.
     lora_rank: int = 0  # With one, only adapters on all linear layers train.
+    # With "uneven", rows have long-tailed lengths; with "even", they share those tokens equally.
+    lengths: str = ""
 
 
 SMOLLM2_135M = {
@@ -116,6 +118,14 @@ NETWORK_CONTENDERS = {
     "net-paramd-lean": Contender("paramd", _ROOMY | {"cache_bytes": 32 << 20}),
     "net-fsdp2": Contender("fsdp2", _FSDP2 | {"reshard_after_forward": False}),
     "net-fsdp2-lean": Contender("fsdp2", _FSDP2),
+}
+
+UNEVEN_WORKLOAD = WORKLOAD._replace(rows=TRAINERS * MICRO_BATCHES)
+UNEVEN_CONTENDERS = {
+    "uneven-ranks": Contender("paramd", {"micro_batches": MICRO_BATCHES}),
+    "uneven-slots": Contender("paramd_slots", {}),
+    "uneven-fsdp2": Contender("fsdp2", _FSDP2),
+    "uneven-fsdp2-keep": Contender("fsdp2", _FSDP2 | {"reshard_after_forward": False}),
 }
 
 CHECKPOINTERS = {

@@ -43,9 +43,10 @@ def on_this_host(workload: Workload, credentials: Path | None) -> Iterator[Clust
     """With a folder for `credentials`, the daemons want TLS and a token."""
     from paramd import LocalCluster  # The peers' runs need no build.
 
+    gpus = [f"cuda:{index}" for index in range(workload.shards)]
     with LocalCluster(
         workload.shards,
-        device=workload.device,
+        device=gpus if workload.device == "cuda" else workload.device,
         daemon_args=make_credentials(credentials) if credentials else [],
         credentials=credentials or "",
     ) as cluster:

@@ -15,7 +15,7 @@ from bench.settings import CONTENDERS, TRAINERS, WORKLOAD, Contender, Workload
 
 GIB = 1 << 30
 # Against ZeRO-3, and against FSDP2.
-SPEED_TARGETS = {"paramd-shm": (2.0, 1.6), "paramd-grpc": (1.4, 1.1)}
+SPEED_TARGETS = {"paramd-shm": (2.1, 1.6), "paramd-grpc": (1.4, 1.1)}
 ZERO3 = ("zero3", "zero3-offload")
 SHARD_BYTES_PER_ELEMENT = 16  # Master, two moments and the gradient sum.
 SHARD_CONSTANT_BYTES = 64 << 20  # Code, threads, the catalog and transport buffers.
@@ -64,6 +64,8 @@ def ratios(results: Results) -> Iterator[Ratio]:
         for peer, target in (targets | {"fsdp2": over_fsdp2, "fsdp2-keep": None}).items():
             if peer in results:
                 yield Ratio(f"speed of {ours} / {peer}", seconds[peer] / seconds[ours], target)
+        if ours == "paramd-shm" and "plain" in results:
+            yield Ratio(f"speed of {ours} / plain", seconds["plain"] / seconds[ours], 1)
         for peer in best_zero3(private):
             share = private[ours] / private[peer]
             yield Ratio(f"trainer's private memory, {ours} / {peer}", share, at_most=1 / 3)

@@ -22,8 +22,20 @@ from bench.settings import Workload
 def global_batch(workload: Workload, step: int) -> torch.Tensor:
     """Few distinct tokens, so that the loss falls fast and a wrong update shows in it."""
     generator = torch.Generator().manual_seed(step)
-    tokens = torch.randint(64, (workload.rows, workload.tokens_per_row), generator=generator)
-    return (tokens * (int(workload.llama["vocab_size"]) // 64)).to(workload.device)
+    lengths = row_lengths(workload, generator)
+    tokens = torch.randint(64, (workload.rows, int(lengths.max())), generator=generator)
+    tokens *= int(workload.llama["vocab_size"]) // 64
+    tokens[torch.arange(tokens.shape[1]) >= lengths[:, None]] = engines.PADDING
+    return tokens.to(workload.device)
+
+
+def row_lengths(workload: Workload, generator: torch.Generator) -> torch.Tensor:
+    """Uneven ones are log-normal with a sigma of 1, as the lengths of chats roughly are."""
+    if not workload.lengths:
+        return torch.full((workload.rows,), workload.tokens_per_row)
+    shares = torch.empty(workload.rows).log_normal_(-0.5, 1, generator=generator)
+    lengths = (shares * workload.tokens_per_row).clamp(8, 2048)
+    return (lengths if workload.lengths == "uneven" else lengths.mean().expand_as(lengths)).long()
 
 
 def new_model(workload: Workload) -> Any:
@@ -64,6 +76,8 @@ def main() -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
     workload = Workload(*arguments.workload)
+    if workload.device == "cuda":
+        torch.cuda.set_device(rank)
     model = new_model(workload)
     elements = model.num_parameters()
     build = getattr(engines, arguments.engine)
@@ -81,7 +95,8 @@ def main() -> None:
                 folder = arguments.report.with_name(f"checkpoint-{index}")
                 waits[last_step_of_save[index]] = engine.save(folder)
             blocked = time.monotonic() - start
-            loss, norm = engine.step(global_batch(work, index).chunk(world_size)[rank])
+            batch = global_batch(work, index)
+            loss, norm = engine.step(batch if engine.shares_rows else batch.chunk(world_size)[rank])
             if index in waits:
                 waits.pop(index)()
             record = {"end": time.monotonic(), "blocked": blocked, "loss": loss, "norm": norm}

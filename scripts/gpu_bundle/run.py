@@ -33,6 +33,7 @@ class Part:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    is_optional: bool = False  # It needs something that a host may lack.
     verdict: str = "not run"
     seconds: float = 0
     output: str = ""
@@ -106,6 +107,18 @@ def tests(device: str) -> list[Part]:
     return parts
 
 
+def benchmarks(device: str) -> list[Part]:
+    """The headline comes first. Each has its own process, so that no failure hides the rest."""
+    command = [sys.executable, "-m", "bench.gpu", f"--device={device}"]
+    if device == "cpu":
+        return [Part("benchmarks", [*command, "--rehearse"])]
+    sections = ("step", "update", "ops", "gather", "fused-step", "offload", "several-gpus")
+    parts = [Part(f"benchmark {name}", [*command, f"--sections={name}"]) for name in sections]
+    cute = {"LIGER_KERNEL_IMPL": "cutedsl"}
+    name = "benchmark ops beside Liger's CuTe kernels"
+    return [*parts, Part(name, [*command, "--sections=ops"], cute, is_optional=True)]
+
+
 def write_report(path: Path, host: Part, parts: list[Part]) -> None:
     lines = ["# paramd on this host", "", "```", host.output.strip(), "```", ""]
     lines += ["| Part | Result | Seconds |", "|---|---|---|"]
@@ -127,8 +140,6 @@ def main() -> int:
 
     host = Part("host", [sys.executable, "-c", DESCRIBE_HOST])
     parts = [] if arguments.only == "benchmarks" else tests(device)
-    bench = [sys.executable, "-m", "bench.gpu", f"--device={device}"]
-    benchmarks = Part("benchmarks", [*bench, "--rehearse"] if arguments.cpu else bench)
     with tempfile.TemporaryDirectory() as temporary:
         tree = Path(temporary)
         with tarfile.open(HERE / "paramd.tar.xz") as archive:
@@ -137,12 +148,12 @@ def main() -> int:
         deadline = start + (TEST_SECONDS if arguments.only is None else TOTAL_SECONDS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(lambda part: part.run(tree, deadline), [host, *parts]))
-        if arguments.only != "tests":
-            benchmarks.run(tree, start + TOTAL_SECONDS)
-            parts.append(benchmarks)
+        for part in [] if arguments.only == "tests" else benchmarks(device):
+            part.run(tree, start + TOTAL_SECONDS)
+            parts.append(part)
     write_report(arguments.report, host, parts)
     print(f"The report is {arguments.report}")
-    return 0 if all(part.verdict == "passed" for part in [host, *parts]) else 1
+    return 0 if all(part.verdict == "passed" or part.is_optional for part in [host, *parts]) else 1
 
 
 if __name__ == "__main__":
