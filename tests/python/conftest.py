@@ -35,6 +35,12 @@ def pytest_sessionfinish():
     gc.unfreeze()  # Or Triton would report its objects as leaked.
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """Lightning and Accelerate change the count of threads, and with it torch's rounding."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def cluster_of():
     """Gives the session's cluster of that many shards."""

@@ -7,6 +7,7 @@ through one output of one call, then that call and the output's gradient decide 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -73,7 +74,7 @@ class Recorder:
         self._count(_BYTES_OF_ANY_CALL + bytes_of(inputs))
         call = _Call(model, inputs, self._device)
         self._step.add_micro_batch(lambda: self._repeat(call), owners=self._models)
-        return None if self._step.is_empty else _disable_dynamo(lambda out: _mark(call, out))
+        return None if self._step.is_empty else functools.partial(_mark, call)
 
     def _keeper_for(self, node: Any, number: int) -> Callable[[Any], None]:
         reference, place = node.metadata[_Call, number]
@@ -112,6 +113,7 @@ class Recorder:
             self._is_repeating = False
 
 
+@_disable_dynamo
 def _mark(call: _Call, result: Any) -> None:
     """The marks are in the graph and refer to the call weakly, so neither keeps the other alive."""
     for place, output in enumerate(tree_leaves(result)):

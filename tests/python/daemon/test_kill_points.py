@@ -45,8 +45,8 @@ def test_no_point_loses_or_repeats_a_step(
     options = {"env": with_switches(tmp_path), "program": PARAMD if device == "cpu" else EMULATED}
     reference = wide_mlp()
     with (
-        # A new thread's first matrix product would use all cores, and round differently.
-        ThreadPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool,
+        # One thread computes all steps, since another may have settings that round otherwise.
+        ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as pool,
         HandCluster(tmp_path, nodes, f"--device={device}", **options) as cluster,
     ):
         harmed = trainer(attach, reference, adamw, address=cluster.address, transport="grpc")
@@ -56,7 +56,7 @@ def test_no_point_loses_or_repeats_a_step(
             return harmed.job.state_dict()  # This waits for the update.
 
         for point in itertools.count(1):
-            step_and_read()
+            pool.submit(step_and_read).result(DEADLINE)
             cluster.wait_until_it_survives(harmed.job, "NODE" if "b" in nodes else "DAEMON")
             process = cluster.daemons[victim].process
             switch = tmp_path / str(process.pid)
@@ -72,10 +72,10 @@ def test_no_point_loses_or_repeats_a_step(
         switch.unlink()
         weights, steps = step.result(), harmed.job.step
         harmed.job.close()
+        unbroken = trainer(attach, reference, adamw)
+        pool.submit(train, unbroken.model, unbroken.optimizer, steps).result(DEADLINE)
 
     assert point > 6  # Each copy notes its seal, and the start and the end of its update.
-    unbroken = trainer(attach, reference, adamw)
-    train(unbroken.model, unbroken.optimizer, steps)
     assert_equal(weights, unbroken.job.state_dict())
 
 
