@@ -53,7 +53,7 @@ class Copier {
     for (const auto& [piece, dtype, memory] : into) {
       stream_->Copy(memory.view, weights_.view.Slice(piece->weight_at, memory.view.size()));
     }
-    const Event copied = stream_->Record();
+    Event copied = stream_->Record();
     if (may_leave_queued && releaser_) {
       releaser_->Post(
           [copied, held = std::vector(into.begin(), into.end())] { copied.Wait().IgnoreError(); });

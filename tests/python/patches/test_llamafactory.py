@@ -106,6 +106,7 @@ def test_an_unsupported_mode_is_refused_by_name(stages, mode):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.example
 def test_the_example_trains_adapters_embedding_and_head_as_a_plain_run(tmp_path):
     pretrained = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     ours, plain = tmp_path / "ours", tmp_path / "plain"

@@ -17,7 +17,7 @@ from hub import download
 from launching import paramd_run
 from runs import column, similarity, weights_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.example]
 
 EXAMPLES = Path(__file__).parents[4] / "examples" / "zero3"
 
