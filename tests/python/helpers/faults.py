@@ -116,6 +116,8 @@ def lose_shards(cluster, shards):
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        # While the thread that takes the signal waits for the disk, the others run on.
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
         yield
     finally:
         with contextlib.suppress(ProcessLookupError):
