@@ -22,9 +22,8 @@ from bench.options import BenchError, paramctl
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
-PADDING = (
-    -1
-)  # It ends a row that is shorter than the batch. Such a row is a micro-batch of its own.
+# It fills up a row that is shorter than the batch. Such a row must be a micro-batch of its own.
+PADDING = -1
 
 # Takes this rank's tokens. Returns its loss, and the global gradient norm before clipping.
 Step = Callable[[torch.Tensor], tuple[float, float]]
