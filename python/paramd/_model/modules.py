@@ -195,7 +195,7 @@ def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 @_disable_dynamo(recursive=False)
 def _lending_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain: Any = type(module)._call_impl
-    with Scope() as scope:
+    with Scope((type(module), module.training, torch.is_grad_enabled())) as scope:
         if module._parameters:
             _lend_own_weights(module, scope)
         return plain(module, *args, **kwargs)

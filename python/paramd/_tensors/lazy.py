@@ -1,8 +1,8 @@
 """A tensor with a true shape and dtype but no data, which is fetched for each operation.
 
 Views stay lazy, so autograd saves handles instead of weights, and backward fetches again. Fetched
-values may be the shards' read-only memory: nothing here writes to them, and only a kernel in a
-loans.Scope sees their address.
+values may be the shards' read-only memory: nothing here writes to them, and no kernel outside
+torch's dispatcher sees their address.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
-from paramd._tensors.loans import Scope, current_scope, record_stream
+from paramd._tensors.loans import Scope, current_scope, note_read_by_torch, record_stream
 from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
@@ -131,6 +131,7 @@ class LazyTensor(Tensor):
         return handle
 
     def _borrow(self) -> Tensor:
+        note_read_by_torch(self._source)
         return self.view_into(self._source.read(self._is_detached))
 
     def lend(self, scope: Scope) -> Tensor:

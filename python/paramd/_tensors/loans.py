@@ -1,8 +1,15 @@
-"""Gives a lazy tensor's storage a real address during a call that may run native code."""
+"""Gives a lazy tensor's storage a real address during a call that may run native code.
+
+Nothing stops a kernel from writing to an address. So it gets that of a private copy, which is
+checked when the call ends.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import weakref
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +22,42 @@ if TYPE_CHECKING:
 # Without this, only Python's data_ptr() has the address. That serves Triton, but not C++.
 _CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
+# Copying a weight of up to this size costs too little to be worth avoiding.
+_SMALL_BYTES = 1 << 20
+
+
+class _Copy:
+    """A source's values, and a second copy of them that shows whether a kernel has written."""
+
+    def __init__(self, name: str, values: Tensor, stream: torch.Stream | None) -> None:
+        self._name = name
+        self._stream = stream
+        with self._unobserved():
+            # `values` may be the shards' memory, which changes under a step that has become void.
+            self._before = values.clone()
+            self.values = self._before.clone()
+
+    def check_unwritten(self) -> None:
+        """Raises at once on the CPU. On a GPU, Python does not wait, and the stream fails."""
+        bits = getattr(torch, f"int{8 * self.values.itemsize}")  # A NaN does not equal itself.
+        with self._unobserved():
+            torch._assert_async(
+                (self.values.view(bits) == self._before.view(bits)).all(),
+                # CUDA allows 255 characters.
+                f"a kernel changed parameter '{self._name[-100:]}' in place, but it lives on the "
+                "paramd shards. Give the kernel a clone(), or use job.load_state_dict()",
+            )
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """Hides the work from torch.func and from modes, such as selective checkpointing's."""
+        with (
+            self._stream or contextlib.nullcontext(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+        ):
+            yield
+
 
 @dataclass
 class _Loan:
@@ -26,6 +69,7 @@ class _Loan:
     storage: Any
     spare: Any  # It holds whichever the storage does not: the address, or the lack of one.
     users: int = 0
+    is_read_by_torch: bool = False
     streams: list[torch.Stream] = field(default_factory=list)  # Others that use the values.
 
     def swap(self) -> None:
@@ -35,6 +79,8 @@ class _Loan:
 
 _lock = threading.RLock()
 _loans: dict[int, _Loan] = {}  # By the id of the source.
+# The callers that have been seen to compute on each large weight with torch's operations.
+_plain_callers: weakref.WeakKeyDictionary[Source, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 class _PerThread(threading.local):
@@ -47,46 +93,66 @@ _thread = _PerThread()
 class Scope:
     """A call of a module, or of an autograd function's forward or backward."""
 
-    def __init__(self, owner: object = None) -> None:
+    def __init__(self, caller: Hashable, owner: object = None) -> None:
+        """Scopes with the same `caller` are expected to run the same code."""
         self.owner = owner
-        self._lent: dict[tuple[int, int, int], tuple[Tensor, _Loan]] = {}
+        self._caller = caller
+        self._lent: dict[Hashable, tuple[_Copy, _Loan]] = {}
 
     def __enter__(self) -> Scope:
         self._outer, _thread.scope = _thread.scope, self
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         _thread.scope = self._outer
+        lent, self._lent = self._lent.values(), {}
         with _lock:
-            for _, loan in self._lent.values():
+            for _, loan in lent:
+                if loan.is_read_by_torch and loan.values.nbytes > _SMALL_BYTES:
+                    _plain_callers.setdefault(loan.source, set()).add(self._caller)
                 loan.users -= 1
                 if not loan.users:
                     _end(loan)
+        if failure is None:
+            for copy, _ in lent:
+                copy.check_unwritten()
+
+    def may_need_address(self, source: Source) -> bool:
+        """C++ takes an address without asking Python, so only earlier calls can tell."""
+        return self._caller not in _plain_callers.get(source, ())
 
     def lend(self, source: Source, storage: torch.UntypedStorage, detached: bool) -> Tensor:
-        """Points `storage` at the source's values, and returns those. They must not be written."""
+        """Points `storage` at a copy of the source's values, and returns that."""
         # Values are ready only on the stream that they were read for.
         device = storage.device
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-        if lent := self._lent.get((id(source), source.generation, stream)):
-            return lent[0]
-        values = source.read(detached)
+        stream = torch.accelerator.current_stream(device) if device.type == "cuda" else None
+        scope: Scope | None = self
+        while scope is not None:
+            if lent := scope._lent.get((id(source), source.generation, stream)):
+                return lent[0].values
+            scope = scope._outer
+        copy = _Copy(source.name, source.read(detached), stream)
         with _lock:
             if (loan := _loans.get(id(source))) is None:
                 address = torch._C._construct_storage_from_data_pointer(
-                    values.data_ptr(), values.device, storage.nbytes()
+                    copy.values.data_ptr(), device, storage.nbytes()
                 )
                 loan = _loans[id(source)] = _Loan(
-                    source, source.generation, values, storage, address
+                    source, source.generation, copy.values, storage, address
                 )
                 loan.swap()
             loan.users += 1
-            self._lent[id(source), source.generation, stream] = (values, loan)
-        return values
+            self._lent[id(source), source.generation, stream] = (copy, loan)
+        return copy.values
 
 
 def current_scope() -> Scope | None:
     return _thread.scope
+
+
+def note_read_by_torch(source: Source) -> None:
+    if (loan := _loans.get(id(source))) is not None:
+        loan.is_read_by_torch = True
 
 
 def record_stream(source: Source, stream: torch.Stream) -> None:

@@ -1,5 +1,6 @@
 """Kernels that take a weight's address: a C++ extension, and Triton's under its interpreter."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -31,8 +32,8 @@ def extension(tmp_path_factory):
     )
     native = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 4)(("Scale", ctypes.PyDLL(library)))
 
-    def scale(rows, weight):
-        out = torch.empty_like(rows)
+    def scale(rows, weight, out=None):
+        out = torch.empty_like(rows) if out is None else out
         if error := native(rows.contiguous(), weight, out):
             raise RuntimeError(error)
         return out
@@ -156,6 +157,68 @@ def test_an_interrupted_call_keeps_no_address(attach):
         model(torch.randn(4, WIDTH), interrupt)
     with pytest.raises(RuntimeError, match="has no address here"):
         model.weight.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize("options", [{}, {"transport": "grpc"}])
+@pytest.mark.parametrize("kind", [Direct, Block])
+def test_a_kernel_that_writes_a_weight_is_refused_and_changes_nothing(attach, kind, options):
+    def negate(rows, weight):
+        values = (ctypes.c_float * WIDTH).from_address(weight.data_ptr())
+        values[:] = [-value for value in values]
+        return rows.clone()
+
+    reference, rows = kind(by_address), torch.randn(4, WIDTH)
+    model, _, job, _ = trainer(attach, reference, **options)
+    model(rows)
+    model.kernel = negate
+    with pytest.raises(RuntimeError, match=r"a kernel changed parameter '(child\.)?weight'"):
+        model(rows)
+    model.kernel = by_address
+    assert_close(model(rows), reference(rows))
+    assert_matches(job, reference)
+
+
+@pytest.mark.slow
+def test_a_write_by_cpp_is_refused(attach, extension):
+    model = trainer(attach, Direct(lambda rows, weight: extension(rows, rows, weight))).model
+    with pytest.raises(RuntimeError, match="a kernel changed parameter 'weight'"):
+        model(torch.randn(WIDTH))
+
+
+def test_a_nan_is_no_write(attach):
+    reference = Direct(by_address)
+    reference.weight.data[0] = torch.nan
+    assert trainer(attach, reference).model(torch.ones(WIDTH)).isnan().sum() == 1
+
+
+def has_address(weight):
+    with contextlib.suppress(RuntimeError):
+        return weight.untyped_storage().data_ptr() != 0
+    return False
+
+
+@pytest.mark.parametrize(
+    ("length", "uses_torch", "expected"),
+    [(1, True, [True, True]), (1 << 16, False, [True, True]), (1 << 16, True, [True, False])],
+)
+def test_a_large_weight_that_torch_computes_on_is_copied_only_once(
+    attach, length, uses_torch, expected
+):
+    pytest.importorskip("torch", minversion="2.12", reason="an older torch cannot lend to C++")
+    seen = []
+
+    def kernel(rows, weight):
+        seen.append(has_address(weight))
+        return rows * weight if uses_torch else rows
+
+    reference = Direct(kernel)
+    reference.weight = nn.Parameter(torch.ones(length, WIDTH))
+    model = trainer(attach, reference).model
+    for _ in range(2):
+        model(torch.ones(WIDTH))
+    assert seen == expected
+    model.kernel = by_address
+    assert_close(model(torch.ones(WIDTH)), torch.ones(WIDTH))
 
 
 def test_record_stream_is_no_write(attach):
