@@ -14,7 +14,7 @@ paramd_library(core DIRECTORIES . snapshot EXCEPT ${base_sources}
 # paramd::gpu defines OpenGpu. Only programs link it, so that tests can put an emulation below it.
 if(PARAMD_HAS_CUDA)
   add_library(paramd_cuda_objects OBJECT cuda/context.cc cuda/gpu.cc cuda/lasting_memory.cc
-                                         cuda/stream.cc)
+                                         cuda/numa.cc cuda/stream.cc)
   target_link_libraries(paramd_cuda_objects PUBLIC paramd::core)
   target_include_directories(paramd_cuda_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   paramd_compile_by_folder(paramd_cuda_objects)

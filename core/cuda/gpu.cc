@@ -5,6 +5,7 @@
 
 #include "core/cuda/context.h"
 #include "core/cuda/lasting_memory.h"
+#include "core/cuda/numa.h"
 #include "core/cuda/stream.h"
 #include "core/host_device.h"
 #include "core/limits.h"
@@ -91,6 +92,7 @@ class CudaGpu final : public Gpu {
 
   absl::StatusOr<Arena> AllocateArena(std::size_t bytes, Tier tier, bool exportable) override {
     if (tier == Tier::kPinnedHost) {
+      const NearGpu near(id().index);
       return PinArena(NewHostDevice()->AllocateArena(bytes, tier, exportable));
     }
     Arena arena;

@@ -37,7 +37,7 @@ paramd_add_test(emulation emulated_strictness_test)
 # It moves too much for a sanitizer's speed.
 if(NOT PARAMD_SANITIZE)
   paramd_emulated_program(counts_test paramd::client paramd::server test_harness emulated_gpu)
-  target_sources(emulated_counts_test PRIVATE counts_test.cc)
+  target_sources(emulated_counts_test PRIVATE counts_test.cc numa_test.cc)
   add_dependencies(emulated_counts_test emulated_paramd)
   paramd_add_test(counts-emulated emulated_counts_test PARAMD_TEST_DEVICE=cuda:1)
 endif()

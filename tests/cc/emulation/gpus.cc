@@ -98,6 +98,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
       *value = emulation::ExclusiveFolder() == nullptr ? cudaComputeModeDefault
                                                        : cudaComputeModeExclusiveProcess;
       return cudaSuccess;
+    case cudaDevAttrHostNumaId:
+      *value = 0;
+      return cudaSuccess;
     case cudaDevAttrL2CacheSize:
       *value = 1 << 20;
       return cudaSuccess;
