@@ -229,6 +229,8 @@ TEST_F(EightGpus, APassIsQueuedWithoutWaitingForTheGpu) {
   Begin(Llama8B(), 8, 1, 8 * kScale);
   SteadyTraffic(Llama8B().Fetches());
   Reset();
+  // The first step's wrong guesses took memory for as long as they happened to be in flight.
+  workers_[0].pool->clear();
   const auto is_busy = std::make_shared<std::atomic<bool>>(true);
   const absl::Cleanup release = [&] { *is_busy = false; };
   ASSERT_OK(workers_[0].stream->Launch([&](void* native) {
