@@ -52,8 +52,9 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
       pace.frame_bytes, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
   cancel_links_.emplace(session_.end_token(), [this] { router_->Cancel(); });
-  fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options);
-  slot_ = std::make_unique<Slot>(spec_, session_, *router_, *recovery_, options);
+  const std::size_t cache_bytes = CacheBytes(spec_, options);
+  fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options, cache_bytes);
+  slot_ = std::make_unique<Slot>(spec_, session_, *router_, *recovery_, options, cache_bytes);
   AnnounceRoutes();
   return absl::OkStatus();
 }

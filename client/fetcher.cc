@@ -23,7 +23,7 @@ std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options) {
 }
 
 Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
-                 const JobOptions& options)
+                 const JobOptions& options, std::size_t cache_bytes)
     : spec_(spec),
       session_(session),
       router_(router),
@@ -31,8 +31,8 @@ Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
       pace_(router.pace()),
       allocate_(options.allocate ? options.allocate
                                  : std::bind_front(&Device::Allocate, options.device)),
-      model_fits_(ModelBytes(spec) <= CacheBytes(spec, options)),
-      cache_(CacheBytes(spec, options)),
+      model_fits_(ModelBytes(spec) <= cache_bytes),
+      cache_(cache_bytes),
       forecast_(spec) {
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bytes_.push_back(ElementCount(tensor) * SizeOf(tensor.dtype()));

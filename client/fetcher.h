@@ -21,7 +21,8 @@ std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options);
 // gather that also brings what is likely to be wanted next. Thread-safe.
 class Fetcher {
  public:
-  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options);
+  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options,
+          std::size_t cache_bytes);
 
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Footing footing, Stream* stream);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "client/fetcher.h"
 #include "core/status.h"
 #include "transport/kind.h"
 
@@ -24,7 +23,7 @@ std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size
 }  // namespace
 
 Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
-           const JobOptions& options)
+           const JobOptions& options, std::size_t cache_bytes)
     : session_(session),
       router_(router),
       recovery_(recovery),
@@ -33,7 +32,7 @@ Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& 
       pace_(router.pace()),
       is_on_gpu_(!options.device->id().is_host()),
       chunk_counts_(router.shard_count()),
-      sums_(options.device, RoomForSums(spec, router, CacheBytes(spec, options)),
+      sums_(options.device, RoomForSums(spec, router, cache_bytes),
             pace_.unacknowledged_bytes) {}
 
 void Slot::Retire() {

@@ -21,7 +21,7 @@ namespace paramd::client {
 class Slot {
  public:
   Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
-       const JobOptions& options);
+       const JobOptions& options, std::size_t cache_bytes);
 
   // Keeps calls that are still under way on this connection from changing `recovery`.
   void Retire();

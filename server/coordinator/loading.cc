@@ -120,13 +120,14 @@ Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
 
 std::uint64_t SpilledBytes(const Job& job) {
   constexpr TierBytes kUnlimited{.gpu = UINT64_MAX, .host = UINT64_MAX};
-  const Placement placement(job.spec, job.cluster.size);
+  std::optional<Placement> placement;  // It is costly, and only GPUs need it.
   std::uint64_t spilled = 0;
   for (std::uint32_t shard = 0; shard < job.footprints.size() && shard < job.cluster.size;
        ++shard) {
     if (job.cluster.members.at(shard).hello.gpu_limit_bytes() == 0) continue;
+    if (!placement) placement.emplace(job.spec, job.cluster.size);
     const std::uint64_t wanted =
-        ChooseTiers(job.spec, placement.footprint(shard), kUnlimited).value().bytes.gpu;
+        ChooseTiers(job.spec, placement->footprint(shard), kUnlimited).value().bytes.gpu;
     spilled += wanted - std::min(wanted, job.footprints[shard].gpu);
   }
   return spilled;
