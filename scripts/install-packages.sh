@@ -13,7 +13,7 @@ case "${1:-}" in
     ;;
   cluster) packages=(iproute2 jq prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
-  lint) packages=(clang-format-19 clang-tidy-19 git) ;;
+  lint) packages=(clang-format-19 clang-tidy-22 git) ;;
   wheel) packages=(patchelf) ;;
   *)
     echo "usage: $0 build|cluster|fuzz|lint|wheel [--list]" >&2
