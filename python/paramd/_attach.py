@@ -194,7 +194,14 @@ def attach(
         native.close()
         raise
     compute_device.return_freed_memory()
+    if adapter and rank == 0 and (notice := adapter.dialect.notice()):
+        _say_once(notice)
     return job
+
+
+@functools.cache
+def _say_once(notice: str) -> None:
+    _logger.warning("%s", notice)
 
 
 def reconnect_timeout_from_environment() -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -11,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.optim import SGD, Adagrad, Adam, Optimizer
+from torch.optim import Optimizer
 
 from paramd import _native
+from paramd._model.dialects import dialect_of
 from paramd._model.holding import while_held
 from paramd._model.layout import Entry, Layout, for_upload
 from paramd._native import Error
-from paramd.optim import Lion
 
 if TYPE_CHECKING:
     from paramd._native import _Optimizer, _Part, _TensorData
@@ -30,13 +29,6 @@ MOMENTS: dict[_Optimizer, dict[str, _Part]] = {
     "lion": {"exp_avg": "first_moment"},
     "adagrad": {"sum": "first_moment"},
 }
-_KINDS: dict[type[Optimizer], _Optimizer] = {
-    Adam: "adam",
-    Adagrad: "adagrad",
-    Lion: "lion",
-    SGD: "sgd",
-}
-_SUPPORTED = "torch.optim's AdamW, Adam, Adagrad or SGD, or paramd.optim.Lion"
 
 _State = Mapping[Tensor, Mapping[str, Any]]
 
@@ -46,7 +38,8 @@ class OptimizerAdapter:
 
     def __init__(self, optimizer: Optimizer, layout: Layout) -> None:
         self.optimizer = optimizer
-        self.kind = _kind_of(optimizer)
+        self.dialect = dialect_of(optimizer)
+        self.kind = self.dialect.kind
         self._entries = layout.entries
         self._members = self._current_members()
         members = {each for ids in self._members for each in ids}
@@ -59,9 +52,8 @@ class OptimizerAdapter:
         self.settings()
 
     def settings(self) -> list[_native.Group]:
-        return [
-            self._translate(index, group) for index, group in enumerate(self.optimizer.param_groups)
-        ]
+        groups = map(self.dialect.options, self.optimizer.param_groups)
+        return [self._translate(index, group) for index, group in enumerate(groups)]
 
     def check_unchanged(self) -> None:
         if self._current_members() != self._members:
@@ -83,6 +75,7 @@ class OptimizerAdapter:
         for index, entry in enumerate(self._entries):
             if entry.group is None or not (saved := state.get(entry.parameter)):
                 continue
+            saved = self.dialect.state_to_torch(saved, self.optimizer.param_groups[entry.group])
             if self.kind.startswith("sgd") and saved.get("momentum_buffer") is None:
                 continue
             for key, part in MOMENTS[self.kind].items():
@@ -128,9 +121,11 @@ class OptimizerAdapter:
         def state_dict() -> Any:
             optimizer.state = self._read_state(native)
             try:
-                return plain.state_dict(optimizer)
+                result = plain.state_dict(optimizer)
             finally:
                 optimizer.state = self._no_state
+            self.dialect.complete(result)
+            return result
 
         def add_param_group(param_group: dict[str, Any]) -> NoReturn:
             raise _regrouping_error()
@@ -153,11 +148,10 @@ class OptimizerAdapter:
     def _current_members(self) -> list[set[int]]:
         return [set(map(id, group["params"])) for group in self.optimizer.param_groups]
 
-    def _translate(self, index: int, group: dict[str, Any]) -> _native.Group:
-        name = type(self.optimizer).__name__
+    def _translate(self, index: int, group: Mapping[str, Any]) -> _native.Group:
         for option in _REFUSED_OPTIONS:
             if group.get(option):
-                raise Error(f"paramd does not support {name}'s {option} (set in group {index})")
+                raise self.dialect.refuse(f"{option} (set in group {index})")
         settings = _native.Group()
         settings.lr = float(group["lr"])
         settings.weight_decay = float(group["weight_decay"])
@@ -189,14 +183,15 @@ class OptimizerAdapter:
                 # Adagrad alone has its state from the start.
                 if entry.group is None or (steps == 0 and self.kind != "adagrad"):
                     continue
-                if self.kind in ("adam", "adagrad"):
-                    state[entry.parameter]["step"] = torch.tensor(steps, dtype=torch.float32)
-                elif self.optimizer.param_groups[entry.group].get("momentum") == 0:
+                group = self.optimizer.param_groups[entry.group]
+                if self.kind.startswith("sgd") and group["momentum"] == 0:
                     continue
+                moments = {}
                 for key, part in MOMENTS[self.kind].items():
-                    moment = torch.empty(entry.parameter.shape, dtype=torch.float32, device="cpu")
-                    state[entry.parameter][key] = moment
-                    into.append((index, part, moment))
+                    shape = entry.parameter.shape
+                    moments[key] = torch.empty(shape, dtype=torch.float32, device="cpu")
+                    into.append((index, part, moments[key]))
+                state[entry.parameter] = self.dialect.state_from_torch(moments, steps)
             native.read(into)
 
         while_held(native, read)
@@ -248,19 +243,6 @@ class _StateIsRemote(defaultdict[Tensor, Any]):
 def is_attached(optimizer: Optimizer) -> bool:
     """Also True once the optimizer's job has been closed."""
     return isinstance(optimizer.state, _StateIsRemote)
-
-
-def _kind_of(optimizer: Optimizer) -> _Optimizer:
-    name = type(optimizer).__qualname__
-    base = next((base for base in _KINDS if isinstance(optimizer, base)), None)
-    if base is None:
-        raise Error(f"paramd does not support {name}; use {_SUPPORTED}")
-    is_patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    if is_patched or inspect.unwrap(type(optimizer).step) is not inspect.unwrap(base.step):
-        raise Error(f"{name} has its own step(), which the shards cannot run; use {_SUPPORTED}")
-    if base is SGD and any(group["momentum"] for group in optimizer.param_groups):
-        return "sgd_momentum"
-    return _KINDS[base]
 
 
 def _regrouping_error() -> Error:

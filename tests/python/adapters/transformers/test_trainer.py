@@ -40,6 +40,13 @@ def test_weights_and_logs_equal_a_plain_run(make, arguments):
     assert ours.job.step == ours.state.global_step == 6
 
 
+@pytest.mark.filterwarnings("ignore:Paged optimizers")
+@pytest.mark.parametrize("optim", ["paged_adamw_32bit", "adamw_8bit"])
+def test_bitsandbytes_adamw_trains_as_it_does_in_32_bits(make, optim):
+    plain = make.plain(optim="paged_adamw_32bit", weight_decay=0.1)
+    assert_same_run(trained(make(optim=optim, weight_decay=0.1)), trained(plain))
+
+
 def test_the_logged_loss_and_norm_do_not_depend_on_the_accumulation(make):
     runs = [
         trained(make(per_device_train_batch_size=size, gradient_accumulation_steps=8 // size))

@@ -1,0 +1,174 @@
+"""The optimizer classes that the shards' kernels stand in for, and how each names things.
+
+The rest of the package knows only torch's names for settings and state.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from paramd import _upstream
+from paramd._native import Error
+
+if TYPE_CHECKING:
+    from paramd._native import _Optimizer
+
+_SUPPORTED = (
+    "torch.optim's AdamW, Adam, Adagrad or SGD, paramd.optim.Lion, bitsandbytes' AdamW or Lion, "
+    "or a fused Adam of DeepSpeed or apex"
+)
+
+
+class Dialect:
+    """torch's own. `state` is always that of one parameter."""
+
+    steps: tuple[str, ...] = ("step",)  # The methods that the kernels take the place of.
+
+    def __init__(self, optimizer: Any, kind: _Optimizer) -> None:
+        self.optimizer = optimizer
+        self.kind = kind
+
+    def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
+        return group
+
+    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
+        return state
+
+    def state_from_torch(self, state: dict[str, Any], steps: int) -> dict[str, Any]:
+        """Takes the moments of a parameter that has been updated `steps` times."""
+        if self.kind in ("adam", "adagrad"):
+            return {"step": torch.tensor(steps, dtype=torch.float32)} | state
+        return state
+
+    def complete(self, state_dict: dict[str, Any]) -> None:
+        """Adds what the optimizer's own step would have left in its groups."""
+
+    def notice(self) -> str | None:
+        """Says how the shards differ from the optimizer, if a user should know."""
+        return None
+
+    def refuse(self, what: str) -> Error:
+        return Error(f"paramd does not support {type(self.optimizer).__name__}'s {what}")
+
+
+class _FusedAdam(Dialect):
+    """DeepSpeed's, for the GPU and for the CPU."""
+
+    def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
+        if not group["bias_correction"]:
+            raise self.refuse("bias_correction=False")
+        return group | {"decoupled_weight_decay": self.optimizer.adam_w_mode}
+
+    def state_from_torch(self, state: dict[str, Any], steps: int) -> dict[str, Any]:
+        return {"step": steps} | state
+
+
+class _ApexAdam(_FusedAdam):
+    """It counts steps by group."""
+
+    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
+        return {**state, "step": group["step"]} if "step" in group else state
+
+    def complete(self, state_dict: dict[str, Any]) -> None:
+        state = state_dict["state"]
+        for group in state_dict["param_groups"]:
+            if steps := [state[key]["step"] for key in group["params"] if key in state]:
+                group["step"] = max(steps)
+
+
+class _BitsAndBytes(Dialect):
+    """Its Adam decays weights as AdamW does. Paging and quantising only save memory."""
+
+    steps = ("step", "init_state", "update_step", "get_config")
+    _NAMES = (("exp_avg", "1"), ("exp_avg_sq", "2"))
+    _BLOCK_SIZE = 256
+    _STORAGE_OPTIONS = frozenset(("optim_bits", "min_8bit_size", "block_wise"))
+
+    def __init__(self, optimizer: Any, kind: _Optimizer) -> None:
+        super().__init__(optimizer, kind)
+        if optimizer.optimizer_name != kind:
+            raise _unsupported(optimizer)
+        for option, default in (("max_unorm", 0), ("skip_zeros", 0), ("percentile_clipping", 100)):
+            if getattr(optimizer.args, option, default) != default:
+                raise self.refuse(option)
+
+    def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
+        manager = self.optimizer.mng
+        overrides = manager.pid2config | {
+            id(getattr(module, name)): config
+            for module, name, config in manager.module_weight_config_triple
+        }
+        for parameter in group["params"] if overrides else ():
+            if others := overrides.get(id(parameter), {}).keys() - self._STORAGE_OPTIONS:
+                raise self.refuse(f"override of {min(others)}; use a parameter group")
+        return group | {"decoupled_weight_decay": True}
+
+    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
+        state = {**state, **state.get("__bnb_optimizer_quant_state__", {})}
+        for name, number in self._NAMES:
+            moment = state.get(f"state{number}")
+            if moment is not None and moment.dtype is torch.uint8:
+                moment = sys.modules["bitsandbytes.functional"].dequantize_blockwise(
+                    moment,
+                    absmax=state[f"absmax{number}"],
+                    code=state[f"qmap{number}"],
+                    blocksize=self._BLOCK_SIZE,
+                )
+            state[name] = moment
+        return state
+
+    def state_from_torch(self, state: dict[str, Any], steps: int) -> dict[str, Any]:
+        moments = {f"state{number}": state[name] for name, number in self._NAMES if name in state}
+        return {"step": steps} | moments
+
+    def notice(self) -> str | None:
+        if self.optimizer.args.optim_bits != 8:
+            return None
+        return "the shards keep an 8-bit optimizer's state in float32"
+
+
+_CLASSES: dict[str, tuple[type[Dialect], _Optimizer]] = {
+    "torch.optim:Adam": (Dialect, "adam"),
+    "torch.optim:Adagrad": (Dialect, "adagrad"),
+    "torch.optim:SGD": (Dialect, "sgd"),
+    "paramd.optim:Lion": (Dialect, "lion"),
+    "bitsandbytes.optim.optimizer:Optimizer2State": (_BitsAndBytes, "adam"),
+    "bitsandbytes.optim.optimizer:Optimizer1State": (_BitsAndBytes, "lion"),
+    "deepspeed.ops.adam:FusedAdam": (_FusedAdam, "adam"),
+    "deepspeed.ops.adam:DeepSpeedCPUAdam": (_FusedAdam, "adam"),
+    "apex.optimizers:FusedAdam": (_ApexAdam, "adam"),
+}
+
+
+def dialect_of(optimizer: Optimizer) -> Dialect:
+    """Raises unless the shards' kernels do what the optimizer's step would."""
+    for owner, (dialect, kind) in _CLASSES.items():
+        if (base := _upstream.find(owner)) is None or not isinstance(optimizer, base):
+            continue
+        for method in dialect.steps:
+            if _is_replaced(optimizer, base, method):
+                raise Error(
+                    f"{type(optimizer).__qualname__} has its own {method}(), which the shards "
+                    f"cannot run; use {_SUPPORTED}"
+                )
+        has_momentum = kind == "sgd" and any(group["momentum"] for group in optimizer.param_groups)
+        return dialect(optimizer, "sgd_momentum" if has_momentum else kind)
+    raise _unsupported(optimizer)
+
+
+def _is_replaced(optimizer: Optimizer, base: type, method: str) -> bool:
+    own = vars(optimizer).get(method)
+    if own is not None and not hasattr(own, "_wrapped_by_lr_sched"):
+        return True
+    actual, known = (inspect.unwrap(getattr(each, method)) for each in (type(optimizer), base))
+    return actual is not known
+
+
+def _unsupported(optimizer: Optimizer) -> Error:
+    return Error(f"paramd does not support {type(optimizer).__qualname__}; use {_SUPPORTED}")
