@@ -25,6 +25,7 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   attach.set_job(options.name);
   attach.set_label(absl::StrCat(Printable(HostName()), " pid ", getpid()));
   const bool tells_of_spill = !attach.rejoin() && options.rank == 0;
+  const bool trains = attach.spec().optimizer() != v1::NO_OPTIMIZER;
   v1::TrainerMessage request;
   *request.mutable_attach() = std::move(attach);
   ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
@@ -46,10 +47,11 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   addresses.at(0) = options.address;
   const Pace pace = options.pace.value_or(
       Pace::For(spec_, options.device->id(), addresses.size(), options.world_size));
+  // A client that sends no gradients takes the smallest rings.
   const transport::Caller caller{
       session_.view()->stamp(), options.device,
       [&](const transport::Completion& done) { return session_.waiter().Wait(done); },
-      pace.frame_bytes, admin_.credentials()};
+      trains ? pace.frame_bytes : 0, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
   cancel_links_.emplace(session_.end_token(), [this] { router_->Cancel(); });
   const std::size_t cache_bytes = CacheBytes(spec_, options);
