@@ -20,6 +20,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TEST_SECONDS = 270
 TOTAL_SECONDS = 580
+# A benchmark may take this share of the time that is left, so that a hang leaves some to the rest.
+MOST_SHARE = 0.6
 DESCRIBE_HOST = """
 import sys, torch, transformers, paramd
 print("Python", sys.version.split()[0], "| torch", torch.__version__, end=" | ")
@@ -108,11 +110,11 @@ def tests(device: str) -> list[Part]:
 
 
 def benchmarks(device: str) -> list[Part]:
-    """The headline comes first. Each has its own process, so that no failure hides the rest."""
+    """The headlines come first. Each has its own process, so that no failure hides the rest."""
     command = [sys.executable, "-m", "bench.gpu", f"--device={device}"]
     if device == "cpu":
         return [Part("benchmarks", [*command, "--rehearse"])]
-    sections = ("step", "update", "ops", "gather", "fused-step", "offload", "several-gpus")
+    sections = ("step", "offload", "update", "ops", "gather", "fused-step", "several-gpus")
     parts = [Part(f"benchmark {name}", [*command, f"--sections={name}"]) for name in sections]
     cute = {"LIGER_KERNEL_IMPL": "cutedsl"}
     name = "benchmark ops beside Liger's CuTe kernels"
@@ -148,8 +150,10 @@ def main() -> int:
         deadline = start + (TEST_SECONDS if arguments.only is None else TOTAL_SECONDS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(lambda part: part.run(tree, deadline), [host, *parts]))
-        for part in [] if arguments.only == "tests" else benchmarks(device):
-            part.run(tree, start + TOTAL_SECONDS)
+        timed = [] if arguments.only == "tests" else benchmarks(device)
+        for part in timed:
+            now, share = time.monotonic(), 1 if part is timed[-1] else MOST_SHARE
+            part.run(tree, now + share * (start + TOTAL_SECONDS - now))
             parts.append(part)
     write_report(arguments.report, host, parts)
     print(f"The report is {arguments.report}")
