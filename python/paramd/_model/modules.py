@@ -5,7 +5,7 @@ The overrides are instance attributes, which copies and pickles of a module leav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import MethodType
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from torch._compile import _disable_dynamo
 from paramd._model import tuners
 from paramd._model.huggingface import is_tuner
 from paramd._model.private_copies import PrivateCopy, private_copy_of
-from paramd._model.weights import weight_of
+from paramd._model.weights import Weight, weight_of
 from paramd._tensors.functions import lend_all, may_run_native_code
 from paramd._tensors.lazy import LazyTensor
 from paramd._tensors.loans import Scope
@@ -195,21 +195,42 @@ def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 @_disable_dynamo(recursive=False)
 def _lending_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain: Any = type(module)._call_impl
-    with Scope((type(module), module.training, torch.is_grad_enabled())) as scope:
-        if module._parameters:
-            _lend_own_weights(module, scope)
-        return plain(module, *args, **kwargs)
+    with Scope() as scope:
+        caller = _lend_own_weights(module, scope) if module._parameters else None
+        result = plain(module, *args, **kwargs)
+    if caller is not None:
+        _learn(caller, scope)
+    return result
 
 
 @_disable_dynamo
-def _lend_own_weights(module: nn.Module, scope: Scope) -> None:
-    """C++ code takes an address without asking Python, so it must be there beforehand."""
-    own = [each for each in module._parameters.values() if weight_of(each) and each is not None]
-    if may_run_native_code(module.forward) and sum(each.nbytes for each in own) <= _MOST_LENT_BYTES:
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, _Link):
-                hook(module, ())  # The model catches up with its job before it reads.
-        lend_all(scope, own)
+def _lend_own_weights(module: nn.Module, scope: Scope) -> Hashable | None:
+    """C++ code takes an address without asking Python, so it must be there beforehand.
+
+    Most modules are plain PyTorch, and are spared the copy once a call has shown that. If anything
+    is lent, this returns the kind of call.
+    """
+    caller = (type(module), module.training, torch.is_grad_enabled())
+    own = [
+        each
+        for each in module._parameters.values()
+        if each is not None and (weight := weight_of(each)) and caller not in weight.plain_callers
+    ]
+    size = sum(each.nbytes for each in own)
+    if not own or not may_run_native_code(module.forward) or size > _MOST_LENT_BYTES:
+        return None
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, _Link):
+            hook(module, ())  # The model catches up with its job before it reads.
+    lend_all(scope, own)
+    return caller
+
+
+@_disable_dynamo
+def _learn(caller: Hashable, scope: Scope) -> None:
+    for source in scope.computed_on():
+        if isinstance(source, Weight):
+            source.plain_callers.add(caller)
 
 
 @_disable_dynamo(recursive=False)  # torch.compile may still compile the model itself.

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -205,10 +205,17 @@ class Weight:
         self.weights = weights
         self.index = index
         self.name = name
+        # The kinds of module call that have been seen to compute on it with torch's operations.
+        self.plain_callers: set[Hashable] = set()
 
     @property
     def generation(self) -> int:
         return self.weights.generation
+
+    @property
+    def pin(self) -> Position | None:
+        pinned = self.weights.thread.pinned
+        return None if pinned is None else pinned.position
 
     def read(self, detached: bool) -> Tensor:
         weights, native = self.weights, self.weights.native

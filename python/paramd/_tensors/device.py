@@ -5,19 +5,31 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paramd import _native
 from paramd._native import Error
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides paramd's own work from torch.func, and from modes such as selective checkpointing's."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+def _allocate(device: torch.device, size: int) -> Tensor:
+    with unobserved():
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch = device
-        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
-        self.native = _native.Device(str(device), allocate)
+        self.native = _native.Device(str(device), functools.partial(_allocate, device))
         self._is_gpu = device.type == "cuda"
 
     def stream(self) -> int | None:

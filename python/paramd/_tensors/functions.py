@@ -25,7 +25,7 @@ def may_run_native_code(definition: Any) -> bool:
 @_disable_dynamo
 def lend_all(scope: Scope, candidates: Iterable[object]) -> None:
     for each in candidates:
-        if type(each) is LazyTensor and scope.may_need_address(each._source):
+        if type(each) is LazyTensor:
             each.lend(scope)
 
 
@@ -41,7 +41,7 @@ def lend_to_functions() -> None:
         given = (*args, *kwargs.values())
         if LazyTensor not in map(type, given) or not may_run_native_code(function):
             return plain(*args, **kwargs)
-        with Scope(function) as scope:
+        with Scope() as scope:
             lend_all(scope, given)
             return plain(*args, **kwargs)
 
@@ -49,7 +49,7 @@ def lend_to_functions() -> None:
     def backward(plain: Any, node: Any, *gradients: Any) -> Any:
         if not may_run_native_code(node._forward_cls):
             return plain(node, *gradients)
-        with Scope(type(node), owner=node) as scope:
+        with Scope(node) as scope:
             lend_all(scope, vars(node).values())
             return plain(node, *gradients)
 

@@ -19,13 +19,19 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
-from paramd._tensors.loans import Scope, current_scope, note_read_by_torch, record_stream
+from paramd._tensors.loans import Scope, current_scope, note_computed_on, record_stream
 from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _COLLECTIVES = ("c10d", "_c10d_functional")  # The namespaces of collective operations.
+# These make a new tensor, and look only at their argument's shape, dtype and device.
+_FACTORIES = {
+    getattr(_aten, name).default
+    for fill in ("empty", "zeros", "ones", "full")
+    for name in (f"{fill}_like", f"new_{fill}")
+}
 
 # The descriptors that LazyTensor overrides.
 _DATA: Any = torch._C.TensorBase.data
@@ -42,6 +48,10 @@ class Source(Protocol):
     @property
     def generation(self) -> int:
         """Changes when the values do."""
+
+    @property
+    def pin(self) -> object:
+        """Names the step that this thread reads, whatever the generation, or is None."""
 
     def read(self, detached: bool) -> Tensor:
         """Lends all the values. A read that is not `detached` may lead to a gradient."""
@@ -131,7 +141,6 @@ class LazyTensor(Tensor):
         return handle
 
     def _borrow(self) -> Tensor:
-        note_read_by_torch(self._source)
         return self.view_into(self._source.read(self._is_detached))
 
     def lend(self, scope: Scope) -> Tensor:
@@ -266,7 +275,10 @@ class LazyTensor(Tensor):
 
 def borrow(tensor: Tensor) -> Tensor:
     """Returns the tensor's values, which must not be written or kept past the operation."""
-    return tensor._borrow() if isinstance(tensor, LazyTensor) else tensor
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    note_computed_on(tensor._source)
+    return tensor._borrow()
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -279,6 +291,8 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 class _Cast:
     """A weight as autocast converts it. Converting at each use keeps autograd from saving it."""
 
+    pin = None
+
     def __init__(self, original: LazyTensor, options: dict[str, Any]) -> None:
         self._original = original
         self._options = options
@@ -286,7 +300,7 @@ class _Cast:
         self.generation = original._source.generation
 
     def read(self, detached: bool) -> Tensor:
-        values = self._original._borrow()
+        values = borrow(self._original)
         if self._original._source.generation != self.generation:
             raise Error(
                 f"parameter '{self.name}' has been modified since autocast converted it; "
@@ -307,7 +321,7 @@ def _handler(op: OpOverload) -> _Handler:
         return _detach
     if op is _aten._to_copy.default:
         return _convert
-    if op is _aten.is_set_to.default:
+    if op is _aten.is_set_to.default or op in _FACTORIES:
         return _without_values
     if op is _aten.record_stream.default:
         return lambda _, args, kwargs: record_stream(args[0]._source, args[1])
@@ -471,7 +485,7 @@ def _with_values(args: Sequence[Any], borrowed: list[tuple[LazyTensor, Tensor]])
     replaced = list(args)
     for position, arg in enumerate(args):
         if isinstance(arg, LazyTensor):
-            replaced[position] = values = arg._borrow()
+            replaced[position] = values = borrow(arg)
             borrowed.append((arg, values))
         elif type(arg) is list:
             replaced[position] = _with_values(arg, borrowed)

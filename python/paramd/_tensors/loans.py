@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from paramd._tensors.device import unobserved
 
 if TYPE_CHECKING:
     from paramd._tensors.lazy import Source
@@ -22,41 +24,29 @@ if TYPE_CHECKING:
 # Without this, only Python's data_ptr() has the address. That serves Triton, but not C++.
 _CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
-# Copying a weight of up to this size costs too little to be worth avoiding.
-_SMALL_BYTES = 1 << 20
-
 
 class _Copy:
     """A source's values, and a second copy of them that shows whether a kernel has written."""
 
     def __init__(self, name: str, values: Tensor, stream: torch.Stream | None) -> None:
         self._name = name
-        self._stream = stream
-        with self._unobserved():
+        self._stream = stream or contextlib.nullcontext()
+        with self._stream, unobserved():
             # `values` may be the shards' memory, which changes under a step that has become void.
             self._before = values.clone()
             self.values = self._before.clone()
 
+    @_disable_dynamo
     def check_unwritten(self) -> None:
         """Raises at once on the CPU. On a GPU, Python does not wait, and the stream fails."""
         bits = getattr(torch, f"int{8 * self.values.itemsize}")  # A NaN does not equal itself.
-        with self._unobserved():
+        with self._stream, unobserved():
             torch._assert_async(
                 (self.values.view(bits) == self._before.view(bits)).all(),
                 # CUDA allows 255 characters.
                 f"a kernel changed parameter '{self._name[-100:]}' in place, but it lives on the "
                 "paramd shards. Give the kernel a clone(), or use job.load_state_dict()",
             )
-
-    @contextlib.contextmanager
-    def _unobserved(self) -> Iterator[None]:
-        """Hides the work from torch.func and from modes, such as selective checkpointing's."""
-        with (
-            self._stream or contextlib.nullcontext(),
-            torch._C._DisableTorchDispatch(),
-            torch._C._DisableFuncTorch(),
-        ):
-            yield
 
 
 @dataclass
@@ -65,11 +55,14 @@ class _Loan:
 
     source: Source
     generation: int
+    pin: object
+    thread: int
+    stream: torch.Stream | None
     values: Tensor
     storage: Any
     spare: Any  # It holds whichever the storage does not: the address, or the lack of one.
     users: int = 0
-    is_read_by_torch: bool = False
+    is_computed_on: bool = False  # By one of torch's operations.
     streams: list[torch.Stream] = field(default_factory=list)  # Others that use the values.
 
     def swap(self) -> None:
@@ -77,10 +70,8 @@ class _Loan:
             self.storage._swap_data_ptr_(self.spare)
 
 
-_lock = threading.RLock()
+_lock = threading.Condition()  # It is notified when a loan ends.
 _loans: dict[int, _Loan] = {}  # By the id of the source.
-# The callers that have been seen to compute on each large weight with torch's operations.
-_plain_callers: weakref.WeakKeyDictionary[Source, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 class _PerThread(threading.local):
@@ -93,10 +84,8 @@ _thread = _PerThread()
 class Scope:
     """A call of a module, or of an autograd function's forward or backward."""
 
-    def __init__(self, caller: Hashable, owner: object = None) -> None:
-        """Scopes with the same `caller` are expected to run the same code."""
+    def __init__(self, owner: object = None) -> None:
         self.owner = owner
-        self._caller = caller
         self._lent: dict[Hashable, tuple[_Copy, _Loan]] = {}
 
     def __enter__(self) -> Scope:
@@ -105,11 +94,10 @@ class Scope:
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         _thread.scope = self._outer
-        lent, self._lent = self._lent.values(), {}
+        if not (lent := self._lent.values()):
+            return
         with _lock:
             for _, loan in lent:
-                if loan.is_read_by_torch and loan.values.nbytes > _SMALL_BYTES:
-                    _plain_callers.setdefault(loan.source, set()).add(self._caller)
                 loan.users -= 1
                 if not loan.users:
                     _end(loan)
@@ -117,9 +105,9 @@ class Scope:
             for copy, _ in lent:
                 copy.check_unwritten()
 
-    def may_need_address(self, source: Source) -> bool:
-        """C++ takes an address without asking Python, so only earlier calls can tell."""
-        return self._caller not in _plain_callers.get(source, ())
+    def computed_on(self) -> list[Source]:
+        """Returns the lent sources that torch's operations have also computed on."""
+        return [loan.source for _, loan in self._lent.values() if loan.is_computed_on]
 
     def lend(self, source: Source, storage: torch.UntypedStorage, detached: bool) -> Tensor:
         """Points `storage` at a copy of the source's values, and returns that."""
@@ -133,14 +121,19 @@ class Scope:
             scope = scope._outer
         copy = _Copy(source.name, source.read(detached), stream)
         with _lock:
+            # A storage has one address, so threads that read different steps take turns.
+            _lock.wait_for(lambda: not _is_lent_for_another_step(source))
             if (loan := _loans.get(id(source))) is None:
                 address = torch._C._construct_storage_from_data_pointer(
                     copy.values.data_ptr(), device, storage.nbytes()
                 )
-                loan = _loans[id(source)] = _Loan(
-                    source, source.generation, copy.values, storage, address
-                )
+                version = (source.generation, source.pin, threading.get_ident())
+                loan = _Loan(source, *version, stream, copy.values, storage, address)
+                _loans[id(source)] = loan
                 loan.swap()
+            elif stream is not None and loan.stream is not None and stream != loan.stream:
+                stream.wait_stream(loan.stream)
+                loan.streams.append(stream)
             loan.users += 1
             self._lent[id(source), source.generation, stream] = (copy, loan)
         return copy.values
@@ -150,9 +143,9 @@ def current_scope() -> Scope | None:
     return _thread.scope
 
 
-def note_read_by_torch(source: Source) -> None:
+def note_computed_on(source: Source) -> None:
     if (loan := _loans.get(id(source))) is not None:
-        loan.is_read_by_torch = True
+        loan.is_computed_on = True
 
 
 def record_stream(source: Source, stream: torch.Stream) -> None:
@@ -166,13 +159,19 @@ def recall_outdated() -> None:
     """Takes the addresses of values that have changed, so that using them is an error."""
     with _lock:
         for loan in list(_loans.values()):
-            if loan.generation != loan.source.generation:
+            if loan.pin is None and loan.generation != loan.source.generation:
                 _end(loan)
 
 
+def _is_lent_for_another_step(source: Source) -> bool:
+    loan = _loans.get(id(source))
+    return loan is not None and loan.pin != source.pin and loan.thread != threading.get_ident()
+
+
 def _end(loan: _Loan) -> None:
-    while loan.streams:
-        torch.accelerator.current_stream(loan.values.device).wait_stream(loan.streams.pop())
+    while loan.streams and loan.stream is not None:
+        loan.stream.wait_stream(loan.streams.pop())
     if _loans.get(id(loan.source)) is loan:
         del _loans[id(loan.source)]
         loan.swap()
+        _lock.notify_all()

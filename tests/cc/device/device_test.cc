@@ -2,8 +2,6 @@
 #include "tests/cc/device.h"
 
 #include <fcntl.h>
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
 
 #include <cstring>
 

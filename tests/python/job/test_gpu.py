@@ -122,7 +122,10 @@ def test_shards_that_are_killed_or_lost_cost_no_step(attach, tmp_path, offload):
 
 
 def test_a_shard_that_is_killed_while_gradients_move_costs_only_that_attempt(attach, tmp_path):
-    model = wide_mlp().to(DEVICE)
+    model = wide_mlp()
+    # A GPU sends nothing until it has a batch of 16 MiB.
+    model.insert(4, torch.nn.Sequential(*(torch.nn.Linear(1201, 1201) for _ in range(8 * IS_GPU))))
+    model.to(DEVICE)
     reference, optimizer = plain_copy(model), sgd(model)
     with HandCluster(tmp_path, "a", f"--device={DEVICE}", *MEMORY) as cluster:
         job = attach(model, optimizer, address=cluster.address)
@@ -282,6 +285,47 @@ def test_a_triton_kernel_takes_a_weight(attach):
             its_optimizer.step()
             its_optimizer.zero_grad()
     assert_matches(job, reference)
+
+
+class ByAddress(torch.nn.Module):
+    """Takes its weight's address from the storage, as C++ does, and on a GPU, a side stream."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.rand(1 << 20, device=DEVICE))
+
+    def forward(self, kernel):
+        storage = torch._C._construct_storage_from_data_pointer(
+            self.weight.untyped_storage().data_ptr(), DEVICE, self.weight.nbytes
+        )
+        values = torch.empty(0, device=DEVICE).set_(storage)
+        if not IS_GPU:
+            return kernel(values)
+        side = torch.cuda.Stream(DEVICE)
+        side.wait_stream(torch.cuda.current_stream(DEVICE))
+        self.weight.record_stream(side)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(200_000_000)
+            return kernel(values)
+
+
+def read_and_write_by_address(address, name):
+    model = ByAddress()
+    expected = model.weight.detach().clone()
+    with paramd.attach(model, sgd(model), address=address, name=name):
+        result = model(torch.clone)
+        torch.zeros_like(expected)  # It would take the copy's memory, if that were free.
+        torch.get_device_module(DEVICE).synchronize()
+        assert_equal(result, expected)
+        with pytest.raises(RuntimeError, match=r"a kernel changed|device-side assert"):
+            model(torch.Tensor.neg_)
+            torch.get_device_module(DEVICE).synchronize()
+        os._exit(0)  # The assertion has left the GPU unusable.
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="an older torch cannot lend to C++")
+def test_cpp_may_read_a_weight_but_not_write_it(cluster, job_name):
+    in_processes(read_and_write_by_address, [(cluster.address, job_name)])
 
 
 @needs_gpu

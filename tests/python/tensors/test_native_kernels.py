@@ -1,5 +1,6 @@
 """Kernels that take a weight's address: a C++ extension, and Triton's under its interpreter."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -11,11 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from support import assert_close, assert_matches, sgd, trainer
 
 WIDTH = 8
+needs_cpp_loans = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="an older torch cannot lend to C++"
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +56,12 @@ def by_address(rows, weight):
     """Asks for the address as Triton's launcher does on a GPU."""
     values = (ctypes.c_float * WIDTH).from_address(weight.data_ptr())
     return rows * torch.tensor(list(values))
+
+
+def as_cpp_does(rows, weight):
+    """Takes the address from the storage, which no Python code can intercept."""
+    address = weight.untyped_storage().data_ptr() + weight.storage_offset() * weight.itemsize
+    return rows * torch.tensor(list((ctypes.c_float * WIDTH).from_address(address)))
 
 
 @pytest.fixture(
@@ -197,28 +207,93 @@ def has_address(weight):
     return False
 
 
+@needs_cpp_loans
 @pytest.mark.parametrize(
-    ("length", "uses_torch", "expected"),
-    [(1, True, [True, True]), (1 << 16, False, [True, True]), (1 << 16, True, [True, False])],
+    ("use", "expected"),
+    [(torch.sum, [True, False]), (torch.empty_like, [True, True]), (torch.t, [True, True])],
 )
-def test_a_large_weight_that_torch_computes_on_is_copied_only_once(
-    attach, length, uses_torch, expected
-):
-    pytest.importorskip("torch", minversion="2.12", reason="an older torch cannot lend to C++")
+def test_a_module_that_computes_with_torch_is_lent_only_one_copy(attach, use, expected):
     seen = []
 
     def kernel(rows, weight):
         seen.append(has_address(weight))
-        return rows * weight if uses_torch else rows
+        return use(weight)
 
-    reference = Direct(kernel)
-    reference.weight = nn.Parameter(torch.ones(length, WIDTH))
+    reference, rows = Direct(kernel), torch.ones(WIDTH)
     model = trainer(attach, reference).model
     for _ in range(2):
-        model(torch.ones(WIDTH))
+        model(rows)
     assert seen == expected
     model.kernel = by_address
-    assert_close(model(torch.ones(WIDTH)), torch.ones(WIDTH))
+    assert_close(model(rows), reference.weight)
+
+
+@needs_cpp_loans
+def test_a_function_may_mix_torch_with_cpp(attach):
+    def kernel(rows, weight):
+        return as_cpp_does(rows, weight) * weight.mean()
+
+    reference = Block(kernel)
+    model, optimizer, job, _ = trainer(attach, reference)
+    for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
+        for _ in range(3):
+            each(torch.ones(2, WIDTH)).mean().backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+    assert_matches(job, reference)
+
+
+@needs_cpp_loans
+def test_threads_of_a_reader_each_get_their_own_step(attach):
+    reference, rows = Direct(as_cpp_does), torch.ones(WIDTH)
+    model, optimizer, _, _ = trainer(attach, reference)
+    reader = Direct(as_cpp_does)
+    attach(reader, resume=True)
+    later = []
+
+    def step_and_call_again():
+        model.weight.sum().backward()
+        optimizer.step()
+        later.append(pool.submit(reader, rows))
+        concurrent.futures.wait(later, timeout=0.5)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first = reader(rows, lambda: pool.submit(step_and_call_again).result())
+    assert_close([first, later[0].result()], [reference.weight, reference.weight - 0.1])
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, rows):
+        return rows.sin() * self.weight
+
+
+def save_everything():
+    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.PREFER_SAVE)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, rows: checkpoint(model, rows, use_reentrant=False, context_fn=save_everything),
+        lambda model, rows: torch.func.vmap(model)(rows),
+        lambda model, rows: torch.compile(model, backend="aot_eager")(rows),
+    ],
+    ids=["selective checkpoint", "vmap", "compile"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_transforms_do_not_see_the_copies(attach, call):
+    reference, rows = nn.Sequential(Gain(), Gain()), torch.randn(4, WIDTH)
+    model, optimizer, job, _ = trainer(attach, reference)
+    for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
+        for _ in range(2):
+            call(each, rows).sum().backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+    assert_matches(job, reference)
 
 
 def test_record_stream_is_no_write(attach):
