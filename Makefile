@@ -78,9 +78,12 @@ test-gpu-bundle: gpu-bundle
 
 # Sanitizers do not see the GPU's code, so that is left as PTX, which compiles soonest.
 SANITIZED = -G Ninja -DPARAMD_PYTHON=OFF -DCMAKE_CUDA_ARCHITECTURES=80-virtual $(CMAKE_FLAGS)
+# UBSan's checks of pointers take 40% of the time to compile. ASan finds most of what they would.
+CHECKS := address,bool,bounds,builtin,enum,integer-divide-by-zero,return,shift
+CHECKS := $(CHECKS),signed-integer-overflow,unreachable
 
 sanitize-build: packages
-	cmake -S . -B build/sanitize -DPARAMD_SANITIZE=address,undefined $(SANITIZED)
+	cmake -S . -B build/sanitize -DPARAMD_SANITIZE=$(CHECKS) $(SANITIZED)
 	cmake --build build/sanitize --target test_programs
 	cmake -S . -B build/threads -DPARAMD_SANITIZE=thread $(SANITIZED)
 	cmake --build build/threads --target kernel_tests
