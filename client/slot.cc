@@ -32,8 +32,7 @@ Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& 
       pace_(router.pace()),
       is_on_gpu_(!options.device->id().is_host()),
       chunk_counts_(router.shard_count()),
-      sums_(options.device, RoomForSums(spec, router, cache_bytes),
-            pace_.unacknowledged_bytes) {}
+      sums_(options.device, RoomForSums(spec, router, cache_bytes), pace_.unacknowledged_bytes) {}
 
 void Slot::Retire() {
   const MutexLock lock(mutex_);

@@ -5,7 +5,7 @@ The overrides are instance attributes, which copies and pickles of a module leav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, Self
 
@@ -204,7 +204,7 @@ def _lending_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @_disable_dynamo
-def _lend_own_weights(module: nn.Module, scope: Scope) -> Hashable | None:
+def _lend_own_weights(module: nn.Module, scope: Scope) -> object:
     """C++ code takes an address without asking Python, so it must be there beforehand.
 
     Most modules are plain PyTorch, and are spared the copy once a call has shown that. If anything
@@ -227,7 +227,7 @@ def _lend_own_weights(module: nn.Module, scope: Scope) -> Hashable | None:
 
 
 @_disable_dynamo
-def _learn(caller: Hashable, scope: Scope) -> None:
+def _learn(caller: object, scope: Scope) -> None:
     for source in scope.computed_on():
         if isinstance(source, Weight):
             source.plain_callers.add(caller)

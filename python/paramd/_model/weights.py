@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -206,7 +206,7 @@ class Weight:
         self.index = index
         self.name = name
         # The kinds of module call that have been seen to compute on it with torch's operations.
-        self.plain_callers: set[Hashable] = set()
+        self.plain_callers: set[object] = set()
 
     @property
     def generation(self) -> int:

@@ -27,11 +27,10 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _COLLECTIVES = ("c10d", "_c10d_functional")  # The namespaces of collective operations.
 # These make a new tensor, and look only at their argument's shape, dtype and device.
-_FACTORIES = {
-    getattr(_aten, name).default
-    for fill in ("empty", "zeros", "ones", "full")
-    for name in (f"{fill}_like", f"new_{fill}")
-}
+_FACTORIES = (
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full),
+)
 
 # The descriptors that LazyTensor overrides.
 _DATA: Any = torch._C.TensorBase.data
@@ -321,7 +320,7 @@ def _handler(op: OpOverload) -> _Handler:
         return _detach
     if op is _aten._to_copy.default:
         return _convert
-    if op is _aten.is_set_to.default or op in _FACTORIES:
+    if op is _aten.is_set_to.default or op in (each.default for each in _FACTORIES):
         return _without_values
     if op is _aten.record_stream.default:
         return lambda _, args, kwargs: record_stream(args[0]._source, args[1])

@@ -6,7 +6,6 @@ import sys
 
 import bitsandbytes as bnb
 import pytest
-import torch
 
 import paramd
 import peer

@@ -12,7 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from support import assert_close, assert_matches, sgd, trainer
 
@@ -233,7 +237,7 @@ def test_a_function_may_mix_torch_with_cpp(attach):
     def kernel(rows, weight):
         return as_cpp_does(rows, weight) * weight.mean()
 
-    reference = Block(kernel)
+    reference = Direct(lambda rows, weight: Scale.apply(rows, weight, kernel))
     model, optimizer, job, _ = trainer(attach, reference)
     for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
         for _ in range(3):
@@ -278,7 +282,9 @@ def save_everything():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda model, rows: checkpoint(model, rows, use_reentrant=False, context_fn=save_everything),
+        lambda model, rows: checkpoint(
+            model, rows, use_reentrant=False, context_fn=save_everything
+        ),
         lambda model, rows: torch.func.vmap(model)(rows),
         lambda model, rows: torch.compile(model, backend="aot_eager")(rows),
     ],
