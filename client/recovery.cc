@@ -36,6 +36,7 @@ void Recovery::OnView(JobView view) {
   const JobView before = std::exchange(view_, std::move(view));
   // A write or a restore sends one view as it begins, and another as it ends.
   if (view_->revision() != before->revision() || before->writing()) {
+    ++rewrites_;
     NoteChange(IsBehind() ? absl::StrCat(job_, " was restored to step ", view_->stamp().step())
                           : absl::StrCat(job_, " was written to or restored"),
                Lag::kRestored);
@@ -64,6 +65,11 @@ absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const bool is_same_memory = view_->stamp().job_id() == before->stamp().job_id() &&
                               (before->writing() || view_->revision() >= before->revision());
   const bool lost_write = !committed && before->unsaved_write() && !is_same_memory;
+  // Loading a job from its head makes the first revision of its new memory.
+  const bool was_loaded = view_->stamp().job_id() != before->stamp().job_id();
+  const bool was_written =
+      before->writing() || view_->revision() != (was_loaded ? 1 : before->revision());
+  if (was_written || lost_steps || lost_write) ++rewrites_;
   absl::Status rollback;
   if (lost_steps || lost_write) {
     rollback = Aborted(cause.message(), "; ", job_, " was rolled back from step ", left.number,
@@ -138,6 +144,7 @@ void Recovery::OnClaimed(bool was_late) {
   claims_to_read_ = true;
   if (!was_late || (stands_at_ && !IsBehind())) return;
   ++earlier_revisions_;
+  ++rewrites_;
   if (outdated_ != nullptr || (stands_at_ && phase_ == Phase::kIdle)) return;
   last_change_ = absl::StrCat(job_, " took a step");
   outdated_ = kAfterAttach;
@@ -369,7 +376,11 @@ bool Recovery::HoldsLease() const {
 Standing Recovery::standing() const {
   const MutexLock lock(mutex_);
   const bool lags = trains_ && role_ != Role::kElastic && phase_ < Phase::kFinishing && IsBehind();
-  return {.role = role_, .phase = phase_, .lag = lags ? lag_ : Lag::kNone, .is_void = IsVoid()};
+  return {.role = role_,
+          .phase = phase_,
+          .lag = lags ? lag_ : Lag::kNone,
+          .is_void = IsVoid(),
+          .rewrites = rewrites_};
 }
 
 JobView Recovery::view() const {

@@ -150,6 +150,7 @@ class Recovery {
   mutable Mutex mutex_;
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
   std::uint64_t earlier_revisions_ ABSL_GUARDED_BY(mutex_) = 0;  // Those that no view counts.
+  std::uint64_t rewrites_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_change_ ABSL_GUARDED_BY(mutex_);
 
   Role role_ ABSL_GUARDED_BY(mutex_);

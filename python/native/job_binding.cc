@@ -369,6 +369,7 @@ void BindJob(nb::module_& module) {
       .def_prop_ro("phase", [](const Job& job) { return job.standing().phase; })
       .def_prop_ro("lag", [](const Job& job) { return job.standing().lag; })
       .def_prop_ro("is_void", [](const Job& job) { return job.standing().is_void; })
+      .def_prop_ro("rewrites", [](const Job& job) { return job.standing().rewrites; })
       .def_prop_ro("outages", [](const Job& job) { return job.outages().count; })
       .def_prop_ro("routes", &RoutesOf)
       .def_prop_ro("traffic", &TrafficOf);

@@ -66,7 +66,8 @@ class Weights:
         self.on_forward: Callable[[], None] | None = None
         self.buffers = buffers
         self._position: Position | None = position
-        self._outages = native.outages  # How many there had been at `_position`.
+        # How many of each there had been at `_position`.
+        self._outages, self._rewrites = native.outages, native.rewrites
         self._lock = threading.RLock()
         self.thread = _PerThread()
         lend_to_functions()
@@ -162,21 +163,32 @@ class Weights:
                 self.mark_current()
                 return
             native.rejoin()
-            position, outages = native.position, native.outages
-            is_hidden = self.hides_outages and outages != self._outages and self.has_lost_nothing()
+            position, outages, rewrites = native.position, native.outages, native.rewrites
             has_moved = self.follows_steps and position != self._position
+            is_intact = (
+                self._position is not None
+                and outages != self._outages
+                and rewrites == self._rewrites
+                and native.lag is Lag.NONE
+                and not has_moved
+            )
+            is_hidden = is_intact and self.hides_outages and self.has_lost_nothing()
             if has_moved or not (is_hidden or self.is_current()):
-                self.buffers.load(native.read_state().buffers)
+                # A mere outage leaves the buffers as the loop and its forward passes have set them.
+                take = self.buffers.mark_committed if is_intact else self.buffers.load
+                take(native.read_state().buffers)
                 if native.phase is Phase.IDLE:  # Otherwise backward may run to its end.
                     self.invalidate()
-            self._position, self._outages = position, outages
+            self._position, self._outages, self._rewrites = position, outages, rewrites
 
     def is_current(self) -> bool:
         """Whether the model has seen the job's latest write, restore or outage."""
         return self._position is not None and self._position[0] == self.native.revision
 
     def mark_current(self) -> None:
-        self._position, self._outages = self.native.position, self.native.outages
+        native = self.native
+        self._position = native.position
+        self._outages, self._rewrites = native.outages, native.rewrites
 
     def mark_outdated(self) -> None:
         self._position = None

@@ -118,6 +118,46 @@ def test_killed_daemons_keep_the_steps_the_buffers_and_the_trainer_state(attach,
     assert_equal(second.train(6), expected)
 
 
+def with_a_temperature(attach):
+    model = mlp()
+    model.register_buffer("temperature", torch.tensor(1.0))
+    team = trainers(attach, model)
+    train_together(team, 1)
+    return team
+
+
+OUTAGES = {
+    "kill": lambda cluster: restart_shards(cluster, [0, 1], signal.SIGKILL),
+    "stop": lambda cluster: restart_shards(cluster, [0, 1], signal.SIGTERM),
+    "resize": lambda cluster: cluster.resize(1),
+}
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_an_outage_between_steps_leaves_each_rank_its_buffers(attach, cluster, outage):
+    team = with_a_temperature(attach)
+    for each in team:
+        each.model.temperature.fill_(2 + each.rank)
+    OUTAGES[outage](cluster)
+    train_together(team, range(1, 2))
+    assert [each.model.temperature for each in team] == [2, 3]
+    assert team[1].job.state_dict()["temperature"] == 2
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_an_outage_hides_no_write_to_the_buffers(attach, cluster, outage, writes_first):
+    team = with_a_temperature(attach)
+    events = [
+        lambda: OUTAGES[outage](cluster),
+        lambda: team[0].model.load_state_dict({"temperature": torch.tensor(5.0)}, strict=False),
+    ]
+    for event in reversed(events) if writes_first else events:
+        event()
+    train_together(team, range(1, 2))
+    assert [each.model.temperature for each in team] == [5, 5]
+
+
 def test_killed_daemons_keep_a_write_that_no_snapshot_has(attach, cluster):
     model, written = mlp(), mlp()
     job = attach(model)
