@@ -18,7 +18,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from support import assert_close, assert_matches, sgd, trainer
+from support import assert_close, assert_matches, sgd, trainer, wait_until
 
 WIDTH = 8
 needs_cpp_loans = pytest.mark.skipif(
@@ -252,12 +252,13 @@ def test_threads_of_a_reader_each_get_their_own_step(attach):
     reference, rows = Direct(as_cpp_does), torch.ones(WIDTH)
     model, optimizer, _, _ = trainer(attach, reference)
     reader = Direct(as_cpp_does)
-    attach(reader, resume=True)
+    job = attach(reader, resume=True)
     later = []
 
     def step_and_call_again():
         model.weight.sum().backward()
         optimizer.step()
+        wait_until(lambda: job.step == 1)
         later.append(pool.submit(reader, rows))
         concurrent.futures.wait(later, timeout=0.5)
 
