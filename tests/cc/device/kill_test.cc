@@ -199,7 +199,7 @@ TEST_P(Kills, ASuccessorEndsOnTheBitsOfAnUnbrokenRun) {
   // A real driver may let a running kernel finish, in which case no kill tears a tile.
   const int least_torn = OnGpu() && !OnEmulatedGpu() ? 0 : 5;
   const int least_kills = OnGpu() ? 10 : 30;
-  std::minstd_rand engine(1);  // NOLINT(cert-msc*): the moments are meant to repeat.
+  std::minstd_rand engine(1);
   int kills = 0;
   int torn = 0;
   for (; kills < least_kills || (torn < least_torn && kills < 300); ++kills) {

@@ -15,7 +15,7 @@ absl::StatusOr<Logbook> SuccessorOf(const Logbook& book) {
 }
 
 TEST(Logbook, ASuccessorReadsWhatWasWritten) {
-  std::mt19937 random(1);  // NOLINT(cert-msc*): the sizes are meant to repeat.
+  std::mt19937 random(1);
   Logbook book = Logbook::Create().value();
   std::string expected;
   for (int turn = 0; turn < 300; ++turn) {
