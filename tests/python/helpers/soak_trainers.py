@@ -212,6 +212,7 @@ class Announcements:
             return
         if earlier.era == report.era:
             assert report.step >= earlier.step, f"steps were undone: {earlier}, then {report}"
+        assert report.marked_step == report.step, f"the buffers are of another step: {report}"
         if report.mark != _NO_MARK:
             first = self._marks.setdefault((report.era, report.marked_step), report)
             assert report.mark == first.mark, f"a step was committed twice: {first}, and {report}"
