@@ -38,7 +38,8 @@ inline absl::StatusOr<std::uint64_t> ParseSize(const std::string& name, const st
   try {
     app.parse(std::vector<std::string>{text, "--size"});  // CLI11 takes the words in reverse.
   } catch (const CLI::ParseError&) {
-    return InvalidArgument(name, " must be a size such as 4GiB or 500MB, not ", Quoted(text));
+    return InvalidArgument(name, " must be a size in whole units, such as 4GiB or 500MB, not ",
+                           Quoted(text));
   }
   return size;
 }

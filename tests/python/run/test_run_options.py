@@ -40,7 +40,7 @@ def options(line):
         ("missing.py", "no script 'missing.py'"),
         ("--no-python s.py", "no program 's.py'"),
         ("--no-python -m s", "both"),
-        ("--cache lots s.py", "--cache must be a size such as 4GiB or 500MB, not 'lots'"),
+        ("--cache 1.5GiB s.py", "--cache must be a size in whole units, such as 4GiB or 500MB"),
         ("--cache=-1GiB s.py", "--cache must be a size"),
         ("--cache= s.py", "--cache must be a size"),
         ("--shards 0 s.py", "--shards must be 1 to"),
