@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from paramd import _upstream
@@ -19,6 +20,8 @@ from paramd._native import Error
 if TYPE_CHECKING:
     from paramd._native import _Optimizer
 
+States = Mapping[Tensor, Mapping[str, Any]]  # By parameter.
+
 _SUPPORTED = (
     "torch.optim's AdamW, Adam, Adagrad or SGD, paramd.optim.Lion, bitsandbytes' AdamW or Lion, "
     "or a fused Adam of DeepSpeed or apex"
@@ -26,7 +29,7 @@ _SUPPORTED = (
 
 
 class Dialect:
-    """torch's own. `state` is always that of one parameter."""
+    """torch's own."""
 
     steps: tuple[str, ...] = ("step",)  # The methods that the kernels take the place of.
 
@@ -37,8 +40,8 @@ class Dialect:
     def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
         return group
 
-    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
-        return state
+    def states_to_torch(self, states: States) -> States:
+        return states
 
     def state_from_torch(self, state: dict[str, Any], steps: int) -> dict[str, Any]:
         """Takes the moments of a parameter that has been updated `steps` times."""
@@ -57,8 +60,8 @@ class Dialect:
         return Error(f"paramd does not support {type(self.optimizer).__name__}'s {what}")
 
 
-class _FusedAdam(Dialect):
-    """DeepSpeed's, for the GPU and for the CPU."""
+class _CpuAdam(Dialect):
+    """DeepSpeed's."""
 
     def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
         if not group["bias_correction"]:
@@ -69,11 +72,20 @@ class _FusedAdam(Dialect):
         return {"step": steps} | state
 
 
-class _ApexAdam(_FusedAdam):
-    """It counts steps by group."""
+class _FusedAdam(_CpuAdam):
+    """One count of steps serves a group. DeepSpeed keeps it with the last parameter."""
 
-    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
-        return {**state, "step": group["step"]} if "step" in group else state
+    def states_to_torch(self, states: States) -> States:
+        result = {}
+        for group in self.optimizer.param_groups:
+            own = {each: states[each] for each in group["params"] if states.get(each)}
+            steps = max(int(each.get("step", 0)) for each in (group, *own.values()))
+            result |= {each: {**state, "step": steps} for each, state in own.items()}
+        return result
+
+
+class _ApexAdam(_FusedAdam):
+    """It keeps the count in the group."""
 
     def complete(self, state_dict: dict[str, Any]) -> None:
         state = state_dict["state"]
@@ -109,7 +121,10 @@ class _BitsAndBytes(Dialect):
                 raise self.refuse(f"override of {min(others)}; use a parameter group")
         return group | {"decoupled_weight_decay": True}
 
-    def state_to_torch(self, state: Mapping[str, Any], group: dict[str, Any]) -> Mapping[str, Any]:
+    def states_to_torch(self, states: States) -> States:
+        return {each: self._dequantised(state) for each, state in states.items() if state}
+
+    def _dequantised(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         state = {**state, **state.get("__bnb_optimizer_quant_state__", {})}
         for name, number in self._NAMES:
             moment = state.get(f"state{number}")
@@ -141,7 +156,7 @@ _CLASSES: dict[str, tuple[type[Dialect], _Optimizer]] = {
     "bitsandbytes.optim.optimizer:Optimizer2State": (_BitsAndBytes, "adam"),
     "bitsandbytes.optim.optimizer:Optimizer1State": (_BitsAndBytes, "lion"),
     "deepspeed.ops.adam:FusedAdam": (_FusedAdam, "adam"),
-    "deepspeed.ops.adam:DeepSpeedCPUAdam": (_FusedAdam, "adam"),
+    "deepspeed.ops.adam:DeepSpeedCPUAdam": (_CpuAdam, "adam"),
     "apex.optimizers:FusedAdam": (_ApexAdam, "adam"),
 }
 

@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from paramd import _native
-from paramd._model.dialects import dialect_of
+from paramd._model.dialects import States, dialect_of
 from paramd._model.holding import while_held
 from paramd._model.layout import Entry, Layout, for_upload
 from paramd._native import Error
@@ -29,8 +29,6 @@ MOMENTS: dict[_Optimizer, dict[str, _Part]] = {
     "lion": {"exp_avg": "first_moment"},
     "adagrad": {"sum": "first_moment"},
 }
-
-_State = Mapping[Tensor, Mapping[str, Any]]
 
 
 class OptimizerAdapter:
@@ -68,14 +66,14 @@ class OptimizerAdapter:
                     "you may switch it off and on afterwards"
                 )
 
-    def uploads(self, state: _State) -> tuple[list[_TensorData], list[int]]:
+    def uploads(self, state: States) -> tuple[list[_TensorData], list[int]]:
         """Returns the moments in `state`, and every tensor's step count."""
         moments: list[_TensorData] = []
         steps = [0] * len(self._entries)
+        state = self.dialect.states_to_torch(state)
         for index, entry in enumerate(self._entries):
             if entry.group is None or not (saved := state.get(entry.parameter)):
                 continue
-            saved = self.dialect.state_to_torch(saved, self.optimizer.param_groups[entry.group])
             if self.kind.startswith("sgd") and saved.get("momentum_buffer") is None:
                 continue
             for key, part in MOMENTS[self.kind].items():

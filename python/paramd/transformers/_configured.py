@@ -45,7 +45,8 @@ def methods(trainer: Any, settings: Settings, plain: type) -> dict[str, Callable
         name = method.__name__
         if is_in_config:
             result[name] = method
-            if getattr(type(trainer), name) is not getattr(plain, name):
+            owners = {each for each in type(trainer).__mro__ if name in vars(each)} - {plain}
+            if any(not each.__module__.startswith("paramd.") for each in owners):
                 _logger.warning("the config's %s takes the place of %s()'s", block, name)
     return result
 

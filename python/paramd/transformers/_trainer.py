@@ -20,6 +20,7 @@ from paramd._frameworks.scaling import scaler_of
 from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
 from paramd._job import Job
+from paramd._tensors.loans import Scope
 from paramd._upstream import check
 from paramd._upstream.patching import replaced
 from paramd.accelerate._accelerator import left_plain
@@ -119,6 +120,11 @@ class _OnShards(CheckpointingTrainer):
         if (settings := self._settings) is None:
             return None
         return settings.dtype or (torch.float32 if settings.autocast_dtype is None else None)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        # For an 8-bit optimizer, Transformers tells the embeddings apart by their addresses.
+        with torch.no_grad(), Scope():
+            return super().create_optimizer(*args, **kwargs)
 
     def _job_options(self) -> Options:
         return job_options(

@@ -330,6 +330,7 @@ def test_a_loss_can_read_the_heads_weight_from_the_shards(attach, tied):
 
 
 @pytest.mark.slow
+@pytest.mark.example
 def test_pretrained_distilgpt2_follows_the_unfused_curve(attach):
     folder = download("distilbert/distilgpt2")
     plain = hf.AutoModelForCausalLM.from_pretrained(

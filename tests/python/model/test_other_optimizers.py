@@ -129,7 +129,8 @@ def _compare_with_deepspeed(address):
                 optimizer.load_state_dict(theirs)
     model = mlp()
     with pytest.raises(paramd.Error, match="bias_correction=False"):
-        paramd.attach(model, maker(FusedAdam, bias_correction=False)(model), name="biased")
+        optimizer = maker(FusedAdam, bias_correction=False)(model)
+        paramd.attach(model, optimizer, name="biased", address=address)
 
 
 if __name__ == "__main__":

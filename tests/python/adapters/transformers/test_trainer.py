@@ -44,7 +44,10 @@ def test_weights_and_logs_equal_a_plain_run(make, arguments):
 @pytest.mark.parametrize("optim", ["paged_adamw_32bit", "adamw_8bit"])
 def test_bitsandbytes_adamw_trains_as_it_does_in_32_bits(make, optim):
     plain = make.plain(optim="paged_adamw_32bit", weight_decay=0.1)
-    assert_same_run(trained(make(optim=optim, weight_decay=0.1)), trained(plain))
+    ours = make(optim=optim, weight_decay=0.1)
+    for each in (ours, plain):
+        each.evaluate()  # The optimizer is then made for a model that is attached.
+    assert_same_run(trained(ours), trained(plain))
 
 
 def test_the_logged_loss_and_norm_do_not_depend_on_the_accumulation(make):
