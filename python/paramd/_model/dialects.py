@@ -76,7 +76,7 @@ class _FusedAdam(_CpuAdam):
     """One count of steps serves a group. DeepSpeed keeps it with the last parameter."""
 
     def states_to_torch(self, states: States) -> States:
-        result = {}
+        result: dict[Tensor, Mapping[str, Any]] = {}
         for group in self.optimizer.param_groups:
             own = {each: states[each] for each in group["params"] if states.get(each)}
             steps = max(int(each.get("step", 0)) for each in (group, *own.values()))
