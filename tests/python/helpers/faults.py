@@ -67,7 +67,12 @@ class Relay:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                pair = self._listener.accept()[0], socket.create_connection(self._target)
+                client, _ = self._listener.accept()
+                try:
+                    pair = client, socket.create_connection(self._target)
+                except OSError:  # The target is down, and may come back.
+                    client.close()
+                    continue
                 self._pairs.append(pair)
                 for ends in (pair, pair[::-1]):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -10,7 +10,7 @@ import threading
 import psutil
 
 from daemons import Daemon
-from faults import Relay, paused
+from faults import Relay
 from paramctl import Paramctl
 from paramd._run import progress
 from support import DEADLINE, wait_until
@@ -64,15 +64,12 @@ class UnreliableCluster:
         if what == "cut":
             self._relay.cut()
             return
-        with contextlib.ExitStack() as stack:
-            if 1 not in shards:  # The relay ends if it finds nobody to forward to.
-                stack.enter_context(paused(self._daemons[1].process.pid))
-            for shard in shards:
-                self._daemons[shard].process.kill()
-                self._daemons[shard].process.wait()
-                self._losses[shard] += what == "lose"
-            for shard in shards:
-                self._start(shard)
+        for shard in shards:
+            self._daemons[shard].process.kill()
+            self._daemons[shard].process.wait()
+            self._losses[shard] += what == "lose"
+        for shard in shards:
+            self._start(shard)
 
     def _serve(self, connection, *_):
         wait_until(self._has_recovered)
