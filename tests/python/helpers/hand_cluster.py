@@ -16,6 +16,8 @@ class HandCluster(contextlib.ExitStack):
         super().__init__()
         self._folder, self._nodes, self._options = folder, nodes, options
         self._args = [*[f"--snapshot-dir={folder / 'snapshots'}"] * shares_snapshots, *args]
+        # On a slow machine, a timed snapshot would change what the job survives.
+        self._args.append("--snapshot-every-seconds=0")
         self._numbers = itertools.count()
         self.address, self.daemons = "127.0.0.1:0", {}
 
