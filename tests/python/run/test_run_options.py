@@ -26,6 +26,9 @@ def _folder_with_a_script(tmp_path, monkeypatch):
         yield
 
 
+WANTS_A_SIZE = "--cache must be a size in whole units, such as 4GiB or 500MB"
+
+
 def options(line):
     return parse(shlex.split(line))
 
@@ -40,7 +43,8 @@ def options(line):
         ("missing.py", "no script 'missing.py'"),
         ("--no-python s.py", "no program 's.py'"),
         ("--no-python -m s", "both"),
-        ("--cache 1.5GiB s.py", "--cache must be a size in whole units, such as 4GiB or 500MB"),
+        ("--cache lots s.py", f"{WANTS_A_SIZE}, not 'lots'"),
+        ("--cache 1.5GiB s.py", f"{WANTS_A_SIZE}, not '1.5GiB'"),
         ("--cache=-1GiB s.py", "--cache must be a size"),
         ("--cache= s.py", "--cache must be a size"),
         ("--shards 0 s.py", "--shards must be 1 to"),
