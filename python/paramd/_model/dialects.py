@@ -29,9 +29,9 @@ _SUPPORTED = (
 
 
 class Dialect:
-    """torch's own."""
+    """Uses torch's names as they are. A subclass translates those of another library."""
 
-    steps: tuple[str, ...] = ("step",)  # The methods that the kernels take the place of.
+    bypassed_methods: tuple[str, ...] = ("step",)  # The kernels run in their place.
 
     def __init__(self, optimizer: Any, kind: _Optimizer) -> None:
         self.optimizer = optimizer
@@ -61,7 +61,7 @@ class Dialect:
 
 
 class _CpuAdam(Dialect):
-    """DeepSpeed's."""
+    """DeepSpeedCPUAdam has its kind of weight decay in an attribute, and not in its groups."""
 
     def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
         if not group["bias_correction"]:
@@ -85,7 +85,7 @@ class _FusedAdam(_CpuAdam):
 
 
 class _ApexAdam(_FusedAdam):
-    """It keeps the count in the group."""
+    """apex keeps a group's count of steps in the group itself."""
 
     def complete(self, state_dict: dict[str, Any]) -> None:
         state = state_dict["state"]
@@ -95,9 +95,9 @@ class _ApexAdam(_FusedAdam):
 
 
 class _BitsAndBytes(Dialect):
-    """Its Adam decays weights as AdamW does. Paging and quantising only save memory."""
+    """bitsandbytes' Adam decays weights as AdamW does. The shards neither page nor quantise."""
 
-    steps = ("step", "init_state", "update_step", "get_config")
+    bypassed_methods = ("step", "init_state", "update_step", "get_config")
     _NAMES = (("exp_avg", "1"), ("exp_avg_sq", "2"))
     _BLOCK_SIZE = 256
     _STORAGE_OPTIONS = frozenset(("optim_bits", "min_8bit_size", "block_wise"))
@@ -166,7 +166,7 @@ def dialect_of(optimizer: Optimizer) -> Dialect:
     for owner, (dialect, kind) in _CLASSES.items():
         if (base := _upstream.find(owner)) is None or not isinstance(optimizer, base):
             continue
-        for method in dialect.steps:
+        for method in dialect.bypassed_methods:
             if _is_replaced(optimizer, base, method):
                 raise Error(
                     f"{type(optimizer).__qualname__} has its own {method}(), which the shards "

@@ -58,7 +58,7 @@ class _Loan:
     pin: object
     thread: int
     stream: torch.Stream | None
-    values: Tensor
+    values: Tensor  # This keeps the address good, even if the scope that lent it has ended.
     storage: Any
     spare: Any  # It holds whichever the storage does not: the address, or the lack of one.
     users: int = 0
@@ -127,9 +127,16 @@ class Scope:
                 address = torch._C._construct_storage_from_data_pointer(
                     copy.values.data_ptr(), device, storage.nbytes()
                 )
-                version = (source.generation, source.pin, threading.get_ident())
-                loan = _Loan(source, *version, stream, copy.values, storage, address)
-                _loans[id(source)] = loan
+                loan = _loans[id(source)] = _Loan(
+                    source=source,
+                    generation=source.generation,
+                    pin=source.pin,
+                    thread=threading.get_ident(),
+                    stream=stream,
+                    values=copy.values,
+                    storage=storage,
+                    spare=address,
+                )
                 loan.swap()
             elif stream is not None and loan.stream is not None and stream != loan.stream:
                 stream.wait_stream(loan.stream)
