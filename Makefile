@@ -14,7 +14,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test test-slow test-release soak bench gpu-bundle test-gpu-bundle sanitize fuzz
-.PHONY: test-examples lint format pins clean
+.PHONY: test-examples test-architectures lint format pins clean
 .PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
@@ -37,10 +37,13 @@ test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(BIN)/python -m pytest tests/cluster
 
 # What takes too long for CI, and seldom finds what CI does not.
-test-release: test-examples test-packages fuzz soak test-gpu-bundle
+test-release: test-examples test-architectures test-packages fuzz soak test-gpu-bundle
 
 test-examples: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(PYTEST) tests/python -m example
+
+test-architectures: build
+	$(BIN)/python -m pytest tests/architectures
 
 # Kubernetes and Prometheus. Without them, the tests that need them are skipped.
 cluster-tools: packages
