@@ -11,6 +11,7 @@ from typing import Any
 
 from bench import (
     baseline,
+    clipping,
     elastic,
     fused_step,
     gather,
@@ -18,6 +19,7 @@ from bench import (
     kills,
     loading,
     lora,
+    muon,
     network,
     optimizer,
     scale,
@@ -32,8 +34,10 @@ from bench.options import ROOT, BenchError, Options
 from bench.settings import (
     BASELINE_CONTENDERS,
     CHECKPOINTERS,
+    CLIPPING_CONTENDERS,
     CONTENDERS,
     LORA_CONTENDERS,
+    MUON_CONTENDERS,
     NETWORK_CONTENDERS,
     STANDBY_CONTENDERS,
     UNEVEN_CONTENDERS,
@@ -43,6 +47,8 @@ SECTIONS = {
     "step": step.run,
     "lora": lora.run,
     "uneven": uneven.run,
+    "clipping": clipping.run,
+    "muon": muon.run,
     "tls": tls.run,
     "network": network.run,
     "scale": scale.run,
@@ -77,6 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
     contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
     contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS, *UNEVEN_CONTENDERS]
+    contenders += [*CLIPPING_CONTENDERS, *MUON_CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument(

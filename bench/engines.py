@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.state_dict_saver import async_save
 from bench.options import BenchError, paramctl
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+MUON: dict[str, Any] = {"lr": 1e-3, "momentum": 0.95, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
 # It fills up a row that is shorter than the batch. Such a row must be a micro-batch of its own.
 PADDING = -1
@@ -160,7 +161,11 @@ def fsdp2(
 
 
 def zero3(
-    model: nn.Module, dtype: torch.dtype, writer: dict[str, Any] | None = None, **settings: Any
+    model: nn.Module,
+    dtype: torch.dtype,
+    writer: dict[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
+    **settings: Any,
 ) -> Engine:
     import deepspeed
 
@@ -172,7 +177,7 @@ def zero3(
         "optimizer": {"type": "AdamW", "params": ADAMW},  # CPUAdam's kernel, offloaded or not.
         "zero_optimization": {"stage": 3, **settings},
         "checkpoint": {"writer": writer},
-    }
+    } | (config or {})
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
     )
@@ -205,16 +210,23 @@ def _await_snapshot(name: str) -> None:
         time.sleep(0.05)
 
 
-def paramd(model: nn.Module, dtype: torch.dtype, micro_batches: int = 1, **settings: Any) -> Engine:
+def paramd(
+    model: nn.Module,
+    dtype: torch.dtype,
+    micro_batches: int = 1,
+    loop_clips: bool = False,
+    **settings: Any,
+) -> Engine:
     from paramd import attach
 
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    job = attach(
-        model, optimizer, name="bench", dtype=dtype, max_grad_norm=MAX_GRAD_NORM, **settings
-    )
+    limit = None if loop_clips else MAX_GRAD_NORM
+    job = attach(model, optimizer, name="bench", dtype=dtype, max_grad_norm=limit, **settings)
 
     def step(tokens: torch.Tensor) -> tuple[float, float]:
         loss = _backward(model, tokens, micro_batches)
+        if loop_clips:
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
         assert job.last is not None
@@ -238,3 +250,43 @@ def paramd_slots(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engin
         return loss * int(os.environ["WORLD_SIZE"]) / len(tokens), job.last.grad_norm
 
     return engine._replace(step=step, shares_rows=True)
+
+
+def _muon_and_adamw(model: Any) -> list[torch.optim.Optimizer]:
+    """Muon takes the blocks' matrices and AdamW the rest, as in DeepSpeed."""
+    matrices = {each for each in model.model.layers.parameters() if each.dim() == 2}
+    others = [each for each in model.parameters() if each not in matrices]
+    return [
+        torch.optim.Muon([each for each in model.parameters() if each in matrices], **MUON),
+        torch.optim.AdamW(others, fused=True, **ADAMW),
+    ]
+
+
+def _unclipped_engine(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> Engine:
+    def step(tokens: torch.Tensor) -> tuple[float, float]:
+        loss = _backward(model, tokens, 1)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item(), 0
+
+    return _torch_engine(model)._replace(step=step)
+
+
+def plain_muon(model: nn.Module, dtype: torch.dtype) -> Engine:
+    return _unclipped_engine(model.to(dtype), _muon_and_adamw(model))
+
+
+def paramd_muon(model: nn.Module, dtype: torch.dtype) -> Engine:
+    from paramd import attach
+
+    optimizers = _muon_and_adamw(model)
+    job = attach(model, optimizers, name="bench", dtype=dtype)
+    return _unclipped_engine(model, optimizers)._replace(handle=job)
+
+
+def zero3_muon(model: nn.Module, dtype: torch.dtype, ns_method: str) -> Engine:
+    params = ADAMW | MUON | {"muon_lr": MUON["lr"], "adam_lr": ADAMW["lr"], "ns_method": ns_method}
+    config = {"gradient_clipping": 0, "optimizer": {"type": "Muon", "params": params}}
+    engine = zero3(model, dtype, config=config, reduce_scatter=False)
+    return engine._replace(step=lambda tokens: (engine.step(tokens)[0], 0))

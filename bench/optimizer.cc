@@ -95,14 +95,14 @@ absl::StatusOr<nlohmann::json> Measure(const Options& options) {
   RETURN_IF_ERROR(FillWithRamps(*device, gradient, 0.01F, -0.02F));
   const std::vector<kernels::NormSegment> gradients = {{gradient.KernelArgument<float>(), count}};
   ASSIGN_OR_RETURN(const Buffer workspace,
-                   device->Allocate(device->SumSquaresWorkspaceBytes(gradients)));
+                   device->Allocate(device->MeasureWorkspaceBytes(gradients)));
   const std::unique_ptr<Stream> stream = device->NewStream();
 
   nlohmann::json report;
   for (int step = 1; step <= options.steps; ++step) {
     double sum_squares = 0;
     const auto norm = [&] {
-      stream->SumSquares(gradients, workspace.view);
+      stream->Measure(gradients, {}, workspace.view);
       return CopyNow(*stream, View::OfHost(std::span(&sum_squares, 1)),
                      workspace.view.Slice(0, sizeof(double)));
     };

@@ -93,6 +93,21 @@ BASELINE_CONTENDERS = {
     f"paramd-{BASELINE}": CONTENDERS["paramd-shm"]._replace(daemons=Daemons(commit=BASELINE)),
 }
 
+CLIPPING_CONTENDERS = {
+    "loop-clips": Contender("paramd", CONTENDERS["paramd-shm"].settings | {"loop_clips": True}),
+    "shards-clip": CONTENDERS["paramd-shm"],
+}
+
+# Muon multiplies in bfloat16, which a CPU without instructions for it does very slowly.
+MUON_WORKLOAD = WORKLOAD._replace(llama=SMOLLM2_135M | {"vocab_size": 8192, "num_hidden_layers": 2})
+MUON_CONTENDERS = {
+    "paramd-muon": Contender("paramd_muon", {}),
+    "plain-muon": Contender("plain_muon", {}, processes=1),
+    # "standard" is the iteration of torch's Muon. DeepSpeed's own default takes fewer operations.
+    "zero3-muon": Contender("zero3_muon", {"ns_method": "standard"}),
+    "zero3-muon-gram": Contender("zero3_muon", {"ns_method": "gram"}),
+}
+
 STANDBY_MICRO_BATCHES = 8
 _ACCUMULATING = Contender(
     "paramd", CONTENDERS["paramd-shm"].settings | {"micro_batches": STANDBY_MICRO_BATCHES}

@@ -27,10 +27,12 @@ NORM_TOLERANCE = 5e-3
 Results = dict[str, list[Round]]
 
 
-def check_agreement(name: str, result: Round, first_name: str, first: Round) -> None:
+def check_agreement(
+    name: str, result: Round, first_name: str, first: Round, loss_tolerance: float = LOSS_TOLERANCE
+) -> None:
     """Adam would hide a wrongly scaled gradient from the losses, so the norms count too."""
     for what, ours, theirs, tolerance in (
-        ("losses", result.losses, first.losses, LOSS_TOLERANCE),
+        ("losses", result.losses, first.losses, loss_tolerance),
         ("gradient norms", result.norms, first.norms, NORM_TOLERANCE),
     ):
         pairs = zip(ours, theirs, strict=True)
@@ -80,7 +82,10 @@ def ratios(results: Results) -> Iterator[Ratio]:
 
 
 def measure(
-    contenders: dict[str, Contender], workload: Workload, options: Options
+    contenders: dict[str, Contender],
+    workload: Workload,
+    options: Options,
+    loss_tolerance: float = LOSS_TOLERANCE,
 ) -> tuple[Results, dict[str, Any]]:
     """Each chosen contender's rounds, and its settings."""
     results: Results = defaultdict(list)
@@ -90,7 +95,7 @@ def measure(
         result = run_round(contenders[name]._replace(settings=settings[name]), workload, options)
         results[name].append(result)
         first_name = next(iter(results))
-        check_agreement(name, result, first_name, results[first_name][0])
+        check_agreement(name, result, first_name, results[first_name][0], loss_tolerance)
     return results, settings
 
 

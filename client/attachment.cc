@@ -62,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Attachment>> Attachment::Make(JobOptions options,
   std::unique_ptr<Attachment> self(new Attachment(std::move(options), trains));
   if (wanted != nullptr) *self->request_.mutable_spec() = *wanted;
   ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, self->JoinOrCreate(origin));
-  self->spec_ = connection->spec();
+  self->spec_ = &self->specs_.emplace_back(connection->spec());
   Recovery& recovery = *self->recovery_;
   connection->session().Inform(recovery, [&](JobView view) { recovery.OnView(std::move(view)); });
   const MutexLock lock(self->mutex_);
@@ -151,13 +151,16 @@ absl::Status Attachment::Rejoin(const std::shared_ptr<Connection>& broken,
   broken->session().Break(cause);
   waiter.Notice(absl::StrCat(cause.message(), "; rejoining job ", Quoted(options_.name)));
   const absl::StatusOr<std::shared_ptr<Connection>> dialled = Dial([&](Connection& fresh) {
-    return CompareSpecs(fresh.spec(), spec_, "this trainer", Match::kAll);
+    return CompareSpecs(fresh.spec(), spec(), "this trainer", Match::kAll);
   });
   if (!dialled.ok()) {
     return Annotate(dialled.status(), absl::StrCat(cause.message(), ", and rejoining failed"));
   }
   Connection& fresh = **dialled;
   broken->slot().Retire();
+  if (!CompareSpecs(spec(), fresh.spec(), "", Match::kAll).ok()) {
+    spec_ = &specs_.emplace_back(fresh.spec());
+  }
   absl::Status rollback;
   {
     const MutexLock lock(mutex_);

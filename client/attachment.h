@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -59,7 +60,7 @@ class Attachment {
 
   Recovery& recovery() { return *recovery_; }
   const JobOptions& options() const { return options_; }
-  const v1::JobSpec& spec() const { return spec_; }
+  const v1::JobSpec& spec() const { return *spec_.load(); }
   bool trains() const { return trains_; }
   bool created() const { return created_; }
 
@@ -76,7 +77,9 @@ class Attachment {
 
   JobOptions options_;
   v1::TrainerMessage::Attach request_;
-  v1::JobSpec spec_;
+  // Every spec that the job has had, since callers may still refer to an earlier one.
+  std::list<v1::JobSpec> specs_;
+  std::atomic<const v1::JobSpec*> spec_ = nullptr;
   const bool trains_;
   const std::shared_ptr<Recovery> recovery_;
   bool created_ = false;

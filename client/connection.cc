@@ -86,7 +86,7 @@ absl::Status Connection::Create(const Origin& origin) {
   RETURN_IF_ERROR(ValidateContents(spec_, rest));
   RETURN_IF_ERROR(upload(rest.tensors));
   RETURN_IF_ERROR(uploaded.CheckComplete());
-  return EndWrite(rest, origin.first_step);
+  return EndWrite(rest, uploaded, origin.first_step);
 }
 
 absl::Status Connection::ConfirmAttached() {
@@ -155,6 +155,11 @@ absl::Status Connection::Read(const std::vector<TensorData>& into) {
   });
 }
 
+absl::Status Connection::ReadAttempt(const std::vector<TensorData>& into) {
+  for (const TensorData& data : into) read_bytes_ += data.memory.view.size();
+  return slot_->Read(into);
+}
+
 absl::StatusOr<v1::JobState> Connection::ReadState(std::uint32_t rank) {
   RETURN_IF_ERROR(session_.AwaitUsable().status());
   v1::TrainerMessage request;
@@ -166,6 +171,8 @@ absl::StatusOr<v1::JobState> Connection::ReadState(std::uint32_t rank) {
 absl::Status Connection::Write(const Contents& contents) {
   RETURN_IF_ERROR(CheckNotHolding("write"));
   ASSIGN_OR_RETURN(const Waiter::Turn turn, session_.waiter().Lock(turn_));
+  Inventory written(spec_);
+  RETURN_IF_ERROR(written.Add(contents.tensors));
   bool started = false;
   const absl::Cleanup release = [&] { Release(/*nothing_written=*/!started); };
   v1::TrainerMessage request;
@@ -178,15 +185,16 @@ absl::Status Connection::Write(const Contents& contents) {
        router_->Write(session_.view()->stamp(), contents.tensors)) {
     RETURN_IF_ERROR(part.Wait());
   }
-  return EndWrite(contents);
+  return EndWrite(contents, written);
 }
 
-absl::Status Connection::EndWrite(const Contents& contents, std::uint64_t first_step) {
+absl::Status Connection::EndWrite(const Contents& contents, const Inventory& written, std::uint64_t first_step) {
   v1::TrainerMessage request;
   v1::TrainerMessage::EndWrite& end = *request.mutable_end_write();
   end.mutable_buffers()->Add(contents.buffers.begin(), contents.buffers.end());
   end.mutable_tensor_steps()->Add(contents.tensor_steps.begin(), contents.tensor_steps.end());
   end.set_first_step(first_step);
+  end.mutable_states()->Add(written.states().begin(), written.states().end());
   end.set_frozen_unchanged(std::ranges::all_of(contents.tensors, [&](const TensorData& data) {
     return TensorOf(spec_, data.tensor).trainable();
   }));

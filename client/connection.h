@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/contents.h"
 #include "client/fetcher.h"
 #include "client/slot.h"
 
@@ -31,6 +32,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   absl::StatusOr<bool> Amend(std::uint64_t step, v1::TrainerMessage::Amend amend);
   absl::Status WhileHeld(const std::function<absl::Status()>& body);
   absl::Status Read(const std::vector<TensorData>& into);
+  absl::Status ReadAttempt(const std::vector<TensorData>& into);
   absl::StatusOr<v1::JobState> ReadState(std::uint32_t rank);
   absl::Status Write(const Contents& contents);
 
@@ -56,7 +58,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   void AnnounceRoutes();
-  absl::Status EndWrite(const Contents& contents, std::uint64_t first_step = 0);
+  absl::Status EndWrite(const Contents& contents, const Inventory& written, std::uint64_t first_step = 0);
   void Release(bool nothing_written);
 
   const Admin admin_;

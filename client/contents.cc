@@ -22,9 +22,12 @@ bool IsValue(v1::Part part) { return part == v1::WEIGHT || part == v1::MASTER; }
 absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, DeviceId device) {
   RETURN_IF_ERROR(PartDType(spec, data.tensor, data.part).status());
   const v1::TensorSpec& tensor = TensorOf(spec, data.tensor);
-  RETURN_IF_ERROR(CheckConvertible(tensor, data.dtype));
   const std::uint64_t bytes = ElementCount(tensor) * SizeOf(data.dtype);
-  if (data.memory.view.size() != bytes) {
+  if (!IsState(data.part)) RETURN_IF_ERROR(CheckConvertible(tensor, data.dtype));
+  if (IsState(data.part) && (data.dtype != v1::U8 || data.memory.view.size() == 0)) {
+    return InvalidArgument("the state of ", Quoted(tensor.name()), " must be some bytes");
+  }
+  if (!IsState(data.part) && data.memory.view.size() != bytes) {
     return InvalidArgument(Quoted(tensor.name()), " is ", FormatShape(tensor.shape()), ", or ",
                            bytes, " bytes of ", DTypeName(data.dtype),
                            ", but the memory given has ", data.memory.view.size());
@@ -49,6 +52,8 @@ absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents)
 absl::Status Inventory::Add(const std::vector<TensorData>& tensors) {
   for (const TensorData& data : tensors) {
     RETURN_IF_ERROR(ValidateData(spec_, data));
+    if (IsDraft(data.part)) return InvalidArgument("a draft belongs to an attempt, not to a write");
+    if (data.part == v1::STATE) states_.push_back(DraftOf(data));
     if (!given_.emplace(data.tensor, IsValue(data.part) ? v1::MASTER : data.part).second) {
       return InvalidArgument(Quoted(TensorOf(spec_, data.tensor).name()), " is given twice");
     }
@@ -64,6 +69,13 @@ absl::Status Inventory::CheckComplete() const {
     }
   }
   return absl::OkStatus();
+}
+
+v1::Draft DraftOf(const TensorData& data) {
+  v1::Draft draft;
+  draft.set_tensor(data.tensor);
+  if (IsState(data.part)) draft.set_state_bytes(data.memory.view.size());
+  return draft;
 }
 
 std::uint64_t DataBytes(const std::vector<v1::ModelBuffer>& buffers) {
@@ -85,6 +97,7 @@ v1::TrainerMessage::BeginWrite Fingerprint(const Contents& contents) {
     absl::StrAppend(&model, ";", Hash(bytes.data(), bytes.size()));
   }
   v1::TrainerMessage::BeginWrite request;
+  request.set_fills_blanks(contents.fills_blanks);
   for (const v1::ModelBuffer& buffer : contents.buffers) {
     (*request.mutable_buffer_sizes())[buffer.name()] = buffer.data().size();
   }

@@ -28,10 +28,16 @@ class Inventory {
   // Fails, naming the tensor, if one has not been given a weight.
   absl::Status CheckComplete() const;
 
+  const std::vector<v1::Draft>& states() const { return states_; }
+
  private:
   const v1::JobSpec& spec_;
   std::set<std::pair<TensorId, v1::Part>> given_;
+  std::vector<v1::Draft> states_;
 };
+
+// Names the array, as a finish or the end of a write does.
+v1::Draft DraftOf(const TensorData& data);
 
 std::uint64_t DataBytes(const std::vector<v1::ModelBuffer>& buffers);
 

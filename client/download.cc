@@ -14,8 +14,8 @@
 namespace paramd::client {
 namespace {
 
-// Saves the masters and moments of the trained tensors, or the weights of the frozen ones.
-absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const std::filesystem::path& root,
+// Saves the masters, moments and states of the trained tensors, or the weights of the frozen ones.
+absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const v1::JobState& state, const std::filesystem::path& root,
                                                 v1::SnapshotFile::Content content) {
   const v1::JobSpec& spec = job.spec();
   std::vector<snapshot::PieceMemory> pieces;
@@ -23,10 +23,12 @@ absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const std::filesystem:
   for (TensorId id = 0; id < static_cast<TensorId>(spec.tensors_size()); ++id) {
     const v1::TensorSpec& tensor = TensorOf(spec, id);
     if (tensor.trainable() != (content == v1::SnapshotFile::TRAINABLE)) continue;
-    for (const v1::Part part : {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT}) {
+    for (const v1::Part part : snapshot::kStoredParts) {
       const absl::StatusOr<v1::DType> dtype = PartDType(spec, id, part);
-      if (!dtype.ok()) continue;  // The optimizer has no such moment.
-      const View size_only(DeviceId{}, nullptr, ElementCount(tensor) * SizeOf(*dtype));
+      if (!dtype.ok()) continue;  // The optimizer has no such part.
+      const std::uint64_t count =
+          IsState(part) ? StateBytesOf(state.state_bytes(), id) : ElementCount(tensor);
+      const View size_only(DeviceId{}, nullptr, count * SizeOf(*dtype));
       pieces.push_back({tensor.name(), part, *dtype, 0, size_only, !tensor.trainable()});
       owners.push_back(id);
     }
@@ -69,11 +71,11 @@ absl::Status DownloadFiles(Job& job, const std::filesystem::path& root,
                            v1::Manifest& manifest) {
   ASSIGN_OR_RETURN(const snapshot::JobPaths paths, snapshot::JobPaths::Of(root, job.name()));
   ASSIGN_OR_RETURN(*manifest.mutable_state(), job.ReadState());
-  ASSIGN_OR_RETURN(*manifest.add_files(), DownloadPieces(job, root, v1::SnapshotFile::TRAINABLE));
+  ASSIGN_OR_RETURN(*manifest.add_files(), DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::TRAINABLE));
   if (!std::ranges::all_of(job.spec().tensors(), &v1::TensorSpec::trainable)) {
     absl::StatusOr<v1::SnapshotFile> frozen;
     if (same_frozen) frozen = LinkFrozenFile(job.name(), *same_frozen, paths);
-    if (!frozen.ok()) frozen = DownloadPieces(job, root, v1::SnapshotFile::FROZEN);
+    if (!frozen.ok()) frozen = DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::FROZEN);
     ASSIGN_OR_RETURN(*manifest.add_files(), frozen);
   }
   if (const ModelBuffers& buffers = manifest.state().buffers(); !buffers.empty()) {

@@ -13,6 +13,11 @@ namespace {
 
 constexpr std::size_t kLookaheadTensors = 64;
 
+// No frozen tensor changes after this version. It may still be to come.
+std::uint64_t FrozenSince(const v1::JobView& view) {
+  return std::max(view.revision(), view.patched());
+}
+
 }  // namespace
 
 std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options) {
@@ -45,7 +50,7 @@ absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, Footing footing, Stream* 
     absl::StatusOr<Buffer> weight = FetchAt(*view, tensor, footing, stream);
     // A write starts only when every trainer has been told, so one that we have not heard of
     // cannot have touched these bytes.
-    if (!absl::IsAborted(weight.status()) && session_.view()->revision() == view->revision()) {
+    if (!absl::IsAborted(weight.status()) && FrozenSince(*session_.view()) == FrozenSince(*view)) {
       return weight;
     }
     outdated = view->serial();
@@ -55,11 +60,14 @@ absl::StatusOr<Buffer> Fetcher::Fetch(TensorId tensor, Footing footing, Stream* 
 absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor, Footing footing,
                                         Stream* stream) {
   const bool trainable = TensorOf(spec_, tensor).trainable();
-  const bool safe_from_updates = footing != Footing::kNone || !trainable;
+  const bool safe_from_updates =
+      footing != Footing::kNone || (!trainable && FrozenSince(view) <= view.stamp().version());
   const Waiter& waiter = session_.waiter();
   const bool in_place = device_.is_host() ? safe_from_updates : footing == Footing::kInPass;
   if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor, device_) : std::nullopt) {
-    if (trainable) RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor)));
+    if (trainable || view.patched() > view.revision()) {
+      RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor)));
+    }
     Count(&Traffic::mapped_reads);
     return *std::move(mapped);
   }
@@ -155,7 +163,7 @@ std::shared_ptr<Copy> Fetcher::FindCurrent(const v1::JobView& view, TensorId ten
   std::shared_ptr<Copy> copy = cache_.Find(tensor);
   if (!copy || copy->stream != stream) return nullptr;
   if (copy->version >= view.stamp().version()) return copy;
-  if (TensorOf(spec_, tensor).trainable() || copy->version < view.revision()) return nullptr;
+  if (TensorOf(spec_, tensor).trainable() || copy->version < FrozenSince(view)) return nullptr;
   // This is a frozen weight from before the last step. It is usable only if its gather succeeded,
   // which a stale trainable tensor in the same batch may have prevented.
   const bool arrived = std::ranges::all_of(

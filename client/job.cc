@@ -74,6 +74,71 @@ absl::Status Job::Abandon() {
   return attachment_->With([](Connection& connection) { return connection.slot().Abandon(); });
 }
 
+void Job::CountItems(std::uint64_t items) {
+  if (CheckNotForked().ok()) attachment_->recovery().set_items(items);
+}
+
+absl::StatusOr<v1::CoordinatorMessage::Met> Job::CloseSums(const SumsQuery& query) {
+  RETURN_IF_ERROR(CheckTrains());
+  return attachment_->With(
+      [&](Connection& connection) -> absl::StatusOr<v1::CoordinatorMessage::Met> {
+        RETURN_IF_ERROR(connection.CheckNotHolding("wait for the gradients"));
+        return connection.slot().CloseSums(query);
+      });
+}
+
+absl::Status Job::ReadAttempt(const std::vector<TensorData>& into) {
+  RETURN_IF_ERROR(CheckTrains());
+  RETURN_IF_ERROR(CheckReadable(into));
+  return attachment_->With([&](Connection& connection) { return connection.ReadAttempt(into); });
+}
+
+absl::Status Job::Reopen(const std::vector<v1::GradientEdit>& edits) {
+  RETURN_IF_ERROR(CheckTrains());
+  return attachment_->With([&](Connection& connection) { return connection.slot().Reopen(edits); });
+}
+
+absl::Status Job::Patch(const TensorData& weight) {
+  RETURN_IF_ERROR(CheckTrains());
+  if (weight.part != v1::WEIGHT || !weight.memory.view.on_host()) {
+    return InvalidArgument("a patch is made from a weight in host memory");
+  }
+  RETURN_IF_ERROR(CheckReadable({weight}));
+  return attachment_->With([&](Connection& connection) { return connection.slot().Patch(weight); });
+}
+
+absl::Status Job::SendUpdate(const TensorData& draft) {
+  RETURN_IF_ERROR(CheckTrains());
+  if (draft.part != v1::NEW_MASTER && draft.part != v1::NEW_STATE) {
+    return InvalidArgument("an update is a new master or a new state");
+  }
+  RETURN_IF_ERROR(CheckReadable({draft}));
+  return attachment_->With(
+      [&](Connection& connection) { return connection.slot().SendUpdate(draft); });
+}
+
+absl::Status Job::CommitPatches() {
+  RETURN_IF_ERROR(CheckTrains());
+  return attachment_->With([&](Connection& connection) {
+    RETURN_IF_ERROR(connection.CheckNotHolding("commit changed weights"));
+    return connection.slot().CommitPatches();
+  });
+}
+
+absl::Status Job::Grow(const v1::JobSpec& wanted) {
+  RETURN_IF_ERROR(CheckTrains());
+  RETURN_IF_ERROR(ValidateSpec(wanted));
+  const Standing before = standing();
+  RETURN_IF_ERROR(attachment_->With([&](Connection& connection) {
+    if (CompareSpecs(connection.spec(), wanted, "", Match::kAll).ok()) return absl::OkStatus();
+    RETURN_IF_ERROR(connection.CheckNotHolding("grow"));
+    return connection.slot().Grow(Grown(connection.spec(), wanted));
+  }));
+  RETURN_IF_ERROR(CompareSpecs(spec(), wanted, "this trainer", Match::kAll));
+  attachment_->recovery().OnGrown(before);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::StepOutcome> Job::Step(const SlotReport& report) {
   RETURN_IF_ERROR(CheckTrains());
   return attachment_->With([&](Connection& connection) { return connection.Step(report); });
@@ -120,7 +185,7 @@ absl::Status Job::WhileHeld(const std::function<absl::Status()>& body) {
   return attachment_->WhileHeld(body);
 }
 
-absl::Status Job::Read(const std::vector<TensorData>& into) {
+absl::Status Job::CheckReadable(const std::vector<TensorData>& into) const {
   for (const TensorData& data : into) {
     RETURN_IF_ERROR(ValidateData(spec(), data, attachment_->options().device->id()));
     const v1::DType kept = PartDType(spec(), data.tensor, data.part).value();
@@ -129,6 +194,11 @@ absl::Status Job::Read(const std::vector<TensorData>& into) {
                              DTypeName(kept), ", not ", DTypeName(data.dtype));
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status Job::Read(const std::vector<TensorData>& into) {
+  RETURN_IF_ERROR(CheckReadable(into));
   return attachment_->With([&](Connection& connection) {
     RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
     return connection.Read(into);
@@ -218,6 +288,9 @@ std::size_t Job::cache_bytes() const { return CacheBytes(spec(), attachment_->op
 bool Job::created() const { return attachment_->created(); }
 std::uint64_t Job::step() const { return attachment_->view()->stamp().step(); }
 std::uint64_t Job::revision() const { return attachment_->revision(); }
+std::uint64_t Job::frozen_revision() const {
+  return attachment_->revision() + attachment_->view()->patched();
+}
 std::uint64_t Job::buffers_step() const { return attachment_->view()->buffers_step(); }
 Standing Job::standing() const { return attachment_->standing(); }
 Outages Job::outages() const { return attachment_->outages(); }

@@ -61,7 +61,7 @@ struct JobOptions {
   std::optional<Pace> pace;
 };
 
-// All the elements of one part of a tensor, row-major.
+// All the elements of one part of a tensor, row-major. A state is any number of U8, but not none.
 struct TensorData {
   TensorId tensor = 0;
   v1::Part part = v1::WEIGHT;
@@ -76,6 +76,8 @@ struct Contents {
   std::vector<TensorData> tensors;
   std::vector<v1::ModelBuffer> buffers;
   std::vector<std::uint64_t> tensor_steps;  // Empty, or one for each tensor.
+  // These are the values of the job's blank tensors. Only the first such write has any effect.
+  bool fills_blanks = false;
 };
 
 // What a job is created with, if its tensors are not all at hand at once.
@@ -104,6 +106,19 @@ struct SlotReport {
   // Describes how an elastic slot chose its data, keyed by the sampler's name. Slots that give the
   // same key must give the same value.
   std::map<std::string, std::string> data_orders;
+  // What the loop has done to the gradients since the last Reopen, in ascending order.
+  std::vector<v1::GradientEdit> edits;
+};
+
+// What a rank asks when it waits for the others' gradients.
+struct SumsQuery {
+  v1::NormQuery norms;
+  // Other ranks may never ask, and may even be waiting for this one elsewhere. Their clients then
+  // answer for them, once they have as many gradients and have been idle for a while.
+  bool may_be_alone = true;
+  // All ranks are about to compute updates. The sums' NEW_MASTER then includes every rank's patches.
+  bool updates = false;
+  std::vector<TensorId> offers;  // See Meet.offers.
 };
 
 // One of the slots of an elastic step.
@@ -127,7 +142,7 @@ struct Traffic {
   std::uint64_t mapped_reads = 0;
 };
 
-// Step, Discard, Abandon, Write and the calls on slots must not overlap one another, Fetch or
+// Step, Discard, Abandon, Write, Grow and the calls on slots, sums and drafts must not overlap one another, Fetch or
 // Scatter. Other calls may come from any threads at once. A `stream` is the one whose work produces
 // or consumes the memory, and null means that the memory is ready. In a forked child every call
 // fails.
@@ -174,6 +189,33 @@ class Job {
   // Drops this rank's gradients without the other ranks' agreement, as an ABORTED Step does. If the
   // shards already have some of them, the attempt is void for all ranks.
   absl::Status Abandon();
+
+  // The calls from here to Step are for fixed ranks, but an elastic slot may also Patch. After
+  // ABORTED, compute step() again.
+
+  // Sets this slot's item count for the calls below. It is 1 at first.
+  void CountItems(std::uint64_t items);
+
+  // Waits until all ranks have sent their gradients. The sums then stay as they are until Reopen.
+  absl::StatusOr<v1::CoordinatorMessage::Met> CloseSums(const SumsQuery& query);
+  // Copies parts as the open attempt has them, in the dtypes that PartDType gives.
+  absl::Status ReadAttempt(const std::vector<TensorData>& into);
+  // Applies the edits to the sums, which then take gradients again. All ranks must do the same.
+  // Scatter calls this if the sums are closed.
+  absl::Status Reopen(const std::vector<v1::GradientEdit>& edits);
+
+  // Gives a weight new values, in host memory and in its own dtype, when the attempt commits. Only
+  // the elements that differ from the job's count, so the others keep their exact masters. Call it
+  // at most once for a tensor in an attempt.
+  absl::Status Patch(const TensorData& weight);
+  // Sends a NEW_MASTER or a NEW_STATE, which no other rank may send too.
+  absl::Status SendUpdate(const TensorData& draft);
+  // Commits the patches without a step, once the other ranks have sent theirs or are idle.
+  absl::Status CommitPatches();
+
+  // Makes the job train all that `wanted` does; see Grown in core/spec.h. All ranks must do the
+  // same, before they scatter. A forward pass under way stays valid. New tensors are blank.
+  absl::Status Grow(const v1::JobSpec& wanted);
 
   // Finishes this slot and waits for the step. ABORTED means that nothing was applied and that the
   // gradients are gone: compute step() again. After an interrupt or a timeout the slot stays
@@ -238,7 +280,7 @@ class Job {
 
   const std::string& name() const;
   std::size_t cache_bytes() const;
-  const v1::JobSpec& spec() const;  // The spec that the job was created with.
+  const v1::JobSpec& spec() const;  // The result lives as long as the job, even if that grows.
   bool created() const;             // Whether this trainer created the job.
   std::uint64_t step() const;       // The number of finished steps, including skipped ones.
   std::optional<v1::StepOutcome> last() const;
@@ -248,6 +290,8 @@ class Job {
   Standing standing() const;
   // Changes with every write, restore and outage, and if a rank finds that it has missed steps.
   std::uint64_t revision() const;
+  // Changes whenever a frozen tensor may have, even by this trainer's own step.
+  std::uint64_t frozen_revision() const;
   // The last step that changed the buffers, unless revision() has changed since.
   std::uint64_t buffers_step() const;
   Outages outages() const;
@@ -258,6 +302,7 @@ class Job {
   explicit Job(std::unique_ptr<Attachment> attachment);
 
   absl::Status CheckTrains() const;
+  absl::Status CheckReadable(const std::vector<TensorData>& into) const;
 
   std::unique_ptr<Attachment> attachment_;
 };

@@ -26,8 +26,12 @@ absl::StatusOr<bool> HoldsValues(Connection& connection, const TensorData& own) 
   const v1::JobSpec& spec = connection.spec();
   const v1::Part part = own.part == v1::WEIGHT ? v1::MASTER : own.part;
   ASSIGN_OR_RETURN(const v1::DType dtype, PartDType(spec, own.tensor, part));
-  const std::size_t count = ElementCount(TensorOf(spec, own.tensor));
+  const std::size_t count = own.memory.view.size() / SizeOf(own.dtype);
   if (count == 0) return true;
+  if (part == v1::STATE) {
+    ASSIGN_OR_RETURN(const v1::JobState state, connection.ReadState(0));
+    if (StateBytesOf(state.state_bytes(), own.tensor) != count) return false;
+  }
   const auto held = std::make_shared<std::vector<std::byte>>(count * SizeOf(dtype));
   RETURN_IF_ERROR(
       connection.Read({{own.tensor, part, dtype, {View::OfHost(std::span(*held)), held}}}));

@@ -55,7 +55,7 @@ void Recovery::NoteChange(std::string description, Lag lag) {
 absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const MutexLock lock(mutex_);
   const JobView before = std::exchange(view_, std::move(view));
-  earlier_revisions_ += before->revision() + 2;  // The broken connection counts as one more.
+  earlier_revisions_ += before->revision() + (2 * before->patched()) + 2;  // The broken connection counts as one more.
 
   const bool committed = SettleContribution(cause);
   const StepId left = StepOf(*before);
@@ -164,6 +164,7 @@ void Recovery::BeginForward() {
   const MutexLock lock(mutex_);
   if (!trains_ || role_ == Role::kElastic || phase_ != Phase::kIdle) return;
   phase_ = Phase::kForward;
+  has_begun_forward_ = true;
   // A follower may yet catch up with steps that it has missed, since it chose no data by them.
   if (!IsBehind() || (role_ == Role::kFollower && lag_ == Lag::kMissedSteps)) return;
   if (lag_ == Lag::kMissedSteps) last_change_ = absl::StrCat(job_, " took a step");
@@ -231,6 +232,34 @@ void Recovery::OnAbandoned() {
   } else if (contribution_) {
     contribution_->void_reason = "the slot was abandoned";
   }
+}
+
+absl::Status Recovery::OnMeetingRefused(const absl::Status& refusal) {
+  const MutexLock lock(mutex_);
+  if (!contribution_ || contribution_->target.stamp.attempt() != view_->stamp().attempt()) {
+    EndSlot(view_->discards());
+  }
+  return absl::IsAborted(refusal) ? CountAbort(refusal) : refusal;
+}
+
+void Recovery::OnPatchesCommitted() {
+  const MutexLock lock(mutex_);
+  contribution_.reset();
+  phase_ = has_begun_forward_ ? Phase::kForward : Phase::kIdle;
+}
+
+void Recovery::OnGrown(const Standing& before) {
+  const MutexLock lock(mutex_);
+  if (!before.is_void && before.rewrites == rewrites_ && !contribution_ && !IsBehind()) {
+    outdated_ = nullptr;
+  }
+}
+
+std::optional<Recovery::Target> Recovery::TargetIn(std::uint64_t attempt) const {
+  const MutexLock lock(mutex_);
+  if (phase_ != Phase::kBackward || !contribution_ || IsVoid()) return std::nullopt;
+  if (contribution_->target.stamp.attempt() != attempt) return std::nullopt;
+  return contribution_->target;
 }
 
 std::optional<v1::StepOutcome> Recovery::TakeOutcome() {
@@ -313,6 +342,7 @@ absl::Status Recovery::OnRefusal(const absl::Status& refusal) {
 
 void Recovery::EndSlot(std::uint64_t discards) {
   phase_ = Phase::kIdle;
+  has_begun_forward_ = false;
   outdated_ = nullptr;
   contribution_.reset();
   discards_ = discards;
@@ -390,7 +420,10 @@ JobView Recovery::view() const {
 
 std::uint64_t Recovery::revision() const {
   const MutexLock lock(mutex_);
-  return earlier_revisions_ + view_->revision();
+  // A follower has no step to tell it of patches, so they count when announced and when committed.
+  const std::uint64_t patched = role_ == Role::kFollower ? view_->patched() : 0;
+  const bool is_announced = patched > view_->stamp().version();
+  return earlier_revisions_ + view_->revision() + (2 * patched) - (is_announced ? 1 : 0);
 }
 
 bool Recovery::holds_lease() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -78,6 +79,21 @@ class Recovery {
   absl::StatusOr<std::optional<v1::TrainerMessage>> PrepareAbandon() const;
   void OnAbandoned();
 
+  // Meeting the other ranks. Most meetings begin as a finish does, with PrepareFinish.
+
+  // The coordinator or a shard has refused a request in mid-step. The slot stays open if its attempt
+  // does. Returns the error for the caller.
+  absl::Status OnMeetingRefused(const absl::Status& refusal);
+  // The slot's patches have committed by themselves, and it has no gradients. 
+  void OnPatchesCommitted();
+  // The job has grown, so this trainer has rejoined it. That outdates no pass.
+  void OnGrown(const Standing& before);
+  // Returns where the slot's gradients have gone, if they are of that attempt and still count.
+  std::optional<Target> TargetIn(std::uint64_t attempt) const;
+  // The slot's item count so far.
+  std::uint64_t items() const { return items_; }
+  void set_items(std::uint64_t items) { items_ = items; }
+
   // Finishing a slot.
 
   // Returns the outcome of a step that committed just as the connection was lost.
@@ -146,6 +162,7 @@ class Recovery {
   const std::string job_;  // As messages name it.
   const bool trains_;
   const std::uint32_t rank_;
+  std::atomic<std::uint64_t> items_ = 1;
 
   mutable Mutex mutex_;
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();
@@ -158,6 +175,7 @@ class Recovery {
   absl::Status displaced_ ABSL_GUARDED_BY(mutex_);
 
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kIdle;
+  bool has_begun_forward_ ABSL_GUARDED_BY(mutex_) = false;
   // Null unless `last_change_` has outdated the forward pass. It then says when the change came.
   const char* outdated_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::optional<Contribution> contribution_ ABSL_GUARDED_BY(mutex_);

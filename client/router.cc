@@ -36,8 +36,11 @@ Pending Router::ForEachShard(std::span<const TensorData> tensors, const Send& se
   for (const TensorData& data : tensors) {
     const std::size_t size = SizeOf(data.dtype);
     for (const Piece& piece : placement_.PiecesOf(data.tensor)) {
-      requests[{piece.shard, data.part}].push_back(
-          {&piece, data.dtype, data.memory.Slice(piece.offset * size, piece.count * size)});
+      std::optional<StateShare> share;
+      if (IsState(data.part)) share = ShareOf(spec_, piece, data.memory.view.size());
+      const Buffer memory = share ? data.memory.Slice(share->offset, share->count)
+                                  : data.memory.Slice(piece.offset * size, piece.count * size);
+      requests[{piece.shard, data.part}].push_back({&piece, data.dtype, memory, share});
     }
   }
   Pending pending;

@@ -114,7 +114,10 @@ void Session::Receive(v1::CoordinatorMessage message) {
     pulse_ = std::chrono::milliseconds(message.attached().heartbeat_ms());
     pulse_changed_.NotifyAll();
   }
-  if (message.has_view()) {
+  if (message.has_summons()) {
+    summons_ = message.summons();
+    summoned_.NotifyAll();
+  } else if (message.has_view()) {
     view_ = std::make_shared<v1::JobView>(message.view());
     if (recovery_ != nullptr) recovery_->OnView(view_);
     changed_.NotifyAll();
@@ -137,8 +140,20 @@ void Session::End(const absl::Status& reason) {
     for (const auto& [id, call] : std::exchange(calls_, {})) call.done.Finish(ended_);
     changed_.NotifyAll();
     pulse_changed_.NotifyAll();
+    summoned_.NotifyAll();
   }
   end_.request_stop();
+}
+
+std::optional<v1::CoordinatorMessage::Summons> Session::AwaitSummons() {
+  const MutexLock lock(mutex_);
+  while (ended_.ok() && !summons_) summoned_.Wait(mutex_);
+  return ended_.ok() ? std::exchange(summons_, std::nullopt) : std::nullopt;
+}
+
+bool Session::is_summoned() const {
+  const MutexLock lock(mutex_);
+  return summons_.has_value();
 }
 
 JobView Session::view() const {

@@ -32,6 +32,14 @@ class Session {
   absl::StatusOr<v1::CoordinatorMessage> Call(v1::TrainerMessage request);
   void Send(const v1::TrainerMessage& message);
 
+  // Like Call, but returns at once, and the reply's status is all that it brings.
+  transport::Completion Ask(v1::TrainerMessage request) { return Start(std::move(request)).done; }
+
+  // Waits for the next Summons. Returns nothing once the session has ended.
+  std::optional<v1::CoordinatorMessage::Summons> AwaitSummons();
+  // Whether another Summons has come since.
+  bool is_summoned() const;
+
   // Sends a Detach, waits briefly for its reply, and fails every call from now on with `reason`.
   void Detach(bool in_mid_step, const absl::Status& reason);
 
@@ -41,6 +49,8 @@ class Session {
   absl::Status ended() const;
   // Its stop is requested when the session ends.
   std::stop_token end_token() const { return end_.get_token(); }
+
+  std::uint64_t transfers() const { return transfers_; }
 
   // These four set what the heartbeats report.
   void CountTransfer() { ++transfers_; }
@@ -92,6 +102,8 @@ class Session {
   mutable Mutex mutex_;
   CondVar changed_;
   CondVar pulse_changed_;
+  CondVar summoned_;
+  std::optional<v1::CoordinatorMessage::Summons> summons_ ABSL_GUARDED_BY(mutex_);
   // The heartbeat interval, or 0 until the trainer is attached.
   std::chrono::milliseconds pulse_ ABSL_GUARDED_BY(mutex_){0};
   JobView view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<v1::JobView>();

@@ -24,7 +24,8 @@ std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size
 
 Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
            const JobOptions& options, std::size_t cache_bytes)
-    : session_(session),
+    : spec_(spec),
+      session_(session),
       router_(router),
       recovery_(recovery),
       rank_(options.rank),
@@ -32,7 +33,14 @@ Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& 
       pace_(router.pace()),
       is_on_gpu_(!options.device->id().is_host()),
       chunk_counts_(router.shard_count()),
-      sums_(options.device, RoomForSums(spec, router, cache_bytes), pace_.unacknowledged_bytes) {}
+      sums_(options.device, RoomForSums(spec, router, cache_bytes), pace_.unacknowledged_bytes) {
+  if (world_size_ > 1) deputy_ = std::thread(&Slot::Deputise, this);
+}
+
+Slot::~Slot() {
+  session_.Break(absl::CancelledError("the connection was closed"));
+  if (deputy_.joinable()) deputy_.join();
+}
 
 void Slot::Retire() {
   const MutexLock lock(mutex_);
@@ -62,7 +70,7 @@ absl::Status Slot::AwaitReads() {
 }
 
 absl::Status Slot::PrepareToFetch() {
-  session_.CountTransfer();
+  RETURN_IF_ERROR(AwaitDeputy());
   if (claimed_ || !recovery_.claims_to_read()) return absl::OkStatus();
   absl::Status status = Claim();
   if (!absl::IsAlreadyExists(status) || !session_.ended().ok()) return status;
@@ -94,11 +102,13 @@ absl::Status Slot::Claim() {
 absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
   RETURN_IF_ERROR(Claim());
   RETURN_IF_ERROR(session_.AwaitUsable().status());
+  RETURN_IF_ERROR(AwaitDeputy());
+  if (is_closed()) RETURN_IF_ERROR(Reopen({}));
   {
     const MutexLock lock(mutex_);
     if (retired_) return session_.ended();
     ASSIGN_OR_RETURN(const std::optional<Recovery::Target> target, recovery_.AdmitGradient());
-    session_.CountTransfer();
+    ++gradients_;
     session_.set_in_mid_step(true);
     if (!target) return absl::OkStatus();
     tensors_.insert(gradient.tensor);
@@ -157,6 +167,9 @@ void Slot::TidyUp() {
   const MutexLock lock(mutex_);
   std::ranges::fill(chunk_counts_, 0);
   tensors_.clear();
+  drafts_.clear();
+  gradients_ = 0;
+  is_drafting_ = is_closed_ = was_answered_for_ = false;
   reading_streams_.clear();  // A void slot's reads matter to nobody, and its stream may be stuck.
   sums_.Clear();
   batch_ = {};
@@ -168,6 +181,7 @@ absl::Status Slot::Discard() {
   if (!request) return absl::OkStatus();
   RETURN_IF_ERROR(Claim());
   RETURN_IF_ERROR(AwaitReads());
+  if (is_closed()) RETURN_IF_ERROR(Reopen({}));  // Slower ranks may still be reading.
   RETURN_IF_ERROR(session_.Call(*std::move(request)).status());
   recovery_.OnDiscarded();
   TidyUp();
@@ -186,14 +200,27 @@ absl::Status Slot::Abandon() {
   return absl::OkStatus();
 }
 
+absl::Status Slot::Describe(const Recovery::Target& target, v1::TrainerMessage::Finish& finish) {
+  ASSIGN_OR_RETURN(std::vector<TensorData> rest, sums_.TakeRest());
+  for (TensorData& sum : rest) Enqueue(target, std::move(sum), nullptr);
+  Flush(target);
+  finish.set_attempt(target.stamp.attempt());
+  finish.mutable_chunk_counts()->Assign(chunk_counts_.begin(), chunk_counts_.end());
+  finish.mutable_tensors()->Add(tensors_.begin(), tensors_.end());
+  finish.mutable_drafts()->Add(drafts_.begin(), drafts_.end());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::TrainerMessage> Slot::SendRest(const SlotReport& report) {
   RETURN_IF_ERROR(session_.AwaitUsable().status());
+  RETURN_IF_ERROR(AwaitDeputy());
   v1::TrainerMessage request;
   v1::TrainerMessage::Finish& finish = *request.mutable_finish();
   finish.mutable_settings()->mutable_groups()->Add(report.groups.begin(), report.groups.end());
   finish.mutable_settings()->set_max_grad_norm(report.max_grad_norm);
   finish.mutable_settings()->set_loss_scale(report.loss_scale);
   finish.set_items(report.items);
+  finish.mutable_edits()->Add(report.edits.begin(), report.edits.end());
   finish.set_trainer_state(report.trainer_state);
   finish.mutable_data_orders()->insert(report.data_orders.begin(), report.data_orders.end());
   {
@@ -207,12 +234,8 @@ absl::StatusOr<v1::TrainerMessage> Slot::SendRest(const SlotReport& report) {
     if (request.ByteSizeLong() > kMaxBufferBytes + kMaxSpecBytes) {
       return InvalidArgument("the trainer's state and buffers are far past their limits");
     }
-    ASSIGN_OR_RETURN(std::vector<TensorData> rest, sums_.TakeRest());
-    for (TensorData& sum : rest) Enqueue(target, std::move(sum), nullptr);
-    Flush(target);
-    finish.set_attempt(target.stamp.attempt());
-    finish.mutable_chunk_counts()->Assign(chunk_counts_.begin(), chunk_counts_.end());
-    finish.mutable_tensors()->Add(tensors_.begin(), tensors_.end());
+    RETURN_IF_ERROR(Describe(target, finish));
+    if (was_answered_for_) grace_ = {};  // The rank had indeed sent all of its gradients.
   }
   RETURN_IF_ERROR(Drain(0));
   RETURN_IF_ERROR(AwaitReads());

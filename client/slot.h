@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -16,12 +18,16 @@
 
 namespace paramd::client {
 
-// Sends this trainer's part of each step over one connection: its claim or lease, its gradients and
-// its finish. Recovery decides what is sent. The contracts are those of Job's calls.
+// Sends this trainer's part of each step over one connection: its claim or lease, its gradients, its
+// drafts, its meetings and its finish. Recovery decides what is sent. The contracts are those of Job's calls.
 class Slot {
  public:
   Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
        const JobOptions& options, std::size_t cache_bytes);
+  Slot(const Slot&) = delete;
+  Slot& operator=(const Slot&) = delete;
+  // Ends the session.
+  ~Slot();
 
   // Keeps calls that are still under way on this connection from changing `recovery`.
   void Retire();
@@ -33,6 +39,15 @@ class Slot {
   absl::Status Discard();
   absl::Status Abandon();
   absl::StatusOr<v1::StepOutcome> Finish(const SlotReport& report);
+
+  // slot_meetings.cc has these.
+  absl::StatusOr<v1::CoordinatorMessage::Met> CloseSums(const SumsQuery& query);
+  absl::Status Read(const std::vector<TensorData>& into);
+  absl::Status Reopen(const std::vector<v1::GradientEdit>& edits);
+  absl::Status Patch(const TensorData& weight);
+  absl::Status SendUpdate(const TensorData& draft);
+  absl::Status CommitPatches();
+  absl::Status Grow(const v1::JobSpec& spec);
 
   absl::StatusOr<std::optional<SlotTicket>> Lease(const v1::TrainerMessage::TakeSlot& terms);
   absl::Status FinishLease(const SlotReport& report);
@@ -54,10 +69,15 @@ class Slot {
     Event ready;
   };
 
+  static constexpr std::chrono::milliseconds kUsualGrace{2000};
+
   struct Sent {
     Pending done;
     std::size_t bytes = 0;
   };
+
+  using Meet = v1::TrainerMessage::Meet;
+  using Summons = v1::CoordinatorMessage::Summons;
 
   // Does nothing once it has succeeded.
   absl::Status Claim();
@@ -72,7 +92,28 @@ class Slot {
   absl::StatusOr<v1::TrainerMessage> SendRest(const SlotReport& report);
   // Drops what is left of the slot's gradients, if the slot is over.
   void TidyUp();
+  // Sends the remaining gradients, and lists all that the slot has sent.
+  absl::Status Describe(const Recovery::Target& target, v1::TrainerMessage::Finish& finish)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  bool is_closed() const;
+  // Waits for the meeting, once the shards have all that the slot has sent.
+  absl::StatusOr<v1::CoordinatorMessage::Met> Attend(const Recovery::Target& target, Meet meet);
+  // Turns a failure of Attend or Read into the caller's.
+  absl::Status Conclude(const absl::Status& failure);
+  // Returns the stamp under which to send a draft, or nothing if it is to be dropped.
+  absl::StatusOr<std::optional<v1::Stamp>> AdmitDraft();
+  absl::Status SendDraft(const v1::Stamp& stamp, const TensorData& draft);
+  // Waits while the deputy attends a WRITE, which changes the weights.
+  absl::Status AwaitDeputy();
+
+  // The deputy's thread. It answers each Summons for a rank that has stopped using the job.
+  void Deputise();
+  // Returns false if the rank may yet come by itself.
+  bool TryToAnswer(const Summons& summons, std::uint64_t transfers,
+                   std::chrono::steady_clock::duration idle);
+
+  const v1::JobSpec& spec_;
   Session& session_;
   Router& router_;
   Recovery& recovery_;
@@ -93,6 +134,17 @@ class Slot {
   Batch batch_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<const Sent>> sent_ ABSL_GUARDED_BY(mutex_);
   std::size_t sent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::uint64_t gradients_ ABSL_GUARDED_BY(mutex_) = 0;  // How many the slot has been given.
+  std::vector<v1::Draft> drafts_ ABSL_GUARDED_BY(mutex_);
+  bool is_drafting_ ABSL_GUARDED_BY(mutex_) = false;  // The slot has begun to send drafts.
+  bool is_attending_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_closed_ ABSL_GUARDED_BY(mutex_) = false;  // Other ranks may be reading the sums.
+  // How long the rank must be idle before the deputy answers a READ. It follows from whether the
+  // last answer was right.
+  std::chrono::milliseconds grace_ ABSL_GUARDED_BY(mutex_) = kUsualGrace;
+  bool was_answered_for_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<transport::Completion> absence_ ABSL_GUARDED_BY(mutex_);  // See AwaitDeputy.
+  std::thread deputy_;
 };
 
 }  // namespace paramd::client

@@ -65,8 +65,10 @@ class Stream {
   // and to repeat.
   virtual void UndoTornTiles(std::vector<kernels::UpdateSegment> segments,
                              kernels::Journal journal) = 0;
-  // Leaves the sum, a double, at the start of `workspace`.
-  virtual void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) = 0;
+  virtual void Rescale(std::vector<kernels::RescaleSegment> segments) = 0;
+  // Leaves each segment's partial norm, a double, at the start of `workspace`.
+  virtual void Measure(std::vector<kernels::NormSegment> segments, kernels::VectorNorm norm,
+                       View workspace) = 0;
 
   // Calls `launch` at once with the cudaStream_t, while the stream's GPU is current. This is for a
   // library that queues work itself. It fails on the host.
@@ -130,7 +132,7 @@ class Device {
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
 
-  virtual std::size_t SumSquaresWorkspaceBytes(
+  virtual std::size_t MeasureWorkspaceBytes(
       std::span<const kernels::NormSegment> segments) const = 0;
 };
 

@@ -88,9 +88,9 @@ class HostDevice final : public Device {
 
   std::unique_ptr<Stream> NewStream() override { return NewHostStream(pool_); }
 
-  std::size_t SumSquaresWorkspaceBytes(
+  std::size_t MeasureWorkspaceBytes(
       std::span<const kernels::NormSegment> segments) const override {
-    return (1 + kernels::cpu::SumSquaresWorkspace(segments)) * sizeof(double);
+    return kernels::cpu::MeasureWorkspace(segments) * sizeof(double);
   }
 
  private:

@@ -134,11 +134,16 @@ class HostStream final : public Stream {
         [work = std::move(segments), journal] { kernels::cpu::UndoTornTiles(work, journal); });
   }
 
-  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {
-    queue_->Push([this, work = std::move(segments), workspace] {
+  void Rescale(std::vector<kernels::RescaleSegment> segments) override {
+    queue_->Push([this, work = std::move(segments)] { kernels::cpu::Rescale(work, *pool_); });
+  }
+
+  void Measure(std::vector<kernels::NormSegment> segments, kernels::VectorNorm norm,
+               View workspace) override {
+    queue_->Push([this, work = std::move(segments), norm, workspace] {
       const std::span doubles(workspace.KernelArgument<double>(),
                               workspace.size() / sizeof(double));
-      doubles.front() = kernels::cpu::SumSquares(work, doubles.subspan(1), *pool_);
+      kernels::cpu::Measure(work, norm, doubles, *pool_);
     });
   }
 

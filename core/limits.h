@@ -30,6 +30,7 @@ inline constexpr std::size_t kMaxAllTrainerStatesBytes = 256 * kMiB;
 // This much of a job's spec, buffers and trainer states does not count against --memory-limit, so
 // that an ordinary job that was admitted is never refused its first step.
 inline constexpr std::size_t kUncountedJobBytes = 128 * kKiB;
+inline constexpr std::uint64_t kMaxStateBytes = std::uint64_t{1} << 40;  // For one tensor.
 inline constexpr std::uint64_t kMaxSlotItems = std::uint64_t{1} << 48;
 inline constexpr std::uint32_t kMaxSlots = 4096;
 inline constexpr std::uint32_t kMaxShards = 1024;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/numeric/int128.h"
 #include "core/dtype.h"
 
 namespace paramd {
@@ -28,6 +29,15 @@ std::uint64_t Reserve(std::uint64_t& used, std::uint64_t bytes, std::uint64_t al
 }
 
 }  // namespace
+
+StateShare ShareOf(const v1::JobSpec& spec, const Piece& piece, std::uint64_t state_bytes) {
+  const std::uint64_t elements = ElementCount(TensorOf(spec, piece.tensor));
+  const auto place = [&](std::uint64_t element) {
+    return absl::Uint128Low64(absl::uint128(state_bytes) * element / elements);
+  };
+  const std::uint64_t offset = place(piece.offset);
+  return {offset, place(piece.offset + piece.count) - offset, state_bytes};
+}
 
 Placement::Placement(const v1::JobSpec& spec, std::uint32_t shard_count)
     : footprints_(shard_count) {
@@ -70,7 +80,7 @@ void Placement::Place(const v1::JobSpec& spec, Piece piece, bool split) {
       used.state_bytes += stagger;
       return Reserve(used.state_bytes, RoundUp(bytes, kCacheLineBytes), kCacheLineBytes);
     };
-    const int moments = MomentCount(spec.optimizer());
+    const int moments = MomentCount(spec, tensor);
     if (tensor.dtype() != v1::F32) piece.master_at = reserve_state();
     if (moments >= 1) piece.first_moment_at = reserve_state();
     if (moments >= 2) piece.second_moment_at = reserve_state();

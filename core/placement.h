@@ -33,6 +33,16 @@ struct Piece {
   std::uint64_t second_moment_at = 0;
 };
 
+// The bytes of a tensor's state that lie with one of its pieces.
+struct StateShare {
+  std::uint64_t offset = 0;
+  std::uint64_t count = 0;
+  std::uint64_t state_bytes = 0;  // The size of the whole state.
+};
+
+// Cuts a state in the same proportions as its tensor.
+StateShare ShareOf(const v1::JobSpec& spec, const Piece& piece, std::uint64_t state_bytes);
+
 struct Footprint {
   std::uint64_t weight_bytes = 0;
   std::uint64_t state_bytes = 0;  // The masters and the moments.

@@ -10,7 +10,7 @@ namespace paramd {
 
 // Raise this for any change that an older peer would misread. That includes Placement, since over
 // shm a trainer reads at offsets that it computes itself.
-inline constexpr std::uint32_t kProtocol = 2;
+inline constexpr std::uint32_t kProtocol = 3;
 
 // Refuses a peer with a newer protocol. A `protocol` of 0 means 1.
 inline absl::Status CheckProtocol(std::uint32_t protocol, const char* peer) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "core/dtype.h"
 #include "core/limits.h"
@@ -33,13 +34,18 @@ absl::Status AddTensorName(const std::string& name, NameSet& names) {
 absl::Status ValidateTensor(const v1::JobSpec& spec, const v1::TensorSpec& tensor) {
   if (SizeOf(tensor.dtype()) == 0) return InvalidArgument("it has no known dtype");
   RETURN_IF_ERROR(CountElements(tensor.shape()).status());
-  if (!tensor.trainable()) return absl::OkStatus();
+  if (!tensor.trainable()) {
+    return tensor.updated_by_trainers() ? InvalidArgument("it is frozen") : absl::OkStatus();
+  }
   if (!FloatTypeOf(tensor.dtype())) {
     return InvalidArgument("only float32, bfloat16 and float16 can be trained, not ",
                            DTypeName(tensor.dtype()));
   }
   if (spec.optimizer() == v1::NO_OPTIMIZER) {
     return InvalidArgument("it is trainable, but the job has no optimizer");
+  }
+  if (spec.optimizer() == v1::BY_TRAINERS && !tensor.updated_by_trainers()) {
+    return InvalidArgument("neither the shards nor the trainers would update it");
   }
   if (tensor.group() >= spec.group_count()) {
     return InvalidArgument("it is in group ", tensor.group(), " of ", spec.group_count());
@@ -77,7 +83,23 @@ absl::Status ValidateGroup(v1::Optimizer optimizer, const v1::Group& group) {
 }
 
 std::string Role(const v1::TensorSpec& tensor) {
-  return tensor.trainable() ? absl::StrCat("trained in group ", tensor.group()) : "frozen";
+  if (!tensor.trainable()) return "frozen";
+  return absl::StrCat("trained in group ", tensor.group(),
+                      tensor.updated_by_trainers() ? " by the trainers" : "");
+}
+
+// Tensors that were appended to a job have other places in a model that has them from the start.
+std::vector<const v1::TensorSpec*> InOrderOf(const v1::JobSpec& job, const v1::JobSpec& other) {
+  std::vector<const v1::TensorSpec*> tensors;
+  for (const v1::TensorSpec& tensor : other.tensors()) tensors.push_back(&tensor);
+  if (!job.has_grown()) return tensors;
+  absl::flat_hash_map<absl::string_view, std::size_t> places;
+  for (const v1::TensorSpec& tensor : job.tensors()) places.emplace(tensor.name(), places.size());
+  std::ranges::stable_sort(tensors, {}, [&](const v1::TensorSpec* tensor) {
+    const auto found = places.find(tensor->name());
+    return found == places.end() ? places.size() : found->second;
+  });
+  return tensors;
 }
 
 }  // namespace
@@ -176,9 +198,10 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
     return FailedPrecondition(what, " is ", in_job, " in the job, but ", in_other, " in ",
                               other_name);
   };
+  const std::vector<const v1::TensorSpec*> others = InOrderOf(job, other);
   for (int i = 0; i < std::min(job.tensors_size(), other.tensors_size()); ++i) {
     const v1::TensorSpec& a = job.tensors(i);
-    const v1::TensorSpec& b = other.tensors(i);
+    const v1::TensorSpec& b = *others[i];
     if (a.name() != b.name()) {
       return differs(absl::StrCat("tensor ", i), Quoted(a.name()), Quoted(b.name()));
     }
@@ -192,18 +215,22 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
     if (a.dtype() != b.dtype()) {
       return differs(Quoted(a.name()), DTypeName(a.dtype()), DTypeName(b.dtype()));
     }
-    if (match == Match::kAll && Role(a) != Role(b)) {
+    if (match == Match::kAll && Role(a) != Role(b) && (b.trainable() || !job.has_grown())) {
       return differs(Quoted(a.name()), Role(a), Role(b));
     }
   }
-  if (job.tensors_size() != other.tensors_size()) {
+  const bool may_lack_rest = job.tensors_size() > other.tensors_size() &&
+                             job.tensors(other.tensors_size()).is_extra() &&
+                             (job.has_grown() || match == Match::kWeights);
+  if (job.tensors_size() != other.tensors_size() && !may_lack_rest) {
     return differs("the number of tensors", job.tensors_size(), other.tensors_size());
   }
   if (match == Match::kAll && job.optimizer() != other.optimizer()) {
     return differs("the optimizer", v1::Optimizer_Name(job.optimizer()),
                    v1::Optimizer_Name(other.optimizer()));
   }
-  if (match == Match::kAll && job.group_count() != other.group_count()) {
+  const bool has_gained_groups = job.has_grown() && job.group_count() > other.group_count();
+  if (match == Match::kAll && job.group_count() != other.group_count() && !has_gained_groups) {
     return differs("the number of parameter groups", job.group_count(), other.group_count());
   }
   return absl::OkStatus();
@@ -213,9 +240,35 @@ std::uint64_t ElementCount(const v1::TensorSpec& tensor) {
   return CountElements(tensor.shape()).value();
 }
 
-int MomentCount(v1::Optimizer optimizer) {
-  if (optimizer == v1::ADAM) return 2;
-  return optimizer == v1::NO_OPTIMIZER || optimizer == v1::SGD ? 0 : 1;
+v1::JobSpec Grown(v1::JobSpec job, const v1::JobSpec& wanted) {
+  bool gains = wanted.group_count() > job.group_count();
+  job.set_group_count(std::max(job.group_count(), wanted.group_count()));
+  for (int i = 0; const v1::TensorSpec& tensor : wanted.tensors()) {
+    if (i == job.tensors_size()) {
+      (*job.add_tensors() = tensor).set_is_extra(true);
+      gains = true;
+    }
+    v1::TensorSpec& own = *job.mutable_tensors(i++);
+    if (own.trainable() || !tensor.trainable()) continue;
+    own.set_trainable(true);
+    own.set_group(tensor.group());
+    own.set_updated_by_trainers(tensor.updated_by_trainers());
+    gains = true;
+  }
+  if (gains) job.set_has_grown(true);
+  return job;
+}
+
+int MomentCount(const v1::JobSpec& spec, const v1::TensorSpec& tensor) {
+  if (!tensor.trainable() || tensor.updated_by_trainers() || spec.optimizer() == v1::SGD) return 0;
+  return spec.optimizer() == v1::ADAM ? 2 : 1;
+}
+
+absl::Status ValidateDraft(const v1::JobSpec& spec, const v1::Draft& draft) {
+  if (draft.state_bytes() > kMaxStateBytes) {
+    return InvalidArgument("a tensor's state has at most ", FormatBytes(kMaxStateBytes));
+  }
+  return PartDType(spec, draft.tensor(), draft.state_bytes() > 0 ? v1::STATE : v1::MASTER).status();
 }
 
 absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part) {
@@ -223,9 +276,12 @@ absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Pa
     return InvalidArgument("there is no tensor ", id, ": the job has ", spec.tensors_size());
   }
   const v1::TensorSpec& tensor = TensorOf(spec, id);
-  const int moments = tensor.trainable() ? MomentCount(spec.optimizer()) : 0;
+  const int moments = MomentCount(spec, tensor);
   if (part == v1::WEIGHT) return tensor.dtype();
-  if (part == v1::MASTER) return tensor.trainable() ? v1::F32 : tensor.dtype();
+  if (part == v1::MASTER || part == v1::PATCH || part == v1::NEW_MASTER) {
+    return tensor.trainable() ? v1::F32 : tensor.dtype();
+  }
+  if (IsState(part) && tensor.updated_by_trainers() && ElementCount(tensor) > 0) return v1::U8;
   if (part == v1::GRADIENT && tensor.trainable()) return v1::F32;
   if ((part == v1::FIRST_MOMENT && moments >= 1) || (part == v1::SECOND_MOMENT && moments >= 2)) {
     return v1::F32;

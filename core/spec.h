@@ -35,17 +35,34 @@ enum class Match : std::uint8_t {
   kAll,      // Also compares what is trained, and how.
 };
 
-// Fails with the first difference between `job` and `other`. The message calls `other` by
-// `other_name`.
+// Fails with the first difference between `job` and `other`, unless `job` only has more: extra
+// tensors, or what it has gained by growing. The message calls `other` by `other_name`.
 absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
                           const std::string& other_name, Match match);
+
+// Returns `job` with the tensors, groups and trainable tensors that only `wanted` has. Their common
+// tensors must be in the same order.
+v1::JobSpec Grown(v1::JobSpec job, const v1::JobSpec& wanted);
 
 inline const v1::TensorSpec& TensorOf(const v1::JobSpec& spec, TensorId id) {
   return spec.tensors(static_cast<int>(id));
 }
 
 std::uint64_t ElementCount(const v1::TensorSpec& tensor);
-int MomentCount(v1::Optimizer optimizer);
+int MomentCount(const v1::JobSpec& spec, const v1::TensorSpec& tensor);
+
+// The size of a tensor's state, given a list such as JobState.state_bytes.
+inline std::uint64_t StateBytesOf(absl::Span<const std::uint64_t> sizes, TensorId id) {
+  return id < sizes.size() ? sizes[id] : 0;
+}
+
+inline bool IsState(v1::Part part) { return part == v1::STATE || part == v1::NEW_STATE; }
+inline bool IsDraft(v1::Part part) {
+  return part == v1::PATCH || part == v1::NEW_MASTER || part == v1::NEW_STATE;
+}
+
+// Checks that the tensor may have such a draft.
+absl::Status ValidateDraft(const v1::JobSpec& spec, const v1::Draft& draft);
 
 // The dtype in which shards keep `part` of the tensor, or an error if they do not keep it.
 absl::StatusOr<v1::DType> PartDType(const v1::JobSpec& spec, TensorId id, v1::Part part);

@@ -4,9 +4,12 @@
 // alignment of their element type. No two segments of a launch may write the same memory.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
+#include "kernels/anywhere.h"
 #include "kernels/float_type.h"
 
 namespace paramd::kernels {
@@ -29,9 +32,56 @@ struct AccumulateSegment {
   bool first;
 };
 
+// A NaN stays a NaN.
+struct Clamp {
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+
+  bool operator==(const Clamp& other) const { return low == other.low && high == other.high; }
+  PARAMD_ANYWHERE float operator()(float value) const {
+    const float raised = value < low ? low : value;
+    return raised > high ? high : raised;
+  }
+};
+
+// values[i] = clamp(values[i]) * scale.
+struct RescaleSegment {
+  float* values;
+  std::size_t count;
+  Clamp clamp;
+  float scale;
+};
+
+// The values are measured as if they had been clamped.
 struct NormSegment {
   const float* values;
   std::size_t count;
+  Clamp clamp{};
+};
+
+// A vector norm of any order, as torch.linalg.vector_norm has them. Kernels give partial norms,
+// which combine across pieces. In double precision the square of a float is exact, and neither
+// overflows nor underflows, so a partial 2-norm is finite if and only if every value is.
+struct VectorNorm {
+  double order = 2;
+
+  PARAMD_ANYWHERE bool is_extreme() const { return fabs(order) == INFINITY; }
+  PARAMD_ANYWHERE double OfNothing() const { return order == -INFINITY ? INFINITY : 0; }
+
+  PARAMD_ANYWHERE double OfValue(double value) const {
+    if (order == 2) return value * value;
+    if (order == 0) return value != 0 ? 1 : 0;
+    return order == 1 || is_extreme() ? fabs(value) : pow(fabs(value), order);
+  }
+
+  PARAMD_ANYWHERE double Combine(double a, double b) const {
+    if (!is_extreme() || std::isnan(a) || std::isnan(b)) return a + b;
+    return (a < b) == (order > 0) ? b : a;
+  }
+
+  double Finish(double partial) const {
+    return order == 0 || is_extreme() ? partial : std::pow(partial, 1 / order);
+  }
 };
 
 // One update's constants, computed once in double precision by one of the functions below.

@@ -7,13 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/anywhere.h"
 #include "kernels/training.h"
-
-#ifdef __CUDACC__
-#define PARAMD_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define PARAMD_ANYWHERE inline
-#endif
 
 namespace paramd::kernels {
 

@@ -15,11 +15,12 @@ struct Batch {
   std::size_t bytes = 0;
 };
 
-void AddRange(v1::FrameHeader& header, TensorId tensor, std::uint64_t offset, std::uint64_t count) {
+v1::Range& AddRange(v1::FrameHeader& header, TensorId tensor, std::uint64_t offset, std::uint64_t count) {
   v1::Range& range = *header.add_ranges();
   range.set_tensor(tensor);
   range.set_offset(offset);
   range.set_count(count);
+  return range;
 }
 
 // Cuts transfers into chunks, and packs those into frames. A frame has one dtype, which keeps
@@ -28,11 +29,13 @@ std::vector<Batch> MakeBatches(const v1::FrameHeader& header,
                                const std::vector<Transfer>& transfers, std::size_t frame_bytes) {
   std::vector<Batch> batches;
   for (const Transfer& transfer : transfers) {
-    const Piece& piece = *transfer.piece;
+    const StateShare piece =
+        transfer.share.value_or(StateShare{transfer.piece->offset, transfer.piece->count});
+    const std::uint64_t chunk = transfer.share ? kChunkElements * sizeof(float) : kChunkElements;
     const std::size_t element_bytes = SizeOf(transfer.dtype);
     PARAMD_CHECK(transfer.memory.view.size() == piece.count * element_bytes);
-    for (std::uint64_t done = 0; done < piece.count; done += kChunkElements) {
-      const std::uint64_t count = std::min(kChunkElements, piece.count - done);
+    for (std::uint64_t done = 0; done < piece.count; done += chunk) {
+      const std::uint64_t count = std::min(chunk, piece.count - done);
       const std::size_t bytes = count * element_bytes;
       if (batches.empty() || batches.back().bytes + bytes > frame_bytes ||
           batches.back().header.ranges_size() == kMaxRanges ||
@@ -41,7 +44,8 @@ std::vector<Batch> MakeBatches(const v1::FrameHeader& header,
         batches.back().header.set_dtype(transfer.dtype);
       }
       Batch& batch = batches.back();
-      AddRange(batch.header, piece.tensor, piece.offset + done, count);
+      AddRange(batch.header, transfer.piece->tensor, piece.offset + done, count)
+          .set_state_bytes(piece.state_bytes);
       batch.parts.push_back(transfer.memory.Slice(done * element_bytes, bytes));
       batch.bytes += bytes;
     }

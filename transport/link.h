@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ struct Transfer {
   const Piece* piece = nullptr;  // The piece's placement must outlive the link.
   v1::DType dtype = v1::F32;
   Buffer memory;
+  std::optional<StateShare> share{};  // For a state, which bytes take the place of the elements.
 };
 
 // A shard's weight arena as this process sees it, read-only.

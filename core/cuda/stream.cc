@@ -88,9 +88,14 @@ class CudaStream final : public Stream {
     Queue([&] { return kernels::cuda::UndoTornTiles(segments, journal, queue_); });
   }
 
-  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {
+  void Rescale(std::vector<kernels::RescaleSegment> segments) override {
+    Queue([&] { return kernels::cuda::Rescale(segments, queue_); });
+  }
+
+  void Measure(std::vector<kernels::NormSegment> segments, kernels::VectorNorm norm,
+               View workspace) override {
     Queue([&] {
-      return kernels::cuda::SumSquares(segments, workspace.KernelArgument<double>(), queue_);
+      return kernels::cuda::Measure(segments, norm, workspace.KernelArgument<double>(), queue_);
     });
   }
 

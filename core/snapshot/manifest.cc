@@ -26,7 +26,22 @@ absl::Status ValidateState(const v1::JobSpec& spec, const v1::JobState& state) {
                            spec.tensors_size(), " tensors");
   }
   if (state.first_step() > state.step()) return InvalidArgument("it is before its first step");
-  if (!state.groups().empty()) RETURN_IF_ERROR(ValidateGroups(spec, state.groups()));
+  if (!state.groups().empty()) {
+    v1::JobSpec at_last_step;  // The job may have gained groups since.
+    at_last_step.set_optimizer(spec.optimizer());
+    at_last_step.set_group_count(std::min<std::uint32_t>(
+        spec.group_count(), spec.has_grown() ? state.groups_size() : spec.group_count()));
+    RETURN_IF_ERROR(ValidateGroups(at_last_step, state.groups()));
+  }
+  v1::Draft stored;
+  for (const std::uint64_t bytes : state.state_bytes()) {
+    stored.set_state_bytes(bytes);
+    RETURN_IF_ERROR(ValidateDraft(spec, stored));
+    stored.set_tensor(stored.tensor() + 1);
+  }
+  if (std::cmp_greater(state.blank_tensors(), spec.tensors_size())) {
+    return InvalidArgument("it has more blank tensors than tensors");
+  }
   if (static_cast<std::uint32_t>(state.trainer_states_size()) > kMaxSlots) {
     return InvalidArgument("it has more than ", kMaxSlots, " trainer states");
   }

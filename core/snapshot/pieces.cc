@@ -22,6 +22,7 @@ using Files = google::protobuf::RepeatedPtrField<v1::SnapshotFile>;
 // Returns the part's name in entry keys, or null for a part that is never stored.
 const char* KindOf(v1::Part part) {
   if (part == v1::MASTER) return "master";
+  if (part == v1::STATE) return "state";
   if (part == v1::FIRST_MOMENT) return "first_moment";
   return part == v1::SECOND_MOMENT ? "second_moment" : nullptr;
 }
@@ -36,7 +37,7 @@ std::uint64_t CountOf(const PieceMemory& piece) {
 
 absl::Status ValidatePiece(const PieceMemory& piece) {
   if (KindOf(piece.part) == nullptr) {
-    return InvalidArgument("snapshots hold only the master and moments of ", Quoted(piece.tensor));
+    return InvalidArgument("snapshots hold only the master, moments and state of ", Quoted(piece.tensor));
   }
   if (SizeOf(piece.dtype) == 0 || piece.memory.size() % SizeOf(piece.dtype) != 0) {
     return InvalidArgument(Describe(piece), " is not whole elements of ", DTypeName(piece.dtype));
@@ -235,7 +236,7 @@ absl::StatusOr<PieceLoader> IndexPieces(const std::filesystem::path& root, const
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, job));
   Extents wanted;
   for (const std::string& tensor : tensors) {
-    for (const v1::Part part : {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT}) {
+    for (const v1::Part part : kStoredParts) {
       wanted.try_emplace({KindOf(part), tensor});
     }
   }

@@ -2,6 +2,7 @@
 // number of shards wrote.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -15,10 +16,13 @@
 
 namespace paramd::snapshot {
 
+inline constexpr std::array kStoredParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT,
+                                            v1::STATE};
+
 // The elements of one part of one tensor, from `offset` on, that `memory` holds.
 struct PieceMemory {
   std::string tensor;
-  v1::Part part;  // MASTER or a moment.
+  v1::Part part;  // One of kStoredParts.
   v1::DType dtype;
   std::uint64_t offset;
   View memory;

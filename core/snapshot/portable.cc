@@ -98,8 +98,10 @@ absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& folder) {
 absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, const Meter& meter) {
   ASSIGN_OR_RETURN(const v1::DType dtype, PartDType(manifest_.spec(), tensor, part));
   const v1::TensorSpec& spec = TensorOf(manifest_.spec(), tensor);
-  if (!into.on_host() || into.size() != ElementCount(spec) * SizeOf(dtype)) {
-    return InvalidArgument(Quoted(spec.name()), " needs host memory for ", ElementCount(spec),
+  const std::uint64_t count =
+      IsState(part) ? StateBytesOf(manifest_.state().state_bytes(), tensor) : ElementCount(spec);
+  if (!into.on_host() || into.size() != count * SizeOf(dtype)) {
+    return InvalidArgument(Quoted(spec.name()), " needs host memory for ", count,
                            " elements of ", DTypeName(dtype));
   }
   if (!load_) RETURN_IF_ERROR(VerifyAndIndex(meter));

@@ -38,7 +38,7 @@ class PortableReader {
   // The manifest's state includes the buffers.
   const v1::Manifest& manifest() const { return manifest_; }
 
-  // Fills host memory with all of a master or a moment, in its PartDType. The first call also
+  // Fills host memory with all of a stored part, in its PartDType. The first call also
   // verifies every file, and reports that progress to `meter` too.
   absl::Status Read(TensorId tensor, v1::Part part, View into, const Meter& meter = {});
 

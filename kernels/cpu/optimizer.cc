@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <numeric>
 
 #include "kernels/cpu/blocks.h"
 #include "kernels/cpu/journal.h"
@@ -152,7 +151,6 @@ HWY_INLINE hn::Vec<D> AddSquares(D d, const float* values, hn::Vec<D> sum) {
   return hn::MulAdd(wide, wide, sum);
 }
 
-// In double precision the square of a float is exact, and neither overflows nor underflows.
 double SumSquaresRange(const float* values, std::size_t count) {
   const hn::ScalableTag<double> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -172,6 +170,34 @@ double SumSquaresRange(const float* values, std::size_t count) {
   return sum;
 }
 
+template <class D>
+HWY_INLINE hn::Vec<D> LoadClamped(D d, const float* values, Clamp clamp) {
+  const auto low = hn::Set(d, clamp.low);
+  const auto high = hn::Set(d, clamp.high);
+  const auto value = hn::LoadU(d, values);
+  const auto raised = hn::IfThenElse(hn::Lt(value, low), low, value);
+  return hn::IfThenElse(hn::Gt(raised, high), high, raised);
+}
+
+void RescaleRange(const RescaleSegment segment, std::size_t begin, std::size_t end) {
+  ForEachVector(begin, end, [segment](auto d, std::size_t i) HWY_ATTR {
+    const auto clamped = LoadClamped(d, segment.values + i, segment.clamp);
+    hn::StoreU(hn::Mul(clamped, hn::Set(d, segment.scale)), d, segment.values + i);
+  });
+}
+
+// Every step needs the plain 2-norm, so only that is vectorized.
+double MeasureRange(const NormSegment segment, VectorNorm norm, std::size_t begin, std::size_t end) {
+  if (norm.order == 2 && segment.clamp == Clamp{}) {
+    return SumSquaresRange(segment.values + begin, end - begin);
+  }
+  double partial = norm.OfNothing();
+  for (std::size_t i = begin; i < end; ++i) {
+    partial = norm.Combine(partial, norm.OfValue(segment.clamp(segment.values[i])));
+  }
+  return partial;
+}
+
 }  // namespace
 }  // namespace paramd::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -182,7 +208,8 @@ namespace paramd::kernels::cpu {
 HWY_EXPORT(ConvertRange);
 HWY_EXPORT(AccumulateRange);
 HWY_EXPORT(UpdateTiles);
-HWY_EXPORT(SumSquaresRange);
+HWY_EXPORT(RescaleRange);
+HWY_EXPORT(MeasureRange);
 
 void Convert(std::span<const ConvertSegment> segments, ThreadPool& pool) {
   ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
@@ -224,21 +251,35 @@ std::size_t JournalLanes(std::size_t elements, const ThreadPool& pool) {
   return std::min(UsefulThreads(elements / kBlockElements + 1), pool.threads());
 }
 
-std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments) {
-  return CountBlocks(segments);
+void Rescale(std::span<const RescaleSegment> segments, ThreadPool& pool) {
+  ForEachRange(segments, pool, [](std::size_t /*block*/, const auto&... range) {
+    HWY_DYNAMIC_DISPATCH(RescaleRange)(range...);
+  });
 }
 
-double SumSquares(std::span<const NormSegment> segments, std::span<double> workspace,
-                  ThreadPool& pool) {
-  // Each block has its own sum, and these are added in order, so the result does not depend on the
-  // threads.
-  const std::span<double> sums = workspace.first(CountBlocks(segments));
-  std::ranges::fill(sums, 0);
-  ForEachRange(
-      segments, pool, [&](std::size_t block, const NormSegment& segment, auto begin, auto end) {
-        sums[block] += HWY_DYNAMIC_DISPATCH(SumSquaresRange)(segment.values + begin, end - begin);
-      });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+std::size_t MeasureWorkspace(std::span<const NormSegment> segments) {
+  return (2 * segments.size()) + CountBlocks(segments);
+}
+
+void Measure(std::span<const NormSegment> segments, VectorNorm norm, std::span<double> workspace,
+             ThreadPool& pool) {
+  // Each range has a result of its own, and these are combined in order, so the outcome does not
+  // depend on the threads. No two ranges have the same sum of their block's and segment's numbers.
+  const std::span<double> of_ranges = workspace.subspan(segments.size());
+  ForEachRange(segments, pool,
+               [&](std::size_t block, const NormSegment& segment, auto begin, auto end) {
+                 of_ranges[block + (&segment - segments.data())] =
+                     HWY_DYNAMIC_DISPATCH(MeasureRange)(segment, norm, begin, end);
+               });
+  for (std::size_t index = 0, start = 0; index < segments.size(); ++index) {
+    const std::size_t count = segments[index].count;
+    workspace[index] = norm.OfNothing();
+    for (std::size_t block = start / kBlockElements;
+         count > 0 && block * kBlockElements < start + count; ++block) {
+      workspace[index] = norm.Combine(workspace[index], of_ranges[block + index]);
+    }
+    start += PaddedCount(count);
+  }
 }
 
 }  // namespace paramd::kernels::cpu

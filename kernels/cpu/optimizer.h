@@ -12,17 +12,18 @@ namespace paramd::kernels::cpu {
 
 void Convert(std::span<const ConvertSegment> segments, ThreadPool& pool);
 void Accumulate(std::span<const AccumulateSegment> segments, ThreadPool& pool);
+void Rescale(std::span<const RescaleSegment> segments, ThreadPool& pool);
 void Update(std::span<const UpdateSegment> segments, Journal journal, ThreadPool& pool);
 void UndoTornTiles(std::span<const UpdateSegment> segments, Journal journal);
 
 // How many lanes an update of that many elements can use.
 std::size_t JournalLanes(std::size_t elements, const ThreadPool& pool);
 
-// How many doubles of workspace SumSquares needs.
-std::size_t SumSquaresWorkspace(std::span<const NormSegment> segments);
+// How many doubles of workspace Measure needs.
+std::size_t MeasureWorkspace(std::span<const NormSegment> segments);
 
-// The sum is finite if and only if every value is.
-double SumSquares(std::span<const NormSegment> segments, std::span<double> workspace,
-                  ThreadPool& pool);
+// Leaves each segment's partial norm at the start of the workspace.
+void Measure(std::span<const NormSegment> segments, VectorNorm norm, std::span<double> workspace,
+             ThreadPool& pool);
 
 }  // namespace paramd::kernels::cpu

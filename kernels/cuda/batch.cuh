@@ -61,19 +61,25 @@ __device__ void ForEachTile(const Batch<Segment>& batch, const Visit& visit) {
   }
 }
 
-// Calls `work.Run<Width>(segment, index)` on this thread's share of the elements: at the full
+// Calls `work.Run<Width>(segment, index)` on this thread's share of a tile's elements: at the full
 // width where `work.IsVectorized(segment)`, and one at a time for the rest.
+template <typename Segment, typename Work>
+__device__ void ForEachElementOfTile(const Segment& segment, std::size_t begin, std::size_t end,
+                                     Work& work) {
+  const std::size_t vectors_end = Work::IsVectorized(segment) ? end - end % kVectorWidth : begin;
+  for (std::size_t i = begin + threadIdx.x * kVectorWidth; i < vectors_end;
+       i += kBlockThreads * kVectorWidth) {
+    work.template Run<kVectorWidth>(segment, i);
+  }
+  for (std::size_t i = vectors_end + threadIdx.x; i < end; i += kBlockThreads) {
+    work.template Run<1>(segment, i);
+  }
+}
+
 template <typename Segment, typename Work>
 __device__ void ForEachElement(const Batch<Segment>& batch, Work& work) {
   ForEachTile(batch, [&](const Segment& segment, std::size_t begin, std::size_t end) {
-    const std::size_t vectors_end = Work::IsVectorized(segment) ? end - end % kVectorWidth : begin;
-    for (std::size_t i = begin + threadIdx.x * kVectorWidth; i < vectors_end;
-         i += kBlockThreads * kVectorWidth) {
-      work.template Run<kVectorWidth>(segment, i);
-    }
-    for (std::size_t i = vectors_end + threadIdx.x; i < end; i += kBlockThreads) {
-      work.template Run<1>(segment, i);
-    }
+    ForEachElementOfTile(segment, begin, end, work);
   });
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/cuda/batch.cuh"
 #include "kernels/cuda/floats.cuh"
 #include "kernels/cuda/optimizer.h"
+#include "kernels/cuda/reduce.cuh"
 
 namespace paramd::kernels::cuda {
 namespace {
@@ -229,21 +230,19 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
-struct SquaresWork {
-  __device__ static bool IsVectorized(const NormSegment& segment) {
+struct RescaleWork {
+  __device__ static bool IsVectorized(const RescaleSegment& segment) {
     return IsAligned(segment.values);
   }
 
   template <int Width>
-  __device__ void Run(const NormSegment& segment, std::size_t i) {
-    const Floats<Width> values = Load<Width>(segment.values, i);
+  __device__ void Run(const RescaleSegment& segment, std::size_t i) const {
+    Floats<Width> values = Load<Width>(segment.values, i);
     for (int lane = 0; lane < Width; ++lane) {
-      const double value = values[lane];
-      sum += value * value;
+      values[lane] = segment.clamp(values[lane]) * segment.scale;
     }
+    Store(values, segment.values, i);
   }
-
-  double sum = 0;
 };
 
 template <typename Segment, typename Work>
@@ -253,30 +252,65 @@ __global__ void __launch_bounds__(kBlockThreads)
   ForEachElement(batch, work);
 }
 
-// Adds the sum of all threads' `value` to `total`, in a fixed order. It runs once in a block's
-// life, so a tree would gain nothing.
-__device__ void AddBlockSum(double value, double* total) {
-  __shared__ double values[kBlockThreads];
-  values[threadIdx.x] = value;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  double sum = __ldcs(total);
-  for (const double each : values) sum += each;
-  __stcs(total, sum);
+// A segment, and room for a partial norm from each block that takes some of its tiles.
+struct MeasuredSegment : NormSegment {
+  double* of_blocks;
+};
+
+struct Total {
+  const double* of_blocks;
+  double* partial;
+  std::size_t blocks;
+  std::size_t count = 1;  // It is one tile's work.
+};
+
+struct MeasureWork {
+  __device__ static bool IsVectorized(const NormSegment& segment) {
+    return IsAligned(segment.values);
+  }
+
+  template <int Width>
+  __device__ void Run(const NormSegment& segment, std::size_t i) {
+    const Floats<Width> values = Load<Width>(segment.values, i);
+    for (int lane = 0; lane < Width; ++lane) {
+      partial = norm.Combine(partial, norm.OfValue(segment.clamp(values[lane])));
+    }
+  }
+
+  VectorNorm norm;
+  double partial;
+};
+
+__device__ void StoreOfBlock(double partial, VectorNorm norm, double* to) {
+  partial = ReduceInTeam(partial, kBlockThreads,
+                         [norm](double a, double b) { return norm.Combine(a, b); });
+  if (threadIdx.x == 0) __stcs(to, partial);
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    SquaresKernel(const __grid_constant__ Batch<NormSegment> batch, double* block_sums) {
-  SquaresWork work;
-  ForEachElement(batch, work);
-  AddBlockSum(work.sum, block_sums + blockIdx.x);
+    MeasureKernel(const __grid_constant__ Batch<MeasuredSegment> batch, VectorNorm norm) {
+  MeasureWork work{norm, norm.OfNothing()};
+  ForEachTile(batch, [&](const MeasuredSegment& segment, std::size_t begin, std::size_t end) {
+    ForEachElementOfTile(segment, begin, end, work);
+    if (begin + std::size_t{gridDim.x} * kTileElements < segment.count) return;
+    StoreOfBlock(work.partial, norm, segment.of_blocks + begin / kTileElements % gridDim.x);
+    work.partial = norm.OfNothing();
+  });
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    TotalKernel(const double* block_sums, unsigned count, double* total) {
-  double sum = 0;
-  for (unsigned i = threadIdx.x; i < count; i += kBlockThreads) sum += __ldcs(block_sums + i);
-  AddBlockSum(sum, total);
+    TotalKernel(const __grid_constant__ Batch<Total> batch, VectorNorm norm) {
+  ForEachTile(batch, [&](const Total& total, std::size_t /*begin*/, std::size_t /*end*/) {
+    double partial = norm.OfNothing();
+    for (std::size_t i = threadIdx.x; i < total.blocks; i += kBlockThreads) {
+      partial = norm.Combine(partial, __ldcs(total.of_blocks + i));
+    }
+    StoreOfBlock(partial, norm, total.partial);
+  });
+}
+
+std::size_t BlocksFor(const NormSegment& segment, int multiprocessors) {
+  return std::min<std::size_t>(CountTiles(segment.count), MaxBlocks(multiprocessors));
 }
 
 }  // namespace
@@ -313,17 +347,30 @@ std::size_t JournalLanes(std::size_t elements, int multiprocessors, std::size_t 
                                  lanes_each * multiprocessors);
 }
 
-std::size_t SumSquaresWorkspace(int multiprocessors) { return 1 + MaxBlocks(multiprocessors); }
+cudaError_t Rescale(const std::vector<RescaleSegment>& segments, Queue queue) {
+  return LaunchBatches(ElementwiseKernel<RescaleSegment, RescaleWork>, segments,
+                       MaxBlocks(queue.multiprocessors), queue);
+}
 
-cudaError_t SumSquares(const std::vector<NormSegment>& segments, double* workspace, Queue queue) {
-  double* const block_sums = workspace + 1;
+std::size_t MeasureWorkspace(const std::vector<NormSegment>& segments, int multiprocessors) {
+  std::size_t doubles = 0;
+  for (const NormSegment& segment : segments) doubles += 1 + BlocksFor(segment, multiprocessors);
+  return doubles;
+}
+
+cudaError_t Measure(const std::vector<NormSegment>& segments, VectorNorm norm, double* workspace,
+                    Queue queue) {
+  std::vector<MeasuredSegment> measured;
+  std::vector<Total> totals;
+  double* next = workspace + segments.size();
+  for (const NormSegment& segment : segments) {
+    measured.push_back({segment, next});
+    totals.push_back({next, workspace + totals.size(), BlocksFor(segment, queue.multiprocessors)});
+    next += totals.back().blocks;
+  }
   const unsigned blocks = MaxBlocks(queue.multiprocessors);
-  const std::size_t bytes = SumSquaresWorkspace(queue.multiprocessors) * sizeof(double);
-  cudaError_t error = cudaMemsetAsync(workspace, 0, bytes, queue.stream);
-  if (error != cudaSuccess) return error;
-  error = LaunchBatches(SquaresKernel, segments, blocks, queue, block_sums);
-  if (error != cudaSuccess) return error;
-  return Launch(TotalKernel, 1, queue, block_sums, blocks, workspace);
+  const cudaError_t error = LaunchBatches(MeasureKernel, measured, blocks, queue, norm);
+  return error != cudaSuccess ? error : LaunchBatches(TotalKernel, totals, blocks, queue, norm);
 }
 
 }  // namespace paramd::kernels::cuda

@@ -1,6 +1,7 @@
 #include "kernels/reference/optimizer.h"
 
 #include <cmath>
+#include <span>
 #include <cstddef>
 
 #include "kernels/reference/floats.h"
@@ -87,13 +88,18 @@ void Update(const UpdateSegment& segment) {
   }
 }
 
-double SumSquares(const NormSegment& segment) {
-  double sum = 0;
-  for (std::size_t i = 0; i < segment.count; ++i) {
-    const double value = segment.values[i];
-    sum += value * value;
+void Rescale(const RescaleSegment& segment) {
+  for (float& value : std::span(segment.values, segment.count)) {
+    value = segment.clamp(value) * segment.scale;
   }
-  return sum;
+}
+
+double Measure(const NormSegment& segment, VectorNorm norm) {
+  double partial = norm.OfNothing();
+  for (const float value : std::span(segment.values, segment.count)) {
+    partial = norm.Combine(partial, norm.OfValue(segment.clamp(value)));
+  }
+  return partial;
 }
 
 }  // namespace paramd::kernels::reference

@@ -9,6 +9,7 @@ namespace paramd::kernels::reference {
 void Convert(const ConvertSegment& segment);
 void Accumulate(const AccumulateSegment& segment);
 void Update(const UpdateSegment& segment);  // Ignores the marks.
-double SumSquares(const NormSegment& segment);
+void Rescale(const RescaleSegment& segment);
+double Measure(const NormSegment& segment, VectorNorm norm);
 
 }  // namespace paramd::kernels::reference

@@ -14,6 +14,7 @@
 #include "client/download.h"
 #include "client/export.h"
 #include "core/status.h"
+#include "python/native/attempt_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/torch_device.h"
 #include "python/native/waiting.h"
@@ -29,9 +30,10 @@ struct Contents {
   std::vector<PartArray> tensors;
   NamedArrays buffers;
   std::vector<std::uint64_t> tensor_steps;
+  bool fills_blanks = false;
 
   client::Contents For(const v1::JobSpec& spec) const {
-    return {Borrow(spec, tensors), CopyBuffers(buffers), tensor_steps};
+    return {Borrow(spec, tensors), CopyBuffers(buffers), tensor_steps, fills_blanks};
   }
 };
 
@@ -160,14 +162,15 @@ void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& devi
 void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double max_grad_norm,
                 double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
                 const NamedArrays& changed_buffers,
-                std::map<std::string, std::string> data_orders) {
+                std::map<std::string, std::string> data_orders, const std::vector<Edit>& edits) {
   new (self) client::SlotReport{.groups = std::move(groups),
                                 .max_grad_norm = max_grad_norm,
                                 .loss_scale = loss_scale,
                                 .items = items,
                                 .trainer_state = {trainer_state.c_str(), trainer_state.size()},
                                 .changed_buffers = CopyBuffers(changed_buffers),
-                                .data_orders = std::move(data_orders)};
+                                .data_orders = std::move(data_orders),
+ .edits = EditsOf(edits)};
 }
 
 v1::StepOutcome FinishStep(Job& job, const client::SlotReport& report) {
@@ -201,13 +204,13 @@ bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
   return Blocking([&] { return job.Amend(step, state, buffers); });
 }
 
-std::vector<TensorId> TrainedTensors(const Job& job) {
-  std::vector<TensorId> trained;
-  for (TensorId tensor = 0; const v1::TensorSpec& spec : job.spec().tensors()) {
-    if (spec.trainable()) trained.push_back(tensor);
-    ++tensor;
+// Each tensor's name, and its group unless it is frozen.
+std::vector<std::pair<std::string, std::optional<std::uint32_t>>> GroupsByName(const Job& job) {
+  std::vector<std::pair<std::string, std::optional<std::uint32_t>>> tensors;
+  for (const v1::TensorSpec& spec : job.spec().tensors()) {
+    tensors.emplace_back(spec.name(), spec.trainable() ? std::optional(spec.group()) : std::nullopt);
   }
-  return trained;
+  return tensors;
 }
 
 std::pair<std::uint64_t, std::optional<std::uint64_t>> PositionOf(const Job& job) {
@@ -301,17 +304,19 @@ void BindJob(nb::module_& module) {
   BindStanding(module);
 
   nb::class_<Contents>(module, "Contents")
-      .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>>(), "tensors"_a,
-           "buffers"_a, "tensor_steps"_a);
+      .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>, bool>(), "tensors"_a,
+           "buffers"_a, "tensor_steps"_a, "fills_blanks"_a = false);
 
   nb::class_<client::SlotReport>(module, "SlotReport")
       .def("__init__", &InitReport, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
-           "trainer_state"_a, "changed_buffers"_a, "data_orders"_a);
+           "trainer_state"_a, "changed_buffers"_a, "data_orders"_a, "edits"_a);
 
   nb::class_<TorchDevice>(module, "Device")
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
 
-  nb::class_<Job>(module, "Job")
+  nb::class_<Job> bound(module, "Job");
+  BindAttempt(module, bound);
+  bound
       .def(nb::new_(&Attach), "address"_a, "credentials"_a.none(), "name"_a, "spec"_a, "device"_a,
            "batches"_a, "rest"_a, "first_step"_a, "rank"_a, "world_size"_a, "resume"_a,
            "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(), "reconnect_timeout"_a.none(),
@@ -358,7 +363,9 @@ void BindJob(nb::module_& module) {
       .def("close", &Close)
       .def_prop_ro("name", &Job::name)
       .def_prop_ro("cache_bytes", &Job::cache_bytes)
-      .def_prop_ro("trained_tensors", &TrainedTensors)
+      .def_prop_ro("tensors", &GroupsByName)
+      .def_prop_ro("group_count", [](const Job& job) { return job.spec().group_count(); })
+      .def_prop_ro("frozen_revision", &Job::frozen_revision)
       .def_prop_ro("step", &Job::step)
       .def_prop_ro("last", &Job::last)
       .def_prop_ro("in_mid_step", &Job::in_mid_step)

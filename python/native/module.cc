@@ -31,7 +31,7 @@ void InitTensorSpec(v1::TensorSpec* self, const std::string& name,
                     const std::vector<std::string>& aliases,
                     const std::vector<std::string>& unexported_names,
                     const std::vector<std::int64_t>& shape, const std::string& dtype,
-                    std::optional<std::uint32_t> group) {
+                    std::optional<std::uint32_t> group, bool updated_by_trainers, bool is_extra) {
   v1::TensorSpec spec;
   spec.set_name(name);
   spec.mutable_aliases()->Add(aliases.begin(), aliases.end());
@@ -40,13 +40,15 @@ void InitTensorSpec(v1::TensorSpec* self, const std::string& name,
   spec.set_dtype(ParseDType(dtype));
   spec.set_trainable(group.has_value());
   spec.set_group(group.value_or(0));
+  spec.set_updated_by_trainers(updated_by_trainers);
+  spec.set_is_extra(is_extra);
   new (self) v1::TensorSpec(std::move(spec));
 }
 
 void InitJobSpec(v1::JobSpec* self, const std::vector<v1::TensorSpec>& tensors,
                  const std::optional<std::string>& optimizer, std::uint32_t group_count,
                  const std::map<std::string, std::string>& export_files, bool offload_weights,
-                 bool offload_optimizer) {
+                 bool offload_optimizer, bool has_grown) {
   v1::JobSpec spec;
   spec.mutable_tensors()->Add(tensors.begin(), tensors.end());
   v1::Optimizer kind = v1::NO_OPTIMIZER;
@@ -58,6 +60,7 @@ void InitJobSpec(v1::JobSpec* self, const std::vector<v1::TensorSpec>& tensors,
   spec.mutable_export_files()->insert(export_files.begin(), export_files.end());
   spec.set_offload_weights(offload_weights);
   spec.set_offload_optimizer(offload_optimizer);
+  spec.set_has_grown(has_grown);
   new (self) v1::JobSpec(std::move(spec));
 }
 
@@ -97,11 +100,11 @@ nb::bytes TrainerStateOf(const v1::JobState& state) {
 void BindMessages(nb::module_& module) {
   nb::class_<v1::TensorSpec>(module, "TensorSpec")
       .def("__init__", &InitTensorSpec, "name"_a, "aliases"_a, "unexported_names"_a, "shape"_a,
-           "dtype"_a, "group"_a.none());
+           "dtype"_a, "group"_a.none(), "updated_by_trainers"_a = false, "is_extra"_a = false);
 
   nb::class_<v1::JobSpec>(module, "JobSpec")
       .def("__init__", &InitJobSpec, "tensors"_a, "optimizer"_a.none(), "group_count"_a,
-           "export_files"_a, "offload_weights"_a, "offload_optimizer"_a);
+           "export_files"_a, "offload_weights"_a, "offload_optimizer"_a, "has_grown"_a = false);
 
   nb::class_<v1::JobPolicy>(module, "JobPolicy")
       .def("__init__", &InitJobPolicy, "snapshot_every_steps"_a.none(),
@@ -134,6 +137,13 @@ void BindMessages(nb::module_& module) {
                    [](const v1::JobState& state) {
                      return std::vector(state.tensor_steps().begin(), state.tensor_steps().end());
                    })
+      .def_prop_ro("state_bytes",
+                   [](const v1::JobState& state) {
+                     std::vector sizes(state.state_bytes().begin(), state.state_bytes().end());
+                     sizes.resize(state.tensor_steps_size());
+                     return sizes;
+                   })
+      .def_prop_ro("blank_tensors", &v1::JobState::blank_tensors)
       .def_prop_ro("groups",
                    [](const v1::JobState& state) {
                      return std::vector(state.groups().begin(), state.groups().end());

@@ -43,6 +43,7 @@ nb::list TensorsOf(const PortableReader& reader) {
     fields["shape"] = std::vector(tensor.shape().begin(), tensor.shape().end());
     fields["dtype"] = std::string(DTypeName(tensor.dtype()));
     fields["trainable"] = tensor.trainable();
+    fields["updated_by_trainers"] = tensor.updated_by_trainers();
     tensors.append(fields);
   }
   return tensors;
@@ -68,6 +69,8 @@ void BindSnapshots(nb::module_& module) {
       .def_prop_ro("optimizer", &OptimizerOf)
       .def_prop_ro("weights_only",
                    [](const PortableReader& self) { return self.manifest().info().weights_only(); })
+      .def_prop_ro("has_grown",
+                   [](const PortableReader& self) { return self.manifest().spec().has_grown(); })
       .def_prop_ro("tensors", &TensorsOf)
       .def_prop_ro(
           "state",

@@ -66,7 +66,7 @@ client::TensorData Borrow(const v1::JobSpec& spec, TensorId tensor, v1::Part par
                           const Array& array) {
   if (const auto kept = PartDType(spec, tensor, part); !kept.ok()) Check(kept.status());
   const v1::TensorSpec& wanted = TensorOf(spec, tensor);
-  if (!std::ranges::equal(wanted.shape(), ShapeOf(array))) {
+  if (!IsState(part) && !std::ranges::equal(wanted.shape(), ShapeOf(array))) {
     throw Error(absl::StrCat(Quoted(wanted.name()), " has the shape ", FormatShape(wanted.shape()),
                              ", not ", FormatShape(ShapeOf(array))));
   }

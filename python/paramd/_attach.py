@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -17,10 +17,12 @@ from paramd import _native
 from paramd._io.origins import origin_of
 from paramd._job import Job, clipping_limit
 from paramd._model import huggingface
+from paramd._model.groups import Groups
 from paramd._model.layout import Layout, check_dtype
-from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.optimizers import Optimizers, spec_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
+from paramd._step.growth import fill_blanks
 from paramd._step.schedulers import rates_of, set_rates
 from paramd._step.trainer_state import Stateful, TrainerState
 from paramd._tensors.device import Device, choose_device
@@ -30,7 +32,7 @@ _logger = logging.getLogger("paramd")
 
 def attach(
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     name: str,
     address: str | None = None,
@@ -63,8 +65,8 @@ def attach(
 
     Args:
         model: Any module, on the CPU, a GPU or the meta device.
-        optimizer: torch.optim's AdamW, Adam, Adagrad or SGD, or paramd.optim.Lion. Without one the
-            model is read-only.
+        optimizer: Any torch optimizer, or a list of them, in which case the job takes its step when
+            each has stepped. Without one the model is read-only.
         name: The job. Each model needs its own; all ranks give the same.
         address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
         credentials: A folder with ca.crt, token, and for mutual TLS tls.crt and tls.key. The
@@ -100,8 +102,7 @@ def attach(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    groups = _groups_of(optimizer)
     address = address or os.environ.get("PARAMD_ADDRESS")
     if not address:
         raise ValueError(
@@ -134,23 +135,21 @@ def attach(
     ):
         if value is not None and not value > 0:
             raise ValueError(f"{option} must be more than zero, not {value}")
-    _check_not_attached(model)
+    _check_not_attached(model, groups)
 
-    layout = Layout(model, optimizer, dtype, choose_device(model, device))
+    layout = Layout(model, groups, dtype, choose_device(model, device))
     compute_device = Device(layout.device)
-    adapter = None if optimizer is None else OptimizerAdapter(optimizer, layout)
-    trainer_state = TrainerState(stateful or {}, model, optimizer, rank, layout.device)
-    aliases = [entry.names for entry in layout.entries]
-    unexported = layout.unsaved_names | huggingface.unexported_names(model, aliases)
-    spec = _native.JobSpec(
-        tensors=[entry.spec(unexported) for entry in layout.entries],
-        optimizer=adapter.kind if adapter else None,
-        group_count=len(optimizer.param_groups) if optimizer else 0,
-        export_files=_export_files(layout, dtype),
-        offload_weights=bool(offload_weights),
-        offload_optimizer=bool(offload_optimizer),
+    optimizers = None if groups is None else Optimizers(layout)
+    trainer_state = TrainerState(stateful or {}, model, groups, rank, layout.device)
+    origin = origin_of(layout, optimizers, None if weights is None else Path(weights))
+    spec = spec_of(
+        layout,
+        optimizers,
+        layout.entries,
+        _export_files(layout, dtype),
+        bool(offload_weights),
+        bool(offload_optimizer),
     )
-    origin = origin_of(layout, adapter, None if weights is None else Path(weights))
     native = _native.Job(
         address=address,
         credentials=None if credentials is None else os.fspath(credentials),
@@ -176,27 +175,43 @@ def attach(
         notice=functools.partial(_logger.warning, "%s"),
     )
     del origin  # It holds the files open, and the values that the job replaces.
-    rates = rates_of(optimizer)
+    rates = rates_of(groups)
     try:
+        layout.follow(native.tensors)
+        if optimizers is not None:
+            fill_blanks(native, layout)
         with torch.inference_mode(False):
             job = Job(
                 native,
                 rank=rank,
                 layout=layout,
                 device=compute_device,
-                optimizer=adapter,
+                world_size=world_size,
+                optimizers=optimizers,
                 trainer_state=trainer_state,
                 max_grad_norm=max_grad_norm,
                 max_consecutive_skips=max_consecutive_skips,
             )
     except BaseException:
-        set_rates(optimizer, rates)
+        set_rates(groups, rates)
         native.close()
         raise
     compute_device.return_freed_memory()
-    if adapter and rank == 0 and (notice := adapter.dialect.notice()):
+    for notice in optimizers.notices() if optimizers and rank == 0 else ():
         _say_once(notice)
     return job
+
+
+def _groups_of(optimizer: object) -> Groups | None:
+    if optimizer is None:
+        return None
+    listed: Any = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    for each in listed:
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"optimizer must be a torch optimizer or a list of them, not {type(each).__name__}"
+            )
+    return Groups(listed)
 
 
 @functools.cache
@@ -219,13 +234,17 @@ def _integer_from_environment(variable: str, default: int) -> int:
         raise ValueError(f"${variable} must be an integer, not {os.environ[variable]!r}") from None
 
 
-def _check_not_attached(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
+def _check_not_attached(model: nn.Module, groups: Groups | None) -> None:
+    members = (
+        each for group in (groups.param_groups if groups else []) for each in group["params"]
+    )
+    for parameter in (*model.parameters(), *members):
         weight = weight_of(parameter)
         if weight is not None and not (weight.weights.closed or weight.weights.is_handed_over):
             raise Error(
-                f"parameter '{name}' is already attached to job '{weight.weights.native.name}'. "
-                "Close that job first, or attach a copy.deepcopy of the model"
+                f"parameter '{weight.name}' is already attached to job "
+                f"'{weight.weights.native.name}'. Close that job first, or attach a "
+ "copy.deepcopy of the model"
             )
 
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -21,12 +22,19 @@ from paramd._io.origin import Origin
 from paramd._model.buffers import Buffers, same_bits
 from paramd._model.gradients import FRAMEWORKS_CLIP, Gradients
 from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
-from paramd._model.modules import link_modules, load_plainly, loader_of, wrap_passes
-from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.modules import (
+    link_modules,
+    link_new_modules,
+    load_plainly,
+    loader_of,
+    wrap_passes,
+)
+from paramd._model.optimizers import Optimizers
 from paramd._model.passes import Passes
 from paramd._model.twins import take_out
 from paramd._model.weights import Weights, weight_of
 from paramd._native import Error, StepOutcome
+from paramd._step.growth import Growth
 from paramd._step.recovery import Recovery
 from paramd._step.slots import Slot, SlotLoop
 from paramd._step.stepper import Stepper
@@ -59,7 +67,8 @@ class Job:
         rank: int,
         layout: Layout,
         device: Device,
-        optimizer: OptimizerAdapter | None,
+        world_size: int,
+        optimizers: Optimizers | None,
         trainer_state: TrainerState,
         max_grad_norm: float,
         max_consecutive_skips: int | None,
@@ -70,7 +79,7 @@ class Job:
         self._name = native.name
         self._rank = rank
         self._layout = layout
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._trainer_state = trainer_state
         self._buffers = Buffers(layout)
         self._slots: weakref.ref[Generator[Slot]] | None = None
@@ -79,17 +88,21 @@ class Job:
         # Nothing below refuses, so a refused attach leaves the model as it was.
         self._buffers.move_to_device()
         self._buffers.load(state.buffers)
-        position = (revision, None if optimizer else state.step)
+        position = (revision, None if optimizers else state.step)
         self._weights = Weights(native, device, layout.entries, self._buffers, position)
         self._weights.job = weakref.ref(self)
-        trained = [index for index, entry in enumerate(layout.entries) if entry.group is not None]
-        self._gradients = Gradients(self._weights, trained)
+        self._gradients = Gradients(self._weights, world_size)
+        growth = None
+        if optimizers is not None:
+            growth = Growth(layout, optimizers, self._gradients, self._take_new_modules)
         self._recovery = Recovery(self._gradients, trainer_state, state)
         self._stepper = Stepper(
             native=native,
             rank=rank,
+            world_size=world_size,
             layout=layout,
-            optimizer=optimizer,
+            optimizers=optimizers,
+            growth=growth,
             weights=self._weights,
             gradients=self._gradients,
             buffers=self._buffers,
@@ -98,13 +111,18 @@ class Job:
             max_grad_norm=max_grad_norm,
             max_consecutive_skips=max_consecutive_skips,
         )
-        catch_up = self._recovery.catch_up if optimizer or state.buffers else None
+        catch_up = self._recovery.catch_up if optimizers or state.buffers else None
         link_modules(layout.model, self._load_into, self._let_model_leave, catch_up)
-        if optimizer is not None:
-            optimizer.take_over(native, self._stepper.finish_step, self._write)
+        if optimizers is not None and growth is not None:
+            for member in optimizers.members.values():
+                member.take_over(self._gradients, self._stepper.step, self._write, growth.grow)
             self._weights.on_forward = self._stepper.amend_schedulers
+            self._weights.finish_step = self._stepper.finish_step
+            self._gradients.on_first_gradient = growth.before_gradients
+            self._gradients.sums.retry = self._stepper.despite_aborts
         self._passes = Passes(self._weights)
-        if optimizer is None and native.trained_tensors:  # Otherwise no step changes the weights.
+        is_trained = any(group is not None for _, group in native.tensors)
+        if optimizers is None and is_trained:  # Otherwise no step changes the weights.
             wrap_passes(layout.model, self._passes.run)
         amend = weakref.WeakMethod(self._stepper.amend_schedulers)
         self._detach = weakref.finalize(self, _close_in, os.getpid(), native, amend)
@@ -166,8 +184,13 @@ class Job:
             until_step: Counts the job's steps, not this call's.
             seed: From which each slot's is derived. All trainers give the same.
         """
-        if self._optimizer is None:
+        if self._optimizers is None:
             raise Error(f"job '{self._name}' was attached without an optimizer")
+        if self._optimizers.run_in_trainers():
+            raise Error(
+                "job.slots() needs an optimizer that the shards run, such as AdamW, since its "
+                "trainers never meet; train with fixed ranks instead"
+            )
         per_step, until_step, seed = map(operator.index, (per_step, until_step, seed))
         if not 0 < per_step < 2**32:
             raise ValueError(f"per_step must be a positive count of slots, not {per_step}")
@@ -177,6 +200,7 @@ class Job:
             earlier.close()
         if self._gradients.any_sent() and not self._native.is_void:
             raise Error("job.slots() needs optimizer.step() or zero_grad() after backward first")
+        self._check_nothing_is_written("job.slots()")
         self._trainer_state.check_slots_can_follow()
         slots = self._run_slots(per_step, min(until_step, 2**64 - 1), seed)
         self._slots = weakref.ref(slots)
@@ -187,9 +211,10 @@ class Job:
 
         With `masters`, trained 16-bit parameters come as their exact float32 values.
         """
-        self._layout.check_unchanged()
-        self._commit_changes_since_step()
-        result = self._layout.model.state_dict()
+        self._layout.check_none_has_left()
+        self._commit_changes_since_step(with_weights=False)
+        with self._weights.handles_lock:
+            result = self._layout.model.state_dict()
         parts: dict[int, _native._Part] = {
             index: "master" if masters and entry.group is not None else "weight"
             for index, entry in enumerate(self._layout.entries)
@@ -227,7 +252,9 @@ class Job:
 
         With `weights_only`, the step count, the optimizer's state and `stateful` stay as they are.
         """
+        self._finish_any_owed_step()
         snapshot = Snapshot(**self._native.restore(name, weights_only))
+        self._weights.writes.drop()
         self._after_own_change()
         state = self._native.read_state()
         self._buffers.load(state.buffers)
@@ -278,9 +305,17 @@ class Job:
 
     def close(self) -> None:
         """Detaches, and deletes nothing. The model has no weights until it is attached again."""
-        self._weights.closed = True
-        self._passes.drop_copies()
-        self._detach()
+        try:
+            # A loop that has failed may have left its weights in any state.
+            if not self._weights.closed and self._detach.alive and sys.exception() is None:
+                self._finish_any_owed_step()
+                if not self._weights.follows_steps:
+                    self._stepper.commit_writes()
+        finally:
+            self._weights.closed = True
+            self._weights.writes.drop()
+            self._passes.drop_copies()
+            self._detach()
 
     def __enter__(self) -> Self:
         return self
@@ -300,11 +335,13 @@ class Job:
             yield
         finally:
             self._weights.is_handed_over = False
+        self._weights.writes.drop()
         self.close()
 
     def _let_model_leave(self) -> None:
         self._weights.check_open("the model's weights")
         self._recovery.catch_up()
+        self._finish_any_owed_step()
         take_out(self._layout, self._weights)
         self._stepper.has_lost_model = True
 
@@ -332,16 +369,17 @@ class Job:
                 "load_state_dict(assign=True) would replace parameters that live on the paramd "
                 "shards; leave out assign"
             )
-        self._layout.check_unchanged()
+        self._layout.check_none_has_left()
+        self._finish_any_owed_step()
         self._recovery.catch_up()
         before = {key: (buffer.clone(), _version(buffer)) for key, buffer in self._buffers.items()}
         try:
-            with self._weights.staging() as staged:
+            with self._weights.loading() as loaded:
                 result = load_plainly(module, state_dict, strict)
             entries = self._layout.entries
             tensors: list[_native._TensorData] = [
                 (index, "weight", for_upload(values, entries[index].dtype))
-                for index, values in staged.items()
+                for index, values in loaded.items()
             ]
             buffers = {
                 key: host_copy(buffer)
@@ -352,6 +390,7 @@ class Job:
             }
             if tensors or buffers:
                 self._write(_native.Contents(tensors, buffers, []))
+            self._weights.writes.drop(loaded)
         except BaseException:
             self._buffers.assign({key: values for key, (values, _) in before.items()})
             raise
@@ -372,6 +411,7 @@ class Job:
                 self._recovery.catch_up()
                 self._native.write(_native.Contents(batch, {}, []))
                 self._weights.mark_current()
+                self._weights.writes.drop(index for index, _, _ in batch)
         finally:
             self._invalidate()  # This visits every parameter, so it is done once.
         if origin.buffers:
@@ -385,14 +425,36 @@ class Job:
     def _invalidate(self) -> None:
         self._weights.is_written_since_step = True
         self._weights.invalidate()
-        self._gradients.mark_overwritten()
+        self._gradients.give_up()
 
-    def _commit_changes_since_step(self) -> None:
-        """Gives the job the loop's changes to schedulers and buffers, so that a save has them."""
+    def _commit_changes_since_step(self, with_weights: bool = True) -> None:
+        """Gives the job the loop's changes since the last step, so that a save has them."""
+        if self._stepper.is_loops_thread:
+            self._finish_any_owed_step()
         self._recovery.catch_up()
         if not self._weights.follows_steps:
             self._stepper.amend_schedulers(is_final=False)
             self._stepper.amend_buffers()
+            if with_weights:
+                self._stepper.commit_writes()
+        elif with_weights:
+            self._check_nothing_is_written("a save of the job")
+
+    def _check_nothing_is_written(self, what: str) -> None:
+        if changed := self._weights.writes.changed():
+            raise Error(
+                f"{what} would lack this process's changes to parameter "
+                f"'{self._layout.entries[changed[0]].name}'; commit them with "
+                "job.load_state_dict(model.state_dict())"
+            )
+
+    def _finish_any_owed_step(self) -> None:
+        if self._weights.owed:
+            self._stepper.finish_step()
+
+    def _take_new_modules(self) -> None:
+        link_new_modules(self._layout.model)
+        self._passes = Passes(self._weights)
 
 
 def clipping_limit(limit: float | None) -> float:

@@ -1,8 +1,8 @@
 """The C++ client library; client/job.h has the contracts.
 
-Tensors cross by DLPack: they must be contiguous and not require a gradient, and but for gradients
-be on the CPU. Dtypes are torch's names without the prefix. Calls that wait release the GIL and obey
-Ctrl-C.
+Tensors cross by DLPack: they must be contiguous and not require a gradient, and the contents of a
+write must be on the CPU. Dtypes are torch's names without the prefix. Calls that wait release the
+GIL and obey Ctrl-C.
 """
 
 import enum
@@ -12,8 +12,18 @@ from typing import Literal, TypeAlias, TypedDict
 
 import torch
 
-_Part: TypeAlias = Literal["weight", "master", "first_moment", "second_moment"]
-_Optimizer: TypeAlias = Literal["sgd", "sgd_momentum", "adam", "lion", "adagrad"]
+_Part: TypeAlias = Literal[
+    "weight",
+    "master",
+    "first_moment",
+    "second_moment",
+    "gradient",
+    "state",
+    "new_master",
+    "new_state",
+]
+_Optimizer: TypeAlias = Literal["sgd", "sgd_momentum", "adam", "lion", "adagrad", "by_trainers"]
+_Edit: TypeAlias = tuple[int, bool, float, float, float]  # The fields of a GradientEdit.
 # A tensor's index in the job, which of its arrays is meant, and the values.
 _TensorData: TypeAlias = tuple[int, _Part, torch.Tensor]
 
@@ -27,6 +37,7 @@ class _SnapshotTensor(TypedDict):
     shape: list[int]
     dtype: str
     trainable: bool
+    updated_by_trainers: bool
 
 __version__: str
 
@@ -55,6 +66,8 @@ class TensorSpec:
         shape: Sequence[int],
         dtype: str,
         group: int | None,  # None means frozen.
+        updated_by_trainers: bool = False,
+        is_extra: bool = False,
     ) -> None: ...
 
 class JobSpec:
@@ -67,6 +80,7 @@ class JobSpec:
         export_files: dict[str, str],
         offload_weights: bool,
         offload_optimizer: bool,
+        has_grown: bool = False,
     ) -> None: ...
 
 class JobPolicy:
@@ -113,6 +127,10 @@ class JobState:
     @property
     def tensor_steps(self) -> list[int]: ...
     @property
+    def state_bytes(self) -> list[int]: ...
+    @property
+    def blank_tensors(self) -> int: ...
+    @property
     def groups(self) -> list[Group]: ...
     @property
     def trainer_state(self) -> bytes: ...
@@ -127,6 +145,7 @@ class Contents:
         tensors: Sequence[_TensorData],
         buffers: dict[str, torch.Tensor],
         tensor_steps: Sequence[int],
+        fills_blanks: bool = False,
     ) -> None: ...
 
 class SlotReport:
@@ -140,7 +159,20 @@ class SlotReport:
         trainer_state: bytes,
         changed_buffers: dict[str, torch.Tensor],
         data_orders: dict[str, str],
+        edits: Sequence[_Edit],
     ) -> None: ...
+
+class Met:
+    @property
+    def items(self) -> int: ...
+    @property
+    def tensors(self) -> list[int]: ...
+    @property
+    def norms(self) -> list[float]: ...
+    @property
+    def state_bytes(self) -> list[int]: ...
+    @property
+    def accepted_offers(self) -> list[int]: ...
 
 # core/snapshot/portable.h has the contracts.
 class PortableSnapshot:
@@ -153,6 +185,8 @@ class PortableSnapshot:
     def optimizer(self) -> _Optimizer | None: ...
     @property
     def weights_only(self) -> bool: ...
+    @property
+    def has_grown(self) -> bool: ...
     @property
     def tensors(self) -> list[_SnapshotTensor]: ...
     @property
@@ -231,6 +265,21 @@ class Job:
     def begin_step(self) -> None: ...
     def discard(self) -> None: ...
     def abandon(self) -> None: ...
+    def count_items(self, items: int) -> None: ...
+    def close_sums(
+        self,
+        order: float,
+        measured: Sequence[_Edit],
+        may_be_alone: bool,
+        updates: bool,
+        offers: Sequence[int],
+    ) -> Met: ...
+    def read_attempt(self, into: Sequence[_TensorData]) -> None: ...
+    def reopen(self, edits: Sequence[_Edit]) -> None: ...
+    def patch(self, tensor: int, values: torch.Tensor) -> None: ...
+    def send_update(self, draft: _TensorData) -> None: ...
+    def commit_patches(self) -> None: ...
+    def grow(self, spec: JobSpec) -> None: ...
     def finish_step(self, report: SlotReport) -> StepOutcome: ...
     # The step and the slot's index.
     def next_slot(self, per_step: int, until_step: int, seed: str) -> tuple[int, int] | None: ...
@@ -260,9 +309,13 @@ class Job:
     def name(self) -> str: ...
     @property
     def cache_bytes(self) -> int: ...
-    # Those that the job's trainers train, even if this one only reads.
+    # Each name, with the group in which the job's trainers train it, even if this one only reads.
     @property
-    def trained_tensors(self) -> list[int]: ...
+    def tensors(self) -> list[tuple[str, int | None]]: ...
+    @property
+    def group_count(self) -> int: ...
+    @property
+    def frozen_revision(self) -> int: ...
     @property
     def step(self) -> int: ...
     @property

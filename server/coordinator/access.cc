@@ -79,6 +79,10 @@ Task CompleteWrite(Job& job, std::shared_ptr<HoldOrWrite> access) {
   if (!access->end_write->tensor_steps().empty()) {
     *job.state.mutable_tensor_steps() = access->end_write->tensor_steps();
   }
+  for (const v1::Draft& state : access->end_write->states()) {
+    job.state.mutable_state_bytes()->Resize(job.spec.tensors_size(), 0);
+    job.state.set_state_bytes(static_cast<int>(state.tensor()), state.state_bytes());
+  }
   co_return co_await job.EndChange();
 }
 
@@ -160,7 +164,7 @@ Task Write(Job& job, Request request, Message::BeginWrite write,
   CO_RETURN_IF_ERROR(job.CheckUsable());
   const Change change{write.model_fingerprint(), write.optimizer_fingerprint()};
   v1::CoordinatorMessage grant;
-  grant.mutable_write_grant()->set_already_done(change.Repeats(job.last_change));
+  grant.mutable_write_grant()->set_already_done(write.fills_blanks() ? job.state.blank_tensors() == 0 : change.Repeats(job.last_change));
   if (grant.write_grant().already_done()) {
     access->ended = true;
     job.Reply(request, grant);
@@ -186,6 +190,7 @@ Task Write(Job& job, Request request, Message::BeginWrite write,
   co_await Until([&] { return access->ended; });
   if (granted && access->end_write) {
     job.last_change = result;
+    if (write.fills_blanks()) job.state.clear_blank_tensors();
     job.view.set_unsaved_write(true);
     if (access->end_write->frozen_unchanged()) job.frozen_files = frozen_files;
     Task complete = CompleteWrite(job, access);
@@ -193,7 +198,9 @@ Task Write(Job& job, Request request, Message::BeginWrite write,
     job.Reply(access->end_request, absl::OkStatus());
     co_return absl::OkStatus();
   }
-  if (granted && access->may_have_written) job.MarkDamaged("a write by " + writer + " broke off");
+  if (granted && access->may_have_written && !write.fills_blanks()) {
+    job.MarkDamaged("a write by " + writer + " broke off");
+  }
   CO_RETURN_IF_ERROR(co_await job.EndChange());
   co_return granted ? absl::OkStatus() : Withdrawn();
 }
@@ -235,6 +242,7 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
     // A huge count could wrap around to 0, which would make Adam divide by zero.
     if (!std::in_range<std::int64_t>(steps)) return InvalidArgument("a step count is ", steps);
   }
+  for (const v1::Draft& state : end.states()) RETURN_IF_ERROR(ValidateDraft(job.spec, state));
   if (!std::in_range<std::int64_t>(end.first_step())) {
     return InvalidArgument("the first step is ", end.first_step());
   }
@@ -315,6 +323,8 @@ std::optional<absl::Status> Dispatch(Job& job, const Request& request, const Mes
     case Message::kFinish:
       if (trainer.elastic) return FinishSlot(job, request.peer, message.finish());
       return unless_ok(FinishRank(job, request, message.finish()));
+    case Message::kMeet:
+      return unless_ok(MeetRanks(job, request, message.meet()));
     case Message::kTakeSlot:
       RETURN_IF_ERROR(job.CheckLoaded());
       return unless_ok(TakeSlot(job, request, message.take_slot()));
@@ -373,7 +383,8 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
   }
   const bool slot_is_open = trainer.elastic
                                 ? trainer.elastic->slot.has_value()
-                                : trainer.status.has_rank() && trainer.heartbeat.in_mid_step();
+                                : trainer.status.has_rank() && trainer.heartbeat.in_mid_step() &&
+ !job.attempt.IsPresent(trainer.status.rank());
   // A trainer is not blamed while the job is busy, since it may be waiting for the job.
   const bool is_awaited = (slot_is_open && job.operations.idle() && job.archive.idle()) ||
                           trainer.heartbeat.computes_while_holding();

@@ -8,8 +8,10 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
+#include "server/coordinator/contributions.h"
 #include "server/coordinator/recording.h"
 #include "server/coordinator/saving.h"
+#include "server/coordinator/snapshots.h"
 #include "server/coordinator/standbys.h"
 
 namespace paramd::server {
@@ -39,54 +41,31 @@ std::vector<std::pair<std::string, double>> Flatten(const Finish::Settings& sett
   return values;
 }
 
-absl::Status CheckRanksAgree(const Attempt& attempt) {
+absl::Status CheckRanksAgree(const Job& job) {
+  const Attempt& attempt = job.attempt;
   if (attempt.next_slot > 0) return absl::OkStatus();  // Elastic slots are compared as they finish.
   const Finish& first = attempt.finished.at(0).finish;
   for (const auto& [rank, slot] : attempt.finished) {
     RETURN_IF_ERROR(CheckAgreement("rank", 0, first, rank, slot.finish));
   }
-  return absl::OkStatus();
+  return CheckSameEdits(job, ContributionsTo(attempt));
 }
 
-// The tensors that got a gradient from any slot, in order.
-std::vector<TensorId> TensorsWithGradient(const Job& job) {
-  std::vector<bool> has_gradient(job.spec.tensors_size());
-  for (const auto& [rank, slot] : job.attempt.finished) {
-    for (const TensorId tensor : slot.finish.tensors()) has_gradient[tensor] = true;
-  }
-  std::vector<TensorId> tensors;
-  for (TensorId tensor = 0; tensor < has_gradient.size(); ++tensor) {
-    if (has_gradient[tensor]) tensors.push_back(tensor);
-  }
-  return tensors;
-}
-
-// Adds to `seal` what each primary must have received.
-Orders SealOrders(const Job& job, const v1::Command& seal) {
-  Orders orders = job.copies.ToPrimaries(seal);
-  for (int shard = 0; auto& [member, command] : orders) {
-    auto& counts = *command.mutable_seal()->mutable_chunk_counts();
-    counts.Resize(static_cast<int>(job.attempt.finished.size() + job.attempt.extra_numbers), 0);
-    for (const auto& [index, slot] : job.attempt.finished) {
-      const auto moved = job.attempt.scatter_as.find(index);
-      const std::uint32_t number = moved == job.attempt.scatter_as.end() ? index : moved->second;
-      counts[static_cast<int>(number)] = slot.finish.chunk_counts(shard);
-    }
-    ++shard;
-  }
-  return orders;
-}
+// The squares of the whole gradient's sums; see ShardMessage.Answer.
+struct Squares {
+  double raw = 0;
+  double edited = 0;
+};
 
 // Moves the state, except for its buffers, past the attempt. Returns the update that the shards
 // must apply, unless the step is skipped.
 std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& attempt,
-                                         const std::vector<TensorId>& tensors, double sum_squares) {
+                                         const v1::Command::Seal& seal, Squares squares) {
   const Finish::Settings& settings = attempt.finished.at(0).finish.settings();
-  std::uint64_t items = 0;
+  const std::uint64_t items = ItemsOf(ContributionsTo(attempt));
   state.clear_trainer_states();
   state.clear_after_step();
   for (const auto& [rank, slot] : attempt.finished) {
-    items += slot.finish.items();
     if (rank == 0 || slot.request) state.add_trainer_states(slot.finish.trainer_state());
   }
   *state.mutable_groups() = settings.groups();
@@ -95,11 +74,11 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
   // With no items at all, such as when every label is ignored, the sum is used as it is.
   double scale =
       1 / (static_cast<double>(std::max<std::uint64_t>(items, 1)) * settings.loss_scale());
-  const double norm = std::sqrt(sum_squares) * scale;
+  const double norm = std::sqrt(squares.edited) * scale;
   v1::StepOutcome& outcome = *state.mutable_last();
   outcome.set_step(state.step());
-  outcome.set_grad_norm(norm);
-  outcome.set_skipped(!std::isfinite(norm));
+  outcome.set_grad_norm(std::sqrt(squares.raw) * scale);
+  outcome.set_skipped(!std::isfinite(norm + outcome.grad_norm()));
   outcome.set_items(items);
   if (outcome.skipped()) return std::nullopt;
 
@@ -109,10 +88,84 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
   v1::Command::Apply apply;
   *apply.mutable_groups() = settings.groups();
   apply.set_gradient_scale(scale);
-  for (const TensorId tensor : tensors) {
+  for (const TensorId tensor : seal.tensors()) {
     apply.add_tensor_steps(++(*state.mutable_tensor_steps())[static_cast<int>(tensor)]);
+    if (!seal.edits().empty()) apply.add_tensor_scales(EditOf(seal.edits(), tensor).scale());
   }
   return apply;
+}
+
+bool ChangesFrozen(const Job& job, const v1::Command::Seal& seal) {
+  return std::ranges::any_of(seal.drafts(), [&](const v1::Draft& draft) {
+    return !TensorOf(job.spec, draft.tensor()).trainable();
+  });
+}
+
+// Makes `next` lead to a new version, by the sealed drafts and any `update`.
+void AddVersion(const Job& job, const v1::Command::Seal& seal,
+                std::optional<v1::Command::Apply> update, v1::JobRecord& next) {
+  next.mutable_stamp()->set_version(job.NextVersion());
+  *next.mutable_update()->mutable_stamp() = next.stamp();
+  v1::Command::Apply& apply = *next.mutable_update()->mutable_apply();
+  apply = update.value_or(v1::Command::Apply());
+  apply.set_drafts_only(!update);
+  *apply.mutable_sealed() = job.view.stamp();
+  for (const v1::Draft& draft : seal.drafts()) {
+    if (draft.state_bytes() == 0) continue;
+    next.mutable_state()->mutable_state_bytes()->Resize(job.spec.tensors_size(), 0);
+    next.mutable_state()->set_state_bytes(static_cast<int>(draft.tensor()), draft.state_bytes());
+  }
+  if (ChangesFrozen(job, seal)) next.clear_frozen_files();
+}
+
+// Does what a recorded step and recorded drafts have in common. Returns true if the version moves.
+bool Adopt(Job& job, v1::JobRecord& next) {
+  const bool moves = next.stamp().version() != job.view.stamp().version();
+  next.mutable_state()->mutable_buffers()->Swap(job.state.mutable_buffers());
+  job.state = std::move(*next.mutable_state());
+  *job.view.mutable_stamp() = next.stamp();
+  ++job.changes;
+  job.current_snapshots.clear();
+  job.last_change = {};
+  if (!moves) return false;
+  // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
+  job.Publish();
+  job.cluster.Tell(job.copies.ToAll(next.update()));
+  job.version_gap = 0;
+  job.last_update = std::move(*next.mutable_update());
+  return true;
+}
+
+// Snapshots and readers take frozen tensors, and the weights of a step, for constant. So they are
+// waited for, and told, before drafts change either.
+Task WarnOfPatches(Job& job, bool changes_frozen) {
+  if (changes_frozen) CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
+  job.view.set_patched(job.NextVersion());
+  job.Publish(/*wants_seen=*/true);
+  co_return co_await job.AwaitSeen();
+}
+
+// Seals every copy. On failure the attempt is still sealed, for the caller to give up.
+Task SealCopies(Job& job, const v1::Command::Seal& seal, Squares& squares) {
+  job.attempt.sealed = true;
+  v1::Command command = job.NewCommand();
+  *command.mutable_seal() = seal;
+  Answers answers;
+  Task ask = job.cluster.Ask(job.name, WithChunkCounts(job, ContributionsTo(job.attempt), command),
+                             &answers);
+  CO_RETURN_IF_ERROR(co_await ask);
+  job.copies.NoteLasting(answers);
+  job.annex_bytes.resize(answers.size());
+  for (std::size_t shard = 0; const auto& answer : answers) {
+    squares.raw += answer.raw_squares();
+    squares.edited += answer.edited_squares();
+    job.footprints[shard].host += answer.annex_bytes() - job.annex_bytes[shard];
+    job.annex_bytes[shard++] = answer.annex_bytes();
+  }
+  command.mutable_seal()->clear_edits();  // A standby reads sums that are clamped already.
+  if (ChangesFrozen(job, seal)) job.frozen_files.reset();
+  Task standbys = SealStandbys(job, std::move(command), std::move(answers));
+  co_return co_await standbys;
 }
 
 const ModelBuffers& ChangedBuffers(const Attempt& attempt) {
@@ -120,20 +173,16 @@ const ModelBuffers& ChangedBuffers(const Attempt& attempt) {
 }
 
 // Returns the record of the job as the sealed attempt leaves it. The job itself does not change.
-v1::JobRecord DraftStep(Job& job, const std::vector<TensorId>& tensors, double sum_squares) {
+v1::JobRecord RecordOfStep(Job& job, const v1::Command::Seal& seal, Squares squares) {
   v1::JobRecord next = DraftRecord(job);
   v1::JobState& state = *next.mutable_state();
   v1::Stamp& stamp = *next.mutable_stamp();
-  std::optional<v1::Command::Apply> apply = Decide(state, job.attempt, tensors, sum_squares);
+  std::optional<v1::Command::Apply> update = Decide(state, job.attempt, seal, squares);
   state.mutable_commit()->set_job_id(stamp.job_id());
   state.mutable_commit()->set_attempt(stamp.attempt());
   stamp.set_step(state.step());
   stamp.set_attempt(stamp.attempt() + 1);
-  if (apply) {
-    stamp.set_version(job.NextVersion());
-    *next.mutable_update()->mutable_stamp() = stamp;
-    *next.mutable_update()->mutable_apply() = *std::move(apply);
-  }
+  if (update || !seal.drafts().empty()) AddVersion(job, seal, std::move(update), next);
   if (!ChangedBuffers(job.attempt).empty()) next.set_buffers_step(state.step());
   next.clear_current_snapshots();
   return next;
@@ -142,31 +191,18 @@ v1::JobRecord DraftStep(Job& job, const std::vector<TensorId>& tensors, double s
 // Announces a step that has been recorded.
 void Commit(Job& job, v1::JobRecord next) {
   const Attempt attempt = std::exchange(job.attempt, {});
-  next.mutable_state()->mutable_buffers()->Swap(job.state.mutable_buffers());
-  job.state = std::move(*next.mutable_state());
   ApplyBufferChanges(*job.state.mutable_buffers(), ChangedBuffers(attempt));
-  *job.view.mutable_stamp() = next.stamp();
   job.view.set_buffers_step(next.buffers_step());
-  const bool is_skipped = job.state.last().skipped();
-  job.voids_in_a_row = job.losses = 0;
-  job.tally.CountStep(is_skipped);
-  ++job.changes;
   job.view.set_discards(0);
-  job.current_snapshots.clear();
-  job.last_change = {};
+  job.voids_in_a_row = job.losses = 0;
   for (auto& [peer, trainer] : job.trainers) {
     trainer.missed_step = trainer.attached && !trainer.status.has_rank();
     trainer.slot_began_at = job.cluster.uptime();
     if (trainer.elastic) trainer.elastic->losses_outlived = 0;
   }
-  if (!is_skipped) {
-    // Trainers go on at once: their gathers of the new version wait on the shards, piece by piece.
-    job.Publish();
-    job.cluster.Tell(job.copies.ToAll(next.update()));
-    job.version_gap = 0;
-    job.last_update = std::move(*next.mutable_update());
-  } else {
-    job.Advance();
+  if (!Adopt(job, next)) job.Advance();
+  job.tally.CountStep(job.state.last().skipped());
+  if (job.state.last().skipped()) {
     job.Log(Severity::kWarning,
             absl::StrCat("skipped step ", job.state.step(), ": the gradient norm is ",
                          job.state.last().grad_norm()));
@@ -177,32 +213,34 @@ void Commit(Job& job, v1::JobRecord next) {
   }
 }
 
+absl::Status CheckNotDisplaced(const Job& job) {
+  if (!job.cluster.displaced) return absl::OkStatus();
+  return FailedPrecondition("another cluster has taken over the snapshot directory");
+}
+
 Task SealAndCommit(Job& job, std::uint64_t attempt) {
+  // The attempt may become void while its commit waits, or the job may be gone.
+  const auto is_over = [&] { return job.view.stamp().attempt() != attempt || !job.attempt.queued; };
   if (job.state.step() == job.state.first_step() && job.view.unsaved_write()) {
     // A write before the first step holds the real initial weights, so it is saved first. A failure
     // shows in the job's status and in `unsaved_write`.
     (co_await SaveAutomatically(job)).IgnoreError();
   }
-  // The attempt may have become void while its commit was queued, or the job may be gone.
-  if (job.view.stamp().attempt() != attempt || !job.attempt.queued) co_return absl::OkStatus();
-  if (job.cluster.displaced) {
-    job.Void(FailedPrecondition("another cluster has taken over the snapshot directory"));
+  if (is_over()) co_return absl::OkStatus();
+  const v1::Command::Seal seal =
+      SealFor(ContributionsTo(job.attempt), job.attempt.finished.at(0).finish.edits());
+  absl::Status status;
+  if (ChangesFrozen(job, seal)) status = co_await WarnOfPatches(job, /*changes_frozen=*/true);
+  if (is_over()) co_return absl::OkStatus();
+  status.Update(CheckNotDisplaced(job));
+  if (!status.ok()) {
+    job.Void(status);
     co_return absl::OkStatus();
   }
-  job.attempt.sealed = true;
-  const std::vector<TensorId> tensors = TensorsWithGradient(job);
-  v1::Command command = job.NewCommand();
-  command.mutable_seal()->mutable_tensors()->Assign(tensors.begin(), tensors.end());
-  Answers answers;
-  Task seal = job.cluster.Ask(job.name, SealOrders(job, command), &answers);
-  const absl::Status status = co_await seal;
+  Squares squares;
+  status = co_await SealCopies(job, seal, squares);
   if (status.ok()) {
-    job.copies.NoteLasting(answers);
-    double sum_squares = 0;
-    for (const auto& answer : answers) sum_squares += answer.sum_squares();
-    Task standbys = SealStandbys(job, std::move(command), std::move(answers));
-    CO_RETURN_IF_ERROR(co_await standbys);
-    v1::JobRecord next = DraftStep(job, tensors, sum_squares);
+    v1::JobRecord next = RecordOfStep(job, seal, squares);
     Task record = AwaitRecord(SendRecord(job, next, ChangedBuffers(job.attempt)));
     CO_RETURN_IF_ERROR(co_await record);
     Commit(job, std::move(next));
@@ -251,18 +289,12 @@ absl::Status AdmitFinish(Job& job, const Finish& finish) {
   if (!std::isfinite(settings.loss_scale()) || settings.loss_scale() <= 0) {
     return InvalidArgument("the loss scale is ", settings.loss_scale());
   }
-  if (finish.items() > kMaxSlotItems) {
-    return InvalidArgument("a slot has at most ", kMaxSlotItems, " items, not ", finish.items());
+  RETURN_IF_ERROR(ValidateContribution(job, finish));
+  if (job.attempt.next_slot > 0 && !finish.edits().empty()) {
+    return InvalidArgument("an elastic slot cannot edit the gradients, which are not whole yet");
   }
-  if (std::cmp_not_equal(finish.chunk_counts_size(), job.cluster.size)) {
-    return InvalidArgument("there must be one chunk count for each of the ", job.cluster.size,
-                           " shards");
-  }
-  for (const TensorId tensor : finish.tensors()) {
-    RETURN_IF_ERROR(PartDType(job.spec, tensor, v1::WEIGHT).status());
-    if (!TensorOf(job.spec, tensor).trainable()) {
-      return InvalidArgument(Quoted(TensorOf(job.spec, tensor).name()), " is frozen");
-    }
+  if (job.state.blank_tensors() > 0) {
+    return FailedPrecondition("the job has been given a tensor, but no value for it");
   }
   // A manifest stores the state of every rank, but of only one slot of an elastic step.
   const std::size_t states = job.attempt.next_slot > 0 ? 1 : std::max(job.world_size, 1U);
@@ -283,11 +315,39 @@ absl::Status AdmitFinish(Job& job, const Finish& finish) {
 void CommitIfComplete(Job& job) {
   if (job.attempt.queued || job.attempt.finished.empty()) return;
   if (job.attempt.finished.size() < job.world_size) return;
-  if (const absl::Status agreed = CheckRanksAgree(job.attempt); !agreed.ok()) {
+  if (const absl::Status agreed = CheckRanksAgree(job); !agreed.ok()) {
     return job.Void(agreed);
   }
   job.attempt.queued = true;
   job.operations.Enqueue({"stepping", SealAndCommit(job, job.view.stamp().attempt())});
+}
+
+Task CommitDrafts(Job& job) {
+  const std::uint64_t attempt = job.view.stamp().attempt();
+  v1::Command::Seal seal;
+  seal.set_drafts_only(true);
+  *seal.mutable_drafts() = SealFor(ContributionsTo(job.attempt), {}).drafts();
+  if (seal.drafts().empty()) co_return absl::OkStatus();
+  CO_RETURN_IF_ERROR(co_await WarnOfPatches(job, ChangesFrozen(job, seal)));
+  if (job.view.stamp().attempt() != attempt) co_return absl::OkStatus();
+  CO_RETURN_IF_ERROR(CheckNotDisplaced(job));
+  Squares squares;
+  absl::Status status = co_await SealCopies(job, seal, squares);
+  if (status.ok()) {
+    v1::JobRecord next = DraftRecord(job);
+    AddVersion(job, seal, std::nullopt, next);
+    next.clear_current_snapshots();
+    next.set_unsaved_write(true);
+    Task record = AwaitRecord(SendRecord(job, next));
+    CO_RETURN_IF_ERROR(co_await record);
+    job.view.set_unsaved_write(true);
+    Adopt(job, next);
+    for (auto& [rank, slot] : job.attempt.finished) slot.finish.clear_drafts();
+    for (auto& [rank, each] : job.attempt.arrivals) each.meet.mutable_so_far()->clear_drafts();
+  }
+  job.attempt.sealed = false;
+  status.Update(std::exchange(job.attempt.owed_void, {}));
+  co_return status;
 }
 
 void ReplyWithOutcome(Job& job, const Request& request) {

@@ -17,6 +17,10 @@ absl::Status CheckAgreement(const char* holder, std::uint32_t first_index,
 // Queues the commit if every slot is finished, or voids the attempt if ranks disagree.
 void CommitIfComplete(Job& job);
 
+// Commits the drafts that the ranks have reported, and leaves the attempt open. It runs in
+// Job::operations. After a failure the caller must void the attempt.
+Task CommitDrafts(Job& job);
+
 // Replies with the outcome of the last committed step.
 void ReplyWithOutcome(Job& job, const Request& request);
 

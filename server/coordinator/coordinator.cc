@@ -9,6 +9,7 @@
 #include "server/coordinator/access.h"
 #include "server/coordinator/job_status.h"
 #include "server/coordinator/loading.h"
+#include "server/coordinator/meetings.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/slots.h"
 #include "server/coordinator/snapshots.h"
@@ -28,7 +29,7 @@ void RunJob(Job& job) {
     again |= !was_settled && job.save && job.save->outcome;
     if (again) continue;
     HandOutSlots(job);
-    again = TendStandbys(job);
+    again = TendMeetings(job) || TendStandbys(job);
   }
 }
 

@@ -156,6 +156,7 @@ Task Job::Allocate(v1::JobSpec new_spec, std::uint64_t state_bytes) {
   view.mutable_stamp()->set_job_id(cluster.Random());
   *view.mutable_stamp()->mutable_epoch() = cluster.epoch;
   record = {};
+  annex_bytes.clear();
   tend_standbys_at = {};
   for (std::uint32_t shard = 0; shard < cluster.size; ++shard) {
     copies.primaries.push_back({.member = shard, .id = view.stamp().job_id()});
@@ -227,6 +228,7 @@ Task Job::Deallocate() {
 
 void Job::SetFootprints(std::vector<TierBytes> of_shards) {
   footprints = std::move(of_shards);
+  annex_bytes.clear();
   spec_bytes_ = spec.ByteSizeLong();
   reserved_bytes_ = 0;
   SetReserved(CountedBytes(BytesOf(state.buffers()) + TrainerStateBytes(state)));
@@ -258,7 +260,7 @@ void Job::Advance(bool wants_seen) {
 }
 
 void Job::Void(const absl::Status& cause) {
-  if (attempt.sealed) return;
+  if (attempt.sealed) return attempt.owed_void.Update(cause);
   const absl::Status reason =
       Annotate(cause, absl::StrCat("step ", state.step(), " was not applied"));
   view.mutable_stamp()->set_attempt(view.stamp().attempt() + 1);
@@ -267,9 +269,11 @@ void Job::Void(const absl::Status& cause) {
   if (attempt.next_slot > 0) ++voids_in_a_row;
   if (attempt.waiting_since || !view.writing()) tally.CountVoid();
   for (auto& [peer, trainer] : trainers) trainer.slot_began_at = cluster.uptime();
-  for (const auto& [index, slot] : std::exchange(attempt, {}).finished) {
+  const Attempt dropped = std::exchange(attempt, {});
+  for (const auto& [index, slot] : dropped.finished) {
     if (slot.request) Reply(*slot.request, reason);
   }
+  for (const auto& [rank, arrival] : dropped.arrivals) Reply(arrival.request, reason);
   if (absl::IsAborted(cause)) return;
   for (auto& [peer, trainer] : trainers) {
     if (trainer.elastic) trainer.elastic->failure = reason;

@@ -78,11 +78,31 @@ struct Attempt {
     PeerId holder = 0;  // The elastic trainer that finished the slot. It may have left since.
   };
 
+  // A rank that has come to a meeting; see meetings.h.
+  struct Arrival {
+    v1::TrainerMessage::Meet meet;
+    Request request;
+  };
+
+  // Whether the rank has finished, or waits in a meeting.
+  bool IsPresent(std::uint32_t rank) const {
+    return finished.contains(rank) || arrivals.contains(rank);
+  }
+
+  std::map<std::uint32_t, Arrival> arrivals;  // By rank.
+  std::uint64_t summons = 0;                  // The number of the Summons that is out, if one is.
+  bool is_meeting = false;                    // A meeting is queued or under way.
+  bool had_answer = false;                    // A client has answered a Summons for its rank.
+  // While the sums are closed: the items, and the tensors that have a gradient.
+  std::optional<v1::CoordinatorMessage::Met> closed;
+  // Why the attempt is to be void, once the drafts that are being committed are.
+  absl::Status owed_void;
+
   std::map<std::uint32_t, Slot> finished;  // By slot index.
   std::uint64_t trainer_state_bytes = 0;   // The total over the finished slots.
-  std::optional<Time> waiting_since;       // When the first slot was finished or leased.
+  std::optional<Time> waiting_since;       // When it began to wait for a slot.
   bool queued = false;                     // Its commit is queued.
-  bool sealed = false;                     // It can no longer become void.
+  bool sealed = false;                     // It is being committed, and cannot become void.
 
   // In an elastic step, every slot below `next_slot` has been leased. The slots in `returned` came
   // back unfinished, and are leased again first.
@@ -204,8 +224,10 @@ class Job {
   void SendView(PeerId peer);
   // Moves the shards to the view's stamp, and publishes it.
   void Advance(bool wants_seen = false);
+  // Ends once all trainers have seen the latest view, which must want that.
+  Task AwaitSeen();
   // Drops the attempt's gradients, and fails the ranks that had finished. Elastic trainers start
-  // over, and get an error only if `cause` is not ABORTED. Does nothing to a sealed attempt.
+  // over, and get an error only if `cause` is not ABORTED. A sealed step goes on regardless.
   void Void(const absl::Status& cause);
 
   // These two enclose a write or a restore. Each ends once all trainers have seen the new view. The
@@ -237,6 +259,8 @@ class Job {
   Seconds frozen_read_at{};    // When its frozen files were last written, or read in full.
   v1::JobSpec spec;
   std::vector<TierBytes> footprints;  // By shard, while loaded.
+  std::vector<std::uint64_t> annex_bytes;  // The part of each that came with the latest seal.
+  absl::Status growth_failure;  // Why the job did not grow. The ranks hear of it when they ask again.
   Copies copies;
   RecordState record;
   Seconds tend_standbys_at{};
@@ -290,7 +314,6 @@ class Job {
 
  private:
   void DropAttempt();
-  Task AwaitSeen();
   std::uint64_t CountedBytes(std::uint64_t state_bytes) const;
   absl::Status CheckFits(std::uint64_t counted_bytes) const;
   void SetReserved(std::uint64_t counted_bytes);

@@ -52,7 +52,7 @@ std::string DescribeRound(const Round& round) {
 std::vector<std::string> AwaitedRanks(const Job& job) {
   std::vector<std::string> awaited;
   for (std::uint32_t rank = 0; rank < job.world_size; ++rank) {
-    if (job.attempt.finished.contains(rank)) continue;
+    if (job.attempt.IsPresent(rank)) continue;
     const auto claim = job.claims.find(rank);
     const std::string holder = claim == job.claims.end()
                                    ? "not claimed"
@@ -177,7 +177,7 @@ const char* PhaseOfTime(const Job& job) {
   if (!job.operations.idle()) return job.operations.current().phase;
   if (job.presence != Job::Presence::kLoaded) return "offline";
   if (job.attempt.next_slot > 0) return "computing";
-  if (!job.attempt.finished.empty()) return "waiting";
+  if (!job.attempt.finished.empty() || !job.attempt.arrivals.empty()) return "waiting";
   return job.claims.empty() ? "idle" : "computing";
 }
 

@@ -118,6 +118,11 @@ Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes) {
   }
 }
 
+bool WouldFitInsteadOf(const Job& job, const v1::JobSpec& spec) {
+  return WouldFit(job.cluster, spec, /*state_bytes=*/0,
+                  [&](const Job& other) { return &other != &job && HasTrainers(other); });
+}
+
 std::uint64_t SpilledBytes(const Job& job) {
   constexpr TierBytes kUnlimited{.gpu = UINT64_MAX, .host = UINT64_MAX};
   std::optional<Placement> placement;  // It is costly, and only GPUs need it.

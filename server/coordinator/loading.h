@@ -10,6 +10,9 @@ namespace paramd::server {
 // request is waiting for.
 Task AllocateMakingRoom(Job& job, v1::JobSpec spec, std::uint64_t state_bytes = 0);
 
+// Whether `spec` would fit in the job's place, once the jobs without trainers were unloaded.
+bool WouldFitInsteadOf(const Job& job, const v1::JobSpec& spec);
+
 // How much of a loaded job lies in host memory only because the shards' GPUs had no room for it.
 std::uint64_t SpilledBytes(const Job& job);
 

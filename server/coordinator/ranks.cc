@@ -3,6 +3,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/commit.h"
+#include "server/coordinator/meetings.h"
 
 namespace paramd::server {
 namespace {
@@ -79,6 +80,7 @@ absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) 
   }
   if (finish.attempt() != stamp.attempt()) return Aborted(job.view.void_reason());
   RETURN_IF_ERROR(AdmitFinish(job, finish));
+  Withdraw(job, rank);
 
   if (!job.attempt.waiting_since) job.attempt.waiting_since = job.cluster.now();
   std::optional<Request>& waiting =
@@ -88,6 +90,11 @@ absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) 
   job.TimeSlot(request.peer);
   CommitIfComplete(job);
   return absl::OkStatus();
+}
+
+absl::Status MeetRanks(Job& job, const Request& request, const v1::TrainerMessage::Meet& meet) {
+  ASSIGN_OR_RETURN(const std::uint32_t rank, RankOf(job, request.peer));
+  return Arrive(job, request, rank, meet);
 }
 
 absl::Status DiscardAttempt(Job& job, PeerId peer, const v1::TrainerMessage::Discard& discard) {
@@ -109,7 +116,7 @@ void ReleaseRank(Job& job, PeerId peer, bool may_have_scattered, const char* how
   const std::uint32_t rank = status.rank();
   status.clear_rank();
   job.claims.erase(rank);
-  if (may_have_scattered || job.attempt.finished.contains(rank)) {
+  if (may_have_scattered || job.attempt.IsPresent(rank)) {
     const absl::Status cause =
         Aborted("rank ", rank, " (", Quoted(status.label()), ") ", how_it_left);
     job.Log(Severity::kWarning, std::string(cause.message()));

@@ -11,6 +11,7 @@ absl::Status ClaimRank(Job& job, PeerId peer, const v1::TrainerMessage::Claim& c
 // On success, the reply is sent when the step commits or becomes void.
 absl::Status FinishRank(Job& job, const Request& request, const v1::TrainerMessage::Finish& finish);
 
+absl::Status MeetRanks(Job& job, const Request& request, const v1::TrainerMessage::Meet& meet);
 absl::Status DiscardAttempt(Job& job, PeerId peer, const v1::TrainerMessage::Discard& discard);
 
 // Frees the trainer's rank, if it has one. Its gradients cannot be taken out of the sums, so if it

@@ -101,8 +101,10 @@ Task RecallJobs(Cluster& cluster, std::vector<Held> held, const Directory& direc
 
 // A copy can miss only the last update, since it has answered the seal of every later step.
 bool MissedUpdate(const Job& job, const Holding& holding) {
-  return job.last_update && holding.sealed() &&
-         holding.stamp().attempt() + 1 == job.last_update->stamp().attempt();
+  if (!job.last_update || !holding.sealed()) return false;
+  const v1::Stamp& sealed = job.last_update->apply().sealed();
+  return holding.stamp().attempt() == sealed.attempt() &&
+         holding.stamp().version() == sealed.version();
 }
 
 bool IsOfUse(const Job& job, const Holding& holding) {
@@ -177,8 +179,9 @@ Task FillPrimaries(Job& job, const std::vector<std::uint32_t>& lost) {
     *allocate.mutable_spec() = job.spec;
     allocate.set_shard_count(job.cluster.size);
     allocate.set_unfilled(true);
-    *fills.emplace_back(blank).command.mutable_fill()->mutable_source() =
-        SourceFor(job.cluster, job.copies.standbys.at(shard));
+    v1::Command::Fill& fill = *fills.emplace_back(blank).command.mutable_fill();
+    *fill.mutable_source() = SourceFor(job.cluster, job.copies.standbys.at(shard));
+    *fill.mutable_state_bytes() = job.state.state_bytes();
   }
   Answers answers;
   Task allocate = job.cluster.Ask(job.name, std::move(allocations), &answers);

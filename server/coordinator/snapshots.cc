@@ -7,6 +7,7 @@
 #include "server/coordinator/frozen_files.h"
 #include "server/coordinator/loading.h"
 #include "server/coordinator/recording.h"
+#include "server/coordinator/saving.h"
 
 namespace paramd::server {
 namespace {
@@ -65,12 +66,19 @@ Task MoveHead(Job& job, std::string name) {
   co_return absl::OkStatus();
 }
 
+bool HasGrownSince(const Job& job, const v1::Manifest& manifest) {
+  return !CompareSpecs(manifest.spec(), job.spec, "", Match::kAll).ok();
+}
+
 // Must run between BeginChange and EndChange.
 Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   v1::Command command = job.NewCommand();
   command.mutable_load()->set_job(job.name);
   *command.mutable_load()->mutable_files() = manifest.files();
   command.mutable_load()->set_weights_only(weights_only);
+  *command.mutable_load()->mutable_state_bytes() = manifest.state().state_bytes();
+  const bool has_grown = HasGrownSince(job, manifest);
+  if (has_grown) *command.mutable_load()->mutable_saved_spec() = manifest.spec();
   Task load = job.cluster.Ask(job.name, job.copies.ToPrimaries(command));
   CO_RETURN_IF_ERROR(co_await load);
   if (weights_only) {
@@ -78,10 +86,21 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
     job.view.set_unsaved_write(true);
     co_return absl::OkStatus();
   }
+  // The tensors that the snapshot lacks keep their values, if they have any.
+  const std::uint32_t added = job.spec.tensors_size() - manifest.spec().tensors_size();
+  const std::uint32_t blank = job.presence == Presence::kOffline
+                                  ? added
+                                  : std::min(added, job.state.blank_tensors());
   job.state = manifest.state();
+  job.state.mutable_tensor_steps()->Resize(job.spec.tensors_size(), 0);
+  job.state.set_blank_tensors(job.state.blank_tensors() > 0 ? job.state.blank_tensors() + added : blank);
   job.view.clear_damage();
-  job.current_snapshots.insert(manifest.info().name());
   AdoptHead(job, manifest);
+  if (has_grown) {
+    job.frozen_files.reset();
+  } else {
+    job.current_snapshots.insert(manifest.info().name());
+  }
   job.frozen_read_at = job.cluster.uptime();
   RestartSchedule(job);
   job.UpdateCatalog();
@@ -94,6 +113,11 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   const std::string& name = manifest.info().name();
   CO_RETURN_IF_ERROR(co_await VerifyFilesOf(job, manifest));
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
+  const auto name_of = [](const v1::TensorSpec& tensor) { return tensor.name(); };
+  if (std::ranges::mismatch(manifest.spec().tensors(), job.spec.tensors(), {}, name_of, name_of).in1 !=
+      manifest.spec().tensors().end()) {
+    co_return FailedPrecondition("the snapshot's tensors were added in another order");
+  }
   const std::string old_head = job.snapshots.head();
   if (!weights_only) {
     // A restore has happened once its head is set. With a record that names no head but the present
@@ -102,7 +126,7 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
     Task move = MoveHead(job, name);
     CO_RETURN_IF_ERROR(co_await move);
   }
-  const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest);
+  const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest) && !HasGrownSince(job, manifest);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
   CO_RETURN_IF_ERROR(co_await begin);
   const absl::Status status = co_await LoadSnapshot(job, manifest, weights_only);
@@ -122,17 +146,21 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
     job.MarkDamaged(absl::StrCat("a restore failed (", status.message(), ")"));
   }
   CO_RETURN_IF_ERROR(co_await job.EndChange());
+  // A rollback must not undo the growth.
+  if (status.ok() && !weights_only && HasGrownSince(job, manifest)) {
+    (co_await SaveAutomatically(job)).IgnoreError();
+  }
   co_return status;
 }
 
 // Loads an offline job, which stays offline on failure. Memory is reserved first, so that the files
 // of a job that does not fit are never read.
-Task AllocateAndLoad(Job& job, const v1::Manifest& manifest) {
+Task AllocateAndLoad(Job& job, const v1::Manifest& manifest, const v1::JobSpec& spec) {
   if (job.suspended) CO_RETURN_IF_ERROR(co_await GiveUpMemory(job));
-  job.spec = manifest.spec();
+  job.spec = spec;
   // The job's status shows this step even if the load fails.
   job.state.set_step(std::max(job.state.step(), manifest.info().step()));
-  Task allocate = AllocateMakingRoom(job, manifest.spec());
+  Task allocate = AllocateMakingRoom(job, spec);
   CO_RETURN_IF_ERROR(co_await allocate);
   const absl::Status status = co_await Overwrite(job, manifest, /*weights_only=*/false);
   if (!status.ok()) CO_RETURN_IF_ERROR(co_await job.Deallocate());
@@ -245,11 +273,18 @@ Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::Snapshot
   Task read = ReadManifest(job, name, manifest);
   CO_RETURN_IF_ERROR(co_await read);
   const Change result = change.After(job.last_change);
-  Task restore = job.presence == Presence::kOffline ? AllocateAndLoad(job, *manifest)
+  Task restore = job.presence == Presence::kOffline ? AllocateAndLoad(job, *manifest, manifest->spec())
                                                     : Overwrite(job, *manifest, weights_only);
   CO_RETURN_IF_ERROR(co_await restore);
   job.last_change = result;
   co_return absl::OkStatus();
+}
+
+Task LoadHeadAs(Job& job, const v1::JobSpec& spec) {
+  absl::StatusOr<v1::Manifest> manifest;
+  Task read = ReadManifest(job, job.snapshots.head(), manifest);
+  CO_RETURN_IF_ERROR(co_await read);
+  co_return co_await AllocateAndLoad(job, *manifest, spec);
 }
 
 Task DeleteSnapshot(Job& job, std::string name) {

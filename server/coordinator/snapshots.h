@@ -38,6 +38,9 @@ Task AwaitArchive(Job& job);
 // An empty name means the head. Restoring an offline job loads it.
 Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::SnapshotInfo& info);
 
+// Loads an offline job under a spec that has grown from its head's. It stays offline on failure.
+Task LoadHeadAs(Job& job, const v1::JobSpec& spec);
+
 Task DeleteJob(Job& job);
 
 }  // namespace paramd::server

@@ -129,6 +129,7 @@ Task FillSlice(Job& job) {
     v1::Command::Fill& fill = *(commands[shard] = job.NewCommand()).mutable_fill();
     *fill.mutable_source() = SourceFor(job.cluster, job.copies.primaries[shard]);
     fill.set_most_bytes(kFillSliceBytes);
+    *fill.mutable_state_bytes() = job.state.state_bytes();
   }
   std::map<std::uint32_t, v1::ShardMessage::Answer> answers;
   Task ask = AskStandbys(job, std::move(commands), answers);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/mapping.h"
 #include "core/placement.h"
 #include "core/status.h"
 
@@ -19,46 +18,8 @@ absl::Status CopyOut(Stager& stager, View from, std::span<std::byte> into) {
 
 }  // namespace
 
-void CopyBudget::set_limit(std::uint64_t bytes) {
-  const MutexLock lock(mutex_);
-  limit_ = bytes;
-}
-
-std::uint64_t CopyBudget::used() const {
-  const MutexLock lock(mutex_);
-  return used_;
-}
-
-bool CopyBudget::Take(std::uint64_t bytes) {
-  const MutexLock lock(mutex_);
-  if (used_ + bytes > limit_) return false;
-  used_ += bytes;
-  return true;
-}
-
-void CopyBudget::Return(std::uint64_t bytes) {
-  const MutexLock lock(mutex_);
-  used_ -= bytes;
-}
-
-std::optional<Buffer> CopyBudget::Allocate(std::size_t bytes) {
-  const std::uint64_t cost = (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
-  if (!Take(cost)) return std::nullopt;
-  const absl::StatusOr<Buffer> memory = MapPrivate(bytes);
-  if (!memory.ok()) {
-    Return(cost);
-    return std::nullopt;
-  }
-  auto release = [budget = shared_from_this(), mapping = memory->owner,
-                  cost](const void* /*unused*/) mutable {
-    mapping.reset();
-    budget->Return(cost);
-  };
-  return Buffer{memory->view, Owner(nullptr, std::move(release))};
-}
-
 Capture::Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
-                 std::size_t changing, std::shared_ptr<CopyBudget> budget)
+                 std::size_t changing, std::shared_ptr<Budget> budget)
     : device_(std::move(device)),
       arrays_(std::move(arrays)),
       budget_(std::move(budget)),

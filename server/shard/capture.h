@@ -9,26 +9,9 @@
 
 #include "core/mutex.h"
 #include "core/stager.h"
+#include "server/shard/budget.h"
 
 namespace paramd::server {
-
-// The host memory that all of a shard's captures may spend on copies. Thread-safe.
-class CopyBudget : public std::enable_shared_from_this<CopyBudget> {
- public:
-  void set_limit(std::uint64_t bytes);
-  std::uint64_t used() const;
-
-  // Returns nothing if the limit would be exceeded. The memory counts until its last owner is gone.
-  std::optional<Buffer> Allocate(std::size_t bytes);
-
- private:
-  bool Take(std::uint64_t bytes);
-  void Return(std::uint64_t bytes);
-
-  mutable Mutex mutex_;
-  std::uint64_t limit_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
-};
 
 // Arrays as they were between two steps, for a snapshot that is written while training goes on.
 //
@@ -41,7 +24,7 @@ class Capture {
 
   // Updates change only the first `changing` arrays. No queued work may touch any array.
   Capture(std::shared_ptr<Device> device, Owner memory, std::vector<View> arrays,
-          std::size_t changing, std::shared_ptr<CopyBudget> budget);
+          std::size_t changing, std::shared_ptr<Budget> budget);
 
   // The changing arrays must be read in order, front to back.
   absl::Status Read(std::size_t array, std::uint64_t offset, std::span<std::byte> into);
@@ -65,7 +48,7 @@ class Capture {
 
   const std::shared_ptr<Device> device_;
   const std::vector<View> arrays_;
-  const std::shared_ptr<CopyBudget> budget_;
+  const std::shared_ptr<Budget> budget_;
   std::vector<std::size_t> first_block_;  // The index of each changing array's first block.
 
   Mutex mutex_;

@@ -20,7 +20,7 @@ namespace paramd::server {
 class CopyLog {
  public:
   // Raise this with any change to the arenas, the journal, Placement or record.proto.
-  static constexpr std::uint32_t kLayout = 2;
+  static constexpr std::uint32_t kLayout = 3;
 
   // A copy that a predecessor left.
   struct Inherited {

@@ -1,9 +1,11 @@
 #include "server/shard/job_memory.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 
 #include "core/dtype.h"
+#include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -62,7 +64,7 @@ absl::Status JobMemory::MakeArenas(Device& device, const v1::CopyLabel& label, M
   std::vector<kernels::NormSegment> sizes;
   sizes.reserve(pieces_.size());
   for (const Piece& piece : pieces_) sizes.push_back({nullptr, piece.count});
-  ASSIGN_OR_RETURN(workspace_, device.Allocate(device.SumSquaresWorkspaceBytes(sizes)));
+  ASSIGN_OR_RETURN(workspace_, device.Allocate(std::max<std::size_t>(1, device.MeasureWorkspaceBytes(sizes))));
   owner_ =
       std::make_shared<std::vector<Buffer>>(std::vector{weights_.memory, state_.memory, sums_});
   return absl::OkStatus();
@@ -104,7 +106,13 @@ absl::StatusOr<Extent> JobMemory::Locate(const v1::Range& range, v1::Part part) 
   const std::string& name = TensorOf(spec_, range.tensor()).name();
   const std::optional<std::size_t> index = FindPiece(range.tensor());
   if (!index) return InvalidArgument("shard ", shard_, " holds nothing of ", Quoted(name));
-  const Piece& piece = pieces_[*index];
+  if (IsState(part) != (range.state_bytes() > 0) || range.state_bytes() > kMaxStateBytes) {
+    return InvalidArgument("that part of ", Quoted(name), " cannot have ", range.state_bytes(),
+                           " bytes of state");
+  }
+  const Piece& whole = pieces_[*index];
+  const StateShare piece = IsState(part) ? ShareOf(spec_, whole, range.state_bytes())
+                                         : StateShare{whole.offset, whole.count};
   const std::uint64_t begin = range.offset() - piece.offset;
   if (range.offset() < piece.offset || begin > piece.count || range.count() > piece.count - begin) {
     return InvalidArgument("shard ", shard_, " holds ", piece.count, " elements of ", Quoted(name),
@@ -116,6 +124,11 @@ absl::StatusOr<Extent> JobMemory::Locate(const v1::Range& range, v1::Part part) 
 
 v1::DType JobMemory::DTypeOf(std::size_t piece, v1::Part part) const {
   return PartDType(spec_, pieces_[piece].tensor, part).value();
+}
+
+std::span<const v1::Part> JobMemory::SavedParts(std::size_t piece) const {
+  static constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
+  return std::span(kParts).first(1 + MomentCount(spec_, TensorAt(piece)));
 }
 
 bool JobMemory::HasSeparateMaster(std::size_t piece) const {
@@ -134,6 +147,14 @@ View JobMemory::Array(const Extent& extent, v1::Part part) const {
     return floats(state_.memory, piece.master_at);
   const std::size_t size = SizeOf(TensorAt(extent.piece).dtype());
   return weights_.memory.view.Slice(piece.weight_at + (extent.begin * size), extent.count * size);
+}
+
+kernels::ConvertSegment JobMemory::CastWeightToMaster(const Extent& extent) const {
+  return {.from = Array(extent, v1::WEIGHT).KernelArgument(),
+          .from_type = KernelType(TensorAt(extent.piece).dtype()),
+          .to = Array(extent, v1::MASTER).KernelArgument(),
+          .to_type = kernels::FloatType::kF32,
+          .count = extent.count};
 }
 
 kernels::ConvertSegment JobMemory::CastMasterToWeight(const Extent& extent) const {

@@ -42,18 +42,24 @@ class JobMemory {
   const v1::TensorSpec& TensorAt(std::size_t piece) const;
   Extent Whole(std::size_t piece) const { return {piece, 0, pieces_[piece].count}; }
 
-  // Checks a request's range, and that the tensor has `part`.
+  // Checks a request's range, and that the tensor has `part`. The extent of a state counts from the
+  // start of the piece's share.
   absl::StatusOr<Extent> Locate(const v1::Range& range, v1::Part part) const;
 
   // The remaining functions require a part that the tensor has.
   v1::DType DTypeOf(std::size_t piece, v1::Part part) const;
+  // The part must be neither a state nor a draft, which lie in the annex.
   View Array(const Extent& extent, v1::Part part) const;
+
+  // The master and the moments.
+  std::span<const v1::Part> SavedParts(std::size_t piece) const;
 
   // Whether the weight is a 16-bit copy of a separate master.
   bool HasSeparateMaster(std::size_t piece) const;
   kernels::ConvertSegment CastMasterToWeight(const Extent& extent) const;
+  kernels::ConvertSegment CastWeightToMaster(const Extent& extent) const;
 
-  // The workspace is large enough for the sum of squares of all the gradients.
+  // The workspace is large enough to measure all the gradients.
   View workspace() const { return workspace_.view; }
 
   kernels::Journal journal() const;

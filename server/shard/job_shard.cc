@@ -1,7 +1,6 @@
 #include "server/shard/job_shard.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <map>
 
@@ -9,13 +8,9 @@
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
-#include "server/shard/update.h"
 
 namespace paramd::server {
 namespace {
-
-// The update runs in batches of about this size, so that a gather waits only for its own batch.
-constexpr std::uint64_t kUpdateBatchElements = 16 * kChunkElements;
 
 absl::Status Early() { return {transport::kEarly, "the shard has not reached this stamp yet"}; }
 
@@ -25,7 +20,7 @@ v1::Part StoredPart(v1::Part part) { return part == v1::WEIGHT ? v1::MASTER : pa
 
 }  // namespace
 
-JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, CopyLog log,
+JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique_ptr<Annex> annex, CopyLog log,
                    v1::CopyProgress progress, OpenSource open_source)
     : device_(std::move(device)),
       memory_(std::move(memory)),
@@ -37,12 +32,15 @@ JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, CopyLog log
       moments_are_zero_(holding().stamp().version() == 0 && !holding().unfilled()),
       stamp_(holding().stamp()),
       written_at_(stamp_.version()),
+      drafts_(memory_, std::move(annex), progress_),
       versions_(memory_.pieces().size()) {
-  if (holding().sealed()) sealed_ = PiecesOf(progress_.sealed_tensors());
+  if (holding().sealed()) closed_ = PiecesOf(progress_.sealed_tensors());
   // An update that was broken off is finished first, in case that is what kills the daemon.
   if (!holding().updating()) progress_.clear_failed_takeovers();
   log_.Note(progress_);
-  log_.HandToKeeper(memory_.lasting_fds());
+  absl::StatusOr<std::vector<int>> fds = memory_.lasting_fds();
+  if (fds.ok()) fds->push_back(drafts_.annex().fd());
+  log_.HandToKeeper(fds);
 }
 
 absl::Status JobShard::CheckJob(const v1::Stamp& stamp) const {
@@ -60,8 +58,9 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckJob(request.stamp()));
   if (version > stamp_.version() || (version == stamp_.version() && writable_)) return Early();
-  if (part == v1::GRADIENT && !(sealed_ && request.stamp().attempt() == stamp_.attempt())) {
-    return Aborted("attempt ", request.stamp().attempt(), " is not sealed");
+  const bool is_open = request.stamp().attempt() == stamp_.attempt();
+  if (IsDraft(part) ? !is_open : part == v1::GRADIENT && !(is_open && closed_)) {
+    return Aborted("attempt ", request.stamp().attempt(), " cannot be read");
   }
   transport::Readable readable{.settled = settled_};
   for (const v1::Range& range : request.ranges()) {
@@ -71,7 +70,11 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
       return Aborted(Quoted(memory_.TensorAt(extent.piece).name()), " has changed since version ",
                      version);
     }
-    readable.ranges.push_back({memory_.Array(extent, part), memory_.owner()});
+    if (IsState(part) || IsDraft(part)) {
+      ASSIGN_OR_RETURN(readable.ranges.emplace_back(), drafts_.Read(range, part));
+    } else {
+      readable.ranges.push_back({memory_.Array(extent, part), memory_.owner()});
+    }
     readable.ready.push_back(piece.updated);
   }
   return readable;
@@ -108,7 +111,7 @@ absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, const Bu
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckJob(request.stamp()));
   if (attempt > stamp_.attempt()) return Early();
-  if (attempt < stamp_.attempt() || sealed_) return Aborted("attempt ", attempt, " is over");
+  if (attempt < stamp_.attempt() || closed_) return Aborted("attempt ", attempt, " is over");
   if (chunks.empty() || !ledger_.Admit(scatter.slot(), scatter.sequence(), chunks.size())) {
     return Event();
   }
@@ -123,9 +126,51 @@ absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, const Bu
   return backlog_.Take(segments, payload.owner);
 }
 
+absl::Status JobShard::CheckMayWrite(const v1::FrameHeader& request) const {
+  const v1::Stamp& stamp = request.stamp();
+  RETURN_IF_ERROR(CheckJob(stamp));
+  if (stamp.version() > stamp_.version()) return Early();
+  if (!IsDraft(request.write().part())) {
+    if (stamp.version() == stamp_.version() && writable_) return absl::OkStatus();
+    return Aborted("no write was granted for version ", stamp.version());
+  }
+  if (is_standby_) return InvalidArgument("a standby takes no drafts");
+  if (stamp.attempt() > stamp_.attempt()) return Early();
+  const bool is_open = stamp.attempt() == stamp_.attempt() && stamp.version() == stamp_.version();
+  if (is_open && takes_drafts_ && !writable_) return absl::OkStatus();
+  return Aborted("attempt ", stamp.attempt(), " is over");
+}
+
+// The bytes are taken under the lock, so none can land in a place that has been given to another.
+absl::StatusOr<Event> JobShard::WriteToAnnex(const v1::FrameHeader& request, View payload) {
+  const v1::Part part = request.write().part();
+  for (const v1::Range& range : request.ranges()) {
+    ASSIGN_OR_RETURN(const Extent extent, memory_.Locate(range, part));
+    if (memory_.DTypeOf(extent.piece, part) != request.dtype()) {
+      return InvalidArgument("that part of ", Quoted(memory_.TensorAt(extent.piece).name()),
+                             " is not ", DTypeName(request.dtype()));
+    }
+  }
+  std::vector<std::byte> from_gpu(payload.on_host() ? 0 : payload.size());
+  if (!payload.on_host()) {
+    const View copy = View::OfHost(std::span(from_gpu));
+    RETURN_IF_ERROR(CopyNow(*stream_, copy, std::exchange(payload, copy)));
+  }
+  const MutexLock lock(mutex_);
+  RETURN_IF_ERROR(CheckMayWrite(request));
+  if (part == v1::STATE) moments_are_zero_ = false;
+  for (std::size_t at = 0; const v1::Range& range : request.ranges()) {
+    const View values = payload.Slice(at, range.count() * SizeOf(request.dtype()));
+    RETURN_IF_ERROR(drafts_.Write(range, part, values.HostBytes()));
+    at += values.size();
+  }
+  return Event();
+}
+
 absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View payload) {
   const v1::Part part = StoredPart(request.write().part());
   if (part == v1::GRADIENT) return InvalidArgument("gradients are scattered, not written");
+  if (IsState(part) || IsDraft(part)) return WriteToAnnex(request, payload);
   std::vector<Extent> extents;
   for (const v1::Range& range : request.ranges()) {
     ASSIGN_OR_RETURN(extents.emplace_back(), memory_.Locate(range, part));
@@ -133,11 +178,7 @@ absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View paylo
   }
 
   const MutexLock lock(mutex_);
-  RETURN_IF_ERROR(CheckJob(request.stamp()));
-  if (request.stamp().version() > stamp_.version()) return Early();
-  if (request.stamp().version() < stamp_.version() || !writable_) {
-    return Aborted("no write was granted for version ", request.stamp().version());
-  }
+  RETURN_IF_ERROR(CheckMayWrite(request));
   if (part != v1::MASTER) moments_are_zero_ = false;
   std::size_t at = 0;
   for (const Extent& extent : extents) {
@@ -169,22 +210,34 @@ void JobShard::MoveFence(const v1::Stamp& stamp, bool writable) {
   if (stamp.attempt() != stamp_.attempt()) {
     ledger_ = {};
     backlog_.Drop();
-    sealed_.reset();
+    closed_.reset();
+    sums_.Forget();
+    drafts_.Drop();
   }
+  takes_drafts_ = true;
   stamp_ = stamp;
   writable_ = writable;
   if (writable) written_at_ = stamp.version();
   fence_moved_.NotifyAll();
 }
 
+void JobShard::Note() {
+  {
+    const MutexLock lock(mutex_);
+    drafts_.Describe(progress_, holding().sealed());
+  }
+  log_.Note(progress_);
+}
+
 void JobShard::NoteStamp(const v1::Stamp& stamp) {
   v1::ShardMessage::Holding& holding = *progress_.mutable_holding();
-  if (stamp.attempt() != holding.stamp().attempt()) {
+  if (stamp.attempt() != holding.stamp().attempt() ||
+      stamp.version() != holding.stamp().version()) {
     holding.set_sealed(false);
     progress_.clear_sealed_tensors();
   }
   *holding.mutable_stamp() = stamp;
-  log_.Note(progress_);
+  Note();
 }
 
 void JobShard::Advance(const v1::Stamp& stamp, bool writable) {
@@ -197,112 +250,28 @@ void JobShard::Advance(const v1::Stamp& stamp, bool writable) {
   MoveFence(stamp, writable);
 }
 
-std::vector<JobShard::SealedPiece> JobShard::PiecesOf(
-    const google::protobuf::RepeatedField<TensorId>& tensors) const {
-  std::vector<SealedPiece> sealed;
-  for (int position = 0; position < tensors.size(); ++position) {
-    const std::optional<std::size_t> piece = memory_.FindPiece(tensors[position]);
-    if (piece && memory_.TensorAt(*piece).trainable()) sealed.push_back({*piece, position});
-  }
-  return sealed;
-}
-
-absl::StatusOr<double> JobShard::Seal(const v1::Command::Seal& seal) {
-  if (std::ranges::adjacent_find(seal.tensors(), std::greater_equal()) != seal.tensors().end()) {
-    return InvalidArgument("the tensors to seal are not in ascending order");
-  }
-  std::vector<SealedPiece> sealed = PiecesOf(seal.tensors());
-  std::vector<std::size_t> pieces;
-  std::vector<kernels::NormSegment> segments;
-  for (const auto [piece, position] : sealed) {
-    pieces.push_back(piece);
-    const Extent whole = memory_.Whole(piece);
-    segments.push_back({memory_.Array(whole, v1::GRADIENT).KernelArgument<float>(), whole.count});
-  }
-  if (is_standby_) {
-    RETURN_IF_ERROR(puller_.Read(seal.source(), holding().stamp(), v1::GRADIENT, pieces));
-  }
-  Event added;
-  {
-    const MutexLock lock(mutex_);
-    if (!is_standby_) RETURN_IF_ERROR(ledger_.Audit(seal.chunk_counts(), memory_, pieces));
-    sealed_ = std::move(sealed);
-    added = backlog_.Flush();
-  }
-  const View workspace = memory_.workspace().Slice(0, device_->SumSquaresWorkspaceBytes(segments));
-  double sum_squares = 0;
-  stream_->Clear(memory_.marks());
-  stream_->SumSquares(std::move(segments), workspace);
-  const absl::Status copied = CopyNow(*stream_, View::OfHost(std::span(&sum_squares, 1)),
-                                      workspace.Slice(0, sizeof(double)));
-  RETURN_IF_ERROR(added.Wait());
-  RETURN_IF_ERROR(copied);
-  progress_.mutable_holding()->set_sealed(true);
-  *progress_.mutable_sealed_tensors() = seal.tensors();
-  log_.Note(progress_);
-  return sum_squares;
-}
-
-absl::Status JobShard::Apply(const v1::Stamp& next, const v1::Command::Apply& apply) {
-  RETURN_IF_ERROR(ValidateGroups(memory_.spec(), apply.groups()));
-  if (const std::shared_ptr<Capture> capture = CurrentCapture()) capture->Preserve();
-  moments_are_zero_ = false;
-  Event done;
-  {
-    const MutexLock lock(mutex_);
-    if (!sealed_) return FailedPrecondition("the step is not sealed");
-    const std::vector<SealedPiece>& sealed = *sealed_;
-    if (!sealed.empty() && sealed.back().position >= apply.tensor_steps_size()) {
-      return InvalidArgument("a sealed tensor has no step count");
-    }
-    std::vector<kernels::UpdateSegment> segments;
-    segments.reserve(sealed.size());
-    for (const auto [piece, position] : sealed) {
-      segments.push_back(PlanUpdate(memory_, piece, apply, apply.tensor_steps(position)));
-    }
-    const bool was_broken_off = holding().updating();
-    if (was_broken_off) progress_.set_failed_takeovers(progress_.failed_takeovers() + 1);
-    progress_.mutable_holding()->set_updating(true);
-    log_.Note(progress_);
-    if (was_broken_off) stream_->UndoTornTiles(segments, memory_.journal());
-    for (std::size_t begin = 0, end = 0; begin < sealed.size(); begin = end) {
-      std::vector<kernels::UpdateSegment> batch;
-      for (std::uint64_t size = 0; end < sealed.size() && size < kUpdateBatchElements; ++end) {
-        size += batch.emplace_back(segments[end]).count;
-      }
-      stream_->Update(std::move(batch), memory_.journal());
-      done = stream_->Record();
-      for (std::size_t i = begin; i < end; ++i) versions_[sealed[i].piece] = {next.version(), done};
-    }
-    settled_ = done;
-    MoveFence(next, /*writable=*/false);
-  }
-  // New gradients may overwrite the sums before the next note. They come after the last tile's
-  // mark, so a successor that repeats the update reads none of them.
-  RETURN_IF_ERROR(done.Wait());
-  progress_.mutable_holding()->set_updating(false);
-  progress_.clear_failed_takeovers();
-  NoteStamp(next);
-  return absl::OkStatus();
-}
-
 absl::Status JobShard::Fill(const v1::Command::Fill& fill) {
   if (!holding().unfilled()) return absl::OkStatus();
   RETURN_IF_ERROR(Quiesce());
   moments_are_zero_ = false;
-  constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
   std::map<v1::Part, std::vector<std::size_t>> wanted;
+  std::vector<transport::Transfer> states;
   std::size_t end = filled_pieces_;
   for (std::uint64_t bytes = 0;
        end < memory_.pieces().size() && (fill.most_bytes() == 0 || bytes < fill.most_bytes());
        ++end) {
-    const int moments =
-        memory_.TensorAt(end).trainable() ? MomentCount(memory_.spec().optimizer()) : 0;
-    for (const v1::Part part : std::span(kParts).first(1 + moments)) {
+    for (const v1::Part part : memory_.SavedParts(end)) {
       wanted[part].push_back(end);
       bytes += memory_.Array(memory_.Whole(end), part).size();
     }
+    const Piece& piece = memory_.pieces()[end];
+    const MutexLock lock(mutex_);
+    ASSIGN_OR_RETURN(const Drafts::Array state,
+                     drafts_.ResizeState(end, StateBytesOf(fill.state_bytes(), piece.tensor)));
+    if (state.memory.view.size() > 0) states.push_back({&piece, v1::U8, state.memory, state.share});
+    bytes += state.memory.view.size();
   }
+  RETURN_IF_ERROR(puller_.Read(fill.source(), holding().stamp(), v1::STATE, states));
   for (const auto& [part, pieces] : wanted) {
     RETURN_IF_ERROR(puller_.Read(fill.source(), holding().stamp(), part, pieces));
   }
@@ -311,7 +280,7 @@ absl::Status JobShard::Fill(const v1::Command::Fill& fill) {
   if (end < memory_.pieces().size()) return absl::OkStatus();
   if (!is_standby_) puller_.HangUp();
   progress_.mutable_holding()->set_unfilled(false);
-  log_.Note(progress_);
+  Note();
   return absl::OkStatus();
 }
 
@@ -370,8 +339,28 @@ void JobShard::AbandonSave(std::uint64_t id) {
 
 absl::Status JobShard::Quiesce() { return stream_->Record().Wait(); }
 
-absl::Status JobShard::FinishLoad(bool with_moments) {
+std::vector<Drafts::Array> JobShard::States() {
+  const MutexLock lock(mutex_);
+  return drafts_.States();
+}
+
+absl::StatusOr<std::vector<Drafts::Array>> JobShard::ResizeStates(
+    absl::Span<const std::uint64_t> sizes) {
+  const MutexLock lock(mutex_);
+  for (std::size_t piece = 0; piece < memory_.pieces().size(); ++piece) {
+    const std::uint64_t bytes = StateBytesOf(sizes, memory_.pieces()[piece].tensor);
+    RETURN_IF_ERROR(drafts_.ResizeState(piece, bytes).status());
+  }
+  return drafts_.States();
+}
+
+absl::Status JobShard::FinishLoad(bool with_moments, std::span<const View> unsaved,
+                                  std::span<const std::size_t> thawed) {
   if (with_moments) moments_are_zero_ = false;
+  for (const View& moment : unsaved) stream_->Clear(moment);
+  for (const std::size_t piece : thawed) {
+    stream_->Convert({memory_.CastWeightToMaster(memory_.Whole(piece))});
+  }
   return CastMasters(0, memory_.pieces().size());
 }
 

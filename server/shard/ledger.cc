@@ -11,6 +11,12 @@ bool Ledger::Admit(std::uint32_t slot, std::uint64_t sequence, std::size_t chunk
   return true;
 }
 
+void Ledger::Forget(const Extent& whole) {
+  for (std::uint64_t begin = 0; begin < whole.count; begin += kChunkElements) {
+    touched_.erase(std::pair(whole.piece, begin));
+  }
+}
+
 absl::Status Ledger::Audit(absl::Span<const std::uint64_t> chunk_counts, const JobMemory& memory,
                            std::span<const std::size_t> pieces) const {
   if (!chunks_by_slot_.empty() && chunks_by_slot_.rbegin()->first >= chunk_counts.size()) {

@@ -21,6 +21,9 @@ class Ledger {
   // Marks the chunk as having a gradient. Returns true if this is its first.
   bool Touch(const Extent& chunk) { return touched_.emplace(chunk.piece, chunk.begin).second; }
 
+  // Drops the piece's sum, so that its next gradient is its first.
+  void Forget(const Extent& whole);
+
   // Checks that each slot sent as many chunks as it says, and that the sums cover exactly `pieces`.
   absl::Status Audit(absl::Span<const std::uint64_t> chunk_counts, const JobMemory& memory,
                      std::span<const std::size_t> pieces) const;

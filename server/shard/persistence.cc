@@ -1,6 +1,5 @@
 #include "server/shard/persistence.h"
 
-#include <array>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
@@ -15,19 +14,27 @@ using Arrays = std::vector<snapshot::PieceMemory>;
 
 constexpr std::uint64_t kReportEveryBytes = 16 * kMiB;
 
+snapshot::PieceMemory ArrayOf(const JobMemory& memory, std::size_t piece, v1::Part part) {
+  const v1::TensorSpec& tensor = memory.TensorAt(piece);
+  return {tensor.name(), part, memory.DTypeOf(piece, part), memory.pieces()[piece].offset,
+          memory.Array(memory.Whole(piece), part), /*frozen=*/!tensor.trainable()};
+}
+
 // Appends the arrays of the trainable or of the frozen pieces. Gradient sums are never saved, and
 // a 16-bit weight follows from its master.
 void ListArrays(const JobMemory& memory, bool trainable, bool with_moments, Arrays& arrays) {
-  constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
-  const int moments = trainable && with_moments ? MomentCount(memory.spec().optimizer()) : 0;
   for (std::size_t piece = 0; piece < memory.pieces().size(); ++piece) {
-    const v1::TensorSpec& tensor = memory.TensorAt(piece);
-    if (tensor.trainable() != trainable) continue;
-    for (const v1::Part part : std::span(kParts).first(1 + moments)) {
-      arrays.push_back({tensor.name(), part, memory.DTypeOf(piece, part),
-                        memory.pieces()[piece].offset, memory.Array(memory.Whole(piece), part),
-                        /*frozen=*/!trainable});
+    if (memory.TensorAt(piece).trainable() != trainable) continue;
+    for (const v1::Part part : memory.SavedParts(piece)) {
+      if (with_moments || part == v1::MASTER) arrays.push_back(ArrayOf(memory, piece, part));
     }
+  }
+}
+
+void ListStates(const JobMemory& memory, const std::vector<Drafts::Array>& states, Arrays& arrays) {
+  for (const auto& [piece, bytes, share] : states) {
+    arrays.push_back({memory.TensorAt(piece).name(), v1::STATE, v1::U8,
+                      share.value_or(StateShare()).offset, bytes.view});
   }
 }
 
@@ -89,13 +96,17 @@ struct Saver {
 }  // namespace
 
 absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
-                                    const DiskAccess& disk, std::shared_ptr<CopyBudget> budget) {
+                                    const DiskAccess& disk, std::shared_ptr<Budget> budget) {
   const v1::Command::Save& save = command.save();
   const bool with_moments = !save.weights_only() && !job.moments_are_zero();
   const auto saver = std::make_shared<Saver>(
       Saver{.root = disk.snapshot_dir, .owner_file = save.owner_file(), .job = save.job()});
-  if (!save.frozen_only())
+  const auto owners = std::make_shared<std::pair<Owner, std::vector<Drafts::Array>>>(
+      job.memory().owner(), job.States());
+  if (!save.frozen_only()) {
     ListArrays(job.memory(), /*trainable=*/true, with_moments, saver->arrays);
+    if (with_moments) ListStates(job.memory(), owners->second, saver->arrays);
+  }
   saver->trainable_count = saver->arrays.size();
   saver->trainable_content = with_moments ? v1::SnapshotFile::TRAINABLE : v1::SnapshotFile::MASTERS;
   if (save.frozen()) ListArrays(job.memory(), /*trainable=*/false, with_moments, saver->arrays);
@@ -104,7 +115,7 @@ absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
   std::vector<View> views;
   views.reserve(saver->arrays.size());
   for (const snapshot::PieceMemory& array : saver->arrays) views.push_back(array.memory);
-  saver->capture = std::make_shared<Capture>(job.device(), job.memory().owner(), std::move(views),
+  saver->capture = std::make_shared<Capture>(job.device(), owners, std::move(views),
                                              saver->trainable_count, std::move(budget));
   RETURN_IF_ERROR(job.BeginSave(command.id(), saver->capture));
   return [saver](v1::ShardMessage::Answer& answer) { return (*saver)(answer); };
@@ -127,14 +138,37 @@ absl::Status VerifyShare(const v1::Command& command, const DiskAccess& disk, std
 absl::Status Load(JobShard& job, const v1::Command& command, const DiskAccess& disk) {
   const v1::Command::Load& load = command.load();
   RETURN_IF_ERROR(job.Quiesce());
+  const JobMemory& memory = job.memory();
+  const v1::JobSpec& saved = load.has_saved_spec() ? load.saved_spec() : memory.spec();
   Arrays arrays;
-  for (const bool trainable : {true, false}) {
-    ListArrays(job.memory(), trainable, !load.weights_only(), arrays);
+  std::vector<View> unsaved;
+  std::vector<std::size_t> thawed;
+  for (std::size_t piece = 0; piece < memory.pieces().size(); ++piece) {
+    const TensorId tensor = memory.pieces()[piece].tensor;
+    const bool is_saved = std::cmp_less(tensor, saved.tensors_size());
+    const bool was_trained = is_saved && TensorOf(saved, tensor).trainable();
+    for (const v1::Part part : memory.SavedParts(piece).subspan(1)) {
+      if (load.weights_only()) break;
+      if (was_trained) arrays.push_back(ArrayOf(memory, piece, part));
+      if (!was_trained) unsaved.push_back(memory.Array(memory.Whole(piece), part));
+    }
+    if (!is_saved) continue;
+    // A frozen tensor was saved in its own dtype.
+    snapshot::PieceMemory& values =
+        arrays.emplace_back(ArrayOf(memory, piece, was_trained ? v1::MASTER : v1::WEIGHT));
+    values.part = v1::MASTER;
+    values.frozen = !was_trained;
+    if (!was_trained && memory.HasSeparateMaster(piece)) thawed.push_back(piece);
+  }
+  std::vector<Drafts::Array> states;
+  if (!load.weights_only()) {
+    ASSIGN_OR_RETURN(states, job.ResizeStates(load.state_bytes()));
+    ListStates(memory, states, arrays);
   }
   RETURN_IF_ERROR(snapshot::LoadPieces(disk.snapshot_dir, load.job(), load.files(), arrays,
                                        Stager(job.device().get()),
                                        NewMeter(disk, command.id(), BytesOf(arrays))));
-  return job.FinishLoad(/*with_moments=*/!load.weights_only());
+  return job.FinishLoad(/*with_moments=*/!load.weights_only(), unsaved, thawed);
 }
 
 }  // namespace paramd::server

@@ -24,7 +24,7 @@ using Remainder = std::function<absl::Status(v1::ShardMessage::Answer&)>;
 
 // Captures the state that the snapshot will hold. The returned Remainder writes it.
 absl::StatusOr<Remainder> BeginSave(JobShard& job, const v1::Command& command,
-                                    const DiskAccess& disk, std::shared_ptr<CopyBudget> budget);
+                                    const DiskAccess& disk, std::shared_ptr<Budget> budget);
 
 absl::Status VerifyShare(const v1::Command& command, const DiskAccess& disk, std::uint32_t shard);
 

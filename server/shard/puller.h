@@ -36,8 +36,10 @@ class Puller {
          std::function<bool()> is_abandoned);
 
   // Reads one part of those pieces into the memory, on which no work may be queued.
-  absl::Status Read(const v1::Command::Source& from, v1::Stamp stamp, v1::Part part,
+  absl::Status Read(const v1::Command::Source& from, const v1::Stamp& stamp, v1::Part part,
                     std::span<const std::size_t> pieces);
+  absl::Status Read(const v1::Command::Source& from, v1::Stamp stamp, v1::Part part,
+                    const std::vector<transport::Transfer>& into);
 
   // Closes the connection, which is otherwise kept for the next read.
   void HangUp() { source_.reset(); }
@@ -46,7 +48,7 @@ class Puller {
   using Clock = std::chrono::steady_clock;
 
   absl::Status ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp, v1::Part part,
-                        std::span<const std::size_t> pieces);
+const std::vector<transport::Transfer>& into);
   absl::Status Await(Clock::time_point deadline, const transport::Completion& completion) const;
 
   const OpenSource open_;

@@ -109,11 +109,12 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
       return absl::OkStatus();
     case v1::Command::kRecall:
       return job->log().Recall(answer);
-    case v1::Command::kSeal: {
-      ASSIGN_OR_RETURN(const double sum_squares, job->Seal(command.seal()));
-      answer.set_sum_squares(sum_squares);
-      return absl::OkStatus();
-    }
+    case v1::Command::kSettle:
+      return job->Settle(command.settle());
+    case v1::Command::kMeasure:
+      return job->Measure(command.measure(), answer);
+    case v1::Command::kSeal:
+      return job->Seal(command.seal(), answer);
     case v1::Command::kApply:
       return job->Apply(stamp, command.apply());
     case v1::Command::kLoad:
@@ -152,7 +153,9 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, v1::Command::Allocate alloc
   label.set_sums_on_gpu(tiers.sums == Tier::kDevice);
   *label.mutable_allocate() = std::move(allocate);
 
-  absl::StatusOr<JobMemory> memory = JobMemory::Allocate(*device, label);
+  absl::StatusOr<std::unique_ptr<Annex>> annex = Annex::Create(annex_budget_);
+  absl::StatusOr<JobMemory> memory =
+      annex.ok() ? JobMemory::Allocate(*device, label) : annex.status();
   if (!memory.ok()) {
     Drop(stamp.job_id());
     if (tiers.bytes.gpu == 0 || !absl::IsResourceExhausted(memory.status())) return memory.status();
@@ -160,7 +163,7 @@ absl::Status Shard::Allocate(const v1::Stamp& stamp, v1::Command::Allocate alloc
                              "; if others use this GPU too, lower --gpu-memory-limit, so that "
                              "what does not fit is offloaded");
   }
-  auto job = std::make_shared<JobShard>(device, *std::move(memory),
+  auto job = std::make_shared<JobShard>(device, *std::move(memory), *std::move(annex),
                                         CopyLog::Begin(surroundings_.keeper, stamp.job_id(), label),
                                         std::move(progress), surroundings_.open_source);
   const MutexLock lock(mutex_);
@@ -184,6 +187,10 @@ absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   const std::shared_ptr<Device>& device = DeviceFor(label.allocate());
   if (!ValidateAllocate(label.allocate()).ok()) return DataLoss("its label is damaged");
 
+  if (inherited.arenas.empty()) return DataLoss("its annex is missing");
+  UniqueFd annex_fd = std::move(inherited.arenas.back());
+  inherited.arenas.pop_back();
+
   // Only a death counts, and only during work that the memory could be to blame for.
   v1::CopyProgress if_it_dies = progress;
   if_it_dies.set_failed_takeovers(progress.failed_takeovers() + 1);
@@ -191,12 +198,16 @@ absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   absl::StatusOr<JobMemory> memory = JobMemory::Adopt(*device, label, std::move(inherited.arenas));
   log.Note(progress);
   RETURN_IF_ERROR(memory.status());
+  ASSIGN_OR_RETURN(std::vector<Annex::Place> places, Drafts::PlacesIn(progress, *memory));
+  ASSIGN_OR_RETURN(std::unique_ptr<Annex> annex,
+                   Annex::Adopt(std::move(annex_fd), std::move(places), annex_budget_));
   const TierBytes reserved{progress.holding().gpu_bytes(), progress.holding().host_bytes()};
-  auto job = std::make_shared<JobShard>(device, *std::move(memory), std::move(log),
+  auto job = std::make_shared<JobShard>(device, *std::move(memory), std::move(annex), std::move(log),
                                         std::move(progress), surroundings_.open_source);
   job->Suspend();
   const MutexLock lock(mutex_);
   jobs_[id] = {reserved, std::move(job)};
+  LimitAnnexes();
   return absl::OkStatus();
 }
 
@@ -211,12 +222,18 @@ TierBytes Shard::reserved() {
 }
 
 TierBytes Shard::Reserved() const {
-  TierBytes reserved;
+  TierBytes reserved{.host = annex_budget_->used()};
   for (const auto& [id, entry] : jobs_) {
     reserved.gpu += entry.reserved.gpu;
     reserved.host += entry.reserved.host;
   }
   return reserved;
+}
+
+void Shard::LimitAnnexes() {
+  std::uint64_t free = limit_.host;
+  for (const auto& [id, entry] : jobs_) free -= std::min(free, entry.reserved.host);
+  annex_budget_->set_limit(free);
 }
 
 absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::Command::Allocate& allocate) {
@@ -227,6 +244,7 @@ absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::Command::Al
   if (jobs_.contains(job_id)) return AlreadyExists("it has a copy with that id already");
   ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(allocate.spec(), footprint, limit, Reserved()));
   jobs_[job_id].reserved = tiers.bytes;
+  LimitAnnexes();
   return tiers;
 }
 
@@ -235,6 +253,7 @@ void Shard::Drop(std::uint64_t job_id) {
   {
     const MutexLock lock(mutex_);
     if (auto entry = jobs_.extract(job_id)) job = std::move(entry.mapped().job);
+    LimitAnnexes();
   }
   if (job) job->Suspend();
   if (surroundings_.keeper != nullptr) surroundings_.keeper->Release(job_id);

@@ -77,14 +77,18 @@ class Shard final : public transport::ShardBackend {
   const std::shared_ptr<Device>& DeviceFor(const v1::Command::Allocate& allocate) const;
   absl::StatusOr<std::shared_ptr<JobShard>> FindJob(std::uint64_t job_id);
   void Drop(std::uint64_t job_id);
+  // Counts the annexes too.
   TierBytes Reserved() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets the annexes have the host memory that the copies have not reserved.
+  void LimitAnnexes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::uint32_t index_;
   const std::shared_ptr<Device> device_;
   const TierBytes limit_;
   const std::uint64_t snapshot_bytes_;
   const Surroundings surroundings_;
-  const std::shared_ptr<CopyBudget> copy_budget_ = std::make_shared<CopyBudget>();
+  const std::shared_ptr<Budget> copy_budget_ = std::make_shared<Budget>();
+  const std::shared_ptr<Budget> annex_budget_ = std::make_shared<Budget>();
 
   Mutex mutex_;
   std::map<std::uint64_t, Entry> jobs_ ABSL_GUARDED_BY(mutex_);

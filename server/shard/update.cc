@@ -40,19 +40,21 @@ kernels::UpdateRule RuleFor(v1::Optimizer optimizer, const v1::Group& group, std
 }  // namespace
 
 kernels::UpdateSegment PlanUpdate(const JobMemory& memory, std::size_t piece,
-                                  const v1::Command::Apply& apply, std::uint64_t step) {
+                                  const v1::Command::Apply& apply, int position) {
   const v1::TensorSpec& tensor = memory.TensorAt(piece);
   const v1::Optimizer optimizer = memory.spec().optimizer();
+  const int moments = MomentCount(memory.spec(), tensor);
+  const double scale = apply.tensor_scales().empty() ? 1 : apply.tensor_scales(position);
   const Extent whole = memory.Whole(piece);
   const auto floats = [&](v1::Part part) {
     return memory.Array(whole, part).KernelArgument<float>();
   };
-  return {.rule = RuleFor(optimizer, apply.groups(static_cast<int>(tensor.group())), step,
-                          apply.gradient_scale()),
+  return {.rule = RuleFor(optimizer, apply.groups(static_cast<int>(tensor.group())), apply.tensor_steps(position),
+                          apply.gradient_scale() * scale),
           .gradient = floats(v1::GRADIENT),
           .master = floats(v1::MASTER),
-          .first_moment = MomentCount(optimizer) >= 1 ? floats(v1::FIRST_MOMENT) : nullptr,
-          .second_moment = MomentCount(optimizer) >= 2 ? floats(v1::SECOND_MOMENT) : nullptr,
+          .first_moment = moments >= 1 ? floats(v1::FIRST_MOMENT) : nullptr,
+          .second_moment = moments >= 2 ? floats(v1::SECOND_MOMENT) : nullptr,
           .weight = memory.Array(whole, v1::WEIGHT).KernelArgument(),
           .weight_type = KernelType(tensor.dtype()),
           .count = whole.count,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 
 #include "kernels/optimizer.h"
 #include "paramd/v1/control.pb.h"
@@ -8,8 +8,8 @@
 
 namespace paramd::server {
 
-// The kernel's arguments for update number `step` of one trainable piece.
+// The kernel's arguments for one piece, whose tensor is at `position` among the sealed ones.
 kernels::UpdateSegment PlanUpdate(const JobMemory& memory, std::size_t piece,
-                                  const v1::Command::Apply& apply, std::uint64_t step);
+                                  const v1::Command::Apply& apply, int position);
 
 }  // namespace paramd::server

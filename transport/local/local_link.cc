@@ -50,7 +50,7 @@ class Copier {
   absl::StatusOr<Event> Copy(std::span<const Transfer> into, const Event& ready,
                              bool may_leave_queued) {
     stream_->WaitFor(ready);
-    for (const auto& [piece, dtype, memory] : into) {
+    for (const auto& [piece, dtype, memory, share] : into) {
       stream_->Copy(memory.view, weights_.view.Slice(piece->weight_at, memory.view.size()));
     }
     Event copied = stream_->Record();

@@ -32,7 +32,7 @@ class BackgroundSaves:
         self._native = native
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="paramd-checkpoint")
         self._pending: list[Future[None]] = []
-        # The last download, by the job's revision then. The next one links to its frozen weights.
+        # The last download, by the job's frozen_revision. The next links to its frozen weights.
         self._downloads: dict[int, Path] = {}
         # These snapshots have a checkpoint's name, but were taken at a later step.
         self._mistimed: set[str] = set()
@@ -45,7 +45,7 @@ class BackgroundSaves:
         self._pending.append(self._thread.submit(self._await_snapshot, name, step, outages))
         self._job.snapshot(name, wait=False)
         if record.snapshot_dir is None:
-            revision, into = self._native.revision, folder / snapshot.SUBFOLDER
+            revision, into = self._native.frozen_revision, folder / snapshot.SUBFOLDER
             folder.mkdir(parents=True, exist_ok=True)
             download = functools.partial(self._native.download, name, into)
             self._job._weights.despite_outages(lambda: download(self._downloads.get(revision)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +35,21 @@ from paramd._job import Job, clipping_limit, job_of
 from paramd._model.optimizer import is_attached
 from paramd._native import Error, StepAborted, StepOutcome
 
+Optimizers = Optimizer | Sequence[Optimizer]
+
 
 class ManagedJob:
-    """Get one from `attach`, `for_reading`, `for_loop` or `resume`. A step is `check`, then `step`.
+    """Get one from `attach`, `for_reading`, `for_loop` or `resume`. A step is `check`, `commit`
+    and `conclude`.
 
     A model that is attached again brings its weights along, and its previous job is closed.
     """
 
-    def __init__(self, job: Job, optimizer: Optimizer | None, options: Options) -> None:
+    def __init__(self, job: Job, options: Options) -> None:
         self.job = job
-        self.optimizer = optimizer
+        self.groups = job._layout.groups
+        self.optimizers = self.groups.optimizers if self.groups else []
+        self.optimizer = self.optimizers[0] if self.optimizers else None
         self.options = options
         self.address: str = options["address"]
         self.saves = BackgroundSaves(job, job._native)
@@ -55,7 +60,10 @@ class ManagedJob:
         # The name and last step of an earlier launch's job, whose checkpoint this one resumed.
         self._predecessor: tuple[str, int] | None = None
         job._manager = self
-        job._weights.hides_outages = optimizer is not None
+        job._weights.hides_outages = self.optimizer is not None
+        job._stepper.on_commit = self._note_step
+        # With several optimizers, no one call of `commit` takes the step, or updates the scaler.
+        self._shared_scaler: Scaler | None = None
 
     @staticmethod
     def of(model: nn.Module) -> ManagedJob | None:
@@ -91,7 +99,7 @@ class ManagedJob:
     def attach(
         cls,
         model: nn.Module,
-        optimizer: Optimizer | None,
+        optimizer: Optimizers | None,
         options: Options,
         parts: Sequence[nn.Module] = (),
         **arguments: Any,
@@ -100,7 +108,7 @@ class ManagedJob:
         previous = cls._all_of(model, *parts)
         ledger.delete_abandoned_jobs(options["address"])
         is_fresh = not arguments.get("resume") and arguments.get("weights") is None
-        if is_fresh and optimizer is not None and is_attached(optimizer):
+        if is_fresh and optimizer is not None and any(map(is_attached, _listed(optimizer))):
             raise Error(
                 "the model has left the job that has its optimizer's state, as it does for an "
                 "evaluation in another dtype. Resume from a checkpoint, or start afresh with a new "
@@ -118,7 +126,7 @@ class ManagedJob:
         for each in previous:
             if each.optimizer is None:
                 each._retire()
-        return cls(job, optimizer, options | arguments)
+        return cls(job, options | arguments)
 
     @classmethod
     def for_reading(cls, model: nn.Module, options: Options, name: str | None = None) -> ManagedJob:
@@ -130,7 +138,7 @@ class ManagedJob:
     def for_loop(
         cls,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         options: Options,
         parts: Sequence[nn.Module] = (),
         weights: Path | None = None,
@@ -171,36 +179,49 @@ class ManagedJob:
         """Limits the gradient's norm from the coming step on. None and 0 mean no limit."""
         self.job._stepper.max_grad_norm = clipping_limit(limit)
 
-    def step(self, scaler: Scaler | None) -> bool:
-        """Unscales, clips, steps and updates the scaler. Returns `conclude`'s answer."""
-        return self.conclude(self.commit(scaler), scaler)
+    def unscale(self, scaler: Scaler | None) -> None:
+        """Lets the script see the gradients without the loss scale, which the step divides by."""
+        gradients = self.job._gradients
+        if scaler is not None and gradients.any_sent():
+            loss_scale = scaler.get_scale()
+            for index in gradients.trained:
+                gradients.sums.unscale(index, loss_scale)
 
-    def commit(self, scaler: Scaler | None) -> StepOutcome:
-        """Takes the step on the shards, and leaves the scaler for `conclude`."""
-        assert self.optimizer is not None
-        vars(self.optimizer)["grad_scale"] = scaler and scaler.get_scale()
+    def commit(
+        self,
+        scaler: Scaler | None,
+        optimizer: Optimizer | None = None,
+        closure: Callable[[], Any] | None = None,
+    ) -> StepOutcome | None:
+        """Steps one optimizer, by default the first, and leaves the scaler for `conclude`.
+
+        Returns None if the job waits for its other optimizers.
+        """
+        optimizer = optimizer or self.optimizers[0]
+        self._shared_scaler = scaler if len(self.optimizers) > 1 else None
+        vars(optimizer)["grad_scale"] = scaler and scaler.get_scale()
         try:
-            self.optimizer.step()
+            optimizer.step(closure)
         finally:
-            vars(self.optimizer).pop("grad_scale", None)
-        self.note_step()
-        assert self.job.last is not None
-        return self.job.last
+            vars(optimizer).pop("grad_scale", None)
+        return None if self.job._weights.owed else self.job.last
 
-    def conclude(self, outcome: StepOutcome, scaler: Scaler | None) -> bool:
+    def conclude(self, outcome: StepOutcome | None, scaler: Scaler | None) -> bool:
         """Updates the scaler. Returns whether the framework should treat the step as skipped."""
-        assert self.optimizer is not None
-        if scaler is not None:
+        if outcome is None:
+            return False
+        if scaler is not None and self._shared_scaler is None:
             update_scaler(scaler, outcome.skipped)
         # A plain run never learns that a fused optimizer has skipped, so its schedule moves on.
-        is_hidden = self.optimizer.defaults.get("fused") and isinstance(scaler, GradScaler)
+        is_hidden = self.optimizers[0].defaults.get("fused") and isinstance(scaler, GradScaler)
         return outcome.skipped and not is_hidden
 
-    def note_step(self) -> None:
-        """Counts the last step. Call it only if the script has stepped the optimizer itself."""
+    def _note_step(self) -> None:
         self.open_step.forget()
         if (last := self.job.last) is not None:
             self.expected_step = last.step
+            if self._shared_scaler is not None:
+                update_scaler(self._shared_scaler, last.skipped)
         if self._predecessor is not None and self.expected_step >= self._predecessor[1]:
             ledger.delete_unneeded(self.address, self._predecessor[0])
             self._predecessor = None
@@ -225,14 +246,14 @@ class ManagedJob:
         self, folder: Path, snapshot: str, global_batch: int | None = None
     ) -> SnapshotRecord:
         """Starts a checkpoint's snapshot. Write the record into the folder, then `saves.finish`."""
-        assert self.optimizer is not None
+        assert self.groups is not None
         record = SnapshotRecord(
             job=self.job.name,
             snapshot=snapshot + names.COPIED,
             snapshot_dir=names.snapshot_dir(),
             world_size=self.options["world_size"],
             global_batch=global_batch,
-            groups=rates.group_settings(self.optimizer),
+            groups=rates.group_settings(self.groups),
         )
         # The snapshot is requested twice, and both requests must find the same state.
         self.job._commit_changes_since_step()
@@ -251,11 +272,11 @@ class ManagedJob:
 
     @classmethod
     def resume(
-        cls, model: nn.Module, optimizer: Optimizer, options: Options, folder: Path
+        cls, model: nn.Module, optimizer: Optimizers, options: Options, folder: Path
     ) -> ManagedJob:
         """Goes on from what `save` wrote: in the job that has the snapshot, or in a new one."""
         managed, address = cls.of(model), options["address"]
-        own_job = managed.job.name if managed and managed.optimizer is optimizer else None
+        own_job = managed.job.name if managed and managed.optimizers == _listed(optimizer) else None
         if managed is not None:
             on_first_rank(managed.saves.wait)
         record = on_first_rank(lambda: SnapshotRecord.read(folder))
@@ -271,7 +292,8 @@ class ManagedJob:
                     managed._predecessor = (record.job, step)
         if copy is None:
             managed.restore(record.snapshot)
-        rates.set_group_settings(optimizer, record.groups)
+        assert managed.groups is not None
+        rates.set_group_settings(managed.groups, record.groups)
         managed.note_checkpoint()
         return managed
 
@@ -322,3 +344,7 @@ class ManagedJob:
         if isinstance(source, Path):
             source = origin_of(self.job._layout, None, source)
         self.job._write_from(source)
+
+
+def _listed(optimizers: Optimizers) -> list[Optimizer]:
+    return [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)

@@ -23,6 +23,7 @@ from paramd._frameworks.memento import Memento
 from paramd._frameworks.ranks import all_agree
 from paramd._job import Job
 from paramd._model.buffers import same_bits
+from paramd._model.gradients import Work
 from paramd._native import Lag, StepAborted
 from paramd._step import randomness
 
@@ -42,6 +43,13 @@ class _Record:
     owners: Sequence[object]
     ignored: Sequence[object]
     before: Memento
+    # An abort can come inside an operation on a gradient, where torch has switched autograd off.
+    dispatch: tuple[Any, Any] = field(
+        default_factory=lambda: (
+            torch._C._dispatch_tls_local_include_set(),
+            torch._C._dispatch_tls_local_exclude_set(),
+        )
+    )
     micro_batches: list[_MicroBatch] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
 
@@ -109,7 +117,7 @@ class OpenStep:
         if native.lag is not Lag.NONE:  # Every rank finds out by itself that the job has gone back.
             self.forget()
             return False
-        expected = gradients.summary()
+        expected = gradients.work()
         gradients.clear()
         obstacle = self._find_obstacle()
         if self._all_ranks_agree(obstacle is None):
@@ -128,7 +136,7 @@ class OpenStep:
         if not self._job._weights.has_lost_nothing():
             return "the script has just written to the job, which a rollback may have undone"
         if self._is_in_micro_batch:
-            return "the script steps the optimizer inside its training step"
+            return "the script steps the optimizer, or uses .grad, inside its training step"
         if self._record is None:
             return self._obstacle or "it has no micro-batch"
         if not self._record.before.can_restore():
@@ -143,7 +151,7 @@ class OpenStep:
         """
         return all_agree(can_repeat, while_waiting=self._job._gradients.void_attempt)
 
-    def _run_again(self, expected: object) -> str | None:
+    def _run_again(self, expected: Work) -> str | None:
         """Returns how the second run differs from the first, if it does."""
         record = self._record
         assert record is not None
@@ -155,16 +163,20 @@ class OpenStep:
         self._job._weights.invalidate()
         try:
             record.before.restore()
-            for each in record.micro_batches:
-                randomness.load(each.generators, self._device)
-                with torch.enable_grad():
+            with (
+                self._job._weights.writes.temporarily(),
+                torch._C._ForceDispatchKeyGuard(*record.dispatch),
+                torch.enable_grad(),
+            ):
+                for each in record.micro_batches:
+                    randomness.load(each.generators, self._device)
                     each.repeat()
         finally:
             after.restore()
             randomness.load(generators, self._device)
         if len(losses) != len(record.losses) or not all(map(same_bits, losses, record.losses)):
             return "its losses come out differently"
-        if self._job._gradients.summary() != expected:
+        if not self._job._gradients.resume(expected):
             return "the script changes gradients outside its training step"
         if not after.can_restore():
             return _CHANGES_TOO_MUCH

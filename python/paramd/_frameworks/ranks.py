@@ -17,12 +17,12 @@ _POLL_SECONDS = 0.005
 _PATIENCE_SECONDS = 0.5
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def barrier() -> None:
-    if _is_distributed():
+    if is_distributed():
         dist.barrier()
 
 
@@ -31,7 +31,7 @@ def all_agree(answer: bool, while_waiting: Callable[[], None]) -> bool:
 
     `while_waiting` is called now and then until all ranks have come, and never once one has left.
     """
-    if not _is_distributed():
+    if not is_distributed():
         return answer
     is_on_host = "gloo" in dist.get_backend() or not torch.cuda.is_available()
     answers = torch.tensor([int(answer)], device="cpu" if is_on_host else "cuda")
@@ -52,7 +52,7 @@ def all_agree(answer: bool, while_waiting: Callable[[], None]) -> bool:
 
 def on_first_rank(function: Callable[[], _Result]) -> _Result:
     """Calls the function on rank 0. Every rank must call this, and gets the result or an error."""
-    if not _is_distributed():
+    if not is_distributed():
         return function()
     outcome: list[Any] = [None, None]
     failure = None

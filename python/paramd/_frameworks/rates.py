@@ -6,25 +6,39 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from paramd._model.groups import Groups
 from paramd._native import Error
 
 
-def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+def group_settings(groups: Groups) -> list[dict[str, Any]]:
     return [
         {
-            key: [float(beta) for beta in value] if key == "betas" else float(value)
+            key: float(value)
+            if isinstance(value, float | int | Tensor)
+            else list(map(float, value))
             for key, value in group.items()
-            if key in ("lr", "betas", "momentum", "eps", "weight_decay")
+            if key in ("lr", "betas", "momentum", "eps", "weight_decay") and _is_numeric(value)
         }
-        for group in optimizer.param_groups
+        for group in groups.param_groups
     ]
 
 
-def set_group_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
-    for group, saved in zip(optimizer.param_groups, settings, strict=True):
-        group.update({key: tuple(x) if key == "betas" else x for key, x in saved.items()})
+def _is_numeric(value: object) -> bool:
+    listed = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(each, float | int | Tensor) for each in listed)
+
+
+def set_group_settings(groups: Groups, settings: list[dict[str, Any]]) -> None:
+    if len(groups.param_groups) != len(settings):
+        raise Error(
+            f"the checkpoint has {len(settings)} parameter groups, but the optimizer has "
+            f"{len(groups.param_groups)}; give it the groups that it had before resuming"
+        )
+    for group, saved in zip(groups.param_groups, settings, strict=True):
+        group.update({key: tuple(x) if isinstance(x, list) else x for key, x in saved.items()})
 
 
 def load_groups(optimizer: Optimizer, saved: Sequence[dict[str, Any]]) -> None:

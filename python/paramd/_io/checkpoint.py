@@ -13,7 +13,8 @@ from torch import Tensor
 
 from paramd._io.origin import Origin
 from paramd._model.buffers import Buffers
-from paramd._model.layout import Entry, Layout, dtype_name
+from paramd._model.layout import OUTSIDE, Entry, Layout, dtype_name
+from paramd._model.optimizers import Optimizers
 from paramd._native import Error
 
 if TYPE_CHECKING:
@@ -28,9 +29,10 @@ class SavedTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_trained: bool
-    # Each function reads one whole array: the "weight", or a moment that the optimizer needs.
+    # Each function reads one whole array: the "weight", or one of the optimizer's.
     parts: dict[_Part, Callable[[], Tensor]]
     steps: int = 0
+    updated_by_trainers: bool = False
 
 
 @dataclasses.dataclass
@@ -42,21 +44,24 @@ class Checkpoint:
     omits_frozen: bool = False
     buffers_may_resize: bool = False
 
-    def fill(self, origin: Origin, layout: Layout, with_optimizer: bool) -> None:
+    def fill(self, origin: Origin, layout: Layout, optimizers: Optimizers | None) -> None:
         """Points `origin` at the saved values. Only the buffers are read at once.
 
         A tensor that was frozen and is now trained keeps the moments that `origin` has for it.
         """
-        if with_optimizer:
+        in_trainers = optimizers.run_in_trainers() if optimizers else set()
+        if optimizers is not None:
             origin.step = self.step
             origin.tensor_steps = origin.tensor_steps or [0] * len(layout.entries)
         unfrozen = []
         for index, saved in self._match(origin, layout).items():
             origin.values[index, "weight"] = saved.parts["weight"]
-            if layout.entries[index].group is None or not with_optimizer:
+            if layout.entries[index].group is None or optimizers is None:
                 continue
             if saved.is_trained:
-                for part in ("first_moment", "second_moment"):
+                if saved.updated_by_trainers != (layout.entries[index].group in in_trainers):
+                    raise Error(f"{self.path} has another optimizer's state for '{saved.names[0]}'")
+                for part in ("first_moment", "second_moment", "state"):
                     origin.values.pop((index, part), None)
                 origin.values.update({(index, part): read for part, read in saved.parts.items()})
                 origin.tensor_steps[index] = saved.steps
@@ -78,7 +83,7 @@ class Checkpoint:
         matches: dict[int, SavedTensor] = {}
         users: dict[SavedTensor, Entry] = {}
         for index, entry in enumerate(layout.entries):
-            names = [*entry.names, own_names[id(entry.parameter)]]
+            names = [*entry.names, own_names.get(id(entry.parameter), entry.name)]
             found = list(dict.fromkeys(by_name[name] for name in names if name in by_name))
             if not found:
                 self._check_may_be_absent(entry, has_values=(index, "weight") in origin.values)
@@ -123,7 +128,8 @@ class Checkpoint:
 
     def _report_unused(self, unused: list[SavedTensor], layout: Layout) -> None:
         for saved in unused:
-            if saved.is_trained:
+            is_outside = saved.names[0].startswith(OUTSIDE) and layout.groups is None
+            if saved.is_trained and not is_outside:
                 raise Error(f"{self.path} has trained '{saved.names[0]}', which the model lacks")
         known = {*layout.local_keys, *layout.buffers()}
         if names := [saved.names[0] for saved in unused if known.isdisjoint(saved.names)]:

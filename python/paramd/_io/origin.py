@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paramd._model.buffers import Buffers
 from paramd._model.layout import Layout, for_upload
-from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.optimizers import Optimizers
 from paramd._model.weights import weight_of
 from paramd._tensors.lazy import LazyTensor
 
@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from paramd._native import _Part, _TensorData
 
 _BATCH_BYTES = 8 << 20
+_DTYPES = {"first_moment": torch.float32, "second_moment": torch.float32, "state": torch.uint8}
 
 
 @dataclasses.dataclass
 class Origin:
     """Every trainer makes one, but only the job's creator reads its values, a few at a time."""
 
-    # The key is a tensor's index in the layout and its part, which is "weight" or a moment.
+    # The key is a tensor's index in the layout and its part: "weight", a moment or "state".
     values: dict[tuple[int, _Part], Callable[[], Tensor]]
     buffers: dict[str, Tensor]
     tensor_steps: list[int]  # How many updates each tensor has had. Empty if none has had any.
@@ -35,7 +36,7 @@ class Origin:
         batch: list[_TensorData] = []
         size = 0
         for (index, part), read in self.values.items():
-            dtype = layout.entries[index].dtype if part == "weight" else torch.float32
+            dtype = layout.entries[index].dtype if part == "weight" else _DTYPES[part]
             batch.append((index, part, for_upload(read(), dtype)))
             size += batch[-1][2].nbytes
             if size >= _BATCH_BYTES:
@@ -45,7 +46,7 @@ class Origin:
         yield batch
 
 
-def of_model(layout: Layout, optimizer: OptimizerAdapter | None) -> Origin:
+def of_model(layout: Layout, optimizer: Optimizers | None) -> Origin:
     """Takes the values that the model and optimizer hold. A trainer that joins needs none."""
     origin = Origin({}, {}, [])
     for index, entry in enumerate(layout.entries):
@@ -55,7 +56,7 @@ def of_model(layout: Layout, optimizer: OptimizerAdapter | None) -> Origin:
         if not buffer.is_meta:
             origin.buffers[key] = buffer.detach().cpu().contiguous()
     if optimizer is not None:
-        moments, origin.tensor_steps = optimizer.uploads(optimizer.optimizer.state)
+        moments, origin.tensor_steps = optimizer.uploads(len(layout.entries))
         origin.values.update({(index, part): _given(values) for index, part, values in moments})
     return origin
 

@@ -10,11 +10,11 @@ from paramd._io import snapshot, weight_files, zero
 from paramd._io.origin import Origin, has_values, of_model
 from paramd._model.buffers import Buffers
 from paramd._model.layout import Layout
-from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.optimizers import Optimizers
 from paramd._native import Error
 
 
-def origin_of(layout: Layout, optimizer: OptimizerAdapter | None, weights: Path | None) -> Origin:
+def origin_of(layout: Layout, optimizer: Optimizers | None, weights: Path | None) -> Origin:
     to_be_filled = [entry.parameter for entry in layout.entries]
     if weights is not None or not all(map(has_values, to_be_filled)):
         to_be_filled += [buffer for _, buffer in Buffers(layout).items()]

@@ -12,7 +12,8 @@ from torch import Tensor
 from paramd._io.checkpoint import Checkpoint, SavedTensor
 from paramd._io.origin import Origin
 from paramd._model.layout import Layout
-from paramd._model.optimizer import MOMENTS, OptimizerAdapter
+from paramd._model.optimizers import Optimizers
+from paramd._model.shard_optimizer import MOMENTS
 from paramd._native import Error, PortableSnapshot
 
 if TYPE_CHECKING:
@@ -26,12 +27,11 @@ def is_checkpoint(path: Path) -> bool:
     return PortableSnapshot.is_at(path) or PortableSnapshot.is_at(path / SUBFOLDER)
 
 
-def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter | None) -> None:
+def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | None) -> None:
     """Points `origin` at the snapshot. Reading the first value verifies all the checksums."""
     if PortableSnapshot.is_at(path / SUBFOLDER):
         path /= SUBFOLDER
     snapshot = PortableSnapshot(path)
-    moments: dict[_Part, _Part] = {}
     if optimizer is not None and snapshot.optimizer is not None:
         if snapshot.weights_only:
             raise Error(
@@ -40,10 +40,11 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter
             )
         if snapshot.optimizer != optimizer.kind:
             raise Error(
-                f"{path} has the state of {snapshot.optimizer}, but the optimizer is "
-                f"{optimizer.kind}"
+                f"{path} has the state of {_describe(snapshot.optimizer)}, but the optimizer is "
+                f"{_describe(optimizer.kind)}"
             )
-        moments = {part: part for part in MOMENTS[optimizer.kind].values()}
+        if snapshot.has_grown:
+            _train_what_was_thawed(layout, snapshot)
 
     def read(index: int, part: _Part, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         values = torch.empty(shape, dtype=dtype, device="cpu")
@@ -51,15 +52,38 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter
         return values
 
     state = snapshot.state
-    tensors = []
+    tensors, sizes = [], state.state_bytes
     for index, (spec, steps) in enumerate(zip(snapshot.tensors, state.tensor_steps, strict=True)):
         shape, is_trained = tuple(spec["shape"]), spec["trainable"]
         dtype = torch.float32 if is_trained else getattr(torch, spec["dtype"])
-        stored: dict[_Part, _Part] = {"weight": "master", **(moments if is_trained else {})}
         saved = SavedTensor(spec["names"], shape, dtype, is_trained, {}, steps)
-        for part, source in stored.items():
-            saved.parts[part] = functools.partial(read, index, source, shape, dtype)
+        saved.parts["weight"] = functools.partial(read, index, "master", shape, dtype)
+        saved.updated_by_trainers = spec["updated_by_trainers"]
+        if size := sizes[index]:
+            saved.parts["state"] = functools.partial(read, index, "state", (size,), torch.uint8)
+        if is_trained and snapshot.optimizer and not saved.updated_by_trainers:
+            for part in MOMENTS[snapshot.optimizer].values():
+                saved.parts[part] = functools.partial(read, index, part, shape, dtype)
         tensors.append(saved)
     buffers = {key: values.detach for key, values in state.buffers.items()}
     checkpoint = Checkpoint(path, state.step, tensors, buffers, buffers_may_resize=True)
-    checkpoint.fill(origin, layout, with_optimizer=optimizer is not None)
+    checkpoint.fill(origin, layout, optimizer)
+
+
+def _train_what_was_thawed(layout: Layout, snapshot: PortableSnapshot) -> None:
+    """The script has yet to thaw these parameters again, and their state must not be lost."""
+    trained = {name for spec in snapshot.tensors if spec["trainable"] for name in spec["names"]}
+    members = layout.members()
+    layout.has_grown = True
+    for entry in layout.entries:
+        if entry.name in trained and entry.group is None:
+            entry.group = members.get(id(entry.parameter))
+            if entry.group is None:
+                raise Error(
+                    f"the checkpoint has come to train '{entry.name}', which the optimizer lacks; "
+                    "call add_param_group before resuming from it"
+                )
+
+
+def _describe(kind: str) -> str:
+    return "one that runs in the trainers" if kind == "by_trainers" else kind

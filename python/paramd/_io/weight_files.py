@@ -44,9 +44,12 @@ def fill(origin: Origin, path: Path, layout: Layout) -> None:
     Only buffers are read here.
     """
     parameters = [_Target(entry.names, entry.parameter) for entry in layout.entries]
+    inside = [
+        x for x, entry in zip(parameters, layout.entries, strict=True) if not entry.is_outside
+    ]
     buffers = [_Target([key], buffer) for key, buffer in Buffers(layout).items()]
     stored = _open(path)
-    matching = _Matching(path, layout.model, stored, parameters, buffers)
+    matching = _Matching(path, layout.model, stored, inside, buffers)
     for index, target in enumerate(parameters):
         if target.is_loaded:
             origin.values[index, "weight"] = functools.partial(matching.read_values, target)

@@ -24,7 +24,8 @@ from paramd._io.origin import Origin
 from paramd._io.zero_archive import StandIn, StoredTensor
 from paramd._io.zero_files import File, Files, blaming, is_checkpoint
 from paramd._model.layout import Layout
-from paramd._model.optimizer import MOMENTS, OptimizerAdapter
+from paramd._model.optimizers import Optimizers
+from paramd._model.shard_optimizer import MOMENTS
 from paramd._native import Error
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def progress(path: Path) -> Progress:
         return Progress(steps, skipped, _plain(model.get("lr_scheduler")), rates, attributes)
 
 
-def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter | None) -> None:
+def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | None) -> None:
     """Checks every file's structure. Weights and moments are read only by the job's creator."""
     files = Files(path)
     with blaming(files.folder):
@@ -81,7 +82,7 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: OptimizerAdapter
     if step < 0:
         raise Error(f"{files.model.path} is damaged: its step is {step}")
     checkpoint = Checkpoint(files.folder, step, tensors + frozen, buffers, omits_frozen)
-    checkpoint.fill(origin, layout, with_optimizer=optimizer is not None)
+    checkpoint.fill(origin, layout, optimizer)
 
 
 class _Vector:

@@ -15,17 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paramd import _upstream
-from paramd._native import Error
 
 if TYPE_CHECKING:
     from paramd._native import _Optimizer
 
 States = Mapping[Tensor, Mapping[str, Any]]  # By parameter.
 
-_SUPPORTED = (
-    "torch.optim's AdamW, Adam, Adagrad or SGD, paramd.optim.Lion, bitsandbytes' AdamW or Lion, "
-    "or a fused Adam of DeepSpeed or apex"
-)
+_OPTIONS_FOR_TRAINERS = ("amsgrad", "maximize", "dampening", "differentiable")
 
 
 class Dialect:
@@ -56,17 +52,20 @@ class Dialect:
         """Says how the shards differ from the optimizer, if a user should know."""
         return None
 
-    def refuse(self, what: str) -> Error:
-        return Error(f"paramd does not support {type(self.optimizer).__name__}'s {what}")
+    def missing_option(self, group: dict[str, Any]) -> str | None:
+        """Names an option of the group that the kernels lack."""
+        return next((option for option in _OPTIONS_FOR_TRAINERS if group.get(option)), None)
 
 
 class _CpuAdam(Dialect):
     """DeepSpeedCPUAdam has its kind of weight decay in an attribute, and not in its groups."""
 
     def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
-        if not group["bias_correction"]:
-            raise self.refuse("bias_correction=False")
         return group | {"decoupled_weight_decay": self.optimizer.adam_w_mode}
+
+    def missing_option(self, group: dict[str, Any]) -> str | None:
+        has_correction = group["bias_correction"]
+        return super().missing_option(group) if has_correction else "bias_correction=False"
 
     def state_from_torch(self, state: dict[str, Any], steps: int) -> dict[str, Any]:
         return {"step": steps} | state
@@ -102,15 +101,15 @@ class _BitsAndBytes(Dialect):
     _BLOCK_SIZE = 256
     _STORAGE_OPTIONS = frozenset(("optim_bits", "min_8bit_size", "block_wise"))
 
-    def __init__(self, optimizer: Any, kind: _Optimizer) -> None:
-        super().__init__(optimizer, kind)
-        if optimizer.optimizer_name != kind:
-            raise _unsupported(optimizer)
-        for option, default in (("max_unorm", 0), ("skip_zeros", 0), ("percentile_clipping", 100)):
-            if getattr(optimizer.args, option, default) != default:
-                raise self.refuse(option)
-
     def options(self, group: dict[str, Any]) -> Mapping[str, Any]:
+        return group | {"decoupled_weight_decay": True}
+
+    def missing_option(self, group: dict[str, Any]) -> str | None:
+        if self.optimizer.optimizer_name != self.kind:
+            return str(self.optimizer.optimizer_name)
+        for option, default in (("max_unorm", 0), ("skip_zeros", 0), ("percentile_clipping", 100)):
+            if getattr(self.optimizer.args, option, default) != default:
+                return option
         manager = self.optimizer.mng
         overrides = manager.pid2config | {
             id(getattr(module, name)): config
@@ -118,8 +117,8 @@ class _BitsAndBytes(Dialect):
         }
         for parameter in group["params"] if overrides else ():
             if others := overrides.get(id(parameter), {}).keys() - self._STORAGE_OPTIONS:
-                raise self.refuse(f"override of {min(others)}; use a parameter group")
-        return group | {"decoupled_weight_decay": True}
+                return f"an override of {min(others)}"
+        return super().missing_option(group)
 
     def states_to_torch(self, states: States) -> States:
         return {each: self._dequantised(state) for each, state in states.items() if state}
@@ -161,29 +160,23 @@ _CLASSES: dict[str, tuple[type[Dialect], _Optimizer]] = {
 }
 
 
-def dialect_of(optimizer: Optimizer) -> Dialect:
-    """Raises unless the shards' kernels do what the optimizer's step would."""
-    for owner, (dialect, kind) in _CLASSES.items():
+def dialect_of(optimizer: Optimizer) -> Dialect | None:
+    """Returns None unless the shards' kernels do what the optimizer's step would."""
+    groups = optimizer.param_groups
+    for owner, (make, kind) in _CLASSES.items():
         if (base := _upstream.find(owner)) is None or not isinstance(optimizer, base):
             continue
-        for method in dialect.bypassed_methods:
-            if _is_replaced(optimizer, base, method):
-                raise Error(
-                    f"{type(optimizer).__qualname__} has its own {method}(), which the shards "
-                    f"cannot run; use {_SUPPORTED}"
-                )
-        has_momentum = kind == "sgd" and any(group["momentum"] for group in optimizer.param_groups)
-        return dialect(optimizer, "sgd_momentum" if has_momentum else kind)
-    raise _unsupported(optimizer)
+        if any(is_replaced(optimizer, base, method) for method in make.bypassed_methods):
+            return None
+        has_momentum = kind == "sgd" and any(group["momentum"] for group in groups)
+        dialect = make(optimizer, "sgd_momentum" if has_momentum else kind)
+        return None if any(map(dialect.missing_option, groups)) else dialect
+    return None
 
 
-def _is_replaced(optimizer: Optimizer, base: type, method: str) -> bool:
+def is_replaced(optimizer: Optimizer, base: type, method: str) -> bool:
     own = vars(optimizer).get(method)
     if own is not None and not hasattr(own, "_wrapped_by_lr_sched"):
         return True
     actual, known = (inspect.unwrap(getattr(each, method)) for each in (type(optimizer), base))
     return actual is not known
-
-
-def _unsupported(optimizer: Optimizer) -> Error:
-    return Error(f"paramd does not support {type(optimizer).__qualname__}; use {_SUPPORTED}")

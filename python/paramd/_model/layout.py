@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from paramd import _native
 from paramd._model import huggingface
+from paramd._model.groups import Groups
 from paramd._native import Error
 from paramd._tensors.deferred import DeferredParameter, values_of
 from paramd._tensors.lazy import LazyTensor
 
+OUTSIDE = "param_groups."  # A parameter outside the model is named after its group and place.
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_TYPES = (LazyTensor, Tensor, nn.Parameter, DeferredParameter)
 _STORED_DTYPES = (
@@ -30,7 +31,7 @@ _STORED_DTYPES = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Entry:
     """A parameter that goes to the shards."""
 
@@ -38,12 +39,13 @@ class Entry:
     names: list[str]
     dtype: torch.dtype
     group: int | None  # None means frozen.
+    is_outside: bool = False  # An optimizer has it, but the model does not.
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def spec(self, unexported: Collection[str]) -> _native.TensorSpec:
+    def spec(self, unexported: Collection[str], updated_by_trainers: bool) -> _native.TensorSpec:
         return _native.TensorSpec(
             name=self.name,
             aliases=self.names[1:],
@@ -51,60 +53,106 @@ class Entry:
             shape=self.parameter.shape,
             dtype=dtype_name(self.dtype),
             group=self.group,
+            updated_by_trainers=updated_by_trainers,
+            is_extra=self.is_outside,
         )
 
 
 class Layout:
-    """A model as it was when attached. Creating it changes nothing."""
+    """A model as its job has it. Creating it changes nothing."""
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | None,
+        groups: Groups | None,
         dtype: torch.dtype | None,
         device: torch.device,
     ) -> None:
         _check_wrappers(model)
         huggingface.check_libraries(model)
         self.model = model
+        self.groups = groups
         self.device = device
-        self._parameters = list(model.named_parameters(remove_duplicate=False))
-        state = model.state_dict(keep_vars=True)
-        keys: dict[int, list[str]] = defaultdict(list)
-        for key, value in state.items():
-            keys[id(value)].append(key)
-
-        groups = _groups_by_parameter(model, optimizer)
-        uncast = _parameters_beside_statistics(model) | huggingface.kept_in_float32(model, dtype)
-        local = _biases_of_quantized_layers(model)
+        self.has_grown = False  # Some of the trained parameters are frozen in the model for now.
+        self._dtype = dtype
         self.entries: list[Entry] = []
-        for name, parameter in model.named_parameters():
-            group = groups.get(id(parameter)) if parameter.requires_grad else None
-            is_cast = parameter.is_floating_point() and id(parameter) not in uncast
-            target = dtype if dtype is not None and is_cast else parameter.dtype
-            may_go = group is not None or id(parameter) not in local
-            if may_go and _goes_to_shards(name, parameter, target, is_trained=group is not None):
-                self.entries.append(Entry(parameter, keys[id(parameter)] or [name], target, group))
-            elif parameter.device not in (device, torch.device("meta")):
-                raise Error(
-                    f"parameter '{name}' stays in this process, and is on {parameter.device}; "
-                    f"move it to {device} before attaching"
-                )
+        self.entries += self.new_entries(only_trained=False)
         if not self.entries:
             raise Error("the model has no parameter that the shards can hold")
-        _check_overlaps(model, self.entries)
+        self.take_stock()
 
+    def new_entries(self, only_trained: bool) -> list[Entry]:
+        """Returns the parameters that belong on the shards, and are not among the entries yet."""
+        model, dtype, keys = self.model, self._dtype, _keys_by_tensor(self.model)
+        named = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
+        members = self.members()
+        outside = {
+            id(parameter): (f"{OUTSIDE}{number}.{place}", parameter)
+            for number, group in enumerate(self.groups.param_groups if self.groups else [])
+            for place, parameter in enumerate(group["params"])
+            if id(parameter) not in named
+        }
+        known = {id(entry.parameter) for entry in self.entries}
+        uncast = _parameters_beside_statistics(model) | huggingface.kept_in_float32(model, dtype)
+        uncast.update(outside)  # The code that uses them knows nothing of the job's dtype.
+        local = _biases_of_quantized_layers(model)
+        entries = []
+        for key, (name, parameter) in (named | outside).items():
+            group = members.get(key) if parameter.requires_grad else None
+            if key in known or (only_trained and group is None):
+                continue
+            if key in outside:
+                _check_may_be_outside(name, parameter, set(map(id, model.buffers())))
+            is_cast = parameter.is_floating_point() and key not in uncast
+            target = dtype if dtype is not None and is_cast else parameter.dtype
+            may_go = group is not None or key not in local
+            if may_go and _goes_to_shards(name, parameter, target, is_trained=group is not None):
+                entries.append(Entry(parameter, keys[key] or [name], target, group, key in outside))
+            elif parameter.device not in (self.device, torch.device("meta")):
+                raise Error(
+                    f"parameter '{name}' stays in this process, and is on {parameter.device}; "
+                    f"move it to {self.device} before attaching"
+                )
+        _check_overlaps(model, entries)
+        return entries
+
+    def take_stock(self) -> None:
+        """Takes the model as it is now for the one that the entries describe."""
+        self._parameters = list(self.model.named_parameters(remove_duplicate=False))
+        keys = _keys_by_tensor(self.model)
+        state = [key for each in keys.values() for key in each]
         # A buffer is known by its key in the state dict, which a hook may have renamed.
         self._buffer_keys: dict[str, str] = {}
-        for path, module, attribute in _persistent_buffers(model):
+        for path, module, attribute in _persistent_buffers(self.model):
             candidates = keys[id(module._buffers[attribute])]
             if candidates and path not in candidates:
                 self._buffer_keys[path] = candidates[0]
 
         names = {name for entry in self.entries for name in entry.names}
-        self.unsaved_names = names - state.keys()
+        self.unsaved_names = names.difference(state)
         stored = names | self.buffers().keys()
         self.local_keys = [key for key in state if key not in stored]
+
+    def members(self) -> dict[int, int]:
+        """Returns the group of each of the optimizers' parameters, by the parameter's id."""
+        members: dict[int, int] = {}
+        for number, group in enumerate(self.groups.param_groups if self.groups else []):
+            for parameter in group["params"]:
+                if id(parameter) in members:
+                    names = (name for name, x in self.model.named_parameters() if x is parameter)
+                    raise Error(
+                        f"parameter '{next(names, '?')}' is in the optimizer twice; list it once"
+                    )
+                members[id(parameter)] = number
+        return members
+
+    def follow(self, tensors: Sequence[tuple[str, int | None]]) -> None:
+        """Takes the job's order, and trains what the job has come to train since it was created."""
+        places, members = {name: n for n, (name, _) in enumerate(tensors)}, self.members()
+        self.entries.sort(key=lambda entry: places[entry.name])
+        for entry, (_, group) in zip(self.entries, tensors, strict=False):
+            if group is not None and members.get(id(entry.parameter)) == group:
+                entry.group = group
 
     def buffers(self) -> dict[str, tuple[nn.Module, str]]:
         """The module and attribute of each buffer that the job keeps. A buffer may be None."""
@@ -114,8 +162,19 @@ class Layout:
             if (buffer := module._buffers[attribute]) is None or is_storable(buffer, buffer.dtype)
         }
 
+    def check_none_has_left(self) -> None:
+        """Raises if a parameter on the shards was removed or replaced. New ones stay local."""
+        present = set(map(id, self.model.parameters()))
+        for entry in self.entries:
+            if id(entry.parameter) not in present and not entry.is_outside:
+                raise Error(
+                    f"parameter '{entry.name}' was removed or replaced after paramd.attach, so the "
+                    "job no longer matches the model. Resize embeddings and tie weights before "
+                    "attaching"
+                )
+
     def check_unchanged(self) -> None:
-        """Raises if parameters were added, removed or replaced. Wrapping a module is harmless."""
+        """Also raises if parameters were added. Wrapping a module is harmless."""
         current = list(self.model.named_parameters(remove_duplicate=False))
         before, now = _identities(self._parameters), _identities(current)
         # A parametrization that comes and goes, like PEFT's on experts, changes the order.
@@ -174,23 +233,20 @@ def _check_wrappers(model: nn.Module) -> None:
             raise Error(f"the model contains TorchScript ({kind}); attach the eager model")
 
 
-def _groups_by_parameter(model: nn.Module, optimizer: Optimizer | None) -> dict[int, int]:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    groups: dict[int, int] = {}
-    for index, group in enumerate(optimizer.param_groups if optimizer else []):
-        for parameter in group["params"]:
-            if id(parameter) not in names:
-                raise Error(
-                    f"the optimizer's group {index} has a tensor of shape {tuple(parameter.shape)} "
-                    "that is not a parameter of the model. Build the optimizer after changing the "
-                    "model, and put all that it trains in one module, such as an nn.ModuleDict"
-                )
-            if id(parameter) in groups:
-                raise Error(
-                    f"parameter '{names[id(parameter)]}' is in the optimizer twice; list it once"
-                )
-            groups[id(parameter)] = index
-    return groups
+def _keys_by_tensor(model: nn.Module) -> dict[int, list[str]]:
+    keys: dict[int, list[str]] = defaultdict(list)
+    state = model.state_dict(keep_vars=True)
+    for key, value in state.items():
+        keys[id(value)].append(key)
+    return keys
+
+
+def _check_may_be_outside(name: str, parameter: Tensor, buffers: Collection[int]) -> None:
+    if parameter.is_meta or id(parameter) in buffers:
+        raise Error(
+            f"the optimizer's {name}, of shape {tuple(parameter.shape)}, is not a parameter of the "
+            "model, and has no values of its own. Build the optimizer after changing the model"
+        )
 
 
 def _parameters_beside_statistics(model: nn.Module) -> set[int]:

@@ -111,15 +111,27 @@ def link_modules(
     link = _Link(load, leave, catch_up or (lambda: None))
     for module in model.modules():
         unlink_module(module)  # A closed job may have left its link.
-        if any(weight_of(parameter) for parameter in module.parameters()):
-            vars(module)["_paramd_link"] = link
-            for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
-                vars(module)[method.__name__] = MethodType(method, module)
-            _call_plainly(module)
+        _link_if_attached(module, link)
     # A method such as encode() calls the model's parts and not the model, so they get the hook too.
     for module in dict.fromkeys([model, *_callable_parts(model)]) if catch_up else ():
         if "_paramd_link" in vars(module):
             module.register_forward_pre_hook(link, prepend=True)
+
+
+def link_new_modules(model: nn.Module) -> None:
+    """Links the modules of a linked model whose parameters have only now gone to the shards."""
+    link = vars(model)["_paramd_link"]
+    for module in model.modules():
+        if "_paramd_link" not in vars(module):
+            _link_if_attached(module, link)
+
+
+def _link_if_attached(module: nn.Module, link: _Link) -> None:
+    if any(weight_of(parameter) for parameter in module.parameters()):
+        vars(module)["_paramd_link"] = link
+        for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
+            vars(module)[method.__name__] = MethodType(method, module)
+        _call_plainly(module)
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -15,7 +15,8 @@ class Passes:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._trained = weights.native.trained_tensors
+        own = weights.native.tensors[: len(weights.parameters)]
+        self._trained = [index for index, (_, group) in enumerate(own) if group is not None]
         size = sum(weights.parameters[index].nbytes for index in self._trained)
         self._fits_cache = size <= weights.native.cache_bytes
         self._latest: Pinned | None = None

@@ -24,12 +24,13 @@ class _LiveCopy:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._values: Tensor | None = None
-        self._generation = -1
+        self._copied_at: tuple[int, int] | None = None
 
     def __call__(self) -> Tensor:
-        if self._values is None or self._generation != self._source.generation:
-            self._values = self._source.read(detached=True).to("cpu", copy=True)
-            self._generation = self._source.generation
+        source = self._source
+        if self._values is None or self._copied_at != (source.generation, source.edition):
+            self._values = source.read(detached=True).to("cpu", copy=True)
+            self._copied_at = (source.generation, source.edition)
         return self._values
 
 
@@ -84,11 +85,13 @@ _step_copies: weakref.WeakValueDictionary[int, _StepCopy] = weakref.WeakValueDic
 
 
 def private_copy_of(source: Source) -> PrivateCopy:
-    if not isinstance(source, Weight):
+    if not isinstance(source, Weight) or source.kept is not None:
         return _LiveCopy(source)
     weights = source.weights
-    if not weights.follows_steps:
+    if not weights.follows_steps or source.index in weights.writes.copies:
         if not weights.closed:
+            if source.index in weights.owed:
+                weights.finish_step()
             weights.refresh()
             if not weights.in_slots:  # No step may follow to report a rollback.
                 weights.native.raise_rollback()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -16,12 +16,13 @@ from paramd import _native
 from paramd._model.buffers import Buffers
 from paramd._model.holding import while_held
 from paramd._model.layout import Entry
+from paramd._model.writes import Writes, with_changes
 from paramd._native import Error, Lag, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
 from paramd._tensors.device import Device
 from paramd._tensors.functions import lend_to_functions
-from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, user_attributes
-from paramd._tensors.loans import recall_outdated
+from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, own_values, user_attributes
+from paramd._tensors.loans import recall, recall_outdated
 
 # The job's revision, and for a follower its step too. The weights change only when it does.
 Position = tuple[int, int | None]
@@ -61,7 +62,14 @@ class Weights:
         self.hides_outages = False
         self.is_written_since_step = False  # A rollback to the same step could undo that write.
         self.generation = 0
-        self.staged: dict[int, Tensor] | None = None
+        self.updates: Counter[int] = Counter()  # Steps that changed some weights and not all.
+        self.loaded: dict[int, Tensor] | None = None
+        self.writes = Writes(native, self.fetch_for_pass)
+        # One of several optimizers has stepped these, so `finish_step` comes before their next use.
+        self.owed: Collection[int] = ()
+        self.finish_step: Callable[[], None] = lambda: None
+        # It is held while an optimizer has plain tensors in place of the handles.
+        self.handles_lock = threading.RLock()
         # Called as a step's first forward pass begins. A read-only model has none.
         self.on_forward: Callable[[], None] | None = None
         self.buffers = buffers
@@ -71,12 +79,17 @@ class Weights:
         self._lock = threading.RLock()
         self.thread = _PerThread()
         lend_to_functions()
-        self.parameters = [
-            _make_lazy(entry, Weight(self, index, entry.name))
-            for index, entry in enumerate(entries)
-        ]
+        self.entries = entries
+        self.parameters: list[LazyTensor] = []
         # swap_tensors refuses a tensor with a weak reference. A swap would unhook it silently.
-        self._swap_guards = [weakref.ref(parameter) for parameter in self.parameters]
+        self._swap_guards: list[weakref.ref[LazyTensor]] = []
+        self.take_new_entries()
+
+    def take_new_entries(self) -> None:
+        for entry in self.entries[len(self.parameters) :]:
+            parameter = _make_lazy(entry, Weight(self, len(self.parameters), entry.name))
+            self.parameters.append(parameter)
+            self._swap_guards.append(weakref.ref(parameter))
 
     @property
     def follows_steps(self) -> bool:
@@ -108,6 +121,14 @@ class Weights:
     def scatter(self, index: int, gradient: Tensor) -> None:
         self.native.scatter(index, gradient, self.device.native, self.device.stream())
 
+    def new_float32(self, index: int) -> Tensor:
+        shape = self.entries[index].parameter.shape
+        return torch.empty(shape, dtype=torch.float32, device=self.device.torch)
+
+    def read_attempt(self, into: list[_native._TensorData]) -> None:
+        self.device.synchronize()
+        self.native.read_attempt(into)
+
     def while_held(self, read: Callable[[], _Result]) -> _Result:
         return while_held(self.native, read)
 
@@ -128,13 +149,17 @@ class Weights:
         return self.native.lag is Lag.NONE and not self.is_written_since_step
 
     def read_whole(self, parts: Mapping[int, _native._Part]) -> dict[int, Tensor]:
-        """Copies one array of each tensor to the CPU, by index. The job must be held."""
+        """Copies one array of each tensor to the CPU, by index, with this process's writes. The job
+        must be held."""
         copies = {}
         for index, part in parts.items():
-            like = self.parameters[index]
-            dtype = like.dtype if part == "weight" else torch.float32
-            copies[index] = torch.empty(like.shape, dtype=dtype, device="cpu")
+            entry = self.entries[index]
+            dtype = entry.dtype if part == "weight" else torch.float32
+            copies[index] = torch.empty(entry.parameter.shape, dtype=dtype, device="cpu")
         self.native.read([(index, part, copies[index]) for index, part in parts.items()])
+        for index, written in list(self.writes.copies.items()):
+            if parts.get(index) in ("weight", "master"):
+                copies[index] = with_changes(copies[index], written.cpu())
         return copies
 
     def check_open(self, wanted: str) -> None:
@@ -179,7 +204,14 @@ class Weights:
                 take(native.read_state().buffers)
                 if native.phase is Phase.IDLE:  # Otherwise backward may run to its end.
                     self.invalidate()
+            was_rewritten = rewrites != self._rewrites
             self._position, self._outages, self._rewrites = position, outages, rewrites
+            if self.follows_steps:
+                self.writes.drop_written_back()
+            elif native.lag is not Lag.NONE:
+                self.writes.drop()
+            elif was_rewritten:
+                self.writes.drop_overwritten()
 
     def is_current(self) -> bool:
         """Whether the model has seen the job's latest write, restore or outage."""
@@ -193,21 +225,24 @@ class Weights:
     def mark_outdated(self) -> None:
         self._position = None
 
-    def invalidate(self) -> None:
+    def invalidate(self, only: Collection[int] | None = None) -> None:
         """Makes graphs built so far fail in backward, as an in-place update does."""
-        self.generation += 1
+        if only is None:
+            self.generation += 1
+        self.updates.update(only or ())
         recall_outdated()
-        torch.autograd.graph.increment_version(self.parameters)
+        changed = self.parameters if only is None else [self.parameters[n] for n in only]
+        torch.autograd.graph.increment_version(changed)
         torch.clear_autocast_cache()
 
     @contextlib.contextmanager
-    def staging(self) -> Iterator[dict[int, Tensor]]:
-        """Collects what is copied into whole parameters, by index, instead of refusing it."""
-        self.staged = {}
+    def loading(self) -> Iterator[dict[int, Tensor]]:
+        """Collects what is copied into whole parameters, by index, in its own precision."""
+        self.loaded = {}
         try:
-            yield self.staged
+            yield self.loaded
         finally:
-            self.staged = None
+            self.loaded = None
 
 
 class Weight:
@@ -217,12 +252,18 @@ class Weight:
         self.weights = weights
         self.index = index
         self.name = name
+        # Once `.data` has been assigned, the handles from before have these values to themselves.
+        self.kept: Tensor | None = None
         # The kinds of module call that have been seen to compute on it with torch's operations.
         self.plain_callers: set[object] = set()
 
     @property
     def generation(self) -> int:
-        return self.weights.generation
+        return self.weights.generation + self.weights.updates[self.index]
+
+    @property
+    def edition(self) -> int:
+        return self.weights.writes.editions[self.index]
 
     @property
     def pin(self) -> Position | None:
@@ -231,13 +272,19 @@ class Weight:
 
     def read(self, detached: bool) -> Tensor:
         weights, native = self.weights, self.weights.native
+        if self.kept is not None:
+            return self.kept
+        if self.index in weights.owed:
+            weights.finish_step()
         try:
             weights.refresh()
             is_idle = native.phase is Phase.IDLE
             if is_idle and weights.on_forward and not detached and _may_lead_to_gradients():
                 weights.begin_forward()
                 is_idle = False
-            values = weights.fetch_for_pass(self.index)
+            values = weights.writes.copies.get(self.index)
+            if values is None:
+                values = weights.fetch_for_pass(self.index)
             # No step will follow to tell of a rollback, and the values may be about to be saved.
             if is_idle or weights.follows_steps:
                 native.raise_rollback()
@@ -246,10 +293,28 @@ class Weight:
             weights.check_open(f"parameter '{self.name}'")
             raise type(error)(f"cannot read parameter '{self.name}': {error}") from None
 
-    def stage(self, values: Tensor) -> bool:
-        if self.weights.staged is None:
+    def writable(self) -> Tensor:
+        values = self.read(detached=True)  # This brings the model up to date with the job.
+        recall(self)
+        return values if self.kept is not None else self.weights.writes.writable(self.index)
+
+    def replace(self, handle: LazyTensor, values: Tensor) -> None:
+        values, old = own_values(values), self.read(detached=True)
+        recall(self)
+        successor = Weight(self.weights, self.index, self.name)
+        if handle is self.weights.parameters[self.index]:
+            is_private = self.index in self.weights.writes.copies
+            self.weights.writes.writable(self.index, values)
+            with torch.inference_mode(False):
+                self.kept = old if is_private else old.clone()
+        else:
+            successor.kept = values
+        handle._source = successor
+
+    def take_loaded(self, values: Tensor) -> bool:
+        if self.weights.loaded is None or self.kept is not None:
             return False
-        self.weights.staged[self.index] = (
+        self.weights.loaded[self.index] = (
             values.clone() if isinstance(values, LazyTensor) else values
         )
         return True
@@ -257,7 +322,18 @@ class Weight:
 
 def weight_of(tensor: object) -> Weight | None:
     source = tensor._source if isinstance(tensor, LazyTensor) else None
-    return source if isinstance(source, Weight) else None
+    return source if isinstance(source, Weight) and source.kept is None else None
+
+
+def exchange(parameter: Any, other: Any) -> None:
+    """Makes each of two tensor objects what the other was, so that references to them stay good.
+
+    torch.utils.swap_tensors does the same, but refuses nn.LSTM's weights and any in a live graph.
+    """
+    torch._C._swap_tensor_impl(parameter, other)
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__, other.__dict__ = other.__dict__, parameter.__dict__
+    vars(parameter).update(user_attributes(other))
 
 
 def _may_lead_to_gradients() -> bool:
@@ -268,20 +344,14 @@ def _may_lead_to_gradients() -> bool:
 
 
 def _make_lazy(entry: Entry, weight: Weight) -> LazyTensor:
-    """Turns the parameter into a handle in place, so that every reference to it stays good.
-
-    torch.utils.swap_tensors does the same, but refuses nn.LSTM's weights and any in a live graph.
-    """
+    """Turns the parameter into a handle in place."""
     parameter: Any = entry.parameter
     gradient = LOCAL_GRAD.__get__(parameter)
     device = weight.weights.device.torch
     other: Any = LazyTensor.create(weight, parameter.shape, entry.dtype, device)
     other.requires_grad_(parameter.requires_grad)
-
-    torch._C._swap_tensor_impl(parameter, other)
-    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
-    parameter.__dict__, other.__dict__ = other.__dict__, parameter.__dict__
-    vars(parameter).update(user_attributes(other), _is_param=True)
+    exchange(parameter, other)
+    parameter._is_param = True
 
     # Hooks belong to the Python object; assigning them again connects the new tensor.
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -12,7 +12,6 @@ from paramd import _native
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._job import Job
 from paramd._model.layout import for_upload
-from paramd._model.optimizer import MOMENTS
 from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd._tensors.lazy import LazyTensor
@@ -42,12 +41,13 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     # No rank may still be reading the old values, nor go on before the new ones have arrived.
     barrier()
     on_first_rank(lambda: job._write(_native.Contents([(index, "weight", values)], {}, [])))
+    job._weights.writes.drop([index])
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
     job, index = _locate(param)
-    entry, optimizer = job._layout.entries[index], job._optimizer
-    moments = MOMENTS[optimizer.kind] if optimizer and entry.group is not None else {}
+    entry, optimizer = job._layout.entries[index], job._optimizers
+    moments = optimizer.moments_of(entry) if optimizer else {}
     if optim_state_key not in moments:
         kept = ", ".join(map(repr, moments)) or "none"
         raise Error(
@@ -64,16 +64,13 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """Refuses a trained parameter, whose gradient is on the shards or will be."""
-    if isinstance(param, LazyTensor) and param._gradient is not None and param.requires_grad:
-        raise param._gradient.access_error()
-    return param.grad
+    return None if param.grad is None else param.grad.detach().to(torch.float32, copy=True)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    if (gradient := safe_get_full_grad(param)) is None:
+    if param.grad is None:
         raise Error("safe_set_full_grad was given a parameter that has no gradient")
-    gradient.copy_(value)
+    param.grad.copy_(value.reshape(param.shape))
 
 
 def safe_update_full_grad_vectorized(
@@ -81,7 +78,7 @@ def safe_update_full_grad_vectorized(
 ) -> None:
     for parameter in param_list:
         if (gradient := safe_get_full_grad(parameter)) is not None:
-            gradient.copy_(update_func(gradient, parameter))
+            safe_set_full_grad(parameter, update_func(gradient, parameter))
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:

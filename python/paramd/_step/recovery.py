@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections.abc import Collection
 
 from torch import Tensor
 
@@ -77,22 +78,27 @@ class Recovery:
         self._mark_caught_up(state)
 
     def finish(
-        self, report: _native.SlotReport, trainer_state: bytes, buffers: dict[str, Tensor]
+        self,
+        report: _native.SlotReport,
+        trainer_state: bytes,
+        buffers: dict[str, Tensor],
+        only: Collection[int] | None,
     ) -> StepOutcome:
         """Waits for the step. After any exception but StepAborted, the loop may call it again.
 
-        `trainer_state` and `buffers` are what the report holds.
+        `trainer_state` and `buffers` are what the report holds. `only` has the tensors that the
+        step updates, if some optimizers take no part in it.
         """
         step = self.step
         try:
             outcome = self._native.finish_step(report)
-            self._on_commit(outcome, trainer_state, buffers)
+            self._on_commit(outcome, trainer_state, buffers, only)
         except BaseException as error:
             # Ctrl-C can come after the client has ended the slot, and before Python knows how.
             if not isinstance(error, StepAborted) and not self._native.in_mid_step:
                 last = self._native.last
                 if last is not None and last.step == step + 1:
-                    self._on_commit(last, trainer_state, buffers)
+                    self._on_commit(last, trainer_state, buffers, only)
                     self._commit_is_unreported = True
                 else:
                     self._gradients.mark_lost()
@@ -108,6 +114,7 @@ class Recovery:
         """Comes before StepAborted reaches the loop, which then computes job.step again."""
         with self._lock:
             self._gradients.mark_aborted()
+            self._weights.writes.undo_step()
             self._trainer_state.mark_aborted()
             if not keeps_buffers:
                 self._buffers.revert()
@@ -125,17 +132,23 @@ class Recovery:
     def _follow(self, state: _native.JobState) -> None:
         if self._native.lag is Lag.RESTORED:
             _logger.warning("job '%s' was restored to step %d", self._native.name, state.step)
+        self._weights.writes.drop()
         self.load(state)
 
     def _on_commit(
-        self, outcome: StepOutcome, trainer_state: bytes, buffers: dict[str, Tensor]
+        self,
+        outcome: StepOutcome,
+        trainer_state: bytes,
+        buffers: dict[str, Tensor],
+        only: Collection[int] | None,
     ) -> None:
         self.step = outcome.step
         self._buffers.mark_committed(buffers)
         self._trainer_state.mark_committed(outcome, trainer_state)
         self._gradients.mark_applied(outcome.skipped)
         self._weights.is_written_since_step = False
-        self._weights.invalidate()
+        self._weights.writes.drop()
+        self._weights.invalidate(only)
 
     def _mark_caught_up(self, state: _native.JobState) -> None:
         self.step = state.step  # The trainer's objects belong to this step.

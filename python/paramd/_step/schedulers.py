@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
+from paramd._model.groups import Groups
 from paramd._native import Error
 
 _IRREGULAR = 0
@@ -26,11 +26,11 @@ class Schedulers:
     """A scheduler is occasional if the loop does not step it after every step, or gives it a
     metric. Steps are counted from the one that the job was created at."""
 
-    def __init__(self, objects: Mapping[str, object], optimizer: Optimizer | None) -> None:
+    def __init__(self, objects: Mapping[str, object], groups: Groups | None) -> None:
         self._all = {name: x for name, x in objects.items() if isinstance(x, LRScheduler)}
         # A schedule is a scheduler whose rates depend on its position alone.
         self.schedules = {name: x for name, x in self._all.items() if is_schedule(x)}
-        self._optimizer = optimizer
+        self._groups = groups
         # The kinds of step, "applied" or "skipped", after which the loop has not stepped each one.
         self._pauses: dict[str, set[str]] = {name: set() for name in self._all}
         self._periods: dict[str, int] = {}  # How many steps lie between the calls of each one.
@@ -68,7 +68,7 @@ class Schedulers:
     def mark_committed(self, steps: int, skipped: bool) -> None:
         self._steps, self._kind = steps, "skipped" if skipped else "applied"
         self._positions = {name: position_of(each) for name, each in self._all.items()}
-        self._rates, self._made_up_rates = rates_of(self._optimizer), []
+        self._rates, self._made_up_rates = rates_of(self._groups), []
         self._is_amended = False
         self._made_up, self._owed = {}, set()
 
@@ -91,7 +91,7 @@ class Schedulers:
                 is_news = is_final and self._steps == 1 and not self._is_occasional(name)
             if is_news:
                 states[name] = self._all[name].state_dict()
-        rates = rates_of(self._optimizer)
+        rates = rates_of(self._groups)
         were_set = by_hand and not self._all and self._rates not in (None, rates)
         if self._is_amended or not (states or were_set):
             return None
@@ -125,8 +125,8 @@ class Schedulers:
                     else:
                         self._owed.add(name)
         if amendment:
-            set_rates(self._optimizer, amendment["rates"])
-        self._made_up_rates = rates_of(self._optimizer)
+            set_rates(self._groups, amendment["rates"])
+        self._made_up_rates = rates_of(self._groups)
         for name, position in self._positions.items():
             scheduler = self._all[name]
             if self._is_occasional(name) and position_of(scheduler) != position:
@@ -136,12 +136,12 @@ class Schedulers:
         """Undoes a call that the loop has made at an epoch's end, if `go_on` had made it too."""
         for name in self._repeated():
             self._all[name].load_state_dict(copy.deepcopy(self._made_up[name][1]))
-            set_rates(self._optimizer, self._made_up_rates)
+            set_rates(self._groups, self._made_up_rates)
         # A loop that scales its rates by hand before the forward pass does so again as it goes on.
         if not self._all and self._rates and self._made_up_rates not in ([], self._rates):
-            changes = zip(self._rates, self._made_up_rates, rates_of(self._optimizer), strict=True)
+            changes = zip(self._rates, self._made_up_rates, rates_of(self._groups), strict=False)
             if all(math.isclose(now * old, new * new) for old, new, now in changes):
-                set_rates(self._optimizer, self._made_up_rates)
+                set_rates(self._groups, self._made_up_rates)
 
     def _repeated(self) -> list[str]:
         made_up = self._made_up.items()
@@ -174,15 +174,15 @@ def stepping_quietly() -> Iterator[None]:
         yield
 
 
-def rates_of(optimizer: Optimizer | None) -> list[float]:
-    return [float(group["lr"]) for group in optimizer.param_groups] if optimizer else []
+def rates_of(groups: Groups | None) -> list[float]:
+    """A group that has no rate counts as 0."""
+    return [float(group.get("lr") or 0) for group in groups.param_groups] if groups else []
 
 
-def set_rates(optimizer: Optimizer | None, rates: list[float]) -> None:
-    if optimizer is None:
-        return
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        if float(group["lr"]) == rate:
+def set_rates(groups: Groups | None, rates: list[float]) -> None:
+    """Either side may have groups that were added since."""
+    for group, rate in zip(groups.param_groups if groups else [], rates, strict=False):
+        if group.get("lr") is None or float(group["lr"]) == rate:
             continue
         # A scheduler built later must start from the rate that the user gave.
         group.setdefault("initial_lr", float(group["lr"]))

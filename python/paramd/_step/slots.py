@@ -109,6 +109,7 @@ class SlotLoop:
 
     def _clear(self) -> None:
         self.stepper.gradients.clear()
+        self.stepper.weights.writes.drop()
         self.stepper.weights.invalidate()
 
 

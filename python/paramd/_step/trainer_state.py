@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from paramd import _native
+from paramd._model.groups import Groups
 from paramd._native import Error, StepOutcome
 from paramd._step import randomness
 from paramd._step.extra_state import ExtraState
@@ -52,7 +53,7 @@ class TrainerState:
         self,
         objects: Mapping[str, Stateful],
         model: nn.Module,
-        optimizer: Optimizer | None,
+        groups: Groups | None,
         rank: int,
         device: torch.device,
     ) -> None:
@@ -67,13 +68,13 @@ class TrainerState:
         self.follows_steps = any(map(_follows_steps, values))
         self.may_choose_data = not all(isinstance(x, LRScheduler | GradScaler) for x in values)
         self.extra = ExtraState(model, _encode)
-        self._optimizer = optimizer
+        self._job_groups = groups
         self._rank = rank
         self._device = device
-        self.schedulers = Schedulers(objects, optimizer)
+        self.schedulers = Schedulers(objects, groups)
         self._initial = self.save()
         self._initial_seed = torch.initial_seed()
-        self._initial_rates = rates_of(self._optimizer)
+        self._initial_rates = rates_of(self._job_groups)
         # Some schedulers also cycle the momenta.
         self._initial_momenta: list[dict[str, Any]] = [
             {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
@@ -118,7 +119,8 @@ class TrainerState:
         """A scaler forgets an unscale_() only in update(), which an aborted step never reaches."""
         for scaler in self._scalers:
             if scaler.is_enabled():
-                scaler._per_optimizer_states.pop(id(self._optimizer), None)
+                for optimizer in self._optimizers():
+                    scaler._per_optimizer_states.pop(id(optimizer), None)
 
     def begin_slot(self, step: int) -> None:
         self.schedulers.forget_commit()
@@ -163,7 +165,11 @@ class TrainerState:
             )
 
     def _unlisted(self) -> list[LRScheduler]:
-        return unlisted_schedulers(self._optimizer, self._objects.values())
+        listed = self._objects.values()
+        return [x for each in self._optimizers() for x in unlisted_schedulers(each, listed)]
+
+    def _optimizers(self) -> list[Optimizer]:
+        return self._job_groups.optimizers if self._job_groups else []
 
     def scheduler_positions(self) -> dict[str, int]:
         return {name: position_of(x) for name, x in self.schedulers.schedules.items()}
@@ -200,10 +206,10 @@ class TrainerState:
         return next((scaler.get_scale() for scaler in self._scalers), 1.0)
 
     def _groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups if self._optimizer else []
+        return self._job_groups.param_groups if self._job_groups else []
 
     def rates_and_generators(self) -> tuple[list[float], bytes]:
-        return rates_of(self._optimizer), randomness.save(self._device)
+        return rates_of(self._job_groups), randomness.save(self._device)
 
     def rewind_generators(self, state: _native.JobState) -> None:
         """A rank that is new to the job keeps its own, or it would repeat rank 0's dropout."""
@@ -211,7 +217,7 @@ class TrainerState:
             torch.manual_seed(torch.initial_seed())  # The loop seeded after attaching.
             return
         rank, generators, _ = self._split_saved(state)
-        if generators and rank == self._rank and self._optimizer is not None:
+        if generators and rank == self._rank and self._job_groups is not None:
             randomness.load(generators, self._device)
 
     def _load(
@@ -239,9 +245,9 @@ class TrainerState:
                 _logger.warning("stateful['%s'] is new to the job, and starts as it is", name)
 
         if with_rates:
-            set_rates(self._optimizer, [group.lr for group in state.groups] or self._initial_rates)
+            set_rates(self._job_groups, [group.lr for group in state.groups] or self._initial_rates)
         if not has_stepped:
-            for group, momenta in zip(self._groups(), self._initial_momenta, strict=True):
+            for group, momenta in zip(self._groups(), self._initial_momenta, strict=False):
                 group.update(copy.deepcopy(momenta))
             if state.step > 0:
                 self._start_schedulers_at(state.step)
@@ -280,7 +286,7 @@ class TrainerState:
         fresh = []
         for scheduler in self.schedulers.schedules.values():
             if position_of(scheduler) > 0:
-                set_rates(self._optimizer, [float(rate) for rate in scheduler.get_last_lr()])
+                set_rates(Groups([scheduler.optimizer]), list(map(float, scheduler.get_last_lr())))
             else:
                 fresh.append(scheduler)
         with stepping_quietly():
@@ -296,13 +302,13 @@ class TrainerState:
         scheduler = self.schedulers.schedules[name]
         initial = _decode(_split(self._initial)[2])["states"][name]
         scheduler.load_state_dict(copy.deepcopy(initial))
-        set_rates(self._optimizer, self._initial_rates)
+        set_rates(self._job_groups, self._initial_rates)
         if position_of(scheduler) > 0:
             return
         with stepping_quietly():
             for _ in range(state.step - 1):
                 scheduler.step()
-            last_rates = zip(rates_of(self._optimizer), state.groups, strict=True)
+            last_rates = zip(rates_of(self._job_groups), state.groups, strict=False)
             is_alone = len(self.schedulers.schedules) == 1
             if is_alone and not all(math.isclose(own, group.lr) for own, group in last_rates):
                 scheduler.load_state_dict(initial)

@@ -43,6 +43,11 @@ class Device:
             )
         return torch.cuda.current_stream(self.torch).cuda_stream
 
+    def synchronize(self) -> None:
+        """Waits for the current stream, after which the client may use a tensor from any thread."""
+        if self._is_gpu:
+            torch.cuda.current_stream(self.torch).synchronize()
+
     def return_freed_memory(self) -> None:
         """Makes the allocators give back the weights' memory, which a shard may need."""
         if self._is_gpu:

@@ -1,7 +1,7 @@
 """A tensor with a true shape and dtype but no data, which is fetched for each operation.
 
 Views stay lazy, so autograd saves handles instead of weights, and backward fetches again. Fetched
-values may be the shards' read-only memory: nothing here writes to them, and no kernel outside
+values may be the shards' read-only memory: a write goes to a private copy, and no kernel outside
 torch's dispatcher sees their address.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +20,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd._native import Error
 from paramd._tensors.loans import Scope, current_scope, note_computed_on, record_stream
+from paramd._tensors.schemas import by_name, may_write, written_by
 from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _COLLECTIVES = ("c10d", "_c10d_functional")  # The namespaces of collective operations.
+_GATHERED = ("outputs", "output_tensors")  # What a gather calls the tensors that it fills.
 # These make a new tensor, and look only at their argument's shape, dtype and device.
 _FACTORIES = (
     *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
@@ -46,7 +48,11 @@ class Source(Protocol):
 
     @property
     def generation(self) -> int:
-        """Changes when the values do."""
+        """Changes when the job's values do."""
+
+    @property
+    def edition(self) -> int:
+        """Changes when this process writes to the values."""
 
     @property
     def pin(self) -> object:
@@ -55,7 +61,13 @@ class Source(Protocol):
     def read(self, detached: bool) -> Tensor:
         """Lends all the values. A read that is not `detached` may lead to a gradient."""
 
-    def stage(self, values: Tensor) -> bool:
+    def writable(self) -> Tensor:
+        """Returns all the values, for the caller to change in place."""
+
+    def replace(self, handle: LazyTensor, values: Tensor) -> None:
+        """Does `handle.data = values`, after which other handles still have the old values."""
+
+    def take_loaded(self, values: Tensor) -> bool:
         """Takes new values if a state dict is being loaded, and says whether it did."""
 
 
@@ -75,9 +87,6 @@ class GradientSink(Protocol):
 
     def send_accumulated(self) -> None:
         """Sends what autograd has just put into `.grad`."""
-
-    def access_error(self) -> Error:
-        """Explains why the gradient cannot be read."""
 
 
 class LazyTensor(Tensor):
@@ -142,6 +151,10 @@ class LazyTensor(Tensor):
     def _borrow(self) -> Tensor:
         return self.view_into(self._source.read(self._is_detached))
 
+    def _for_writing(self) -> Tensor:
+        # An operation that resizes its result must not resize the source's values.
+        return self.view_into(self._source.writable()).detach()
+
     def lend(self, scope: Scope) -> Tensor:
         """Gives this tensor an address until the scope ends, and returns its values."""
         return self.view_into(scope.lend(self._source, self.untyped_storage(), self._is_detached))
@@ -172,16 +185,13 @@ class LazyTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         # Module.to() assigns even when there is nothing to convert.
-        if not (
-            isinstance(value, LazyTensor)
-            and value._source is self._source
-            and (value is self or (value._is_whole and self._is_whole))
-        ):
-            raise Error(
-                f"cannot replace the data of parameter '{self._source.name}', which lives on the "
-                "paramd shards. Convert, move or resize the model before paramd.attach (which "
-                "also takes dtype=), and write new values with job.load_state_dict()"
-            )
+        is_whole = isinstance(value, LazyTensor) and value._is_whole and self._is_whole
+        if value is self or (is_whole and vars(value)["_source"] is self._source):
+            return
+        kinds = [(each.shape, each.dtype, each.device) for each in (self, value)]
+        if not self._is_whole or kinds[0] != kinds[1]:
+            raise _reshaping_error(self, "assigning .data")
+        self._source.replace(self, value)
 
     @property
     def grad(self) -> Tensor | None:
@@ -220,10 +230,12 @@ class LazyTensor(Tensor):
         )
 
     def apply_(self, function: Callable[..., Any]) -> Tensor:
-        raise _write_error(self, "apply_")
+        self._for_writing().apply_(function)
+        return self
 
     def map_(self, other: Tensor, function: Callable[..., Any]) -> Tensor:
-        raise _write_error(self, "map_")
+        self._for_writing().map_(borrow(other), function)
+        return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         try:
@@ -280,6 +292,19 @@ def borrow(tensor: Tensor) -> Tensor:
     return tensor._borrow()
 
 
+def own_values(values: Tensor) -> Tensor:
+    """Returns `values` as a source keeps them, in the same memory unless that will not do."""
+    is_plain = type(values.data) is Tensor and values.layout is torch.strided
+    if (
+        is_plain
+        and values.is_contiguous()
+        and not (values.storage_offset() or values.is_inference())
+    ):
+        return values.detach()
+    with torch.inference_mode(False):
+        return values.detach().to_dense().clone(memory_format=torch.contiguous_format)
+
+
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
     """Returns the attributes that scripts and libraries have set on a tensor object."""
     ours = ("_source", "_is_whole", "_is_detached", "_gradient", "_is_param", "_private_copy")
@@ -291,6 +316,7 @@ class _Cast:
     """A weight as autocast converts it. Converting at each use keeps autograd from saving it."""
 
     pin = None
+    edition = 0
 
     def __init__(self, original: LazyTensor, options: dict[str, Any]) -> None:
         self._original = original
@@ -307,7 +333,13 @@ class _Cast:
             )
         return _aten._to_copy.default(values, **self._options)  # type: ignore[no-any-return]
 
-    def stage(self, values: Tensor) -> bool:
+    def writable(self) -> NoReturn:
+        raise Error(f"cannot change autocast's copy of parameter '{self.name}' in place")
+
+    def replace(self, handle: LazyTensor, values: Tensor) -> NoReturn:
+        self.writable()
+
+    def take_loaded(self, values: Tensor) -> bool:
         return False
 
 
@@ -324,8 +356,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _without_values
     if op is _aten.record_stream.default:
         return lambda _, args, kwargs: record_stream(args[0]._source, args[1])
-    if op is _aten.set_.source_Tensor:
-        return _set
+    if torch.Tag.inplace_view in op.tags or op.overloadpacket in (_aten.set_, _aten.resize_as_):
+        return _refuse_reshaping
     if op.namespace in _COLLECTIVES:
         return _communicate
     if op.is_view and op.namespace == "aten":
@@ -333,24 +365,8 @@ def _handler(op: OpOverload) -> _Handler:
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             return _decompose
         return _view
-    written = _written_arguments(op)
-    return functools.partial(_compute_unless_written, written) if written else _compute
-
-
-def _written_arguments(op: OpOverload) -> set[str]:
-    arguments = op._schema.arguments
-    names = {argument.name for argument in arguments}
-    if op.overloadpacket is _aten.set_:
-        return names  # The result would alias its source.
-    written = {arg.name for arg in arguments if arg.alias_info and arg.alias_info.is_write}
-    if "backward" not in op.name() and "no_" not in op.name():
-        # Normalisations update their statistics, although their schemas do not say so.
-        written |= names & {"running_mean", "running_var"}
-    # Collectives and many extensions also write without saying so. Only their names show it.
-    name = op.overloadpacket.__name__
-    if not written and ((name.endswith("_") and not name.endswith("__")) or name == "irecv"):
-        written.add(arguments[0].name)
-    return written
+    written = may_write(op)
+    return functools.partial(_write, written) if written else _compute
 
 
 def _view(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -376,10 +392,12 @@ def _without_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
         return op(*args, **kwargs)
 
 
-def _set(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if args[0] is args[1]:  # Registering a parametrization does this, and it changes nothing.
+def _refuse_reshaping(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Registering a parametrization sets a tensor to itself, which changes nothing.
+    if op is _aten.set_.source_Tensor and args[0] is args[1]:
         return args[0]
-    return _compute_unless_written(_written_arguments(op), op, args, kwargs)
+    first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, LazyTensor))
+    raise _reshaping_error(first, op.overloadpacket.__name__)
 
 
 def _decompose(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -405,32 +423,43 @@ def _convert(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return _compute(op, args, kwargs)
 
 
-def _compute_unless_written(
-    written: set[str], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    given = _by_name(op, args, kwargs)
-    if not given.get("training", True) or not given.get("use_input_stats", True):
-        written = written - {"running_mean", "running_var"}
-    if (target := _first_lazy(given, written)) is None:
-        return _compute(op, args, kwargs)
-    is_whole_copy = op is _aten.copy_.default and target._is_whole
-    if is_whole_copy and target._source.stage(args[1].expand(target.shape)):
+def _write(names: set[str], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target = args[0] if op is _aten.copy_.default else None
+    is_whole_copy = isinstance(target, LazyTensor) and target._is_whole
+    if is_whole_copy and args[0]._source.take_loaded(args[1].expand(args[0].shape)):
         return target
-    raise _write_error(target, op.overloadpacket.__name__)
+    return _with_targets(names, op, args, kwargs, _compute)
 
 
 def _communicate(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Sends copies, since a collective may outlast the call, and use its input as scratch."""
-    given, written = _by_name(op, args, kwargs), _written_arguments(op)
-    if op.name() == "c10d::broadcast_":
-        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
-        written = set() if group.rank() == given["root_rank"] else written
-    elif op.name() == "_c10d_functional::batch_p2p_ops" and "irecv" in given["op_list"]:
-        written = {"tensors"}
-    if (target := _first_lazy(given, written)) is not None:
-        raise _write_error(target, f"the collective {op.overloadpacket.__name__.strip('_')}")
-    args, kwargs = tree_map_only(LazyTensor, LazyTensor._copy, (args, kwargs))
-    return op(*args, **kwargs)
+
+    def on_copies(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor._copy, (args, kwargs))
+        return op(*args, **kwargs)
+
+    return _with_targets(may_write(op), op, args, kwargs, on_copies)
+
+
+def _with_targets(
+    names: set[str], op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], then: _Handler
+) -> Any:
+    """Calls `then` with writable values in place of the handles that the operation changes."""
+    given = by_name(op, args, kwargs)
+    targets: dict[int, tuple[LazyTensor, Tensor]] = {}
+
+    def for_writing(handle: LazyTensor) -> Tensor:
+        values = handle._for_writing()
+        targets[id(values)] = handle, values
+        return values
+
+    for name in written_by(op, names, given) & given.keys():
+        given[name] = tree_map_only(LazyTensor, for_writing, given[name])
+    result = then(op, list(given.values())[: len(args)], {key: given[key] for key in kwargs})
+    for handle, values in targets.values():
+        if values.shape != handle.shape:
+            raise _reshaping_error(handle, op.overloadpacket.__name__)
+    return tree_map_only(Tensor, lambda each: targets.get(id(each), (each,))[0], result)
 
 
 @functools.cache
@@ -438,38 +467,20 @@ def _guard_gathers() -> None:
     """torch does not dispatch on nested lists, and loses an error raised in gloo's own thread."""
 
     def gather(plain: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {"outputs": args[0]} if args else kwargs
-        if (target := _first_lazy(given, {"outputs", "output_tensors"})) is not None:
-            raise _write_error(target, f"the collective {plain.__name__}")
-        return plain(group, *args, **kwargs)
+        writable = functools.partial(tree_map_only, LazyTensor, LazyTensor._for_writing)
+        outputs = {key: writable(kwargs[key]) for key in kwargs.keys() & _GATHERED}
+        return plain(group, *writable(args[:1]), *args[1:], **kwargs | outputs)
 
     for name in ("gather", "allgather", "allgather_coalesced"):
         wrap("torch.distributed:ProcessGroup", name)(gather)
 
 
-def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
-def _first_lazy(arguments: dict[str, Any], names: set[str]) -> LazyTensor | None:
-    for name in names & arguments.keys():
-        value = arguments[name]
-        for leaf in tree_leaves(value) if isinstance(value, list | tuple) else [value]:
-            if isinstance(leaf, LazyTensor):
-                return leaf
-    return None
-
-
-def _write_error(target: LazyTensor, operation: str) -> Error:
-    text = (
-        f"{operation} would change parameter '{target._source.name}' in place, but it lives on the "
-        "paramd shards. Make the change before paramd.attach or on a copy.deepcopy of the model, "
-        "or write new values with job.load_state_dict()"
+def _reshaping_error(target: LazyTensor, operation: str) -> Error:
+    return Error(
+        f"{operation} would change the shape, dtype, device or storage of parameter "
+        f"'{target._source.name}', which lives on the paramd shards. Convert, move or resize the "
+        "model before paramd.attach, which also takes dtype="
     )
-    if target.is_leaf and LOCAL_GRAD.__get__(target) is not None:
-        text += ". To train it, pass the optimizer to prepare() or to paramd.attach"
-    return Error(text)
 
 
 def _compute(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

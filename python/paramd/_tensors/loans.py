@@ -45,7 +45,7 @@ class _Copy:
                 (self.values.view(bits) == self._before.view(bits)).all(),
                 # CUDA allows 255 characters.
                 f"a kernel changed parameter '{self._name[-100:]}' in place, but it lives on the "
-                "paramd shards. Give the kernel a clone(), or use job.load_state_dict()",
+                "paramd shards. Give the kernel a clone(), and copy_() that back",
             )
 
 
@@ -116,7 +116,7 @@ class Scope:
         stream = torch.accelerator.current_stream(device) if device.type == "cuda" else None
         scope: Scope | None = self
         while scope is not None:
-            if lent := scope._lent.get((id(source), source.generation, stream)):
+            if lent := scope._lent.get((id(source), source.generation, source.edition, stream)):
                 return lent[0].values
             scope = scope._outer
         copy = _Copy(source.name, source.read(detached), stream)
@@ -142,7 +142,7 @@ class Scope:
                 stream.wait_stream(loan.stream)
                 loan.streams.append(stream)
             loan.users += 1
-            self._lent[id(source), source.generation, stream] = (copy, loan)
+            self._lent[id(source), source.generation, source.edition, stream] = (copy, loan)
         return copy.values
 
 
@@ -168,6 +168,14 @@ def recall_outdated() -> None:
         for loan in list(_loans.values()):
             if loan.pin is None and loan.generation != loan.source.generation:
                 _end(loan)
+
+
+def recall(source: Source) -> None:
+    """Does the same for a source that is about to be written to."""
+    with _lock:
+        if (loan := _loans.get(id(source))) is not None:
+            loan.is_computed_on = True
+            _end(loan)
 
 
 def _is_lent_for_another_step(source: Source) -> bool:

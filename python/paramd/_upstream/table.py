@@ -52,12 +52,16 @@ TABLE: dict[str, list[Used]] = {
         Used(
             "torch._C", "DispatchKey TensorBase _FunctionBase _construct_storage_from_data_pointer"
         ),
+        Used("torch._C", "_ForceDispatchKeyGuard _dispatch_tls_local_include_set"),
+        Used("torch._C", "_dispatch_tls_local_exclude_set"),
         Used("torch._compile", "_disable_dynamo"),
         Used("torch._ops:OpOverload", "._op_dk ._schema"),
         Used("torch.utils._python_dispatch", "_disable_current_modes"),
         Used("torch.utils._pytree", "tree_leaves tree_map_only"),
         Used("torch:ops.aten", "_amp_foreach_non_finite_check_and_unscale_"),
-        Used("torch:ops.aten", "_foreach_zero_ _to_copy"),
+        Used("torch:ops.aten", "_foreach_zero_ _foreach_mul_ _foreach_div_ _foreach_norm _to_copy"),
+        Used("torch:ops.aten", "_foreach_clamp_min_ _foreach_clamp_max_"),
+        Used("torch.optim:Optimizer", "._optimizer_step_pre_hooks ._optimizer_step_post_hooks"),
         Used("torch:ops._c10d_functional", "batch_p2p_ops", since="2.16"),
         Used("torch:Tensor", "_backward_hooks _grad _is_zerotensor _make_subclass _version"),
         Used("torch:Tensor", "_make_wrapper_subclass _post_accumulate_grad_hooks"),

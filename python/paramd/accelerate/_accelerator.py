@@ -19,14 +19,14 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper, DummyOptim, Du
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from paramd._frameworks.clipping import clip_norm
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.options import Options, job_options
 from paramd._frameworks.scaling import scaler_of
 from paramd._job import Job, job_of
-from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd.accelerate import _checkpoints, _deepspeed, _jobs, _loop_optimizer, _state
-from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer, unwrapped
+from paramd.accelerate import _checkpoints, _deepspeed, _jobs, _state
+from paramd.accelerate._loop_optimizer import LoopOptimizer, unwrapped
 
 PlainAccelerator: Any = plain_module.Accelerator
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -65,18 +65,6 @@ def _unless_plain(method: _Method) -> _Method:
         return (plain if self._is_plain else method)(self, *args, **kwargs)
 
     return cast(_Method, choose)
-
-
-def _collective(name: str) -> Callable[..., Any]:
-    plain = getattr(PlainAccelerator, name)
-
-    @functools.wraps(plain)
-    def method(self: Accelerator, *args: Any, **kwargs: Any) -> Any:
-        for optimizer in self._sharded_optimizers() if self.use_distributed else ():
-            optimizer.step_if_norm_is_held()
-        return plain(self, *args, **kwargs)
-
-    return method
 
 
 class Accelerator(PlainAccelerator):  # type: ignore[misc]
@@ -219,16 +207,14 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
 
     def _attach_prepared(self) -> None:
         waiting = [x for x in self._optimizers if isinstance(x, LoopOptimizer) and not x.managed]
-        trained = {optimizer: _jobs.models_of(optimizer, self._models) for optimizer in waiting}
-        all_trained = [model for models in trained.values() for model in models]
-        if len(set(all_trained)) < len(all_trained):
-            refuse_second_optimizer()
-        for optimizer, models in trained.items():
-            if models:
-                plugin = optimizer.plugin
-                managed = _jobs.attach_trained(models, optimizer, self._job_options(plugin))
-                settings = plugin and _deepspeed.settings_of(plugin, self.num_processes)
+        all_trained = []
+        for optimizers, models in _jobs.teams_of(waiting, self._models):
+            plugin = optimizers[0].plugin
+            managed = _jobs.attach_trained(models, optimizers, self._job_options(plugin))
+            settings = plugin and _deepspeed.settings_of(plugin, self.num_processes)
+            for optimizer in optimizers:
                 optimizer.begin_in(managed, models, settings)
+            all_trained += models
         for model, options in self._new_models.items():
             if model not in all_trained:
                 _jobs.attach_untrained(model, options)
@@ -273,27 +259,24 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        optimizer = _loop_optimizer.optimizer_to_clip(listed, self._sharded_optimizers())
-        if optimizer is None:
-            return super().clip_grad_norm_(listed, max_norm, norm_type)
-        if optimizer.plugin is None:  # DeepSpeed ignores the arguments.
-            _loop_optimizer.check_clipping(optimizer, listed, float(max_norm), float(norm_type))
-        return optimizer.clip(float(max_norm), self.device)
-
-    @_unless_plain
-    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if any(map(weight_of, listed)):
-            raise Error("paramd does not support clip_grad_value_; use clip_grad_norm_")
-        super().clip_grad_value_(listed, clip_value)
+        given = set(map(id, listed))
+        for optimizer in self._sharded_optimizers():
+            if optimizer.plugin is not None and not given.isdisjoint(
+                map(id, optimizer.parameters())
+            ):
+                return optimizer.norm_under_config(float(max_norm))
+        self.unscale_gradients()
+        return clip_norm(listed, float(max_norm), float(norm_type))
 
     @_unless_plain
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Unscales only gradients in this process. The shards unscale theirs in the step."""
         asked = self._optimizers if optimizer is None else optimizer
-        sharded = list(map(unwrapped, self._sharded_optimizers()))
-        listed = asked if isinstance(asked, list | tuple) else [asked]
-        super().unscale_gradients([each for each in listed if unwrapped(each) not in sharded])
+        sharded = {unwrapped(each): each.managed for each in self._sharded_optimizers()}
+        for each in asked if isinstance(asked, list | tuple) else [asked]:
+            if (managed := sharded.get(unwrapped(each))) is not None:
+                managed.unscale(self.scaler)
+            else:
+                super().unscale_gradients(each)
 
     @_unless_plain
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
@@ -301,21 +284,10 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             raise Error("paramd does not support join_uneven_inputs; keep even_batches=True")
         return super().join_uneven_inputs(*args, **kwargs)
 
-    gather = _collective("gather")
-    gather_for_metrics = _collective("gather_for_metrics")
-    pad_across_processes = _collective("pad_across_processes")
-    reduce = _collective("reduce")
-    wait_for_everyone = _collective("wait_for_everyone")
-
-    def _check_no_step_is_owed(self, deed: str) -> None:
-        for optimizer in self._sharded_optimizers():
-            optimizer.check_no_step_is_owed(deed)
-
     # Saving, loading and ending
 
     @_unless_plain
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._check_no_step_is_owed("called save_state")
         self._give_schedules_that_nobody_asked_for()
         plain = super().save_state
         return _checkpoints.save(self, output_dir, lambda into: plain(into, *args, **kwargs))
@@ -329,7 +301,6 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
 
     @_unless_plain
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self._check_no_step_is_owed("called save_model")
         on_each_node = self.project_configuration.save_on_each_node
         # The other ranks would fetch a whole copy, and write nothing.
         if self.is_local_main_process if on_each_node else self.is_main_process:
@@ -338,16 +309,10 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     @_unless_plain
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
-        self._check_no_step_is_owed("called get_state_dict")
         managed = ManagedJob.of(model)
         if self._plugin is not None and self.is_main_process and managed and managed.model is model:
             return managed.job.state_dict()
         return super().get_state_dict(model, unwrap)
-
-    @_unless_plain
-    def end_training(self) -> None:
-        self._check_no_step_is_owed("called end_training")
-        super().end_training()
 
     @_unless_plain
     def free_memory(self, *objects: Any) -> Any:

@@ -37,7 +37,7 @@ def save(accelerator: Any, output_dir: Any, plain_save: Callable[[Any], object])
     """Returns the checkpoint's folder. Rank 0 may call this alone."""
     folder = _folders.folder_to_save(accelerator, output_dir)
     optimizers = _with_jobs(accelerator).items() if accelerator.is_main_process else ()
-    jobs = {index: x.managed for index, x in optimizers if x.managed and x.is_sharded}
+    jobs = {index: x.managed for index, x in optimizers if x.managed and _leads_a_job(x)}
     with (
         _folders.saving_whole(accelerator, folder, _step_of(accelerator)) as into,
         _optimizers_stood_in_for(accelerator),
@@ -74,10 +74,13 @@ def _resume(accelerator: Any, folder: Path, stack: contextlib.ExitStack) -> None
     restored: list[nn.Module] = []
     for index in on_first_rank(lambda: [i for i in optimizers if _has_snapshot(folder, i)]):
         optimizer = optimizers[index]
-        if optimizer.managed and optimizer.is_sharded:
-            model, options = optimizer.managed.model, accelerator._job_options(optimizer.plugin)
+        if (earlier := optimizer.managed) and _leads_a_job(optimizer):
+            model, options = earlier.model, accelerator._job_options(optimizer.plugin)
             saved = _snapshot_folder(folder, index)
-            optimizer.go_on_in(ManagedJob.resume(model, optimizer.optimizer, options, saved))
+            managed = ManagedJob.resume(model, earlier.optimizers, options, saved)
+            for each in optimizers.values():
+                if each.managed is earlier:
+                    each.go_on_in(managed)
             restored.extend(model.modules())
     if restored:
         _folders.restore_generators_file(accelerator, folder, _step_of(accelerator))
@@ -154,6 +157,12 @@ def _with_jobs(accelerator: Any) -> dict[int, LoopOptimizer]:
         for index, optimizer in enumerate(accelerator._optimizers)
         if isinstance(optimizer, LoopOptimizer) and optimizer.managed is not None
     }
+
+
+def _leads_a_job(optimizer: LoopOptimizer) -> bool:
+    """Of the optimizers that share a job, the first has its snapshot."""
+    managed = optimizer.managed
+    return managed is not None and managed.is_open and managed.optimizer is optimizer.optimizer
 
 
 def _optimizers_stood_in_for(accelerator: Any) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,5 @@
-"""Puts prepared models in jobs: one for each optimizer, and a read-only one for each other model.
+"""Puts prepared models in jobs: one for the models that are trained together, and a read-only one
+for each other model.
 
 Every rank must call these functions, in the same order.
 """
@@ -19,19 +20,36 @@ from paramd.accelerate._loop_optimizer import LoopOptimizer
 _logger = logging.getLogger("paramd")
 
 
-def models_of(optimizer: LoopOptimizer, prepared: Sequence[nn.Module]) -> list[nn.Module]:
-    """Returns the models that the optimizer trains, or [] until all of them are prepared."""
-    missing, models = _ids(optimizer.parameters()), []
+def teams_of(
+    optimizers: Sequence[LoopOptimizer], prepared: Sequence[nn.Module]
+) -> list[tuple[list[LoopOptimizer], list[nn.Module]]]:
+    """Groups the optimizers that share a model. One that has no prepared model is left out."""
+    teams: list[tuple[set[LoopOptimizer], set[nn.Module]]] = []
+    for optimizer in optimizers:
+        members, models = {optimizer}, _models_of(optimizer, prepared)
+        for team in [each for each in teams if each[1] & models]:
+            teams.remove(team)
+            members, models = members | team[0], models | team[1]
+        if models:
+            teams.append((members, models))
+    return [
+        ([x for x in optimizers if x in members], [x for x in prepared if x in models])
+        for members, models in teams
+    ]
+
+
+def _models_of(optimizer: LoopOptimizer, prepared: Sequence[nn.Module]) -> set[nn.Module]:
+    missing, models = _ids(optimizer.parameters()), set()
     # The largest come first, so that a part which was prepared beside its whole is left out.
     for model in sorted(prepared, key=lambda model: -len(_ids(model.parameters()))):
         if found := missing & _ids(model.parameters()):
             missing -= found
-            models.append(model)
-    return [] if missing else [model for model in prepared if model in models]
+            models.add(model)
+    return models
 
 
 def attach_trained(
-    models: list[nn.Module], optimizer: LoopOptimizer, options: Options
+    models: list[nn.Module], optimizers: list[LoopOptimizer], options: Options
 ) -> ManagedJob:
     """Puts the models in one new job. They bring their weights along from any earlier jobs."""
     holder = models[0] if len(models) == 1 else nn.ModuleList(models)
@@ -41,7 +59,7 @@ def attach_trained(
                 "a model that was prepared earlier shares parameters with this one, and cannot be "
                 "used any more. To keep it, prepare it after this one"
             )
-    return ManagedJob.for_loop(holder, optimizer.optimizer, options, models)
+    return ManagedJob.for_loop(holder, [each.optimizer for each in optimizers], options, models)
 
 
 def attach_untrained(model: nn.Module, options: Options) -> None:

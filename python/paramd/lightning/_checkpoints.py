@@ -54,17 +54,17 @@ def _saves_of(file: Path) -> Path:
 
 def begin_snapshot(managed: ManagedJob, file: Path) -> dict[str, Any]:
     """Returns what the file is to hold under KEY. Every rank must call this."""
-    assert managed.optimizer is not None
     name = on_first_rank(lambda: f"{managed.job.step}-{secrets.token_hex(4)}")
     barrier()
     on_first_rank(lambda: managed.save(_saves_of(file) / name))
-    # The groups look as in a state dict, so that a hook can put an empty state beside them.
+    first, *others = map(_groups_of, managed.optimizers)
+    return {"folder": f"{_saves_of(file).name}/{name}", "param_groups": first, "others": others}
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """They look as in a state dict, so that a hook can put an empty state beside them."""
     numbers = itertools.count()
-    groups = [
-        group | {"params": [next(numbers) for _ in group["params"]]}
-        for group in managed.optimizer.param_groups
-    ]
-    return {"folder": f"{_saves_of(file).name}/{name}", "param_groups": groups}
+    return [x | {"params": [next(numbers) for _ in x["params"]]} for x in optimizer.param_groups]
 
 
 def remove_snapshots(
@@ -98,8 +98,9 @@ def remove_snapshots(
         managed.saves.once_whole(remove)
 
 
-def shown_optimizer_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return {"state": _StateInSnapshot(), "param_groups": checkpoint[KEY]["param_groups"]}
+def shown_optimizer_states(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    saved = [checkpoint[KEY]["param_groups"], *checkpoint[KEY].get("others", ())]
+    return [{"state": _StateInSnapshot(), "param_groups": groups} for groups in saved]
 
 
 def wants_snapshot(checkpoint: Mapping[str, Any]) -> bool:
@@ -110,7 +111,7 @@ def wants_snapshot(checkpoint: Mapping[str, Any]) -> bool:
 
 def resume(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizers: list[Optimizer],
     options: Options,
     file: Path,
     checkpoint: Mapping[str, Any],
@@ -122,7 +123,7 @@ def resume(
             f"{file} has its optimizer's state in {folder}, which is missing. Copy that along with "
             "the file, or save with Strategy(single_file_checkpoints=True)"
         )
-    managed = ManagedJob.resume(model, optimizer, options, folder)
+    managed = ManagedJob.resume(model, optimizers, options, folder)
 
     def write_edits() -> None:
         """The file's weights count, and on_load_checkpoint or the user may have changed them."""

@@ -10,17 +10,16 @@ import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import DeepSpeedPrecision, HalfPrecision, MixedPrecision, Precision
-from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from paramd._frameworks.clipping import clip_norm
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.scaling import ConfigScaler, Scaler, scaler_of
-from paramd._upstream.patching import replaced
 from paramd.deepspeed._settings import Settings
-from paramd.lightning._refusals import clipping_by_value, refusal
+from paramd.lightning._refusals import refusal
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 # Lightning saves a plugin's state under its class's name, so plain runs can read a GradScaler's.
@@ -44,7 +43,6 @@ class ShardPrecision(Precision):
         self._plain = plain
         self._forward_context: Callable[[], Any] = plain.forward_context
         self._configured_norm = 0.0
-        self._is_clipped = False
 
     def follow(self, settings: Settings, device: torch.device) -> None:
         """Applies a config. As under DeepSpeed, "mixed" means 16-bit weights and no autocast."""
@@ -57,12 +55,10 @@ class ShardPrecision(Precision):
         if not isinstance(self.scaler, ConfigScaler):
             self.scaler = scaler_of(settings)
 
-    def train_on(self, managed: ManagedJob, optimizer: Optimizer) -> None:
+    def train_on(self, managed: ManagedJob) -> None:
         self._managed = managed
         managed.expected_step = managed.job.step
-        self._forget_clipping()
-        # Manual optimization may step the bare optimizer, which only a hook notices.
-        optimizer.register_step_post_hook(self._after_step)
+        managed.clip_at(self._configured_norm)
 
     # Dtypes
 
@@ -89,53 +85,27 @@ class ShardPrecision(Precision):
     # A step
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
-        if self._is_clipped:
-            raise refusal(
-                "a backward pass between clip_gradients() and optimizer.step()",
-                "the shards clip a step's whole gradient",
-            )
         self._managed.open_step.note_loss(tensor)
         scaled = tensor if self.scaler is None else self.scaler.scale(tensor)
         return super().pre_backward(scaled, module)
 
-    def before_clipping(self) -> contextlib.AbstractContextManager[None]:
-        """Admits the backward passes of a step that is repeated. The step keeps its limit."""
-        return replaced(self, "_is_clipped", False)
-
-    def clip_gradients(
-        self,
-        optimizer: Optimizer,
-        clip_val: float = 0.0,
-        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
-    ) -> None:
-        """Sets the limit for the coming step, in which the shards clip."""
-        if clip_val <= 0:
-            return
-        if gradient_clip_algorithm != GradClipAlgorithmType.NORM:
-            raise clipping_by_value()
-        self._managed.clip_at(min(clip_val, self._managed.job.max_grad_norm or clip_val))
-        self._is_clipped = True
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if clip_val != self._configured_norm:  # The step itself clips at a config's limit.
+            clip_norm(self.main_params(optimizer), clip_val)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any]
     ) -> Any:
         if self.scaler is None:
             return super().optimizer_step(optimizer, model, closure)
-        loss = self._wrap_closure(model, optimizer, closure)
+        loss = closure()
+        self._managed.unscale(self.scaler)
+        self._after_closure(model, optimizer)
         if loss is None and model.automatic_optimization:  # training_step has skipped the batch.
             self._managed.open_step.forget()
-            self._forget_clipping()
-            return None
-        self._managed.step(self.scaler)
+        else:
+            self._managed.conclude(self._managed.commit(self.scaler, optimizer), self.scaler)
         return loss
-
-    def _after_step(self, *_: object) -> None:
-        self._managed.note_step()
-        self._forget_clipping()
-
-    def _forget_clipping(self) -> None:
-        self._managed.clip_at(self._configured_norm)
-        self._is_clipped = False
 
     # Checkpoints
 

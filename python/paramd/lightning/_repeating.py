@@ -10,7 +10,6 @@ from lightning.pytorch import LightningModule
 
 from paramd._frameworks.open_step import OpenStep, bytes_of, with_own_containers
 from paramd._upstream.patching import replaced
-from paramd.lightning._precision import ShardPrecision
 
 # Lightning itself holds one batch at a time, so a long accumulation must not keep them all.
 _MOST_KEPT_BYTES = 512 << 20
@@ -19,9 +18,8 @@ _MOST_KEPT_BYTES = 512 << 20
 class Recorder:
     """The precision plugin notes the losses, as each backward pass begins."""
 
-    def __init__(self, module: LightningModule, precision: ShardPrecision, step: OpenStep) -> None:
+    def __init__(self, module: LightningModule, step: OpenStep) -> None:
         self._module = module
-        self._precision = precision
         self._step = step
         self._kept_bytes = 0  # The size of the step's batches so far.
 
@@ -39,7 +37,7 @@ class Recorder:
         kept, count = with_own_containers(args), trainer.accumulate_grad_batches
 
         def repeat() -> None:
-            with self._without_logging(), self._precision.before_clipping():
+            with self._without_logging():
                 output = compute(*with_own_containers(kept))
                 loss = output["loss"] if isinstance(output, Mapping) else output
                 if loss is not None:

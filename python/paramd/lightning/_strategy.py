@@ -157,13 +157,11 @@ class Strategy(DDPStrategy):
         else:
             built = _deepspeed.optimization(self._config, trainer)
             self.optimizers, self.lr_scheduler_configs = built
-        if len(self.optimizers) > 1:
-            raise refusal("several optimizers", "a job has one; use its parameter groups")
         if not self.optimizers or isinstance(self.optimizers[0], _MockOptimizer):
             raise refusal("fit() without an optimizer", "configure_optimizers() gave none")
 
     def _attach_to_train(self) -> None:
-        module, optimizer, options = self._module, self.optimizers[0], self._job_options()
+        module, optimizers, options = self._module, self.optimizers, self._job_options()
         # Whether the loop would begin again is known already, so stop before there is a new job.
         managed, earlier_launches = self._managed, EarlierLaunches(options["address"])
         if self._loaded is not None:
@@ -172,14 +170,15 @@ class Strategy(DDPStrategy):
         earlier_launches.check(_REMEDY)
         if self._loaded is not None and _checkpoints.wants_snapshot(self._loaded[1]):
             path, checkpoint = self._loaded
-            managed = _checkpoints.resume(module, optimizer, options, Path(path), checkpoint)
-        elif managed is None or managed.optimizer is not optimizer or not self._can_stay():
-            managed = ManagedJob.for_loop(module, optimizer, options)
-        self.precision_plugin.train_on(managed, optimizer)
-        self._recorder = Recorder(module, self.precision_plugin, managed.open_step)
+            managed = _checkpoints.resume(module, optimizers, options, Path(path), checkpoint)
+        elif managed is None or managed.optimizers != optimizers or not self._can_stay():
+            managed = ManagedJob.for_loop(module, optimizers, options)
+        self.precision_plugin.train_on(managed)
+        self._recorder = Recorder(module, managed.open_step)
         # The wrapper inherits the optimizer's class, and would miss what attaching overrides.
-        for name in ("state_dict", "load_state_dict", "add_param_group"):
-            setattr(self._lightning_optimizers[0], name, getattr(optimizer, name))
+        for wrapper, optimizer in zip(self._lightning_optimizers, optimizers, strict=True):
+            for name in ("state_dict", "load_state_dict", "add_param_group"):
+                setattr(wrapper, name, getattr(optimizer, name))
 
     def _can_stay(self) -> bool:
         """Whether the model has a job that still matches it. configure_model may build anew."""
@@ -242,7 +241,7 @@ class Strategy(DDPStrategy):
                 folder = checkpoint[KEY]["folder"]
                 del checkpoint[OPTIMIZER_STATES]
             elif self.is_global_zero:
-                checkpoint[OPTIMIZER_STATES] = [self.optimizers[0].state_dict()]
+                checkpoint[OPTIMIZER_STATES] = [each.state_dict() for each in self.optimizers]
         if not self.is_global_zero:
             return
         if file is not None and file.exists():
@@ -281,7 +280,7 @@ class Strategy(DDPStrategy):
             )
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if KEY in checkpoint:
-            checkpoint[OPTIMIZER_STATES] = [_checkpoints.shown_optimizer_state(checkpoint)]
+            checkpoint[OPTIMIZER_STATES] = _checkpoints.shown_optimizer_states(checkpoint)
         self._loaded = checkpoint_path, checkpoint
         return checkpoint
 
@@ -300,5 +299,6 @@ class Strategy(DDPStrategy):
         elif self._loaded is not None:
             raise refusal("restoring a checkpoint in mid-run", "use fit(ckpt_path=...)")
         else:
-            load_groups(self.optimizers[0], checkpoint[OPTIMIZER_STATES][0]["param_groups"])
+            for optimizer, state in zip(self.optimizers, checkpoint[OPTIMIZER_STATES], strict=True):
+                load_groups(optimizer, state["param_groups"])
         _checkpoints.restore_generators(checkpoint, self.global_rank, self.root_device)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paramd._frameworks.clipping import clip_norm
 from paramd._frameworks.ledger import mark_as_trial
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.options import Options, check_attach_options, job_options
@@ -239,7 +240,7 @@ class _OnShards(CheckpointingTrainer):
         self._managed = managed
         self._undo.callback(managed.saves.wait)
         self._undo.enter_context(_repeating.recording(self, managed.open_step))
-        managed.clip_at(max((self._settings or self.args).max_grad_norm or 0, 0))
+        managed.clip_at(self._settings.max_grad_norm if self._settings else None)
         if checkpoint is not None:
             _resuming.load_after_attaching(self, managed, checkpoint, PlainTrainer)
 
@@ -289,13 +290,19 @@ class _OnShards(CheckpointingTrainer):
 
     # A step
 
-    def _clip_grad_norm(self, model: nn.Module) -> None:
-        """The shards clip."""
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor | None:
+        """With a config, the step itself clips, as under DeepSpeed."""
+        if self._settings is not None or self._end_replay is not None:
+            return None
+        self._managed.check("run the script again")
+        self._managed.unscale(self.accelerator.scaler)
+        return clip_norm(model.parameters(), self.args.max_grad_norm)
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
-        """Returns a tensor that the step fills in. Trainer logs it only after the step."""
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        """Without a norm, it returns a tensor that the step fills in before Trainer logs it."""
+        self._managed.unscale(self.accelerator.scaler)
         self._grad_norm = torch.full((), torch.nan, dtype=torch.float64, device="cpu")
-        return self._grad_norm
+        return self._grad_norm if grad_norm is None else grad_norm
 
     def _take_step(self) -> bool:
         """Returns whether the step counts as skipped."""

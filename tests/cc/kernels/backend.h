@@ -25,10 +25,11 @@ class Backend {
 
   virtual void Run(std::vector<ConvertSegment> segments) = 0;
   virtual void Run(std::vector<AccumulateSegment> segments) = 0;
+  virtual void Run(std::vector<RescaleSegment> segments) = 0;
   virtual void Run(std::vector<UpdateSegment> segments, Journal journal) = 0;
   virtual void UndoTornTiles(std::vector<UpdateSegment> segments, Journal journal) = 0;
   // The workspace starts full of NaNs.
-  virtual double SumSquares(std::vector<NormSegment> segments) = 0;
+  virtual std::vector<double> Measure(std::vector<NormSegment> segments, VectorNorm norm) = 0;
   // A workspace, if the pass needs one, starts full of NaNs.
   virtual void Run(TrainingPass pass) = 0;
 };

@@ -26,10 +26,14 @@ class CpuBackend final : public Backend {
     cpu::UndoTornTiles(segments, journal);
   }
 
-  double SumSquares(std::vector<NormSegment> segments) override {
-    std::vector<double> workspace(cpu::SumSquaresWorkspace(segments),
+  void Run(std::vector<RescaleSegment> segments) override { cpu::Rescale(segments, pool_); }
+
+  std::vector<double> Measure(std::vector<NormSegment> segments, VectorNorm norm) override {
+    std::vector<double> workspace(cpu::MeasureWorkspace(segments),
                                   std::numeric_limits<double>::quiet_NaN());
-    return cpu::SumSquares(segments, workspace, pool_);
+    cpu::Measure(segments, norm, workspace, pool_);
+    workspace.resize(segments.size());
+    return workspace;
   }
 
   void Run(TrainingPass pass) override {

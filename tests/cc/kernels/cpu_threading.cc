@@ -122,8 +122,9 @@ TEST(BlocksTest, ASumOfSquaresDoesNotDependOnTheThreadCount) {
   }
   const auto sum_on = [&](int threads) {
     ThreadPool pool(threads);
-    std::vector<double> workspace(SumSquaresWorkspace(segments));
-    return SumSquares(segments, workspace, pool);
+    std::vector<double> workspace(MeasureWorkspace(segments));
+    Measure(segments, {}, workspace, pool);
+    return workspace;
   };
   for (const int threads : {2, 3, 8}) EXPECT_EQ(sum_on(threads), sum_on(1));
 }

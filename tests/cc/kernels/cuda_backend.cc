@@ -189,16 +189,24 @@ class CudaBackend final : public Backend {
     EXPECT_CUDA(cuda::UndoTornTiles(segments, journal, queue_));
   }
 
-  double SumSquares(std::vector<NormSegment> segments) override {
-    std::vector<double> workspace(cuda::SumSquaresWorkspace(queue_.multiprocessors), std::nan(""));
+  void Run(std::vector<RescaleSegment> segments) override {
+    Mirror mirror;
+    for (RescaleSegment& segment : segments) mirror.Move(segment.values, segment.count);
+    EXPECT_CUDA(cuda::Rescale(segments, queue_));
+  }
+
+  std::vector<double> Measure(std::vector<NormSegment> segments, VectorNorm norm) override {
+    std::vector<double> workspace(cuda::MeasureWorkspace(segments, queue_.multiprocessors),
+                                  std::nan(""));
     {
       Mirror mirror;
       for (NormSegment& segment : segments) mirror.Move(segment.values, segment.count);
       double* on_gpu = workspace.data();
       mirror.Move(on_gpu, workspace.size() * sizeof(double) / sizeof(float));
-      EXPECT_CUDA(cuda::SumSquares(segments, on_gpu, queue_));
+      EXPECT_CUDA(cuda::Measure(segments, norm, on_gpu, queue_));
     }
-    return workspace[0];
+    workspace.resize(segments.size());
+    return workspace;
   }
 
   void Run(TrainingPass pass) override {

@@ -37,7 +37,7 @@ class CaptureTest : public testing::Test {
   std::vector<std::byte> saved_ = std::vector<std::byte>(kBytes);
   std::vector<std::byte> original_;
   std::size_t written_ = 0;
-  std::shared_ptr<CopyBudget> budget_ = std::make_shared<CopyBudget>();
+  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   Capture capture_{NewHostDevice(), nullptr, {View::OfHost(std::span(live_))}, 1, budget_};
 };
 

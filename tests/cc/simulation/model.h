@@ -43,11 +43,22 @@ struct Batch {
   std::optional<std::uint32_t> scatter_as;  // See SlotGrant.scatter_as.
   std::vector<TensorId> chunks;  // What it scatters. Some tensors may repeat, and some be absent.
   bool overflows = false;
+  bool is_of_rank = false;
 
   v1::Stamp stamp;
   std::optional<Tensors> weights;  // The gathered weights, unless the gather was refused.
+  std::optional<double> norm;      // That of all ranks' sums, if the batch has asked for it.
 
   Values Gradient() const;
+  // The step and the slot decide the rest, as they do in a loop that is run again.
+  // The tensor in which the batch changes its slot's element, if any.
+  std::optional<TensorId> Patched() const;
+  // The tensor whose gradient a fixed rank halves, if any.
+  std::optional<TensorId> Halved() const;
+  // Whether it has the shards halve the sum before the finish.
+  bool HalvesEarly() const { return Halved() && stamp.step() % 2 == 0; }
+  // The bits that the patch flips.
+  Values Patch() const;
   // Returns the batch's Finish, without the chunk counts.
   v1::TrainerMessage::Finish Finish() const;
 };
@@ -56,6 +67,7 @@ struct Batch {
 struct State {
   // The state after a step of `batches`, in order of slot.
   State AfterStep(std::span<const Batch> batches) const;
+  static double NormOfSums(std::span<const Batch> batches);
   // The write replaces the first `count` tensors.
   State AfterWrite(const Tensors& written, TensorId count = kTensors) const;
   bool DescendsFrom(const State& other) const;  // A state also counts as its own descendant.

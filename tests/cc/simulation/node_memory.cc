@@ -61,8 +61,12 @@ class TearingStream final : public Stream {
   void Accumulate(std::vector<kernels::AccumulateSegment> segments) override {
     inner_->Accumulate(std::move(segments));
   }
-  void SumSquares(std::vector<kernels::NormSegment> segments, View workspace) override {
-    inner_->SumSquares(std::move(segments), workspace);
+  void Rescale(std::vector<kernels::RescaleSegment> segments) override {
+    inner_->Rescale(std::move(segments));
+  }
+  void Measure(std::vector<kernels::NormSegment> segments, kernels::VectorNorm norm,
+               View workspace) override {
+    inner_->Measure(std::move(segments), norm, workspace);
   }
   absl::Status Launch(absl::FunctionRef<absl::Status(void*)> launch) override {
     return inner_->Launch(launch);
@@ -97,9 +101,9 @@ class TearingDevice final : public Device {
   std::size_t JournalLanes(std::uint64_t elements) const override {
     return inner_->JournalLanes(elements);
   }
-  std::size_t SumSquaresWorkspaceBytes(
+  std::size_t MeasureWorkspaceBytes(
       std::span<const kernels::NormSegment> segments) const override {
-    return inner_->SumSquaresWorkspaceBytes(segments);
+    return inner_->MeasureWorkspaceBytes(segments);
   }
 
  private:

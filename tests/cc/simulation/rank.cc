@@ -1,6 +1,9 @@
 // A trainer with a fixed rank.
+#include <cmath>
+#include <numeric>
 #include <optional>
 
+#include "core/edits.h"
 #include "tests/cc/simulation/programs.h"
 #include "tests/cc/simulation/trainer.h"
 
@@ -60,12 +63,53 @@ class Rank final : public Trainer {
     do {
       CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
       batch_ = NewBatch(view().stamp(), rank_, world_size_);
+      batch_.is_of_rank = true;
       CO_RETURN_IF_ERROR(co_await Forward(batch_));
     } while (!batch_.weights);
     CO_RETURN_IF_ERROR(co_await Backward(batch_));
     if (leaving()) co_return absl::OkStatus();
     if (world_.Mishap(60)) co_return co_await DropGradients();
-    co_return co_await Finish();
+    absl::Status met;
+    if (batch_.HalvesEarly()) {
+      met = co_await Meet(v1::TrainerMessage::Meet::SCATTER);
+    } else if (world_.dice.OneIn(4)) {
+      met = co_await Meet(v1::TrainerMessage::Meet::READ);
+    }
+    if (met.ok()) co_return co_await Finish();
+    co_return GoOnAfter(met);
+  }
+
+  Task Meet(v1::TrainerMessage::Meet::Purpose purpose) {
+    CO_RETURN_IF_ERROR(co_await session().AwaitUsable());
+    CO_RETURN_IF_ERROR(recovery_.PrepareFinish().status());
+    CO_RETURN_IF_ERROR(co_await router().Drain());
+    v1::TrainerMessage request;
+    v1::TrainerMessage::Meet& meet = *request.mutable_meet();
+    meet.set_purpose(purpose);
+    *meet.mutable_so_far() = batch_.Finish();
+    router().CountChunks(batch_, *meet.mutable_so_far());
+    meet.mutable_norms()->set_order(2);
+    for (TensorId tensor = 0; tensor < kTrainableTensors; ++tensor) {
+      *meet.mutable_norms()->add_of() = EditOf({}, tensor);
+    }
+    const absl::Status status = co_await session().Call(request);
+    if (absl::IsAborted(status)) {
+      world_.journal.Reach("void meeting");
+      co_return recovery_.OnMeetingRefused(status);
+    }
+    if (status.ok() && purpose == v1::TrainerMessage::Meet::READ) {
+      const auto& norms = session().reply().met().norms();
+      batch_.norm = std::sqrt(std::inner_product(norms.begin(), norms.end(), norms.begin(), 0.0));
+    }
+    co_return status;
+  }
+
+  // Returns any status but an abort, after which the loop begins its step again.
+  absl::Status GoOnAfter(const absl::Status& status) {
+    if (!absl::IsAborted(status)) return status;
+    session().set_in_mid_step(false);
+    CatchUp();
+    return absl::OkStatus();
   }
 
   Task DropGradients() {
@@ -90,10 +134,7 @@ class Rank final : public Trainer {
     } else if (absl::IsAborted(status)) {
       world_.journal.Reach("slot void before its finish");
     }
-    if (!absl::IsAborted(status)) co_return status;
-    session().set_in_mid_step(false);
-    CatchUp();
-    co_return absl::OkStatus();
+    co_return GoOnAfter(status);
   }
 
   Task AwaitOutcome(const v1::TrainerMessage& request) {

@@ -2,6 +2,7 @@
 #include "tests/cc/simulation/referee.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace paramd::simulation {
 namespace {
@@ -145,6 +146,16 @@ void Referee::CommitSealed() {
   for (const Batch& batch : batches) {
     journal_.Expect(kTrueReads, batch.weights == live_->weights, "batch ", batch.number,
                     " was computed on other weights than those of step ", live_->step());
+    if (!batch.norm) continue;
+    journal_.Reach("measured norm");
+    const double norm = State::NormOfSums(batches);
+    journal_.Expect(kTrueReads, *batch.norm == norm || std::abs((*batch.norm / norm) - 1) < 1e-9,
+                    "batch ", batch.number, " was told the norm ", *batch.norm, ", not ", norm);
+  }
+  const bool has_patch = std::ranges::any_of(batches, [](const Batch& x) { return !!x.Patched(); });
+  if (has_patch) journal_.Reach("committed patch");
+  if (batches.front().Halved()) {
+    journal_.Reach(batches.front().HalvesEarly() ? "reopened sums" : "edited gradient");
   }
   journal_.Expect(kTrueReports, !reported_void_.contains(attempt), "attempt ", attempt.second,
                   " committed after a trainer was told that it was void");
@@ -154,8 +165,9 @@ void Referee::CommitSealed() {
                   attempt.second, " committed twice");
   starts_[{attempt.first, attempt.second + 1}] = live_;
   const bool is_skipped = live_->last.skipped();
-  const v1::Stamp& stamp = is_skipped ? sealed_ : applied_;
-  if (is_skipped || applied_.attempt() == attempt.second + 1) {
+  const bool moves = has_patch || !is_skipped;
+  const v1::Stamp& stamp = moves ? applied_ : sealed_;
+  if (!moves || applied_.attempt() == attempt.second + 1) {
     versions_[{attempt.first, stamp.version(), live_->step()}] = live_;
   }
   journal_.Reach(is_skipped ? "skipped step" : "applied step", live_->step());

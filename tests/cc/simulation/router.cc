@@ -85,6 +85,13 @@ Task Router::Write(const v1::Stamp& stamp, const Tensors& weights, TensorId coun
   return Drain();
 }
 
+Task Router::Patch(const Batch& batch, TensorId tensor) {
+  v1::Frame frame = Upload(batch.stamp, tensor, batch.Patch());
+  frame.mutable_header()->mutable_write()->set_part(v1::PATCH);
+  Send(LinkOf(tensor), std::move(frame));
+  return Drain();
+}
+
 void Router::Scatter(const Batch& batch, TensorId tensor) {
   Link& link = LinkOf(tensor);
   v1::Frame frame = Upload(batch.stamp, tensor, batch.Gradient());

@@ -18,6 +18,7 @@ class Router {
   // These end with the first refusal, or with the session.
   Task Gather(const v1::Stamp& stamp, bool in_place = false);
   Task Write(const v1::Stamp& stamp, const Tensors& weights, TensorId count = kTensors);
+  Task Patch(const Batch& batch, TensorId tensor);
   const Tensors& gathered() const { return gathered_; }
 
   void Scatter(const Batch& batch, TensorId tensor);

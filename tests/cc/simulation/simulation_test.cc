@@ -43,6 +43,8 @@ constexpr const char* kPaths[] = {
     "dropped gradient", "slot void before its finish", "void slot", "slot handed back",
     "slot left in mid-step", "in doubt, and committed", "in doubt, and void", "rank taken over",
     "silent trainer dismissed", "stalled trainer dismissed",
+    // Meetings and drafts.
+    "measured norm", "edited gradient", "reopened sums", "void meeting", "committed patch",
     // Reads and writes.
     "confirmed read", "held read", "outdated read", "write", "write that broke off",
     "half-made job discarded",

@@ -39,7 +39,10 @@ Task Trainer::Backward(Batch& batch) {
     const Duration stall = world_.Mishap(250) ? 2500ms : 0ms;
     CO_RETURN_IF_ERROR(co_await Sleep(stall, stall + 30ms));
   }
-  co_return absl::OkStatus();
+  const std::optional<TensorId> patched = batch.Patched();
+  if (!patched) co_return absl::OkStatus();
+  const absl::Status sent = co_await router().Patch(batch, *patched);
+  co_return absl::IsAborted(sent) ? absl::OkStatus() : sent;
 }
 
 Task Trainer::PrepareFinish(Batch& batch, v1::TrainerMessage& request) {
@@ -53,6 +56,7 @@ Task Trainer::PrepareFinish(Batch& batch, v1::TrainerMessage& request) {
   batch.stamp = target->stamp;
   world_.referee.OnFinish(batch);
   *request.mutable_finish() = batch.Finish();
+  if (batch.HalvesEarly()) request.mutable_finish()->clear_edits();
   router().CountChunks(batch, *request.mutable_finish());
   co_return absl::OkStatus();
 }

@@ -17,7 +17,7 @@ class Trainer : public Client {
 
   // Gathers the weights and computes. A refused gather leaves the batch without weights.
   Task Forward(Batch& batch);
-  // Scatters what Recovery admits, with repeats. It may stall on the way.
+  // Scatters what Recovery admits, with repeats, and then sends any patch. It may stall on the way.
   Task Backward(Batch& batch);
   // Waits for the shards to acknowledge all, and builds `request`, of which the referee is told.
   // ABORTED means that Recovery knows the slot to be void.

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -69,7 +70,9 @@ void __stwt(T* address, T value) {
 
 template <typename T>
 T __shfl_xor_sync(unsigned /*every lane*/, T value, int flips) {
-  return std::bit_cast<T>(paramd::emulation::Shuffle(std::bit_cast<std::uint32_t>(value), flips));
+  auto words = std::bit_cast<std::array<std::uint32_t, sizeof(T) / 4>>(value);
+  for (std::uint32_t& word : words) word = paramd::emulation::Shuffle(word, flips);
+  return std::bit_cast<T>(words);
 }
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
