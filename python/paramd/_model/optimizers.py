@@ -14,6 +14,7 @@ from paramd._model.layout import Entry, Layout
 from paramd._model.optimizer import AttachedOptimizer
 from paramd._model.shard_optimizer import MOMENTS, ShardOptimizer
 from paramd._model.trainer_optimizer import TrainerOptimizer
+from paramd._native import Error
 
 if TYPE_CHECKING:
     from paramd._native import _Optimizer, _Part, _TensorData
@@ -49,6 +50,16 @@ class Optimizers:
 
     def owner_of(self, entry: Entry) -> AttachedOptimizer | None:
         return None if entry.group is None else self.members[self.groups.places()[entry.group][0]]
+
+    def check_can_begin(self, entry: Entry) -> None:
+        """The shards start the moments of a parameter that joins them at zero."""
+        owner = self.owner_of(entry)
+        is_on_shards = isinstance(owner, ShardOptimizer)
+        if owner and is_on_shards and owner.optimizer.defaults.get("initial_accumulator_value"):
+            raise Error(
+                f"parameter '{entry.name}' cannot begin to train later under Adagrad's "
+                "initial_accumulator_value; attach it with requires_grad=True, then freeze it"
+            )
 
     def run_in_trainers(self) -> set[int]:
         """Returns the numbers of the groups whose updates the trainers compute."""

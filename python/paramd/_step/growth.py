@@ -100,6 +100,9 @@ class Growth:
                 "add_param_group, and with requires_grad=True"
             )
         self._optimizers.settings()
+        pairs = zip(layout.entries, entries, strict=True)
+        for entry in [grown for entry, grown in pairs if grown.group != entry.group] + new:
+            self._optimizers.check_can_begin(entry)
         native.grow(spec_of(layout, self._optimizers, entries + new))
         for entry, grown in zip(layout.entries, entries, strict=True):
             entry.group = grown.group

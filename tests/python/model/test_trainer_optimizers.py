@@ -70,7 +70,7 @@ KINDS = {
     "RMSprop": functools.partial(optim.RMSprop, eps=ADAM_EPS, centered=True, momentum=0.5),
     "amsgrad": functools.partial(optim.AdamW, eps=ADAM_EPS, amsgrad=True),
     "dampening": functools.partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
-    "maximize": functools.partial(optim.Adagrad, eps=ADAM_EPS, maximize=True),
+    "maximize": functools.partial(optim.Adam, eps=ADAM_EPS, maximize=True),
     "Transformers' Adafactor": functools.partial(Adafactor, eps=(1e-4, 1e-3)),
     "subclass": functools.partial(Subclass, lr=0.1, momentum=0.9),
     "coupled": Coupled,

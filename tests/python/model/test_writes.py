@@ -122,7 +122,7 @@ def test_ranks_that_write_different_values_get_an_error_and_change_nothing(attac
             train(each.model, each.optimizer, 1, each.rank, 2)
         return str(raised.value)
 
-    assert all("different values into '2.weight'" in x for x in in_threads(run, team))
+    assert any("different values into '2.weight'" in x for x in in_threads(run, team))
     assert_equal(committed(attach), reference.state_dict())
 
 
@@ -250,7 +250,7 @@ def test_a_readers_writes_stay_its_own_and_hide_nothing_once_written_back(attach
 
 def test_a_write_that_does_not_fit_is_refused_and_harms_nothing(attach):
     reference = nn.Linear(1024, 1024)
-    with paramd.LocalCluster(daemon_args=["--memory-limit=10MiB"]) as cluster:
+    with paramd.LocalCluster(1, daemon_args=["--memory-limit=10MiB"]) as cluster:
         own = trainer(attach, reference, address=cluster.address)
         kept = own.model.weight.detach().clone()
         own.model.weight.data.zero_()

@@ -40,6 +40,16 @@ def test_thawing_what_was_frozen_at_attach(attach, kind):
     check_against_plain(attach, [Step(), Step(thaw), Step()], OPTIMIZERS[kind], ranks=2)
 
 
+def test_the_shards_never_start_adagrads_sum_at_a_wrong_value(attach, job_name):
+    def make(model, **options):
+        return [torch.optim.Adagrad(model.parameters(), initial_accumulator_value=0.5, **options)]
+
+    steps = [Step(), Step(thaw), Step()]
+    check_against_plain(attach, steps, lambda model: make(model, maximize=True))
+    with pytest.raises(paramd.Error, match=r"'4\.weight'.*initial_accumulator_value"):
+        check_against_plain(attach, steps, make, name=f"{job_name}-on-shards")
+
+
 def test_a_thawed_16_bit_weight_gets_a_master(attach):
     own = trainer(attach, net(), dtype=torch.bfloat16)
     before = own.job.state_dict()["4.weight"].float()
@@ -180,7 +190,7 @@ def test_thawing_on_one_rank_alone_is_an_error_on_all(attach):
 
 def test_growth_that_does_not_fit_is_refused_and_training_goes_on(attach):
     reference = mlp(width=100_000)
-    with paramd.LocalCluster(daemon_args=["--memory-limit=14MiB"]) as cluster:
+    with paramd.LocalCluster(1, daemon_args=["--memory-limit=14MiB"]) as cluster:
         own = trainer(attach, reference, head_only, address=cluster.address)
         with pytest.raises(paramd.Error, match="would not fit"):
             add_groups(own.model, own.optimizer)
