@@ -30,7 +30,7 @@ v1::JobSpec RandomSpec(std::mt19937& random) {
 
 // A trainer of any release must find the weights where a shard of the same protocol has them.
 TEST(Placement, IsThatOfItsProtocol) {
-  ASSERT_EQ(kProtocol, 2);
+  ASSERT_EQ(kProtocol, 3);
   const v1::JobSpec spec = MakeSpec(
       {{1000}, {300'000, true, v1::BF16}, {7, false}, {1'000'001}, {262'143}, {5}}, v1::ADAM);
   std::vector<std::string> pieces;

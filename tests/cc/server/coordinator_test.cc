@@ -104,7 +104,8 @@ class Script : public testing::Test, private Effects {
       if (!coordinator_.GetStatus().shards(static_cast<int>(shard)).up()) return;
       v1::ShardMessage message;
       message.mutable_answer()->set_command_id(id);
-      message.mutable_answer()->set_sum_squares(8);
+      message.mutable_answer()->set_raw_squares(8);
+      message.mutable_answer()->set_edited_squares(8);
       coordinator_.OnShardMessage(shard, message);
     });
   }

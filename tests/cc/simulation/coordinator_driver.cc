@@ -209,7 +209,7 @@ void CoordinatorDriver::SendToShard(std::uint32_t shard, const v1::Command& comm
     world_.timeline.After(Duration(0), std::exchange(world_.at_next_commit, nullptr));
   }
   // A daemon whose replacement waits is back, and has now become the only copy.
-  if (command.has_drop() && is_for_standby && !is_deposed() &&
+  if ((command.has_drop() || command.advance().writable()) && is_for_standby && !is_deposed() &&
       std::ranges::any_of(members_, [&](const auto& each) { return each.second.is_back; })) {
     world_.referee.OnMemoryLost();
   }

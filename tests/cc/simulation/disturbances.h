@@ -17,4 +17,8 @@ std::span<const Disturbance> OperatorCalls();
 // From now on, restores the head whenever the status asks for that.
 void KeepRepairing(World& world, Deployment& deployment);
 
+// One of the faults. Copies differ for only a moment after a commit, which a fault at a random time
+// seldom hits.
+void LoseNodeAtCommit(World& world, Deployment& deployment);
+
 }  // namespace paramd::simulation

@@ -85,13 +85,6 @@ void LoseNode(World& world, Deployment& deployment) {
   }
 }
 
-// Copies differ for only a moment after a commit, which a fault at a random time seldom hits.
-void LoseNodeAtCommit(World& world, Deployment& deployment) {
-  world.at_next_commit = [&] {
-    if (world.stormy) LoseNode(world, deployment);
-  };
-}
-
 // The node's daemons are replaced while they still run, and come back later.
 void CutOffNode(World& world, Deployment& deployment) {
   const Duration outage = DrawOutage(world);
@@ -150,6 +143,12 @@ void MakeDiskFlaky(World& world, Deployment& /*deployment*/) {
 }
 
 }  // namespace
+
+void LoseNodeAtCommit(World& world, Deployment& deployment) {
+  world.at_next_commit = [&] {
+    if (world.stormy) LoseNode(world, deployment);
+  };
+}
 
 std::span<const Disturbance> Faults() {
   static constexpr std::array kFaults = {

@@ -40,6 +40,7 @@ void ScheduleDisturbances(World& world, Deployment& deployment) {
       if (world.dice.OneIn(odds)) chosen.push_back(kind);
     }
   }
+  if (world.bug == PlantedBug::kStandbyIsNotAwaited) chosen = {LoseNodeAtCommit};
   for (Duration at = world.dice.Between(0ms, 1s); at < kStorm;
        at += world.dice.Between(0ms, world.dice.OneIn(2) ? 80ms : 1200ms)) {
     world.timeline.After(at,

@@ -212,7 +212,7 @@ TEST_F(PiecesTest, BadPiecesAreRefused) {
   piece.memory = piece.memory.Slice(0, 7);
   EXPECT_TRUE(Fails(Save({piece}), StatusCode::kInvalidArgument, "not whole elements"));
   piece.part = v1::WEIGHT;
-  EXPECT_TRUE(Fails(Load({piece}), StatusCode::kInvalidArgument, "only the master and moments"));
+  EXPECT_TRUE(Fails(Load({piece}), StatusCode::kInvalidArgument, "only the master, moments and"));
 }
 
 TEST_F(PiecesTest, FullDiskLeavesNoFile) {
