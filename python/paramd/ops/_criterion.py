@@ -1,4 +1,4 @@
-"""What the two cross-entropies share: their options, their kernels and their reduction."""
+"""What the two cross-entropies share: their options and their reduction."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from paramd._kernels import STATISTICS_PER_ROW
-from paramd.ops._tensors import arrays, check, launcher, new, values
+from paramd.ops._row_loss import RowLoss
+from paramd.ops._tensors import check, values
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -20,12 +20,6 @@ _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 class LossAndAccuracy(NamedTuple):
     loss: Tensor
     accuracy: Tensor  # The share of counted labels that have the largest logit. 0 if none count.
-
-
-class RowResults(NamedTuple):
-    losses: Tensor
-    statistics: Tensor
-    predictions: Tensor | None
 
 
 @dataclass
@@ -51,8 +45,6 @@ class Criterion:
             raise self.error(f"z_loss is {self.z_loss}, not 0 or a positive number")
         if self.num_items is not None and self.reduction != "mean":
             raise self.error(f"num_items divides a mean, but reduction is {self.reduction!r}")
-        smoothing, softcap = float(self.label_smoothing), float(self.softcap or 0)
-        self._settings = (int(self.ignore_index), smoothing, softcap, float(self.z_loss))
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.operation}: {message}")
@@ -79,15 +71,9 @@ class Criterion:
             self.class_weight = values(weight).to(torch.float32, copy=True).contiguous()
         return labels.reshape(-1).long().contiguous()
 
-    def check_range(self, labels: Tensor, classes: int, *, may_wait: bool) -> None:
-        """Raises for a bad label. Without `may_wait`, a GPU asserts instead, as in torch."""
-        is_bad = (labels.clamp(0, classes - 1) != labels) if classes else labels == labels
-        is_bad &= labels != self.ignore_index
-        rule = f"neither one of the {classes} classes nor ignore_index ({self.ignore_index})"
-        if not may_wait and not labels.is_cpu:
-            torch._assert_async(~is_bad.any(), f"{self.operation}: a label is {rule}")
-        elif is_bad.any():
-            raise IndexError(f"{self.operation}: the label {labels[is_bad][0].item()} is {rule}")
+    def row_loss(self) -> RowLoss:
+        numbers = [float(self.label_smoothing), float(self.softcap or 0), float(self.z_loss)]
+        return RowLoss(self.class_weight, int(self.ignore_index), numbers, self.return_accuracy)
 
     def row_factor(self, labels: Tensor) -> Tensor:
         """Returns the factor that turns the sum of the rows' losses into the result."""
@@ -104,28 +90,8 @@ class Criterion:
         # With every label ignored the sum is 0, and the mean must be 0 too.
         return torch.where(counted.any(), total.reciprocal(), 1)
 
-    def forward(self, logits: Tensor, labels: Tensor) -> RowResults:
-        count = labels.shape[0]
-        results = RowResults(
-            new(labels, (count,), torch.float32),
-            new(labels, (count, STATISTICS_PER_ROW), torch.float32),
-            new(labels, (count,), torch.int64) if self.return_accuracy else None,
-        )
-        launcher(logits).loss_forward(
-            self._settings, *arrays(logits, labels, self.class_weight, *results)
-        )
-        return results
-
-    def backward(
-        self, logits: Tensor, labels: Tensor, statistics: Tensor, dlosses: Tensor, dlogits: Tensor
-    ) -> None:
-        inputs = (logits, labels, self.class_weight, statistics, values(dlosses).contiguous())
-        launcher(logits).loss_backward(self._settings, *arrays(*inputs, dlogits))
-
-    def result(
-        self, loss: Tensor, predictions: Tensor | None, labels: Tensor
-    ) -> Tensor | LossAndAccuracy:
-        if predictions is None:
+    def result(self, loss: Tensor, predictions: Tensor, labels: Tensor) -> Tensor | LossAndAccuracy:
+        if not self.return_accuracy:
             return loss
         counted = labels != self.ignore_index
         correct = ((predictions == labels) & counted).sum(dtype=torch.float32)

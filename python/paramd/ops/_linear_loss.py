@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from paramd.ops._criterion import Criterion, Reduction
 from paramd.ops._sweep import Sweep, convert_and_release
@@ -17,7 +16,6 @@ from paramd.ops._tensors import check, first_order
 Term = tuple[Tensor, Tensor]
 
 
-@_disable_dynamo
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -56,21 +54,16 @@ def linear_cross_entropy(
     if chunk_tokens is not None and chunk_tokens < 1:
         raise criterion.error(f"chunk_tokens is {chunk_tokens}, not None or a positive number")
     flat = criterion.checked_labels(labels, hidden, weight.shape[0])
-    criterion.check_range(flat, weight.shape[0], may_wait=True)
-
-    kept = (flat != ignore_index).nonzero().squeeze(1)
-    drops_tokens = kept.shape != flat.shape
     operands = []
     for states, matrix in terms:
-        states = states.reshape(flat.shape[0], states.shape[-1])
-        operands += [states.index_select(0, kept) if drops_tokens else states, matrix]
-    counted = flat[kept] if drops_tokens else flat
+        operands += [states.reshape(flat.shape[0], states.shape[-1]), matrix]
 
-    sweep = Sweep(criterion, _product_dtype(terms), chunk_tokens)
-    loss, predictions = _LinearLoss.apply(sweep, torch.is_grad_enabled(), counted, bias, *operands)
-    if reduction == "none":
-        loss = loss.new_zeros(flat.shape).index_copy(0, kept, loss).view(labels.shape)
-    return criterion.result(loss, predictions, counted)
+    sweep = Sweep(criterion.row_loss(), _product_dtype(terms), chunk_tokens)
+    factor = None if reduction == "none" else criterion.row_factor(flat)
+    loss, predictions = _LinearLoss.apply(
+        sweep, torch.is_grad_enabled(), factor, flat, bias, *operands
+    )
+    return criterion.result(loss.view(labels.shape) if factor is None else loss, predictions, flat)
 
 
 def _product_dtype(terms: list[Term]) -> torch.dtype:
@@ -109,27 +102,35 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, sweep: Sweep, grad_enabled: bool, labels: Tensor, *inputs: Tensor | None
+        ctx: Any,
+        sweep: Sweep,
+        grad_enabled: bool,
+        factor: Tensor | None,
+        labels: Tensor,
+        *inputs: Any,
     ) -> Any:
-        reduces = sweep.criterion.reduction != "none"
-        factor = sweep.criterion.row_factor(labels)
-        in_forward = grad_enabled and reduces and sweep.dtype is not torch.float16
-        wanted = [in_forward and needed for needed in ctx.needs_input_grad[3:]]
-        losses, predictions, gradients = sweep(labels, inputs, wanted, factor)
-        ctx.save_for_backward(labels, factor, *inputs)
+        """The result is the sum of the losses times `factor`, or without that each token's loss."""
+        in_forward = grad_enabled and factor is not None and sweep.dtype is not torch.float16
+        wanted = [in_forward and each is not None and each.requires_grad for each in inputs]
+        upstream = labels.new_ones((), dtype=torch.float32) if factor is None else factor
+        losses, predictions, gradients = sweep(labels, inputs, wanted, upstream)
+        ctx.save_for_backward(labels, upstream, *inputs)
         ctx.sweep, ctx.gradients = sweep, gradients if in_forward else None
-        return losses.sum() * factor if reduces else losses, predictions
+        return losses if factor is None else losses.sum() * factor, predictions
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dloss: Tensor, _: Tensor) -> Any:
         labels, factor, *inputs = ctx.saved_tensors
-        # The gradients are used only once, since autograd may keep them as .grad and add to them.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
         if gradients is None:
-            *_, gradients = ctx.sweep(labels, inputs, ctx.needs_input_grad[3:], dloss * factor)
-        elif (scale := dloss.item()) != 1:
-            for gradient in gradients:
-                if gradient is not None:
-                    gradient.mul_(scale)
-        return None, None, None, *map(convert_and_release, gradients, inputs)
+            *_, gradients = ctx.sweep(labels, inputs, ctx.needs_input_grad[4:], dloss * factor)
+        elif torch.compiler.is_compiling():
+            gradients = [None if each is None else each * dloss for each in gradients]
+        else:
+            ctx.gradients = None  # Autograd may keep them as .grad and add to them.
+            if (scale := dloss.item()) != 1:
+                for gradient in gradients:
+                    if gradient is not None:
+                        gradient.mul_(scale)
+        return None, None, None, None, *map(convert_and_release, gradients, inputs)

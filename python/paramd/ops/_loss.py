@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from paramd.ops._criterion import Criterion, Reduction
+from paramd.ops._operators import operator
+from paramd.ops._row_loss import RowLoss
 from paramd.ops._tensors import check, first_order, new, rows
 
 
-@_disable_dynamo
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -48,25 +48,57 @@ def cross_entropy(
     )
     classes = logits.shape[-1] if logits.ndim else 0
     flat = criterion.checked_labels(labels, logits, classes)
-    criterion.check_range(flat, classes, may_wait=False)
-    losses, predictions = _Losses.apply(logits, flat, criterion)
+    losses, predictions = _Losses.apply(logits, flat, criterion.row_loss())
     if reduction == "none":
         return criterion.result(losses.view(labels.shape), predictions, flat)
     return criterion.result(losses.sum() * criterion.row_factor(flat), predictions, flat)
 
 
+def _forward_results(logits: Tensor, labels: Tensor, *loss: Any) -> tuple[Tensor, ...]:
+    return tuple(RowLoss(*loss).empty_results(labels))
+
+
+@operator("cross_entropy", _forward_results)
+def _forward(
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    ignore_index: int,
+    numbers: list[float],
+    predicts: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    loss = RowLoss(class_weight, ignore_index, numbers, predicts)
+    loss.check_range("cross_entropy", labels, logits.shape[-1], may_wait=False)
+    return loss.forward(rows(logits), labels)
+
+
+@operator("cross_entropy_backward", lambda logits, *_: logits.new_empty(logits.shape))
+def _backward(
+    logits: Tensor,
+    labels: Tensor,
+    statistics: Tensor,
+    dlosses: Tensor,
+    class_weight: Tensor | None,
+    ignore_index: int,
+    numbers: list[float],
+) -> Tensor:
+    dlogits = new(logits, logits.shape, logits.dtype)
+    loss = RowLoss(class_weight, ignore_index, numbers, predicts=False)
+    loss.backward(rows(logits), labels, statistics, dlosses, dlogits)
+    return dlogits
+
+
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, criterion: Criterion) -> Any:
-        losses, statistics, predictions = criterion.forward(rows(logits), labels)
-        ctx.save_for_backward(logits, labels, statistics)
-        ctx.criterion = criterion
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, loss: RowLoss) -> Any:
+        losses, statistics, predictions = _forward(logits, labels, *loss)
+        ctx.save_for_backward(logits, labels, statistics, loss.class_weight)
+        ctx.ignore_index, ctx.numbers = loss.ignore_index, loss.numbers
         return losses, predictions
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dlosses: Tensor, _: Tensor) -> Any:
-        logits, labels, statistics = ctx.saved_tensors
-        dlogits = new(logits, logits.shape, logits.dtype)
-        ctx.criterion.backward(rows(logits), labels, statistics, dlosses, dlogits)
-        return dlogits, None, None
+        logits, labels, statistics, class_weight = ctx.saved_tensors
+        settings = (class_weight, ctx.ignore_index, ctx.numbers)
+        return _backward(logits, labels, statistics, dlosses, *settings), None, None

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from paramd.ops._operators import operator
 from paramd.ops._tensors import arrays, check, first_order, launcher, new, values
 
 
-@_disable_dynamo
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotary position embedding, as Transformers' apply_rotary_pos_emb.
 
@@ -47,36 +46,62 @@ def _heads(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _new_heads(like: Tensor, dtype: torch.dtype, token_major: bool) -> Tensor:
+def _strides(like: Tensor, token_major: bool) -> tuple[int, ...]:
     """A projection lays its heads out token by token. Keeping that saves its backward a copy."""
-    if not token_major:
-        return new(like, like.shape, dtype)
     _, heads, tokens, width = like.shape
-    return new(like, like.shape, dtype, (tokens * heads * width, width, heads * width, 1))
+    between = (width, heads * width) if token_major else (tokens * width, width)
+    return tokens * heads * width, *between, 1
 
 
-def _rotate(ctx: Any, backward: bool, cos: Tensor, sin: Tensor, *operands: Tensor) -> Any:
+def _rotate_results(
+    q: Tensor,
+    k: Tensor,
+    q_dtype: torch.dtype,
+    k_dtype: torch.dtype,
+    token_major: list[bool],
+    *_: Any,
+) -> tuple[Tensor, ...]:
+    return tuple(
+        each.new_empty_strided(each.shape, _strides(each, order), dtype=dtype)
+        for each, dtype, order in zip((q, k), (q_dtype, k_dtype), token_major, strict=True)
+    )
+
+
+@operator("rope", _rotate_results)
+def _rotate(
+    q: Tensor,
+    k: Tensor,
+    q_dtype: torch.dtype,
+    k_dtype: torch.dtype,
+    token_major: list[bool],
+    cos: Tensor,
+    sin: Tensor,
+    backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """The dtypes and `token_major` are those of the two results."""
     tables = [_heads(table).unsqueeze(-3) for table in (cos, sin)]
     if cos.ndim == 2:
         tables = [table.unsqueeze(0) for table in tables]
-    results = []
-    for operand, (dtype, token_major) in zip(operands, ctx.layouts, strict=True):
-        if not backward and not (dtype is cos.dtype is sin.dtype):
-            dtype = torch.float32  # Any two different dtypes promote to this.
-        results.append(_new_heads(operand, dtype, token_major))
-    launcher(cos).rope(backward, *arrays(*tables, *map(_heads, operands), *results))
-    return tuple(results)
+    new_q = new(q, q.shape, q_dtype, _strides(q, token_major[0]))
+    new_k = new(k, k.shape, k_dtype, _strides(k, token_major[1]))
+    launcher(cos).rope(backward, *arrays(*tables, _heads(q), _heads(k), new_q, new_k))
+    return new_q, new_k
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         ctx.save_for_backward(cos, sin)
-        ctx.layouts = [(each.dtype, each.stride(1) < each.stride(2)) for each in (q, k)]
-        return _rotate(ctx, False, cos, sin, q, k)
+        token_major = [bool(each.stride(1) < each.stride(2)) for each in (q, k)]
+        ctx.layouts = q.dtype, k.dtype, token_major
+        # Any two different dtypes promote to float32.
+        q_dtype = q.dtype if q.dtype is cos.dtype is sin.dtype else torch.float32
+        k_dtype = k.dtype if k.dtype is cos.dtype is sin.dtype else torch.float32
+        return _rotate(q, k, q_dtype, k_dtype, token_major, cos, sin, False)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
-        return *_rotate(ctx, True, cos, sin, dq, dk), None, None
+        q_dtype, k_dtype, token_major = ctx.layouts
+        return *_rotate(dq, dk, q_dtype, k_dtype, token_major, cos, sin, True), None, None

@@ -70,6 +70,8 @@ def check(operation: str, **tensors: Tensor | None) -> None:
 
 def values(tensor: Tensor) -> Tensor:
     """Returns an ordinary tensor to read. For a parameter on the shards, use it for one call."""
+    if torch.compiler.is_dynamo_compiling():  # A graph has only ordinary tensors.
+        return tensor
     if type(tensor) not in _ORDINARY:
         tensor = tensor.computed() if isinstance(tensor, Computed) else borrow(load(tensor))
     return tensor.resolve_neg() if tensor.is_neg() else tensor
@@ -123,6 +125,6 @@ def first_order(backward: _Function) -> _Function:
 
 def _with_memory(gradient: Tensor | None) -> Tensor | None:
     """Some of torch's derivatives, such as that of sgn, are zeros that have no memory."""
-    if gradient is None or not gradient._is_zerotensor():
+    if gradient is None or torch.compiler.is_compiling() or not gradient._is_zerotensor():
         return gradient
     return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
