@@ -13,7 +13,7 @@ LAYERS = [
     ["_native", "_kernels"],
     ["_upstream", "optim"],
     ["_tensors"],
-    ["_pretrained", "ops"],
+    ["_compile", "_pretrained", "ops"],
     ["_fuse"],
     ["_model"],
     ["_step"],

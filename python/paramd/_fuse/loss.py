@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from paramd import ops
 from paramd._fuse.deferred import defer_logits
@@ -46,14 +47,41 @@ def _forward(capped: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     # Evaluation is where metrics read the logits.
     may_defer = model.training and torch.is_grad_enabled() and not model._paramd_keeps_logits
+    if may_defer and not (torch.compiler.is_dynamo_compiling() and _must_be_one_graph()):
+        return _forward_deferring(capped, model, args, kwargs)
+    return type(model).forward(_StandIn(model, None, None), *args, **kwargs)
+
+
+def _must_be_one_graph() -> bool:
+    """Whether the graph that is being traced has fullgraph=True."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+vars(_must_be_one_graph).update(_dynamo_marked_constant=True)  # Dynamo then calls it as it traces.
+
+
+@_disable_dynamo(recursive=False)
+def _forward_deferring(capped: bool, model: Any, args: Any, kwargs: Any) -> Any:
+    """A graph cannot return deferred logits, so only the model's own forward is compiled."""
     softcap = model.config.final_logit_softcapping if capped else None
-    stand_in = _StandIn(model, see_through(model.lm_head) if may_defer else None, softcap)
+    stand_in = _StandIn(model, _head_of(model), softcap)
     output = type(model).forward(stand_in, *args, **kwargs)
-    if stand_in.deferred is None:
-        return output
+    return output if stand_in.loss is None else _with_deferred_logits(output, stand_in)
+
+
+@_disable_dynamo
+def _head_of(model: Any) -> Head | None:
+    return see_through(model.lm_head)
+
+
+@_disable_dynamo
+def _with_deferred_logits(output: Any, stand_in: Any) -> Any:
+    logits = defer_logits(stand_in.operands, stand_in.softcap, stand_in.loss)
     if isinstance(output, tuple):
-        return tuple(stand_in.deferred if each is stand_in.empty else each for each in output)
-    output.logits = stand_in.deferred
+        return tuple(logits if each is stand_in.empty else each for each in output)
+    output.logits = logits
     return output
 
 
@@ -63,10 +91,10 @@ class _StandIn:
     def __init__(self, model: Any, head: Head | None, softcap: float | None) -> None:
         self._model = model
         self._head = head
-        self._softcap = softcap
-        self._operands: list[Any] = []
+        self.softcap = softcap
+        self.operands: list[Any] = []
         self.empty: Tensor | None = None
-        self.deferred: Tensor | None = None
+        self.loss: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -74,7 +102,7 @@ class _StandIn:
     def lm_head(self, hidden: Tensor) -> Any:
         if self._head is None or not supports(hidden):
             return self._model.lm_head(hidden)
-        self._operands = self._head.operands(hidden)
+        self.operands = self._head.operands(hidden)
         return hidden.new_empty((*hidden.shape[:-1], 0))
 
     def loss_function(
@@ -96,18 +124,17 @@ class _StandIn:
             )
         labels = shift_labels.to(logits.device).reshape(logits.shape[:-1])
         options: dict[str, Any] = {"ignore_index": ignore_index, "num_items": num_items_in_batch}
-        if not self._operands:
+        if not self.operands:
             if supports(logits):
                 return ops.cross_entropy(logits, labels, **options)
             return self._model.loss_function(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, labels.contiguous()
             )
 
-        bias, hidden, weight, *rest = self._operands
+        bias, hidden, weight, *rest = self.operands
         adapters = list(zip(rest[::2], rest[1::2], strict=True))
         loss = ops.linear_cross_entropy(
-            hidden, weight, labels, bias, softcap=self._softcap, adapters=adapters, **options
+            hidden, weight, labels, bias, softcap=self.softcap, adapters=adapters, **options
         )
-        self.empty = logits
-        self.deferred = defer_logits(self._operands, self._softcap, loss)
+        self.empty, self.loss = logits, loss
         return loss

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -27,9 +28,9 @@ class _Replacement:
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         original = getattr(self._kind, self.__name__)
-        # The compiler fuses the original itself, and torch.func cannot transform the ops.
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        if not traced and is_from_transformers(original):
+        # torch.func cannot transform the ops, and an exported model must run without paramd.
+        is_plain = torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting()
+        if not is_plain and is_from_transformers(original):
             result = self._function(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -40,16 +41,37 @@ class _Replacement:
         return inspect.signature(getattr(self._kind, self.__name__))
 
 
-class _Method:
-    """A bound method that survives pickling. Accelerate wraps its `__func__`, and binds that."""
+# Dynamo shares a graph among blocks only if their methods have the same function.
+_replacement: Callable[..., _Replacement] = functools.lru_cache(maxsize=256)(_Replacement)
 
-    def __init__(self, function: Any, module: nn.Module) -> None:
-        self.__func__ = function
-        self.__self__ = module
-        self.__name__: str = function.__name__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+class _Method(functools.partial[Any]):
+    """A bound method that survives pickling. Accelerate wraps its `__func__`, and binds that.
+
+    It is a partial, because Dynamo and Accelerate's regional compilation look inside those.
+    """
+
+    def __new__(cls, function: Any = object, module: nn.Module | None = None) -> Self:
+        """Unpickling gives no arguments, and then sets the state."""
+        return super().__new__(cls, function, module)
+
+    def __reduce__(self) -> Any:
+        return _Method, (), {"__func__": self.__func__, "__self__": self.__self__}
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__((state["__func__"], (state["__self__"],), None, None))  # type: ignore[misc]
+
+    @property
+    def __func__(self) -> Any:
+        return self.func
+
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    @property
+    def __name__(self) -> str:
+        return self.func.__name__
 
     @property
     def __wrapped__(self) -> Any:
@@ -62,7 +84,7 @@ def patch(module: nn.Module, function: Callable[..., Any], name: str = "forward"
     if not is_from_transformers(getattr(type(module), name)):
         raise LeftAlone(f"something else has replaced its class's {name}")
     if (present := vars(module).get(name)) is None:
-        vars(module)[name] = _Method(_Replacement(type(module), name, function), module)
+        vars(module)[name] = _Method(_replacement(type(module), name, function), module)
         vars(module)[_REPLICATE] = _Method(_replicate_for_data_parallel, module)
     elif not isinstance(inspect.unwrap(getattr(present, "__func__", present)), _Replacement):
         raise LeftAlone(f"something else has replaced its {name}")

@@ -32,6 +32,8 @@ def patch_attention(attention: nn.Module) -> str:
 
 
 def _attend(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():  # Dynamo cannot trace over `_Globals`, and fuses RoPE itself.
+        return NotImplemented
     return _with_fused_rope(type(attention).forward)(attention, *args, **kwargs)
 
 

@@ -5,7 +5,8 @@ The overrides are instance attributes, which copies and pickles of a module leav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from paramd._compile.tracing import leave_uncompiled, recheck_parameters, trace_lazy_tensors
 from paramd._model import tuners
 from paramd._model.huggingface import is_tuner
 from paramd._model.private_copies import PrivateCopy, private_copy_of
@@ -84,13 +86,27 @@ class _Link:
         self.watcher: Watcher = lambda module, inputs: None
         self._catch_up = catch_up
 
-    @_disable_dynamo
     def __call__(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():  # A graph has `_catch_up_before_graph`.
+            self.catch_up()
+
+    @_disable_dynamo
+    def catch_up(self) -> None:
         self._catch_up()
 
     def __reduce__(self) -> Any:
         # Some classes copy their attributes without asking __getstate__.
         return _unlinked, ()
+
+
+# By the id of a job's Weights, which its link keeps alive.
+_links: weakref.WeakValueDictionary[int, _Link] = weakref.WeakValueDictionary()
+
+
+def _catch_up_before_graph(inputs: Sequence[Any]) -> None:
+    for key in {id(weight.weights) for weight in map(weight_of, inputs) if weight}:
+        if (link := _links.get(key)) is not None:
+            link.catch_up()
 
 
 def _unlinked() -> _Link:
@@ -109,9 +125,13 @@ def link_modules(
     `leave` must give the model ordinary weights, for PEFT to merge into.
     """
     link = _Link(load, leave, catch_up or (lambda: None))
+    trace_lazy_tensors(_catch_up_before_graph)
+    leave_uncompiled(_lending_call, _Link.__call__)
     for module in model.modules():
         unlink_module(module)  # A closed job may have left its link.
-        if any(weight_of(parameter) for parameter in module.parameters()):
+        if weight := next(filter(None, map(weight_of, module.parameters())), None):
+            _links[id(weight.weights)] = link
+            recheck_parameters(module)
             vars(module)["_paramd_link"] = link
             for method in _OVERRIDES + (tuners.OVERRIDES if is_tuner(module) else ()):
                 vars(module)[method.__name__] = MethodType(method, module)
@@ -151,11 +171,17 @@ def _call_plainly(module: nn.Module) -> None:
         vars(module).pop(_call_impl.__name__, None)
 
 
-def watch_calls(model: nn.Module, watcher: Watcher) -> None:
-    """Tells `watcher` of each call of a linked model that trains, outside all of its hooks."""
+def watch_calls(model: nn.Module, watcher: Watcher, called: nn.Module) -> None:
+    """Tells `watcher` of each call of a linked model that trains, outside all of its hooks.
+
+    `called` is what the script calls: the model, or a compiled wrapper or copy of it.
+    """
     if (link := vars(model).get("_paramd_link")) is not None:
+        if called is not model:
+            link = _unlinked()
+            vars(called).update(_paramd_link=link, __getstate__=MethodType(__getstate__, called))
         link.watcher = watcher
-        vars(model)[_call_impl.__name__] = MethodType(_watched_call, model)
+        vars(called)[_call_impl.__name__] = MethodType(_watched_call, called)
 
 
 def unlink_module(module: nn.Module, keep_job: bool = False) -> None:
@@ -177,8 +203,9 @@ def _remove_link(attributes: dict[str, Any]) -> None:
 
 
 def loader_of(model: nn.Module) -> Loader | None:
+    model = vars(model).get("_orig_mod", model)  # Regional compilation makes a copy that has this.
     links = (vars(module).get("_paramd_link") for module in model.modules())
-    return next((link.load for link in links if link is not None), None)
+    return next((link.load for link in links if link and link.load is not load_plainly), None)
 
 
 def load_state_dict(
@@ -192,9 +219,11 @@ def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return vars(module)["_paramd_link"].run_pass(lambda: _lending_call(module, *args, **kwargs))
 
 
-@_disable_dynamo(recursive=False)
 def _lending_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain: Any = type(module)._call_impl
+    # Native code breaks the graph, and Dynamo then makes this call again without tracing it.
+    if torch.compiler.is_dynamo_compiling():
+        return plain(module, *args, **kwargs)
     with Scope() as scope:
         caller = _lend_own_weights(module, scope) if module._parameters else None
         result = plain(module, *args, **kwargs)
@@ -221,7 +250,7 @@ def _lend_own_weights(module: nn.Module, scope: Scope) -> object:
         return None
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, _Link):
-            hook(module, ())  # The model catches up with its job before it reads.
+            hook.catch_up()  # The model catches up with its job before it reads.
     lend_all(scope, own)
     return caller
 

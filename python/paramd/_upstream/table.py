@@ -33,6 +33,9 @@ TESTED = {
     "trl": ("TRL", ["1.21.0", "0.24.0"]),
 }
 
+_AOT = "torch._functorch._aot_autograd"
+_VARIABLES = "torch._dynamo.variables"
+_BUILDER = f"{_VARIABLES}.builder"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _TRAINER = "transformers.trainer:Trainer"
 _AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent"
@@ -81,6 +84,31 @@ TABLE: dict[str, list[Used]] = {
         Patched("torch.autograd.function:BackwardCFunction", "apply_boxed", since="2.16"),
         Patched("torch.distributed:ProcessGroup", "allgather allgather_coalesced gather"),
     ],
+    "torch.compile": [
+        Patched(_BUILDER, "infer_subclass_type wrap_to_fake_tensor_and_record"),
+        Patched(f"{_BUILDER}:VariableBuilder", "_wrap"),
+        Patched("torch._dynamo.output_graph:OutputGraph", "call_user_compiler .compiler_fn"),
+        Used(f"{_BUILDER}:VariableBuilder", "wrap_tensor"),
+        Used("torch._C", "_log_api_usage_once _set_grad_enabled"),
+        Used("torch._C._autograd", "_saved_tensors_hooks_is_enabled"),
+        Used("torch._C._autograd", "_top_saved_tensors_default_hooks"),
+        Used("torch._dispatch.python", "enable_python_dispatcher"),
+        Used("torch._dynamo", "trace_rules"),
+        Used("torch._dynamo.eval_frame", "skip_code"),
+        Used("torch._dynamo.eval_frame:OptimizedModule", "._orig_mod"),
+        Used("torch._dynamo.exc", "SkipFrame"),
+        Used("torch._dynamo.utils", "_disable_saved_tensors_hooks_during_tracing"),
+        Used(f"{_VARIABLES}.tensor:TensorVariable", ".class_type"),
+        Used("torch._functorch.config", "joint_custom_pass"),
+        Used(f"{_AOT}.collect_metadata_analysis", "run_functionalized_fw_and_collect_metadata"),
+        Used(f"{_AOT}.descriptors", "PlainAOTInput"),
+        Used("torch._guards:TracingContext", ".fake_mode .tensor_to_context"),
+        Used("torch._subclasses", "FakeTensor"),
+        Used(
+            f"{_VARIABLES}.higher_order_ops:CheckpointHigherOrderVariable",
+            "._checkpoint_context_fn",
+        ),
+    ],
     "CUDA kernels": [Used("torch._C", "_cuda_getCurrentRawStream")],
     "Transformers models": [
         Used(_MODEL, "_get_dtype_plan _tied_weights_keys get_expanded_tied_weights_keys"),
@@ -95,6 +123,8 @@ TABLE: dict[str, list[Used]] = {
         Used("peft.utils.other", "AuxiliaryTrainingWrapper"),
     ],
     "fuse": [
+        Used("torch._dynamo.symbolic_convert:InstructionTranslator", "current_tx .one_graph"),
+        Used(f"{_VARIABLES}.functions:UserFunctionVariable", "._dynamo_marked_constant"),
         Used(_MODEL, "._loss_function"),
         Used("transformers.configuration_utils:PreTrainedConfig", "_experts_implementation"),
         Used("transformers.models.mixtral.modeling_mixtral:MixtralExperts", "_apply_gate"),

@@ -27,6 +27,15 @@ _BYTES_OF_ANY_CALL = 16 << 10  # Most of this is the random generators' state.
 
 _Edge = tuple[Any, int]  # An autograd node, and which output of its operation is meant.
 
+_compiled: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def note_prepared(model: nn.Module, prepared: nn.Module) -> None:
+    """A compiled model rounds in its own way, so a repeat must call what the loop has called."""
+    _compiled[model] = weakref.ref(prepared)
+
 
 class _Call:
     def __init__(self, model: nn.Module, inputs: Any, device: torch.device) -> None:
@@ -48,7 +57,9 @@ class Recorder:
         self._kept_bytes = 0
         self._is_repeating = False
         for model in models:
-            watch_calls(model, self._begin_call)
+            reference = _compiled.get(model)
+            called = None if reference is None else reference()
+            watch_calls(model, self._begin_call, model if called is None else called)
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
