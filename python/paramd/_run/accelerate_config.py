@@ -46,8 +46,6 @@ def read(path: str) -> tuple[int, int | None, dict[str, str]]:
         raise ValueError(f"paramd does not support its compute_environment, {environment}")
     if config.parallelism_config:
         raise ValueError("paramd does not support its parallelism_config")
-    if _choice(_block(config, "dynamo_config").get("dynamo_backend")) != "NO":
-        raise ValueError("paramd does not support its dynamo_config")
     nodes, ranks = (_count(config, name) for name in ("num_machines", "num_processes"))
     if nodes < 1 or (ranks > 0 and ranks % nodes):
         raise ValueError(f"its {ranks} processes cannot be divided among {nodes} machines")
@@ -58,6 +56,10 @@ def read(path: str) -> tuple[int, int | None, dict[str, str]]:
             variables[variable] = "true"
     if config.gpu_ids is not None and str(config.gpu_ids).lower() != "all":
         variables["CUDA_VISIBLE_DEVICES"] = _gpu_ids(config.gpu_ids)
+    for key, value in _block(config, "dynamo_config").items():  # Each key begins with "dynamo_".
+        if value is not None:
+            text = _choice(value) if key == "dynamo_backend" else str(value)
+            variables[f"ACCELERATE_{key}".upper()] = text
     if kind == "DEEPSPEED":
         variables |= _deepspeed_variables(_block(config, "deepspeed_config"))
     return nodes, ranks // nodes if ranks > 0 else None, variables

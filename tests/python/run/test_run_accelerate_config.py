@@ -79,6 +79,15 @@ def test_a_bare_no_is_a_word():
     assert "ACCELERATE_USE_DEEPSPEED" not in os.environ
 
 
+def test_the_dynamo_block_reaches_accelerate():
+    from accelerate.utils import TorchDynamoPlugin
+
+    block = "{dynamo_backend: inductor, dynamo_use_regional_compilation: true}"
+    options(ZERO3.replace("debug: false", f"dynamo_config: {block}"))
+    plugin = TorchDynamoPlugin()
+    assert (plugin.backend, plugin.use_regional_compilation) == ("INDUCTOR", True)
+
+
 def test_the_command_line_counts_first():
     assert options(ZERO3, "--nproc-per-node=1").config.nproc_per_node == 1
     text = json.dumps({"distributed_type": "MULTI_GPU", "num_machines": 2, "num_processes": 6})
@@ -96,7 +105,6 @@ def test_the_command_line_counts_first():
         ("num_processes: 2", "num_processes: two", "num_processes is 'two'"),
         ("zero_stage", "zero_stag", "unknown key, zero_stag"),
         ("zero_stage: 3", "deepspeed_config_file: a", "gradient_accumulation_steps would be ig"),
-        ("debug: false", "dynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_config"),
         ("debug: false", "dynamo_config: inductor", "dynamo_config is 'inductor', not a block"),
         ("gpu_ids: 2,3", "gpu_ids: 2-3", "gpu_ids is '2-3'"),
         ("debug: false", "debug: [", "cannot be read .* line.* must be YAML in UTF-8"),
