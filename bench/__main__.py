@@ -11,6 +11,7 @@ from typing import Any
 
 from bench import (
     baseline,
+    compiled,
     elastic,
     fused_step,
     gather,
@@ -32,6 +33,7 @@ from bench.options import ROOT, BenchError, Options
 from bench.settings import (
     BASELINE_CONTENDERS,
     CHECKPOINTERS,
+    COMPILED_CONTENDERS,
     CONTENDERS,
     LORA_CONTENDERS,
     NETWORK_CONTENDERS,
@@ -42,6 +44,7 @@ from bench.settings import (
 SECTIONS = {
     "step": step.run,
     "lora": lora.run,
+    "compiled": compiled.run,
     "uneven": uneven.run,
     "tls": tls.run,
     "network": network.run,
@@ -75,7 +78,7 @@ def setting(text: str) -> tuple[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
-    contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
+    contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES, *COMPILED_CONTENDERS]
     contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS, *UNEVEN_CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))

@@ -227,6 +227,16 @@ def paramd(model: nn.Module, dtype: torch.dtype, micro_batches: int = 1, **setti
     return Engine(step, save, job)
 
 
+def plain_compiled(model: nn.Module, dtype: torch.dtype) -> Engine:
+    model.compile()
+    return plain(model, dtype)
+
+
+def paramd_compiled(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
+    model.compile()
+    return paramd(model, dtype, **settings)
+
+
 def paramd_slots(model: nn.Module, dtype: torch.dtype, **settings: Any) -> Engine:
     """Each row is a slot, which goes to whichever trainer is free."""
     engine = paramd(model, dtype, **settings)

@@ -87,6 +87,12 @@ TLS_CONTENDERS = {
     "paramd-grpc": CONTENDERS["paramd-grpc"],
 }
 
+# One trainer, so that both sides compute the same rows on the same threads.
+COMPILED_CONTENDERS = {
+    "paramd-compiled": Contender("paramd_compiled", CONTENDERS["paramd-shm"].settings, processes=1),
+    "plain-compiled": Contender("plain_compiled", {}, processes=1),
+}
+
 BASELINE = "e53d210"  # Its state died with the daemon.
 BASELINE_CONTENDERS = {
     "paramd-now": CONTENDERS["paramd-shm"]._replace(daemons=Daemons()),
