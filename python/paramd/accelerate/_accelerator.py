@@ -27,6 +27,7 @@ from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd.accelerate import _checkpoints, _deepspeed, _jobs, _loop_optimizer, _state
 from paramd.accelerate._loop_optimizer import LoopOptimizer, refuse_second_optimizer, unwrapped
+from paramd.accelerate._repeating import note_prepared
 
 PlainAccelerator: Any = plain_module.Accelerator
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -165,7 +166,9 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             if self._plugin is not None and not evaluation_mode:
                 _deepspeed.cast_inputs_if_asked(model, self._plugin)
             # In evaluation mode, Accelerate adds no DDP.
-            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+            prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
+            note_prepared(model, prepared)
+            return prepared
 
     @_unless_plain
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 
 import paramd
@@ -57,6 +58,36 @@ def test_the_loops_own_code_runs_once(make, repeats):
         return loop.accelerator.job_of(loop.model).state_dict(), weight.grad, next(factors)
 
     assert_close(train(passes={1}), train(passes={}), tolerance=0)
+    assert repeats() == 1
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+
+    def forward(self, rows):
+        return self.blocks[1](self.blocks[0](rows))[:, :4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("regional", [False, True])
+def test_a_compiled_model_is_repeated_compiled(make, repeats, monkeypatch, regional):
+    def backend(graph, inputs):  # Its results differ from eager's, as Inductor's do.
+        return lambda *args: [each * 1.01 for each in graph(*args)]
+
+    def train(is_broken):
+        plugin = TorchDynamoPlugin(backend="inductor", use_regional_compilation=regional)
+        loop = Loop.of(make(dynamo_plugin=plugin), seeded(Stack))
+        loop.backward()
+        if is_broken:
+            cause_outage()
+        loop.optimizer.step()
+        return loop.accelerator.job_of(loop.model).state_dict()
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *x, **y: compile(*x, **y | {"backend": backend}))
+    assert_close(train(is_broken=True), train(is_broken=False), tolerance=0)
     assert repeats() == 1
 
 
