@@ -12,6 +12,7 @@ from typing import Any
 from bench import (
     baseline,
     clipping,
+    compiled,
     elastic,
     fused_step,
     gather,
@@ -35,6 +36,7 @@ from bench.settings import (
     BASELINE_CONTENDERS,
     CHECKPOINTERS,
     CLIPPING_CONTENDERS,
+    COMPILED_CONTENDERS,
     CONTENDERS,
     LORA_CONTENDERS,
     MUON_CONTENDERS,
@@ -46,6 +48,7 @@ from bench.settings import (
 SECTIONS = {
     "step": step.run,
     "lora": lora.run,
+    "compiled": compiled.run,
     "uneven": uneven.run,
     "clipping": clipping.run,
     "muon": muon.run,
@@ -81,7 +84,7 @@ def setting(text: str) -> tuple[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     contenders = [*CONTENDERS, *optimizer.CONTENDERS, *kernels.CONTENDERS]
     contenders += [*CHECKPOINTERS, *elastic.CONTENDERS, *script.CONTENDERS, *LORA_CONTENDERS]
-    contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES]
+    contenders += ["paramd-tls", *NETWORK_CONTENDERS, *scale.CASES, *COMPILED_CONTENDERS]
     contenders += [*BASELINE_CONTENDERS, *STANDBY_CONTENDERS, *kills.CONTENDERS, *UNEVEN_CONTENDERS]
     contenders += [*CLIPPING_CONTENDERS, *MUON_CONTENDERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
