@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -244,7 +244,7 @@ def _check_not_attached(model: nn.Module, groups: Groups | None) -> None:
             raise Error(
                 f"parameter '{weight.name}' is already attached to job "
                 f"'{weight.weights.native.name}'. Close that job first, or attach a "
- "copy.deepcopy of the model"
+                "copy.deepcopy of the model"
             )
 
 

@@ -405,6 +405,7 @@ class Gradient:
         source, self._handle = self._handle._source, None
         source.owner, source.kept = None, kept
 
+    @_disable_dynamo
     def assign(self, values: Tensor | None) -> None:
         if owner_of(values) is self and self.is_remote:
             return

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from paramd._model.groups import Groups
 from paramd._native import Error
 from paramd._tensors.deferred import DeferredParameter, values_of
 from paramd._tensors.lazy import LazyTensor
+from paramd._upstream.patching import wrap
 
 OUTSIDE = "param_groups."  # A parameter outside the model is named after its group and place.
 TRAINABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -221,7 +224,21 @@ def _identities(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, object]:
     }
 
 
+@functools.cache
+def _refuse_later_ddp() -> None:
+    @wrap("torch.nn.parallel:DistributedDataParallel", "__init__")
+    def refuse(plain: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        for parameter in module.parameters():
+            if isinstance(parameter, LazyTensor):
+                raise Error(
+                    f"parameter '{parameter._source.name}' is attached, and paramd averages "
+                    "gradients itself; leave out DistributedDataParallel"
+                )
+        plain(wrapper, module, *args, **kwargs)
+
+
 def _check_wrappers(model: nn.Module) -> None:
+    _refuse_later_ddp()
     for module in model.modules():
         kind = type(module).__name__
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):

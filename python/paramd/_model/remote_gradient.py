@@ -59,6 +59,7 @@ class GradientSource:
         self.edition += 1
         return self.read(detached=True) if self.owner is None else self.owner.writable()
 
+    @_disable_dynamo
     def replace(self, handle: LazyTensor, values: Tensor) -> None:
         values = own_values(values)
         if self.owner is not None:

@@ -83,7 +83,7 @@ class TrainerOptimizer(AttachedOptimizer):
             return self._update_together(list(entries), met, closure, given, rank, ranks)
         due = [index for index in met.tensors if index in entries]
         for batch in self._batches(self._share(given.with_gradient(due), rank, ranks)):
-            with self._state_from(batch, met.state_bytes), self._only(batch):
+            with self._state_from(batch, met.state_bytes), self._with_only(batch):
                 plain = self._masters(batch)
                 given.give_gradients(plain, isinstance(self.optimizer, torch.optim.SparseAdam))
                 with self._as_plain(plain):
@@ -106,7 +106,7 @@ class TrainerOptimizer(AttachedOptimizer):
             given.give_gradients(plain)
             with self._loose.watching(), self._as_plain(plain):
                 loss = self._step(
-                    *[lambda: self._evaluate(plain, closure, given)] if closure else []
+                    *[lambda: self._call_closure(plain, closure, given)] if closure else []
                 )
             states = {index: self._encode(index) for index in indices}
         # Some optimizers keep each tensor's state on one rank alone, so who changes it sends it.
@@ -119,7 +119,7 @@ class TrainerOptimizer(AttachedOptimizer):
         self._send(own, {index: states[index] for index in accepted})
         return loss
 
-    def _evaluate(self, plain: Plain, closure: Closure, given: StepGradients) -> Any:
+    def _call_closure(self, plain: Plain, closure: Closure, given: StepGradients) -> Any:
         """Calls the closure on the weights as the step has made them so far."""
         if given.early_losses:
             return given.early_losses.pop()
@@ -201,7 +201,7 @@ class TrainerOptimizer(AttachedOptimizer):
             yield
 
     @contextlib.contextmanager
-    def _only(self, indices: Iterable[int]) -> Iterator[None]:
+    def _with_only(self, indices: Iterable[int]) -> Iterator[None]:
         own = {id(self._layout.entries[index].parameter) for index in indices}
         groups = [(group, group["params"]) for group in self.optimizer.param_groups]
         for group, parameters in groups:

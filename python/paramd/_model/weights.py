@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from paramd import _native
 from paramd._model.buffers import Buffers
@@ -293,11 +294,13 @@ class Weight:
             weights.check_open(f"parameter '{self.name}'")
             raise type(error)(f"cannot read parameter '{self.name}': {error}") from None
 
+    @_disable_dynamo
     def writable(self) -> Tensor:
         values = self.read(detached=True)  # This brings the model up to date with the job.
         recall(self)
         return values if self.kept is not None else self.weights.writes.writable(self.index)
 
+    @_disable_dynamo
     def replace(self, handle: LazyTensor, values: Tensor) -> None:
         values, old = own_values(values), self.read(detached=True)
         recall(self)

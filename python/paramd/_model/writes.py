@@ -6,6 +6,7 @@ A write changes a private copy, which reads then see. It leaves as a patch with 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -24,6 +25,7 @@ class Writes:
     def __init__(self, native: _native.Job, fetch: Callable[[int], Tensor]) -> None:
         self.copies: dict[int, Tensor] = {}
         self.editions: Counter[int] = Counter()
+        self.thread: int | None = None  # The one that has written last.
         self._native = native
         self._fetch = fetch
         self._digests: dict[int, Tensor] = {}  # Of the job's values, when each copy was made.
@@ -33,7 +35,7 @@ class Writes:
 
     def writable(self, index: int, replacement: Tensor | None = None) -> Tensor:
         """Returns the copy. A `replacement` becomes the copy, and the old one is left as it is."""
-        earlier = self.copies.get(index)
+        earlier, self.thread = self.copies.get(index), threading.get_ident()
         with _quietly():
             # A loop that computes an aborted step again will make such a write again.
             if current_scope() is None and self._native.phase in (Phase.IDLE, Phase.FORWARD):

@@ -179,7 +179,10 @@ class Stepper:
     def commit_writes(self) -> None:
         """Commits the loop's changes to weights without a step, unless it has begun the next."""
         writes = self.weights.writes
-        if not self.is_loops_thread or self._has_begun_step():
+        # Another thread could find the loop in the middle of its changes.
+        if not (self.is_loops_thread or writes.thread == threading.get_ident()):
+            return
+        if self.weights.in_slots or self.gradients.any_sent():
             return
         while writes.copies and writes.changed():
             rewrites = self.native.rewrites

@@ -87,6 +87,7 @@ TABLE: dict[str, list[Used]] = {
         Patched("torch.autograd.function:BackwardCFunction", "apply saved_tensors ._forward_cls"),
         Patched("torch.autograd.function:BackwardCFunction", "apply_boxed", since="2.16"),
         Patched("torch.distributed:ProcessGroup", "allgather allgather_coalesced gather"),
+        Patched("torch.nn.parallel:DistributedDataParallel", "__init__"),
     ],
     "torch.compile": [
         Patched(_BUILDER, "infer_subclass_type wrap_to_fake_tensor_and_record"),
@@ -170,7 +171,7 @@ TABLE: dict[str, list[Used]] = {
         Used("lightning.fabric.utilities.device_dtype_mixin", "_update_properties"),
         Used("lightning.pytorch.core.optimizer", "_MockOptimizer"),
         Used("lightning.pytorch.core.optimizer", "_init_optimizers_and_lr_schedulers"),
-        Used("lightning.pytorch.plugins:Precision", "_wrap_closure"),
+        Used("lightning.pytorch.plugins:Precision", "_after_closure"),
         Used("lightning.pytorch.strategies:DDPStrategy", "._layer_sync ._lightning_optimizers"),
         Used("lightning.pytorch.strategies:DDPStrategy", "._precision_plugin"),
     ],

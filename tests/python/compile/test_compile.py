@@ -259,25 +259,37 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_to_a_weight_does_what_it_does_uncompiled(attach, job_name, write):
+def test_a_write_to_a_weight_gives_the_plain_result(attach, write):
     class Writing(Block):
         def forward(self, x):
             with torch.no_grad():
                 WRITES[write](self.gain)
             return super().forward(x)
 
-    def outcome(prepare, name):
-        model, optimizer, job, _ = trainer(attach, start, name=f"{job_name}-{name}")
-        try:
-            train(prepare(model), optimizer, 1)
-        except paramd.Error as error:
-            return str(error)
-        return job.state_dict()
+    reference = Net(Writing)
+    model, optimizer, job, _ = trainer(attach, reference)
+    train(torch.compile(model, backend="aot_eager"), optimizer, 2)
+    train(reference, sgd(reference), 2)
+    assert_matches(job, reference)
 
-    start = Net(Writing)
-    expected = outcome(lambda model: model, "plain")
-    found = outcome(lambda model: torch.compile(model, backend="aot_eager"), "compiled")
-    if isinstance(expected, str):
-        assert found == expected
-    else:
-        assert_close(found, expected)
+
+@pytest.mark.parametrize("is_loop_compiled", [False, True])
+def test_a_compiled_model_beside_a_loops_habits(attach, is_loop_compiled):
+    def step(model, optimizer, rows):
+        loss_of(model, rows).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        next(model.parameters()).grad[::2] = 0
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.clamp_(-0.2, 0.2)
+        return norm
+
+    reference = Net()
+    model, optimizer, job, _ = trainer(attach, reference)
+    model.compile(backend="aot_eager")
+    own = torch.compile(step, backend="aot_eager") if is_loop_compiled else step
+    for rows in map(batch, range(3)):
+        assert_close(own(model, optimizer, rows), step(reference, sgd(reference), rows))
+    assert_matches(job, reference)

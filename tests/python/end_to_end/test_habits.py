@@ -51,7 +51,8 @@ def test_a_random_loop_gives_the_plain_result(attach, cluster_of, seed):
 
 
 def step_despite_faults(model, optimizers, job, step, rank=0, ranks=1):
-    for number in itertools.repeat(job.step):
+    number = job.step
+    while True:
         try:
             return take_step(model, optimizers, step, number, rank, ranks)
         except paramd.StepAborted:
@@ -165,7 +166,9 @@ def test_a_kill_in_any_new_phase_changes_no_result(attach, job_name, victim):
             assert (call, survivor.exitcode, striker.exitcode) == (call, 0, 0)
             assert pid not in cluster.pids
             options = {"address": where[0], "name": where[1], "resume": True}
-            [(_, optimizers, job, _)] = attach_team(attach, net(), OPTIMIZERS["two kinds"], **options)
+            [(_, optimizers, job, _)] = attach_team(
+                attach, net(), OPTIMIZERS["two kinds"], **options
+            )
             assert_near(job.state_dict(), reference.state_dict())
             assert_near(states_of(optimizers), states_of(plain))
             job.close()

@@ -110,6 +110,7 @@ for row in weights:
             trainer_state=b"",
             changed_buffers={},
             data_orders={},
+            edits=[],
         )
     )
 

@@ -18,8 +18,9 @@ import peer
 import zero_checkpoints
 from paramd._io import zero
 from paramd._io.origins import origin_of
+from paramd._model.groups import Groups
 from paramd._model.layout import Layout
-from paramd._model.optimizer import OptimizerAdapter
+from paramd._model.optimizers import Optimizers
 from support import assert_equal, in_threads
 from zero_checkpoints import (
     CASES,
@@ -357,11 +358,11 @@ def test_memory_and_reads_are_bounded(tmp_path):
     write_stage3(tmp_path, model, ranks=3)
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
     optimizer = torch.optim.AdamW(model.parameters())
-    layout = Layout(model, optimizer, None, torch.device("cpu"))
+    layout = Layout(model, Groups([optimizer]), None, torch.device("cpu"))
     Path("/proc/self/clear_refs").write_text("5")
     memory, start = peak_memory(), bytes_read()
 
-    origin = origin_of(layout, OptimizerAdapter(optimizer, layout), tmp_path)
+    origin = origin_of(layout, Optimizers(layout), tmp_path)
     assert bytes_read() - start < size / 100
     assert sum(read().nbytes for read in origin.values.values()) == 3 * 96 << 20
     assert bytes_read() - start < 2.1 * size  # Once for the checksums, and once for the values.

@@ -88,16 +88,14 @@ def test_merging_a_fused_part_of_a_larger_model(attach):
     assert {type(each) for each in whole.parameters()} == {nn.Parameter}
 
 
-def test_merging_in_place_is_refused_and_works_on_a_copy(attach):
+def test_merging_in_place_gives_the_plain_weights(attach):
     _, reference = adapted("linear")
     model, _, job, _ = trainer(attach, reference)
     for method in ("merge_adapter", "unmerge_adapter"):
-        with pytest.raises(paramd.Error, match=rf"^{method}\(\) would change the base weights"):
-            getattr(model, method)()
-    twin = copy.deepcopy(model)
-    twin.merge_adapter()
-    torch.testing.assert_close(logits(twin.unload()), logits(reference))
-    assert_equal(logits(model), logits(reference))
+        for each in (model, reference):
+            getattr(each, method)()
+        assert_equal(logits(model), logits(reference))
+        assert_equal(job.state_dict(), reference.state_dict())
     job.close()
     with pytest.raises(paramd.Error, match="is closed"):
         model.merge_and_unload()

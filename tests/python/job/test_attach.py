@@ -132,13 +132,6 @@ def test_same_objects_can_attach_again_after_closing(attach):
     assert_matches(job, reference)
 
 
-def test_optimizer_must_train_only_the_models_parameters(attach):
-    model = mlp()
-    stranger = nn.Parameter(torch.zeros(3, 5))
-    with pytest.raises(paramd.Error, match=r"\(3, 5\).*not a parameter of the model"):
-        attach(model, torch.optim.SGD([*model.parameters(), stranger]))
-
-
 def share_memory(model):
     model[2].bias.data = model[0].bias.data[4:8]
 

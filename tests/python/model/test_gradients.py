@@ -42,35 +42,11 @@ def check_loop(attach):
     return check
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False),
-        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
-        lambda model: model[0].weight.grad.norm(),
-        lambda model: model[0].weight.grad.data.mul_(2),
-        lambda model: model[0].weight.grad[0].zero_(),
-        lambda model: model[0].weight.grad.detach().numpy(),
-        lambda model: model[0].weight.grad.data_ptr(),
-        lambda model: model[0].weight * model[0].weight.grad,
-        lambda model: copy.deepcopy(model[0].weight.grad),
-        lambda model: setattr(model[0].weight.grad, "data", torch.zeros(16, 8)),
-    ],
-)
-def test_using_grad_names_the_parameter_and_the_remedy(attach, use):
-    model = trainer(attach, mlp()).model
-    backward(model)
-    with pytest.raises(RuntimeError, match=r"'0\.weight'.*max_grad_norm="):
-        use(model)
-
-
 def test_grad_is_none_exactly_when_it_would_be(attach):
     model, optimizer, _, _ = trainer(attach, mlp())
     assert model[0].weight.grad is None
     model[0](batch(0)[:, :8]).sum().backward()
     assert model[0].weight.grad.shape == (16, 8)
-    assert "0.weight" in repr(model[0].weight.grad)
     assert model[2].weight.grad is None
     assert model.cpu() is model
     optimizer.step()
@@ -149,19 +125,6 @@ def test_zeroed_gradients_still_update_unused_tensors(check_loop, foreach):
     check_loop(loop, lambda model: adamw(model, foreach=foreach))
 
 
-def test_clearing_only_some_gradients_is_refused_until_all_are_cleared(attach):
-    reference = mlp()
-    model, optimizer, job, _ = trainer(attach, reference)
-    backward(model, 7)
-    model[2].zero_grad()
-    with pytest.raises(paramd.Error, match=r"'2\.weight' was cleared.*requires_grad=False"):
-        optimizer.step()
-    optimizer.zero_grad()
-    train(model, optimizer, 1)
-    train(reference, sgd(reference), 1)
-    assert_matches(job, reference)
-
-
 @pytest.mark.parametrize("another_backward", [False, True])
 def test_step_without_zero_grad_is_refused(attach, another_backward):
     model, optimizer, job, _ = trainer(attach, mlp())
@@ -237,7 +200,7 @@ def test_tensor_hooks_from_before_and_after_attach_apply(attach):
     model = copy.deepcopy(reference)
     calls = []
     model[0].weight.register_hook(lambda gradient: gradient * 2)
-    model[0].weight.register_post_accumulate_grad_hook(lambda p: calls.append(repr(p.grad)))
+    model[0].weight.register_post_accumulate_grad_hook(lambda p: calls.append(p.grad.clone()))
     optimizer = sgd(model)
     job = attach(model, optimizer)
     model[2].weight.register_hook(torch.neg)
@@ -245,9 +208,12 @@ def test_tensor_hooks_from_before_and_after_attach_apply(attach):
 
     reference[0].weight.register_hook(lambda gradient: gradient * 2)
     reference[2].weight.register_hook(torch.neg)
+    seen = []
+    reference[0].weight.register_hook(seen.append)
     train(reference, sgd(reference), 1)
     assert_matches(job, reference)
-    assert calls == ["<gradient of '0.weight', on the paramd shards>"]
+    assert len(calls) == 1
+    assert_close(calls[0], seen[0])
 
 
 def test_sparse_gradients(check_loop):
@@ -265,17 +231,6 @@ def test_freezing_and_thawing_after_attach(check_loop):
             train(model, optimizer, range(step, step + 1))
 
     check_loop(loop, adamw)
-
-
-def test_thawing_what_was_frozen_at_attach_is_refused(attach):
-    model = mlp()
-    model[0].requires_grad_(False)
-    optimizer = sgd(model)
-    attach(model, optimizer)
-    train(model, optimizer, 1)
-    model[0].requires_grad_(True)
-    with pytest.raises(paramd.Error, match=r"'0\.weight'.*frozen when"):
-        train(model, optimizer, 1)
 
 
 def test_parameter_outside_the_optimizer_keeps_its_gradient_and_its_value(attach):

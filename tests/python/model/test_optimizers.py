@@ -30,11 +30,6 @@ class RenamedAdamW(AdamW):
     pass
 
 
-class CustomAdamW(AdamW):
-    def step(self, closure=None):
-        return super().step(closure)
-
-
 def assert_same_state(optimizer, reference):
     actual, expected = optimizer.state_dict(), reference.state_dict()
     assert actual["param_groups"] == expected["param_groups"]
@@ -104,24 +99,6 @@ def test_each_group_has_its_own_settings(attach):
     assert_matches(team[0].job, reference)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "named"),
-    [
-        (torch.optim.RMSprop, {}, "RMSprop"),
-        (torch.optim.NAdam, {}, "NAdam"),
-        (CustomAdamW, {}, "CustomAdamW has its own step"),
-        (AdamW, {"amsgrad": True}, "amsgrad"),
-        (Adam, {"maximize": True}, "maximize"),
-        (Adam, {"differentiable": True}, "differentiable"),
-        (SGD, {"momentum": 0.9, "dampening": 0.1}, "dampening"),
-    ],
-)
-def test_other_optimizers_and_options_are_refused(attach, kind, options, named):
-    model = mlp()
-    with pytest.raises(paramd.Error, match=named):
-        attach(model, kind(model.parameters(), **options))
-
-
 @pytest.mark.parametrize(("option", "value"), [("maximize", True), ("momentum", 0.9)])
 def test_option_switched_on_later_is_refused_and_the_step_can_be_retried(attach, option, value):
     reference = mlp()
@@ -135,12 +112,10 @@ def test_option_switched_on_later_is_refused_and_the_step_can_be_retried(attach,
     assert_matches(job, reference)
 
 
-def test_groups_are_fixed_after_attach(attach):
+def test_a_trained_parameter_cannot_leave_its_group(attach):
     model, optimizer, _, _ = trainer(attach, mlp())
-    with pytest.raises(paramd.Error, match="add_param_group"):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
     optimizer.param_groups[0]["params"].pop()
-    with pytest.raises(paramd.Error, match="groups are fixed"):
+    with pytest.raises(paramd.Error, match=r"'2\.bias' has left its parameter group"):
         train(model, optimizer, 1)
 
 

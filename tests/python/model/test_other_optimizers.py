@@ -72,19 +72,13 @@ def test_8_bit_state_is_said_once_to_be_float32(attach, job_name, caplog):
         assert caplog.text.count("state in float32") == min(number, 1)
 
 
-@pytest.mark.parametrize(
-    ("make", "named"),
-    [
-        (bnb.optim.LAMB, "support LAMB"),
-        (bnb.optim.RMSprop, "support RMSprop"),
-        (bnb.optim.AdEMAMix, "AdEMAMix has its own init_state"),
-        (lambda each: bnb.optim.optimizer.Optimizer2State("adam", each, max_unorm=1), "max_unorm"),
-    ],
-)
-def test_other_arithmetic_is_refused(attach, make, named):
-    model = mlp()
-    with pytest.raises(paramd.Error, match=named):
-        attach(model, make(model.parameters()))
+@pytest.mark.parametrize("kind", [bnb.optim.LAMB, bnb.optim.RMSprop, bnb.optim.AdEMAMix])
+def test_other_arithmetic_runs_in_the_trainers(attach, kind):
+    reference = mlp()
+    own = trainer(attach, reference, lambda model: kind(model.parameters()))
+    train(own.model, own.optimizer, 3)
+    train(reference, kind(reference.parameters()), 3)
+    assert_matches(own.job, reference)
 
 
 def test_an_override_may_change_only_how_state_is_stored(attach, monkeypatch):
@@ -94,7 +88,7 @@ def test_an_override_may_change_only_how_state_is_stored(attach, monkeypatch):
     manager.register_module_override(model[0], "weight", {"optim_bits": 32})
     train(model, optimizer, 1)
     manager.override_config(model[0].bias, "lr", 0.5)
-    with pytest.raises(paramd.Error, match="override of lr; use a parameter group"):
+    with pytest.raises(paramd.Error, match=r"override of lr.*before paramd\.attach"):
         train(model, optimizer, 1)
 
 

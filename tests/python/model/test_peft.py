@@ -147,16 +147,35 @@ def test_several_adapters_take_turns(attach, tmp_path):
     assert_close(merged[0].state_dict(), merged[1].state_dict())
 
 
-def test_adapter_that_was_inactive_or_absent_at_attach_is_refused_by_name(attach):
+def test_adapters_that_were_inactive_or_absent_at_attach_train(attach):
     _, reference = adapted("linear")
     reference.add_adapter("other", lora(target_modules=["q_proj"]))
-    model, optimizer, _, _ = trainer(attach, reference)
-    model.set_adapter("other")
-    with pytest.raises(paramd.Error, match=r"lora_A\.other.*frozen when the job was created"):
+    own = trainer(attach, reference)
+    for model, optimizer in [(own.model, own.optimizer), (reference, sgd(reference))]:
+        model.set_adapter("other")
+        train(model, optimizer, 2)
+        torch.manual_seed(1)
+        model.add_adapter("late", lora(target_modules=["q_proj"]))
+        model.set_adapter("late")
+        optimizer.add_param_group({"params": trained_parameters(model)})
+        train(model, optimizer, 2)
+    assert_matches(own.job, reference)
+
+
+def test_a_temporary_adapter_comes_and_goes(attach, tmp_path):
+    _, reference = adapted("linear")
+    reference.save_pretrained(tmp_path)
+    own, seen = trainer(attach, reference), []
+    for model, optimizer in [(own.model, own.optimizer), (reference, sgd(reference))]:
         train(model, optimizer, 1)
-    model.add_adapter("late", lora(target_modules=["q_proj"]))
-    with pytest.raises(paramd.Error, match=r"lora_A\.late.*adapters before attaching"):
-        optimizer.step()
+        model.load_adapter(tmp_path, "start")
+        model.set_adapter("start")
+        seen.append(logits(model))
+        model.set_adapter("default")
+        model.delete_adapter("start")
+        train(model, optimizer, 1)
+    assert_close(*seen)
+    assert_matches(own.job, reference)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

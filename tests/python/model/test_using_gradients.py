@@ -149,7 +149,7 @@ def test_what_one_rank_cannot_do_alone_is_an_error_on_all(attach, deed, message)
     team = trainers(attach, mlp())
 
     def run(each):
-        with pytest.raises(paramd.Error, match=message):  # noqa: PT012
+        with pytest.raises(paramd.Error, match=message):
             backward(each, 0, 2)
             deed(each) if each.rank == 0 else backward(each, 1, 2)
             each.optimizer.step()
@@ -221,7 +221,7 @@ def test_a_gradient_is_gone_after_its_step_but_a_clone_is_not(attach):
 
 def test_a_slot_has_no_whole_gradient(attach):
     own = trainer(attach, mlp())
-    with pytest.raises(paramd.Error, match=r"'0\.weight' is not whole.*max_grad_norm="):  # noqa: PT012
+    with pytest.raises(paramd.Error, match=r"'0\.weight' is not whole.*max_grad_norm="):
         for _ in own.job.slots(2, 1):
             backward(own)
             clip_norm(own.model)

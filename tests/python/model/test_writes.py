@@ -182,7 +182,7 @@ def test_a_save_or_close_commits_what_is_pending(attach, tmp_path, save):
 def test_a_loop_that_fails_commits_nothing_as_it_closes(attach):
     reference = mlp()
     own = trainer(attach, reference)
-    with pytest.raises(ZeroDivisionError), own.job:  # noqa: PT012
+    with pytest.raises(ZeroDivisionError), own.job:
         halve(own.model)
         raise ZeroDivisionError
     assert_equal(committed(attach), reference.state_dict())

@@ -116,7 +116,10 @@ def test_adding_groups_of_old_and_new_parameters(attach):
 def test_a_resumed_script_must_add_its_groups_again(attach, has_new_layer):
     reference = mlp()
     first = trainer(attach, reference, head_only)
-    for model, optimizer in [(first.model, first.optimizer), (reference, plain := head_only(reference))]:
+    for model, optimizer in [
+        (first.model, first.optimizer),
+        (reference, plain := head_only(reference)),
+    ]:
         add_groups(model, optimizer)
         train(model, optimizer, 1)
     first.job.close()
@@ -136,7 +139,11 @@ def test_parameters_outside_the_model_are_trained_and_resumed_but_not_exported(a
     def build():
         torch.manual_seed(0)
         model, head = mlp(), nn.Linear(4, 3)
-        return model, head, torch.optim.AdamW([*model.parameters(), *head.parameters()], eps=ADAM_EPS)
+        return (
+            model,
+            head,
+            torch.optim.AdamW([*model.parameters(), *head.parameters()], eps=ADAM_EPS),
+        )
 
     def step(model, head, optimizer):
         head(model(batch(0)[:, :8])).square().mean().backward()

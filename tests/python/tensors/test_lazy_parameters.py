@@ -97,20 +97,19 @@ def assign_item(w):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_writes_are_refused_and_change_nothing(attach, mode):
+def test_writes_give_the_plain_values_and_leave_the_shards_memory_alone(attach, mode):
     reference = mlp()
-    model, _, job, _ = trainer(attach, reference, transport="shm")
+    start = copy.deepcopy(reference.state_dict())
+    model, *_ = trainer(attach, reference, transport="shm")
     for write in [
         lambda w: w.add_(1),
         lambda w: w.data.mul_(2),
         lambda w: w.detach().t()[0].zero_(),
-        lambda w: w.float().contiguous().reshape(-1).zero_(),
+        lambda w: w.float().contiguous().reshape(-1)[:9].zero_(),
         lambda w: w.copy_(torch.ones(16, 8)),
-        lambda w: model.state_dict()["0.weight"].copy_(torch.ones(16, 8)),
-        lambda w: torch.ops.aten._unsafe_view(w, [128]).zero_(),
+        lambda w: torch.ops.aten._unsafe_view(w, [128])[5:].zero_(),
         lambda w: torch.ones(16, 8, out=w),
         lambda w: torch._foreach_add_([w], 1),
-        lambda w: torch.empty(0).set_(w),
         lambda w: nn.functional.embedding(torch.tensor([0]), w, max_norm=0.1),
         lambda w: nn.functional.batch_norm(torch.ones(2, 8), w.data[0], w.data[1], training=True),
         lambda w: w.data.apply_(abs),
@@ -118,40 +117,40 @@ def test_writes_are_refused_and_change_nothing(attach, mode):
         nn.init.xavier_uniform_,
         assign_item,
     ]:
-        with mode(), pytest.raises(paramd.Error, match=r"'0\.weight'.*load_state_dict"):
-            write(model[0].weight)
+        for each in (model, reference):
+            torch.manual_seed(0)
+            with mode():
+                write(each[0].weight)
+        assert_equal(model[0].weight.tolist(), reference[0].weight.tolist())
+    with mode(), pytest.raises(paramd.Error, match=r"storage of parameter '0\.weight'"):
+        torch.empty(0).set_(model[0].weight)
     with pytest.raises(ValueError, match="read-only"):
         model[0].weight.detach().numpy()[0] = 1
-    assert_equal(job.state_dict(), reference.state_dict())
+    assert_equal(attach(mlp(), resume=True).state_dict(), start)
 
 
-def test_collectives_may_send_a_weight_but_not_receive_into_one(attach):
+def test_collectives_send_a_weight_and_receive_into_one(attach):
     reference = mlp()
     model, _, job, _ = trainer(attach, reference, transport="shm")
-    weight, plain = model[0].weight.data, torch.ones(16, 8)
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as threads:
-        group, peer = threads.map(lambda rank: gloo_group(store, rank), range(2))
-    for write in [
-        lambda: group.allreduce([weight]),
-        lambda: group.allreduce_coalesced([plain, weight[1:]]),
-        lambda: group.broadcast(weight, 1),
-        lambda: group.reduce(weight, 0),
-        lambda: group.scatter(weight, [plain, plain], 0),
-        lambda: group.gather([plain, weight], plain, 0),
-        lambda: group.allgather([[plain, weight]], [plain]),
-        lambda: group.reduce_scatter(weight, [plain, plain]),
-        lambda: group.alltoall_base(weight, plain, [], []),
-        lambda: group.recv([weight], 1, 0),
-        lambda: torch.ops._c10d_functional.irecv(weight, 1, 0, "any"),
+        groups = list(threads.map(lambda rank: gloo_group(store, rank), range(2)))
+    for collective in [
+        lambda group, tensor: group.broadcast(tensor, 0),
+        lambda group, tensor: group.allreduce([tensor]),
+        lambda group, tensor: group.allreduce([tensor[1:]]),
+        lambda group, tensor: group.allgather([[tensor[0], tensor[1]]], [tensor[2] * 3]),
+        lambda group, tensor: group.broadcast(tensor[:8], 1),
     ]:
-        with pytest.raises(paramd.Error, match=r"collective.*'0\.weight'.*load_state_dict"):
-            write()
-
-    for work in [group.broadcast(weight, 0), peer.broadcast(plain, 0)]:
-        work.wait()
-    assert plain.equal(reference[0].weight)
-    assert_equal(job.state_dict(), reference.state_dict())
+        seen = []
+        for weight in (model[0].weight.data, reference[0].weight.data):
+            seen.append(torch.ones(16, 8))
+            for work in list(map(collective, groups, (weight, seen[-1]))):
+                work.wait()
+        assert_equal(*seen)
+        assert_equal(job.state_dict(), reference.state_dict())
+    for group in groups:
+        group.shutdown()
 
 
 def gloo_group(store, rank):
@@ -161,13 +160,15 @@ def gloo_group(store, rank):
     return group
 
 
-def test_extension_that_does_not_declare_its_write_is_refused(attach):
-    model, *_ = trainer(attach, mlp())
+def test_an_extension_whose_name_alone_declares_its_write_changes_a_copy(attach):
+    reference = mlp()
+    model, *_ = trainer(attach, reference)
     library = torch.library.Library("undeclared", "DEF")
     library.define("clear_(Tensor values) -> ()")
     library.impl("clear_", lambda values: values.numpy().fill(0), "CPU")
-    with pytest.raises(paramd.Error, match=r"clear_ would change parameter '0\.weight'"):
-        torch.ops.undeclared.clear_(model[0].weight.data)
+    torch.ops.undeclared.clear_(model[0].weight.data)
+    assert not model[0].weight.any()
+    assert_equal(attach(mlp(), resume=True).state_dict(), reference.state_dict())
 
 
 def test_statistics_held_as_frozen_parameters_can_be_read(attach):
@@ -245,7 +246,6 @@ def test_conversions_that_change_nothing_work_and_others_are_refused(attach):
     ("change", "named"),
     [
         (lambda model: model.__setitem__(2, nn.Linear(16, 4)), "2.weight"),
-        (lambda model: model.append(nn.Linear(4, 4)), "3.weight"),
         (lambda model: setattr(model[0], "bias", None), "0.bias"),
         (lambda model: setattr(model[0], "bias", nn.Parameter(model[0].bias)), "0.bias"),
     ],

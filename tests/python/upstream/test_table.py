@@ -23,7 +23,7 @@ PINS = Path(__file__).parents[3] / "scripts" / "constraints"
 # These are installed only in other environments.
 ELSEWHERE = ("deepspeed", "llamafactory", "trl.trainer.ppo_trainer")
 NEED_NO_ROW = {
-    *("_asdict", "_getframe"),  # Python documents these.
+    *("_asdict", "_getframe", "_replace"),  # Python documents these.
     *("_extra_state", "_full_", "_local_", "_logps"),  # These are parts of longer names.
     *("_optimizer", "_run", "_trainer"),  # These are paramd's own too.
     "_stored_metrics",  # It only tells an older TRL from a newer one.
