@@ -19,6 +19,7 @@ from paramd._job import Job, clipping_limit
 from paramd._model import huggingface
 from paramd._model.groups import Groups
 from paramd._model.layout import Layout, check_dtype
+from paramd._model.optimizer import refuse_unattached_steps
 from paramd._model.optimizers import Optimizers, spec_of
 from paramd._model.weights import weight_of
 from paramd._native import Error
@@ -197,6 +198,7 @@ def attach(
         native.close()
         raise
     compute_device.return_freed_memory()
+    refuse_unattached_steps()
     for notice in optimizers.notices() if optimizers and rank == 0 else ():
         _say_once(notice)
     return job

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from types import MethodType
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paramd import _native
 from paramd._model.gradients import Gradients
 from paramd._model.layout import Entry, Layout
+from paramd._model.weights import weight_of
 from paramd._native import Error
 
 if TYPE_CHECKING:
@@ -136,3 +139,18 @@ class AttachedOptimizer(abc.ABC):
 def is_attached(optimizer: Optimizer) -> bool:
     """Also True once the optimizer's job has been closed."""
     return isinstance(optimizer.state, StateIsRemote)
+
+
+@functools.cache
+def refuse_unattached_steps() -> None:
+    """Such a step would follow this rank's gradients alone, with state that no snapshot has."""
+
+    @register_optimizer_step_pre_hook
+    def check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for group in () if is_attached(optimizer) else optimizer.param_groups:
+            for each in group["params"]:
+                if weight_of(each) and each._gradient is None and each.grad is not None:
+                    raise Error(
+                        f"parameter '{each._source.name}' is attached, but its optimizer is not. "
+                        "Give all optimizers to paramd.attach, or pass the optimizer to prepare()"
+                    )

@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramd._model.weights import weight_of
 from paramd._native import Error
 from paramd._patches import deepspeed_access
 from paramd._tensors.deferred import DeferredParameter
-from paramd._tensors.lazy import LazyTensor
 from paramd._upstream.patching import patch
 
 _ZERO = "deepspeed.runtime.zero"
@@ -32,7 +32,7 @@ _TRAINING_REMEDY = (
 
 
 class GatheredParameters:
-    """Broadcasts writes to unattached weights. Attached weights are readable and refuse writes."""
+    """Weights are readable anyway, so this only broadcasts what `modifier_rank` has written."""
 
     def __init__(
         self,
@@ -43,11 +43,7 @@ class GatheredParameters:
     ) -> None:
         self._modifier = modifier_rank if enabled else None
         given = [params] if isinstance(params, Tensor) else params or []
-        self._plain = [
-            each
-            for each in (given if self._modifier is not None else [])
-            if each is not None and not isinstance(each, LazyTensor)
-        ]
+        self._written = [x for x in (given if self._modifier is not None else []) if x is not None]
 
     def __enter__(self) -> None:
         pass
@@ -56,9 +52,11 @@ class GatheredParameters:
         if error_type is not None or not dist.is_initialized() or dist.get_world_size() == 1:
             return
         is_modifier = dist.get_rank() == self._modifier
-        for parameter in self._plain:
+        for parameter in self._written:
             # If the modifier has not read a deferred parameter, every rank has it as in its file.
             is_untouched = isinstance(parameter, DeferredParameter) or parameter.is_meta
+            if (weight := weight_of(parameter)) is not None:
+                is_untouched = weight.index not in weight.weights.writes.copies
             box = [parameter.detach().cpu() if is_modifier and not is_untouched else None]
             dist.broadcast_object_list(box, src=self._modifier)
             if box[0] is not None and not is_modifier:

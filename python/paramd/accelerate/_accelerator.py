@@ -209,6 +209,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             self._new_models.clear()
 
     def _attach_prepared(self) -> None:
+        for optimizer in self._sharded_optimizers():
+            optimizer.wait_again_for(self._new_models)
         waiting = [x for x in self._optimizers if isinstance(x, LoopOptimizer) and not x.managed]
         all_trained = []
         for optimizers, models in _jobs.teams_of(waiting, self._models):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -84,6 +84,14 @@ class LoopOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         managed.expected_step = managed.job.step
         managed.open_step.forget()
         self.recorder = Recorder(self.models, managed.open_step, managed.job._layout.device)
+
+    def wait_again_for(self, models: Iterable[nn.Module]) -> None:
+        """Leaves a job without steps that has taken the models' parameters for loose ones."""
+        assert self.managed is not None
+        job, late = self.managed.job, {id(x) for model in models for x in model.parameters()}
+        loose = (id(entry.parameter) for entry in job._layout.entries if entry.is_outside)
+        if job.last is None and not late.isdisjoint(loose):
+            self.optimizer.state, self.managed = self.optimizer.__getstate__()["state"], None
 
     def note_checkpoint(self, *_: object) -> None:
         assert self.managed is not None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -143,6 +144,10 @@ class Strategy(DDPStrategy):
             self.precision_plugin.convert_module(self._module)
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                # On a resume this adds its groups again, which the checkpoint's state needs now.
+                if isinstance(callback, BaseFinetuning):
+                    callback.on_fit_start(trainer, self._module)
             self._attach_to_train()
         elif not self._can_stay():
             ManagedJob.for_reading(self._module, self._job_options())

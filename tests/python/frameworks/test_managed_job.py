@@ -30,7 +30,7 @@ def run(managed, steps):
     for step in steps:
         scaler.scale(loss_of(managed.model, batch(step))).backward()
         managed.check("load a checkpoint")
-        assert not managed.step(scaler)
+        assert not managed.conclude(managed.commit(scaler), scaler)
         managed.optimizer.zero_grad()
 
 

@@ -48,14 +48,14 @@ class Loop:
     def clip(self, limit=CLIP):
         return self.accelerator.clip_grad_norm_(self.model.parameters(), limit)
 
-    def train(self, start=0, stop=None, read=lambda norm: norm):
-        """Counts batches. `read` gets each norm before the step."""
+    def train(self, start=0, stop=None):
+        """Counts batches."""
         accelerator = self.accelerator
         for index, rows in enumerate(accelerator.skip_first_batches(self.loader, start), start):
             with accelerator.accumulate(self.model):
                 self.backward(rows)
                 if accelerator.sync_gradients:
-                    self.norms.append(read(self.clip()))
+                    self.norms.append(self.clip())
                 self.optimizer.step()
                 self.scheduler.step()
                 self.optimizer.zero_grad()

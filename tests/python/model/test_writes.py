@@ -260,3 +260,10 @@ def test_a_write_that_does_not_fit_is_refused_and_harms_nothing(attach):
         own.optimizer.step()
         assert_equal(own.job.state_dict(), reference.state_dict())
         own.job.close()
+
+
+def test_an_optimizer_that_is_not_attached_cannot_step_attached_weights(attach):
+    model = mlp()
+    attach(model, sgd(model[2]))
+    with pytest.raises(paramd.Error, match=r"'0\.weight' is attached, but its optimizer is not"):
+        train(model, sgd(model[0]), 1)

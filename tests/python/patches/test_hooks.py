@@ -162,8 +162,8 @@ ZERO_SCRIPT = """
     with paramd.attach(model, name=JOB):
         with zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
             assert model.weight.sum() == 12
-            with pytest.raises(RuntimeError, match="weight.*load_state_dict"):
-                model.weight.data.zero_()
+            model.weight.data.zero_()
+        assert model.weight.sum() == 0
 
     from deepspeed import utils
     model = torch.nn.Linear(3, 2)
@@ -173,18 +173,17 @@ ZERO_SCRIPT = """
         model(torch.ones(3, dtype=torch.bfloat16)).sum().backward()
         for refused, remedy in [
             (lambda: utils.safe_set_full_fp32_param(weight, exact), "between steps"),
-            (lambda: utils.safe_get_full_grad(weight), "register_hook"),
-            (lambda: utils.safe_set_full_grad(weight, exact), "register_hook"),
-            (lambda: utils.safe_update_full_grad_vectorized([weight], max), "register_hook"),
             (lambda: utils.safe_get_local_fp32_param(weight), "safe_get_full_fp32_param"),
             (lambda: utils.safe_get_full_optimizer_state(weight, "sum"), "has 'exp_avg'"),
             (lambda: utils.safe_set_full_optimizer_state(weight, exact, "exp_avg"), "load_state"),
         ]:
             with pytest.raises(paramd.Error, match=remedy):
                 refused()
+        utils.safe_set_full_grad(weight, 4 * utils.safe_get_full_grad(weight))
+        utils.safe_update_full_grad_vectorized([weight], lambda gradient, _: gradient / 2)
         optimizer.step()
         moment = utils.safe_get_full_optimizer_state(weight, "exp_avg")
-        assert torch.allclose(moment, torch.full((2, 3), 0.1))
+        assert torch.allclose(moment, torch.full((2, 3), 0.2))
         utils.safe_set_full_fp32_param(weight, exact)
         assert utils.safe_get_full_fp32_param(weight).equal(exact)
         assert job.state_dict(masters=True)["weight"].equal(exact) and weight.sum() == 6

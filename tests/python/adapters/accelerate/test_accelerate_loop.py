@@ -1,9 +1,6 @@
 """Preparing, stepping and clipping, against the same loop on Accelerate's own Accelerator."""
 
 import copy
-import io
-import itertools
-import time
 
 import pytest
 import torch
@@ -21,13 +18,10 @@ def jobs_of(ctl, run):
     )
 
 
-@pytest.mark.parametrize(
-    "read", [lambda norm: norm, lambda norm: norm.item()], ids=["late", "early"]
-)
 @pytest.mark.parametrize("accumulation", [1, 3])
-def test_loop_gives_the_plain_weights_and_norms(make, accumulation, read):
+def test_loop_gives_the_plain_weights_and_norms(make, accumulation):
     plain = Loop.of(make.plain(gradient_accumulation_steps=accumulation)).train()
-    ours = Loop.of(make(gradient_accumulation_steps=accumulation)).train(read=read)
+    ours = Loop.of(make(gradient_accumulation_steps=accumulation)).train()
     assert ours.accelerator.job_of(ours.model).step == len(plain.norms)
     assert max(plain.norms) > CLIP
     assert_close(ours.result(), plain.result())
@@ -39,14 +33,13 @@ def test_bf16_autocasts_as_without_paramd(make):
     assert_close(Loop.of(make(mixed_precision="bf16")).train().result(), plain, 1e-4)
 
 
-@pytest.mark.parametrize("read", [lambda norm: norm, float], ids=["late", "early"])
-def test_grad_scaler_skips_and_grows_as_without_paramd(make, read):
+def test_grad_scaler_skips_and_grows_as_without_paramd(make):
     def run(build):
         accelerator = build(mixed_precision="fp16")
         # What Accelerate sets up on a GPU.
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19, growth_interval=3)
         accelerator.native_amp = True
-        loop = Loop.of(accelerator).train(read=read)
+        loop = Loop.of(accelerator).train()
         assert not all(torch.tensor(loop.norms).isfinite())
         return weights_of(loop.model), accelerator.scaler.state_dict(), loop.scheduler.get_last_lr()
 
@@ -71,20 +64,59 @@ def test_model_and_optimizer_may_be_prepared_apart(make, ctl, job_name, order):
     assert jobs_of(ctl, job_name) == [accelerator.job_of(model).name]
 
 
-@pytest.mark.parametrize("is_apart", [False, True])
-def test_one_optimizer_may_train_several_models(make, ctl, job_name, is_apart):
+@pytest.mark.parametrize("order", ["together", "models first", "one model last"])
+def test_one_optimizer_may_train_several_models(make, ctl, job_name, order):
     def run(accelerator):
         first, second = seeded(batch_norm_net), nn.Linear(4, 4)
         optimizer = adamw(nn.Sequential(first, second))
-        if is_apart:
+        if order == "models first":
             first, second = accelerator.prepare(first, second)
+        elif order == "one model last":
+            first, optimizer = accelerator.prepare(first, optimizer)
         first, second, optimizer = accelerator.prepare(first, second, optimizer)
         both = nn.Sequential(first, second)
         loop = Loop(accelerator, both, optimizer, *accelerator.prepare(loader(), decay(optimizer)))
         return loop.train().result()
 
-    assert_close(run(make()), run(make.plain()), 1e-4)
+    accelerator = make()
+    ours = run(accelerator)
+    assert "1.weight" in accelerator.job_of(accelerator._models[-1]).state_dict()
+    assert_close(ours, run(make.plain()), 1e-4)
     assert len(jobs_of(ctl, job_name)) == 1
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda accelerator, model: accelerator.clip_grad_value_(model.parameters(), 0.01),
+        lambda accelerator, model: accelerator.clip_grad_norm_(model.parameters(), 0.1, torch.inf),
+        lambda accelerator, model: accelerator.clip_grad_norm_(model[0].parameters(), 0.1),
+        lambda _, model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    ],
+)
+def test_any_clipping_with_two_optimizers_and_a_loose_tensor_is_saved_and_loaded(
+    make, tmp_path, clip
+):
+    def run(accelerator, steps, is_resumed=False):
+        model, factor = seeded(), nn.Parameter(torch.ones(()))
+        first = torch.optim.RMSprop([*model[0].parameters(), factor], eps=1e-3)
+        model, *optimizers = accelerator.prepare(model, first, adamw(model[2]))
+        if is_resumed:
+            accelerator.load_state(tmp_path)
+        for step in steps:
+            for part in range(2):
+                accelerator.backward(factor * loss_of(model, batch(step, part, 2)))
+                clip(accelerator, model)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights_of(model), factor.item()
+
+    plain = run(make.plain(), range(4))
+    run(accelerator := make(), range(2))
+    accelerator.save_state(tmp_path)
+    make.restart()
+    assert_close(run(make(), range(2, 4), is_resumed=True), plain, 1e-4)
 
 
 def test_models_with_their_own_optimizers_train_against_each_other(make):
@@ -127,7 +159,7 @@ def test_new_optimizer_takes_the_model_over(make, ctl, job_name):
     ours, old = run(make())
     assert_close(ours, plain)
     assert len(jobs_of(ctl, job_name)) == 1
-    with pytest.raises(paramd.Error, match="two optimizers for one model"):
+    with pytest.raises(paramd.Error, match="gone on with another optimizer"):
         old.step()
 
 
@@ -160,20 +192,6 @@ def test_model_prepared_later_follows_the_layer_that_it_shares(make):
     assert_close(run(make()), run(make.plain()))
 
 
-def test_long_wait_for_the_norm_names_its_cause(make, monkeypatch, caplog):
-    monkeypatch.setattr("paramd.accelerate._loop_optimizer._SECONDS_BEFORE_HINT", 0)
-    loop = Loop.of(make())
-
-    def wait_for_the_hint(*_):
-        while not caplog.text:
-            time.sleep(0.01)
-
-    loop.optimizer.optimizer.register_step_pre_hook(wait_for_the_hint)
-    loop.backward()
-    loop.clip().item()
-    assert "use the norm after the step" in caplog.text
-
-
 def test_accelerator_that_is_left_plain_makes_no_job(make, monkeypatch):
     plain = Loop.of(make.plain()).train().result()
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
@@ -186,39 +204,7 @@ def test_accelerator_that_is_left_plain_makes_no_job(make, monkeypatch):
     assert accelerator.free_memory(loop) == [None]
 
 
-def reloaded(tensor):
-    file = io.BytesIO()
-    torch.save(tensor, file)
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def test_every_way_to_read_the_norm_gives_its_value(make):
-    readers = [
-        lambda norm: f"{norm:.4f}",
-        lambda norm: f"{norm}"[:5],
-        lambda norm: repr(norm),
-        lambda norm: bool(norm > CLIP),
-        lambda norm: round(norm.tolist(), 4),
-        lambda norm: round(float(norm.detach().cpu().numpy()), 4),
-        lambda norm: repr(torch.tensor([norm, 1.0])),
-        lambda norm: repr(torch.as_tensor(norm, dtype=torch.float16)),
-        lambda norm: repr(torch.zeros(2).add_(norm)),
-        lambda norm: repr(copy.deepcopy(norm)),
-        lambda norm: repr(reloaded(norm)),
-    ]
-
-    def run(accelerator):
-        each = iter(readers)
-        return (
-            Loop.of(accelerator, data=loader(2 * len(readers)))
-            .train(read=lambda x: next(each)(x))
-            .norms
-        )
-
-    assert run(make()) == run(make.plain())
-
-
-def test_unread_norm_lets_the_script_set_rates_skip_steps_and_clip_twice(make):
+def test_a_loop_may_set_rates_skip_steps_and_clip_twice(make):
     def run(accelerator):
         loop, norms = Loop.of(accelerator), []
         for step, clear in enumerate([None, loop.optimizer.zero_grad, loop.model.zero_grad, None]):
@@ -249,61 +235,6 @@ def test_step_whose_norm_is_not_finite_may_be_left_out(make):
     assert_close(run(make()), run(make.plain()))
 
 
-def change_rate_and_step(loop):
-    loop.optimizer.param_groups[0]["lr"] /= 2
-    loop.optimizer.step()
-
-
-@pytest.mark.parametrize(
-    ("deed", "message"),
-    [
-        (lambda loop: loop.optimizer.zero_grad(), "called zero_grad without stepping"),
-        (lambda loop: loop.backward(), "ran the model without stepping"),
-        (lambda loop: loop.clip(0.01), "clipped again"),
-        (lambda loop: loop.accelerator.save_state("unused"), "called save_state"),
-        (lambda loop: loop.accelerator.end_training(), "called end_training"),
-        (lambda loop: loop.accelerator.get_state_dict(loop.model), "called get_state_dict"),
-        (lambda loop: loop.model.state_dict(), "took the model's state_dict"),
-        (change_rate_and_step, "changed the optimizer's rates"),
-    ],
-)
-def test_step_that_was_taken_for_its_norm_cannot_be_undone(make, deed, message):
-    loop = Loop.of(make())
-    loop.backward()
-    loop.clip().item()
-    with pytest.raises(paramd.Error, match=message):
-        deed(loop)
-
-
-def clip_in_mid_accumulation(loop):
-    with loop.accelerator.accumulate(loop.model):
-        loop.clip()
-
-
-def read_norm_of_dropped_gradients(loop):
-    norm = loop.clip()
-    loop.optimizer.zero_grad()
-    norm.item()
-
-
-def clip_with_a_stranger(loop):
-    stranger = nn.Parameter(torch.ones(3))
-    stranger.sum().backward()
-    loop.accelerator.clip_grad_norm_([stranger, *loop.model.parameters()], 1)
-
-
-def clip_two_optimizers(loop):
-    other = Loop.of(loop.accelerator)
-    other.backward()
-    both = itertools.chain(loop.model.parameters(), other.model.parameters())
-    loop.accelerator.clip_grad_norm_(both, 1)
-
-
-def prepare_two_optimizers(loop):
-    model = seeded()
-    loop.accelerator.prepare(model, sgd(model[0]), sgd(model[2]))
-
-
 def clip_by_attach_options(loop):
     loop.accelerator.attach_options = {"max_grad_norm": 1}
     Loop.of(loop.accelerator)
@@ -311,12 +242,6 @@ def clip_by_attach_options(loop):
 
 def clip_by_the_job(loop):
     loop.accelerator.job_of(loop.model).max_grad_norm = 1
-
-
-def step_with_a_loose_tensor(loop):
-    model = seeded()
-    optimizer = torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))])
-    loop.accelerator.prepare(model, optimizer)[1].step()
 
 
 def step_without_preparing_the_optimizer(loop):
@@ -328,21 +253,9 @@ def step_without_preparing_the_optimizer(loop):
 @pytest.mark.parametrize(
     ("deed", "message"),
     [
-        (lambda x: x.accelerator.clip_grad_value_(x.model.parameters(), 1), "clip_grad_value_"),
-        (lambda x: x.accelerator.clip_grad_norm_(x.model.parameters(), 1, "inf"), "norm_type=inf"),
-        (lambda x: x.accelerator.clip_grad_norm_(x.model[0].parameters(), 1), "subset.*'2.weight'"),
-        (lambda x: x.clip(0), "positive max_norm"),
-        (lambda x: (x.clip(), x.backward()), "gradient came after clip_grad_norm_"),
         (lambda x: x.optimizer.optimizer.step(), r"that prepare\(\) returned"),
-        (lambda x: nn.utils.clip_grad_norm_(x.model.parameters(), 1), "accelerator.clip_grad_norm"),
         (clip_by_attach_options, "attach_options cannot.*accelerator.clip_grad_norm_"),
         (clip_by_the_job, "cannot be set.*accelerator.clip_grad_norm_"),
-        (clip_in_mid_accumulation, "if accelerator.sync_gradients"),
-        (read_norm_of_dropped_gradients, "norm is unknown"),
-        (clip_with_a_stranger, "not in the optimizer"),
-        (clip_two_optimizers, "across several optimizers"),
-        (prepare_two_optimizers, "two optimizers for one model"),
-        (step_with_a_loose_tensor, "and others too"),
         (step_without_preparing_the_optimizer, r"pass the optimizer to prepare\(\)"),
     ],
 )

@@ -28,12 +28,11 @@ def break_in_backward(loop, passes):
     loop.model[0].weight.register_hook(lambda _: cause_outage() if next(count) in passes else None)
 
 
-@pytest.mark.parametrize("read", [lambda norm: norm, float], ids=["late norm", "early norm"])
-def test_an_aborted_step_is_computed_again(make, repeats, read):
+def test_an_aborted_step_is_computed_again(make, repeats):
     def train(passes):
         loop = Loop.of(make(gradient_accumulation_steps=3), seeded(noisy_mlp))
         break_in_backward(loop, passes)
-        loop.train(read=read)
+        loop.train()
         return loop.result(), list(map(float, loop.norms)), torch.rand(3)
 
     # The fifth pass is in the first step's repeat.

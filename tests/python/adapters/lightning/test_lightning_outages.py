@@ -72,7 +72,7 @@ class Manual(Regression):
 
 
 def test_a_manual_step_is_aborted():
-    with pytest.raises(paramd.StepAborted, match="steps the optimizer inside its training step"):
+    with pytest.raises(paramd.StepAborted, match=r"steps the optimizer.*inside its training step"):
         fit(Strategy(), Manual(), callbacks=[Outages(on_after_backward=[2])])
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import grad_norm
 
 import paramd
 from paramd.lightning import Strategy
@@ -148,8 +149,33 @@ def test_manual_optimization_clips_only_the_steps_that_ask():
 
 
 class TwoOptimizers(Manual):
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
     def configure_optimizers(self):
-        return [torch.optim.SGD(self.net[index].parameters()) for index in (0, 3)]
+        first = torch.optim.RMSprop(self.net[:3].parameters(), 0.001, eps=1e-3)
+        return [first, torch.optim.SGD(self.net[3].parameters(), 0.1, momentum=0.9)]
+
+
+class Backbone(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    @property
+    def backbone(self):
+        return self.net[0]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([x for x in self.parameters() if x.requires_grad], lr=0.02)
+
+
+class Logging(Regression):
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self, 2))
 
 
 class NoOptimizer(Regression):
@@ -157,22 +183,37 @@ class NoOptimizer(Regression):
         return None
 
 
-class ClipsValues(Regression):
-    def configure_gradient_clipping(self, optimizer, **_):
-        self.clip_gradients(optimizer, 0.1, "value")
+HABITS = {
+    "clipping by value": lambda: {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"},
+    "clipping in mid-step": lambda: {"module": Manual(clips_every_batch=True)},
+    "logging norms": lambda: {"module": Logging()},
+    "two optimizers": lambda: {"module": TwoOptimizers()},
+    "SWA": lambda: {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 1)], "max_epochs": 3},
+    "EMA": lambda: {"callbacks": [callbacks.EMAWeightAveraging(decay=0.5)]},
+    "thawing": lambda: {"module": Backbone(), "callbacks": [callbacks.BackboneFinetuning(1)]},
+}
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_using_gradients_and_weights_gives_the_plain_result(name):
+    ours, plain = (fit(each, **HABITS[name]()) for each in (Strategy(), "auto"))
+    assert_same(ours, plain)
+    torch.testing.assert_close(ours.callback_metrics, plain.callback_metrics)
+
+
+@pytest.mark.parametrize("name", ["two optimizers", "thawing"])
+def test_such_a_run_resumes(name, tmp_path):
+    def run(strategy, path):
+        fit(strategy(), **HABITS[name]()).save_checkpoint(path)
+        return fit(strategy(), ckpt_path=path, max_epochs=3, **HABITS[name]())
+
+    assert_same(run(Strategy, tmp_path / "ours.ckpt"), run(lambda: "auto", tmp_path / "plain.ckpt"))
 
 
 REFUSED = {
-    "gradient_clip_algorithm='value'": {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"},
-    "clip by norm": {"module": ClipsValues()},
-    "several optimizers": {"module": TwoOptimizers()},
     "without an optimizer": {"module": NoOptimizer()},
-    "between clip_gradients": {"module": Manual(clips_every_batch=True)},
     "DoublePrecision": {"precision": "64-true"},
     "sync_batchnorm": {"sync_batchnorm": True},
-    "StochasticWeightAveraging": {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]},
-    "EMAWeightAveraging": {"callbacks": [callbacks.EMAWeightAveraging()]},
-    "BackboneFinetuning": {"callbacks": [callbacks.BackboneFinetuning()]},
     "LearningRateFinder": {"callbacks": [callbacks.LearningRateFinder()]},
 }
 

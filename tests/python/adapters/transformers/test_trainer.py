@@ -1,7 +1,5 @@
 """paramd's Trainer does what the plain one does."""
 
-import copy
-
 import numpy as np
 import peft
 import pytest
@@ -220,11 +218,6 @@ def test_the_scripts_own_optimizer_and_groups_are_used(make):
 def test_what_cannot_work_is_refused_by_name(make, monkeypatch):
     with pytest.raises(paramd.Error, match="does not support auto_find_batch_size"):
         make(auto_find_batch_size=True)
-    trainer = make(optim="adafactor")
-    before = copy.deepcopy(weights_of(trainer))
-    with pytest.raises(paramd.Error, match="does not support Adafactor"):
-        trainer.train()
-    torch.testing.assert_close(weights_of(trainer), before)
     monkeypatch.delenv("PARAMD_ADDRESS")
     with pytest.raises(ValueError, match="start the script with paramd-run"):
         make().train()

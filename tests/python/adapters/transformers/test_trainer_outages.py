@@ -92,7 +92,7 @@ class Stateful(paramd.transformers.Trainer):
 def test_what_a_subclass_keeps_is_counted_once(both, repeats):
     outages = Outages(on_substep_end=[1, 3], on_pre_optimizer_step=[1])
     broken, unbroken = both(outages, kind=Stateful, gradient_accumulation_steps=2, max_steps=4)
-    assert repeats() == 2
+    assert repeats() == 3
     assert (broken.calls, broken.losses) == (8, unbroken.losses)
     assert broken.local.grad == unbroken.local.grad
 
