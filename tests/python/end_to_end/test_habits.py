@@ -18,6 +18,7 @@ from habits import (
     assert_near,
     attach_team,
     check_against_plain,
+    clamp,
     clip_norm,
     clip_value,
     mask_rows,
@@ -84,10 +85,12 @@ def test_no_point_of_a_commit_loses_or_repeats_a_draft(
 
         def step_and_read():
             step_despite_faults(model, optimizers, job, step)
+            clamp(model)
+            job._stepper.commit_writes()  # As a snapshot would.
             return job.state_dict()
 
         for point in itertools.count(1):
-            cluster.wait_until_it_survives(job, "NODE" if "b" in nodes and job.step else "DAEMON")
+            cluster.wait_until_it_survives(job, "CLUSTER", "NODE" if "b" in nodes else "DAEMON")
             process = cluster.daemons[victim].process
             (switch := tmp_path / str(process.pid)).write_text(f"{point} 0")
             result = pool.submit(step_and_read)
@@ -102,7 +105,8 @@ def test_no_point_of_a_commit_loses_or_repeats_a_draft(
         found, steps = (result.result(), states_of(optimizers)), job.step
         job.close()
         [(model, optimizers, job, _)] = attach_team(attach, reference, OPTIMIZERS[kind])
-        pool.submit(run, model, optimizers, [step] * steps).result(DEADLINE)
+        for _ in range(steps):
+            pool.submit(step_and_read).result(DEADLINE)
 
     assert point > 8  # Putting the drafts in place is noted too.
     assert_equal(found, (job.state_dict(), states_of(optimizers)))

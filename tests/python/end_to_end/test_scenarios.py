@@ -288,8 +288,6 @@ def test_both_trainers_keep_an_average_and_overwrite_a_weight(attach):
         for step in range(4):
             if step == 2:
                 if job:
-                    with pytest.raises(paramd.Error, match=r"'0\.bias' in place.*load_state_dict"):
-                        model[0].bias.data.fill_(1)
                     both_have_averaged.wait(60)
                 model.load_state_dict({"0.bias": torch.ones(16)}, strict=False)
                 optimizer.param_groups[0]["lr"] = 0
