@@ -23,7 +23,7 @@ def run(options: Options) -> dict[str, Any] | None:
         for peer in seconds
         if peer != OURS and OURS in seconds
     ]
-    layers = MUON_WORKLOAD.llama["num_hidden_layers"]
-    title = f"{layers} layers of the 135M Llama, Muon and AdamW, {TRAINERS} trainers"
+    layers, width = (MUON_WORKLOAD.llama[key] for key in ("num_hidden_layers", "hidden_size"))
+    title = f"A Llama of {layers} layers and width {width}, Muon and AdamW, {TRAINERS} trainers"
     print_section(title, step.table(results), ratios)
     return step.record(results, settings, ratios)

@@ -105,7 +105,8 @@ CLIPPING_CONTENDERS = {
 }
 
 # Muon multiplies in bfloat16, which a CPU without instructions for it does very slowly.
-MUON_WORKLOAD = WORKLOAD._replace(llama=SMOLLM2_135M | {"vocab_size": 8192, "num_hidden_layers": 2})
+_NARROW = {"vocab_size": 8192, "hidden_size": 144, "intermediate_size": 384, "num_hidden_layers": 4}
+MUON_WORKLOAD = WORKLOAD._replace(llama=SMOLLM2_135M | _NARROW)
 MUON_CONTENDERS = {
     "paramd-muon": Contender("paramd_muon", {}),
     "plain-muon": Contender("plain_muon", {}, processes=1),
