@@ -188,7 +188,8 @@ absl::Status Connection::Write(const Contents& contents) {
   return EndWrite(contents, written);
 }
 
-absl::Status Connection::EndWrite(const Contents& contents, const Inventory& written, std::uint64_t first_step) {
+absl::Status Connection::EndWrite(const Contents& contents, const Inventory& written,
+                                  std::uint64_t first_step) {
   v1::TrainerMessage request;
   v1::TrainerMessage::EndWrite& end = *request.mutable_end_write();
   end.mutable_buffers()->Add(contents.buffers.begin(), contents.buffers.end());

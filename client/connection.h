@@ -58,7 +58,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   void AnnounceRoutes();
-  absl::Status EndWrite(const Contents& contents, const Inventory& written, std::uint64_t first_step = 0);
+  absl::Status EndWrite(const Contents& contents, const Inventory& written,
+                        std::uint64_t first_step = 0);
   void Release(bool nothing_written);
 
   const Admin admin_;

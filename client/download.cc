@@ -15,7 +15,8 @@ namespace paramd::client {
 namespace {
 
 // Saves the masters, moments and states of the trained tensors, or the weights of the frozen ones.
-absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const v1::JobState& state, const std::filesystem::path& root,
+absl::StatusOr<v1::SnapshotFile> DownloadPieces(Job& job, const v1::JobState& state,
+                                                const std::filesystem::path& root,
                                                 v1::SnapshotFile::Content content) {
   const v1::JobSpec& spec = job.spec();
   std::vector<snapshot::PieceMemory> pieces;
@@ -71,11 +72,13 @@ absl::Status DownloadFiles(Job& job, const std::filesystem::path& root,
                            v1::Manifest& manifest) {
   ASSIGN_OR_RETURN(const snapshot::JobPaths paths, snapshot::JobPaths::Of(root, job.name()));
   ASSIGN_OR_RETURN(*manifest.mutable_state(), job.ReadState());
-  ASSIGN_OR_RETURN(*manifest.add_files(), DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::TRAINABLE));
+  ASSIGN_OR_RETURN(*manifest.add_files(),
+                   DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::TRAINABLE));
   if (!std::ranges::all_of(job.spec().tensors(), &v1::TensorSpec::trainable)) {
     absl::StatusOr<v1::SnapshotFile> frozen;
     if (same_frozen) frozen = LinkFrozenFile(job.name(), *same_frozen, paths);
-    if (!frozen.ok()) frozen = DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::FROZEN);
+    if (!frozen.ok())
+      frozen = DownloadPieces(job, manifest.state(), root, v1::SnapshotFile::FROZEN);
     ASSIGN_OR_RETURN(*manifest.add_files(), frozen);
   }
   if (const ModelBuffers& buffers = manifest.state().buffers(); !buffers.empty()) {

@@ -23,9 +23,10 @@ struct Entry {
   ExportedTensor output;
   const v1::ModelBuffer* buffer = nullptr;  // If this is null, the shards have the values.
   TensorData source;
+  bool is_replaced = false;  // `source` has its values already.
 
   std::uint64_t read_bytes() const {
-    return buffer != nullptr ? 0 : output.count() * SizeOf(source.dtype);
+    return buffer != nullptr || is_replaced ? 0 : output.count() * SizeOf(source.dtype);
   }
   // Includes the padding that keeps the next entry's memory aligned.
   std::uint64_t batch_bytes() const { return (read_bytes() + 7) / 8 * 8; }
@@ -104,6 +105,7 @@ class WeightWriter {
     std::size_t offset = 0;
     for (const std::size_t position : batch) {
       Entry& entry = entries_[position];
+      if (entry.is_replaced) continue;
       entry.source.memory = memory_.Slice(offset, entry.read_bytes());
       offset += entry.batch_bytes();
       if (entry.read_bytes() != 0) into.push_back(entry.source);
@@ -137,7 +139,13 @@ absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& 
   ASSIGN_OR_RETURN(std::vector<Entry> entries, ListEntries(job.spec(), state, options.dtype));
   std::vector<ExportedTensor> tensors;
   tensors.reserve(entries.size());
-  for (const Entry& entry : entries) tensors.push_back(entry.output);
+  for (Entry& entry : entries) {
+    tensors.push_back(entry.output);
+    const auto found =
+        std::ranges::find(options.replacements, entry.source.tensor, &TensorData::tensor);
+    entry.is_replaced = entry.buffer == nullptr && found != options.replacements.end();
+    if (entry.is_replaced) entry.source = *found;
+  }
   WeightWriter writer(job, options, entries);
   RETURN_IF_ERROR(folder.StageWeights(tensors, options.max_file_bytes,
                                       [&](std::span<std::size_t> positions, FileWriter& file) {

@@ -16,6 +16,8 @@ struct ExportOptions {
   // The dtype of the floating-point weights: F32, BF16 or F16, rounded once from their masters.
   // By default each weight keeps its own dtype. Buffers and float64 weights always keep theirs.
   std::optional<v1::DType> dtype;
+  // Weights or masters in host memory, which are written in place of the job's.
+  std::vector<TensorData> replacements;
   // The most tensor data in one file. A larger tensor gets a file of its own.
   std::uint64_t max_file_bytes = 5'000'000'000;
   std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)> progress;

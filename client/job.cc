@@ -100,7 +100,7 @@ absl::Status Job::Reopen(const std::vector<v1::GradientEdit>& edits) {
 
 absl::Status Job::Patch(const TensorData& weight) {
   RETURN_IF_ERROR(CheckTrains());
-  if (weight.part != v1::WEIGHT || !weight.memory.view.on_host()) {
+  if ((weight.part != v1::WEIGHT && weight.part != v1::MASTER) || !weight.memory.view.on_host()) {
     return InvalidArgument("a patch is made from a weight in host memory");
   }
   RETURN_IF_ERROR(CheckReadable({weight}));
@@ -117,11 +117,11 @@ absl::Status Job::SendUpdate(const TensorData& draft) {
       [&](Connection& connection) { return connection.slot().SendUpdate(draft); });
 }
 
-absl::Status Job::CommitPatches() {
+absl::Status Job::CommitPatches(bool lends) {
   RETURN_IF_ERROR(CheckTrains());
   return attachment_->With([&](Connection& connection) {
     RETURN_IF_ERROR(connection.CheckNotHolding("commit changed weights"));
-    return connection.slot().CommitPatches();
+    return connection.slot().CommitPatches(lends);
   });
 }
 

@@ -116,7 +116,8 @@ struct SumsQuery {
   // Other ranks may never ask, and may even be waiting for this one elsewhere. Their clients then
   // answer for them, once they have as many gradients and have been idle for a while.
   bool may_be_alone = true;
-  // All ranks are about to compute updates. The sums' NEW_MASTER then includes every rank's patches.
+  // All ranks are about to compute updates. The sums' NEW_MASTER then includes every rank's
+  // patches.
   bool updates = false;
   std::vector<TensorId> offers;  // See Meet.offers.
 };
@@ -142,10 +143,10 @@ struct Traffic {
   std::uint64_t mapped_reads = 0;
 };
 
-// Step, Discard, Abandon, Write, Grow and the calls on slots, sums and drafts must not overlap one another, Fetch or
-// Scatter. Other calls may come from any threads at once. A `stream` is the one whose work produces
-// or consumes the memory, and null means that the memory is ready. In a forked child every call
-// fails.
+// Step, Discard, Abandon, Write, Grow and the calls on slots, sums and drafts must not overlap one
+// another, Fetch or Scatter. Other calls may come from any threads at once. A `stream` is the one
+// whose work produces or consumes the memory, and null means that the memory is ready. In a forked
+// child every call fails.
 //
 // A call that finds the cluster restarting waits for it, and goes on. If the job was rolled back to
 // a snapshot, then one Step, WhileHeld, Read, Write or Snapshot fails with ABORTED to say so.
@@ -204,14 +205,15 @@ class Job {
   // Scatter calls this if the sums are closed.
   absl::Status Reopen(const std::vector<v1::GradientEdit>& edits);
 
-  // Gives a weight new values, in host memory and in its own dtype, when the attempt commits. Only
-  // the elements that differ from the job's count, so the others keep their exact masters. Call it
-  // at most once for a tensor in an attempt.
+  // Gives a weight new values, as a WEIGHT or a MASTER in host memory, when the attempt commits.
+  // Only the elements that differ from the job's count, so the others keep their exact masters.
+  // Call it at most once for a tensor in an attempt.
   absl::Status Patch(const TensorData& weight);
   // Sends a NEW_MASTER or a NEW_STATE, which no other rank may send too.
   absl::Status SendUpdate(const TensorData& draft);
   // Commits the patches without a step, once the other ranks have sent theirs or are idle.
-  absl::Status CommitPatches();
+  // With `lends`, it must be called again without; see Meet.lends in session.proto.
+  absl::Status CommitPatches(bool lends);
 
   // Makes the job train all that `wanted` does; see Grown in core/spec.h. All ranks must do the
   // same, before they scatter. A forward pass under way stays valid. New tensors are blank.

@@ -55,7 +55,8 @@ void Recovery::NoteChange(std::string description, Lag lag) {
 absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const MutexLock lock(mutex_);
   const JobView before = std::exchange(view_, std::move(view));
-  earlier_revisions_ += before->revision() + (2 * before->patched()) + 2;  // The broken connection counts as one more.
+  earlier_revisions_ += before->revision() + (2 * before->patched()) +
+                        2;  // The broken connection counts as one more.
 
   const bool committed = SettleContribution(cause);
   const StepId left = StepOf(*before);

@@ -81,10 +81,10 @@ class Recovery {
 
   // Meeting the other ranks. Most meetings begin as a finish does, with PrepareFinish.
 
-  // The coordinator or a shard has refused a request in mid-step. The slot stays open if its attempt
-  // does. Returns the error for the caller.
+  // The coordinator or a shard has refused a request in mid-step. The slot stays open if its
+  // attempt does. Returns the error for the caller.
   absl::Status OnMeetingRefused(const absl::Status& refusal);
-  // The slot's patches have committed by themselves, and it has no gradients. 
+  // The slot's patches have committed by themselves, and it has no gradients.
   void OnPatchesCommitted();
   // The job has grown, so this trainer has rejoined it. That outdates no pass.
   void OnGrown(const Standing& before);

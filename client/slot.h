@@ -18,8 +18,9 @@
 
 namespace paramd::client {
 
-// Sends this trainer's part of each step over one connection: its claim or lease, its gradients, its
-// drafts, its meetings and its finish. Recovery decides what is sent. The contracts are those of Job's calls.
+// Sends this trainer's part of each step over one connection: its claim or lease, its gradients,
+// its drafts, its meetings and its finish. Recovery decides what is sent. The contracts are those
+// of Job's calls.
 class Slot {
  public:
   Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
@@ -46,7 +47,7 @@ class Slot {
   absl::Status Reopen(const std::vector<v1::GradientEdit>& edits);
   absl::Status Patch(const TensorData& weight);
   absl::Status SendUpdate(const TensorData& draft);
-  absl::Status CommitPatches();
+  absl::Status CommitPatches(bool lends);
   absl::Status Grow(const v1::JobSpec& spec);
 
   absl::StatusOr<std::optional<SlotTicket>> Lease(const v1::TrainerMessage::TakeSlot& terms);
@@ -70,6 +71,7 @@ class Slot {
   };
 
   static constexpr std::chrono::milliseconds kUsualGrace{2000};
+  static constexpr std::chrono::milliseconds kLongGrace{20'000};
 
   struct Sent {
     Pending done;

@@ -197,8 +197,8 @@ absl::Status Slot::Patch(const TensorData& weight) {
   if (!stamp) return absl::OkStatus();
   TensorData patch{weight.tensor, v1::MASTER};
   ASSIGN_OR_RETURN(patch.dtype, PartDType(spec_, weight.tensor, v1::MASTER));
-  ASSIGN_OR_RETURN(patch.memory,
-                   MapPrivate(weight.memory.view.size() / SizeOf(weight.dtype) * SizeOf(patch.dtype)));
+  ASSIGN_OR_RETURN(patch.memory, MapPrivate(weight.memory.view.size() / SizeOf(weight.dtype) *
+                                            SizeOf(patch.dtype)));
   const absl::Status read = session_.waiter().Wait(router_.Gather(*stamp, {&patch, 1}, Event()));
   if (absl::IsAborted(read)) return absl::OkStatus();  // The attempt is void.
   RETURN_IF_ERROR(read);
@@ -211,7 +211,7 @@ absl::Status Slot::SendUpdate(const TensorData& draft) {
   return stamp ? SendDraft(*stamp, draft) : absl::OkStatus();
 }
 
-absl::Status Slot::CommitPatches() {
+absl::Status Slot::CommitPatches(bool lends) {
   RETURN_IF_ERROR(Claim());
   const absl::StatusOr<Recovery::Target> target = recovery_.PrepareFinish();
   if (!target.ok()) {
@@ -220,11 +220,13 @@ absl::Status Slot::CommitPatches() {
   }
   Meet meet;
   meet.set_purpose(Meet::WRITE);
+  meet.set_lends(lends);
   if (const auto met = Attend(*target, std::move(meet)); !met.ok()) return Conclude(met.status());
   bool has_gradients = false;
   {
     const MutexLock lock(mutex_);
     drafts_.clear();
+    if (lends) return absl::OkStatus();  // In mid-step, losing this rank releases the others.
     is_drafting_ = false;
     has_gradients = gradients_ > 0;
   }
@@ -293,17 +295,21 @@ bool Slot::TryToAnswer(const Summons& summons, std::uint64_t transfers,
     if (summons.purpose() == Meet::WRITE) {
       if (idle < kUsualGrace) return false;
       meet.mutable_so_far()->set_attempt(summons.attempt());
-      meet.mutable_so_far()->mutable_chunk_counts()->Resize(static_cast<int>(chunk_counts_.size()), 0);
+      meet.mutable_so_far()->mutable_chunk_counts()->Resize(static_cast<int>(chunk_counts_.size()),
+                                                            0);
       absence_ = session_.Ask(std::move(request));
       return true;
     }
     if (is_closed_) return true;
     const std::optional<Recovery::Target> target = recovery_.TargetIn(summons.attempt());
-    if (!target || gradients_ < summons.gradients() || idle <= grace_) return false;
+    // A rank with fewer gradients is probably loading its next batch, but may have used less.
+    const auto grace = gradients_ < summons.gradients() ? std::max(grace_, kLongGrace) : grace_;
+    if (!target || idle <= grace) return false;
     if (!Describe(*target, *meet.mutable_so_far()).ok()) return true;
     meet.mutable_so_far()->set_items(recovery_.items());
     is_closed_ = was_answered_for_ = true;
-    for (const auto& sent : sent_) gradients.insert(gradients.end(), sent->done.begin(), sent->done.end());
+    for (const auto& sent : sent_)
+      gradients.insert(gradients.end(), sent->done.begin(), sent->done.end());
   }
   for (const transport::Completion& part : gradients) {
     if (!part.Wait().ok()) return true;

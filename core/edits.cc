@@ -10,9 +10,8 @@ absl::Status ValidateEdits(const v1::JobSpec& spec, const GradientEdits& edits) 
   for (const v1::GradientEdit& edit : edits) {
     RETURN_IF_ERROR(PartDType(spec, edit.tensor(), v1::GRADIENT).status());
   }
-  const bool is_ascending =
-      std::ranges::adjacent_find(edits, std::greater_equal(), &v1::GradientEdit::tensor) ==
-      edits.end();
+  const bool is_ascending = std::ranges::adjacent_find(edits, std::greater_equal(),
+                                                       &v1::GradientEdit::tensor) == edits.end();
   return is_ascending ? absl::OkStatus() : InvalidArgument("the edits are not in ascending order");
 }
 

@@ -88,8 +88,7 @@ class HostDevice final : public Device {
 
   std::unique_ptr<Stream> NewStream() override { return NewHostStream(pool_); }
 
-  std::size_t MeasureWorkspaceBytes(
-      std::span<const kernels::NormSegment> segments) const override {
+  std::size_t MeasureWorkspaceBytes(std::span<const kernels::NormSegment> segments) const override {
     return kernels::cpu::MeasureWorkspace(segments) * sizeof(double);
   }
 

@@ -15,7 +15,8 @@ struct Batch {
   std::size_t bytes = 0;
 };
 
-v1::Range& AddRange(v1::FrameHeader& header, TensorId tensor, std::uint64_t offset, std::uint64_t count) {
+v1::Range& AddRange(v1::FrameHeader& header, TensorId tensor, std::uint64_t offset,
+                    std::uint64_t count) {
   v1::Range& range = *header.add_ranges();
   range.set_tensor(tensor);
   range.set_offset(offset);

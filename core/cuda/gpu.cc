@@ -131,9 +131,10 @@ class CudaGpu final : public Gpu {
     return cuda::BorrowStream(context_, static_cast<cudaStream_t>(native));
   }
 
-  std::size_t MeasureWorkspaceBytes(
-      std::span<const kernels::NormSegment> segments) const override {
-    return kernels::cuda::MeasureWorkspace({segments.begin(), segments.end()}, context_->multiprocessors()) * sizeof(double);
+  std::size_t MeasureWorkspaceBytes(std::span<const kernels::NormSegment> segments) const override {
+    return kernels::cuda::MeasureWorkspace({segments.begin(), segments.end()},
+                                           context_->multiprocessors()) *
+           sizeof(double);
   }
 
   absl::StatusOr<Buffer> Import(int fd, std::size_t bytes, Access access) override {

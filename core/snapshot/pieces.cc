@@ -37,7 +37,8 @@ std::uint64_t CountOf(const PieceMemory& piece) {
 
 absl::Status ValidatePiece(const PieceMemory& piece) {
   if (KindOf(piece.part) == nullptr) {
-    return InvalidArgument("snapshots hold only the master, moments and state of ", Quoted(piece.tensor));
+    return InvalidArgument("snapshots hold only the master, moments and state of ",
+                           Quoted(piece.tensor));
   }
   if (SizeOf(piece.dtype) == 0 || piece.memory.size() % SizeOf(piece.dtype) != 0) {
     return InvalidArgument(Describe(piece), " is not whole elements of ", DTypeName(piece.dtype));

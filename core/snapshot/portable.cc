@@ -101,8 +101,8 @@ absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, con
   const std::uint64_t count =
       IsState(part) ? StateBytesOf(manifest_.state().state_bytes(), tensor) : ElementCount(spec);
   if (!into.on_host() || into.size() != count * SizeOf(dtype)) {
-    return InvalidArgument(Quoted(spec.name()), " needs host memory for ", count,
-                           " elements of ", DTypeName(dtype));
+    return InvalidArgument(Quoted(spec.name()), " needs host memory for ", count, " elements of ",
+                           DTypeName(dtype));
   }
   if (!load_) RETURN_IF_ERROR(VerifyAndIndex(meter));
   const PieceMemory piece{.tensor = spec.name(),

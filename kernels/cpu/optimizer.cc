@@ -187,7 +187,8 @@ void RescaleRange(const RescaleSegment segment, std::size_t begin, std::size_t e
 }
 
 // Every step needs the plain 2-norm, so only that is vectorized.
-double MeasureRange(const NormSegment segment, VectorNorm norm, std::size_t begin, std::size_t end) {
+double MeasureRange(const NormSegment segment, VectorNorm norm, std::size_t begin,
+                    std::size_t end) {
   if (norm.order == 2 && segment.clamp == Clamp{}) {
     return SumSquaresRange(segment.values + begin, end - begin);
   }

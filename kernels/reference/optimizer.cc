@@ -1,8 +1,8 @@
 #include "kernels/reference/optimizer.h"
 
 #include <cmath>
-#include <span>
 #include <cstddef>
+#include <span>
 
 #include "kernels/reference/floats.h"
 

@@ -33,8 +33,8 @@ void ReadAttempt(Job& job, const std::vector<PartArray>& parts) {
   Blocking([&] { return job.ReadAttempt(into); });
 }
 
-void Patch(Job& job, TensorId tensor, const Array& values) {
-  const client::TensorData weight = Borrow(job.spec(), tensor, v1::WEIGHT, values);
+void Patch(Job& job, const PartArray& values) {
+  const client::TensorData weight = Borrow(job.spec(), {values}).front();
   Blocking([&] { return job.Patch(weight); });
 }
 
@@ -76,9 +76,12 @@ void BindAttempt(nb::module_& module, nb::class_<Job>& job) {
       // `into` must not be converted, or the values would land in a temporary.
       .def("read_attempt", &ReadAttempt, "into"_a.noconvert())
       .def("reopen", &Reopen, "edits"_a)
-      .def("patch", &Patch, "tensor"_a, "values"_a)
+      .def("patch", &Patch, "values"_a)
       .def("send_update", &SendUpdate, "draft"_a)
-      .def("commit_patches", [](Job& self) { Blocking([&] { return self.CommitPatches(); }); })
+      .def(
+          "commit_patches",
+          [](Job& self, bool lends) { Blocking([&] { return self.CommitPatches(lends); }); },
+          "lends"_a)
       .def("grow",
            [](Job& self, const v1::JobSpec& spec) { Blocking([&] { return self.Grow(spec); }); });
 }

@@ -161,8 +161,8 @@ void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& devi
 
 void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double max_grad_norm,
                 double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
-                const NamedArrays& changed_buffers,
-                std::map<std::string, std::string> data_orders, const std::vector<Edit>& edits) {
+                const NamedArrays& changed_buffers, std::map<std::string, std::string> data_orders,
+                const std::vector<Edit>& edits) {
   new (self) client::SlotReport{.groups = std::move(groups),
                                 .max_grad_norm = max_grad_norm,
                                 .loss_scale = loss_scale,
@@ -170,7 +170,7 @@ void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double 
                                 .trainer_state = {trainer_state.c_str(), trainer_state.size()},
                                 .changed_buffers = CopyBuffers(changed_buffers),
                                 .data_orders = std::move(data_orders),
- .edits = EditsOf(edits)};
+                                .edits = EditsOf(edits)};
 }
 
 v1::StepOutcome FinishStep(Job& job, const client::SlotReport& report) {
@@ -208,7 +208,8 @@ bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
 std::vector<std::pair<std::string, std::optional<std::uint32_t>>> GroupsByName(const Job& job) {
   std::vector<std::pair<std::string, std::optional<std::uint32_t>>> tensors;
   for (const v1::TensorSpec& spec : job.spec().tensors()) {
-    tensors.emplace_back(spec.name(), spec.trainable() ? std::optional(spec.group()) : std::nullopt);
+    tensors.emplace_back(spec.name(),
+                         spec.trainable() ? std::optional(spec.group()) : std::nullopt);
   }
   return tensors;
 }
@@ -261,8 +262,10 @@ void Write(Job& job, const Contents& given) {
   Blocking([&] { return job.Write(std::exchange(contents, {})); });
 }
 
-void Export(Job& job, const std::string& directory, const std::optional<std::string>& dtype) {
-  client::ExportOptions options{.interrupt = CheckSignals};
+void Export(Job& job, const std::string& directory, const std::optional<std::string>& dtype,
+            const std::vector<PartArray>& replacements) {
+  client::ExportOptions options{.replacements = Borrow(job.spec(), replacements),
+                                .interrupt = CheckSignals};
   if (dtype) options.dtype = ParseDType(*dtype);
   Blocking([&] { return client::Export(job, directory, options).status(); });
 }
@@ -304,8 +307,8 @@ void BindJob(nb::module_& module) {
   BindStanding(module);
 
   nb::class_<Contents>(module, "Contents")
-      .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>, bool>(), "tensors"_a,
-           "buffers"_a, "tensor_steps"_a, "fills_blanks"_a = false);
+      .def(nb::init<std::vector<PartArray>, NamedArrays, std::vector<std::uint64_t>, bool>(),
+           "tensors"_a, "buffers"_a, "tensor_steps"_a, "fills_blanks"_a = false);
 
   nb::class_<client::SlotReport>(module, "SlotReport")
       .def("__init__", &InitReport, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
@@ -358,7 +361,7 @@ void BindJob(nb::module_& module) {
             Blocking([&] { return job.DeleteSnapshot(name); });
           },
           "name"_a)
-      .def("export", &Export, "directory"_a, "dtype"_a.none())
+      .def("export", &Export, "directory"_a, "dtype"_a.none(), "replacements"_a)
       .def("download", &Download, "name"_a, "into"_a, "same_frozen"_a.none())
       .def("close", &Close)
       .def_prop_ro("name", &Job::name)

@@ -20,7 +20,7 @@ from paramd._io import notes, saves
 from paramd._io.merged_export import export_merged
 from paramd._io.origin import Origin
 from paramd._model.buffers import Buffers, same_bits
-from paramd._model.gradients import FRAMEWORKS_CLIP, Gradients
+from paramd._model.gradients import Gradients
 from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
 from paramd._model.modules import (
     link_modules,
@@ -37,9 +37,15 @@ from paramd._native import Error, StepOutcome
 from paramd._step.growth import Growth
 from paramd._step.recovery import Recovery
 from paramd._step.slots import Slot, SlotLoop
+from paramd._step.stepless import commit_writes, lending_writes
 from paramd._step.stepper import Stepper
 from paramd._step.trainer_state import TrainerState
 from paramd._tensors.device import Device
+
+FRAMEWORKS_CLIP = (
+    "Under a framework, use its own clipping: Trainer's max_grad_norm, "
+    "accelerator.clip_grad_norm_, Lightning's gradient_clip_val, or the config's gradient_clipping"
+)
 
 
 class Snapshot(NamedTuple):
@@ -212,7 +218,7 @@ class Job:
         With `masters`, trained 16-bit parameters come as their exact float32 values.
         """
         self._layout.check_none_has_left()
-        self._commit_changes_since_step(with_weights=False)
+        self._commit_changes_since_step()
         with self._weights.handles_lock:
             result = self._layout.model.state_dict()
         parts: dict[int, _native._Part] = {
@@ -244,8 +250,8 @@ class Job:
 
         With `wait`, it is durable when this returns. `weights_only` leaves out the optimizer.
         """
-        self._commit_changes_since_step()
-        return Snapshot(**self._native.snapshot(name, wait, weights_only))
+        with self._ready_for_snapshot(weights_only):
+            return Snapshot(**self._native.snapshot(name, wait, weights_only))
 
     def restore(self, name: str, weights_only: bool = False) -> Snapshot:
         """Returns the job, for every trainer, to a snapshot.
@@ -300,7 +306,11 @@ class Job:
             export_merged(self._layout, self._native, Path(directory), dtype)
         else:
             target = os.fspath(directory), dtype_name(dtype) if dtype else None
-            self._weights.despite_outages(lambda: self._native.export(*target))
+            weights = self._weights
+            parts = weights.exact_parts(weights.writes.changed())
+            written = weights.while_held(lambda: weights.read_whole(parts)) if parts else {}
+            replacements = [(index, part, written[index]) for index, part in parts.items()]
+            weights.despite_outages(lambda: self._native.export(*target, replacements))
         notes.saved(self._name, step)
 
     def close(self) -> None:
@@ -309,8 +319,9 @@ class Job:
             # A loop that has failed may have left its weights in any state.
             if not self._weights.closed and self._detach.alive and sys.exception() is None:
                 self._finish_any_owed_step()
-                if not self._weights.follows_steps:
-                    self._stepper.commit_writes()
+                is_first = self._rank == 0 and not self._weights.follows_steps
+                if is_first and self._stepper.may_save_writes():
+                    commit_writes(self._weights)
         finally:
             self._weights.closed = True
             self._weights.writes.drop()
@@ -427,26 +438,31 @@ class Job:
         self._weights.invalidate()
         self._gradients.give_up()
 
-    def _commit_changes_since_step(self, with_weights: bool = True) -> None:
-        """Gives the job the loop's changes since the last step, so that a save has them."""
+    def _commit_changes_since_step(self) -> None:
+        """Gives the job what a save needs of the loop's changes, apart from those to weights."""
         if self._stepper.is_loops_thread:
             self._finish_any_owed_step()
         self._recovery.catch_up()
         if not self._weights.follows_steps:
             self._stepper.amend_schedulers(is_final=False)
             self._stepper.amend_buffers()
-            if with_weights:
-                self._stepper.commit_writes()
-        elif with_weights:
-            self._check_nothing_is_written("a save of the job")
 
-    def _check_nothing_is_written(self, what: str) -> None:
-        if changed := self._weights.writes.changed():
-            raise Error(
-                f"{what} would lack this process's changes to parameter "
-                f"'{self._layout.entries[changed[0]].name}'; commit them with "
-                "job.load_state_dict(model.state_dict())"
-            )
+    def _ready_for_snapshot(self, weights_only: bool) -> contextlib.AbstractContextManager[None]:
+        """The job has all of the loop's changes during the body."""
+        self._commit_changes_since_step()
+        if self._weights.follows_steps:
+            if changed := self._weights.writes.changed():
+                raise Error(
+                    "a snapshot would lack this process's changes to parameter "
+                    f"'{self._layout.entries[changed[0]].name}'; commit them with "
+                    "job.load_state_dict(model.state_dict())"
+                )
+        elif self._stepper.may_save_writes():
+            # The loop may undo a change that is for the snapshot alone, or other ranks may make it.
+            if weights_only or self._gradients.has_other_ranks:
+                return lending_writes(self._weights)
+            commit_writes(self._weights)
+        return contextlib.nullcontext()
 
     def _finish_any_owed_step(self) -> None:
         if self._weights.owed:

@@ -164,7 +164,8 @@ Task Write(Job& job, Request request, Message::BeginWrite write,
   CO_RETURN_IF_ERROR(job.CheckUsable());
   const Change change{write.model_fingerprint(), write.optimizer_fingerprint()};
   v1::CoordinatorMessage grant;
-  grant.mutable_write_grant()->set_already_done(write.fills_blanks() ? job.state.blank_tensors() == 0 : change.Repeats(job.last_change));
+  grant.mutable_write_grant()->set_already_done(
+      write.fills_blanks() ? job.state.blank_tensors() == 0 : change.Repeats(job.last_change));
   if (grant.write_grant().already_done()) {
     access->ended = true;
     job.Reply(request, grant);
@@ -384,7 +385,7 @@ std::optional<std::string> Diagnose(const Job& job, Trainer& trainer) {
   const bool slot_is_open = trainer.elastic
                                 ? trainer.elastic->slot.has_value()
                                 : trainer.status.has_rank() && trainer.heartbeat.in_mid_step() &&
- !job.attempt.IsPresent(trainer.status.rank());
+                                      !job.attempt.IsPresent(trainer.status.rank());
   // A trainer is not blamed while the job is busy, since it may be waiting for the job.
   const bool is_awaited = (slot_is_open && job.operations.idle() && job.archive.idle()) ||
                           trainer.heartbeat.computes_while_holding();

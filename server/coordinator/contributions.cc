@@ -45,10 +45,11 @@ absl::Status CheckSameEdits(const Job& job, const Contributions& contributions) 
     if (a != first->edits().end()) tensor = a->tensor();
     if (b != other->edits().end()) tensor = std::min(tensor, b->tensor());
     if (tensor == kMaxTensors) continue;
-    return FailedPrecondition("the trainers disagree: ranks ", first_rank, " and ", rank,
-                              " have not done the same to the gradient of ",
-                              Quoted(TensorOf(job.spec, tensor).name()),
-                              ", which they share; clip, scale or clear it alike on every rank");
+    return FailedPrecondition(
+        "the trainers disagree: ranks ", first_rank, " and ", rank,
+        " have not done the same to the gradient of ", Quoted(TensorOf(job.spec, tensor).name()),
+        ", which they share; clip, scale or clear it alike on every rank, and clip only parameters "
+        "that an optimizer has, since no other gradient is averaged");
   }
   return absl::OkStatus();
 }

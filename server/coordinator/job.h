@@ -93,6 +93,7 @@ struct Attempt {
   std::uint64_t summons = 0;                  // The number of the Summons that is out, if one is.
   bool is_meeting = false;                    // A meeting is queued or under way.
   bool had_answer = false;                    // A client has answered a Summons for its rank.
+  bool is_lent = false;                       // See Meet.lends.
   // While the sums are closed: the items, and the tensors that have a gradient.
   std::optional<v1::CoordinatorMessage::Met> closed;
   // Why the attempt is to be void, once the drafts that are being committed are.
@@ -258,9 +259,10 @@ class Job {
   Seconds used_at{};           // When it last had a trainer.
   Seconds frozen_read_at{};    // When its frozen files were last written, or read in full.
   v1::JobSpec spec;
-  std::vector<TierBytes> footprints;  // By shard, while loaded.
+  std::vector<TierBytes> footprints;       // By shard, while loaded.
   std::vector<std::uint64_t> annex_bytes;  // The part of each that came with the latest seal.
-  absl::Status growth_failure;  // Why the job did not grow. The ranks hear of it when they ask again.
+  absl::Status
+      growth_failure;  // Why the job did not grow. The ranks hear of it when they ask again.
   Copies copies;
   RecordState record;
   Seconds tend_standbys_at{};
@@ -288,6 +290,7 @@ class Job {
 
   v1::SnapshotList snapshots;
   std::set<std::string> current_snapshots;  // The snapshots that equal the job's present state.
+  std::string lent_snapshot;  // The latest that was cut with lent patches. It is never current.
   // The head's files of frozen tensors, if they still match the tensors in memory.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
   Change last_change;          // What writes and restores have changed since the last step.

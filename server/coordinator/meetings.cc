@@ -30,9 +30,15 @@ bool AllArePresent(const Job& job) {
 // Replies to the ranks that have come for that purpose, and to those that only answer a Summons.
 void Adjourn(Job& job, Meet::Purpose purpose) {
   job.attempt.summons = 0;
+  if (purpose == Meet::WRITE) {
+    job.attempt.is_lent = std::ranges::any_of(
+        job.attempt.arrivals, [](const auto& entry) { return entry.second.meet.lends(); });
+  }
   std::erase_if(job.attempt.arrivals, [&](const auto& entry) {
     const Attempt::Arrival& arrival = entry.second;
-    if (arrival.meet.purpose() != purpose && arrival.meet.answers() == 0) return false;
+    if (arrival.meet.answers() == 0 ? arrival.meet.purpose() != purpose : job.attempt.is_lent) {
+      return false;
+    }
     job.Reply(arrival.request, absl::OkStatus());
     return true;
   });
@@ -90,7 +96,9 @@ class Meeting {
   }
 
  private:
-  bool is_over() const { return job_.view.stamp().attempt() != attempt_ || !job_.attempt.is_meeting; }
+  bool is_over() const {
+    return job_.view.stamp().attempt() != attempt_ || !job_.attempt.is_meeting;
+  }
 
   Task Serve(Meet::Purpose purpose) {
     if (purpose == Meet::WRITE) co_return co_await CommitDrafts(job_);
@@ -220,7 +228,7 @@ void Withdraw(Job& job, std::uint32_t rank) {
 bool TendMeetings(Job& job) {
   const Attempt& attempt = job.attempt;
   if (attempt.arrivals.empty() || attempt.is_meeting) return false;
-  const Meet* const reader = FirstFor(attempt, Meet::READ);
+  const Meet* const reader = attempt.is_lent ? nullptr : FirstFor(attempt, Meet::READ);
   if (reader != nullptr && (attempt.closed || AllArePresent(job))) return Convene(job, Meet::READ);
   if (const Meet* const writer = FirstFor(attempt, Meet::WRITE)) {
     const auto is_present = [&](const auto& claim) { return attempt.IsPresent(claim.first); };

@@ -155,6 +155,7 @@ void Cut(Job& job, v1::SnapshotInfo info) {
   info.set_created_unix_ms(
       std::chrono::floor<std::chrono::milliseconds>(job.cluster.now().time_since_epoch()).count());
   if (!info.weights_only()) RestartSchedule(job);
+  if (job.attempt.is_lent) job.lent_snapshot = info.name();
   v1::Manifest manifest;
   manifest.set_job(job.name);
   *manifest.mutable_info() = info;
@@ -193,7 +194,9 @@ bool IsSameRequest(const v1::SnapshotInfo& existing, const v1::SnapshotInfo& wan
 }
 
 bool Satisfies(const Job& job, const v1::SnapshotInfo& existing, const v1::SnapshotInfo& wanted) {
-  return IsSameRequest(existing, wanted) && job.current_snapshots.contains(existing.name());
+  const bool is_lent = existing.name() == job.lent_snapshot && existing.step() == job.state.step();
+  return IsSameRequest(existing, wanted) &&
+         (is_lent || job.current_snapshots.contains(existing.name()));
 }
 
 // A job can be at one step in several states, so the usual name may be taken.
@@ -286,7 +289,7 @@ void TendSnapshots(Job& job) {
     }
   }
   if (job.operations.idle() && job.archive.idle() && IsDue(job) && !HeadIsCurrent(job) &&
-      job.CheckUsable().ok()) {
+      !job.attempt.is_lent && job.CheckUsable().ok()) {
     CutAutomatically(job);
   }
 }

@@ -88,12 +88,12 @@ Task LoadSnapshot(Job& job, const v1::Manifest& manifest, bool weights_only) {
   }
   // The tensors that the snapshot lacks keep their values, if they have any.
   const std::uint32_t added = job.spec.tensors_size() - manifest.spec().tensors_size();
-  const std::uint32_t blank = job.presence == Presence::kOffline
-                                  ? added
-                                  : std::min(added, job.state.blank_tensors());
+  const std::uint32_t blank =
+      job.presence == Presence::kOffline ? added : std::min(added, job.state.blank_tensors());
   job.state = manifest.state();
   job.state.mutable_tensor_steps()->Resize(job.spec.tensors_size(), 0);
-  job.state.set_blank_tensors(job.state.blank_tensors() > 0 ? job.state.blank_tensors() + added : blank);
+  job.state.set_blank_tensors(job.state.blank_tensors() > 0 ? job.state.blank_tensors() + added
+                                                            : blank);
   job.view.clear_damage();
   AdoptHead(job, manifest);
   if (has_grown) {
@@ -114,8 +114,8 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   CO_RETURN_IF_ERROR(co_await VerifyFilesOf(job, manifest));
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
   const auto name_of = [](const v1::TensorSpec& tensor) { return tensor.name(); };
-  if (std::ranges::mismatch(manifest.spec().tensors(), job.spec.tensors(), {}, name_of, name_of).in1 !=
-      manifest.spec().tensors().end()) {
+  if (std::ranges::mismatch(manifest.spec().tensors(), job.spec.tensors(), {}, name_of, name_of)
+          .in1 != manifest.spec().tensors().end()) {
     co_return FailedPrecondition("the snapshot's tensors were added in another order");
   }
   const std::string old_head = job.snapshots.head();
@@ -126,7 +126,8 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
     Task move = MoveHead(job, name);
     CO_RETURN_IF_ERROR(co_await move);
   }
-  const bool keeps_frozen_files = weights_only && SharesFrozenFiles(job, manifest) && !HasGrownSince(job, manifest);
+  const bool keeps_frozen_files =
+      weights_only && SharesFrozenFiles(job, manifest) && !HasGrownSince(job, manifest);
   Task begin = job.BeginChange("snapshot " + Quoted(name) + " was restored");
   CO_RETURN_IF_ERROR(co_await begin);
   const absl::Status status = co_await LoadSnapshot(job, manifest, weights_only);
@@ -273,8 +274,9 @@ Task RestoreSnapshot(Job& job, std::string name, bool weights_only, v1::Snapshot
   Task read = ReadManifest(job, name, manifest);
   CO_RETURN_IF_ERROR(co_await read);
   const Change result = change.After(job.last_change);
-  Task restore = job.presence == Presence::kOffline ? AllocateAndLoad(job, *manifest, manifest->spec())
-                                                    : Overwrite(job, *manifest, weights_only);
+  Task restore = job.presence == Presence::kOffline
+                     ? AllocateAndLoad(job, *manifest, manifest->spec())
+                     : Overwrite(job, *manifest, weights_only);
   CO_RETURN_IF_ERROR(co_await restore);
   job.last_change = result;
   co_return absl::OkStatus();

@@ -108,8 +108,9 @@ absl::Status Drafts::Write(const v1::Range& range, v1::Part part,
 
 absl::StatusOr<Buffer> Drafts::Read(const v1::Range& range, v1::Part part) const {
   ASSIGN_OR_RETURN(const Extent extent, memory_.Locate(range, part));
-  const Entries& entries =
-      part == v1::STATE ? states_ : part == v1::NEW_STATE ? new_states_ : masters_;
+  const Entries& entries = part == v1::STATE       ? states_
+                           : part == v1::NEW_STATE ? new_states_
+                                                   : masters_;
   const auto found = entries.find(extent.piece);
   if (found == entries.end() && part == v1::NEW_MASTER) {
     return Buffer{memory_.Array(extent, v1::MASTER), memory_.owner()};

@@ -64,7 +64,8 @@ absl::Status JobMemory::MakeArenas(Device& device, const v1::CopyLabel& label, M
   std::vector<kernels::NormSegment> sizes;
   sizes.reserve(pieces_.size());
   for (const Piece& piece : pieces_) sizes.push_back({nullptr, piece.count});
-  ASSIGN_OR_RETURN(workspace_, device.Allocate(std::max<std::size_t>(1, device.MeasureWorkspaceBytes(sizes))));
+  ASSIGN_OR_RETURN(workspace_,
+                   device.Allocate(std::max<std::size_t>(1, device.MeasureWorkspaceBytes(sizes))));
   owner_ =
       std::make_shared<std::vector<Buffer>>(std::vector{weights_.memory, state_.memory, sums_});
   return absl::OkStatus();

@@ -20,8 +20,8 @@ v1::Part StoredPart(v1::Part part) { return part == v1::WEIGHT ? v1::MASTER : pa
 
 }  // namespace
 
-JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique_ptr<Annex> annex, CopyLog log,
-                   v1::CopyProgress progress, OpenSource open_source)
+JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique_ptr<Annex> annex,
+                   CopyLog log, v1::CopyProgress progress, OpenSource open_source)
     : device_(std::move(device)),
       memory_(std::move(memory)),
       stream_(device_->NewStream()),

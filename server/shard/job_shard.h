@@ -32,7 +32,8 @@ namespace paramd::server {
 class JobShard final : public transport::JobBackend {
  public:
   // `progress` is that of a new copy, or what a predecessor noted.
-  JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique_ptr<Annex> annex, CopyLog log, v1::CopyProgress progress, OpenSource open_source);
+  JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique_ptr<Annex> annex,
+           CopyLog log, v1::CopyProgress progress, OpenSource open_source);
 
   absl::StatusOr<transport::Readable> Gather(const v1::FrameHeader& request) override;
   absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, const Buffer& payload) override;
@@ -40,7 +41,8 @@ class JobShard final : public transport::JobBackend {
   void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) override;
   const Arena& weights() const override { return memory_.weights(); }
 
-  // These run the commands of control.proto. Apply returns once the whole update has run, but a gather waits only for the update of its own pieces.
+  // These run the commands of control.proto. Apply returns once the whole update has run, but a
+  // gather waits only for the update of its own pieces.
   void Advance(const v1::Stamp& stamp, bool writable);
   absl::Status Settle(const v1::Command::Settle& settle);
   absl::Status Measure(const v1::NormQuery& query, v1::ShardMessage::Answer& answer);
@@ -72,8 +74,8 @@ class JobShard final : public transport::JobBackend {
   std::vector<Drafts::Array> States();
   // Gives each piece a state of the size that is listed for its tensor, for the caller to fill.
   absl::StatusOr<std::vector<Drafts::Array>> ResizeStates(absl::Span<const std::uint64_t> sizes);
-  // Call it after a load. It clears the `unsaved` moments, widens the weights of the `thawed` pieces
-  // into their masters, and rounds the 16-bit weights from the masters.
+  // Call it after a load. It clears the `unsaved` moments, widens the weights of the `thawed`
+  // pieces into their masters, and rounds the 16-bit weights from the masters.
   absl::Status FinishLoad(bool with_moments, std::span<const View> unsaved,
                           std::span<const std::size_t> thawed);
 

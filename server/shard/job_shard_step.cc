@@ -76,7 +76,8 @@ absl::Status JobShard::Measure(const v1::NormQuery& query, v1::ShardMessage::Ans
     if (!closed_) return FailedPrecondition("the sums are not closed");
     for (int place = 0; place < query.of_size(); ++place) {
       const std::optional<std::size_t> piece = memory_.FindPiece(query.of(place).tensor());
-      if (!piece || !std::ranges::binary_search(*closed_, *piece, {}, &SealedPiece::piece)) continue;
+      if (!piece || !std::ranges::binary_search(*closed_, *piece, {}, &SealedPiece::piece))
+        continue;
       pieces.push_back(*piece);
       places.push_back(place);
     }

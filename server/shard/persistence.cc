@@ -16,8 +16,12 @@ constexpr std::uint64_t kReportEveryBytes = 16 * kMiB;
 
 snapshot::PieceMemory ArrayOf(const JobMemory& memory, std::size_t piece, v1::Part part) {
   const v1::TensorSpec& tensor = memory.TensorAt(piece);
-  return {tensor.name(), part, memory.DTypeOf(piece, part), memory.pieces()[piece].offset,
-          memory.Array(memory.Whole(piece), part), /*frozen=*/!tensor.trainable()};
+  return {tensor.name(),
+          part,
+          memory.DTypeOf(piece, part),
+          memory.pieces()[piece].offset,
+          memory.Array(memory.Whole(piece), part),
+          /*frozen=*/!tensor.trainable()};
 }
 
 // Appends the arrays of the trainable or of the frozen pieces. Gradient sums are never saved, and

@@ -32,8 +32,7 @@ absl::Status Puller::Read(const v1::Command::Source& from, v1::Stamp stamp, v1::
   // A connection that has broken is no reason to give up a whole copy.
   const bool was_connected = source_ != nullptr;
   const absl::Status status = ReadOnce(from, stamp, part, into);
-  return was_connected && absl::IsUnavailable(status) ? ReadOnce(from, stamp, part, into)
-                                                      : status;
+  return was_connected && absl::IsUnavailable(status) ? ReadOnce(from, stamp, part, into) : status;
 }
 
 absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp,
@@ -43,8 +42,7 @@ absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& 
     const auto await = std::bind_front(&Puller::Await, this, Clock::now() + kLongestDial);
     ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, await}));
   }
-  absl::Status status =
-      Await(Clock::time_point::max(), source_->Gather(stamp, part, into));
+  absl::Status status = Await(Clock::time_point::max(), source_->Gather(stamp, part, into));
   if (!status.ok()) HangUp();
   return status;
 }

@@ -48,7 +48,7 @@ class Puller {
   using Clock = std::chrono::steady_clock;
 
   absl::Status ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp, v1::Part part,
-const std::vector<transport::Transfer>& into);
+                        const std::vector<transport::Transfer>& into);
   absl::Status Await(Clock::time_point deadline, const transport::Completion& completion) const;
 
   const OpenSource open_;

@@ -202,8 +202,9 @@ absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   ASSIGN_OR_RETURN(std::unique_ptr<Annex> annex,
                    Annex::Adopt(std::move(annex_fd), std::move(places), annex_budget_));
   const TierBytes reserved{progress.holding().gpu_bytes(), progress.holding().host_bytes()};
-  auto job = std::make_shared<JobShard>(device, *std::move(memory), std::move(annex), std::move(log),
-                                        std::move(progress), surroundings_.open_source);
+  auto job =
+      std::make_shared<JobShard>(device, *std::move(memory), std::move(annex), std::move(log),
+                                 std::move(progress), surroundings_.open_source);
   job->Suspend();
   const MutexLock lock(mutex_);
   jobs_[id] = {reserved, std::move(job)};

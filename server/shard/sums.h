@@ -11,8 +11,8 @@
 
 namespace paramd::server {
 
-// Measures and edits a copy's gradient sums, while no gradient is added to them. Each call waits for
-// its work. Not thread-safe.
+// Measures and edits a copy's gradient sums, while no gradient is added to them. Each call waits
+// for its work. Not thread-safe.
 class Sums {
  public:
   // The arguments must outlive this.

@@ -49,8 +49,8 @@ kernels::UpdateSegment PlanUpdate(const JobMemory& memory, std::size_t piece,
   const auto floats = [&](v1::Part part) {
     return memory.Array(whole, part).KernelArgument<float>();
   };
-  return {.rule = RuleFor(optimizer, apply.groups(static_cast<int>(tensor.group())), apply.tensor_steps(position),
-                          apply.gradient_scale() * scale),
+  return {.rule = RuleFor(optimizer, apply.groups(static_cast<int>(tensor.group())),
+                          apply.tensor_steps(position), apply.gradient_scale() * scale),
           .gradient = floats(v1::GRADIENT),
           .master = floats(v1::MASTER),
           .first_moment = moments >= 1 ? floats(v1::FIRST_MOMENT) : nullptr,

@@ -43,7 +43,7 @@ class BackgroundSaves:
         notes.own_snapshot(self._job.name, name)
         outages = self._native.outages
         self._pending.append(self._thread.submit(self._await_snapshot, name, step, outages))
-        self._job.snapshot(name, wait=False)
+        self._native.snapshot(name, False, False)
         if record.snapshot_dir is None:
             revision, into = self._native.frozen_revision, folder / snapshot.SUBFOLDER
             folder.mkdir(parents=True, exist_ok=True)

@@ -256,8 +256,8 @@ class ManagedJob:
             groups=rates.group_settings(self.groups),
         )
         # The snapshot is requested twice, and both requests must find the same state.
-        self.job._commit_changes_since_step()
-        self.saves.begin(folder, record)
+        with self.job._ready_for_snapshot(weights_only=False):
+            self.saves.begin(folder, record)
         return record
 
     def snapshot(self, name: str, weights_only: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paramd._frameworks.names import cluster_address
-from paramd._model.gradients import FRAMEWORKS_CLIP
+from paramd._job import FRAMEWORKS_CLIP
 from paramd._native import Error
 
 if TYPE_CHECKING:

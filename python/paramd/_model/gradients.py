@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -14,16 +15,16 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from paramd._model.remote_gradient import GradientSource, RemoteGradient, owner_of
+from paramd._model.remote_gradient import (
+    GradientSource,
+    RemoteGradient,
+    expect_all_ranks_to_clip,
+    owner_of,
+)
 from paramd._model.sums import Edit, Sums
 from paramd._model.weights import Weights
 from paramd._native import Error, StepAborted
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, own_values
-
-FRAMEWORKS_CLIP = (
-    "Under a framework, use its own clipping: Trainer's max_grad_norm, "
-    "accelerator.clip_grad_norm_, Lightning's gradient_clip_val, or the config's gradient_clipping"
-)
 
 
 class _State(enum.Enum):
@@ -53,9 +54,12 @@ class Gradients:
     def __init__(self, weights: Weights, world_size: int) -> None:
         self.weights = weights
         self.has_other_ranks = world_size > 1
+        if self.has_other_ranks:
+            expect_all_ranks_to_clip()
         self.sums = Sums(weights, lambda: self.trained)
         self.trained: dict[int, Gradient] = {}  # By index, in ascending order.
-        self.overflow_flags: dict[int, Tensor] = {}  # GradScaler's, by their ids.
+        self.overflow_flags: dict[int, Tensor] = {}  # GradScaler's, by the tensors that they cover.
+        self.overflowed: set[int] = set()  # GradScaler has been told so, whatever the loop does.
         # It is called before a step's first gradient, while the job can still grow.
         self.on_first_gradient: Callable[[], None] = lambda: None
         self._items: int | None = None
@@ -211,6 +215,8 @@ class Gradients:
                     "optimizer.zero_grad() between steps"
                 )
         self._check_no_slot_edits()
+        for index in self.overflowed.intersection(indices):
+            self.sums.scale(index, math.nan)  # The loop may have hidden it, but the step must skip.
         if self.sums.edits and self._before_step is None:
             self._before_step = self.work()
         if self.sums.replacements:
@@ -227,13 +233,52 @@ class Gradients:
             if gradient.state is _State.SENT:
                 gradient.state = _State.APPLIED
 
-    def leave_out_all_but(self, indices: Collection[int]) -> None:
-        """Comes before a step for which some optimizers have not stepped."""
-        for index in self.trained.keys() - indices:
-            self.sums.drop(index)
+    def any_rank_has(self, indices: Collection[int]) -> bool:
+        """Whether one of those has a gradient for the coming step. It may wait for the others."""
+        listed = [self.trained[index] for index in indices if index in self.trained]
+        if any(x.is_assigned or x.state in (_State.SENT, _State.ZEROS) for x in listed):
+            return True
+        if not (self.has_other_ranks and self.any_sent()):
+            return False
+        self.sums.close_for_all()
+        return not all(self.sums.is_known_to_lack(each.index) for each in listed)
+
+    def leave_out_all_but(self, indices: Collection[int]) -> dict[int, Tensor]:
+        """Comes before a step for which some optimizers have not stepped. Returns their gradients,
+        for `give_back`."""
+        sums, others = self.sums, sorted(self.trained.keys() - indices)
+        kept = {}
+        if self.any_sent() and not self.weights.native.is_void:
+            sums.close_for_all()
+            for index in others:
+                if not sums.is_known_to_lack(index):
+                    kept[index] = sums.read(index) * sums.loss_scale_of(index)
+        for index in others:
+            sums.drop(index)
+        return kept
+
+    def give_back(self, kept: dict[int, Tensor]) -> None:
+        """Each rank sends the average again, if the loop steps without clearing it."""
+        for index, values in kept.items():
+            gradient = self.trained[index]
+            gradient.clear()
+            gradient.assign(values)
+
+    def report_overflow(self, indices: Collection[int]) -> None:
+        """Sets GradScaler's flag now, since it will be read before a step can set it."""
+        for index in indices:
+            if (flag := self.overflow_flags.get(index)) is not None:
+                norm = self.trained[index].norm(2, may_be_alone=False) if self.is_open(index) else 0
+                if not math.isfinite(norm or 0):
+                    flag.fill_(1)
+                    self.overflowed.add(index)
+
+    def is_open(self, index: int) -> bool:
+        gradient = self.trained.get(index)
+        return gradient is not None and gradient.is_in_sums() and not self.weights.in_slots
 
     def mark_applied(self, skipped: bool) -> None:
-        for flag in self.overflow_flags.values():
+        for flag in {id(flag): flag for flag in self.overflow_flags.values()}.values():
             flag.fill_(skipped)
         for gradient in self._sent:
             gradient.state = _State.APPLIED
@@ -306,7 +351,7 @@ class Gradients:
         sums.mark_open()
         self.weights.writes.mark_unsent()
         self.items = None
-        self.overflow_flags = {}
+        self.overflow_flags, self.overflowed = {}, set()
 
 
 class Gradient:
@@ -411,7 +456,11 @@ class Gradient:
             return
         if isinstance(values, LazyTensor):
             values = own_values(values)
-        is_in_sums = self._is_in_sums()
+        is_in_sums = self.is_in_sums()
+        is_unused = self.state is _State.LOCAL and not self.is_assigned and self._sums.are_closed
+        if is_unused and self.gradients.has_other_ranks and not is_in_sums:
+            # The loop has probably computed this from a `.grad` that no rank had a gradient for.
+            values = values if values is not None and values.any() else None
         LOCAL_GRAD.__set__(self._parameter, values)  # This checks the shape and the dtype.
         if is_in_sums:
             LOCAL_GRAD.__set__(self._parameter, None)
@@ -425,7 +474,7 @@ class Gradient:
         else:
             self.gradients.replace(self, own_values(values))
 
-    def _is_in_sums(self) -> bool:
+    def is_in_sums(self) -> bool:
         if self.state in (_State.LOCAL, _State.ZEROS):
             return not self.is_assigned and self.gradients.may_have(self)
         return self.state is _State.SENT
@@ -437,7 +486,7 @@ class Gradient:
                 f"the gradient of '{self.name}' has gone with its step, since the paramd shards "
                 "keep none; use .grad before optimizer.step(), and clear it afterwards"
             )
-        if not self._is_in_sums():
+        if not self.is_in_sums():
             return False
         self.gradients.prepare_to_use(self)
         return True
@@ -450,7 +499,7 @@ class Gradient:
             return self._sums.replacements[self.index]
         with torch.inference_mode(False):
             values = self.read().clone()
-        if self._is_in_sums() or (self.state is _State.ZEROS and self.gradients.any_sent()):
+        if self.is_in_sums() or (self.state is _State.ZEROS and self.gradients.any_sent()):
             self.gradients.replace(self, values)
         elif self.state is _State.ZEROS:
             self._let_go_of_handle(values)
@@ -458,7 +507,7 @@ class Gradient:
         return values  # Plain PyTorch would have had no gradient here to change.
 
     def zero(self) -> None:
-        if self._is_in_sums():
+        if self.is_in_sums():
             was_sent = self.state is not _State.LOCAL
             self.gradients.withdraw(self, _State.ZEROS if was_sent else _State.LOCAL)
         elif self.state is not _State.LOCAL:
@@ -476,9 +525,10 @@ class Gradient:
         return self._sums.norm(self.index, order, may_be_alone) if self._prepare_to_use() else None
 
     def unscale(self, loss_scale: float, overflow_flag: Tensor) -> None:
-        self.gradients.overflow_flags[id(overflow_flag)] = overflow_flag
-        if loss_scale != 1:
+        self.gradients.overflow_flags[self.index] = overflow_flag
+        if loss_scale != 1:  # The loop itself unscales, and may then leave the step out.
             self._sums.unscale(self.index, loss_scale)
+            self.gradients.report_overflow([self.index])
 
 
 @_disable_dynamo

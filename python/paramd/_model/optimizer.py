@@ -143,14 +143,29 @@ def is_attached(optimizer: Optimizer) -> bool:
 
 @functools.cache
 def refuse_unattached_steps() -> None:
-    """Such a step would follow this rank's gradients alone, with state that no snapshot has."""
+    """Such a step would only write to the weights. The job would take no step, and a crash would
+    lose all of them."""
 
     @register_optimizer_step_pre_hook
     def check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for group in () if is_attached(optimizer) else optimizer.param_groups:
             for each in group["params"]:
-                if weight_of(each) and each._gradient is None and each.grad is not None:
+                if weight_of(each) and each.grad is not None:
+                    if any(map(is_attached, wrapped_by(optimizer))):
+                        return
                     raise Error(
                         f"parameter '{each._source.name}' is attached, but its optimizer is not. "
-                        "Give all optimizers to paramd.attach, or pass the optimizer to prepare()"
+                        "Give paramd.attach each optimizer whose step() the loop calls, or pass "
+                        "the optimizer to prepare()"
                     )
+
+
+def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """Finds the optimizers that one steps in turn, as Lookahead or a pair with Muon does."""
+    found: list[Optimizer] = []
+    for value in vars(optimizer).values():
+        inside = value.values() if isinstance(value, dict) else value
+        for each in inside if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(each, Optimizer) and each not in found:
+                found += [each, *wrapped_by(each)]
+    return found

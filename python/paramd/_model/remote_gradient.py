@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from torch._ops import OpOverload
 from paramd._native import Error
 from paramd._tensors.lazy import LazyTensor, own_values
 from paramd._tensors.schemas import by_name
+from paramd._upstream.patching import wrap
 
 _aten = torch.ops.aten
 
@@ -29,7 +31,7 @@ class Owner(Protocol):
     def zero(self) -> None: ...
     def scale(self, factor: float) -> bool: ...
     def clamp(self, low: float, high: float) -> bool: ...
-    def norm(self, order: float) -> float | None: ...
+    def norm(self, order: float, may_be_alone: bool = True) -> float | None: ...
     def unscale(self, loss_scale: float, overflow_flag: Tensor) -> None: ...
 
 
@@ -103,6 +105,23 @@ def owner_of(tensor: object) -> Owner | None:
     return tensor._source.owner if has_all else None
 
 
+@functools.cache
+def expect_all_ranks_to_clip() -> None:
+    """A norm that is only logged may be rank 0's alone, but clip_grad_norm_ runs on every rank. So
+    it can wait for a slow one, however long that has been idle."""
+
+    @wrap("torch.nn.utils.clip_grad", "_get_total_norm")
+    def total_norm(plain: Any, tensors: Any, norm_type: float, *args: Any, **kwargs: Any) -> Any:
+        _measure_first(tensors, float(norm_type))
+        return plain(tensors, norm_type, *args, **kwargs)
+
+
+@_disable_dynamo
+def _measure_first(gradients: list[Tensor], order: float) -> None:
+    if owner := next(filter(None, map(owner_of, gradients)), None):
+        owner.norm(order, may_be_alone=False)
+
+
 def _number(value: object) -> float | None:
     if isinstance(value, Tensor):
         return float(value) if value.numel() == 1 and not value.is_complex() else None
@@ -159,7 +178,7 @@ def _vector_norm(tensor: Tensor, order: float = 2, dtype: torch.dtype | None = N
 
 
 def _unscale(tensors: list[Tensor], overflow_flag: Tensor, inverse_scale: Tensor) -> None:
-    """GradScaler reads its flag only in update(), so the step can do its work and set it."""
+    """GradScaler reads its flag only in update(), so the step can usually set it."""
     owners, loss_scale = list(map(owner_of, tensors)), 1 / inverse_scale.item()
     if loss_scale != 1 and None in owners:
         raise Error(

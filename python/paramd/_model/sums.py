@@ -79,6 +79,11 @@ class Sums:
             self._norms[order, each.tensor, each.low, each.high] = norm
         return met
 
+    def close_for_all(self) -> None:
+        """For a use of the sums that every rank makes."""
+        if not self.are_closed:
+            self.retry(lambda: self.close(may_be_alone=False))
+
     def norm(self, index: int, order: float, may_be_alone: bool = True) -> float:
         if index in self.replacements:
             return float(torch.linalg.vector_norm(self.replacements[index].float(), order))
@@ -149,8 +154,7 @@ class Sums:
         """Returns False, and does nothing, if no edit can say it."""
         if index in self.replacements or not low <= 0 <= high:
             return False
-        if not self.are_closed:
-            self.retry(self.close)
+        self.close_for_all()
         edit, factor = self._edit(index), self._factor(index)
         if not 0 < factor < math.inf:
             return False

@@ -22,7 +22,7 @@ from paramd._model import stored_state
 from paramd._model.dialects import is_replaced
 from paramd._model.layout import Layout
 from paramd._model.loose_state import LooseState
-from paramd._model.optimizer import AttachedOptimizer, Closure, StateIsRemote
+from paramd._model.optimizer import AttachedOptimizer, Closure, StateIsRemote, wrapped_by
 from paramd._model.step_gradients import StepGradients
 from paramd._model.weights import exchange
 from paramd._model.writes import with_changes
@@ -51,7 +51,7 @@ class TrainerOptimizer(AttachedOptimizer):
         self._step: Callable[..., Any] = (
             own_step if own_step and is_own else type(optimizer).step.__get__(optimizer)
         )
-        self._holders = [optimizer, *_wrapped_by(optimizer)]  # Each has a `state`.
+        self._holders = [optimizer, *wrapped_by(optimizer)]  # Each has a `state`.
         self._loose = LooseState(self._holders)
         self._remote_state = _StateOnDemand(self)
         self._had_state: set[int] = set()
@@ -365,14 +365,3 @@ def _is_separable(optimizer: Optimizer) -> bool:
     known += map(_upstream.find, ("paramd.optim:Lion", "transformers.optimization:Adafactor"))
     bases = [each for each in known if each is not None and isinstance(optimizer, each)]
     return bool(bases) and not is_replaced(optimizer, bases[0], "step")
-
-
-def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
-    """Finds the optimizers that one steps in turn, as Lookahead or a pair with Muon does."""
-    found: list[Optimizer] = []
-    for value in vars(optimizer).values():
-        inside = value.values() if isinstance(value, dict) else value
-        for each in inside if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(each, Optimizer) and each not in found:
-                found += [each, *_wrapped_by(each)]
-    return found

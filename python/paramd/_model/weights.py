@@ -149,7 +149,12 @@ class Weights:
         self.native.rejoin()
         return self.native.lag is Lag.NONE and not self.is_written_since_step
 
-    def read_whole(self, parts: Mapping[int, _native._Part]) -> dict[int, Tensor]:
+    def exact_parts(self, indices: Collection[int]) -> dict[int, _native._Part]:
+        return {n: "weight" if self.entries[n].group is None else "master" for n in indices}
+
+    def read_whole(
+        self, parts: Mapping[int, _native._Part], with_writes: bool = True
+    ) -> dict[int, Tensor]:
         """Copies one array of each tensor to the CPU, by index, with this process's writes. The job
         must be held."""
         copies = {}
@@ -158,7 +163,7 @@ class Weights:
             dtype = entry.dtype if part == "weight" else torch.float32
             copies[index] = torch.empty(entry.parameter.shape, dtype=dtype, device="cpu")
         self.native.read([(index, part, copies[index]) for index, part in parts.items()])
-        for index, written in list(self.writes.copies.items()):
+        for index, written in list(self.writes.copies.items()) if with_writes else ():
             if parts.get(index) in ("weight", "master"):
                 copies[index] = with_changes(copies[index], written.cpu())
         return copies

@@ -63,7 +63,7 @@ class Writes:
         """Sends the patches that the open attempt lacks."""
         for index in self.changed() if self.copies.keys() - self._sent else ():
             if index not in self._sent:
-                self._native.patch(index, self.copies[index].cpu())
+                self._native.patch((index, "weight", self.copies[index].cpu()))
         self._sent.update(self.copies)
 
     def mark_unsent(self) -> None:

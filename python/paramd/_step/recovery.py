@@ -86,8 +86,8 @@ class Recovery:
     ) -> StepOutcome:
         """Waits for the step. After any exception but StepAborted, the loop may call it again.
 
-        `trainer_state` and `buffers` are what the report holds. `only` has the tensors that the
-        step updates, if some optimizers take no part in it.
+        `trainer_state` and `buffers` are what the report holds. `only` has the tensors whose
+        graphs the step makes stale, if some optimizers take no part in it.
         """
         step = self.step
         try:

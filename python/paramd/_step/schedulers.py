@@ -65,9 +65,15 @@ class Schedulers:
                 self._periods[name] = _IRREGULAR
         return {"pauses": self._pauses, "periods": self._periods}
 
-    def mark_committed(self, steps: int, skipped: bool) -> None:
+    def positions(self) -> dict[str, int]:
+        return {name: position_of(each) for name, each in self._all.items()}
+
+    def mark_committed(
+        self, steps: int, skipped: bool, positions: dict[str, int] | None = None
+    ) -> None:
+        """`positions` are those in the committed state, if some have moved since it was saved."""
         self._steps, self._kind = steps, "skipped" if skipped else "applied"
-        self._positions = {name: position_of(each) for name, each in self._all.items()}
+        self._positions = positions or self.positions()
         self._rates, self._made_up_rates = rates_of(self._groups), []
         self._is_amended = False
         self._made_up, self._owed = {}, set()

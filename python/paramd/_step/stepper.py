@@ -22,7 +22,7 @@ from paramd._model.optimizers import Optimizers
 from paramd._model.step_gradients import StepGradients
 from paramd._model.trainer_optimizer import TrainerOptimizer
 from paramd._model.weights import Weights
-from paramd._native import Error, Lag, Phase, StepAborted, StepOutcome
+from paramd._native import Error, Phase, StepAborted, StepOutcome
 from paramd._step.growth import Growth
 from paramd._step.recovery import Recovery
 from paramd._step.trainer_state import TrainerState
@@ -68,6 +68,7 @@ class Stepper:
     # The loop's thread, which is the one that attached or took the last step.
     _thread: int = field(default_factory=threading.get_ident)
     _calls: dict[AttachedOptimizer, _Call] = field(default_factory=dict)
+    _takes_turns: bool = False  # The last step was of only some of the optimizers.
     _state_at_first_call: bytes | None = None
     _is_recovering: bool = False  # An abort will be handled further up the stack.
 
@@ -101,19 +102,38 @@ class Stepper:
         if is_coupled:
             call.closure, call.early_losses = closure, early_losses
         self._calls[member] = call
-        if len(self._calls) < len(self.optimizers.members) and call.closure is None:
+        if call.closure is None and self._waits_for_others():
             self._defer(member, call)
         else:
             self.finish_step()
         return loss if call.result is None else call.result
 
+    def _waits_for_others(self) -> bool:
+        """Whether another optimizer is likely to step on these gradients too."""
+        assert self.optimizers is not None
+        others = [x for x in self.optimizers.members.values() if x not in self._calls]
+        if not others:
+            return False
+        # Optimizers that take turns have a backward pass between their steps.
+        self._takes_turns &= self.gradients.any_sent()
+        if self._takes_turns:
+            return False
+        indices = [index for each in others for index in each.entries()]
+        try:
+            return self.gradients.any_rank_has(indices)
+        except BaseException:
+            self._forget_calls()
+            raise
+
     def _defer(self, member: AttachedOptimizer, call: _Call) -> None:
         try:
             self.despite_aborts(lambda: self.gradients.flush(call.indices))
+            self.gradients.report_overflow(call.indices)
         except BaseException:
             self._calls.pop(member, None)
             raise
         self.gradients.take(call.indices)
+        self.weights.invalidate(call.indices)  # A graph from now on will see the new values.
         call.options = [_options_of(group) for group in member.optimizer.param_groups]
         # A resume makes up for the schedulers' calls that follow, so they must not be in the state.
         self._state_at_first_call = self._state_at_first_call or self.trainer_state.save()
@@ -176,29 +196,10 @@ class Stepper:
         scale = self.trainer_state.loss_scale()
         return self._report(groups, trainer_state, buffers, scale, data_orders)
 
-    def commit_writes(self) -> None:
-        """Commits the loop's changes to weights without a step, unless it has begun the next."""
-        writes = self.weights.writes
-        # Another thread could find the loop in the middle of its changes.
-        if not (self.is_loops_thread or writes.thread == threading.get_ident()):
-            return
-        if self.weights.in_slots or self.gradients.any_sent():
-            return
-        while writes.copies and writes.changed():
-            rewrites = self.native.rewrites
-            try:
-                writes.send()
-                self.native.commit_patches()
-            except StepAborted:
-                self.native.rejoin()
-                if self.native.lag is not Lag.NONE or self.native.rewrites != rewrites:
-                    raise
-            else:
-                self.weights.is_written_since_step = True
-                break
-            finally:
-                writes.mark_unsent()
-        writes.drop()
+    def may_save_writes(self) -> bool:
+        """False if the loop has begun its next step, or may be in the middle of its changes."""
+        is_writer = self.is_loops_thread or self.weights.writes.thread == threading.get_ident()
+        return is_writer and not (self.weights.in_slots or self.gradients.any_sent())
 
     def amend_schedulers(self, is_final: bool = True) -> None:
         """Tells the job of a scheduler that the loop has stepped since the commit, as at the end of
@@ -273,22 +274,25 @@ class Stepper:
         is_partial = len(self._calls) < len(self.optimizers.members)
         scales = (call.loss_scale for call in self._calls.values() if call.loss_scale is not None)
         loss_scale = next(scales, self.gradients.sums.loss_scale or 1)
+        kept: dict[int, Tensor] = {}
         with self._options_of_calls():
             groups = self.optimizers.settings()
             if self.native.phase not in (Phase.FINISHING, Phase.COMMITTED):
                 self.gradients.flush(stepped)
                 if is_partial:
-                    self.gradients.leave_out_all_but(stepped)
+                    kept = self.gradients.leave_out_all_but(stepped)
                 self._send_updates(
                     StepGradients(self.gradients, stepped, loss_scale, self.max_grad_norm)
                 )
         trainer_state = self._state_at_first_call or self.trainer_state.save()
         buffers = self.buffers.changed() if self.rank == 0 else {}
         report = self._report(groups, trainer_state, buffers, loss_scale, {})
+        at_once = [n for call in self._calls.values() if call.options is None for n in call.indices]
         outcome = self.recovery.finish(
-            report, trainer_state, buffers, stepped if is_partial else None
+            report, trainer_state, buffers, at_once if is_partial else None
         )
-        self._thread = threading.get_ident()
+        self.gradients.give_back(kept)
+        self._thread, self._takes_turns = threading.get_ident(), is_partial
         return outcome
 
     def _send_updates(self, given: StepGradients) -> None:

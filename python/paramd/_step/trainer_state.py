@@ -91,6 +91,7 @@ class TrainerState:
 
     def save(self, with_generators: bool = True) -> bytes:
         generators = randomness.save(self._device) if with_generators else b""
+        self._saved_positions = self.schedulers.positions()
         return _HEADER.pack(_MARK, self._rank, len(generators)) + generators + self._save_objects()
 
     def _save_objects(self) -> bytes:
@@ -107,7 +108,9 @@ class TrainerState:
 
     def mark_committed(self, outcome: StepOutcome, saved: bytes) -> None:
         self._stands_at = (outcome.step, saved)
-        self.schedulers.mark_committed(outcome.step - self._first_step, outcome.skipped)
+        self.schedulers.mark_committed(
+            outcome.step - self._first_step, outcome.skipped, self._saved_positions
+        )
         self._has_committed, self._unlisted_positions = True, None
 
     def take_amendment(self, is_final: bool, by_hand: bool) -> bytes:

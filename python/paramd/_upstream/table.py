@@ -87,6 +87,7 @@ TABLE: dict[str, list[Used]] = {
         Patched("torch.autograd.function:BackwardCFunction", "apply saved_tensors ._forward_cls"),
         Patched("torch.autograd.function:BackwardCFunction", "apply_boxed", since="2.16"),
         Patched("torch.distributed:ProcessGroup", "allgather allgather_coalesced gather"),
+        Patched("torch.nn.utils.clip_grad", "_get_total_norm"),
         Patched("torch.nn.parallel:DistributedDataParallel", "__init__"),
     ],
     "torch.compile": [

@@ -149,7 +149,8 @@ State State::AfterStep(std::span<const Batch> batches) const {
   for (TensorId tensor = 0; tensor < kTensors; ++tensor) {
     if (next.last.skipped() || !sums[tensor]) continue;
     for (std::size_t i = 0; i < kMostSlots; ++i) {
-      next.momenta[tensor][i] = (kMomentum * momenta[tensor][i]) + ((*sums[tensor])[i] / kItemsPerStep);
+      next.momenta[tensor][i] =
+          (kMomentum * momenta[tensor][i]) + ((*sums[tensor])[i] / kItemsPerStep);
       next.weights[tensor][i] -= kRate * next.momenta[tensor][i];
     }
   }

@@ -101,8 +101,7 @@ class TearingDevice final : public Device {
   std::size_t JournalLanes(std::uint64_t elements) const override {
     return inner_->JournalLanes(elements);
   }
-  std::size_t MeasureWorkspaceBytes(
-      std::span<const kernels::NormSegment> segments) const override {
+  std::size_t MeasureWorkspaceBytes(std::span<const kernels::NormSegment> segments) const override {
     return inner_->MeasureWorkspaceBytes(segments);
   }
 

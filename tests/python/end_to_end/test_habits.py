@@ -32,6 +32,7 @@ from habits import (
     thaw,
 )
 from hand_cluster import HandCluster
+from paramd._step.stepless import commit_writes
 from support import DEADLINE, assert_equal, process_context, wait_until
 
 KILL_SWITCH = Path(__file__).parents[3] / "build" / "bin" / "libkill_switch.so"
@@ -86,7 +87,7 @@ def test_no_point_of_a_commit_loses_or_repeats_a_draft(
         def step_and_read():
             step_despite_faults(model, optimizers, job, step)
             clamp(model)
-            job._stepper.commit_writes()  # As a snapshot would.
+            commit_writes(job._weights)  # As a snapshot would.
             return job.state_dict()
 
         for point in itertools.count(1):

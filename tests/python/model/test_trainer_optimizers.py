@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from habits import (
 )
 from support import (
     ADAM_EPS,
+    DEADLINE,
     adamw,
     assert_close,
     assert_equal,
@@ -258,27 +260,108 @@ def test_each_optimizer_may_clear_and_schedule_before_the_next_steps(attach):
     assert_matches(job, reference)
 
 
-def test_optimizers_that_take_turns_see_each_others_steps(attach):
-    def make(model):
-        return [adamw(model[0]), adamw(model[2])]
+def turns(model, optimizers, step, rank, ranks):
+    """As in PyTorch's tutorial of a GAN, whose second backward pass reaches both halves."""
+    hidden = model[:2](batch(step, rank, ranks)[:, :8])
+    optimizers[1].zero_grad()
+    model[2](hidden.detach()).square().mean().backward()
+    optimizers[1].step()
+    optimizers[0].zero_grad()
+    model[2](hidden).mean().backward()
+    optimizers[0].step()
 
+
+def turns_on_the_whole_model(model, optimizers, step, rank, ranks):
+    for optimizer in optimizers:
+        model.zero_grad()
+        loss_of(model, batch(step, rank, ranks)).backward()
+        optimizer.step()
+
+
+def a_write_between_the_steps(model, optimizers, step, rank, ranks):
+    loss_of(model, batch(step, rank, ranks)).backward()
+    optimizers[0].step()
+    model[0].weight.data.clamp_(-0.2, 0.2)
+    optimizers[1].step()
+    model.zero_grad()
+
+
+def one_steps_half_as_often(model, optimizers, step, rank, ranks):
+    loss_of(model, batch(step, rank, ranks)).backward()
+    for optimizer in optimizers[: 1 + step % 2]:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def halves(model):
+    return [adamw(model[0]), adamw(model[2])]
+
+
+@pytest.mark.parametrize(
+    "habit", [turns, turns_on_the_whole_model, a_write_between_the_steps, one_steps_half_as_often]
+)
+def test_optimizers_that_step_apart_give_the_plain_result(attach, habit):
+    def loop(model, optimizers, job=None, rank=0):
+        for step in range(4):
+            habit(model, optimizers, step, rank, 2 if job else 1)
+            if job and habit is not one_steps_half_as_often:  # Rank 0 samples while rank 1 waits.
+                assert rank == 1 or loss_of(model, batch(0)).isfinite()
+                barrier.wait()
+
+    reference, barrier = mlp(), threading.Barrier(2, timeout=DEADLINE)
+    team = attach_team(attach, reference, halves, ranks=2)
+    in_threads(lambda each: loop(*each), team)
+    loop(reference, halves(reference))
+    assert_matches(team[0][2], reference)
+
+
+def test_scalers_of_optimizers_that_take_turns_back_off(attach):
     def loop(model, optimizers):
-        for step in range(3):
-            hidden = model[:2](batch(step)[:, :8])
-            optimizers[1].zero_grad()
-            model[2](hidden.detach()).square().mean().backward()
-            optimizers[1].step()
-            model[2].weight.data.clamp_(-0.1, 0.1)
-            optimizers[0].zero_grad()
-            model[2](hidden).mean().backward()
-            optimizers[0].step()
+        scalers = [torch.amp.GradScaler("cpu", 2.0**20) for _ in optimizers]
+        for step in range(6):
+            for optimizer, scaler in zip(optimizers, scalers, strict=True):
+                model.zero_grad()
+                with torch.autocast("cpu", torch.float16):
+                    loss = loss_of(model, batch(step))
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        return [each.get_scale() for each in scalers]
 
     reference = mlp()
-    [(model, optimizers, job, _)] = attach_team(attach, reference, make)
-    loop(model, optimizers)
-    loop(reference, make(reference))
-    assert_matches(job, reference)
-    assert job.step == 6
+    [(model, optimizers, *_)] = attach_team(attach, reference, halves)
+    scales = loop(model, optimizers)
+    assert scales == loop(reference, halves(reference))
+    assert max(scales) < 2.0**20
+
+
+@pytest.mark.parametrize("take_turns", [False, True])
+def test_each_optimizers_scheduler_resumes_in_its_place(attach, take_turns):
+    def build(model):
+        optimizers = halves(model)
+        return optimizers, [optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
+
+    def loop(model, optimizers, schedulers, steps):
+        for step in steps:
+            for place, (optimizer, scheduler) in enumerate(
+                zip(optimizers, schedulers, strict=True)
+            ):
+                if take_turns or place == 0:
+                    model.zero_grad()
+                    loss_of(model, batch(step)).backward()
+                optimizer.step()
+                scheduler.step()
+
+    reference = mlp()
+    for steps in (range(2), range(2, 4)):
+        model = copy.deepcopy(reference)
+        optimizers, schedulers = build(model)
+        stateful = dict(zip("ab", schedulers, strict=True))
+        with attach(model, optimizers, resume=True, stateful=stateful) as job:
+            loop(model, optimizers, schedulers, steps)
+            result = job.state_dict()
+    loop(reference, *build(reference), range(4))
+    assert_close(result, reference.state_dict())
 
 
 def test_slots_need_an_optimizer_that_the_shards_run(attach):

@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+import time
 
 import pytest
 import torch
@@ -192,6 +193,57 @@ def test_a_scaler_unscales_and_skips_as_it_does_plainly(attach, habit, make_opti
     own = trainer(attach, reference, make_optimizer)
     assert_near(loop(own.model, own.optimizer), loop(reference, make_optimizer(reference)))
     assert_matches(own.job, reference)
+
+
+@pytest.mark.parametrize("habit", ["skips by the norm", "hides the overflow"])
+def test_a_scaler_learns_of_an_overflow_as_it_unscales(attach, habit):
+    def loop(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu")
+        for step, factor in enumerate([1, 1e38, 1]):
+            scaler.scale(loss_of(model, batch(step)) * factor).backward()
+            scaler.unscale_(optimizer)
+            for parameter in model.parameters() if habit == "hides the overflow" else ():
+                parameter.grad.nan_to_num_(0, 0, 0)
+            if clip_norm(model).isfinite():
+                scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return scaler.get_scale()
+
+    reference = mlp()
+    own = trainer(attach, reference)
+    assert loop(own.model, own.optimizer) == loop(reference, sgd(reference)) == 2.0**15
+    assert_matches(own.job, reference)
+
+
+def test_clipping_waits_for_a_rank_that_pauses_before_one_more_micro_batch(attach):
+    team = trainers(attach, mlp())
+
+    def run(each):
+        backward(each)
+        if each.rank == 1:
+            time.sleep(2.5)  # Past the time after which its client would answer a mere reader.
+            backward(each, 1)
+        clip_norm(each.model)
+        each.optimizer.step()
+
+    in_threads(run, team)
+    assert team[0].job.step == 1
+
+
+def test_rescaling_by_assignment_leaves_a_parameter_that_no_rank_used_alone(attach):
+    reference = nn.ModuleList([mlp(), mlp()])
+    team = trainers(attach, reference, adamw)
+
+    def run(each):
+        loss_of(each.model[1], batch(0)).backward()
+        for parameter in each.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad / 2
+        each.optimizer.step()
+
+    in_threads(run, team)
+    assert_equal(team[0].job.state_dict()["0.0.weight"], reference[0][0].weight.detach())
 
 
 def test_a_gradient_can_be_copied_and_printed(attach):

@@ -167,16 +167,43 @@ def test_a_slots_writes_commit_with_its_step(attach):
     assert_matches(own.job, reference)
 
 
-@pytest.mark.parametrize("save", ["snapshot", "export", "close"])
-def test_a_save_or_close_commits_what_is_pending(attach, tmp_path, save):
+@pytest.mark.parametrize("save", [lambda job: job.snapshot("s"), paramd.Job.close])
+def test_a_snapshot_or_close_commits_what_is_pending(attach, save):
     reference = mlp()
     own = trainer(attach, reference)
     halve(own.model)
     halve(reference)
-    getattr(own.job, save)(*{"snapshot": ["s"], "export": [tmp_path], "close": []}[save])
+    save(own.job)
     assert_equal(committed(attach), reference.state_dict())
-    if save == "export":
-        assert_equal(load_file(tmp_path / "model.safetensors"), reference.state_dict())
+
+
+@pytest.mark.parametrize("save", ["export", "snapshot"])
+def test_saving_an_average_on_one_rank_leaves_the_masters_and_the_others_alone(
+    attach, job_name, tmp_path, save
+):
+    def run(team, saves):
+        def loop(each):
+            train(each.model, each.optimizer, 1, each.rank, 2)
+            if each.rank == 0 and saves:
+                kept = each.model[0].weight.detach().clone()
+                halve(each.model)
+                averages.append(each.job.state_dict())
+                each.job.export(tmp_path) if save == "export" else each.job.snapshot("average")
+                each.model[0].weight.data.copy_(kept)
+            barrier.wait()
+            train(each.model, each.optimizer, range(1, 2), each.rank, 2)
+
+        in_threads(loop, team)
+        return team[0].job.state_dict(masters=True)
+
+    reference, barrier, averages = mlp(), threading.Barrier(2, timeout=DEADLINE), []
+    team = trainers(attach, reference, dtype=torch.bfloat16)
+    unsaved = trainers(attach, reference, dtype=torch.bfloat16, name=f"{job_name}-unsaved")
+    assert_equal(run(team, saves=True), run(unsaved, saves=False))
+    if save == "snapshot":
+        team[0].job.restore("average")
+        team[0].job.export(tmp_path)
+    assert_equal(load_file(tmp_path / "model.safetensors"), averages[0])
 
 
 def test_a_loop_that_fails_commits_nothing_as_it_closes(attach):
@@ -188,7 +215,7 @@ def test_a_loop_that_fails_commits_nothing_as_it_closes(attach):
     assert_equal(committed(attach), reference.state_dict())
 
 
-@pytest.mark.parametrize("other_rank", ["is slow", "is ahead", "waits for it"])
+@pytest.mark.parametrize("other_rank", ["is slow", "is ahead", "writes afterwards", "saves too"])
 def test_one_ranks_snapshot_neither_doubles_anothers_write_nor_aborts_it(attach, other_rank):
     reference = mlp()
     team = trainers(attach, reference, adamw)
@@ -198,13 +225,16 @@ def test_one_ranks_snapshot_neither_doubles_anothers_write_nor_aborts_it(attach,
     def run(each):
         if each.rank == 1 and other_rank == "is slow":
             assert saving.wait(DEADLINE)
+        if each.rank == 1 and other_rank == "writes afterwards":
+            assert saved.wait(DEADLINE)
         halve(each.model)
         if each.rank == 0:
             threading.Timer(0.2, saving.set).start()
             each.job.snapshot("halved")
             saved.set()
-        elif other_rank == "waits for it":
+        elif other_rank == "saves too":
             assert saved.wait(DEADLINE)
+            each.job.snapshot("halved")
         train(each.model, each.optimizer, range(1, 2), each.rank, 2)
 
     in_threads(run, team)
@@ -262,8 +292,9 @@ def test_a_write_that_does_not_fit_is_refused_and_harms_nothing(attach):
         own.job.close()
 
 
-def test_an_optimizer_that_is_not_attached_cannot_step_attached_weights(attach):
+@pytest.mark.parametrize("is_frozen_in_job", [False, True])
+def test_an_optimizer_that_is_not_attached_cannot_step_attached_weights(attach, is_frozen_in_job):
     model = mlp()
-    attach(model, sgd(model[2]))
+    attach(model, sgd(model[2] if is_frozen_in_job else model))
     with pytest.raises(paramd.Error, match=r"'0\.weight' is attached, but its optimizer is not"):
         train(model, sgd(model[0]), 1)

@@ -85,8 +85,8 @@ def test_each_adapter_checks_its_library(monkeypatch):
     rename_in_methods(monkeypatch, Accelerator, "_schedulers")
     with pytest.raises(paramd.Error, match=r"Accelerator\._schedulers, which Accelerate"):
         importlib.reload(paramd.accelerate)
-    monkeypatch.delattr(Precision, "_wrap_closure")
-    with pytest.raises(paramd.Error, match=r"Precision\._wrap_closure, which Lightning"):
+    monkeypatch.delattr(Precision, "_after_closure")
+    with pytest.raises(paramd.Error, match=r"Precision\._after_closure, which Lightning"):
         importlib.reload(paramd.lightning)
 
 

@@ -4,8 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include <atomic>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstddef>
