@@ -43,6 +43,7 @@ nb::list TensorsOf(const PortableReader& reader) {
     fields["shape"] = std::vector(tensor.shape().begin(), tensor.shape().end());
     fields["dtype"] = std::string(DTypeName(tensor.dtype()));
     fields["trainable"] = tensor.trainable();
+    fields["group"] = tensor.group();
     fields["updated_by_trainers"] = tensor.updated_by_trainers();
     tensors.append(fields);
   }

@@ -37,6 +37,7 @@ class _SnapshotTensor(TypedDict):
     shape: list[int]
     dtype: str
     trainable: bool
+    group: int
     updated_by_trainers: bool
 
 __version__: str

@@ -22,6 +22,7 @@ LAYERS = [
     ["_attach", "_cluster"],
     ["deepspeed", "__init__"],
     ["_frameworks"],
+    ["_engine"],
     ["accelerate"],
     ["transformers", "lightning"],
     ["_patches"],

@@ -45,12 +45,13 @@ class ManagedJob:
     A model that is attached again brings its weights along, and its previous job is closed.
     """
 
-    def __init__(self, job: Job, options: Options) -> None:
+    def __init__(self, job: Job, options: Options, arguments: Options) -> None:
         self.job = job
         self.groups = job._layout.groups
         self.optimizers = self.groups.optimizers if self.groups else []
         self.optimizer = self.optimizers[0] if self.optimizers else None
-        self.options = options
+        self.base_options = options  # Another job of the model can be attached with these.
+        self.options = options | arguments
         self.address: str = options["address"]
         self.saves = BackgroundSaves(job, job._native)
         self.open_step = OpenStep(job)
@@ -126,7 +127,7 @@ class ManagedJob:
         for each in previous:
             if each.optimizer is None:
                 each._retire()
-        return cls(job, options | arguments)
+        return cls(job, options, arguments)
 
     @classmethod
     def for_reading(cls, model: nn.Module, options: Options, name: str | None = None) -> ManagedJob:
@@ -232,7 +233,7 @@ class ManagedJob:
         """Saves a loop's job. It returns once the contents are fixed; `saves.wait` awaits them."""
 
         def delete_copied_snapshots() -> None:
-            taken = (each.name for each in self.job.snapshots())
+            taken = (x.name for x in self.job.snapshots() if x.name.startswith("checkpoint-"))
             self.saves.delete({name for name in taken if not names.is_needed_snapshot(name)})
 
         self.saves.wait()

@@ -50,6 +50,15 @@ def all_agree(answer: bool, while_waiting: Callable[[], None]) -> bool:
     return bool(answers.item())
 
 
+def from_all_ranks(own: _Result) -> list[_Result]:
+    """Returns each rank's value. Every rank must call this."""
+    if not is_distributed():
+        return [own]
+    values = [own] * dist.get_world_size()
+    dist.all_gather_object(values, own)
+    return values
+
+
 def on_first_rank(function: Callable[[], _Result]) -> _Result:
     """Calls the function on rank 0. Every rank must call this, and gets the result or an error."""
     if not is_distributed():

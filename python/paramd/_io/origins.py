@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paramd._io import snapshot, weight_files, zero
 from paramd._io.origin import Origin, has_values, of_model
+from paramd._io.zero_files import tagged_folder
 from paramd._model.buffers import Buffers
 from paramd._model.layout import Layout
 from paramd._model.optimizers import Optimizers
@@ -22,8 +23,9 @@ def origin_of(layout: Layout, optimizer: Optimizers | None, weights: Path | None
     origin = of_model(layout, optimizer)
     if weights is None:
         return origin
-    if snapshot.is_checkpoint(weights):
-        snapshot.fill(origin, weights, layout, optimizer)
+    folder = weights if snapshot.is_checkpoint(weights) else tagged_folder(weights)
+    if snapshot.is_checkpoint(folder):
+        snapshot.fill(origin, folder, layout, optimizer)
     elif zero.is_checkpoint(weights):
         zero.fill(origin, weights, layout, optimizer)
     else:

@@ -29,8 +29,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | None) -> None:
     """Points `origin` at the snapshot. Reading the first value verifies all the checksums."""
-    if PortableSnapshot.is_at(path / SUBFOLDER):
-        path /= SUBFOLDER
+    path = _folder_of(path)
     snapshot = PortableSnapshot(path)
     if optimizer is not None and snapshot.optimizer is not None:
         if snapshot.weights_only:
@@ -45,7 +44,18 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | Non
             )
         if snapshot.has_grown:
             _train_what_was_thawed(layout, snapshot)
+    _contents(path, snapshot).fill(origin, layout, optimizer)
 
+
+def read(path: Path) -> Checkpoint:
+    return _contents(_folder_of(path), PortableSnapshot(_folder_of(path)))
+
+
+def _folder_of(path: Path) -> Path:
+    return path / SUBFOLDER if PortableSnapshot.is_at(path / SUBFOLDER) else path
+
+
+def _contents(path: Path, snapshot: PortableSnapshot) -> Checkpoint:
     def read(index: int, part: _Part, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         values = torch.empty(shape, dtype=dtype, device="cpu")
         snapshot.read((index, part, values))
@@ -66,8 +76,7 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | Non
                 saved.parts[part] = functools.partial(read, index, part, shape, dtype)
         tensors.append(saved)
     buffers = {key: values.detach for key, values in state.buffers.items()}
-    checkpoint = Checkpoint(path, state.step, tensors, buffers, buffers_may_resize=True)
-    checkpoint.fill(origin, layout, optimizer)
+    return Checkpoint(path, state.step, tensors, buffers, buffers_may_resize=True)
 
 
 def _train_what_was_thawed(layout: Layout, snapshot: PortableSnapshot) -> None:

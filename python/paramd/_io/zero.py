@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ from paramd._native import Error
 if TYPE_CHECKING:
     from paramd._native import _Optimizer, _Part
 
-__all__ = ["Progress", "fill", "is_checkpoint", "progress"]
+__all__ = ["Progress", "fill", "is_checkpoint", "progress", "read"]
 
 _Shape = tuple[int, ...]
 # These optimizers' states have the same keys as Adam's, so only a setting tells them apart.
@@ -62,11 +62,17 @@ def progress(path: Path) -> Progress:
 
 
 def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | None) -> None:
-    """Checks every file's structure. Weights and moments are read only by the job's creator."""
+    own = dict(layout.model.named_parameters())
+    read(path, optimizer.kind if optimizer else None, own).fill(origin, layout, optimizer)
+
+
+def read(path: Path, kind: _Optimizer | None, parameters: Container[str] = ()) -> Checkpoint:
+    """Checks every file's structure, but reads no weight or moment yet. `parameters` has the names
+    of the model's, if there is a model."""
     files = Files(path)
     with blaming(files.folder):
         model = files.model.content
-        tensors = list(_trained(files, optimizer.kind if optimizer else None))
+        tensors = list(_trained(files, kind))
         frozen = list(_frozen_slices(files) if files.is_stage_3 else _frozen_whole(files, tensors))
         _add_aliases(tensors + frozen, dict(model.get("shared_params") or {}))
         buffers = {
@@ -75,14 +81,12 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | Non
             if isinstance(stored, StoredTensor)
         }
         # Stage 1 never lists frozen parameters, so there an omission shows only by their absence.
-        own = dict(layout.model.named_parameters())
-        has_frozen = any(name in own for saved in frozen for name in saved.names)
+        has_frozen = any(name in parameters for saved in frozen for name in saved.names)
         omits_frozen = model.get("frozen_param_shapes") is None and not has_frozen
         step = int(model["global_steps"])
     if step < 0:
         raise Error(f"{files.model.path} is damaged: its step is {step}")
-    checkpoint = Checkpoint(files.folder, step, tensors + frozen, buffers, omits_frozen)
-    checkpoint.fill(origin, layout, optimizer)
+    return Checkpoint(files.folder, step, tensors + frozen, buffers, omits_frozen)
 
 
 class _Vector:

@@ -30,8 +30,9 @@ def is_checkpoint(path: Path) -> bool:
     return (path / "latest").is_file() or _has_states(path) or any(path.glob("global_step*/"))
 
 
-def folder_of(path: Path) -> Path:
-    if _has_states(path):
+def tagged_folder(path: Path) -> Path:
+    """Returns the subfolder that the file `latest` names, or without that file `path` itself."""
+    if _has_states(path) or not (path / "latest").is_file():
         return path
     try:
         tag = (path / "latest").read_text(encoding="utf-8-sig", errors="replace").strip()
@@ -39,9 +40,19 @@ def folder_of(path: Path) -> Path:
         raise Error(
             f"cannot read {path / 'latest'}: {error.strerror}; give the global_step<N> folder"
         ) from None
-    if "\0" in tag or not _has_states(path / tag):
+    if "\0" in tag or not tag or not (path / tag).is_dir():
         raise Error(f"{path / 'latest'} names {tag!r}, but no ZeRO checkpoint is there")
     return path / tag
+
+
+def folder_of(path: Path) -> Path:
+    if _has_states(folder := tagged_folder(path)):
+        return folder
+    if folder == path:
+        raise Error(
+            f"cannot read {path / 'latest'}, which is absent; give the global_step<N> folder"
+        )
+    raise Error(f"{path / 'latest'} names {folder.name!r}, but no ZeRO checkpoint is there")
 
 
 @contextlib.contextmanager

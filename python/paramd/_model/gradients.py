@@ -85,6 +85,11 @@ class Gradients:
             self._items = count
             self.weights.native.count_items(1 if count is None else count)
 
+    @property
+    def digest(self) -> int:
+        """Changes with each gradient that backward sends."""
+        return self._history
+
     def any_sent(self) -> bool:
         return bool(self._sent or self._taken)
 

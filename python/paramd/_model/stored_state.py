@@ -35,8 +35,12 @@ def encode(stored: dict[str, Any], entry: Entry, checks: bool) -> Tensor:
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
 
+def load(encoded: Tensor) -> dict[str, Any]:
+    return torch.load(io.BytesIO(encoded.numpy().data), "cpu", weights_only=True)  # type: ignore[no-any-return]
+
+
 def decode(encoded: Tensor, entry: Entry, device: torch.device) -> dict[str, Any]:
-    stored: dict[str, Any] = torch.load(io.BytesIO(encoded.numpy().data), "cpu", weights_only=True)
+    stored = load(encoded)
 
     def place(values: Tensor) -> Tensor:
         # Torch's optimizers keep counts and other single numbers on the CPU.

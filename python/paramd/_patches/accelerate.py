@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from accelerate import PartialState, utils
+from accelerate import PartialState
 from accelerate.utils import deepspeed
 
 from paramd._upstream.patching import patch, wrap
@@ -12,6 +12,7 @@ from paramd.accelerate import Accelerator, _state
 
 
 def patch_accelerate() -> None:
+    Accelerator._shows_engine = True
     patch("accelerate", Accelerator=Accelerator)
     patch("accelerate.accelerator", Accelerator=Accelerator)
 
@@ -27,11 +28,4 @@ def patch_accelerate() -> None:
     def get_active_plugin(plain: Any, state: Any) -> Any:
         return _state.selected_plugin(state) or plain(state)
 
-    # Accelerate offers these in `utils` only if DeepSpeed is installed.
-    for name in (
-        "DummyOptim",
-        "DummyScheduler",
-        "HfDeepSpeedConfig",
-        "get_active_deepspeed_plugin",
-    ):
-        setattr(utils, name, getattr(deepspeed, name))
+    patch("accelerate.utils", get_active_deepspeed_plugin=deepspeed.get_active_deepspeed_plugin)

@@ -8,6 +8,7 @@ from typing import Any
 from paramd import _pretrained
 from paramd._upstream import check
 from paramd._upstream.patching import patch, wrap
+from paramd.deepspeed._source import read
 
 
 def patch_loading() -> None:
@@ -18,17 +19,7 @@ def patch_loading() -> None:
 
 def patch_deepspeed_config() -> None:
     """HfDeepSpeedConfig would make from_pretrained give the weights to rank 0 alone."""
-
-    def inert_config(config_file_or_dict: object) -> object:
-        # Accelerate's class needs no DeepSpeed. Importing it during the patch would be circular.
-        module = importlib.import_module("accelerate.utils.deepspeed")
-        return module.HfDeepSpeedConfig(config_file_or_dict)
-
-    patch(
-        "transformers.integrations.deepspeed",
-        set_hf_deepspeed_config=lambda config: None,
-        HfDeepSpeedConfig=inert_config,
-    )
+    patch("transformers.integrations.deepspeed", set_hf_deepspeed_config=lambda config: None)
 
 
 def patch_arguments() -> None:
@@ -37,11 +28,17 @@ def patch_arguments() -> None:
     @wrap("transformers.training_args:TrainingArguments", "__post_init__")
     def post_init(plain: Any, args: Any) -> None:
         ours.finish_without_deepspeed(args, lambda: plain(args))
+        if source := args.deepspeed or ours.config_in_environment():
+            # Scripts ask this object for the stage, and for what "auto" has become.
+            module = importlib.import_module("transformers.integrations.deepspeed")
+            args.hf_deepspeed_config = module.HfTrainerDeepSpeedConfig(read(source))
+            args.hf_deepspeed_config.trainer_config_process(args)
 
 
 def patch_trainer() -> None:
     check("Trainer")
     # If our `Trainer` itself were installed, it could no longer be listed before Seq2SeqTrainer.
     base = importlib.import_module("paramd.transformers._trainer")._OnShards
+    base._shows_engine = True
     module = "transformers.trainer"
     patch(module, Trainer=type("Trainer", (base,), {"__module__": module}))

@@ -6,6 +6,8 @@ import importlib
 import re
 from typing import Any
 
+from paramd._run.messages import say
+
 _DEEPSPEED_VARIABLES = {
     "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
     "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
@@ -55,7 +57,7 @@ def read(path: str) -> tuple[int, int | None, dict[str, str]]:
         if _choice(getattr(config, name)) == "TRUE":
             variables[variable] = "true"
     if config.gpu_ids is not None and str(config.gpu_ids).lower() != "all":
-        variables["CUDA_VISIBLE_DEVICES"] = _gpu_ids(config.gpu_ids)
+        variables["CUDA_VISIBLE_DEVICES"] = gpu_ids(config.gpu_ids)
     for key, value in _block(config, "dynamo_config").items():  # Each key begins with "dynamo_".
         if value is not None:
             text = _choice(value) if key == "dynamo_backend" else str(value)
@@ -75,11 +77,11 @@ def _block(config: Any, name: str) -> dict[str, Any]:
     return block
 
 
-def _gpu_ids(value: object) -> str:
+def gpu_ids(value: object) -> str:
     """Checks the list, since CUDA would silently see no GPU if it could not read it."""
     ids = [each.strip(" '") for each in str(value).strip("[]").split(",")]
     if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", each) for each in ids):
-        raise ValueError(f"its gpu_ids is {value!r}, not 'all' or a list such as 0,1")
+        raise ValueError(f"gpu_ids is {value!r}, not 'all' or a list such as 0,1")
     return ",".join(ids)
 
 
@@ -99,7 +101,7 @@ def _precision(value: object) -> str:
 
 def _deepspeed_variables(block: dict[str, Any]) -> dict[str, str]:
     if unknown := sorted(block.keys() - _DEEPSPEED_VARIABLES.keys() - set(_IDLE_DEEPSPEED_KEYS)):
-        raise ValueError(f"its deepspeed_config has an unknown key, {unknown[0]}")
+        say(f"as Accelerate does, ignoring these keys of deepspeed_config: {', '.join(unknown)}")
     given = {key: block[key] for key in _DEEPSPEED_VARIABLES if block.get(key) is not None}
     if "deepspeed_config_file" in given and len(given) > 1:
         other = next(key for key in given if key != "deepspeed_config_file")

@@ -20,7 +20,7 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from paramd._frameworks.names import MAX_RUN_NAME_BYTES
 from paramd._native import MAX_SHARDS, parse_size
-from paramd._run import accelerate_config
+from paramd._run import accelerate_config, other_launchers
 from paramd._run.messages import RunError
 
 _DEFAULT_RESTARTS = 3
@@ -68,7 +68,7 @@ def parse(words: Sequence[str]) -> Options:
     try:
         _check_counts(args)
         _pass_on_cache(args)
-        _follow_accelerate_config(args)
+        _follow_other_launchers(args)
         _choose_rendezvous(args)
         config, program, arguments = torchrun.config_from_args(args)
     except (AssertionError, OSError, RuntimeError, ValueError) as error:
@@ -120,10 +120,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--shard-args", "OPTIONS", text, type=_shell_words, action="extend", default=[])
     text = "Each worker's room for weights, such as 4GiB (default: $PARAMD_CACHE, or by the model)."
     add("--cache", "SIZE", text)
-    text = "The deepspeed launcher's name for --nproc-per-node."
-    add("--num-gpus", "N", text, type=_gpu_count, dest="nproc_per_node", default=argparse.SUPPRESS)
     text = "The file of `accelerate launch`: its processes, precision and DeepSpeed settings."
     add("--config-file", "FILE", text)
+    other_launchers.add_options(parser)
     return parser
 
 
@@ -194,7 +193,8 @@ def _pass_on_cache(args: argparse.Namespace) -> None:
         parse_size("$PARAMD_CACHE", text)
 
 
-def _follow_accelerate_config(args: argparse.Namespace) -> None:
+def _follow_other_launchers(args: argparse.Namespace) -> None:
+    """As in Accelerate, the command line wins over the file."""
     ranks = None
     if args.config_file is not None:
         try:
@@ -207,6 +207,7 @@ def _follow_accelerate_config(args: argparse.Namespace) -> None:
                 "and torchrun's rendezvous options"
             )
         os.environ.update(variables)
+    other_launchers.follow(args, max(1, torchrun.parse_min_max_nnodes(args.nnodes)[1]))
     if args.nproc_per_node is None:
         args.nproc_per_node = str(ranks or 1)
 
@@ -230,10 +231,6 @@ def _job_name(text: str) -> str:
             f"{text!r} is not 1 to {MAX_RUN_NAME_BYTES} bytes of printable UTF-8"
         )
     return text
-
-
-def _gpu_count(text: str) -> str:
-    return "gpu" if text == "-1" else text
 
 
 def _folder(text: str) -> Path:

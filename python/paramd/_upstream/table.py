@@ -191,9 +191,9 @@ TABLE: dict[str, list[Used]] = {
         Patched("accelerate", "Accelerator"),
         Patched("accelerate.accelerator", "Accelerator"),
         Patched("accelerate.state:PartialState", "__init__"),
-        # These four are copied into accelerate.utils, and the last is wrapped too.
-        Patched("accelerate.utils.deepspeed", "DummyOptim DummyScheduler HfDeepSpeedConfig"),
+        Patched("accelerate.utils", "get_active_deepspeed_plugin"),
         Patched("accelerate.utils.deepspeed", "get_active_deepspeed_plugin"),
+        # _engine/offer.py has DeepSpeed's other names, which need not exist to be replaced.
         Patched("deepspeed", "init_distributed initialize"),
         Patched("deepspeed.runtime.zero", "GatheredParameters Init"),
         Patched("deepspeed.runtime.zero.partition_parameters", "GatheredParameters Init"),
@@ -214,9 +214,10 @@ TABLE: dict[str, list[Used]] = {
         Patched("safetensors.torch", "save_file"),
         Patched("torch", "save"),
         Patched("torch.serialization", "save"),
-        Patched("transformers.integrations.deepspeed", "HfDeepSpeedConfig set_hf_deepspeed_config"),
+        Patched("transformers.integrations.deepspeed", "set_hf_deepspeed_config"),
         Patched("transformers.trainer", "Trainer"),
         Patched("transformers.training_args:TrainingArguments", "__post_init__"),
+        Patched("trl.models.utils", "add_hooks prepare_deepspeed remove_hooks"),
         Patched("trl.trainer.ppo_trainer:PPOTrainer", "create_optimizer_and_scheduler"),
     ],
 }

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -21,13 +22,14 @@ from torch.utils.data import DataLoader
 
 from paramd._frameworks.clipping import clip_norm
 from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.model_calls import note_prepared
 from paramd._frameworks.options import Options, job_options
 from paramd._frameworks.scaling import scaler_of
 from paramd._job import Job, job_of
 from paramd._native import Error
 from paramd.accelerate import _checkpoints, _deepspeed, _jobs, _state
+from paramd.accelerate._engine import PreparedEngine
 from paramd.accelerate._loop_optimizer import LoopOptimizer, unwrapped
-from paramd.accelerate._repeating import note_prepared
 
 PlainAccelerator: Any = plain_module.Accelerator
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -70,6 +72,8 @@ def _unless_plain(method: _Method) -> _Method:
 
 class Accelerator(PlainAccelerator):  # type: ignore[misc]
     """`accelerate.Accelerator` on the cluster at $PARAMD_ADDRESS. See docs/frameworks.md."""
+
+    _shows_engine = False  # paramd-run sets it, since only there does unwrap_model know the engine.
 
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}
@@ -145,6 +149,8 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        if isinstance(model, PreparedEngine):
+            return model
         if self.verify_device_map(model):
             raise Error("paramd does not support a device_map with several devices; leave it out")
         is_placed = self.device_placement if device_placement is None else device_placement
@@ -156,7 +162,13 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
             # In evaluation mode, Accelerate adds no DDP.
             prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)
             note_prepared(model, prepared)
+        if not self._shows_engine or self._plugin is None or evaluation_mode:
             return prepared
+        engine = PreparedEngine(prepared, self, self._plugin)
+        self.deepspeed_engine_wrapped = self.deepspeed_engine_wrapped or types.SimpleNamespace(
+            engine=engine, get_global_grad_norm=engine.get_global_grad_norm
+        )
+        return engine
 
     @_unless_plain
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -314,6 +326,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     @_unless_plain
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """With a config, rank 0 gets a copy, which later steps leave alone, as under DeepSpeed."""
+        model = model.module if isinstance(model, PreparedEngine) else model
         managed = ManagedJob.of(model)
         if self._plugin is not None and self.is_main_process and managed and managed.model is model:
             return managed.job.state_dict()

@@ -1,8 +1,7 @@
-"""Keeps a folder of save_state whole, whenever a rank is killed.
+"""Chooses the folders of save_state, and keeps them whole whenever a rank is killed.
 
-Rank 0 writes into a subfolder, renames that when it is complete, and then moves the files up. The
-next save or load finishes a move that was cut short. The other ranks write only their generators'
-states. Rank 0 cannot wait for them, as it may save alone, so they keep a copy for each step.
+The ranks but rank 0 write only their generators' states. Rank 0 cannot wait for them, as it may
+save alone, so they keep a copy for each step.
 """
 
 from __future__ import annotations
@@ -14,11 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paramd._io import snapshot
+from paramd._frameworks import folders
 from paramd._upstream.patching import replaced
 
-UNFINISHED = ".paramd-saving"
-_FINISHED = ".paramd-saved"
 _GENERATORS = ".paramd-generators"
 _GENERATORS_KEPT = 2  # One is for the save under way, and one for the save that it replaces.
 
@@ -38,18 +35,15 @@ def folder_to_save(accelerator: Any, output_dir: Any) -> Path:
 def saving_whole(accelerator: Any, folder: Path, step: int) -> Iterator[Path]:
     """Gives the path that this rank's plain save_state is to write into."""
     is_main, project = accelerator.is_main_process, accelerator.project_configuration
-    if is_main:
-        _finish_move(folder)
-        _remove(folder / UNFINISHED)
-        (folder / UNFINISHED).mkdir(parents=True)
     # Accelerate would choose a folder itself, and delete old checkpoints before this one is whole.
-    with replaced(project, "automatic_checkpoint_naming", False):
-        yield folder / UNFINISHED if is_main else folder
+    with (
+        replaced(project, "automatic_checkpoint_naming", False),
+        folders.saving_whole(folder) if is_main else contextlib.nullcontext(folder) as into,
+    ):
+        yield into
     if not is_main:
         _keep_generators_file(folder, accelerator.process_index, step)
         return
-    (folder / UNFINISHED).rename(folder / _FINISHED)
-    _finish_move(folder)
     if project.automatic_checkpoint_naming and project.total_limit is not None:
         others = [each for each in _numbered(folder.parent) if each != folder]
         for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
@@ -61,14 +55,14 @@ def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
     if input_dir is not None:
         if not (folder := Path(input_dir).expanduser()).is_dir():
             raise ValueError(f"the checkpoint folder {folder} does not exist")
-        _finish_move(folder)
+        folders.finish_move(folder)
         return folder
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("load_state needs input_dir, or automatic_checkpoint_naming")
     parent = Path(accelerator.project_dir, "checkpoints")
     for folder in _numbered(parent):
-        _finish_move(folder)
-        is_unfinished = (folder / UNFINISHED).exists() or not any(folder.iterdir())
+        folders.finish_move(folder)
+        is_unfinished = (folder / folders.UNFINISHED).exists() or not any(folder.iterdir())
         if is_unfinished and not any(folder.glob("random_states_0.*")):
             shutil.rmtree(folder)
     return sorted(parent.iterdir(), key=_number_of)[-1]
@@ -94,32 +88,9 @@ def _keep_generators_file(folder: Path, rank: int, step: int) -> None:
 
 def _numbered(parent: Path) -> list[Path]:
     """Returns the automatically named checkpoints, oldest first."""
-    folders = [x for x in parent.glob("*") if re.fullmatch(r"checkpoint_\d+", x.name)]
-    return sorted(folders, key=_number_of)
+    found = [x for x in parent.glob("*") if re.fullmatch(r"checkpoint_\d+", x.name)]
+    return sorted(found, key=_number_of)
 
 
 def _number_of(folder: Path) -> int:
     return int(re.findall(r"\d+", folder.name)[0])
-
-
-def _finish_move(folder: Path) -> None:
-    if (folder / _FINISHED).is_dir():
-        (folder / "latest").unlink(missing_ok=True)  # It would point to DeepSpeed's older files.
-        _merge(folder / _FINISHED, folder)
-
-
-def _merge(source: Path, target: Path) -> None:
-    """Moves the files into `target`, which keeps its others. A snapshot is replaced as a whole."""
-    for entry in list(source.iterdir()):
-        place = target / entry.name
-        if entry.is_dir() and place.is_dir() and entry.name != snapshot.SUBFOLDER:
-            _merge(entry, place)
-        else:
-            _remove(place)
-            entry.replace(place)
-    source.rmdir()
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from paramd._frameworks.clipping import clip_norm
 from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.model_calls import Recorder
 from paramd._model.weights import weight_of
 from paramd._native import Error
-from paramd.accelerate._repeating import Recorder
 from paramd.deepspeed._settings import Settings
 
 _logger = logging.getLogger("paramd")

@@ -360,8 +360,10 @@ ROOT = Block(
             vocabulary_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer""",
         ),
         "activation_checkpointing": NoEffect("use the trainer's gradient checkpointing"),
-        "dataloader_drop_last": NoEffect("concerns DeepSpeed's own data loader"),
-        "managed_gradient_accumulation": NoEffect("the trainer decides when to update"),
+        "dataloader_drop_last": Honoured(kinds.flag, "for the loader of deepspeed.initialize"),
+        "managed_gradient_accumulation": Honoured(
+            kinds.flag, "for the engine of deepspeed.initialize"
+        ),
         "gradient_allreduce_op": Unsupported(
             "gradients are averaged over the ranks", lambda x: kinds.word(x) != "mean"
         ),

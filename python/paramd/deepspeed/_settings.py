@@ -56,6 +56,9 @@ class _Component:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    stage: int
+    micro_batch: int
+    accumulation: int
     max_grad_norm: float  # 0 for no clipping.
     dtype: torch.dtype | None  # None if neither fp16 nor bf16 is on.
     autocast_dtype: torch.dtype | None
@@ -64,6 +67,11 @@ class Settings:
     _optimizer: _Component | None
     _scheduler: _Component | None
     _scaling: dict[str, Any] | None
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        """What the weights are converted to. Under autocast alone they stay as they are."""
+        return self.dtype or (torch.float32 if self.autocast_dtype is None else None)
 
     @property
     def has_optimizer(self) -> bool:
@@ -108,7 +116,7 @@ class Resolver:
         self._conflicts: list[str] = []
 
     def settings(self) -> Settings:
-        self._check_batch()
+        micro_batch, accumulation = self._batch()
         clipping = self._agree("gradient_clipping", "max_grad_norm")
         dtype = self._dtype()
         autocast_dtype = None
@@ -126,6 +134,9 @@ class Resolver:
             heading = f'{self._name} does not fit the run; "auto" takes the trainer\'s value:'
             raise Error("\n  ".join([heading, *self._conflicts]))
         return Settings(
+            stage=int(self._values.get("zero_optimization.stage", 0)),
+            micro_batch=micro_batch,
+            accumulation=accumulation,
             max_grad_norm=_DEFAULT_CLIPPING if clipping is None else float(clipping),
             dtype=dtype,
             autocast_dtype=autocast_dtype,
@@ -164,7 +175,8 @@ class Resolver:
             )
         return written
 
-    def _check_batch(self) -> None:
+    def _batch(self) -> tuple[int, int]:
+        """Returns the micro-batch's size and the accumulation. Notes any conflict."""
         micro_batch = self._agree(MICRO_BATCH, "micro_batch")
         accumulation = self._agree(ACCUMULATION, "accumulation")
         batch = self._values.get("train_batch_size", AUTO)
@@ -174,7 +186,7 @@ class Resolver:
                     f"nothing gives the batch size: set {MICRO_BATCH}, train_batch_size or "
                     + self._name_of("micro_batch")
                 )
-            return
+            return micro_batch, accumulation or 1
         ranks = self._given.world_size or 1
         if micro_batch is None:
             micro_batch = max(1, batch // (ranks * (accumulation or 1)))
@@ -194,6 +206,7 @@ class Resolver:
             self._conflicts.append(
                 f"train_batch_size is {batch}, but {product} is {per_rank * ranks}"
             )
+        return micro_batch, accumulation
 
     def _dtype(self) -> torch.dtype | None:
         earlier = len(self._conflicts)

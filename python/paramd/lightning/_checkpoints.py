@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.names import loop_name
 from paramd._frameworks.options import Options
-from paramd._frameworks.ranks import barrier, on_first_rank
+from paramd._frameworks.ranks import barrier, from_all_ranks, on_first_rank
 from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._frameworks.stopping import is_restart, stop
 from paramd._native import Error
@@ -173,11 +172,7 @@ def check_restart_keeps_its_place(path: object, checkpoint: Mapping[str, Any]) -
 
 def gather_generators(device: torch.device) -> list[str]:
     """Returns every rank's random state, which Lightning omits. Every rank must call this."""
-    states = [randomness.save(device).hex()]
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        own, states = states[0], states * dist.get_world_size()
-        dist.all_gather_object(states, own)
-    return states
+    return from_all_ranks(randomness.save(device).hex())
 
 
 def restore_generators(checkpoint: Mapping[str, Any], rank: int, device: torch.device) -> None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import pickle
 import re
 from pathlib import Path
 
+from torch.serialization import MAGIC_NUMBER
+
 from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._io import zero
+from paramd._io.zero_files import tagged_folder
 from paramd._native import Error
 
 _logger = logging.getLogger("paramd")
@@ -16,7 +20,13 @@ _logger = logging.getLogger("paramd")
 STATE_FILE = "trainer_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
 # optimizer.pt holds this. Without that file, a plain Trainer would resume with a fresh optimizer.
-_NOTICE = b"The optimizer's state is in the snapshot that paramd.json names. Use paramd-run.\n"
+# It begins a file of torch's old format, whose loader stops at the second value, and quotes it.
+_NOTICE = pickle.dumps(MAGIC_NUMBER, 2) + pickle.dumps(
+    "this optimizer's state is in paramd's snapshot. Resume under paramd-run, or first run "
+    "`python -m paramd.transformers to-plain CHECKPOINT NEW_FOLDER`",
+    2,
+)
+_NOTICE_OF_0_1 = b"The optimizer's state is in the snapshot that paramd.json names."
 
 
 def write_record(record: SnapshotRecord, folder: Path) -> None:
@@ -28,11 +38,14 @@ def record_of(folder: Path) -> SnapshotRecord | None:
     """Returns None if the checkpoint is not ours, or another Trainer has since saved over it."""
     try:
         with (folder / OPTIMIZER_FILE).open("rb") as file:
-            if file.read(len(_NOTICE)) != _NOTICE or zero.is_checkpoint(folder):
-                return None
+            is_ours = file.read(len(_NOTICE)).startswith((_NOTICE, _NOTICE_OF_0_1))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return SnapshotRecord.read(folder)
+    if not is_ours:
+        return None
+    # A callback may have saved our own engine into the folder, which leaves a file `latest` too.
+    is_deepspeeds = zero.is_checkpoint(folder) and not SnapshotRecord.is_in(tagged_folder(folder))
+    return None if is_deepspeeds else SnapshotRecord.read(folder)
 
 
 def readable_record_of(folder: Path) -> SnapshotRecord | None:

@@ -40,6 +40,7 @@ from paramd.transformers import (
     _trl,
 )
 from paramd.transformers._checkpointing import CheckpointingTrainer, PlainTrainer
+from paramd.transformers._engine import TrainersEngine
 from paramd.transformers._position import KEY
 from paramd.transformers._progress import Progress
 
@@ -52,6 +53,7 @@ class _OnShards(CheckpointingTrainer):
 
     _config: Config | None = None
     _settings: Settings | None = None
+    _shows_engine = False  # paramd-run sets it, since only there does unwrap_model know the engine.
     # True after a restart, if the job has trained past the point where this train() call ended.
     _has_later_weights = False
 
@@ -118,9 +120,7 @@ class _OnShards(CheckpointingTrainer):
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        if (settings := self._settings) is None:
-            return None
-        return settings.dtype or (torch.float32 if settings.autocast_dtype is None else None)
+        return self._settings and self._settings.compute_dtype
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         # For an 8-bit optimizer, Transformers tells the embeddings apart by their addresses.
@@ -204,6 +204,8 @@ class _OnShards(CheckpointingTrainer):
         if self.args.use_liger_kernel:
             options = self.args.liger_kernel_config or {}
             fuse(self.model, logits=not options.get("fused_linear_cross_entropy", True))
+        if isinstance(self.model_wrapped, TrainersEngine):
+            self.model_wrapped = self.model_wrapped.module
         with contextlib.ExitStack() as stack:
             if self._config is not None:
                 self._settings = _arguments.resolve(self._config, self.args, max_steps)
@@ -212,6 +214,8 @@ class _OnShards(CheckpointingTrainer):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._attach_to_train(self._begun)
         self._progress.trl.take_over_reference_sync(self)
+        if self._shows_engine and hasattr(self.args, "hf_deepspeed_config"):
+            self.deepspeed = self.model_wrapped = TrainersEngine(self)
         return prepared
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -65,3 +66,9 @@ def similarity(actual, expected, part):
     keys = [key for key in expected if part in key]
     flat = (torch.cat([each[key].float().flatten() for key in keys]) for each in (actual, expected))
     return torch.cosine_similarity(*flat, dim=0).item()
+
+
+def with_adapters(model):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config)

@@ -187,9 +187,13 @@ ZERO_SCRIPT = """
         utils.safe_set_full_fp32_param(weight, exact)
         assert utils.safe_get_full_fp32_param(weight).equal(exact)
         assert job.state_dict(masters=True)["weight"].equal(exact) and weight.sum() == 6
-    with pytest.raises(paramd.Error, match="would train without paramd.*paramd.attach"):
-        deepspeed.initialize(model=model, config={"train_batch_size": 1})
 
+    from deepspeed.ops.adam import FusedAdam
+    assert issubclass(FusedAdam, torch.optim.Adam) and deepspeed.comm.get_world_size() == 1
+    assert deepspeed.get_accelerator().device_name() == "cpu"
+    ones = torch.ones(2, requires_grad=True)
+    deepspeed.checkpointing.checkpoint(torch.square, ones).sum().backward()
+    assert ones.grad.sum() == 4
     assert deepspeed.zero.Init()(torch.ones)(2).sum() == 2
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
     kept_alive = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
@@ -197,18 +201,13 @@ ZERO_SCRIPT = """
 """
 
 STAND_IN_SCRIPT = """
-    with pytest.raises(ImportError, match="deepspeed.ops is not available.*torch.optim.AdamW"):
-        from deepspeed.ops.adam import FusedAdam
-    with pytest.raises(ImportError, match="DeepSpeedEngine is not available.*not installed"):
-        from deepspeed import DeepSpeedEngine
+    with pytest.raises(ImportError, match="deepspeed.pipe is not available.*own launcher"):
+        from deepspeed.pipe import PipelineModule
+    with pytest.raises(ImportError, match="init_inference is not available.*not installed"):
+        from deepspeed import init_inference
     with pytest.raises(AttributeError, match="TiledLinear is not available"):
         zero.TiledLinear
     assert deepspeed.utils.set_z3_leaf_modules(model, [torch.nn.Linear]) == []
-
-    # PEFT asks Transformers.
-    import accelerate.utils, transformers.integrations.deepspeed
-    assert not accelerate.utils.is_deepspeed_available()
-    assert not transformers.integrations.deepspeed.is_deepspeed_available()
 """
 
 

@@ -103,7 +103,6 @@ def test_the_command_line_counts_first():
         ("num_machines: 1", "num_machines: 2", "add --nnodes 2"),
         ("num_machines: 1", "num_machines: 3", "2 processes cannot be divided among 3"),
         ("num_processes: 2", "num_processes: two", "num_processes is 'two'"),
-        ("zero_stage", "zero_stag", "unknown key, zero_stag"),
         ("zero_stage: 3", "deepspeed_config_file: a", "gradient_accumulation_steps would be ig"),
         ("debug: false", "dynamo_config: inductor", "dynamo_config is 'inductor', not a block"),
         ("gpu_ids: 2,3", "gpu_ids: 2-3", "gpu_ids is '2-3'"),
@@ -114,3 +113,34 @@ def test_the_command_line_counts_first():
 def test_a_file_that_cannot_be_followed_is_refused(before, after, cause):
     with pytest.raises(RunError, match=f"(?s)--config-file a.yaml.*{cause}"):
         options(ZERO3.replace(before, after))
+
+
+def test_keys_that_accelerate_ignores_are_named_and_ignored(capsys):
+    options(ZERO3.replace("zero3_init_flag", "train_batch_size"))
+    assert "ignoring these keys of deepspeed_config: train_batch_size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "workers", "variables"),
+    [
+        ("--include=localhost:1,4,5", 3, {"CUDA_VISIBLE_DEVICES": "1,4,5"}),
+        ("--num_processes 4 --num_machines 2 --machine_rank 1 --main_process_port 1234", 2, {}),
+        ("--mixed_precision fp16 --gpu_ids 7", 2, {"ACCELERATE_MIXED_PRECISION": "fp16"}),
+    ],
+)
+def test_the_other_launchers_options_win_over_the_file(words, workers, variables):
+    assert options(ZERO3, *words.split()).config.nproc_per_node == workers
+    assert variables.items() <= os.environ.items()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--include=elsewhere:0@other:1", "must name this machine"),
+        ("--num_processes=3 --nnodes=2", "3 processes cannot be divided"),
+        ("--num_processes=3 --num_gpus=2", "both 2 and 3 workers"),
+    ],
+)
+def test_options_that_cannot_be_followed_are_refused(words, cause):
+    with pytest.raises(RunError, match=cause):
+        options(ZERO3, *words.split())

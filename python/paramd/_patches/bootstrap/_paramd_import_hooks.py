@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,11 +18,13 @@ class ImportHooks:
     Args:
         after_import: The function to call after each module has run. If it fails, so does the
             import. If the function's own package caused the import, the call comes after it.
-        stand_ins: The function that fills a package's modules if the package is not installed. It
-            gets an empty module, and raises ImportError if it does not offer that module.
+        stand_ins: The function that fills a package's modules if the package is not installed, and
+            the version to show. It gets an empty module, and raises ImportError if it has no such.
     """
 
-    def __init__(self, after_import: Mapping[str, str], stand_ins: Mapping[str, str]) -> None:
+    def __init__(
+        self, after_import: Mapping[str, str], stand_ins: Mapping[str, tuple[str, str]]
+    ) -> None:
         self._after_import = after_import
         self._stand_ins = stand_ins
         self._missing: set[str] = set()
@@ -61,11 +64,27 @@ class ImportHooks:
         return None
 
     def _stand_in(self, name: str) -> ModuleSpec:
-        fill = self._stand_ins[_package(name)]
-        loader: Any = SimpleNamespace(
-            create_module=lambda _: None, exec_module=lambda module: _load(fill)(module)
-        )
+        fill, version = self._stand_ins[_package(name)]
+
+        def execute(module: ModuleType) -> None:
+            vars(module)["__version__"] = version
+            _load(fill)(module)
+
+        loader: Any = SimpleNamespace(create_module=lambda _: None, exec_module=execute)
         return ModuleSpec(name, loader, is_package=True)
+
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """Lets importlib.metadata find a stand-in by name, as a check for the package does."""
+        if (name := getattr(context, "name", None)) not in self._stand_ins:
+            return []
+        spec = self._ask_other_finders(name, None, None)
+        if spec is not None and spec.loader is not None:
+            return []
+        from importlib.metadata import Distribution
+
+        files = {"METADATA": f"Name: {name}\nVersion: {self._stand_ins[name][1]}\n"}
+        members = {"read_text": staticmethod(files.get), "locate_file": staticmethod(Path)}
+        return [type("StandIn", (Distribution,), members)()]
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
         name, thread = module.__name__, self._thread

@@ -26,11 +26,12 @@ AFTER_IMPORT = {
     "transformers.modeling_utils": "paramd._patches.transformers:patch_loading",
     "transformers.trainer": "paramd._patches.transformers:patch_trainer",
     "transformers.training_args": "paramd._patches.transformers:patch_arguments",
+    "trl.models.utils": "paramd._patches.trl_models:patch_model_utilities",
     "trl.trainer.ppo_trainer": "paramd._patches.trl_ppo:patch_ppo_trainer",
 }
 
 # If one of these packages is not installed, the function fills each module that the script imports.
-STAND_INS = {"deepspeed": "paramd._patches.deepspeed_api:fill"}
+STAND_INS = {"deepspeed": ("paramd._patches.deepspeed_api:fill", "0.20.4")}
 
 
 def _start() -> None:

@@ -153,7 +153,7 @@ def with_a_second_optimizer(loop, rows):
     ],
 )
 def test_a_step_that_would_come_out_differently_is_aborted(make, monkeypatch, loss, reason):
-    monkeypatch.setattr("paramd.accelerate._repeating._MOST_KEPT_BYTES", 1 << 18)
+    monkeypatch.setattr("paramd._frameworks.model_calls._MOST_KEPT_BYTES", 1 << 18)
     loop = Loop.of(make()).train(stop=1)
     loop.accelerator.backward(loss(loop, batch(0)))
     cause_outage()

@@ -9,14 +9,8 @@ from accelerate.utils import AutocastKwargs, DistributedType
 
 import paramd
 import paramd.transformers
-from runs import assert_same_run, column, trained, weights_of
+from runs import assert_same_run, column, trained, weights_of, with_adapters
 from tiny_training import language_model, rows
-
-
-def with_adapters(model):
-    torch.manual_seed(1)
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,7 @@ def test_their_work_counts_once_when_a_step_is_computed_again(unreliable, make, 
     assert seen == expected
 
 
-def test_adafactor_resumes_from_a_checkpoint(
-    make, start_anew, tmp_path
-):
+def test_adafactor_resumes_from_a_checkpoint(make, start_anew, tmp_path):
     arguments = {"optim": "adafactor", "save_strategy": "steps", "save_steps": 3}
     first = trained(make(**arguments))
     expected = first.job.state_dict()
