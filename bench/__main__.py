@@ -56,6 +56,7 @@ SECTIONS = {
     "network": network.run,
     "scale": scale.run,
     "script": script.run,
+    "engine": lambda options: script.run(options, script.ENGINE_SCRIPT),
     "loading": loading.run,
     "optimizer": optimizer.run,
     "gather": gather.run,

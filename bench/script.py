@@ -1,4 +1,4 @@
-"""One Transformers script and DeepSpeed config, under paramd-run and under DeepSpeed."""
+"""Unchanged scripts with one DeepSpeed config, under paramd-run and under DeepSpeed."""
 
 import json
 import math
@@ -37,6 +37,7 @@ ARGUMENTS = (
     "--per_device_train_batch_size=1 --learning_rate=1e-4 --weight_decay=0.01 --logging_steps=1 "
     "--lr_scheduler_type=constant --save_strategy=no --dataloader_pin_memory=false"
 )
+TRAINER_SCRIPT, ENGINE_SCRIPT = "bench.user_script", "bench.engine_script"
 SAVE_MODEL = "import sys; from bench import trainer, settings; "
 SAVE_MODEL += "trainer.new_model(settings.WORKLOAD).save_pretrained(sys.argv[1])"
 
@@ -55,11 +56,13 @@ def call(command: list[str], folder: Path, threads: int) -> None:
         raise BenchError(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
 
 
-def run_round(name: str, folder: Path, options: Options) -> tuple[list[float], list[float]]:
+def run_round(
+    name: str, script: str, folder: Path, options: Options
+) -> tuple[list[float], list[float]]:
     """The timed steps' seconds, and every step's loss."""
     port = free_port()
     command = [*CONTENDERS[name], f"--nproc-per-node={TRAINERS}", f"--master-port={port}"]
-    command += ["-m", "bench.user_script", "--deepspeed=ds.json", "--model=model"]
+    command += ["-m", script, "--deepspeed=ds.json", "--model=model"]
     command += ["--output_dir=out", f"--max_steps={WARM_UP_STEPS + 2 * options.steps}"]
     try:
         call([*command, *ARGUMENTS.split()], folder, max(1, options.cores // TRAINERS))
@@ -70,7 +73,7 @@ def run_round(name: str, folder: Path, options: Options) -> tuple[list[float], l
     return seconds, [entry["loss"] for entry in report["log"]]
 
 
-def run(options: Options) -> dict[str, Any] | None:
+def run(options: Options, script: str = TRAINER_SCRIPT) -> dict[str, Any] | None:
     if options.only and not CONTENDERS.keys() & options.only:
         return None
     seconds: dict[str, list[float]] = defaultdict(list)
@@ -80,7 +83,7 @@ def run(options: Options) -> dict[str, Any] | None:
         (folder / "ds.json").write_text(json.dumps(CONFIG))
         call([sys.executable, "-c", SAVE_MODEL, "model"], folder, options.cores)
         for contender in options.schedule(CONTENDERS):
-            timed, losses[contender] = run_round(contender, folder, options)
+            timed, losses[contender] = run_round(contender, script, folder, options)
             seconds[contender] += timed
 
     ratios = []
@@ -92,5 +95,5 @@ def run(options: Options) -> dict[str, Any] | None:
         ratios.append(Ratio(f"speed of {OURS} / {peer}", speed, at_least=1.8))
     rows = [("", "s/step", "last loss")]
     rows += [(name, spread(each), f"{losses[name][-1]:.5f}") for name, each in seconds.items()]
-    print_section("One script and config, with the 135M Llama", rows, ratios)
+    print_section(f"{script} and one config, with the 135M Llama", rows, ratios)
     return {"seconds": seconds, "losses": losses, "ratios": list(map(asdict, ratios))}

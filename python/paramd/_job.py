@@ -451,18 +451,21 @@ class Job:
         """The job has all of the loop's changes during the body."""
         self._commit_changes_since_step()
         if self._weights.follows_steps:
-            if changed := self._weights.writes.changed():
-                raise Error(
-                    "a snapshot would lack this process's changes to parameter "
-                    f"'{self._layout.entries[changed[0]].name}'; commit them with "
-                    "job.load_state_dict(model.state_dict())"
-                )
+            self._check_nothing_is_written("a snapshot")
         elif self._stepper.may_save_writes():
             # The loop may undo a change that is for the snapshot alone, or other ranks may make it.
             if weights_only or self._gradients.has_other_ranks:
                 return lending_writes(self._weights)
             commit_writes(self._weights)
         return contextlib.nullcontext()
+
+    def _check_nothing_is_written(self, what: str) -> None:
+        if changed := self._weights.writes.changed():
+            raise Error(
+                f"{what} would lack this process's changes to parameter "
+                f"'{self._layout.entries[changed[0]].name}'; commit them with "
+                "job.load_state_dict(model.state_dict())"
+            )
 
     def _finish_any_owed_step(self) -> None:
         if self._weights.owed:

@@ -222,14 +222,14 @@ class FrameworksEngine(DeepSpeedEngine):
     def _scaler(self) -> Any:  # type: ignore[override]
         return self._accelerator.scaler
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.named_modules(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return self.module.named_modules(*args, **kwargs)
 
     def __getitem__(self, key: object) -> Any:
         return self.module[key]  # type: ignore[index]

@@ -175,7 +175,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     """Reads paramd's checkpoints, a framework's too, and DeepSpeed's. It needs no cluster."""
     folder = tagged_folder(Path(checkpoint_dir)) if tag is None else Path(checkpoint_dir, tag)
     saved = snapshot.read(folder) if snapshot.is_checkpoint(folder) else zero.read(folder, None)
-    state = {}
+    state: dict[str, Tensor] = {}
     for tensor in saved.tensors:
         if tensor.is_trained or not exclude_frozen_parameters:
             state |= dict.fromkeys(tensor.names, tensor.parts["weight"]())

@@ -181,7 +181,7 @@ class LoopEngine(DeepSpeedEngine):
             managed.open_step.rule_out("backward() is given retain_graph")
         share = loss / self._settings.accumulation if scale_wrt_gas else loss
         with self._recorder.backward(loss):
-            self._scaled(share).backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+            self._scaled(share).backward(retain_graph=retain_graph)
         self._sent = managed.job._gradients.digest
         return share
 
@@ -305,5 +305,5 @@ class LoopEngine(DeepSpeedEngine):
         vars(loader)["data_sampler"] = data_sampler
         return loader
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:  # type: ignore[override]
-        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})  # type: ignore[no-untyped-call]
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
+        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})

@@ -144,7 +144,8 @@ class Layout:
                 if id(parameter) in members:
                     names = (name for name, x in self.model.named_parameters() if x is parameter)
                     raise Error(
-                        f"parameter '{next(names, '?')}' is in the optimizer twice, or in two optimizers; list it once"
+                        f"parameter '{next(names, '?')}' is in the optimizer twice, or in two "
+                        "optimizers; list it once"
                     )
                 members[id(parameter)] = number
         return members

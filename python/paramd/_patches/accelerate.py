@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from accelerate import PartialState
+from accelerate import PartialState, utils
 from accelerate.utils import deepspeed
 
 from paramd._upstream.patching import patch, wrap
@@ -28,4 +28,4 @@ def patch_accelerate() -> None:
     def get_active_plugin(plain: Any, state: Any) -> Any:
         return _state.selected_plugin(state) or plain(state)
 
-    patch("accelerate.utils", get_active_deepspeed_plugin=deepspeed.get_active_deepspeed_plugin)
+    utils.get_active_deepspeed_plugin = deepspeed.get_active_deepspeed_plugin  # It had a copy.

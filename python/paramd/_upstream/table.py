@@ -192,7 +192,6 @@ TABLE: dict[str, list[Used]] = {
         Patched("accelerate", "Accelerator"),
         Patched("accelerate.accelerator", "Accelerator"),
         Patched("accelerate.state:PartialState", "__init__"),
-        Patched("accelerate.utils", "get_active_deepspeed_plugin"),
         Patched("accelerate.utils.deepspeed", "get_active_deepspeed_plugin"),
         # _engine/offer.py has DeepSpeed's other names, which need not exist to be replaced.
         Patched("deepspeed", "init_distributed initialize"),

@@ -74,6 +74,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
     """`accelerate.Accelerator` on the cluster at $PARAMD_ADDRESS. See docs/frameworks.md."""
 
     _shows_engine = False  # paramd-run sets it, since only there does unwrap_model know the engine.
+    deepspeed_engine_wrapped: Any = None
 
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}

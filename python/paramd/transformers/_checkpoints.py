@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import pickle
 import re
 from pathlib import Path
 
-from torch.serialization import MAGIC_NUMBER
+import torch
 
 from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._io import zero
@@ -20,17 +19,21 @@ _logger = logging.getLogger("paramd")
 STATE_FILE = "trainer_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
 # optimizer.pt holds this. Without that file, a plain Trainer would resume with a fresh optimizer.
-# It begins a file of torch's old format, whose loader stops at the second value, and quotes it.
-_NOTICE = pickle.dumps(MAGIC_NUMBER, 2) + pickle.dumps(
-    "this optimizer's state is in paramd's snapshot. Resume under paramd-run, or first run "
-    "`python -m paramd.transformers to-plain CHECKPOINT NEW_FOLDER`",
-    2,
+_NOTICE = (
+    "\nThis optimizer's state is in a snapshot of paramd. Resume under paramd-run, or first run "
+    "`python -m paramd.transformers to-plain CHECKPOINT NEW_FOLDER`\n"
 )
-_NOTICE_OF_0_1 = b"The optimizer's state is in the snapshot that paramd.json names."
+_NOTICE_OF_0_1 = "The optimizer's state is in the snapshot that paramd.json names."
+
+
+class _Notice:
+    def __reduce__(self) -> tuple[object, ...]:
+        """Even with weights_only, torch.load makes this call, whose error quotes the text."""
+        return torch.device, (_NOTICE,)
 
 
 def write_record(record: SnapshotRecord, folder: Path) -> None:
-    (folder / OPTIMIZER_FILE).write_bytes(_NOTICE)
+    torch.save(_Notice(), folder / OPTIMIZER_FILE)
     record.write(folder)
 
 
@@ -38,10 +41,10 @@ def record_of(folder: Path) -> SnapshotRecord | None:
     """Returns None if the checkpoint is not ours, or another Trainer has since saved over it."""
     try:
         with (folder / OPTIMIZER_FILE).open("rb") as file:
-            is_ours = file.read(len(_NOTICE)).startswith((_NOTICE, _NOTICE_OF_0_1))
+            start = file.read(1024)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    if not is_ours:
+    if not any(each.encode() in start for each in (_NOTICE, _NOTICE_OF_0_1)):
         return None
     # A callback may have saved our own engine into the folder, which leaves a file `latest` too.
     is_deepspeeds = zero.is_checkpoint(folder) and not SnapshotRecord.is_in(tagged_folder(folder))

@@ -51,6 +51,7 @@ class _OnShards(CheckpointingTrainer):
     #: More arguments for `paramd.attach`, such as `cache_bytes`.
     attach_options: Mapping[str, Any] = {}
 
+    model_wrapped: nn.Module
     _config: Config | None = None
     _settings: Settings | None = None
     _shows_engine = False  # paramd-run sets it, since only there does unwrap_model know the engine.
@@ -120,7 +121,7 @@ class _OnShards(CheckpointingTrainer):
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        return self._settings and self._settings.compute_dtype
+        return None if self._settings is None else self._settings.compute_dtype
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         # For an 8-bit optimizer, Transformers tells the embeddings apart by their addresses.

@@ -134,7 +134,7 @@ def test_a_save_that_breaks_off_leaves_the_earlier_one_of_that_tag(make, tmp_pat
 
 
 @pytest.mark.parametrize("is_safe", [False, True])
-def test_a_16_bit_run_gives_its_masters_and_its_weights(make, attach, tmp_path, is_safe):
+def test_a_16_bit_run_gives_its_masters_and_its_weights(make, attach, job_name, tmp_path, is_safe):
     engine = make(TWICE | {"bf16": {"enabled": True}})
     run(engine, range(1))
     engine.save_checkpoint(tmp_path)
@@ -147,7 +147,7 @@ def test_a_16_bit_run_gives_its_masters_and_its_weights(make, attach, tmp_path, 
         tmp_path, tmp_path / "fp32", safe_serialization=is_safe
     )
     weights = tmp_path / "fp32" if is_safe else tmp_path
-    assert_equal(attach(mlp(), weights=weights).state_dict(), masters)
+    assert_equal(attach(mlp(), name=f"{job_name}+", weights=weights).state_dict(), masters)
 
 
 @pytest.mark.parametrize("unreliable", [KILLS], indirect=True)

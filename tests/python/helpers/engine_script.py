@@ -103,6 +103,7 @@ def _die_once(folder, index):
 
 
 if __name__ == "__main__":
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True  # It is only slow here.
     deepspeed.init_distributed(deepspeed.get_accelerator().communication_backend_name())
     for each in sys.argv[2:]:
         run(each, Path(sys.argv[1]))

@@ -75,7 +75,7 @@ class ImportHooks:
 
     def find_distributions(self, context: Any = None) -> list[Any]:
         """Lets importlib.metadata find a stand-in by name, as a check for the package does."""
-        if (name := getattr(context, "name", None)) not in self._stand_ins:
+        if (name := str(getattr(context, "name", None))) not in self._stand_ins:
             return []
         spec = self._ask_other_finders(name, None, None)
         if spec is not None and spec.loader is not None:
