@@ -78,7 +78,7 @@ def run(name, folder):
             engine.save_checkpoint(folder / name, client_state={"next": index + 1})
 
     with deepspeed.zero.GatheredParameters(model[3].bias, modifier_rank=0):
-        if deepspeed.comm.get_rank() == 0:
+        if deepspeed.comm.get_rank() == 0 or engine.zero_optimization_stage() < 3:
             model[3].bias.data.fill_(0.5)
     with torch.no_grad():
         engine.eval()

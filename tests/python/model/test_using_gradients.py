@@ -220,10 +220,10 @@ def test_clipping_waits_for_a_rank_that_pauses_before_one_more_micro_batch(attac
     team = trainers(attach, mlp())
 
     def run(each):
-        backward(each)
+        backward(each, 0, 2)
         if each.rank == 1:
             time.sleep(2.5)  # Past the time after which its client would answer a mere reader.
-            backward(each, 1)
+            backward(each, 1, 2)
         clip_norm(each.model)
         each.optimizer.step()
 

@@ -25,7 +25,9 @@ ELSEWHERE = ("deepspeed", "llamafactory", "trl.trainer.ppo_trainer")
 NEED_NO_ROW = {
     *("_asdict", "_getframe", "_replace"),  # Python documents these.
     *("_extra_state", "_full_", "_local_", "_logps"),  # These are parts of longer names.
-    *("_optimizer", "_run", "_trainer"),  # These are paramd's own too.
+    *("_consolidated_16bit_state_dict", "_zero3_consolidated_16bit_state_dict"),  # We define them.
+    "_step_count",  # It is a key of a scheduler's state, which the scheduler may ignore.
+    *("_accelerator", "_optimizer", "_run", "_trainer", "_values"),  # These are paramd's own too.
     "_stored_metrics",  # It only tells an older TRL from a newer one.
 }
 
