@@ -137,6 +137,8 @@ def attach(
         if value is not None and not value > 0:
             raise ValueError(f"{option} must be more than zero, not {value}")
     _check_not_attached(model, groups)
+    if world_size > 1:
+        _check_ranks_share_all(model)
 
     layout = Layout(model, groups, dtype, choose_device(model, device))
     compute_device = Device(layout.device)
@@ -247,6 +249,16 @@ def _check_not_attached(model: nn.Module, groups: Groups | None) -> None:
                 f"parameter '{weight.name}' is already attached to job "
                 f"'{weight.weights.native.name}'. Close that job first, or attach a "
                 "copy.deepcopy of the model"
+            )
+
+
+def _check_ranks_share_all(model: nn.Module) -> None:
+    """DeepSpeed and Megatron mark the experts that differ from rank to rank."""
+    for name, parameter in model.named_parameters():
+        if getattr(parameter, "allreduce", True) is False:
+            raise Error(
+                f"parameter '{name}' is an expert of its rank alone, and paramd has no expert "
+                "parallelism. Give every rank all experts, as Transformers' models do"
             )
 
 

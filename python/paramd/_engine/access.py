@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paramd import _native
+from paramd._engine.loop import engine_of
 from paramd._frameworks.ranks import barrier, on_first_rank
 from paramd._job import Job
 from paramd._model.layout import for_upload
@@ -64,13 +65,19 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    return None if param.grad is None else param.grad.detach().to(torch.float32, copy=True)
+    if param.grad is None:
+        return None
+    return param.grad.detach().to(torch.float32, copy=True).div_(_pending_divisor(param))
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     if param.grad is None:
         raise Error("safe_set_full_grad was given a parameter that has no gradient")
-    param.grad.copy_(value.reshape(param.shape))
+    param.grad.copy_(value.reshape(param.shape) * _pending_divisor(param))
+
+
+def _pending_divisor(parameter: Tensor) -> int:
+    return 1 if (engine := engine_of(parameter)) is None else engine._pending_divisor()
 
 
 def safe_update_full_grad_vectorized(

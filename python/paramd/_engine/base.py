@@ -54,6 +54,7 @@ class DeepSpeedEngine(nn.Module):
             ) from None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        checkpoints.restore_generators(self)
         return self.module(*args, **kwargs)
 
     @property
@@ -61,6 +62,10 @@ class DeepSpeedEngine(nn.Module):
         if (managed := ManagedJob.of(self.module)) is None:
             raise Error("the engine's model has left its job")
         return managed
+
+    def _drop_open_step(self) -> None:
+        """Comes before a checkpoint is loaded."""
+        self.module.zero_grad()
 
     def _go_on_in(self, managed: ManagedJob) -> None:
         """Comes after a checkpoint was loaded, perhaps into a new job."""
@@ -148,13 +153,14 @@ class DeepSpeedEngine(nn.Module):
         load_module_only: bool = False,
         custom_load_fn: None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Every rank must call it. A weight that the checkpoint lacks is always an error."""
+        """Every rank must call it. With its optimizer, a checkpoint must have every weight."""
         if custom_load_fn is not None:
             raise Error(
                 "paramd does not support custom_load_fn; pass what "
                 "get_fp32_state_dict_from_zero_checkpoint returns to module.load_state_dict"
             )
         wanted = checkpoints.Wanted(
+            every_weight=load_module_strict,
             progress=not load_module_only and self.optimizer is not None,
             optimizer=load_optimizer_states,
             schedule=load_lr_scheduler_states,

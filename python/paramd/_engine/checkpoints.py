@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from paramd._frameworks import folders
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.ranks import barrier, from_all_ranks, on_first_rank
+from paramd._frameworks.stopping import is_restart
 from paramd._io import snapshot, zero
 from paramd._io.zero_files import tagged_folder
 from paramd._native import Error
@@ -31,10 +32,13 @@ _COUNTERS = ("global_steps", "skipped_steps", "global_samples")
 _DEEPSPEEDS_FILES = "*mp_rank_*_states.pt"
 _NOT_THE_CLIENTS = ("module", "optimizer", "lr_scheduler", "frozen_param_fragments", *_COUNTERS)
 
+_generators_to_restore: list[bytes] = []  # At most one, since all engines share the generators.
+
 
 class Wanted(NamedTuple):
-    """What to load beside the weights. Without `progress`, the other two do not count."""
+    """What to load. Without `progress`, `optimizer` and `schedule` do not count."""
 
+    every_weight: bool
     progress: bool
     optimizer: bool
     schedule: bool
@@ -77,6 +81,7 @@ def load(
     """Returns the file that the client state came from, and that state."""
     if (folder := on_first_rank(lambda: _find(root, tag))) is None:
         return None, None
+    engine._drop_open_step()
     # A client state may hold any object, so these files run code as they load, as in DeepSpeed.
     if (file := _deepspeeds_model_file(folder, engine.global_rank)) is not None:
         state = torch.load(file, "cpu", weights_only=False, mmap=True)
@@ -90,8 +95,8 @@ def load(
         _load_ours(engine, folder, state, wanted)
         has_own = len(state["ranks"]) == engine.world_size
         own = state["ranks"][engine.global_rank if has_own else 0]
-        if has_own and wanted.progress:
-            randomness.load(bytes.fromhex(own["generators"]), engine.device)
+        if has_own and wanted.progress and is_restart():
+            _generators_to_restore[:] = [bytes.fromhex(own["generators"])]
         counters, client_state = state["counters"], own["client_state"]
     if wanted.progress:
         engine._managed.note_checkpoint()
@@ -99,6 +104,15 @@ def load(
         for name, count in counters.items():
             setattr(engine, name, count)
     return str(file), client_state
+
+
+def restore_generators(engine: DeepSpeedEngine) -> None:
+    """Lets a restarted script draw what the unbroken run would have, from this forward pass on.
+
+    It cannot be done at the load, after which scripts shuffle again to find their place in the data.
+    """
+    if _generators_to_restore and torch.is_grad_enabled():
+        randomness.load(_generators_to_restore.pop(), engine.device)
 
 
 def _find(root: Path, tag: object) -> Path | None:
@@ -128,7 +142,7 @@ def _load_ours(
         if engine._scaler is not None and state["scaler"] is not None:
             engine._scaler.load_state_dict(state["scaler"])
     else:
-        _load_weights(managed, folder)
+        _load_weights(managed, folder, wanted)
     _load_schedule(engine, state, wanted)
 
 
@@ -138,7 +152,7 @@ def _load_deepspeeds(
     managed, has_optimizer = engine._managed, wanted.progress and wanted.optimizer
     if "state" in (state.get("optimizer") or ()):  # Stage 0 saves plain state dicts in float32.
         barrier()
-        managed.model.load_state_dict(state["module"])
+        managed.model.load_state_dict(state["module"], wanted.every_weight)
         if has_optimizer:
             engine.optimizer.load_state_dict(state["optimizer"])
         barrier()
@@ -149,13 +163,19 @@ def _load_deepspeeds(
         schedule = engine.lr_scheduler if wanted.schedule else None
         managed.follow_zero_checkpoint(folder, schedule, engine._scaler)
     else:
-        _load_weights(managed, folder)
+        _load_weights(managed, folder, wanted)
         _load_schedule(engine, state, wanted)
 
 
-def _load_weights(managed: ManagedJob, folder: Path) -> None:
+def _load_weights(managed: ManagedJob, folder: Path, wanted: Wanted) -> None:
+    def write() -> None:
+        if wanted.every_weight:
+            managed.write_weights(folder)
+        else:
+            load_state_dict_from_zero_checkpoint(managed.model, folder.parent, folder.name)
+
     managed.expect_write()
-    on_first_rank(lambda: managed.write_weights(folder))
+    on_first_rank(write)
 
 
 def _load_schedule(engine: DeepSpeedEngine, state: dict[str, Any], wanted: Wanted) -> None:

@@ -36,6 +36,7 @@ def init_distributed(
     backend = dist_backend or get_accelerator().communication_backend_name()
     if backend == "nccl":
         torch.cuda.set_device(get_local_rank())
+    timeout = timeout or datetime.timedelta(minutes=int(os.environ.get("DEEPSPEED_TIMEOUT", "30")))
     dist.init_process_group(backend, init_method, timeout, world_size, rank)
 
 

@@ -77,6 +77,15 @@ def initialize(
     return engine, optimizer, engine.training_dataloader, lr_scheduler
 
 
+def engine_of(parameter: Tensor) -> LoopEngine | None:
+    """Returns the engine that trains the parameter's model, if the script has made one."""
+    if (weight := weight_of(parameter)) is not None:
+        for engine in _trained:
+            if (managed := ManagedJob.of(engine.module)) and managed.job._weights is weight.weights:
+                return engine
+    return None
+
+
 def _check_only_data_parallel(model: nn.Module, mpu: Any, mesh_param: Any) -> None:
     is_pipeline = any(each.__name__ == "PipelineModule" for each in type(model).mro())
     splits_model = mpu is not None and mpu.get_data_parallel_world_size() < comm.get_world_size()
@@ -147,7 +156,8 @@ class LoopEngine(DeepSpeedEngine):
                 raise Error("the loss is scaled, so call the engine's step(), not the optimizer's")
 
         optimizer.register_step_pre_hook(refuse_scaled_step)
-        vars(optimizer)["zero_grad"] = self.zero_grad
+        for name in ("zero_grad", "offload_states", "reload_states"):
+            vars(optimizer)[name] = getattr(self, name)
 
     def _show_scale(self, has_overflowed: bool = False) -> None:
         """Scripts read these from DeepSpeed's wrapper of the optimizer."""
@@ -166,9 +176,9 @@ class LoopEngine(DeepSpeedEngine):
         if self.fp16_enabled() and self._values.get("fp16.auto_cast"):
             args = tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, args)
         if (dtype := self._settings.autocast_dtype) is None:
-            return self.module(*args, **kwargs)
+            return super().forward(*args, **kwargs)
         with torch.autocast(self.device.type, dtype):
-            return self.module(*args, **kwargs)
+            return super().forward(*args, **kwargs)
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -193,12 +203,24 @@ class LoopEngine(DeepSpeedEngine):
         return loss if self._scaler is None else self._scaler.scale(loss)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """From stage 2 on, DeepSpeed keeps what earlier micro-batches have accumulated."""
-        if not (self._has_accumulated and self._settings.stage >= 2):
-            self.module.zero_grad()
-            if self.optimizer is not None:
-                type(self.optimizer).zero_grad(self.optimizer)
-            self._begin_window()
+        """From stage 2 on, DeepSpeed keeps what backward() has accumulated until the step."""
+        is_pending = self._sent is not None and self._managed.has_gradients()
+        if self._settings.stage < 2 or not (self._has_accumulated or is_pending):
+            self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        self.module.zero_grad()
+        if self.optimizer is not None:
+            type(self.optimizer).zero_grad(self.optimizer)
+        self._begin_window()
+
+    def _drop_open_step(self) -> None:
+        self._clear_gradients()
+        self.micro_steps -= self.micro_steps % self._settings.accumulation
+
+    def _pending_divisor(self) -> int:
+        """What the step will divide the gradients by. backward() divides as it goes."""
+        return self._settings.accumulation if self._sent is None else 1
 
     def _managed_to_train(self) -> ManagedJob:
         if self.optimizer is None:
@@ -245,15 +267,14 @@ class LoopEngine(DeepSpeedEngine):
                 raise Error(
                     "in float16, call engine.backward(loss) or engine.scale(loss).backward()"
                 )
-            managed.job.add_items(self._settings.accumulation)
+            managed.job.add_items(self._pending_divisor())
         self._is_stepping = True
         try:
             outcome = managed.commit(self._scaler)
         finally:
             self._is_stepping = False
         self._was_applied = not managed.conclude(outcome, self._scaler)
-        self._begin_window()
-        self.zero_grad()
+        self._clear_gradients()
         self._show_scale(has_overflowed=not self._was_applied)
         self.global_samples += self.train_batch_size()
         if not self._was_applied:

@@ -23,6 +23,12 @@ _PARTITIONING = _named(
 _CHECKPOINTING = _named(utilities.checkpoint, utilities.configure, utilities.is_configured)
 _LOGGING = {"logger": utilities.logger, "log_dist": utilities.log_dist}
 _ACCESS = _named(*access.FUNCTIONS)
+_INFERENCE = _named(utilities.refusing("init_inference", "inference kernels"))
+_PIPELINE = _named(utilities.refusing("PipelineModule", "pipeline parallelism"))
+_EXPERTS = _named(utilities.refusing("MoE", "expert parallelism"))
+_EXPERTS_GROUPS = _named(
+    utilities.refusing("split_params_into_different_moe_groups_for_optimizer", "expert parallelism")
+)
 
 # By module, without "deepspeed." in front.
 MODULES: dict[str, dict[str, Any]] = {
@@ -33,7 +39,8 @@ MODULES: dict[str, dict[str, Any]] = {
         comm.init_distributed,
         utilities.add_config_arguments,
     )
-    | _LOGGING,
+    | _LOGGING
+    | _INFERENCE,
     "accelerator": _named(comm.get_accelerator),
     "checkpoint.utils": _named(utilities.clone_tensors_for_torch_save),
     "comm": comm.FROM_TORCH
@@ -45,9 +52,12 @@ MODULES: dict[str, dict[str, Any]] = {
         comm.init_distributed,
     ),
     "compression.helper": _named(utilities.recursive_getattr, utilities.recursive_setattr),
+    "moe.layer": _EXPERTS,
+    "moe.utils": _EXPERTS_GROUPS,
     "ops.adam": _named(utilities.DeepSpeedCPUAdam, utilities.FusedAdam),
     "ops.adam.cpu_adam": _named(utilities.DeepSpeedCPUAdam),
     "ops.adam.fused_adam": _named(utilities.FusedAdam),
+    "pipe": _PIPELINE,
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING
     | {"non_reentrant_checkpoint": utilities.checkpoint},
     "runtime.dataloader": _named(utilities.RepeatingLoader),
@@ -74,4 +84,4 @@ SHORT_NAMES = {
 # An installed DeepSpeed keeps these. They work without an engine, and its own code needs them.
 LEFT_IF_INSTALLED = frozenset(
     ("get_accelerator", "log_dist", "logger", "see_memory_usage", *_schedulers.TYPES)
-)
+).union(_INFERENCE, _PIPELINE, _EXPERTS, _EXPERTS_GROUPS)

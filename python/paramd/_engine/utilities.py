@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.utils.checkpoint
@@ -72,13 +71,26 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 class RepeatingLoader:
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
-        self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        self._batches = iter(loader)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._batches = iter(self.loader)
+            return next(self._batches)
+
+
+def refusing(name: str, feature: str) -> type:
+    """Makes a name that can be imported but not called, for scripts that use it only if asked to."""
+
+    def refuse(*arguments: object, **options: object) -> NoReturn:
+        raise Error(f"{name} needs DeepSpeed and its own launcher: paramd has no {feature}")
+
+    return type(name, (), {"__new__": refuse})
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:

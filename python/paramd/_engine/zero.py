@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from paramd._engine.loop import engine_of
 from paramd._model.weights import weight_of
 from paramd._tensors.deferred import DeferredParameter
 
@@ -36,6 +37,9 @@ class GatheredParameters:
             return
         is_modifier = dist.get_rank() == self._modifier
         for parameter in self._written:
+            engine = engine_of(parameter)
+            if engine is not None and engine.zero_optimization_stage() < 3:
+                continue  # DeepSpeed does nothing then, so one rank may have entered alone.
             # If the modifier has not read a deferred parameter, every rank has it as in its file.
             is_untouched = isinstance(parameter, DeferredParameter) or parameter.is_meta
             if (weight := weight_of(parameter)) is not None:

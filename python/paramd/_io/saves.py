@@ -54,6 +54,8 @@ class _Tally:
         self._trained = _Contents(list(trained.values()))
         # Once PEFT has merged an adapter, it is in the layers that it had wrapped.
         self._merged = _Contents([each for each in layout.entries if ".base_layer." in each.name])
+        # Other libraries add an adapter to the frozen weights in place, and save those.
+        self._frozen = _Contents([each for each in layout.entries if each.group is None])
         # The probe is the smallest matrix, since vectors often start alike in all models.
         shapes = {index: entry.parameter.shape for index, entry in trained.items()}
         self._probe_index = min(shapes, key=lambda n: (len(shapes[n]) != 2, shapes[n].numel()))
@@ -66,7 +68,7 @@ class _Tally:
     def _begin_step(self) -> None:
         self._written: Counter[int] = Counter()  # Counts elements by their tensor's size.
         self._probe: Tensor | None = None
-        self._has_written_probe = False
+        self._has_written_probe = self._has_written_merge = False
         self._is_saved = False
 
     def step(self) -> int:
@@ -96,6 +98,14 @@ class _Tally:
         except Error:
             return
 
+    def _merged_in_place(self) -> Tensor | None:
+        """Returns one of the frozen weights that the script has changed since the last step."""
+        layout = self._layout()
+        if layout is None or not (weight := weight_of(layout.entries[self._probe_index].parameter)):
+            return None
+        copies = weight.weights.writes.copies
+        return next((x.cpu() for n, x in copies.items() if layout.entries[n].group is None), None)
+
     def add(self, tensors: list[tuple[str, Tensor]], may_be_merged: bool) -> None:
         step = self.step()
         alike = [tensor for word, tensor in tensors if word in self._words]
@@ -105,7 +115,11 @@ class _Tally:
             self.read_probe()
             if (probe := self._probe) is not None:
                 self._has_written_probe |= any(_equals_probe(each, probe) for each in candidates)
+        if (merge := self._merged_in_place()) is not None:
+            candidates = [each for each in alike if each.numel() == merge.numel()]
+            self._has_written_merge |= any(_equals_probe(each, merge) for each in candidates)
         is_whole = self._has_written_probe and self._trained.are_among(self._written)
+        is_whole |= self._has_written_merge and self._frozen.are_among(self._written)
         if is_whole or (may_be_merged and self._merged.are_among(self._written)):
             for job, its_step in [*self.earlier, (self.job, step)]:
                 notes.saved(job, its_step)

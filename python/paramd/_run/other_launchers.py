@@ -48,8 +48,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("use_deepspeed", "Gives the script a DeepSpeed plugin.", action="store_true")
     for name, variable in _VARIABLES.items():
         add(name, f"Sets ${variable}.", choices=_CHOICES.get(name))
-    for name in ("multi_gpu", "no_local_rank"):
-        add(name, "Has no effect.", action="store_true")
+    add("multi_gpu", "Starts a worker for each GPU, unless told how many.", action="store_true")
+    add("no_local_rank", "Has no effect.", action="store_true")
 
 
 def follow(args: argparse.Namespace, nodes: int) -> None:
@@ -79,3 +79,5 @@ def follow(args: argparse.Namespace, nodes: int) -> None:
                 f"the options ask for both {args.nproc_per_node} and {workers} workers"
             )
         args.nproc_per_node = workers
+    elif args.multi_gpu and args.nproc_per_node is None and args.config_file is None:
+        args.nproc_per_node = "gpu"

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import types
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 import paramd
 from loops import seeded, weights_of
 from outages import KILLS, cause_outage
-from paramd._engine import checkpoints, loop, utilities
+from paramd._engine import access, checkpoints, loop, utilities
 from support import ADAM_EPS, adamw, assert_close, assert_equal, batch, loss_of, mlp, sgd, train
 
 TWICE = {"gradient_accumulation_steps": 2, "zero_optimization": {"stage": 3}}
@@ -119,6 +120,82 @@ def test_a_checkpoint_may_be_loaded_without_its_optimizer(make, tmp_path, option
     assert second.global_steps == steps
     assert second.optimizer.state_dict()["state"] == {}
     assert_equal(weights_of(second.module), weights_of(first.module))
+
+
+def test_a_model_with_a_new_head_loads_the_weights_that_both_have(make, initialize, tmp_path):
+    first = make()
+    run(first, range(1))
+    first.save_checkpoint(tmp_path)
+    model = seeded(seed=1).append(nn.Linear(4, 1))
+    expected = weights_of(model) | weights_of(first.module)
+    second = initialize(TWICE, model=model, optimizer=adamw(model))[0]
+    with pytest.raises(paramd.Error, match="has no tensor"):
+        second.load_checkpoint(tmp_path, load_module_only=True)
+    second.load_checkpoint(tmp_path, load_module_strict=False, load_module_only=True)
+    assert_equal(second._managed.job.state_dict(), expected)
+
+
+def test_a_checkpoint_may_be_loaded_in_mid_accumulation(make, tmp_path):
+    engine = make()
+    run(engine, range(1))
+    engine.save_checkpoint(tmp_path)
+    engine.backward(loss_of(engine, batch(7)))
+    engine.step()
+    engine.load_checkpoint(tmp_path)
+    run(engine, range(1, 3))
+    assert_close(weights_of(engine.module), plainly(3))
+
+
+@pytest.mark.parametrize("restarts", ["0", "1"])
+def test_only_a_restart_restores_the_generators_and_not_before_it_trains(
+    make, tmp_path, monkeypatch, restarts
+):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
+    engine, rows = make(), batch(0)
+    engine.save_checkpoint(tmp_path)
+    saved = torch.get_rng_state()
+    own = torch.manual_seed(5).get_state()
+    engine.load_checkpoint(tmp_path)
+    with torch.no_grad():
+        loss_of(engine, rows)
+    assert torch.get_rng_state().equal(own)
+    loss_of(engine, rows)
+    assert torch.get_rng_state().equal(saved if restarts == "1" else own)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_from_stage_2_on_zero_grad_leaves_the_step_its_gradients(make, stage):
+    engine = make({"zero_optimization": {"stage": stage}})
+    engine.backward(loss_of(engine, batch(0)))
+    engine.zero_grad()
+    engine.step()
+    assert_close(weights_of(engine.module), plainly(stage - 1))
+
+
+def test_gradients_are_averaged_for_the_script_whoever_calls_backward(make):
+    seen = []
+    for backward in (loop.LoopEngine.backward, lambda _, loss: loss.backward()):
+        engine = make(optimizer=sgd)
+        bias = engine.module[0].bias
+        for part in range(2):
+            backward(engine, loss_of(engine, batch(0, part, 2)))
+            if part == 1:
+                access.safe_set_full_grad(bias, 1 + (gradient := access.safe_get_full_grad(bias)))
+            engine.step()
+        seen.append([gradient, weights_of(engine.module)])
+    assert_close(*seen)
+
+
+def test_a_repeating_loader_repeats_and_an_empty_one_ends():
+    assert list(itertools.islice(utilities.RepeatingLoader([1, 2]), 5)) == [1, 2, 1, 2, 1]
+    assert list(utilities.RepeatingLoader([])) == []
+
+
+def test_experts_that_differ_by_rank_are_refused(attach):
+    model = mlp()
+    model[0].weight.allreduce = False
+    with pytest.raises(paramd.Error, match=r"'0\.weight' is an expert of its rank alone"):
+        attach(model, sgd(model), world_size=2)
 
 
 def test_a_save_that_breaks_off_leaves_the_earlier_one_of_that_tag(make, tmp_path, monkeypatch):

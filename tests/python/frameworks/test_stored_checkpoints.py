@@ -1,4 +1,4 @@
-"""What the adapters of release 0.1.0 stored still opens, and training goes on from it."""
+"""What the adapters have stored in a release still opens, and training goes on from it."""
 
 import collections
 import gc
@@ -18,7 +18,8 @@ import paramd.accelerate
 import paramd.lightning
 import paramd.transformers
 from paramd.transformers import _start
-from stored_runs import with_accelerate, with_lightning, with_trainer
+from paramd.transformers.__main__ import main
+from stored_runs import with_accelerate, with_engine, with_lightning, with_trainer
 
 DATA = Path(__file__).parents[2] / "data" / "frameworks"
 
@@ -58,6 +59,16 @@ def stored(start_anew, tmp_path, monkeypatch):
 )
 def test_a_checkpoint_resumes(run, ours, plain, checkpoint):
     torch.testing.assert_close(run(ours(), checkpoint), run(plain))
+
+
+def test_an_engines_checkpoint_resumes():
+    torch.testing.assert_close(with_engine("engine"), with_engine())
+
+
+def test_a_stored_checkpoint_converts_for_a_plain_trainer():
+    assert main(["to-plain", "trainer/checkpoint-2", "plain"]) == 0
+    resumed = with_trainer(transformers.Trainer, "plain")
+    torch.testing.assert_close(resumed, with_trainer(transformers.Trainer))
 
 
 @pytest.mark.parametrize("checkpoint", [None, "without-copy"], ids=["last step", "checkpoint"])

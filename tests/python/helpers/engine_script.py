@@ -80,6 +80,9 @@ def run(name, folder):
     with deepspeed.zero.GatheredParameters(model[3].bias, modifier_rank=0):
         if deepspeed.comm.get_rank() == 0 or engine.zero_optimization_stage() < 3:
             model[3].bias.data.fill_(0.5)
+    if engine.zero_optimization_stage() < 3 and deepspeed.comm.get_rank() == 0:
+        with deepspeed.zero.GatheredParameters(model[3].bias, modifier_rank=0):
+            assert model[3].bias.sum() == 2
     with torch.no_grad():
         engine.eval()
         outputs = engine(torch.ones(8)).float()

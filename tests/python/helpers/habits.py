@@ -231,7 +231,7 @@ def take_step(model, optimizers, step, number, rank=0, ranks=1):
     """Returns what the habits have seen."""
     seen = [step.before(model)]
     for place, habits in enumerate(step.passes):
-        loss_of(model, batch(10 * number + place, rank, ranks)).backward()
+        loss_of(model, batch(10 * number + place, rank, ranks).to(model[0].bias.device)).backward()
         seen += [habit(model) for habit in habits]
     for optimizer in optimizers:
         optimizer.step()
@@ -245,7 +245,7 @@ def run(model, optimizers, steps, rank=0, ranks=1):
 
 def assert_near(actual, expected):
     """Sums over ranks and micro-batches round otherwise than one backward pass does."""
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-6)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-6, check_device=False)
 
 
 def states_of(optimizers):
@@ -262,9 +262,9 @@ def attach_team(attach, reference, make_optimizers, ranks=1, **options):
     return team
 
 
-def check_against_plain(attach, steps, make_optimizers=OPTIMIZERS["sgd"], ranks=1, **options):
+def check_against_plain(attach, steps, make_optimizers=OPTIMIZERS["sgd"], ranks=1, on="cpu", **options):
     """Returns rank 0's job, once all that the loop has seen and made is the plain loop's."""
-    reference = net()
+    reference = net().to(on)
     team = attach_team(attach, reference, make_optimizers, ranks, **options)
     seen = in_threads(lambda own: run(own[0], own[1], steps, own[3], ranks), team)
     optimizers = make_optimizers(reference)

@@ -9,6 +9,8 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
+from paramd._engine.loop import initialize
+
 ROWS = torch.arange(48.0).view(12, 4).sin()
 
 
@@ -45,6 +47,25 @@ def with_accelerate(kind, checkpoint=None):
         optimizer.zero_grad()
         if step == 1:
             accelerator.save_state("accelerate")
+    return weights_of(model)
+
+
+def with_engine(checkpoint=None):
+    """The trainers run RMSprop, so its state is stored under its own names."""
+    model, config = Model(), {"train_batch_size": 1, "gradient_clipping": 0}
+    engine, *_ = initialize(
+        model=model,
+        optimizer=torch.optim.RMSprop(model.parameters(), 0.1, momentum=0.5),
+        lr_scheduler=lambda each: torch.optim.lr_scheduler.ExponentialLR(each, 0.5),
+        config=config,
+        dist_init_required=False,
+    )
+    first = 0 if checkpoint is None else engine.load_checkpoint(checkpoint)[1]["next"]
+    for step in range(first, 4):
+        engine.backward(engine(ROWS[step])["loss"])
+        engine.step()
+        if step == 1:
+            engine.save_checkpoint("engine", client_state={"next": 2})
     return weights_of(model)
 
 

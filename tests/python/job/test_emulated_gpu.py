@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import habits
 import paramd
 from paramctl import Paramctl
 from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
@@ -48,6 +49,16 @@ def test_gpu_shards_train_as_plain_pytorch_and_hand_over_to_cpu_shards(
         train(second.model, second.optimizer, range(2, 4))
         train(reference, plain_optimizer, 4)
         assert_matches(second.job, reference)
+
+
+@pytest.mark.parametrize("optimizers", ["adamw", "two kinds"])
+def test_gpu_shards_follow_a_loop_that_changes_gradients_and_weights(
+    attach, gpu_cluster, optimizers
+):
+    steps = [habits.Step(habits.clamp, [[habits.mask_rows], [habits.clip_norm, habits.clip_value]])]
+    with gpu_cluster(2) as cluster:
+        make = habits.OPTIMIZERS[optimizers]
+        habits.check_against_plain(attach, steps * 2, make, address=cluster.address).close()
 
 
 def test_a_shard_whose_gpu_fails_ends_and_the_job_returns_to_its_snapshot(

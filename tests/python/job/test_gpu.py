@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
+import habits
 import paramd
 from hand_cluster import HandCluster
 from support import (
@@ -80,6 +81,12 @@ def test_training_matches_plain_pytorch(attach, options, route, cache_bytes):
     train(reference, sgd(reference, momentum=0.9), 3, clip=0.5)
     assert [each.transport for each in job.routes] == [route] * 2
     assert_matches(job, reference)
+
+
+@pytest.mark.parametrize("optimizers", ["adamw", "two kinds"])
+def test_a_loop_that_changes_gradients_and_weights_matches_plain_pytorch(attach, optimizers):
+    step = habits.Step(habits.clamp, [[habits.mask_rows], [habits.clip_norm, habits.clip_value]])
+    habits.check_against_plain(attach, [step] * 3, habits.OPTIMIZERS[optimizers], on=DEVICE)
 
 
 @needs_gpu

@@ -201,10 +201,14 @@ ZERO_SCRIPT = """
 """
 
 STAND_IN_SCRIPT = """
-    with pytest.raises(ImportError, match="deepspeed.pipe is not available.*own launcher"):
-        from deepspeed.pipe import PipelineModule
-    with pytest.raises(ImportError, match="init_inference is not available.*not installed"):
-        from deepspeed import init_inference
+    with pytest.raises(ImportError, match="deepspeed.sequence is not available.*own launcher"):
+        from deepspeed.sequence import layer
+    with pytest.raises(ImportError, match="tp_model_init is not available.*not installed"):
+        from deepspeed import tp_model_init
+    from deepspeed.pipe import PipelineModule
+    for refused in (PipelineModule, deepspeed.moe.layer.MoE, deepspeed.init_inference):
+        with pytest.raises(paramd.Error, match=refused.__name__ + " needs DeepSpeed"):
+            refused(model)
     with pytest.raises(AttributeError, match="TiledLinear is not available"):
         zero.TiledLinear
     assert deepspeed.utils.set_z3_leaf_modules(model, [torch.nn.Linear]) == []

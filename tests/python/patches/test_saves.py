@@ -68,6 +68,26 @@ def test_job_is_saved_only_once_all_that_it_trains_is_in_files(attach, inbox, tm
     assert is_saved_by(save_after_closing)
 
 
+def test_an_adapter_that_is_merged_in_place_is_saved_with_the_frozen_weights(
+    attach, inbox, tmp_path
+):
+    reference = mlp()
+    reference[0].requires_grad_(False)
+    model, optimizer, job, _ = trainer(attach, reference)
+    train(model, optimizer, 1)
+
+    def is_saved_by(state):
+        torch.save(state, tmp_path / "model.pt")
+        inbox.read()
+        return (job.name, job.step) in inbox.saved
+
+    unmerged = {key: x.clone() for key, x in model[0].state_dict().items()}
+    assert not is_saved_by(unmerged)
+    model[0].weight.data += 1
+    assert not is_saved_by(unmerged)
+    assert is_saved_by(model[0].state_dict())
+
+
 def test_folder_stays_while_a_job_in_it_cannot_be_loaded(inbox, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):

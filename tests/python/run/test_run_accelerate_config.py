@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from paramd._run.messages import RunError
 from paramd._run.options import parse
@@ -131,6 +132,12 @@ def test_keys_that_accelerate_ignores_are_named_and_ignored(capsys):
 def test_the_other_launchers_options_win_over_the_file(words, workers, variables):
     assert options(ZERO3, *words.split()).config.nproc_per_node == workers
     assert variables.items() <= os.environ.items()
+
+
+def test_multi_gpu_alone_asks_for_a_worker_on_each_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert parse(["--multi_gpu", "--shard-device=cpu", __file__]).config.nproc_per_node == 3
 
 
 @pytest.mark.parametrize(
