@@ -65,19 +65,20 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    if param.grad is None:
-        return None
-    return param.grad.detach().to(torch.float32, copy=True).div_(_pending_divisor(param))
+    gradient = _averaged_gradient(param)
+    return None if gradient is None else gradient.detach().to(torch.float32, copy=True)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    if param.grad is None:
+    if (gradient := _averaged_gradient(param)) is None:
         raise Error("safe_set_full_grad was given a parameter that has no gradient")
-    param.grad.copy_(value.reshape(param.shape) * _pending_divisor(param))
+    gradient.copy_(value.reshape(param.shape))
 
 
-def _pending_divisor(parameter: Tensor) -> int:
-    return 1 if (engine := engine_of(parameter)) is None else engine._pending_divisor()
+def _averaged_gradient(parameter: Tensor) -> Tensor | None:
+    if (engine := engine_of(parameter)) is not None:
+        engine._average_direct_gradients()
+    return parameter.grad
 
 
 def safe_update_full_grad_vectorized(

@@ -109,7 +109,7 @@ def load(
 def restore_generators(engine: DeepSpeedEngine) -> None:
     """Lets a restarted script draw what the unbroken run would have, from this forward pass on.
 
-    It cannot be done at the load, after which scripts shuffle again to find their place in the data.
+    The load is too early, since scripts then shuffle again to find their place in the data.
     """
     if _generators_to_restore and torch.is_grad_enabled():
         randomness.load(_generators_to_restore.pop(), engine.device)

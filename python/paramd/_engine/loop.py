@@ -184,7 +184,8 @@ class LoopEngine(DeepSpeedEngine):
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
         managed = self._managed_to_train()
-        self._check_window(managed, is_mixed=self._sent is None and managed.has_gradients())
+        self._check_window(managed, is_mixed=self._has_direct_gradients())
+        managed.job._gradients.items = None
         if len(_trained) > 1:
             managed.open_step.rule_out("the script trains several engines")
         elif retain_graph:
@@ -218,9 +219,14 @@ class LoopEngine(DeepSpeedEngine):
         self._clear_gradients()
         self.micro_steps -= self.micro_steps % self._settings.accumulation
 
-    def _pending_divisor(self) -> int:
-        """What the step will divide the gradients by. backward() divides as it goes."""
-        return self._settings.accumulation if self._sent is None else 1
+    def _has_direct_gradients(self) -> bool:
+        """Whether the script has called loss.backward(), and not the engine's."""
+        return self._sent is None and self._managed.has_gradients()
+
+    def _average_direct_gradients(self) -> None:
+        """The engine's backward() divides the loss instead."""
+        if self._has_direct_gradients():
+            self._managed.job._gradients.items = self._settings.accumulation
 
     def _managed_to_train(self) -> ManagedJob:
         if self.optimizer is None:
@@ -253,6 +259,7 @@ class LoopEngine(DeepSpeedEngine):
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         managed = self._managed_to_train()
         self._check_window(managed)
+        self._average_direct_gradients()
         self._was_applied = False
         if self.is_gradient_accumulation_boundary():
             self._take_step(managed, lr_kwargs or {})
@@ -262,12 +269,9 @@ class LoopEngine(DeepSpeedEngine):
 
     def _take_step(self, managed: ManagedJob, lr_kwargs: Mapping[str, Any]) -> None:
         managed.check(_REMEDY)
-        if self._sent is None and managed.has_gradients():  # The script has called loss.backward().
-            if self._scaler is not None and not self._is_scaled_by_script:
-                raise Error(
-                    "in float16, call engine.backward(loss) or engine.scale(loss).backward()"
-                )
-            managed.job.add_items(self._pending_divisor())
+        needs_scaling = self._scaler is not None and not self._is_scaled_by_script
+        if needs_scaling and self._has_direct_gradients():
+            raise Error("in float16, call engine.backward(loss) or engine.scale(loss).backward()")
         self._is_stepping = True
         try:
             outcome = managed.commit(self._scaler)

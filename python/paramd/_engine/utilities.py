@@ -85,7 +85,7 @@ class RepeatingLoader:
 
 
 def refusing(name: str, feature: str) -> type:
-    """Makes a name that can be imported but not called, for scripts that use it only if asked to."""
+    """Makes a name that can be imported but not called, for scripts that use it only on demand."""
 
     def refuse(*arguments: object, **options: object) -> NoReturn:
         raise Error(f"{name} needs DeepSpeed and its own launcher: paramd has no {feature}")

@@ -19,7 +19,7 @@ from paramd._io import snapshot
 from paramd._io.checkpoint import SavedTensor
 from paramd._model import stored_state
 from paramd._model.shard_optimizer import MOMENTS, ShardOptimizer
-from paramd._native import Error, PortableSnapshot
+from paramd._native import Error, Group, PortableSnapshot
 from paramd.transformers._checkpoints import OPTIMIZER_FILE, record_of
 from paramd.transformers._resuming import SCHEDULER_FILE
 
@@ -87,11 +87,22 @@ def _layout_of(folder: Path, record: SnapshotRecord) -> dict[str, Any]:
     stored = PortableSnapshot(folder / snapshot.SUBFOLDER)
     assert stored.optimizer is not None
     groups = [
-        {"dampening": 0, **settings}
+        _torch_options(stored.state.groups[number])
+        | rates
         | {"params": [x["names"][0] for x in stored.tensors if x["group"] == number]}
-        for number, settings in enumerate(record.groups)
+        for number, rates in enumerate(record.groups)
     ]
     return {"groups": groups, "moments": MOMENTS[stored.optimizer]}
+
+
+def _torch_options(group: Group) -> dict[str, Any]:
+    """Returns the options of every optimizer that the shards run. Each ignores the others'."""
+    same = ("lr", "weight_decay", "eps", "momentum", "nesterov", "lr_decay")
+    return {name: getattr(group, name) for name in same} | {
+        "betas": (group.beta1, group.beta2),
+        "decoupled_weight_decay": group.decoupled_decay,
+        "dampening": 0,
+    }
 
 
 def _optimizer_state(layout: dict[str, Any], saved: dict[str, SavedTensor]) -> dict[str, Any]:

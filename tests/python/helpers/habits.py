@@ -262,7 +262,9 @@ def attach_team(attach, reference, make_optimizers, ranks=1, **options):
     return team
 
 
-def check_against_plain(attach, steps, make_optimizers=OPTIMIZERS["sgd"], ranks=1, on="cpu", **options):
+def check_against_plain(
+    attach, steps, make_optimizers=OPTIMIZERS["sgd"], ranks=1, on="cpu", **options
+):
     """Returns rank 0's job, once all that the loop has seen and made is the plain loop's."""
     reference = net().to(on)
     team = attach_team(attach, reference, make_optimizers, ranks, **options)
