@@ -134,6 +134,17 @@ groups:
         annotations:
           summary: A snapshot of {{ $labels.job_name }} failed in the last 30 minutes.
 
+      - alert: ParamdSnapshotSlow
+        expr: |
+          max by (namespace, service, job_name) (paramd_job_snapshot_duration_seconds)
+          > on (namespace, service) group_left
+          min by (namespace, service) (paramd_grace_period_seconds) / 2
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            A snapshot of {{ $labels.job_name }} took {{ $value | humanizeDuration }}, which is
+            over half of the grace period.
+
       # The limit is half an hour and two of the job's intervals, or an hour if it has no interval.
       # `for` gives a job that wakes after a long rest the time for its next periodic snapshot.
       - alert: ParamdSnapshotStale

@@ -234,6 +234,24 @@ tests:
             exp_annotations: {summary: A snapshot of run failed in the last 30 minutes.}
       - {alertname: ParamdSnapshotFailed, eval_time: 36m, exp_alerts: []}
 
+  - name: a snapshot is slow by its own cluster's grace period
+    interval: 1m
+    input_series:
+      - {series: 'paramd_grace_period_seconds{service="short"}', values: 600x5}
+      - {series: 'paramd_grace_period_seconds{service="long"}', values: 86400x5}
+      - series: paramd_job_snapshot_duration_seconds{service="short",job_name="run"}
+        values: 300 300 360 200
+      - {series: 'paramd_job_snapshot_duration_seconds{service="long",job_name="run"}', values: 900x5}
+    alert_rule_test:
+      - {alertname: ParamdSnapshotSlow, eval_time: 1m, exp_alerts: []}
+      - alertname: ParamdSnapshotSlow
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: short, job_name: run}
+            exp_annotations:
+              summary: A snapshot of run took 6m 0s, which is over half of the grace period.
+      - {alertname: ParamdSnapshotSlow, eval_time: 3m, exp_alerts: []}
+
   - name: an old head matters only under unsaved steps, and by the job's own interval
     interval: 1m
     input_series:

@@ -37,6 +37,7 @@ x-settings: &settings
   PARAMD_CREDENTIALS: /credentials # For paramctl.
   PARAMD_DATA_DIR: /data
   PARAMD_SNAPSHOT_DIR: /snapshots
+  PARAMD_GRACE_SECONDS: "86400" # As stop_grace_period.
   # Each would otherwise count on 90% of the machine.
   PARAMD_MEMORY_LIMIT: 2GiB
 

@@ -119,6 +119,7 @@ class DaemonImpl final : public Daemon {
       : data_dir_(std::move(data_dir)),
         gate_(std::move(gate)),
         keeper_(std::move(keeper)),
+        grace_period_(options.settings.grace_period),
         admission_(options.max_connections),
         shard_(options.shard_index, DeviceOf(options), LimitsOf(options),
                options.snapshot_memory_bytes.value_or(LimitsOf(options).host / 8),
@@ -249,7 +250,8 @@ class DaemonImpl final : public Daemon {
                       .reserved = shard_.reserved(),
                       .limit = shard_.limit(),
                       .meter = &ports_.meter(),
-                      .refused_calls = gate_->refused_calls()};
+                      .refused_calls = gate_->refused_calls(),
+                      .grace_period = grace_period_};
     if (const auto tls = gate_->tls()) readings.certificate_expiry = tls->expiry;
     if (coordinator_.service) readings.cluster = coordinator_.status();
     return readings;
@@ -258,6 +260,7 @@ class DaemonImpl final : public Daemon {
   DataDir data_dir_;
   std::unique_ptr<Gate> gate_;
   std::unique_ptr<KeeperClient> keeper_;  // May be null.
+  std::optional<Seconds> grace_period_;
   transport::Admission admission_;
   Shard shard_;
   transport::PortRegistry ports_;

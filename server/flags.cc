@@ -55,6 +55,8 @@ void DescribeFaultFlags(CLI::App& app, DaemonOptions& options) {
           "What snapshots may copy so that steps go on (default: 1/8 of --memory-limit)");
   AddSeconds(app, "--disk-timeout", options.settings.disk_timeout, 0.1,
              "A snapshot fails if 256 MiB of it, or its manifest, takes longer");
+  AddSeconds(app, "--grace-seconds", options.settings.grace_period, 0,
+             "How long a supervisor lets a stop take; snapshots that need over half are warned of");
   AddSeconds(app, "--trainer-timeout", options.settings.trainer_timeout, 0.1,
              "A trainer that is silent for so long counts as dead");
   AddSeconds(app, "--slot-timeout", policy.slot_timeout, 0,
@@ -185,6 +187,9 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   Flags flags;
   DescribeFlags(app, flags);
   DescribeVariables(app);
+  // It has no variable, which could keep a daemon from starting without a word.
+  bool only_checks = false;
+  app.add_flag("--check-flags", only_checks, "Only check the other flags, and exit");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -193,6 +198,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return InvalidArgument(Explain(app, error.what(), {argv, argv + argc}));
   }
+  if (only_checks) return std::nullopt;
   return flags;
 }
 

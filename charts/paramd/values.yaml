@@ -44,7 +44,7 @@ extraEnv: {}
 logFormat: json
 
 # A stopping pod ends as soon as every changed job is saved, and keeps trying if that fails.
-# Kubernetes kills it after this long.
+# Kubernetes kills it after this long. A snapshot that takes over half as long is warned of.
 terminationGracePeriodSeconds: 86400
 
 # The one volume that all shards share. `helm uninstall` keeps it.

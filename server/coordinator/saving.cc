@@ -19,16 +19,25 @@ constexpr double kSnapshotShare = 0.02;
 constexpr Seconds kShortestInterval(30);
 constexpr Seconds kLongestInterval(900);
 
+// A stop may have to wait for one snapshot before it takes its own, so half is the limit.
+void WarnIfStopCouldBeCutShort(Job& job, Seconds taken) {
+  const std::optional<Seconds> grace = job.cluster.settings().grace_period;
+  if (!grace || taken <= *grace / 2) return;
+  job.Log(Severity::kWarning,
+          absl::StrCat("a snapshot took ", taken.count(), " s, which is over half of the ",
+                       grace->count(), " s that a stop may take; lengthen the grace period"));
+}
+
 // Sets the snapshot's outcome and calls its waiters. Only the first call has any effect.
 void Settle(Job& job, Save& save, const absl::Status& status) {
   if (save.outcome) return;
   save.outcome = Annotate(status, "snapshot " + Quoted(save.info.name()) + " failed");
+  const Seconds taken = job.cluster.uptime() - save.cut_at;
   // A snapshot that the end of an epoch has cut short says nothing about the disk.
-  if (save.is_usual && !absl::IsUnavailable(status)) {
-    job.snapshot_cost = job.cluster.uptime() - save.cut_at;
-  }
+  if (save.is_usual && !absl::IsUnavailable(status)) job.snapshot_cost = taken;
   if (status.ok()) {
-    job.tally.CountSnapshot(job.cluster.uptime() - save.cut_at);
+    job.tally.CountSnapshot(taken);
+    WarnIfStopCouldBeCutShort(job, taken);
   } else {
     job.tally.CountFailedSnapshot();
     job.snapshot_error = std::string(save.outcome->message());

@@ -23,6 +23,7 @@ struct Settings {
   bool snapshots_are_in_data_dir = false;
   Seconds trainer_timeout{30};  // How long a trainer may be silent.
   Seconds disk_timeout{60};     // The time allowed for a manifest, or for each Round::kStrideBytes.
+  std::optional<Seconds> grace_period;  // How long a supervisor lets a stop take, if that is known.
   // How long the daemons may need to find a coordinator that has just started.
   Seconds rejoin_time{3};
 };

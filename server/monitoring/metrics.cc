@@ -165,6 +165,10 @@ std::vector<prometheus::MetricFamily> ToMetrics(const Readings& readings) {
     page.Add("certificate_expiry_timestamp_seconds", "When this shard's certificate expires", {},
              *readings.certificate_expiry);
   }
+  if (readings.grace_period) {
+    page.Add("grace_period_seconds", "How long a supervisor lets a stop take", {},
+             readings.grace_period->count());
+  }
   if (readings.cluster) AddCluster(page, *readings.cluster);
   return page.Take();
 }

@@ -9,6 +9,7 @@
 #include "core/tiers.h"
 #include "paramd/v1/admin.pb.h"
 #include "prometheus/metric_family.h"
+#include "server/coordinator/settings.h"
 #include "transport/meter.h"
 
 namespace paramd::server {
@@ -22,6 +23,7 @@ struct Readings {
   transport::TrafficMeter* meter = nullptr;
   std::uint64_t refused_calls = 0;
   std::optional<std::time_t> certificate_expiry;
+  std::optional<Seconds> grace_period;
   std::optional<v1::ClusterStatus> cluster;  // Only shard 0 sets it.
 };
 

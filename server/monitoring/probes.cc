@@ -9,9 +9,13 @@ absl::StatusOr<std::unique_ptr<Probes>> Probes::Listen(const std::string& addres
   std::unique_ptr<Probes> probes(new Probes());
   ASSIGN_OR_RETURN(probes->server_, RpcServer::Start(address, {}, /*gate=*/nullptr));
   probes->SetReady(false);
+  probes->server_->health().SetServingStatus("started", false);
   return probes;
 }
 
-void Probes::SetReady(bool ready) { server_->health().SetServingStatus("ready", ready); }
+void Probes::SetReady(bool ready) {
+  if (ready) server_->health().SetServingStatus("started", true);
+  server_->health().SetServingStatus("ready", ready);
+}
 
 }  // namespace paramd::server

@@ -9,7 +9,7 @@
 namespace paramd::server {
 
 // Serves gRPC health on a port of its own, since a kubelet has neither TLS nor a token. The service
-// "" is always SERVING, and the service "ready" follows SetReady.
+// "" is always SERVING, "ready" follows SetReady, and "started" is SERVING once "ready" has been.
 class Probes {
  public:
   static absl::StatusOr<std::unique_ptr<Probes>> Listen(const std::string& address);

@@ -1,13 +1,25 @@
+import contextlib
 import itertools
 
 import pytest
 
 from .control_plane import control_plane, create_namespace
+from .images import built, stand_ins
 from .network import node_network
 from .nodes import running_nodes
 from .tools import tool
 
 _namespace_numbers = itertools.count()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--images", action="store_true", help="Use the images of `make images`.")
+
+
+@pytest.fixture(scope="session")
+def images(pytestconfig):
+    with built() if pytestconfig.option.images else contextlib.nullcontext(stand_ins()) as images:
+        yield images
 
 
 @pytest.fixture(scope="session")
@@ -24,8 +36,8 @@ def new_namespace(api):
 
 
 @pytest.fixture(scope="session")
-def nodes(api, tmp_path_factory):
-    with running_nodes(api, tmp_path_factory.mktemp("node")) as nodes:
+def nodes(api, images, tmp_path_factory):
+    with running_nodes(api, tmp_path_factory.mktemp("node"), images) as nodes:
         yield nodes
 
 

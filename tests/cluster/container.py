@@ -1,4 +1,4 @@
-"""Stands in for a container engine. The image is this machine's /usr and this checkout."""
+"""Stands in for a container engine."""
 
 import contextlib
 import json
@@ -6,18 +6,15 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
 import psutil
 
 from .services import resolv_conf
-from .tools import DEADLINE, ROOT, spawn, tool
+from .tools import DEADLINE, spawn, tool
 
-_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives"]
 _DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
-_PROGRAMS = sysconfig.get_path("scripts")
 
 
 def expand(text, env):
@@ -67,9 +64,8 @@ def _files(pod, container, address):
     return files
 
 
-def _mounts(container, volumes):
-    image = {*_SYSTEM, str(ROOT), sys.prefix, sys.base_prefix}
-    mounts = [(path, path, True) for path in image if os.path.exists(path)]
+def _mounts(image, container, volumes):
+    mounts = [(source, path, True) for path, source in image.paths.items()]
     mounts += [(path, path, False) for path in _DEVICES]
     mounts += [
         (str(volumes[each["name"]]), each["mountPath"], each.get("readOnly", False))
@@ -90,7 +86,7 @@ class Container:
     """One run of a container, as process 1 of its own namespaces, in its pod's network."""
 
     def __init__(self, api, pod, spec, sandbox, command=None):
-        env = _environment(api, pod, spec)
+        image, env = sandbox.images[spec["image"]], _environment(api, pod, spec)
         security = pod["spec"]["securityContext"] | spec["securityContext"]
         assert security["readOnlyRootFilesystem"] and security["runAsUser"] != 0
         folder = Path(tempfile.mkdtemp(prefix=f"{spec['name']}-", dir=sandbox.folder))
@@ -98,13 +94,13 @@ class Container:
         description = {
             "root": str(folder / "root"),
             "files": _files(pod, spec, sandbox.address),
-            "mounts": _mounts(spec, sandbox.volumes),
+            "mounts": _mounts(image, spec, sandbox.volumes),
             "hostname": pod["metadata"]["name"],
             "user": security["runAsUser"],
             "group": security["runAsGroup"],
             "extra_group": security.get("fsGroup", security["runAsGroup"]),
             "command": command or [expand(w, env) for w in spec["command"] + spec.get("args", [])],
-            "env": {"PATH": f"{_PROGRAMS}:/usr/bin:/bin"} | env,
+            "env": image.env | env,
         }
         (folder / "spec.json").write_text(json.dumps(description))
         self._log = folder / "log"

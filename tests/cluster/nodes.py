@@ -16,8 +16,8 @@ HOSTNAME = "kubernetes.io/hostname"
 class Nodes:
     """They differ only in name, and in which pods are lost together."""
 
-    def __init__(self, api, folder):
-        self._api, self._folder = api, folder
+    def __init__(self, api, folder, images):
+        self._api, self._folder, self._images = api, folder, images
         self._pods = {}
         self._numbers = itertools.count()
         self.names = [self._register() for _ in range(3)]
@@ -84,7 +84,7 @@ class Nodes:
         with ignoring_stale():
             self._api.create("pods", namespace, binding, f"{name}/binding")
             folder = self._folder / "pods" / f"{namespace}.{name}.{len(self._pods)}"
-            self._pods[uid] = Pod(self._api, manifest, folder)
+            self._pods[uid] = Pod(self._api, manifest, folder, self._images)
 
     def _remove(self, pod, grace_seconds):
         pod.stop(grace_seconds)
@@ -114,10 +114,10 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def running_nodes(api, folder):
+def running_nodes(api, folder, images):
     for name in ("nsenter", "unshare", "setpriv"):
         tool(name)  # Only this thread can skip a test.
-    nodes = Nodes(api, folder)
+    nodes = Nodes(api, folder, images)
     try:
         with cluster_services(api), repeating(nodes.sync):
             yield nodes

@@ -20,19 +20,20 @@ class Sandbox(NamedTuple):
     address: str
     network: str
     volumes: dict
+    images: dict
 
 
 class Pod:
     """It lives in a thread of its own. `life` is done once nothing of it runs."""
 
-    def __init__(self, api, manifest, folder):
+    def __init__(self, api, manifest, folder, images):
         metadata = manifest["metadata"]
         self.namespace, self.name, self.uid = (metadata[k] for k in ("namespace", "name", "uid"))
         self.manifest = manifest
         self.node = manifest["spec"]["nodeName"]
         self.vanished = False
         self.sandbox = None
-        self._api, self._folder = api, folder
+        self._api, self._folder, self._images = api, folder, images
         self._specs = {each["name"]: each for each in manifest["spec"]["containers"]}
         self._runs = {name: [] for name in self._specs}
         self._probes = {}
@@ -92,20 +93,21 @@ class Pod:
 
     def _live(self):
         self._folder.mkdir(parents=True)
-        if (volumes := self._wait_for_volumes()) is None:
+        if (volumes := self._wait_for_images_and_volumes()) is None:
             return
         with pod_network() as (address, network):
-            self.sandbox = Sandbox(self._folder, address, network, volumes)
+            self.sandbox = Sandbox(self._folder, address, network, volumes, self._images)
             try:
                 self._run_containers()
             finally:
                 for run in self._all_runs():
                     run.kill()
 
-    def _wait_for_volumes(self):
+    def _wait_for_images_and_volumes(self):
         while self._kill_at == math.inf:
-            with contextlib.suppress(NotYetError):
-                return self._volumes.set_up()
+            if all(spec["image"] in self._images for spec in self._specs.values()):
+                with contextlib.suppress(NotYetError):
+                    return self._volumes.set_up()
             time.sleep(0.2)
         return None
 

@@ -212,9 +212,10 @@ def test_growing_and_shrinking_restart_no_pod(release, trainer):
     trainer.wait_for_progress()
 
 
-def test_shrinking_in_the_wrong_order_waits_unready_for_the_resize(release, trainer):
+def test_shrinking_in_the_wrong_order_waits_for_the_resize(release, trainer):
     release.apply(shards=1)
-    wait_until(lambda: release.readiness() == [False], "shard 0 to be alone and unready")
+    wait_until(lambda: len(release.readiness()) == 1, "shard 0 to be alone")
+    assert [each["up"] for each in release.ctl("status")["shards"]][:2] == [True, False]
     # Through the client Service, which must still lead to shard 0.
     trainer.pod.exec("paramctl", "resize", 1)
     release.wait_until_ready()

@@ -79,24 +79,40 @@ def test_an_insecure_release_warns_and_can_be_secured_later(api, new_release):
     assert release.secrets() == {}
 
     release.apply(security={})
-    wait_until(lambda: release.readiness() == [False, False], "the rollout to stall")
+    wait_until(lambda: release.readiness() == [True, False], "the rollout to stall")
     api.kubectl("-n", release.namespace, "delete", "pods", "--all", "--wait=false")
     release.wait_until_ready()
     with pytest.raises(CommandError, match="TLS"):
         release.shard(0).exec("paramctl", "--credentials", "", "--timeout", 1, "status")
 
 
-def test_a_bad_flag_stops_the_rollout_with_one_line_until_a_rollback(new_release):
+def test_a_bad_image_or_flag_ends_an_upgrade_before_any_shard_stops(nodes, new_release):
     release = new_release()
     release.apply()
     release.wait_until_ready()
-    release.apply(extraArgs=["--keep-snapshots=$(POD_NAME)"])
-    wait_until(lambda: 1 in release.shard(1).exit_codes, "the new pod to fail")
-    (line,) = set(release.shard(1).log.splitlines())
+    shards = [release.shard(0), release.shard(1)]
+    with pytest.raises(CommandError, match="upgrade-check"):
+        release.apply("--timeout=3s", image={"repository": "misspelt"})
+    with pytest.raises(CommandError, match="upgrade-check"):
+        release.apply(extraArgs=["--keep-snapshots=$(POD_NAME)"])
+    (line,) = nodes.pod(release.namespace, "paramd-upgrade-check").log.splitlines()
     assert line.startswith("paramd: --keep-snapshots") and "$(POD_NAME)" in line
+    assert [pod.exit_codes for pod in shards] == [[None], [None]]
+    release.ctl("status", "--wait")
 
+
+def test_a_pod_that_cannot_start_stops_the_rollout_until_a_rollback(new_release):
+    release = new_release()
+    release.apply()
+    release.wait_until_ready()
+    release.apply(extraArgs=["--shm-socket-dir=/missing"])
+    wait_until(lambda: release.shard(1).exit_codes.count(1) > 2, "the new pod to keep failing")
+    assert "/missing" in release.shard(1).log.splitlines()[-1]
+
+    # From 1.37, the controller would delete the old pod if it were not ready.
+    assert release.readiness() == [True, False]
     # While a shard is missing, the other may hold the only copy of some steps.
-    release.wait_for_budget(healthy=0, disruptions=0)
+    release.wait_for_budget(healthy=1, disruptions=0)
     with pytest.raises(ApiError, match="disruption budget"):
         release.evict("paramd-0")
 

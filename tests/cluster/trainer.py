@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from .container import escape
+from .images import TRAINER
 from .tools import wait_until
 
 
@@ -21,7 +22,7 @@ class Trainer:
         host = "paramd" if namespace == release.namespace else f"paramd.{release.namespace}.svc"
         container = {
             "name": "trainer",
-            "image": "trainer",
+            "image": TRAINER,
             "command": ["python", str(Path(__file__).with_name("trainer_script.py")), escape(job)],
             "env": [
                 {"name": "PARAMD_ADDRESS", "value": f"{host}:7070"},

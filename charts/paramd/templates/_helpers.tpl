@@ -76,10 +76,18 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{- define "paramd.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* Changes with what an upgrade checks first: the image, the way to pull it, and the flags. */}}
+{{- define "paramd.commandHash" -}}
+{{ list (include "paramd.image" .) .Values.image .Values.extraArgs | toJson | sha256sum }}
+{{- end }}
+
 {{/* What all containers have in common. */}}
 {{- define "paramd.container" -}}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
-image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
+image: {{ include "paramd.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:

@@ -8,7 +8,7 @@ metadata:
     {{- include "paramd.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ int .Values.podDisruptionBudget.maxUnavailable }}
-  # While one shard is down all are unready, and the others may hold the only copy of recent steps.
+  # A pod whose daemon has restarted is unready, but its keeper may hold the only copy of recent steps.
   unhealthyPodEvictionPolicy: IfHealthyBudget
   selector:
     matchLabels:

@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "paramd.shardLabels" . | nindent 4 }}
     apps.kubernetes.io/pod-index: "0"
-  # An unready cluster must still say what it waits for, and take a resize.
+  # A cluster that has not started must still say what it waits for, and take a resize.
   publishNotReadyAddresses: true
   ports:
     - {name: grpc, port: 7070, targetPort: grpc}

@@ -17,6 +17,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "paramd.labels" . | nindent 4 }}
+  annotations:
+    paramd.io/command-hash: {{ include "paramd.commandHash" . | quote }}
 spec:
   replicas: {{ int .Values.shards }}
   serviceName: {{ $name }}-shards
@@ -94,6 +96,7 @@ spec:
             - {name: PARAMD_DATA_DIR, value: /var/lib/paramd/data}
             - {name: PARAMD_SNAPSHOT_DIR, value: /var/lib/paramd/snapshots}
             - {name: PARAMD_LOG_FORMAT, value: {{ .Values.logFormat }}}
+            - {name: PARAMD_GRACE_SECONDS, value: "{{ int .Values.terminationGracePeriodSeconds }}"}
             {{- if .Values.gpu.enabled }}
             - {name: PARAMD_DEVICE, value: "cuda:0"}
             {{- end }}
@@ -128,9 +131,11 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
-          # The whole cluster is up, and has loaded every job that it can.
+          # A new pod waits until the whole cluster is up, and has loaded every job that it can. It
+          # then stays ready without its peers, since from Kubernetes 1.37 an upgrade deletes all
+          # unready pods at once.
           readinessProbe:
-            grpc: {port: 7071, service: ready}
+            grpc: {port: 7071, service: started}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 2

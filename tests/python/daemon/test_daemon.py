@@ -75,7 +75,7 @@ def test_a_bad_flag_ends_start_up_with_one_line(tmp_path, args, cause):
 
 def test_each_flag_has_a_variable():
     text = run_paramd("--help").stdout
-    flags = set(re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE)) - {"--version"}
+    flags = set(re.findall(r"^  (--[a-z-]+)", text, re.MULTILINE)) - {"--version", "--check-flags"}
     expected = {"PARAMD" + flag[1:].upper().replace("-", "_") for flag in flags}
     assert "PARAMD_TLS_CERT" in expected
     assert set(re.findall(r"Env:(\w+)", text)) == expected
@@ -123,7 +123,7 @@ def probe(daemon, service):
 def test_shards_are_live_at_once_but_ready_only_while_the_cluster_is_whole(tmp_path):
     env = {"PARAMD_HEALTH_LISTEN": "127.0.0.1:0"}
     with Daemon(tmp_path / "0", "--shards=2", env=env) as first:
-        assert (probe(first, ""), probe(first, "ready")) == (True, False)
+        assert [probe(first, each) for each in ("", "started", "ready")] == [True, False, False]
         assert "shard 1 has not joined" in Paramctl(first).error("status", "--wait", "--timeout=1")
         env["PARAMD_COORDINATOR"] = first.address
         with Daemon(tmp_path / "1", "--shard-index=1", env=env) as second:
@@ -132,7 +132,22 @@ def test_shards_are_live_at_once_but_ready_only_while_the_cluster_is_whole(tmp_p
                 wait_until(lambda: all(probe(each, "ready") for each in (first, second, spare)))
                 second.process.kill()
                 wait_until(lambda: not probe(first, "ready") and not probe(spare, "ready"))
-                assert probe(first, "")
+                assert probe(first, "") and probe(first, "started") and probe(spare, "started")
+
+
+def test_checking_the_flags_starts_nothing(tmp_path):
+    args = ["--check-flags", "--data-dir", tmp_path / "data"]
+    assert (run_paramd(*args).returncode, list(tmp_path.iterdir())) == (0, [])
+    assert "--keep-snapshots" in the_complaint(run_paramd(*args, "--keep-snapshots=0"))
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(0.0001, True), (600, False)])
+def test_a_snapshot_that_needs_half_of_the_grace_period_is_warned_of(
+    tmp_path, attach, seconds, warns
+):
+    with Daemon(tmp_path, f"--grace-seconds={seconds}") as daemon:
+        attach(*linear(), address=daemon.address).close()
+    assert (f"over half of the {seconds} s that a stop may take" in daemon.log()) == warns
 
 
 def test_a_shard_is_not_ready_until_its_jobs_are_loaded(tmp_path, attach, disk):

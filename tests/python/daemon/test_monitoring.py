@@ -101,9 +101,10 @@ def authority(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(authority):
-    """The cluster uses TLS, so that every metric is there."""
+    """The cluster uses TLS and has a grace period, so that every metric is there."""
     # No automatic snapshot may save the job's steps while the tests look at them.
     flags = [*WITH_METRICS, *authority.daemon_args(), "--snapshot-every-seconds=900"]
+    flags.append("--grace-seconds=600")
     with paramd.LocalCluster(2, daemon_args=flags, credentials=authority.client) as cluster:
         yield cluster
 

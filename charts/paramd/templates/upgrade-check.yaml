@@ -1,0 +1,33 @@
+{{- $name := include "paramd.name" . }}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $hash := dig "metadata" "annotations" "paramd.io/command-hash" "" $installed }}
+{{- if and $installed (ne $hash (include "paramd.commandHash" .)) }}
+# Ends an upgrade before any shard stops, unless the new image runs and takes the new flags.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ $name }}-upgrade-check
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "paramd.labels" . | nindent 4 }}
+    app.kubernetes.io/component: upgrade-check
+  annotations:
+    helm.sh/hook: pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "paramd.podSpec" . | nindent 2 }}
+  restartPolicy: Never
+  containers:
+    - name: check
+      {{- include "paramd.container" . | nindent 6 }}
+      command: [paramd]
+      args:
+        - --check-flags
+        - --data-dir=/var/lib/paramd/data
+        {{- range .Values.extraArgs }}
+        - {{ include "paramd.literal" . }}
+        {{- end }}
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+        limits: {memory: 256Mi}
+{{- end }}
