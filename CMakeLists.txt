@@ -4,6 +4,7 @@ project(paramd VERSION 0.1.0 LANGUAGES NONE)
 option(PARAMD_CUDA "Build for GPUs, if a CUDA toolkit is found" ON)
 option(PARAMD_PYTHON "Build the Python extension" ON)
 option(PARAMD_TESTS "Build the tests and the benchmarks" ON)
+option(PARAMD_NOTICES "Install the notices of the libraries, which must be Debian's" OFF)
 option(PARAMD_WERROR "Treat warnings as errors" OFF)
 set(PARAMD_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 

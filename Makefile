@@ -14,7 +14,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test test-slow test-release soak bench gpu-bundle test-gpu-bundle sanitize fuzz
-.PHONY: test-examples test-architectures lint format pins clean
+.PHONY: test-examples test-architectures images test-images lint format pins clean
 .PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
@@ -37,7 +37,7 @@ test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(BIN)/python -m pytest tests/cluster
 
 # What takes too long for CI, and seldom finds what CI does not.
-test-release: test-examples test-architectures test-packages fuzz soak test-gpu-bundle
+test-release: test-examples test-architectures test-packages test-images fuzz soak test-gpu-bundle
 
 test-examples: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(PYTEST) tests/python -m example
@@ -66,12 +66,19 @@ wheel: .venv/dev.installed .venv/wheel.installed
 	@scripts/install-packages.sh wheel
 	rm -rf out/wheel
 	$(LIKE_BUILD) $(BIN)/uv build --wheel --no-build-isolation --python $(BIN)/python \
-	  --out-dir out/wheel/bare
+	  --config-setting cmake.define.PARAMD_NOTICES=ON --out-dir out/wheel/bare
 	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir out/wheel out/wheel/bare/*.whl
 	rm -r out/wheel/bare
 
 test-packages: build wheel
 	$(LIKE_BUILD) $(BIN)/python -m pytest tests/packages
+
+images:
+	@scripts/install-packages.sh images
+	deploy/build-images.sh $(BUILDAH_FLAGS)
+
+test-images: build cluster-tools images
+	$(BIN)/python -m pytest tests/cluster --images
 
 gpu-bundle: build
 	$(BIN)/python scripts/gpu_bundle/build.py out/gpu-bundle

@@ -1,8 +1,36 @@
 # A wheel gets the programs and the extensions. `cmake --install` gives the programs, and the
-# libraries for find_package(paramd).
+# libraries for find_package(paramd). Its component `programs` leaves the libraries out.
+
+# paramd_install_notices(destination targets...)
+function(paramd_install_notices destination)
+  if(NOT PARAMD_NOTICES)
+    return()
+  endif()
+  list(TRANSFORM ARGN REPLACE .+ "[[$<TARGET_FILE:\\0>]]")
+  list(JOIN ARGN " " files)
+  set(folder ${PROJECT_BINARY_DIR}/notices)
+  install(CODE "file(REMOVE_RECURSE [[${folder}]])
+                execute_process(COMMAND [[${PROJECT_SOURCE_DIR}/deploy/notices.sh]] [[${folder}]]
+                                ${files} COMMAND_ERROR_IS_FATAL ANY)" COMPONENT programs)
+  install(DIRECTORY ${folder}/ DESTINATION ${destination} COMPONENT programs)
+
+  # These are compiled in, and do not come from Debian.
+  if(PARAMD_HAS_CUDA)
+    install(FILES ${CUDAToolkit_BIN_DIR}/../EULA.txt DESTINATION ${destination} RENAME cuda-runtime
+            COMPONENT programs OPTIONAL) # Not every toolkit has it.
+  endif()
+  if(SKBUILD)
+    file(GLOB licence ${NB_DIR}-*.dist-info/licenses/LICENSE)
+    install(FILES ${licence} DESTINATION ${destination} RENAME nanobind)
+    # Its notice is at the top of this header.
+    install(FILES ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h DESTINATION ${destination})
+  endif()
+endfunction()
+
 if(SKBUILD)
   install(TARGETS paramd paramctl DESTINATION ${SKBUILD_SCRIPTS_DIR})
   install(TARGETS _native _kernels DESTINATION paramd)
+  paramd_install_notices(paramd/notices paramd paramctl _native _kernels)
   return()
 endif()
 
@@ -11,7 +39,8 @@ include(GNUInstallDirs)
 set(header_dir ${CMAKE_INSTALL_INCLUDEDIR}/paramd)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/paramd)
 
-install(TARGETS paramd paramctl)
+install(TARGETS paramd paramctl COMPONENT programs)
+paramd_install_notices(${CMAKE_INSTALL_DOCDIR}/notices paramd paramctl)
 foreach(name proto service kernels cuda_kernels base core gpu transport client)
   if(TARGET paramd_${name})
     set_target_properties(paramd_${name} PROPERTIES EXPORT_NAME ${name})

@@ -2,21 +2,26 @@
 # Installs those Debian packages of a group that are missing. With --list, it only names the group's.
 set -euo pipefail
 
+# What paramd and paramctl need.
+programs=(
+  ccache cmake g++ mold ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc
+  libabsl-dev libcli11-dev libgrpc++-dev libhwy-dev libmicrohttpd-dev libprotobuf-dev
+  librocksdb-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+)
+
 case "${1:-}" in
+  programs) packages=("${programs[@]}") ;;
   build)
-    packages=(
-      ca-certificates ccache cmake g++ mold ninja-build pkg-config python3-dev python3-venv
-      libabsl-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev
-      librocksdb-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
-      libmicrohttpd-dev protobuf-compiler protobuf-compiler-grpc xz-utils
-    )
+    packages=("${programs[@]}")
+    packages+=(ca-certificates libgmock-dev libgtest-dev python3-dev python3-venv xz-utils)
     ;;
   cluster) packages=(iproute2 jq prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
+  images) packages=(buildah debootstrap) ;;
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;
   wheel) packages=(patchelf) ;;
   *)
-    echo "usage: $0 build|cluster|fuzz|lint|wheel [--list]" >&2
+    echo "usage: $0 programs|build|cluster|fuzz|images|lint|wheel [--list]" >&2
     exit 2
     ;;
 esac

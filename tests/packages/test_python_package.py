@@ -78,6 +78,9 @@ def test_the_wheel_trains_and_carries_its_libraries(prefix, wheel):
     loaded = dict(re.findall(r"(\S+) => (.+?)(?: \(0x.*)?$", run("ldd", *binaries), re.MULTILINE))
     foreign = {name for name, path in loaded.items() if not path.startswith(str(prefix))}
     assert {name for name in foreign if not NOT_CARRIED.match(name)} == set()
+    notices = " ".join(path.name for path in packages.glob("paramd/notices/*"))
+    for library in ("grpc", "rocksdb", "gnutls", "cli11", "nanobind", "common-licenses"):
+        assert library in notices
 
 
 def test_pip_builds_the_last_commit(prefix):

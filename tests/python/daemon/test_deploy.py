@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 import yaml
 
 import paramd
@@ -38,7 +37,7 @@ def instructions(target, device):
     for line in DOCKERFILE.replace("\\\n", "").replace("${DEVICE}", device).splitlines():
         if match := re.fullmatch(r"FROM (\S+) AS (\S+)", line):
             base, name = match.groups()
-            current = stages[name] = [f"FROM {base}"] if ":" in base else list(stages[base])
+            current = stages[name] = list(stages.get(base, [f"FROM {base}"]))
         elif stages and line and not line.startswith("#"):
             assert set(re.findall(r"--from=(\S+)", line)) <= stages.keys()
             current.append(line)
@@ -159,14 +158,13 @@ def trainer_command(command, steps):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_images_are_debians_and_run_as_the_charts_user(device):
+def test_the_images_share_a_base_and_run_as_the_charts_user(device):
     daemon, trainer = instructions(None, device), instructions("trainer", device)
     assert daemon == instructions("daemon", device)
     assert daemon[-2:] == [f"USER {USER}:{USER}", 'ENTRYPOINT ["paramd"]']
     assert f"USER {USER}:{USER}" in trainer
-    build = instructions("build", device)
-    assert daemon[0] == trainer[0] == build[0] == "FROM debian:12-slim"
-    assert any(line.startswith("RUN make build") for line in build)
+    build = instructions("programs", device)
+    assert daemon[0] == trainer[0] == build[0] == "FROM ${BASE}"
     assert any("nvcc" in line for line in build) == (device == "cuda")
 
 
@@ -181,15 +179,6 @@ def test_the_build_context_has_all_that_the_build_reads():
     needed += re.findall(r"(?:COPY|RUN) (\w+/\S+)", DOCKERFILE)
     for path in map(Path, needed):
         assert any(path.is_relative_to(each) for each in context), path
-
-
-def test_what_the_images_copy_from_the_build_is_where_make_leaves_it():
-    if sys.version_info[:2] != (3, 11) or torch.version.cuda is None:
-        pytest.skip("the images have Debian 12's Python, and a torch with CUDA")
-    copies = re.findall(r"^COPY --from=build (.+) \S+$", DOCKERFILE.replace("\\\n", ""), re.M)
-    sources = [Path(word).relative_to("/opt/paramd") for each in copies for word in each.split()]
-    written = re.findall(r"> (\S+)$", DOCKERFILE, re.MULTILINE)
-    assert {str(path) for path in sources if not (ROOT / path).exists()} == set(written)
 
 
 def test_the_images_tags_are_the_projects_version():
