@@ -17,6 +17,8 @@ metadata:
 spec:
   {{- include "paramd.podSpec" . | nindent 2 }}
   restartPolicy: Never
+  # Helm does not wait until the last upgrade's pod is gone, so its deletion must be immediate.
+  terminationGracePeriodSeconds: 0
   containers:
     - name: check
       {{- include "paramd.container" . | nindent 6 }}
