@@ -145,6 +145,9 @@ void CoordinatorDriver::OnShardMessage(Socket& socket, const v1::ShardMessage& m
     if (!is_deposed() && world_.gone_processes.contains(hello.process_id()) &&
         world_.services.at(hello.address())->is_alive()) {
       world_.referee.OnMemoryLost();
+      world_.retaken_shards.insert(hello.index());
+    } else if (!is_deposed() && world_.retaken_shards.erase(hello.index()) > 0) {
+      world_.referee.OnMemoryLost();  // The replacement takes over after all, perhaps much later.
     }
     members_[hello.index()] = {&socket, hello.process_id()};
     return;

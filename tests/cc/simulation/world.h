@@ -73,6 +73,7 @@ struct World {
 
   std::map<std::string, ShardService*> services;     // By address.
   std::set<std::uint64_t> gone_processes;            // Daemons that have died, or been replaced.
+  std::set<std::uint32_t> retaken_shards;            // Those that a replaced daemon serves again.
   std::map<std::uint64_t, std::uint64_t> fenced_by;  // Each daemon's latest coordinator.
   std::uint64_t directory_owner = 0;                 // The latest coordinator, counted from 1.
   std::uint64_t ruling_coordinator = 0;              // The latest that has begun an epoch.
