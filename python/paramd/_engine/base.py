@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paramd._engine import checkpoints, comm
+from paramd._engine import checkpoints, comm, generators
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.scaling import Scaler
 from paramd._native import Error
@@ -54,7 +54,7 @@ class DeepSpeedEngine(nn.Module):
             ) from None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        checkpoints.restore_generators(self)
+        generators.before_forward(self.device)
         return self.module(*args, **kwargs)
 
     @property

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from paramd._engine import generators
 from paramd._frameworks import folders
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.ranks import barrier, from_all_ranks, on_first_rank
-from paramd._frameworks.stopping import is_restart
 from paramd._io import snapshot, zero
 from paramd._io.zero_files import tagged_folder
 from paramd._native import Error
@@ -31,8 +31,6 @@ ENGINE_FILE = "paramd_engine.pt"
 _COUNTERS = ("global_steps", "skipped_steps", "global_samples")
 _DEEPSPEEDS_FILES = "*mp_rank_*_states.pt"
 _NOT_THE_CLIENTS = ("module", "optimizer", "lr_scheduler", "frozen_param_fragments", *_COUNTERS)
-
-_generators_to_restore: list[bytes] = []  # At most one, since all engines share the generators.
 
 
 class Wanted(NamedTuple):
@@ -73,6 +71,7 @@ def save(
             unfinished.replace(root / "latest")
 
     on_first_rank(write)
+    generators.after_save(root / tag, engine.global_rank)
 
 
 def load(
@@ -95,8 +94,9 @@ def load(
         _load_ours(engine, folder, state, wanted)
         has_own = len(state["ranks"]) == engine.world_size
         own = state["ranks"][engine.global_rank if has_own else 0]
-        if has_own and wanted.progress and is_restart():
-            _generators_to_restore[:] = [bytes.fromhex(own["generators"])]
+        if has_own and wanted.progress:
+            at_save = bytes.fromhex(own["generators"])
+            generators.after_load(folder, engine.global_rank, at_save, engine.device)
         counters, client_state = state["counters"], own["client_state"]
     if wanted.progress:
         engine._managed.note_checkpoint()
@@ -104,15 +104,6 @@ def load(
         for name, count in counters.items():
             setattr(engine, name, count)
     return str(file), client_state
-
-
-def restore_generators(engine: DeepSpeedEngine) -> None:
-    """Lets a restarted script draw what the unbroken run would have, from this forward pass on.
-
-    The load is too early, since scripts then shuffle again to find their place in the data.
-    """
-    if _generators_to_restore and torch.is_grad_enabled():
-        randomness.load(_generators_to_restore.pop(), engine.device)
 
 
 def _find(root: Path, tag: object) -> Path | None:

@@ -306,7 +306,7 @@ class _OnShards(CheckpointingTrainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """Without a norm, it returns a tensor that the step fills in before Trainer logs it."""
         self._managed.unscale(self.accelerator.scaler)
-        self._grad_norm = torch.full((), torch.nan, dtype=torch.float64, device="cpu")
+        self._grad_norm = torch.full((), torch.nan, dtype=torch.float32, device="cpu")
         return self._grad_norm if grad_norm is None else grad_norm
 
     def _take_step(self) -> bool:
@@ -324,7 +324,7 @@ class _OnShards(CheckpointingTrainer):
         self._position.update += 1
         outcome = managed.job.last
         assert outcome is not None
-        self._grad_norm.fill_(outcome.grad_norm)
+        self._grad_norm.copy_(torch.tensor(outcome.grad_norm, dtype=torch.float64, device="cpu"))
         return managed.conclude(outcome, scaler)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

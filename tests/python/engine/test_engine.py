@@ -147,20 +147,24 @@ def test_a_checkpoint_may_be_loaded_in_mid_accumulation(make, tmp_path):
 
 
 @pytest.mark.parametrize("restarts", ["0", "1"])
-def test_only_a_restart_restores_the_generators_and_not_before_it_trains(
+def test_only_a_restart_restores_the_generators_at_the_load_and_when_it_trains(
     make, tmp_path, monkeypatch, restarts
 ):
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
     engine, rows = make(), batch(0)
-    engine.save_checkpoint(tmp_path)
-    saved = torch.get_rng_state()
-    own = torch.manual_seed(5).get_state()
-    engine.load_checkpoint(tmp_path)
-    with torch.no_grad():
+
+    def draw(shuffles):
+        noise = torch.rand(())
+        with torch.no_grad():
+            loss_of(engine, rows)
+        torch.rand(shuffles)
         loss_of(engine, rows)
-    assert torch.get_rng_state().equal(own)
-    loss_of(engine, rows)
-    assert torch.get_rng_state().equal(saved if restarts == "1" else own)
+        return torch.stack([noise, torch.rand(())])
+
+    engine.save_checkpoint(tmp_path)
+    unbroken = draw(shuffles=0)
+    engine.load_checkpoint(tmp_path)
+    assert (draw(shuffles=3) == unbroken).tolist() == [restarts == "1"] * 2
 
 
 @pytest.mark.parametrize("stage", [1, 2])
