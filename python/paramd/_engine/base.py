@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paramd._engine import checkpoints, comm, generators
+from paramd._engine import checkpoints, comm
+from paramd._engine.generators import generators
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.scaling import Scaler
 from paramd._native import Error

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from paramd._engine import generators
+from paramd._engine.generators import generators
 from paramd._frameworks import folders
 from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.ranks import barrier, from_all_ranks, on_first_rank
@@ -49,7 +49,8 @@ def save(
     managed, schedule, scaler = engine._managed, engine.lr_scheduler, engine._scaler
     if managed.optimizer is None:
         raise Error("an engine without an optimizer has no checkpoints; use save_16bit_model")
-    own = {"client_state": dict(client_state), "generators": randomness.save(engine.device).hex()}
+    at_save = randomness.save(engine.device)
+    own = {"client_state": dict(client_state), "generators": at_save.hex()}
     state = {
         "format": 1,
         "ranks": from_all_ranks(own),
@@ -71,7 +72,7 @@ def save(
             unfinished.replace(root / "latest")
 
     on_first_rank(write)
-    generators.after_save(root / tag, engine.global_rank)
+    generators.after_save(root / tag, engine.global_rank, at_save)
 
 
 def load(
@@ -91,7 +92,9 @@ def load(
         state = torch.load(file := folder / ENGINE_FILE, "cpu", weights_only=False)
         if state["format"] != 1:
             raise Error(f"{file} has format {state['format']}, and needs a newer paramd")
+        before = randomness.save(engine.device)
         _load_ours(engine, folder, state, wanted)
+        randomness.load(before, engine.device)  # Restoring a snapshot may have rewound them.
         has_own = len(state["ranks"]) == engine.world_size
         own = state["ranks"][engine.global_rank if has_own else 0]
         if has_own and wanted.progress:

@@ -148,7 +148,10 @@ def refuse_unattached_steps() -> None:
 
     @register_optimizer_step_pre_hook
     def check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for group in () if is_attached(optimizer) else optimizer.param_groups:
+        # An attached optimizer whose state was replaced has a better error of its own.
+        if is_attached(optimizer) or "__getstate__" in vars(optimizer):
+            return
+        for group in optimizer.param_groups:
             for each in group["params"]:
                 if weight_of(each) and each.grad is not None:
                     if any(map(is_attached, wrapped_by(optimizer))):

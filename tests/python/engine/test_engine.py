@@ -13,6 +13,7 @@ import paramd
 from loops import seeded, weights_of
 from outages import KILLS, cause_outage
 from paramd._engine import access, checkpoints, loop, utilities
+from paramd._engine.generators import generators
 from support import ADAM_EPS, adamw, assert_close, assert_equal, batch, loss_of, mlp, sgd, train
 
 TWICE = {"gradient_accumulation_steps": 2, "zero_optimization": {"stage": 3}}
@@ -146,14 +147,14 @@ def test_a_checkpoint_may_be_loaded_in_mid_accumulation(make, tmp_path):
     assert_close(weights_of(engine.module), plainly(3))
 
 
-@pytest.mark.parametrize("restarts", ["0", "1"])
-def test_only_a_restart_restores_the_generators_at_the_load_and_when_it_trains(
-    make, tmp_path, monkeypatch, restarts
-):
-    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", restarts)
+@pytest.mark.parametrize(
+    "load", ["after a restart", "in a new run", "in mid-run", "of a reused tag"]
+)
+def test_only_a_restart_restores_the_generators(make, tmp_path, monkeypatch, load):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0" if load == "in a new run" else "1")
     engine, rows = make(), batch(0)
 
-    def draw(shuffles):
+    def draw(shuffles=0):
         noise = torch.rand(())
         with torch.no_grad():
             loss_of(engine, rows)
@@ -161,10 +162,16 @@ def test_only_a_restart_restores_the_generators_at_the_load_and_when_it_trains(
         loss_of(engine, rows)
         return torch.stack([noise, torch.rand(())])
 
-    engine.save_checkpoint(tmp_path)
-    unbroken = draw(shuffles=0)
+    engine.save_checkpoint(tmp_path, "last")
+    unbroken, shuffles = draw(), 3
+    if load == "of a reused tag":  # The process dies before it writes that save's own file.
+        engine.save_checkpoint(tmp_path, "last")
+        unbroken, shuffles = torch.stack([torch.rand(()), torch.rand(())]), 0
+    if load != "in mid-run":
+        generators.__init__()
     engine.load_checkpoint(tmp_path)
-    assert (draw(shuffles=3) == unbroken).tolist() == [restarts == "1"] * 2
+    is_restored = load in ("after a restart", "of a reused tag")
+    assert (draw(shuffles) == unbroken).tolist() == [is_restored] * 2
 
 
 @pytest.mark.parametrize("stage", [1, 2])
