@@ -12,6 +12,7 @@
 #include "cli/watch.h"
 #include "client/admin.h"
 #include "client/job.h"
+#include "core/snapshot/portable.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "transport/security/issue.h"
@@ -139,6 +140,20 @@ absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments) {
       admin.RestoreSnapshot(arguments.job, arguments.snapshot, arguments.weights_only));
   return SnapshotAnswer(arguments, arguments.weights_only ? "Restored the weights of" : "Restored",
                         info);
+}
+
+absl::StatusOr<std::string> CopySnapshot(const Arguments& arguments) {
+  std::string root = arguments.snapshot_dir;
+  if (root.empty()) {
+    ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
+    ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
+    root = cluster.snapshot_dir();
+  }
+  RETURN_IF_ERROR(
+      snapshot::CopyPortable(root, arguments.job, arguments.snapshot, arguments.directory));
+  return Answer(arguments, {{"directory", arguments.directory}},
+                absl::StrCat("Copied snapshot ", Quoted(arguments.snapshot), " of job ",
+                             Quoted(arguments.job), " to ", Printable(arguments.directory), ".\n"));
 }
 
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {

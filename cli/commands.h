@@ -29,6 +29,7 @@ struct Arguments {
   // How many snapshots of a series to keep. 0 means that the name is not a series.
   std::uint32_t keep = 0;
   std::string directory;
+  std::string snapshot_dir;
   std::vector<std::string> hosts;
   client::ExportOptions export_options;
   PlanOptions plan_options;
@@ -49,6 +50,7 @@ absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> ListSnapshots(const Arguments& arguments);
 absl::StatusOr<std::string> VerifySnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> RestoreSnapshot(const Arguments& arguments);
+absl::StatusOr<std::string> CopySnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments);
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments);

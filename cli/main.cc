@@ -184,6 +184,17 @@ class Parser {
         "Steps that are in no snapshot are lost. All files are verified first, so a damaged\n"
         "snapshot changes nothing.");
 
+    CLI::App& copy =
+        AddJobCommand(snapshot, "copy", "Make a portable copy of a snapshot", CopySnapshot);
+    AddSnapshotName(copy, "The snapshot").required();
+    copy.add_option("DIR", arguments_.directory, "A new folder, or s3://BUCKET/PREFIX")
+        ->required()
+        ->type_name("");
+    copy.add_option("--snapshot-dir", arguments_.snapshot_dir,
+                    "Where it is; no cluster need then run (default: shard 0's)")
+        ->type_name("DIR");
+    copy.footer("This process reads the snapshot directory itself, so it must have the right to.");
+
     CLI::App& remove = AddJobCommand(snapshot, "delete", "Delete a snapshot", DeleteSnapshot);
     AddSnapshotName(remove, "The snapshot; it cannot be the job's head").required();
   }

@@ -35,8 +35,8 @@ absl::StatusOr<bool> SameContent(const fs::path& first, const fs::path& second) 
   ASSIGN_OR_RETURN(File a, File::Open(first));
   ASSIGN_OR_RETURN(File b, File::Open(second));
   if (a.Size() != b.Size()) return false;
-  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(a)));
-  ASSIGN_OR_RETURN(const std::string other, ChecksumOf(std::move(b)));
+  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(a));
+  ASSIGN_OR_RETURN(const std::string other, ChecksumOf(b));
   return checksum == other;
 }
 
@@ -117,6 +117,9 @@ ExportFolder::~ExportFolder() {
 }
 
 absl::StatusOr<std::unique_ptr<ExportFolder>> ExportFolder::Open(const fs::path& directory) {
+  if (!StorageOf(directory).is_file_system()) {
+    return InvalidArgument("an export needs a folder on this machine, not ", Quoted(directory));
+  }
   RETURN_IF_ERROR(CreateDirectories(directory));
   ASSIGN_OR_RETURN(const std::unique_ptr<Lock> lock, Lock::Acquire(directory));
   std::unique_ptr<ExportFolder> folder(new ExportFolder(directory));

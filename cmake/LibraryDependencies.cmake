@@ -5,6 +5,8 @@ find_package(absl QUIET)
 find_package(Protobuf QUIET) # Module mode: Debian ships no config file.
 find_package(nlohmann_json QUIET)
 find_package(OpenSSL QUIET COMPONENTS Crypto)
+find_package(CURL 7.87 QUIET) # Earlier ones cannot sign for S3.
+find_package(pugixml QUIET)
 find_package(PkgConfig QUIET)
 if(PKG_CONFIG_FOUND)
   pkg_check_modules(GRPC QUIET IMPORTED_TARGET grpc++)
@@ -17,6 +19,8 @@ set(PARAMD_LIBRARY_NEEDS
     Protobuf Protobuf_FOUND
     nlohmann-json nlohmann_json_FOUND
     OpenSSL OpenSSL_FOUND
+    libcurl CURL_FOUND
+    pugixml pugixml_FOUND
     pkg-config PKG_CONFIG_FOUND
     gRPC GRPC_FOUND
     Highway HWY_FOUND

@@ -7,9 +7,9 @@ target_link_libraries(paramd_base PUBLIC paramd::kernels absl::statusor absl::st
                       PRIVATE protobuf::libprotobuf)
 paramd_compile_by_folder(paramd_base)
 
-paramd_library(core DIRECTORIES . snapshot EXCEPT ${base_sources}
+paramd_library(core DIRECTORIES . s3 snapshot EXCEPT ${base_sources}
   LINK paramd::base paramd::proto absl::flat_hash_map absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json
-       PkgConfig::XXHASH)
+       PkgConfig::XXHASH absl::time CURL::libcurl OpenSSL::Crypto pugixml::pugixml)
 
 # paramd::gpu defines OpenGpu. Only programs link it, so that tests can put an emulation below it.
 if(PARAMD_HAS_CUDA)

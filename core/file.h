@@ -1,4 +1,4 @@
-// The thin layer through which snapshots and exports reach the disk. Errors name the file.
+// The thin layer over the file system. Errors name the file.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/source.h"
 #include "core/unique_fd.h"
 
 namespace paramd {
@@ -19,7 +20,7 @@ namespace paramd {
 enum class Visibility : std::uint8_t { kOrdinary, kPrivate };
 
 // An open regular file.
-class File {
+class File final : public Source {
  public:
   // Transfers bypass the page cache only if address, offset and size are multiples of this.
   static constexpr std::size_t kDirectAlignment = 4096;
@@ -30,22 +31,20 @@ class File {
   static absl::StatusOr<File> Create(const std::filesystem::path& path,
                                      Visibility visibility = Visibility::kOrdinary);
 
-  const std::filesystem::path& path() const { return path_; }
-  absl::StatusOr<std::uint64_t> Size() const;
-  absl::StatusOr<std::int64_t> ModifiedUnixNs() const;
+  const std::filesystem::path& path() const override { return path_; }
+  absl::StatusOr<std::uint64_t> Size() const override;
+  absl::StatusOr<std::int64_t> ModifiedUnixNs() const override;
+  void ExpectFreshScan() override;
+  absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> into) override;
 
   // Asks for direct transfers. They end at the first one that the file system cannot make directly.
   void BypassCache();
   bool bypasses_cache() const { return direct_; }
 
-  // Asks the kernel to drop its cached copy, so that a scan reads the disk itself.
-  void ExpectFreshScan();
-
   // Claims the space ahead of time where the file system can, so that a full disk shows at once.
   absl::Status Reserve(std::uint64_t bytes);
 
-  // These move all the bytes, or fail. Reading past the end fails with DATA_LOSS.
-  absl::Status ReadAt(std::uint64_t offset, std::span<std::byte> into);
+  // Writes all the bytes, or fails.
   absl::Status WriteAt(std::uint64_t offset, std::span<const std::byte> bytes);
 
   absl::Status Sync();

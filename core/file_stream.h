@@ -8,14 +8,13 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/checksum.h"
-#include "core/file.h"
+#include "core/storage.h"
 #include "core/view.h"
 #include "core/worker.h"
 
@@ -30,8 +29,8 @@ struct FileDigest {
   std::string checksum;
 };
 
-// Writes a new file of a known size. It bypasses the page cache, which is faster for data that must
-// be synced, and fills one buffer while others wait for the disk. Unless Finish succeeds, the
+// Writes a new file of a known size. It fills one buffer while others wait for the storage.
+// Unless Finish succeeds, the
 // destructor removes the file.
 class FileWriter {
  public:
@@ -40,7 +39,6 @@ class FileWriter {
 
   FileWriter(const FileWriter&) = delete;
   FileWriter& operator=(const FileWriter&) = delete;
-  ~FileWriter();
 
   // Copies `bytes` before it returns. After a failure, only destroy the writer.
   absl::Status Append(std::span<const std::byte> bytes);
@@ -54,7 +52,8 @@ class FileWriter {
   absl::StatusOr<FileDigest> Finish();
 
  private:
-  FileWriter(File file, std::uint64_t bytes, Buffer buffer);
+  FileWriter(std::filesystem::path path, std::unique_ptr<Sink> sink, std::uint64_t bytes,
+             Buffer buffer);
 
   struct Flushing {
     Buffer buffer;
@@ -63,21 +62,21 @@ class FileWriter {
 
   absl::Status Flush();
   absl::StatusOr<Buffer> AwaitOldestFlush();
-  absl::Status WriteOut(std::uint64_t offset, std::span<const std::byte> bytes);
 
-  File file_;
+  std::filesystem::path path_;
+  std::unique_ptr<Sink> sink_;
   std::uint64_t size_;
   Buffer buffer_;
   std::deque<Flushing> flushing_;  // Oldest first.
-  std::optional<Worker> flusher_;  // Started by the first flush, so a small file needs no thread.
   std::size_t buffered_ = 0;
   std::uint64_t written_ = 0;  // Includes the bytes that are still being flushed.
   Checksum checksum_;
-  bool finished_ = false;
+  // Flushes start them, so a small file needs no thread. They come last, since they use the rest.
+  std::deque<Worker> flushers_;
 };
 
-// Reads all of the file from the disk, so that no cached copy hides damage. What it reads stays
+// Reads all of the file anew, so that no cached copy hides damage. What it reads from a disk stays
 // cached, so a load that follows need not read the disk again.
-absl::StatusOr<std::string> ChecksumOf(File file, const Meter& meter = {});
+absl::StatusOr<std::string> ChecksumOf(Source& file, const Meter& meter = {});
 
 }  // namespace paramd

@@ -236,7 +236,7 @@ absl::StatusOr<Header> ParseHeader(std::string_view json, std::uint64_t data_byt
   return header;
 }
 
-absl::StatusOr<Header> ReadHeader(File& file) {
+absl::StatusOr<Header> ReadHeader(Source& file) {
   const std::string context = Printable(file.path()) + " is not valid safetensors";
   ASSIGN_OR_RETURN(const std::uint64_t size, file.Size());
   if (size < kLengthBytes) return DataLoss(context, ": it has only ", size, " bytes");

@@ -52,7 +52,7 @@ absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& 
 
 // Checks that the tensors have distinct names and known dtypes, and fill the rest of the file
 // exactly. Otherwise it returns DATA_LOSS, with the file's name in the message.
-absl::StatusOr<Header> ReadHeader(File& file);
+absl::StatusOr<Header> ReadHeader(Source& file);
 
 // Parses and checks a header's JSON text. `data_bytes` is the size of the data that follows it.
 absl::StatusOr<Header> ParseHeader(std::string_view json, std::uint64_t data_bytes);

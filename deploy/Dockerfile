@@ -62,7 +62,7 @@ CMD ["python", "examples/minimal.py"]
 FROM runtime AS daemon-cpu
 COPY --from=programs /daemon.packages /tmp/
 RUN apt-get update \
-    && xargs apt-get install --yes --no-install-recommends < /tmp/daemon.packages \
+    && xargs apt-get install --yes --no-install-recommends ca-certificates < /tmp/daemon.packages \
     && apt-get clean && rm -r /var/lib/apt/lists/* /tmp/daemon.packages
 COPY --from=programs /installed /usr/local
 

@@ -5,7 +5,7 @@ set -euo pipefail
 prefix=${XDG_CACHE_HOME:-$HOME/.cache}/paramd/cluster-tools
 packages=(
   etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0
-  grpcurl=1.9.3 docker-compose=5.5.1
+  grpcurl=1.9.3 docker-compose=5.5.1 seaweedfs=4.18
 )
 # Written last, so that an interrupted install or a changed list starts afresh.
 stamp=$prefix/installed

@@ -7,6 +7,7 @@ programs=(
   ccache cmake g++ mold ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libcli11-dev libgrpc++-dev libhwy-dev libmicrohttpd-dev libprotobuf-dev
   librocksdb-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
+  libcurl4-openssl-dev libpugixml-dev
 )
 
 case "${1:-}" in

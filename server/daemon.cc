@@ -10,6 +10,7 @@
 #include "core/limits.h"
 #include "core/machine.h"
 #include "core/status.h"
+#include "core/storage.h"
 #include "core/text.h"
 #include "server/keeper/keeper_client.h"
 #include "server/monitoring/exporter.h"
@@ -46,6 +47,9 @@ absl::Status Validate(const DaemonOptions& options) {
   }
   if (!options.node.empty()) RETURN_IF_ERROR(ValidateNode(options.node));
   if (options.data_dir.empty()) return InvalidArgument("--data-dir is empty");
+  if (!StorageOf(options.data_dir).is_file_system()) {
+    return InvalidArgument("--data-dir cannot be in S3, though --snapshot-dir can");
+  }
   if (options.settings.shards == 0 || options.settings.shards > kMaxShards) {
     return InvalidArgument("--shards is ", options.settings.shards, ", but must be 1 to ",
                            kMaxShards);
@@ -191,11 +195,15 @@ class DaemonImpl final : public Daemon {
   }
 
   absl::Status OpenCoordinator(const DaemonOptions& options) {
-    std::error_code unused;  // An empty result fails below.
-    const fs::path snapshot_dir = fs::absolute(
-        options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir, unused);
+    fs::path snapshot_dir =
+        options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir;
+    if (StorageOf(snapshot_dir).is_file_system()) {
+      std::error_code unused;  // An empty result fails below.
+      snapshot_dir = fs::absolute(snapshot_dir, unused);
+    }
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
-    ASSIGN_OR_RETURN(snapshot::Store store, OpenSnapshotDir(snapshot_dir, *catalog));
+    ASSIGN_OR_RETURN(snapshot::Store store,
+                     OpenSnapshotDir(snapshot_dir, *catalog, data_dir_.lock_id()));
     Settings settings = options.settings;
     settings.snapshots_are_in_data_dir = options.snapshot_dir.empty();
     ASSIGN_OR_RETURN(coordinator_, StartCoordinator(settings, std::move(catalog), std::move(store),

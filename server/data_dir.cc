@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 
 #include "absl/strings/numbers.h"
 #include "core/file.h"
 #include "core/limits.h"
+#include "core/machine.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/log.h"
@@ -31,6 +33,13 @@ absl::StatusOr<DataDir> DataDir::Open(const std::filesystem::path& path) {
     Log({Severity::kWarning, Quoted(path / "epoch") + " holds no number, and is ignored"});
   }
   return dir;
+}
+
+std::string DataDir::lock_id() const {
+  const std::string boot_id = BootId();
+  struct stat lock = {};
+  if (boot_id.empty() || fstat(lock_.get(), &lock) != 0) return RandomHex();
+  return absl::StrCat(boot_id, "-", lock.st_dev, "-", lock.st_ino);
 }
 
 void DataDir::SetEpoch(std::uint64_t epoch) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "core/unique_fd.h"
@@ -15,6 +16,9 @@ class DataDir {
 
   std::filesystem::path catalog() const { return path_ / "catalog"; }
   std::filesystem::path snapshots() const { return path_ / "snapshots"; }
+
+  // Two processes that run at the same time never have the same one, even on different hosts.
+  std::string lock_id() const;
 
   // The highest cluster epoch that the daemon has been in, or 0. A full or damaged disk may lose it
   // over a restart. That is harmless, since epochs also differ by their random ids.

@@ -12,6 +12,7 @@
 #include "core/headroom.h"
 #include "core/limits.h"
 #include "core/status.h"
+#include "core/storage.h"
 #include "server/flags.h"
 #include "server/keeper/keeper_process.h"
 #include "server/keeper/keeper_socket.h"
@@ -70,9 +71,10 @@ void FitArenasToAddressSpace() {
 }
 
 // Returns the directories whose deletion makes a stop give up. Only shard 0 needs them, since the
-// other shards exit once it is gone.
+// other shards exit once it is gone. Nobody can have deleted a directory in S3 to that end.
 std::vector<std::filesystem::path> ClusterDirectories(const DaemonOptions& options) {
-  if (options.shard_index > 0) return {};
+  if (options.shard_index > 0 || !paramd::StorageOf(options.snapshot_dir).is_file_system())
+    return {};
   return {options.data_dir, options.snapshot_dir.empty() ? options.data_dir : options.snapshot_dir};
 }
 

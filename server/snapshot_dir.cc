@@ -1,11 +1,10 @@
 #include "server/snapshot_dir.h"
 
-#include "absl/cleanup/cleanup.h"
-#include "core/file.h"
 #include "core/snapshot/layout.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/snapshot/ownership.h"
+#include "server/snapshot/s3_ownership.h"
 
 namespace paramd::server {
 namespace {
@@ -22,7 +21,7 @@ absl::Status CheckHoldsTheJobs(const std::filesystem::path& root, const Catalog&
     if (entry.snapshots().head().empty()) continue;
     ASSIGN_OR_RETURN(const auto paths, snapshot::JobPaths::Of(root, entry.job()));
     ASSIGN_OR_RETURN(const auto manifest, paths.Manifest(entry.snapshots().head()));
-    ASSIGN_OR_RETURN(const bool exists, Exists(manifest));
+    ASSIGN_OR_RETURN(const bool exists, paths.storage().Exists(manifest));
     if (exists) continue;
     return FailedPrecondition(Quoted(root), " is not this cluster's snapshot directory: job ",
                               Quoted(entry.job()),
@@ -33,36 +32,17 @@ absl::Status CheckHoldsTheJobs(const std::filesystem::path& root, const Catalog&
   return absl::OkStatus();
 }
 
-// Does in `folder` what snapshots do: syncs, replaces a file by renaming, and renames a directory.
-absl::Status TryOperations(const std::filesystem::path& folder) {
-  RETURN_IF_ERROR(CreateDirectories(folder / "before", Visibility::kPrivate));
-  RETURN_IF_ERROR(WriteFileAtomically(folder / "before/file", "old"));
-  RETURN_IF_ERROR(WriteFileAtomically(folder / "before/file", "new"));
-  RETURN_IF_ERROR(Rename(folder / "before", folder / "after"));
-  ASSIGN_OR_RETURN(const std::string content, ReadFile(folder / "after/file", kKiB));
-  if (content != "new") return DataLoss("a file that was replaced has its old content");
-  return Remove(folder);
-}
-
-absl::Status ProbeFileSystem(const std::filesystem::path& root) {
-  const std::filesystem::path folder = root / (kTemporaryPrefix + RandomHex());
-  const absl::Cleanup remove = [&] { Remove(folder).IgnoreError(); };
-  const absl::Status status = TryOperations(folder);
-  // Jobs can be loaded from a full disk, and deleting snapshots makes room on it.
-  if (absl::IsResourceExhausted(status)) return absl::OkStatus();
-  return Annotate(status, absl::StrCat("the file system of ", Quoted(root),
-                                       " cannot hold snapshots, which need writes, syncs and "
-                                       "renames of files and directories"));
-}
-
 }  // namespace
 
-absl::StatusOr<snapshot::Store> OpenSnapshotDir(const std::filesystem::path& root,
-                                                Catalog& catalog) {
+absl::StatusOr<snapshot::Store> OpenSnapshotDir(const std::filesystem::path& root, Catalog& catalog,
+                                                const std::string& lock_id) {
+  const Storage& storage = StorageOf(root);
   RETURN_IF_ERROR(CheckHoldsTheJobs(root, catalog));
-  RETURN_IF_ERROR(CreateDirectories(root, Visibility::kPrivate));
-  RETURN_IF_ERROR(ProbeFileSystem(root));
-  ASSIGN_OR_RETURN(std::unique_ptr<snapshot::Ownership> ownership, snapshot::TakeOwnership(root));
+  RETURN_IF_ERROR(storage.CreateDirectories(root, Visibility::kPrivate));
+  RETURN_IF_ERROR(storage.Probe(root));
+  ASSIGN_OR_RETURN(std::unique_ptr<snapshot::Ownership> ownership,
+                   storage.is_file_system() ? snapshot::TakeOwnership(root)
+                                            : snapshot::TakeOwnershipInS3(root, lock_id));
   ASSIGN_OR_RETURN(snapshot::Store store, snapshot::Store::Open(root, std::move(ownership)));
   if (const absl::Status status = catalog.PutSnapshotDirId(store.id()); !status.ok()) {
     Log({Severity::kError, std::string(status.message())});

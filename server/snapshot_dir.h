@@ -10,8 +10,9 @@
 namespace paramd::server {
 
 // Creates the directory if need be, and owns it for as long as the store lives. Fails if it lacks
-// the catalog's jobs, if its file system cannot hold snapshots, or if a running cluster owns it.
-absl::StatusOr<snapshot::Store> OpenSnapshotDir(const std::filesystem::path& root,
-                                                Catalog& catalog);
+// the catalog's jobs, if its storage cannot hold snapshots, or if a running cluster owns it.
+// `lock_id` is the data directory's.
+absl::StatusOr<snapshot::Store> OpenSnapshotDir(const std::filesystem::path& root, Catalog& catalog,
+                                                const std::string& lock_id);
 
 }  // namespace paramd::server

@@ -38,9 +38,9 @@ absl::StatusOr<v1::SnapshotFile> SaveBuffers(const JobPaths& paths, const ModelB
 
 absl::StatusOr<ModelBuffers> LoadBuffers(const JobPaths& paths, const v1::SnapshotFile& stored) {
   RETURN_IF_ERROR(VerifyPoolFile(paths, stored));
-  ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, stored));
-  ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(file));
-  const std::string damaged = Printable(file.path()) + " is damaged: ";
+  ASSIGN_OR_RETURN(const auto file, OpenPoolFile(paths, stored));
+  ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(*file));
+  const std::string damaged = Printable(file->path()) + " is damaged: ";
 
   ModelBuffers buffers;
   for (std::size_t i = 0; i < header.tensors.size(); ++i) buffers.Add();
@@ -59,7 +59,8 @@ absl::StatusOr<ModelBuffers> LoadBuffers(const JobPaths& paths, const v1::Snapsh
     buffer.set_dtype(tensor.dtype);
     buffer.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
     buffer.mutable_data()->resize(bytes);
-    RETURN_IF_ERROR(file.ReadAt(offset, std::as_writable_bytes(std::span(*buffer.mutable_data()))));
+    RETURN_IF_ERROR(
+        file->ReadAt(offset, std::as_writable_bytes(std::span(*buffer.mutable_data()))));
   }
   // A repeated number leaves another buffer without a name, which this refuses too.
   if (const absl::Status status = ValidateBuffers(buffers); !status.ok()) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "core/storage.h"
 #include "paramd/v1/snapshot.pb.h"
 
 namespace paramd::snapshot {
@@ -31,6 +32,7 @@ class JobPaths {
  public:
   static absl::StatusOr<JobPaths> Of(const std::filesystem::path& root, const std::string& job);
 
+  const Storage& storage() const { return StorageOf(directory_); }
   const std::filesystem::path& directory() const { return directory_; }
   std::filesystem::path head() const { return directory_ / "HEAD"; }
   std::filesystem::path manifests() const { return directory_ / "snapshots"; }

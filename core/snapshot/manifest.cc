@@ -125,7 +125,7 @@ absl::StatusOr<v1::Manifest> DecodeManifest(const std::string& text) {
 }
 
 absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(std::string text, ReadFile(path, kMaxManifestBytes));
+  ASSIGN_OR_RETURN(std::string text, StorageOf(path).ReadFile(path, kMaxManifestBytes));
   absl::StatusOr<v1::Manifest> manifest = DecodeManifest(text);
   if (!manifest.ok()) return WithFileName(path, manifest.status());
   return ManifestFile{std::move(text), *std::move(manifest)};
@@ -160,7 +160,7 @@ absl::StatusOr<std::string> DecodeHead(const std::string& text) {
 }
 
 absl::StatusOr<std::string> ReadHead(const JobPaths& paths) {
-  const absl::StatusOr<std::string> text = ReadFile(paths.head(), kMaxHeadBytes);
+  const absl::StatusOr<std::string> text = paths.storage().ReadFile(paths.head(), kMaxHeadBytes);
   if (absl::IsNotFound(text.status())) return "";
   RETURN_IF_ERROR(text.status());
   absl::StatusOr<std::string> head = DecodeHead(*text);

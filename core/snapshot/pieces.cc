@@ -72,12 +72,12 @@ using Plan = std::vector<std::vector<Copy>>;
 
 // Adds the file's entries to `extents`, skipping those whose key it lacks.
 absl::Status IndexFile(const JobPaths& paths, const Files& files, int index, Extents& extents) {
-  ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, files[index]));
-  ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(file));
+  ASSIGN_OR_RETURN(const auto file, OpenPoolFile(paths, files[index]));
+  ASSIGN_OR_RETURN(const safetensors::Header header, safetensors::ReadHeader(*file));
   for (const safetensors::StoredTensor& stored : header.tensors) {
     const std::optional<EntryKey> key = EntryKey::Parse(stored.tensor.name);
     if (!key || key->number > kMaxJobElements) {
-      return DataLoss(Printable(file.path()), " holds ", Quoted(stored.tensor.name),
+      return DataLoss(Printable(file->path()), " holds ", Quoted(stored.tensor.name),
                       ", which is no piece of a tensor");
     }
     if (stored.bytes == 0) continue;
@@ -162,13 +162,13 @@ absl::StatusOr<Plan> PlanLoad(const JobPaths& paths, const Files& files,
 absl::Status ReadCopies(const JobPaths& paths, const v1::SnapshotFile& stored,
                         std::vector<Copy> copies, Stager& stager, const Meter& meter) {
   if (copies.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(File file, OpenPoolFile(paths, stored));
+  ASSIGN_OR_RETURN(const auto file, OpenPoolFile(paths, stored));
   std::ranges::sort(copies, {}, &Copy::file_offset);
   for (const Copy& copy : copies) {
     for (std::size_t done = 0; done < copy.into.size(); done += Stager::kBytes) {
       const View run = copy.into.Slice(done, std::min(Stager::kBytes, copy.into.size() - done));
       RETURN_IF_ERROR(stager.Write(run, [&](std::uint64_t offset, std::span<std::byte> part) {
-        if (copy.file_offset) return file.ReadAt(*copy.file_offset + done + offset, part);
+        if (copy.file_offset) return file->ReadAt(*copy.file_offset + done + offset, part);
         std::memset(part.data(), 0, part.size());
         return absl::OkStatus();
       }));

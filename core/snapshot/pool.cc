@@ -46,28 +46,29 @@ absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
   file.set_name(NewPoolFileName(content));
   file.set_content(content);
   ASSIGN_OR_RETURN(const std::filesystem::path path, paths.PoolFile(file.name()));
-  RETURN_IF_ERROR(CreateDirectories(paths.pool(), Visibility::kPrivate));
+  RETURN_IF_ERROR(paths.storage().CreateDirectories(paths.pool(), Visibility::kPrivate));
   ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
                    safetensors::Create(path, tensors, {{"format", "pt"}}));
-  if (IsPrivate(paths.pool())) MakePrivate(path);
+  if (paths.storage().is_file_system() && IsPrivate(paths.pool())) MakePrivate(path);
   for (const PoolEntry& entry : entries) RETURN_IF_ERROR(writer->Append(entry.bytes, entry.read));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
   file.set_bytes(digest.bytes);
   file.set_checksum(digest.checksum);
   if (content == v1::SnapshotFile::FROZEN) {
-    ASSIGN_OR_RETURN(const File written, File::Open(path));
-    ASSIGN_OR_RETURN(const std::int64_t modified, written.ModifiedUnixNs());
+    ASSIGN_OR_RETURN(const auto written, paths.storage().Open(path));
+    ASSIGN_OR_RETURN(const std::int64_t modified, written->ModifiedUnixNs());
     file.set_modified_unix_ns(modified);
   }
   return file;
 }
 
-absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file) {
+absl::StatusOr<std::unique_ptr<Source>> OpenPoolFile(const JobPaths& paths,
+                                                     const v1::SnapshotFile& file) {
   ASSIGN_OR_RETURN(const std::filesystem::path path, paths.PoolFile(file.name()));
-  absl::StatusOr<File> opened = File::Open(path);
+  absl::StatusOr<std::unique_ptr<Source>> opened = paths.storage().Open(path);
   if (absl::IsNotFound(opened.status())) return DataLoss(Printable(path), " is missing");
   RETURN_IF_ERROR(opened.status());
-  ASSIGN_OR_RETURN(const std::uint64_t size, opened->Size());
+  ASSIGN_OR_RETURN(const std::uint64_t size, (*opened)->Size());
   if (size != file.bytes()) {
     return DataLoss(Printable(path), size < file.bytes() ? " is truncated" : " is damaged",
                     ": it has ", size, " bytes, not ", file.bytes());
@@ -77,10 +78,9 @@ absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile&
 
 absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
                             const Meter& meter) {
-  ASSIGN_OR_RETURN(File opened, OpenPoolFile(paths, file));
-  const std::filesystem::path path = opened.path();
-  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(std::move(opened), meter));
-  return CompareChecksum(path, checksum, file);
+  ASSIGN_OR_RETURN(const auto opened, OpenPoolFile(paths, file));
+  ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(*opened, meter));
+  return CompareChecksum(opened->path(), checksum, file);
 }
 
 absl::Status CompareChecksum(const std::filesystem::path& path, const std::string& found,

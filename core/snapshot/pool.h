@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/file.h"
 #include "core/safetensors.h"
 #include "core/snapshot/layout.h"
 #include "paramd/v1/snapshot.pb.h"
@@ -42,7 +42,8 @@ absl::StatusOr<v1::SnapshotFile> WritePoolFile(const JobPaths& paths,
                                                std::vector<PoolEntry> entries);
 
 // Fails with DATA_LOSS if the file is missing, or its size differs from what `file` says.
-absl::StatusOr<File> OpenPoolFile(const JobPaths& paths, const v1::SnapshotFile& file);
+absl::StatusOr<std::unique_ptr<Source>> OpenPoolFile(const JobPaths& paths,
+                                                     const v1::SnapshotFile& file);
 
 // Like OpenPoolFile, but also reads the whole file and checks its checksum.
 absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,

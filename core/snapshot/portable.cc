@@ -24,20 +24,22 @@ constexpr const char* kPortableManifest = "paramd-snapshot.json";
 
 // A link is as good as a copy, since no pool file is ever changed.
 absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored) {
-  ASSIGN_OR_RETURN(File source, OpenPoolFile(from, stored));
+  ASSIGN_OR_RETURN(const auto source, OpenPoolFile(from, stored));
   ASSIGN_OR_RETURN(const fs::path target, to.PoolFile(stored.name()));
-  std::error_code error;
-  fs::create_hard_link(source.path(), target, error);
-  if (!error) return absl::OkStatus();
+  if (from.storage().is_file_system() && to.storage().is_file_system()) {
+    std::error_code error;
+    fs::create_hard_link(source->path(), target, error);
+    if (!error) return absl::OkStatus();
+  }
 
   ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
                    FileWriter::Create(target, stored.bytes()));
   const auto read = [&](std::uint64_t offset, std::span<std::byte> into) {
-    return source.ReadAt(offset, into);
+    return source->ReadAt(offset, into);
   };
   RETURN_IF_ERROR(writer->Append(stored.bytes(), read));
   ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
-  return CompareChecksum(source.path(), digest.checksum, stored);
+  return CompareChecksum(source->path(), digest.checksum, stored);
 }
 
 }  // namespace
@@ -57,27 +59,36 @@ absl::Status CopyPortable(const fs::path& root, const std::string& job, const st
 
 absl::Status WritePortable(const std::string& job, const fs::path& into, const PoolFiller& fill) {
   const fs::path target = into.has_filename() ? into : into.parent_path();
-  ASSIGN_OR_RETURN(const bool taken, Exists(target));
+  const Storage& storage = StorageOf(target);
+  ASSIGN_OR_RETURN(const bool taken, storage.Exists(target));
   if (taken) return AlreadyExists(Printable(target), " exists already");
-  fs::path unfinished = ParentOf(target) / (kTemporaryPrefix + RandomHex());
-  absl::Cleanup withdraw = [&] { Remove(unfinished).IgnoreError(); };
+  // S3 cannot rename, so there the folder is written in place, with its manifest last.
+  fs::path unfinished =
+      storage.is_file_system() ? ParentOf(target) / (kTemporaryPrefix + RandomHex()) : target;
+  absl::Cleanup withdraw = [&] { storage.Remove(unfinished).IgnoreError(); };
   ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
-  RETURN_IF_ERROR(CreateDirectories(to.pool()));
+  RETURN_IF_ERROR(storage.CreateDirectories(to.pool(), Visibility::kOrdinary));
   ASSIGN_OR_RETURN(const std::string manifest, fill(unfinished));
-  RETURN_IF_ERROR(SyncDirectory(to.pool()));
-  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, manifest));
-  RETURN_IF_ERROR(SyncDirectory(unfinished));
-  RETURN_IF_ERROR(Rename(unfinished, target));
+  RETURN_IF_ERROR(storage.SyncDirectory(to.pool()));
+  ASSIGN_OR_RETURN(const auto writer,
+                   FileWriter::Create(unfinished / kPortableManifest, manifest.size()));
+  RETURN_IF_ERROR(writer->Append(std::as_bytes(std::span(manifest))));
+  RETURN_IF_ERROR(writer->Finish().status());
+  if (unfinished != target) RETURN_IF_ERROR(Rename(unfinished, target));
   unfinished = target;
-  RETURN_IF_ERROR(SyncDirectory(ParentOf(target)));
+  RETURN_IF_ERROR(storage.SyncDirectory(ParentOf(target)));
   std::move(withdraw).Cancel();
   return absl::OkStatus();
 }
 
-bool LooksPortable(const fs::path& folder) {
-  if (Exists(folder / kPortableManifest).value_or(false)) return true;
+absl::StatusOr<bool> LooksPortable(const fs::path& folder) {
+  const Storage& storage = StorageOf(folder);
+  const absl::StatusOr<bool> has_manifest = storage.Exists(folder / kPortableManifest);
+  if (has_manifest.value_or(false)) return true;
+  // A caller could try other formats in a file system, but not in S3.
+  if (!storage.is_file_system()) RETURN_IF_ERROR(has_manifest.status());
   // Without its manifest, a copy has nothing but the pool.
-  const auto entries = ListDirectory(folder);
+  const auto entries = storage.ListDirectory(folder);
   return entries.ok() && entries->size() == 1 && folder / entries->front() == JobsDirectory(folder);
 }
 

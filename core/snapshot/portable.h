@@ -15,7 +15,8 @@ namespace paramd::snapshot {
 
 // Puts a snapshot of the snapshot directory `root` into the new folder `into`, by hard links where
 // the file system allows. The folder appears whole and is durable on return. A failure leaves
-// nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix.
+// nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix, or in S3 a
+// folder without its manifest.
 absl::Status CopyPortable(const std::filesystem::path& root, const std::string& job,
                           const std::string& name, const std::filesystem::path& into);
 
@@ -27,7 +28,7 @@ absl::Status WritePortable(const std::string& job, const std::filesystem::path& 
                            const PoolFiller& fill);
 
 // Whether `folder` is a portable snapshot, even an incomplete one.
-bool LooksPortable(const std::filesystem::path& folder);
+absl::StatusOr<bool> LooksPortable(const std::filesystem::path& folder);
 
 // Reads a portable snapshot. Not thread-safe.
 class PortableReader {

@@ -22,6 +22,10 @@ PortableReader OpenPortable(const std::filesystem::path& folder) {
   return Blocking([&] { return PortableReader::Open(folder); });
 }
 
+bool IsPortable(const std::filesystem::path& folder) {
+  return Blocking([&] { return snapshot::LooksPortable(folder); });
+}
+
 void CopyPortable(const std::filesystem::path& snapshot_dir, const std::string& job,
                   const std::string& name, const std::filesystem::path& into) {
   Blocking([&] { return snapshot::CopyPortable(snapshot_dir, job, name, into); });
@@ -66,7 +70,7 @@ void BindSnapshots(nb::module_& module) {
   nb::class_<PortableReader>(module, "PortableSnapshot")
       .def(nb::new_(&OpenPortable), "folder"_a)
       .def_static("copy", &CopyPortable, "snapshot_dir"_a, "job"_a, "name"_a, "into"_a)
-      .def_static("is_at", &snapshot::LooksPortable, "folder"_a)
+      .def_static("is_at", &IsPortable, "folder"_a)
       .def_prop_ro("optimizer", &OptimizerOf)
       .def_prop_ro("weights_only",
                    [](const PortableReader& self) { return self.manifest().info().weights_only(); })

@@ -10,6 +10,7 @@
 #include "core/protocol.h"
 #include "core/random.h"
 #include "core/status.h"
+#include "core/storage.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
@@ -133,6 +134,12 @@ absl::Status Member::Serve() {
   ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator, options_.credentials));
   const std::filesystem::path snapshot_dir =
       options_.snapshot_dir.empty() ? cluster.snapshot_dir() : options_.snapshot_dir.string();
+  const absl::StatusOr<std::string> directory_id = snapshot::ReadDirectoryId(snapshot_dir);
+  // An outage of S3 says nothing about whether the directory is the coordinator's.
+  if (!directory_id.ok() && !absl::IsNotFound(directory_id.status()) &&
+      !StorageOf(snapshot_dir).is_file_system()) {
+    return Unavailable(directory_id.status().message());
+  }
 
   v1::ShardMessage first;
   v1::ShardMessage::Hello& hello = *first.mutable_hello();
@@ -147,7 +154,7 @@ absl::Status Member::Serve() {
   hello.set_device(shard_.device()->id().ToString());
   hello.set_limit_bytes(shard_.limit().host);
   hello.set_gpu_limit_bytes(shard_.limit().gpu);
-  hello.set_snapshot_dir_id(snapshot::ReadDirectoryId(snapshot_dir).value_or(""));
+  hello.set_snapshot_dir_id(directory_id.value_or(""));
   const auto connection = std::make_shared<Connection>(*coordinator);
   connection->Send(first);
   {

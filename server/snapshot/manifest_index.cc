@@ -1,6 +1,5 @@
 #include "server/snapshot/manifest_index.h"
 
-#include "core/file.h"
 #include "core/snapshot/manifest.h"
 #include "core/status.h"
 
@@ -11,10 +10,10 @@ namespace {
 absl::StatusOr<ManifestIndex::Entry> ExamineManifest(const JobPaths& paths,
                                                      const std::string& name) {
   ASSIGN_OR_RETURN(const std::filesystem::path path, paths.Manifest(name));
-  ASSIGN_OR_RETURN(const File file, File::Open(path));
+  ASSIGN_OR_RETURN(const auto file, paths.storage().Open(path));
   ManifestIndex::Entry entry;
-  ASSIGN_OR_RETURN(entry.bytes, file.Size());
-  ASSIGN_OR_RETURN(entry.modified_unix_ns, file.ModifiedUnixNs());
+  ASSIGN_OR_RETURN(entry.bytes, file->Size());
+  ASSIGN_OR_RETURN(entry.modified_unix_ns, file->ModifiedUnixNs());
   return entry;
 }
 
@@ -29,7 +28,8 @@ ManifestIndex::Entry Summarize(const v1::Manifest& manifest, ManifestIndex::Entr
 
 absl::StatusOr<const ManifestIndex::Entries*> ManifestIndex::Refresh(const JobPaths& paths,
                                                                      const std::string& job) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> file_names, ListDirectory(paths.manifests()));
+  ASSIGN_OR_RETURN(const std::vector<std::string> file_names,
+                   paths.storage().ListDirectory(paths.manifests()));
   Entries& entries = EntriesOf(job);
   Entries known = std::exchange(entries, {});
   for (const std::string& file_name : file_names) {

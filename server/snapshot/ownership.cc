@@ -20,7 +20,9 @@
 #include "core/mutex.h"
 #include "core/periodic.h"
 #include "core/status.h"
+#include "core/storage.h"
 #include "core/text.h"
+#include "server/snapshot/s3_ownership.h"
 
 namespace paramd::snapshot {
 namespace {
@@ -48,11 +50,6 @@ absl::StatusOr<std::vector<std::string>> ListOwnerFiles(const fs::path& root) {
   ASSIGN_OR_RETURN(std::vector<std::string> names, ListDirectory(root));
   std::erase_if(names, [](const std::string& name) { return !name.starts_with(kOwnerPrefix); });
   return names;
-}
-
-absl::Status OwnedByAnother(const fs::path& root) {
-  return FailedPrecondition("another running cluster owns the snapshot directory ", Quoted(root),
-                            "; stop it, or give this one a --snapshot-dir of its own");
 }
 
 UniqueFd OpenOwnerFile(const fs::path& path, int flags = 0) {
@@ -141,8 +138,7 @@ class OwnershipByFile final : public Ownership {
       if (Exists(root_ / owner_file_).value_or(true)) return OwnedByAnother(root_);
       displaced_ = true;
     }
-    return FailedPrecondition("another cluster has taken over the snapshot directory ",
-                              Quoted(root_), "; export any weights that you need from this one");
+    return TakenOver(root_);
   }
 
  private:
@@ -175,6 +171,16 @@ class OwnershipByFile final : public Ownership {
 
 }  // namespace
 
+absl::Status OwnedByAnother(const fs::path& root) {
+  return FailedPrecondition("another running cluster owns the snapshot directory ", Quoted(root),
+                            "; stop it, or give this one a --snapshot-dir of its own");
+}
+
+absl::Status TakenOver(const fs::path& root) {
+  return FailedPrecondition("another cluster has taken over the snapshot directory ", Quoted(root),
+                            "; export any weights that you need from this one");
+}
+
 absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
     const fs::path& root, std::chrono::milliseconds longest_silence) {
   const std::string owner_file = LocalOwnerPrefix() + RandomHex();
@@ -199,6 +205,7 @@ absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
 }
 
 absl::Status CheckOwnerFile(const fs::path& root, const std::string& owner_file) {
+  if (!StorageOf(root).is_file_system()) return CheckOwnerInS3(root, owner_file);
   ASSIGN_OR_RETURN(const std::vector<std::string> owners, ListOwnerFiles(root));
   if (std::ranges::count(owners, owner_file) > 0) return absl::OkStatus();
   return FailedPrecondition("the snapshot directory ", Quoted(root),
@@ -208,7 +215,7 @@ absl::Status CheckOwnerFile(const fs::path& root, const std::string& owner_file)
 
 absl::StatusOr<std::string> ReadDirectoryId(const fs::path& root) {
   const fs::path path = root / kIdFile;
-  ASSIGN_OR_RETURN(std::string id, ReadFile(path, kMaxIdFileBytes));
+  ASSIGN_OR_RETURN(std::string id, StorageOf(root).ReadFile(path, kMaxIdFileBytes));
   absl::StripAsciiWhitespace(&id);
   if (id.size() != kIdDigits || id.find_first_not_of("0123456789abcdef") != std::string::npos) {
     return DataLoss(Printable(path), " is damaged: remove it, and shard 0 makes another");
@@ -217,8 +224,9 @@ absl::StatusOr<std::string> ReadDirectoryId(const fs::path& root) {
 }
 
 absl::StatusOr<std::string> ReadOrCreateDirectoryId(const fs::path& root) {
-  ASSIGN_OR_RETURN(const bool has_id, Exists(root / kIdFile));
-  if (!has_id) RETURN_IF_ERROR(WriteFileAtomically(root / kIdFile, RandomHex() + "\n"));
+  const Storage& storage = StorageOf(root);
+  ASSIGN_OR_RETURN(const bool has_id, storage.Exists(root / kIdFile));
+  if (!has_id) RETURN_IF_ERROR(storage.WriteFileAtomically(root / kIdFile, RandomHex() + "\n", {}));
   return ReadDirectoryId(root);
 }
 

@@ -16,7 +16,7 @@ class Ownership {
  public:
   virtual ~Ownership() = default;
 
-  // The name of the file in the directory that marks it as this owner's.
+  // The name that marks the directory as this owner's. In a file system it is a file's.
   virtual const std::string& owner_file() const = 0;
 
   // Looks at the directory, and fails if it is absent or has another owner.
@@ -26,8 +26,12 @@ class Ownership {
   virtual bool displaced() const = 0;
 };
 
-// Takes the existing directory `root`, and gives it an id if it has none. Fails if its owner is
-// running. An owner that gives no sign of life for `longest_silence` is displaced.
+// The errors for a cluster that cannot take the directory, and for one that has lost it.
+absl::Status OwnedByAnother(const std::filesystem::path& root);
+absl::Status TakenOver(const std::filesystem::path& root);
+
+// Takes the existing directory `root` of a file system, and gives it an id if it has none. Fails if
+// its owner is running. An owner that gives no sign of life for `longest_silence` is displaced.
 absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
     const std::filesystem::path& root,
     std::chrono::milliseconds longest_silence = std::chrono::seconds(3));

@@ -21,20 +21,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Adds to `found` the temporary files that a crash left behind in `directory`.
-absl::Status FindTemporaries(const fs::path& directory, std::vector<fs::path>& found) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory));
-  for (const std::string& entry : entries) {
-    if (entry.starts_with(kTemporaryPrefix)) found.push_back(directory / entry);
-  }
-  return absl::OkStatus();
-}
-
 // A process that was killed between a change and its sync leaves entries that its successor can
 // see, but that a power cut would take back. This makes them durable before anything rests on them.
 absl::Status SyncEntries(const JobPaths& paths) {
   for (const fs::path& path : {paths.manifests(), paths.directory(), ParentOf(paths.directory())}) {
-    const absl::Status status = SyncDirectory(path);
+    const absl::Status status = paths.storage().SyncDirectory(path);
     if (!absl::IsNotFound(status)) RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
@@ -44,8 +35,9 @@ absl::Status SyncEntries(const JobPaths& paths) {
 void Withdraw(const JobPaths& paths, const std::string& name, const fs::path& manifest,
               const std::optional<fs::path>& buffers) {
   if (ReadHead(paths).value_or(name) == name) return;
-  if (!Remove(manifest).ok() || !SyncDirectory(paths.manifests()).ok()) return;
-  if (buffers) Remove(*buffers).IgnoreError();
+  const Storage& storage = paths.storage();
+  if (!storage.Remove(manifest).ok() || !storage.SyncDirectory(paths.manifests()).ok()) return;
+  if (buffers) storage.Remove(*buffers).IgnoreError();
 }
 
 }  // namespace
@@ -57,27 +49,30 @@ Store::Store(fs::path root, std::string id, std::shared_ptr<Ownership> ownership
       index_(std::make_shared<ManifestIndex>()) {}
 
 absl::StatusOr<Store> Store::Open(const fs::path& root, std::shared_ptr<Ownership> ownership) {
-  RETURN_IF_ERROR(CreateDirectories(root, Visibility::kPrivate));
-  RETURN_IF_ERROR(CreateDirectories(JobsDirectory(root), Visibility::kPrivate));
-  MakePrivate(JobsDirectory(root));  // This covers all that it holds, whoever put it there.
+  const Storage& storage = StorageOf(root);
+  RETURN_IF_ERROR(storage.CreateDirectories(JobsDirectory(root), Visibility::kPrivate));
+  // This covers all that it holds, whoever put it there.
+  if (storage.is_file_system()) MakePrivate(JobsDirectory(root));
   ASSIGN_OR_RETURN(std::string id, ReadOrCreateDirectoryId(root));
   // A crash may have come between a job's deletion and its sync.
-  RETURN_IF_ERROR(SyncDirectory(JobsDirectory(root)));
+  RETURN_IF_ERROR(storage.SyncDirectory(JobsDirectory(root)));
   Store store(root, std::move(id), std::move(ownership));
-  std::vector<fs::path> leftovers;  // These only take up space, so errors are ignored.
-  FindTemporaries(JobsDirectory(root), leftovers).IgnoreError();
-  store.RemoveAll(leftovers).IgnoreError();
+  store.RemoveUnfinished(JobsDirectory(root)).IgnoreError();  // It only takes up space.
   return store;
 }
 
+absl::Status Store::RemoveUnfinished(const fs::path& directory) const {
+  return storage().RemoveUnfinished(directory, [this] { return CheckOwned(); });
+}
+
 absl::Status Store::Replace(const fs::path& path, const std::string& content) const {
-  return WriteFileAtomically(path, content, [this] { return CheckOwned(); });
+  return storage().WriteFileAtomically(path, content, [this] { return CheckOwned(); });
 }
 
 // The paths were listed before the check, so none is a file that a successor wrote.
 absl::Status Store::RemoveAll(const std::vector<fs::path>& paths) const {
   if (!paths.empty()) RETURN_IF_ERROR(CheckOwned());
-  for (const fs::path& path : paths) RETURN_IF_ERROR(Remove(path));
+  for (const fs::path& path : paths) RETURN_IF_ERROR(storage().Remove(path));
   return absl::OkStatus();
 }
 
@@ -101,14 +96,16 @@ StoredJob Store::Describe(const JobPaths& paths, const std::string& name) const 
 
 absl::StatusOr<std::vector<StoredJob>> Store::Scan() const {
   RETURN_IF_ERROR(CheckOwned());
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(JobsDirectory(root_)));
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries,
+                   storage().ListDirectory(JobsDirectory(root_)));
   std::vector<StoredJob> jobs;
   for (const std::string& entry : entries) {
     const std::optional<std::string> name = UnescapeName(entry);
     if (!name) continue;
     ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, *name));
     // A folder that cannot be examined may be a job's, and must not keep the others from loading.
-    if (Exists(paths.pool()).value_or(true) || Exists(paths.manifests()).value_or(true)) {
+    if (storage().Exists(paths.pool()).value_or(true) ||
+        storage().Exists(paths.manifests()).value_or(true)) {
       jobs.push_back(Describe(paths, *name));
     }
   }
@@ -125,8 +122,8 @@ absl::StatusOr<std::vector<v1::SnapshotFile>> Store::Examine(
     const std::string& job, std::vector<v1::SnapshotFile> files) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
   for (v1::SnapshotFile& file : files) {
-    ASSIGN_OR_RETURN(const File opened, OpenPoolFile(paths, file));
-    ASSIGN_OR_RETURN(const std::int64_t modified, opened.ModifiedUnixNs());
+    ASSIGN_OR_RETURN(const auto opened, OpenPoolFile(paths, file));
+    ASSIGN_OR_RETURN(const std::int64_t modified, opened->ModifiedUnixNs());
     file.set_modified_unix_ns(modified);
   }
   return files;
@@ -137,14 +134,14 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, manifest.job()));
   ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
   RETURN_IF_ERROR(CheckOwned());
-  ASSIGN_OR_RETURN(const bool taken, Exists(path));
+  ASSIGN_OR_RETURN(const bool taken, storage().Exists(path));
   if (taken) {
     return AlreadyExists("job ", Quoted(manifest.job()), " already has a snapshot ", Quoted(name));
   }
   for (const v1::SnapshotFile& file : manifest.files()) {
     RETURN_IF_ERROR(OpenPoolFile(paths, file).status());
   }
-  RETURN_IF_ERROR(CreateDirectories(paths.manifests(), Visibility::kPrivate));
+  RETURN_IF_ERROR(storage().CreateDirectories(paths.manifests(), Visibility::kPrivate));
   RETURN_IF_ERROR(SyncEntries(paths));
 
   std::optional<fs::path> buffers_path;
@@ -186,7 +183,7 @@ absl::Status Store::SetHead(const std::string& job, const std::string& name) con
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
   ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));
   RETURN_IF_ERROR(CheckOwned());
-  ASSIGN_OR_RETURN(const bool exists, Exists(path));
+  ASSIGN_OR_RETURN(const bool exists, storage().Exists(path));
   if (!exists) return NotFound("job ", Quoted(job), " has no snapshot ", Quoted(name));
   const std::string old = ReadHead(paths).value_or("");
   if (old == name) return SyncEntries(paths);
@@ -231,21 +228,26 @@ absl::Status Store::Sweep(const std::string& job) const {
     named.insert(entry.files.begin(), entry.files.end());
   }
   std::vector<fs::path> unused;
-  ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(paths.pool()));
+  ASSIGN_OR_RETURN(const std::vector<std::string> entries, storage().ListDirectory(paths.pool()));
   for (const std::string& entry : entries) {
     if (IsPoolFileName(entry) && !named.contains(entry)) unused.push_back(paths.pool() / entry);
   }
-  RETURN_IF_ERROR(FindTemporaries(paths.manifests(), unused));
-  RETURN_IF_ERROR(FindTemporaries(paths.directory(), unused));
-  return RemoveAll(unused);
+  RETURN_IF_ERROR(RemoveAll(unused));
+  RETURN_IF_ERROR(RemoveUnfinished(paths.manifests()));
+  return RemoveUnfinished(paths.directory());
 }
 
 absl::Status Store::DeleteJob(const std::string& job) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
   index_->Forget(job);
   RETURN_IF_ERROR(CheckOwned());
-  ASSIGN_OR_RETURN(const bool exists, Exists(paths.directory()));
+  ASSIGN_OR_RETURN(const bool exists, storage().Exists(paths.directory()));
   if (!exists) return absl::OkStatus();
+  if (!storage().is_file_system()) {
+    // In this order, a deletion that breaks off leaves no head or manifest without its files.
+    RETURN_IF_ERROR(RemoveUnfinished(paths.directory()));
+    return RemoveAll({paths.head(), paths.manifests(), paths.directory()});
+  }
   // The rename is the deletion, so a crash cannot leave half a job.
   const fs::path doomed = JobsDirectory(root_) / (kTemporaryPrefix + RandomHex());
   RETURN_IF_ERROR(Rename(paths.directory(), doomed));

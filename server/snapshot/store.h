@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/storage.h"
 #include "paramd/v1/snapshot.pb.h"
 #include "server/snapshot/ownership.h"
 
@@ -79,10 +80,12 @@ class Store {
  private:
   Store(std::filesystem::path root, std::string id, std::shared_ptr<Ownership> ownership);
 
+  const Storage& storage() const { return StorageOf(root_); }
   absl::Status CheckOwned() const { return ownership_ ? ownership_->Check() : absl::OkStatus(); }
-  // These two change the directory only if it is still owned.
+  // These three change the directory only if it is still owned.
   absl::Status Replace(const std::filesystem::path& path, const std::string& content) const;
   absl::Status RemoveAll(const std::vector<std::filesystem::path>& paths) const;
+  absl::Status RemoveUnfinished(const std::filesystem::path& directory) const;
 
   StoredJob Describe(const JobPaths& paths, const std::string& name) const;
 

@@ -23,6 +23,9 @@ def origin_of(layout: Layout, optimizer: Optimizers | None, weights: Path | None
     origin = of_model(layout, optimizer)
     if weights is None:
         return origin
+    if weights.parts[:1] == ("s3:",) and not snapshot.is_checkpoint(weights):
+        where = "/".join(weights.parts[1:])
+        raise Error(f"s3://{where} is no portable snapshot, and nothing else is read from S3")
     folder = weights if snapshot.is_checkpoint(weights) else tagged_folder(weights)
     if snapshot.is_checkpoint(folder):
         snapshot.fill(origin, folder, layout, optimizer)

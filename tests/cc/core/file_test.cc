@@ -118,7 +118,8 @@ TEST_F(FileTest, StreamsOfAnySizeRoundTrip) {
     expected.Add(BytesOf(content));
     EXPECT_EQ(digest.bytes, size);
     EXPECT_EQ(digest.checksum, expected.Hex());
-    EXPECT_EQ(ChecksumOf(File::Open(path_).value()).value(), expected.Hex());
+    File file = File::Open(path_).value();
+    EXPECT_EQ(ChecksumOf(file).value(), expected.Hex());
     EXPECT_TRUE(ContentOf(path_) == content);
     ASSERT_OK(Remove(path_));
   }

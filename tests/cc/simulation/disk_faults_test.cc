@@ -293,7 +293,7 @@ TEST(Probe, RefusesADiskThatCannotRenameOrIsReadOnlyButNotAFullOne) {
   const auto catalog = server::Catalog::Open(scratch / "catalog").value();
   const auto open_under = [&](FailingDisk::Rule rule) {
     const FailingDisk disk(std::move(rule));
-    return server::OpenSnapshotDir(scratch / "snapshots", *catalog).status().ToString();
+    return server::OpenSnapshotDir(scratch / "snapshots", *catalog, "lock").status().ToString();
   };
   ASSERT_EQ(open_under(nullptr), "OK");
   EXPECT_EQ(open_under(FailingDisk::Full()), "OK");

@@ -57,21 +57,21 @@ TEST(Ownership, ADirectoryThatWasRemovedCanBeMadeAnew) {
 TEST(SnapshotDir, OnlyOneThatHoldsTheCatalogsJobsIsAccepted) {
   const test::ScratchDirectory scratch;
   const auto catalog = server::Catalog::Open(scratch / "catalog").value();
-  ASSERT_OK(server::OpenSnapshotDir(scratch / "own", *catalog));
+  ASSERT_OK(server::OpenSnapshotDir(scratch / "own", *catalog, "lock"));
   v1::CatalogEntry entry;
   entry.set_job("job");
   entry.mutable_snapshots()->set_head("a");
   ASSERT_OK(catalog->PutJob(entry));
   ASSERT_OK(Store::Open(scratch / "foreign"));
   for (const char* name : {"unmounted", "foreign"}) {
-    EXPECT_TRUE(test::Fails(server::OpenSnapshotDir(scratch / name, *catalog), kRefused,
+    EXPECT_TRUE(test::Fails(server::OpenSnapshotDir(scratch / name, *catalog, "lock"), kRefused,
                             "job 'job' is not there"));
   }
   EXPECT_FALSE(std::filesystem::exists(scratch / "unmounted"));
-  EXPECT_OK(server::OpenSnapshotDir(scratch / "own", *catalog));
+  EXPECT_OK(server::OpenSnapshotDir(scratch / "own", *catalog, "lock"));
   std::filesystem::create_directories(scratch / "copy/jobs/job/snapshots");
   test::Overwrite(scratch / "copy/jobs/job/snapshots/a.json", "");
-  EXPECT_OK(server::OpenSnapshotDir(scratch / "copy", *catalog));
+  EXPECT_OK(server::OpenSnapshotDir(scratch / "copy", *catalog, "lock"));
 }
 
 }  // namespace
