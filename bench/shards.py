@@ -54,15 +54,17 @@ def on_this_host(workload: Workload, credentials: Path | None) -> Iterator[Clust
 
 
 @contextmanager
-def by_hand(count: int, daemons: Daemons, folder: Path) -> Iterator[Cluster]:
+def by_hand(
+    count: int, daemons: Daemons, folder: Path, snapshot_dir: str = ""
+) -> Iterator[Cluster]:
     """Deleting `folder` afterwards ends their keepers."""
     programs = history.python_of(daemons.commit).parent
     address, pids = "", []
     with ExitStack() as stack:
         for index in range(count):
             command = [str(programs / "paramd"), "--listen=127.0.0.1:0", f"--shard-index={index}"]
-            command += [f"--data-dir={folder}/{index}", f"--snapshot-dir={folder}/snapshots"]
-            command += ["--snapshot-every-seconds=0"]
+            command += [f"--data-dir={folder}/{index}", "--snapshot-every-seconds=0"]
+            command += [f"--snapshot-dir={snapshot_dir or folder / 'snapshots'}"]
             command += [f"--coordinator={address}" if index else f"--shards={count}"]
             command += [f"--node=node-{index}"] if daemons.own_nodes else []
             log = folder / f"shard{index}.log"

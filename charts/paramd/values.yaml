@@ -47,8 +47,13 @@ logFormat: json
 # Kubernetes kills it after this long. A snapshot that takes over half as long is warned of.
 terminationGracePeriodSeconds: 86400
 
-# The one volume that all shards share. `helm uninstall` keeps it.
+# Where all shards keep their snapshots: one volume, which `helm uninstall` keeps, or S3.
 snapshots:
+  # s3://BUCKET/PREFIX, in place of the volume. Put AWS_REGION or AWS_ENDPOINT_URL in extraEnv.
+  s3Url: ""
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  # Without one, the credentials are those of `serviceAccountName`, or of the node.
+  s3Secret: ""
   size: 100Gi
   # Empty means the cluster's default.
   storageClass: ""
@@ -126,6 +131,7 @@ podAnnotations:
   karpenter.sh/do-not-disrupt: "true"
 # The shards prefer separate nodes in any case.
 affinity: {}
+serviceAccountName: ""
 priorityClassName: ""
 runtimeClassName: ""
 

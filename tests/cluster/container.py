@@ -36,6 +36,8 @@ def _environment(api, pod, container):
     fields = {"metadata.name": metadata["name"], "spec.nodeName": pod["spec"]["nodeName"]}
     fields |= {f"metadata.labels['{k}']": v for k, v in metadata.get("labels", {}).items()}
     env = {}
+    for entry in container.get("envFrom", []):
+        env |= api.secret(metadata["namespace"], entry["secretRef"]["name"])
     for entry in container.get("env", []):
         match entry.get("valueFrom"):
             case None:

@@ -43,7 +43,7 @@ class Release:
         return self.nodes.pod(self.namespace, "paramd-test").log
 
     def uninstall(self):
-        self.helm("uninstall", "paramd")
+        self.helm("uninstall", "paramd", "--ignore-not-found")
         wait_until(lambda: not self._shard_pods(), "the shards to stop")
 
     def secrets(self):

@@ -47,6 +47,7 @@ EVERY_OPTION = {
         }
     },
     "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+    "serviceAccountName": "default",
     "priorityClassName": "high",
     "runtimeClassName": "nvidia",
     "clusterDomain": "corp.test",

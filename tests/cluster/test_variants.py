@@ -6,10 +6,13 @@ import secrets
 
 import pytest
 
+from bench import s3_server
+
 from .api import ApiError
+from .network import NODE_ADDRESS
 from .nodes import HOSTNAME
 from .release import Release, render
-from .tools import CommandError, wait_until
+from .tools import CommandError, tool, wait_until
 from .trainer import Trainer
 
 
@@ -70,6 +73,27 @@ def test_secrets_and_a_claim_of_ones_own(api, new_release):
     assert "paramd-1" in release.test()
     assert release.secrets().keys() == {"issued", "tokens"}
     assert api.get("persistentvolumeclaims", release.namespace, "paramd-snapshots") is None
+
+
+def test_with_s3_the_jobs_need_no_volume(api, new_release, tmp_path):
+    release = new_release()
+    with s3_server.running(tool("weed"), tmp_path, NODE_ADDRESS) as server:
+        api.create_secret(release.namespace, "s3", server.variables())
+        snapshots = {"s3Url": f"s3://{s3_server.BUCKET}/$(POD_NAME)", "s3Secret": "s3"}
+        assert "Pending" not in release.apply(snapshots=snapshots)
+        release.wait_until_ready()
+        assert api.list("persistentvolumeclaims", release.namespace) == []
+        assert release.ctl("status")["snapshot_dir"] == snapshots["s3Url"]
+        trainer = Trainer(release, release.namespace, "run")
+        trainer.wait_for_progress()
+        with pytest.raises(CommandError, match="would leave the jobs behind"):
+            release.apply(snapshots={})
+
+        release.uninstall()
+        release.apply()
+        trainer.wait_for_progress()
+        assert trainer.finish().startswith("the weights match")
+        release.uninstall()
 
 
 def test_an_insecure_release_warns_and_can_be_secured_later(api, new_release):

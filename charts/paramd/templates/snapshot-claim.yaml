@@ -1,4 +1,4 @@
-{{- if not .Values.snapshots.existingClaim }}
+{{- if not (or .Values.snapshots.existingClaim .Values.snapshots.s3Url) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

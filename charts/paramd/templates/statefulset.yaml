@@ -10,6 +10,10 @@
 {{- $step := printf "kubectl -n %s delete statefulset %s --cascade=foreground" .Release.Namespace $name }}
 {{- fail (printf "The pods no longer have claims of their own, which Kubernetes cannot change in place. Stop the trainers, run `%s`, which saves the jobs, and upgrade again." $step) }}
 {{- end }}
+{{- $s3 := .Values.snapshots.s3Url | default "" }}
+{{- if and $installed (ne $s3 (dig "metadata" "annotations" "paramd.io/s3-url" "" $installed)) }}
+{{- fail "snapshots.s3Url cannot change in an upgrade, which would leave the jobs behind. Uninstall the release, which saves them, copy the snapshot directory, and install it again." }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -19,6 +23,7 @@ metadata:
     {{- include "paramd.labels" . | nindent 4 }}
   annotations:
     paramd.io/command-hash: {{ include "paramd.commandHash" . | quote }}
+    paramd.io/s3-url: {{ toJson $s3 }}
 spec:
   replicas: {{ int .Values.shards }}
   serviceName: {{ $name }}-shards
@@ -39,12 +44,12 @@ spec:
     spec:
       {{- include "paramd.podSpec" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
-      {{- range $key := list "affinity" "priorityClassName" "runtimeClassName" }}
+      {{- range $key := list "affinity" "serviceAccountName" "priorityClassName" "runtimeClassName" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
-      {{- if and (eq .Values.snapshots.accessMode "ReadWriteOnce") (not .Values.affinity) }}
+      {{- if and (eq .Values.snapshots.accessMode "ReadWriteOnce") (not $s3) (not .Values.affinity) }}
       # The snapshot volume attaches to one node only.
       affinity:
         podAffinity:
@@ -72,6 +77,10 @@ spec:
             - {{ include "paramd.literal" . }}
             {{- end }}
           {{- end }}
+          {{- with .Values.snapshots.s3Secret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           env:
             - name: POD_NAME
               valueFrom:
@@ -94,7 +103,8 @@ spec:
             - {name: PARAMD_HEALTH_LISTEN, value: "[::]:7071"}
             - {name: PARAMD_METRICS_LISTEN, value: "[::]:9090"}
             - {name: PARAMD_DATA_DIR, value: /var/lib/paramd/data}
-            - {name: PARAMD_SNAPSHOT_DIR, value: /var/lib/paramd/snapshots}
+            - name: PARAMD_SNAPSHOT_DIR
+              value: {{ include "paramd.literal" ($s3 | default "/var/lib/paramd/snapshots") }}
             - {name: PARAMD_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - {name: PARAMD_GRACE_SECONDS, value: "{{ int .Values.terminationGracePeriodSeconds }}"}
             {{- if .Values.gpu.enabled }}
@@ -151,7 +161,9 @@ spec:
             {{- toYaml $resources | nindent 12 }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/paramd/data}
+            {{- if not $s3 }}
             - {name: snapshots, mountPath: /var/lib/paramd/snapshots}
+            {{- end }}
             {{- if .Values.security.enabled }}
             - {name: credentials, mountPath: /etc/paramd, readOnly: true}
             {{- end }}
@@ -176,9 +188,11 @@ spec:
         # A claim would tie the pod's replacement to one zone, or to one node.
         - name: data
           emptyDir: {}
+        {{- if not $s3 }}
         - name: snapshots
           persistentVolumeClaim:
             claimName: {{ include "paramd.snapshotClaim" . | quote }}
+        {{- end }}
         {{- if .Values.security.enabled }}
         # The daemon reloads these, so a rotation restarts nothing.
         - name: credentials
