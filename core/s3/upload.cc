@@ -72,7 +72,10 @@ class ObjectSink final : public Sink {
   }
 
   absl::Status Finish(std::span<const std::byte> rest) override {
-    if (upload_.id.empty()) return PutIfUnchanged(upload_.path, std::string(AsText(rest)), "");
+    if (upload_.id.empty()) {
+      return Perform({.verb = "write", .method = "PUT", .path = upload_.path, .body = AsText(rest)})
+          .status();
+    }
     if (!rest.empty()) RETURN_IF_ERROR(WritePart(bytes_ - rest.size(), rest));
     const std::string parts = ListOfParts();
     const absl::Status status = Perform({.verb = "finish",

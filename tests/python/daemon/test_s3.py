@@ -180,6 +180,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_first_try_of_every_request_may_fail(attach, new_cluster, proxy, folder, fault):
     tries = collections.Counter()

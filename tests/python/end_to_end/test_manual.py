@@ -33,6 +33,7 @@ NOT_RUN = {
     r"^docker ": "it needs a container engine",
     r"^(helm|kubectl) ": "tests/cluster does the same to a control plane of its own",
     r"node0": "it needs other hosts; test_security.py and test_run_nodes.py do the same on one",
+    r"s3://": "it needs a bucket; test_s3.py does the same with a server of its own",
     r"--watch": "it never ends; test_cli.py and test_metrics.py do the same",
     r"to-plain": "it needs a checkpoint; test_stored_checkpoints.py does the same",
     r"llamafactory-cli": "LLaMA-Factory's own tests run this, in its environment",
