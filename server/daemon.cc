@@ -9,8 +9,8 @@
 #include "core/host_device.h"
 #include "core/limits.h"
 #include "core/machine.h"
+#include "core/s3/address.h"
 #include "core/status.h"
-#include "core/storage.h"
 #include "core/text.h"
 #include "server/keeper/keeper_client.h"
 #include "server/monitoring/exporter.h"
@@ -47,9 +47,11 @@ absl::Status Validate(const DaemonOptions& options) {
   }
   if (!options.node.empty()) RETURN_IF_ERROR(ValidateNode(options.node));
   if (options.data_dir.empty()) return InvalidArgument("--data-dir is empty");
-  if (!StorageOf(options.data_dir).is_file_system()) {
+  if (s3::IsInS3(options.data_dir)) {
     return InvalidArgument("--data-dir cannot be in S3, though --snapshot-dir can");
   }
+  if (s3::IsInS3(options.snapshot_dir))
+    RETURN_IF_ERROR(s3::Address::Of(options.snapshot_dir).status());
   if (options.settings.shards == 0 || options.settings.shards > kMaxShards) {
     return InvalidArgument("--shards is ", options.settings.shards, ", but must be 1 to ",
                            kMaxShards);
@@ -197,7 +199,7 @@ class DaemonImpl final : public Daemon {
   absl::Status OpenCoordinator(const DaemonOptions& options) {
     fs::path snapshot_dir =
         options.snapshot_dir.empty() ? data_dir_.snapshots() : options.snapshot_dir;
-    if (StorageOf(snapshot_dir).is_file_system()) {
+    if (!s3::IsInS3(snapshot_dir)) {
       std::error_code unused;  // An empty result fails below.
       snapshot_dir = fs::absolute(snapshot_dir, unused);
     }

@@ -43,8 +43,9 @@ bool IsInS3(const std::filesystem::path& path) { return path.native().starts_wit
 absl::StatusOr<Address> Address::Of(const std::filesystem::path& path) {
   const std::vector<std::string> names = absl::StrSplit(path.native(), '/', absl::SkipEmpty());
   const auto is_dots = [](const std::string& name) { return name == "." || name == ".."; };
-  if (names.size() < 2 || PercentEncode(names[1]) != names[1] ||
-      std::ranges::any_of(names, is_dots) || !IsUtf8(path)) {
+  // An unset variable in "s3://$BUCKET/prefix" must not make the prefix the bucket.
+  if (names.size() < 2 || path.native().starts_with("s3:///") ||
+      PercentEncode(names[1]) != names[1] || std::ranges::any_of(names, is_dots) || !IsUtf8(path)) {
     return InvalidArgument(Quoted(path), " is not of the form s3://BUCKET/PREFIX");
   }
   Address address{names[1], absl::StrJoin(names.begin() + 2, names.end(), "/")};

@@ -24,7 +24,8 @@ TEST(S3Test, PartsKeepToTheLimitsAtAnySize) {
 }
 
 TEST(S3Test, RefusesPathsThatNameNoObject) {
-  for (const char* path : {"s3://", "s3://a b/key", "s3://bucket/../other", "s3://bucket/\xff"}) {
+  for (const char* path :
+       {"s3://", "s3:///prefix", "s3://a b/key", "s3://bucket/../other", "s3://bucket/\xff"}) {
     EXPECT_FALSE(Address::Of(path).ok()) << path;
   }
   EXPECT_TRUE(Address::Of("s3://bucket/" + std::string(1024, 'k')).ok());
