@@ -67,6 +67,9 @@ class Storage {
   virtual absl::Status RemoveUnfinished(const Path& directory, const Permit& permit) const = 0;
 };
 
+// Whether the storage has not answered, and may again. A write that fails so may yet take effect.
+inline bool IsOutage(const absl::Status& status) { return absl::IsInternal(status); }
+
 // A path that starts with "s3://" is in S3.
 const Storage& StorageOf(const std::filesystem::path& path);
 

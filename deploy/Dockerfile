@@ -68,8 +68,10 @@ COPY --from=programs /installed /usr/local
 
 # The nccl transport needs the version that the trainers' torch has.
 FROM daemon-cpu AS daemon-cuda
-COPY --from=environment /opt/paramd/.venv/lib/python3.11/site-packages/nvidia/nccl/lib/libnccl.so.2 \
-     /usr/local/lib/
+ARG PACKAGES=/opt/paramd/.venv/lib/python3.11/site-packages
+COPY --from=environment ${PACKAGES}/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
+COPY --from=environment ${PACKAGES}/nvidia_nccl_*.dist-info/licenses/ \
+     /usr/local/share/doc/paramd/notices/nccl/
 RUN ldconfig
 
 FROM daemon-${DEVICE} AS daemon

@@ -286,6 +286,8 @@ class DaemonImpl final : public Daemon {
 
 }  // namespace
 
+absl::Status Daemon::Check(const DaemonOptions& options) { return Validate(options); }
+
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   RETURN_IF_ERROR(Validate(options));
   ASSIGN_OR_RETURN(

@@ -45,6 +45,8 @@ struct DaemonOptions {
 // One shard server, and the coordinator too if it is shard 0.
 class Daemon {
  public:
+  // Makes those of Start's checks that need no file, network or device.
+  static absl::Status Check(const DaemonOptions& options);
   // The daemon is listening when this returns.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
   virtual ~Daemon() = default;

@@ -189,8 +189,7 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   DescribeFlags(app, flags);
   DescribeVariables(app);
   // It has no variable, which could keep a daemon from starting without a word.
-  bool only_checks = false;
-  app.add_flag("--check-flags", only_checks, "Only check the other flags, and exit");
+  app.add_flag("--check-flags", flags.only_checks, "Only check the other flags, and exit");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -199,7 +198,6 @@ absl::StatusOr<std::optional<Flags>> ParseFlags(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return InvalidArgument(Explain(app, error.what(), {argv, argv + argc}));
   }
-  if (only_checks) return std::nullopt;
   return flags;
 }
 

@@ -13,6 +13,7 @@ struct Flags {
   DaemonOptions daemon;
   std::string device = "cpu";
   std::string log_format = "text";
+  bool only_checks = false;
   bool is_keeper = false;
   Seconds keep_memory{600};
   bool exit_with_stdin = false;

@@ -100,6 +100,12 @@ void PrepareProcess(const Flags& flags) {
   server::StartLog();
 }
 
+int CheckFlags(const Flags& flags) {
+  absl::Status status = Daemon::Check(flags.daemon);
+  status.Update(paramd::DeviceId::Parse(flags.device).status());
+  return status.ok() ? 0 : Fail(status);
+}
+
 int Keep(const Flags& flags) {
   RaiseDescriptorLimit();
   server::HoldSignals();
@@ -135,6 +141,7 @@ int main(int argc, char** argv) {
   const absl::StatusOr<std::optional<Flags>> flags = paramd::server::ParseFlags(argc, argv);
   if (!flags.ok()) return Fail(flags.status());
   if (!flags->has_value()) return 0;
+  if ((*flags)->only_checks) return CheckFlags(**flags);
   const int status = (*flags)->is_keeper ? Keep(**flags) : Serve(**flags);
   server::FlushLog();
   return status;

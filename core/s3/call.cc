@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <optional>
 #include <pugixml.hpp>
 #include <thread>
 #include <utility>
@@ -22,7 +23,6 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kFirstPause(50);
 constexpr milliseconds kLongestPause(5000);
-// This is less than --disk-timeout's default, so that S3's own error is the one that is reported.
 constexpr milliseconds kLongestRetrying(30'000);
 
 // As in AWS's SDKs, the signature covers the body only where TLS does not protect it.
@@ -91,12 +91,14 @@ absl::StatusOr<HttpReply> Perform(const Call& call) {
   ASSIGN_OR_RETURN(const Address address, Address::Of(call.path));
   const std::string context =
       absl::StrCat("cannot ", call.verb, " s3://", address.bucket, "/", Printable(address.key));
-  const auto deadline = std::chrono::steady_clock::now() + kLongestRetrying;
+  std::optional<std::chrono::steady_clock::time_point> deadline;
   for (milliseconds pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::StatusOr<HttpReply> reply = Try(call, address);
     if (reply.ok()) return reply;
     if (!absl::IsUnavailable(reply.status())) return Annotate(reply.status(), context);
-    if (call.retry == Retry::kNo || std::chrono::steady_clock::now() + pause > deadline) {
+    const auto now = std::chrono::steady_clock::now();
+    if (!deadline) deadline = now + kLongestRetrying;
+    if (call.retry == Retry::kNo || now + pause > *deadline) {
       return Annotate(absl::InternalError(reply.status().message()), context);
     }
     // The jitter keeps shards that were throttled together from coming back together.

@@ -13,7 +13,7 @@
 
 namespace paramd::s3 {
 
-// With kYes, faults that may pass are retried for up to about 45 seconds.
+// With kYes, faults that may pass are retried for 30 seconds. The error is then one that IsOutage.
 enum class Retry : std::uint8_t { kNo, kYes };
 
 // It must be safe to repeat.

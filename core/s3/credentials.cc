@@ -1,9 +1,9 @@
 #include "core/s3/credentials.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <pugixml.hpp>
 #include <utility>
 
@@ -38,7 +38,13 @@ absl::StatusOr<std::string> Fetch(const HttpRequest& request) {
   RETURN_IF_ERROR(Annotate(reply.status(), context));
   if (reply->status == 200) return std::move(reply->body);
   const std::string why = absl::StrCat(context, ": HTTP ", reply->status, " ", Quoted(reply->body));
-  return reply->status >= 500 || reply->status == 429 ? Unavailable(why) : PermissionDenied(why);
+  // STS sends these with 400, and AWS's own libraries try again after them.
+  constexpr std::array kPassingErrors = {"IDPCommunicationError", "InvalidIdentityToken",
+                                         "Throttling"};
+  const auto says = [&](const char* code) { return absl::StrContains(reply->body, code); };
+  const bool may_pass =
+      reply->status >= 500 || reply->status == 429 || std::ranges::any_of(kPassingErrors, says);
+  return may_pass ? Unavailable(why) : PermissionDenied(why);
 }
 
 absl::StatusOr<Credentials> Issued(Credentials credentials, const std::string& expiry) {
@@ -156,27 +162,27 @@ class Keeper {
   absl::Time renew_at_ ABSL_GUARDED_BY(mutex_);
 };
 
-std::optional<Credentials> FromVariablesOrProfile() {
+}  // namespace
+
+absl::StatusOr<Credentials> FindCredentials() {
   if (std::string key_id = Variable("AWS_ACCESS_KEY_ID"); !key_id.empty()) {
     return Credentials{std::move(key_id), Variable("AWS_SECRET_ACCESS_KEY"),
                        Variable("AWS_SESSION_TOKEN")};
   }
+  // Going on after either error would use another identity than the one that was asked for.
   std::map<std::string, std::string> profile = ReadProfile();
-  if (profile["aws_access_key_id"].empty() || profile.contains("role_arn")) return std::nullopt;
-  return Credentials{profile["aws_access_key_id"], profile["aws_secret_access_key"],
-                     profile["aws_session_token"]};
-}
-
-}  // namespace
-
-absl::StatusOr<Credentials> FindCredentials() {
-  if (std::optional<Credentials> found = FromVariablesOrProfile()) return *std::move(found);
-  // Going on would use another identity than the one that was asked for.
-  if (const std::string profile = Variable("AWS_PROFILE"); !profile.empty()) {
-    return FailedPrecondition(
-        "AWS_PROFILE is ", Quoted(profile),
-        ", which has no keys of its own; "
-        "for SSO or a role, use what `aws configure export-credentials --format env` prints");
+  if (const std::string name = Variable("AWS_PROFILE"); !name.empty() && profile.empty()) {
+    return FailedPrecondition("AWS_PROFILE is ", Quoted(name), ", but there is no such profile");
+  }
+  for (const char* key : {"role_arn", "sso_session", "sso_start_url", "credential_process"}) {
+    if (!profile.contains(key)) continue;
+    return FailedPrecondition("the AWS profile has ", key,
+                              ", which paramd does not support; set "
+                              "what `aws configure export-credentials --format env` prints");
+  }
+  if (!profile["aws_access_key_id"].empty()) {
+    return Credentials{profile["aws_access_key_id"], profile["aws_secret_access_key"],
+                       profile["aws_session_token"]};
   }
   Keeper& keeper = Keeper::Get();
   if (!Variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty()) return keeper.From(FromWebIdentity);

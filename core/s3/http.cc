@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <memory>
 #include <utility>
 
@@ -20,7 +21,7 @@ namespace {
 using CurlLong = long;  // NOLINT(google-runtime-int): it is what libcurl's options take.
 
 constexpr CurlLong kConnectSeconds = 5;
-constexpr CurlLong kLongestStallSeconds = 15;
+constexpr std::chrono::seconds kLongestStall(20);
 constexpr CurlLong kNearbySeconds = 2;
 constexpr CurlLong kBufferBytes = 512 * kKiB;
 
@@ -67,7 +68,18 @@ struct Transfer {
   std::size_t sent = 0;
   std::string received;
   bool is_too_large = false;
+  curl_off_t moved = 0;
+  std::chrono::steady_clock::time_point moved_at = std::chrono::steady_clock::now();
 };
+
+// S3 sends a space every few seconds while it completes an upload. That is below any speed that
+// curl's own limit could allow.
+int EndIfStalled(Transfer* transfer, curl_off_t /*to_receive*/, curl_off_t received,
+                 curl_off_t /*to_send*/, curl_off_t sent) {
+  const auto now = std::chrono::steady_clock::now();
+  if (std::exchange(transfer->moved, received + sent) != received + sent) transfer->moved_at = now;
+  return now - transfer->moved_at > kLongestStall ? 1 : 0;
+}
 
 std::size_t SupplyBody(char* into, std::size_t size, std::size_t count, Transfer* transfer) {
   const std::size_t copied = transfer->request.body.copy(into, size * count, transfer->sent);
@@ -103,8 +115,7 @@ void Configure(CURL* curl, const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, kBufferBytes);
   curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, CurlLong{1});
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, kLongestStallSeconds);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, CurlLong{0});
   if (const std::string bundle = Variable("AWS_CA_BUNDLE"); !bundle.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());
   }
@@ -151,7 +162,9 @@ absl::StatusOr<HttpReply> Send(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_READFUNCTION, SupplyBody);
   curl_easy_setopt(curl, CURLOPT_SEEKFUNCTION, RewindBody);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, TakeReply);
-  for (const CURLoption data : {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_WRITEDATA}) {
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, EndIfStalled);
+  for (const CURLoption data :
+       {CURLOPT_XFERINFODATA, CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_WRITEDATA}) {
     curl_easy_setopt(curl, data, &transfer);
   }
 
@@ -159,6 +172,8 @@ absl::StatusOr<HttpReply> Send(const HttpRequest& request) {
   if (transfer.is_too_large) {
     return absl::OutOfRangeError("it is larger than " + FormatBytes(request.max_reply_bytes));
   }
+  if (code == CURLE_ABORTED_BY_CALLBACK)
+    return Unavailable("the server was silent for ", kLongestStall.count(), " s");
   if (code != CURLE_OK) {
     const std::string why = Printable(error[0] != '\0' ? error.data() : curl_easy_strerror(code));
     return MayPass(code) ? Unavailable(why) : FailedPrecondition(why);

@@ -151,6 +151,8 @@ std::string EncodeHead(const std::string& snapshot) {
 }
 
 absl::StatusOr<std::string> DecodeHead(const std::string& text) {
+  if (text == kHeadOfDeletedJob)
+    return DataLoss("is of a job whose deletion broke off; delete it again");
   ASSIGN_OR_RETURN(const std::string json, UnwrapEnvelope(text));
   if (json.size() > 2 && json.starts_with('"') && json.ends_with('"')) {
     const std::optional<std::string> name = UnescapeName(json.substr(1, json.size() - 2));

@@ -34,6 +34,9 @@ absl::StatusOr<ManifestFile> ReadManifestFile(const std::filesystem::path& path)
 absl::StatusOr<ManifestFile> ReadManifest(const JobPaths& paths, const std::string& job,
                                           const std::string& name);
 
+// A head holds this while its job is deleted file by file. Decoding it is an error that says so.
+inline constexpr const char* kHeadOfDeletedJob = "deleted\n";
+
 std::string EncodeHead(const std::string& snapshot);
 absl::StatusOr<std::string> DecodeHead(const std::string& text);
 

@@ -42,6 +42,44 @@ absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::Snap
   return CompareChecksum(source->path(), digest.checksum, stored);
 }
 
+absl::Status CheckAbsent(const fs::path& path) {
+  ASSIGN_OR_RETURN(const bool taken, StorageOf(path).Exists(path));
+  return taken ? AlreadyExists(Printable(path), " exists already") : absl::OkStatus();
+}
+
+absl::Status WriteAndRename(const std::string& job, const fs::path& target,
+                            const PoolFiller& fill) {
+  fs::path unfinished = ParentOf(target) / (kTemporaryPrefix + RandomHex());
+  absl::Cleanup withdraw = [&] { Remove(unfinished).IgnoreError(); };
+  ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
+  RETURN_IF_ERROR(CreateDirectories(to.pool()));
+  ASSIGN_OR_RETURN(const std::string manifest, fill(unfinished));
+  RETURN_IF_ERROR(SyncDirectory(to.pool()));
+  RETURN_IF_ERROR(WriteNewFile(unfinished / kPortableManifest, manifest));
+  RETURN_IF_ERROR(SyncDirectory(unfinished));
+  RETURN_IF_ERROR(Rename(unfinished, target));
+  unfinished = target;
+  RETURN_IF_ERROR(SyncDirectory(ParentOf(target)));
+  std::move(withdraw).Cancel();
+  return absl::OkStatus();
+}
+
+// For a storage without renames. A placeholder for the manifest keeps other writers out.
+absl::Status WriteInPlace(const std::string& job, const fs::path& target, const PoolFiller& fill) {
+  ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(target, job));
+  const Storage& storage = to.storage();
+  const fs::path path = target / kPortableManifest;
+  RETURN_IF_ERROR(storage.WriteFileAtomically(path, "unfinished " + RandomHex(),
+                                              [&] { return CheckAbsent(path); }));
+  absl::Cleanup withdraw = [&] {
+    if (storage.Remove(to.pool()).ok()) storage.Remove(path).IgnoreError();
+  };
+  ASSIGN_OR_RETURN(const std::string manifest, fill(target));
+  RETURN_IF_ERROR(storage.WriteFileAtomically(path, manifest, {}));
+  std::move(withdraw).Cancel();
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CopyPortable(const fs::path& root, const std::string& job, const std::string& name,
@@ -59,26 +97,9 @@ absl::Status CopyPortable(const fs::path& root, const std::string& job, const st
 
 absl::Status WritePortable(const std::string& job, const fs::path& into, const PoolFiller& fill) {
   const fs::path target = into.has_filename() ? into : into.parent_path();
-  const Storage& storage = StorageOf(target);
-  ASSIGN_OR_RETURN(const bool taken, storage.Exists(target));
-  if (taken) return AlreadyExists(Printable(target), " exists already");
-  // S3 cannot rename, so there the folder is written in place, with its manifest last.
-  fs::path unfinished =
-      storage.is_file_system() ? ParentOf(target) / (kTemporaryPrefix + RandomHex()) : target;
-  absl::Cleanup withdraw = [&] { storage.Remove(unfinished).IgnoreError(); };
-  ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(unfinished, job));
-  RETURN_IF_ERROR(storage.CreateDirectories(to.pool(), Visibility::kOrdinary));
-  ASSIGN_OR_RETURN(const std::string manifest, fill(unfinished));
-  RETURN_IF_ERROR(storage.SyncDirectory(to.pool()));
-  ASSIGN_OR_RETURN(const auto writer,
-                   FileWriter::Create(unfinished / kPortableManifest, manifest.size()));
-  RETURN_IF_ERROR(writer->Append(std::as_bytes(std::span(manifest))));
-  RETURN_IF_ERROR(writer->Finish().status());
-  if (unfinished != target) RETURN_IF_ERROR(Rename(unfinished, target));
-  unfinished = target;
-  RETURN_IF_ERROR(storage.SyncDirectory(ParentOf(target)));
-  std::move(withdraw).Cancel();
-  return absl::OkStatus();
+  RETURN_IF_ERROR(CheckAbsent(target));
+  return StorageOf(target).is_file_system() ? WriteAndRename(job, target, fill)
+                                            : WriteInPlace(job, target, fill);
 }
 
 absl::StatusOr<bool> LooksPortable(const fs::path& folder) {

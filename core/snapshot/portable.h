@@ -16,7 +16,7 @@ namespace paramd::snapshot {
 // Puts a snapshot of the snapshot directory `root` into the new folder `into`, by hard links where
 // the file system allows. The folder appears whole and is durable on return. A failure leaves
 // nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix, or in S3 a
-// folder without its manifest.
+// folder whose manifest is a placeholder.
 absl::Status CopyPortable(const std::filesystem::path& root, const std::string& job,
                           const std::string& name, const std::filesystem::path& into);
 

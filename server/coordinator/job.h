@@ -293,7 +293,9 @@ class Job {
   std::string lent_snapshot;  // The latest that was cut with lent patches. It is never current.
   // The head's files of frozen tensors, if they still match the tensors in memory.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
-  Change last_change;          // What writes and restores have changed since the last step.
+  Change last_change;  // What writes and restores have changed since the last step.
+  // Snapshots whose commit or restore failed, and that may have become the head all the same.
+  std::vector<v1::SnapshotInfo> doubtful_heads;
   std::shared_ptr<Save> save;  // The latest snapshot that was cut.
   // The step and time of the latest cut or restore, from which automatic snapshots are scheduled.
   std::uint64_t scheduled_from_step = 0;

@@ -36,6 +36,9 @@ v1::Command Dismissal(const absl::Status& saved) {
 absl::StatusOr<Survey> ScanAndSweep(const snapshot::Store& store) {
   Survey survey{.owner_file = store.owner_file()};
   ASSIGN_OR_RETURN(survey.jobs, store.Scan());
+  for (const snapshot::StoredJob& job : survey.jobs) {
+    if (IsOutage(job.head_status)) return job.head_status;
+  }
   // Removes the files of snapshots that the last epoch left unfinished. They are harmless if they
   // stay.
   for (const snapshot::StoredJob& job : survey.jobs) store.Sweep(job.name).IgnoreError();
@@ -212,7 +215,11 @@ void Coordinator::FinishStarting() {
     phase_ = Phase::kServing;
     return;
   }
-  if (absl::IsAborted(started)) return EndEpoch(std::string(started.message()), /*suspend=*/true);
+  // The storage has been tried for a while already, so the next epoch need not pause.
+  if (IsOutage(started))
+    cluster_.effects().Log({Severity::kError, absl::StrCat(started.message(), "; trying again")});
+  if (absl::IsAborted(started) || IsOutage(started))
+    return EndEpoch(std::string(started.message()), /*suspend=*/true);
   if (cluster_.displaced) return StepDown();
   // The cluster cannot run without its disks, so every daemon ends with the reason.
   EndEpoch(std::string(started.message()));

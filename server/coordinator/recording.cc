@@ -29,6 +29,7 @@ v1::JobRecord DraftRecord(Job& job) {
   v1::SnapshotInfo& head = *record.add_heads();
   head.set_name(job.snapshots.head());
   if (const v1::SnapshotInfo* listed = FindSnapshot(job, head.name())) head = *listed;
+  record.mutable_heads()->Add(job.doubtful_heads.begin(), job.doubtful_heads.end());
   auto& current = *record.mutable_current_snapshots();
   current.Add(job.current_snapshots.begin(), job.current_snapshots.end());
   if (job.save && FindSnapshot(job, job.save->info.name()) == nullptr) {

@@ -99,7 +99,8 @@ Task Commit(Job& job, Save& save, v1::Manifest& manifest) {
   Task commit = job.cluster.OnDisk<absl::StatusOr<v1::SnapshotInfo>>(
       job.name, [manifest](const Store& store) { return store.Commit(manifest); }, committed);
   if (const absl::Status status = co_await commit; !status.ok()) {
-    (co_await ListAgain(job)).IgnoreError();
+    const absl::Status listed = co_await ListAgain(job);
+    if (IsOutage(status) || !listed.ok()) job.doubtful_heads.push_back(save.info);
     co_return status;
   }
   *job.snapshots.add_snapshots() = save.info = *committed;

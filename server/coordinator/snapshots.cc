@@ -59,7 +59,9 @@ Task MoveHead(Job& job, std::string name) {
   if (job.presence == Presence::kOffline && name == job.snapshots.head())
     co_return absl::OkStatus();
   if (!status.ok()) {
-    (co_await ListAgain(job)).IgnoreError();
+    const absl::Status listed = co_await ListAgain(job);
+    const v1::SnapshotInfo* const info = FindSnapshot(job, name);
+    if ((IsOutage(status) || !listed.ok()) && info != nullptr) job.doubtful_heads.push_back(*info);
     co_return status;
   }
   job.snapshots.set_head(name);
@@ -122,6 +124,7 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   if (!weights_only) {
     // A restore has happened once its head is set. With a record that names no head but the present
     // one, a new coordinator can tell that.
+    std::erase_if(job.doubtful_heads, [&](const auto& each) { return each.name() == name; });
     if (job.presence == Presence::kLoaded) CO_RETURN_IF_ERROR(co_await RecordAnew(job));
     Task move = MoveHead(job, name);
     CO_RETURN_IF_ERROR(co_await move);
@@ -212,6 +215,7 @@ const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name) {
 }
 
 void AdoptHead(Job& job, const v1::Manifest& manifest) {
+  job.doubtful_heads.clear();
   job.snapshots.set_head(manifest.info().name());
   job.frozen_files = FrozenFilesOf(manifest);
   job.view.set_unsaved_write(false);

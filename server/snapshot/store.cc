@@ -161,7 +161,12 @@ absl::StatusOr<v1::SnapshotInfo> Store::Commit(v1::Manifest manifest) const {
   ASSIGN_OR_RETURN(const std::string text, EncodeManifest(manifest));
   RETURN_IF_ERROR(Replace(path, text));
   if (!manifest.info().weights_only()) {
-    RETURN_IF_ERROR(Replace(paths.head(), EncodeHead(name)));
+    absl::Status moved = Replace(paths.head(), EncodeHead(name));
+    if (IsOutage(moved)) {
+      std::move(withdraw).Cancel();  // The head may yet come to name it.
+      return moved;
+    }
+    RETURN_IF_ERROR(moved);
   }
   std::move(withdraw).Cancel();
   index_->Add(paths, manifest);
@@ -244,9 +249,10 @@ absl::Status Store::DeleteJob(const std::string& job) const {
   ASSIGN_OR_RETURN(const bool exists, storage().Exists(paths.directory()));
   if (!exists) return absl::OkStatus();
   if (!storage().is_file_system()) {
-    // In this order, a deletion that breaks off leaves no head or manifest without its files.
+    // Until the head goes last, it keeps what is left of the job from being loaded.
+    RETURN_IF_ERROR(Replace(paths.head(), kHeadOfDeletedJob));
     RETURN_IF_ERROR(RemoveUnfinished(paths.directory()));
-    return RemoveAll({paths.head(), paths.manifests(), paths.directory()});
+    return RemoveAll({paths.manifests(), paths.pool(), paths.directory()});
   }
   // The rename is the deletion, so a crash cannot leave half a job.
   const fs::path doomed = JobsDirectory(root_) / (kTemporaryPrefix + RandomHex());

@@ -16,6 +16,13 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   {{- include "paramd.podSpec" . | nindent 2 }}
+  # These may decide whether the image can be pulled, and on which kind of machine it runs.
+  {{- with .Values.serviceAccountName }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
+  {{- with dig "nodeAffinity" nil (.Values.affinity | default dict) }}
+  affinity: {nodeAffinity: {{ toJson . }}}
+  {{- end }}
   restartPolicy: Never
   # Helm does not wait until the last upgrade's pod is gone, so its deletion must be immediate.
   terminationGracePeriodSeconds: 0

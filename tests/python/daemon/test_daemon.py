@@ -139,6 +139,7 @@ def test_checking_the_flags_starts_nothing(tmp_path):
     args = ["--check-flags", "--data-dir", tmp_path / "data"]
     assert (run_paramd(*args).returncode, list(tmp_path.iterdir())) == (0, [])
     assert "--keep-snapshots" in the_complaint(run_paramd(*args, "--keep-snapshots=0"))
+    assert "bogus" in the_complaint(run_paramd(*args, "--device=bogus"))
 
 
 @pytest.mark.parametrize(("seconds", "warns"), [(0.0001, True), (600, False)])

@@ -245,6 +245,101 @@ def test_a_write_of_the_head_that_arrives_late_is_refused(attach, new_cluster, p
         job.close()
 
 
+def refusing(proxy, is_refused, status=403):
+    proxy.rule = lambda request: (
+        error(status, "Staged") if is_refused(request) else proxy.forward(request)
+    )
+
+
+def test_steps_outlast_a_head_that_moved_unknown_to_the_cluster(attach, proxy, folder, tmp_path):
+    def rule(request):
+        reply = proxy.forward(request)
+        if request.method != "PUT" or not request.target.endswith("/HEAD"):
+            return reply
+        refusing(proxy, lambda _: True)
+        return None
+
+    def start():
+        return Daemon(tmp_path / "0", f"--snapshot-dir={folder.url}")
+
+    with start() as daemon:
+        model, optimizer, job, _ = trainer(attach, mlp(), name="run", address=daemon.address)
+        proxy.rule = rule
+        for name in ("moves the head", "fails sooner"):
+            train(model, optimizer, 1)
+            with pytest.raises(paramd.Error, match="Staged"):
+                job.snapshot(name)
+        train(model, optimizer, 1)
+        job.close()
+        daemon.process.kill()
+        daemon.process.wait()
+        proxy.rule = proxy.forward
+        with start() as successor:
+            assert [
+                job["step"] for job in Paramctl(successor).json("status", "--wait")["jobs"]
+            ] == [3]
+
+
+@pytest.mark.slow
+def test_a_long_outage_withdraws_no_possible_head_and_ends_no_daemon(
+    attach, proxy, folder, tmp_path
+):
+    """Each of two clusters sits out one whole round of retries."""
+    other = f"--snapshot-dir={folder.url}other"
+    with (
+        Daemon(tmp_path / "a", f"--snapshot-dir={folder.url}") as saving,
+        Daemon(tmp_path / "b", other, "--shards=2") as starting,
+    ):
+        model, optimizer, job, _ = trainer(attach, mlp(), name="run", address=saving.address)
+        train(model, optimizer, 1)
+        refusing(
+            proxy,
+            lambda x: (
+                x.query.get("prefix", "").endswith("other/jobs/")
+                or (x.method == "PUT" and x.target.endswith("/HEAD"))
+            ),
+            503,
+        )
+        with Daemon(tmp_path / "c", "--shard-index=1", f"--coordinator={starting.address}"):
+            with pytest.raises(paramd.Error, match="Staged"):
+                job.snapshot("late")
+            assert folder.keys("jobs/run/snapshots/late")
+            wait_until(lambda: "trying again" in starting.log())
+            proxy.rule = proxy.forward
+            Paramctl(starting).text("status", "--wait")
+        Paramctl(saving).text("snapshot", "verify", "run", "late")
+        job.close()
+
+
+def test_a_job_whose_deletion_broke_off_stays_offline(attach, proxy, folder, tmp_path):
+    with Daemon(tmp_path / "0", f"--snapshot-dir={folder.url}") as daemon:
+        trainer(attach, mlp(), name="run", address=daemon.address).job.close()
+        refusing(proxy, lambda request: request.method == "DELETE" and ".json" in request.target)
+        assert "Staged" in Paramctl(daemon).error("job", "delete", "run")
+    proxy.rule = proxy.forward
+    with Daemon(tmp_path / "0", f"--snapshot-dir={folder.url}") as daemon:
+        assert "deletion broke off" in Paramctl(daemon).error("status", "--wait")
+        Paramctl(daemon).text("job", "delete", "run")
+    assert folder.keys("jobs") == []
+
+
+def test_of_two_copies_to_one_place_the_second_is_refused(attach, new_cluster, proxy, folder):
+    words = ["snapshot", "copy", "run", "auto-0", folder.url + "copy", "--snapshot-dir", folder.url]
+    results = []
+
+    def overtake(request):
+        if request.method == "PUT" and "/copy/" in request.target:
+            proxy.rule = proxy.forward
+            results.append(run(*words).returncode)
+        return proxy.forward(request)
+
+    with new_cluster() as daemon:
+        trainer(attach, mlp(), name="run", address=daemon.address).job.close()
+    proxy.rule = overtake
+    results.append(run(*words).returncode)
+    assert (results, len(folder.keys("copy"))) == ([0, 1], 2)
+
+
 def test_a_damaged_object_is_named(attach, new_cluster, folder):
     with new_cluster() as daemon:
         job = trainer(attach, mlp(), name="run", address=daemon.address).job
@@ -364,9 +459,13 @@ def test_a_profile_gives_keys_and_a_region(
         f"[work] ; Mine.\n{keys}\n# aws_access_key_id = old\n\n[default]\naws_access_key_id = other"
     )
     (tmp_path / "credentials").write_text(text, "utf-8-sig", newline=newline)
-    (tmp_path / "config").write_text(f"[profile work]\nregion = {REGION}\n", newline=newline)
+    (tmp_path / "config").write_text(
+        f"[profile work]\nregion = {REGION}\n[default]\nrole_arn = a", newline=newline
+    )
     monkeypatch.setenv("AWS_PROFILE", "absent")
-    assert "AWS_PROFILE is 'absent', which has no keys" in complaint()
+    assert "AWS_PROFILE is 'absent', but there is no such profile" in complaint()
+    monkeypatch.setenv("AWS_PROFILE", "")
+    assert "the AWS profile has role_arn" in complaint()
     monkeypatch.setenv("AWS_PROFILE", "work")
     with serving(proxy := Proxy(server)) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
@@ -380,11 +479,15 @@ class Issuer:
     def __init__(self, proxy):
         self._proxy = proxy
         self.issued = []
+        self._is_throttled = True
 
     def __call__(self, request):
         if request.target == "/latest/api/token":
             return Reply(200, b"proof")
         form = dict(parse_qsl(request.body.decode()))
+        if form and self._is_throttled:
+            self._is_throttled = False
+            return error(400, "IDPCommunicationError")
         proofs = [request.headers.get(x) for x in ("authorization", "x-aws-ec2-metadata-token")]
         if "proof" not in [form.get("WebIdentityToken"), *proofs]:
             return Reply(401)
