@@ -65,8 +65,8 @@ struct NormSegment {
 struct VectorNorm {
   double order = 2;
 
-  PARAMD_ANYWHERE bool is_extreme() const { return fabs(order) == INFINITY; }
-  PARAMD_ANYWHERE double OfNothing() const { return order == -INFINITY ? INFINITY : 0; }
+  PARAMD_ANYWHERE bool is_extreme() const { return fabs(order) == HUGE_VAL; }
+  PARAMD_ANYWHERE double OfNothing() const { return order == -HUGE_VAL ? HUGE_VAL : 0; }
 
   PARAMD_ANYWHERE double OfValue(double value) const {
     if (order == 2) return value * value;

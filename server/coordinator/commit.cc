@@ -103,7 +103,7 @@ bool ChangesFrozen(const Job& job, const v1::Command::Seal& seal) {
 
 // Makes `next` lead to a new version, by the sealed drafts and any `update`.
 void AddVersion(const Job& job, const v1::Command::Seal& seal,
-                std::optional<v1::Command::Apply> update, v1::JobRecord& next) {
+                const std::optional<v1::Command::Apply>& update, v1::JobRecord& next) {
   next.mutable_stamp()->set_version(job.NextVersion());
   *next.mutable_update()->mutable_stamp() = next.stamp();
   v1::Command::Apply& apply = *next.mutable_update()->mutable_apply();

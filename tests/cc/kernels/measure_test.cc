@@ -25,6 +25,7 @@ INSTANTIATE_ON_EVERY_BACKEND(MeasureTest);
 
 TEST_P(MeasureTest, MatchesTheReferenceForEachSegmentOrderAndClamp) {
   std::vector<Array> arrays;
+  arrays.reserve(std::size(kEdgeCounts) + 1);
   for (const std::size_t count : kEdgeCounts) {
     arrays.push_back(Array::Random(FloatType::kF32, count, count, /*offset=*/count % 4));
   }
@@ -34,7 +35,7 @@ TEST_P(MeasureTest, MatchesTheReferenceForEachSegmentOrderAndClamp) {
     const Clamp clamp = segments.size() % 2 == 0 ? Clamp{0, 0.5} : Clamp{};
     segments.push_back({values.floats(), values.count(), clamp});
   }
-  constexpr double kInfinity = Limits::infinity();
+  constexpr double kInfinity = HUGE_VAL;
   for (const double order : {2.0, 1.0, 0.0, 2.5, kInfinity, -kInfinity}) {
     const std::vector<double> partials = backend().Measure(segments, {order});
     for (std::size_t i = 0; i < segments.size(); ++i) {
@@ -48,7 +49,7 @@ TEST_P(MeasureTest, MatchesTheReferenceForEachSegmentOrderAndClamp) {
 
 TEST_P(MeasureTest, GivesTheNormsOfAKnownVector) {
   const Array values = Array::Of({3, 0, -4});
-  constexpr double kInfinity = Limits::infinity();
+  constexpr double kInfinity = HUGE_VAL;
   for (const auto& [order, expected] :
        {std::pair{2.0, 5.0}, {1, 7}, {0, 2}, {kInfinity, 4}, {-kInfinity, 0}}) {
     const VectorNorm norm{order};
@@ -81,7 +82,7 @@ TEST_P(MeasureTest, OneNonFiniteValueShowsWhereverItIs) {
     for (std::size_t i = 0; i < 67; ++i) {
       Array values(FloatType::kF32, 67);
       values.Set(i, bad);
-      for (const VectorNorm norm : {VectorNorm{2}, VectorNorm{Limits::infinity()}}) {
+      for (const VectorNorm norm : {VectorNorm{2}, VectorNorm{HUGE_VAL}}) {
         EXPECT_FALSE(std::isfinite(backend().Measure({{values.floats(), 67}}, norm).front())) << i;
       }
     }

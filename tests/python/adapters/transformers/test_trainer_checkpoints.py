@@ -69,7 +69,7 @@ def test_the_same_trainer_goes_back_to_its_checkpoint_in_place(make, tmp_path):
 def test_a_plain_checkpoint_resumes_here_but_ours_is_refused_there(make, tmp_path):
     plain = trained(make.plain(**SCHEDULED))
     assert_ends_alike(trained(make(**SCHEDULED), tmp_path / "plain" / "checkpoint-4"), plain)
-    with pytest.raises(RuntimeError, match="paramd.transformers to-plain"):
+    with pytest.raises(RuntimeError, match="transformers to-plain"):
         make.plain(**SCHEDULED).train(str(tmp_path / "ours" / "checkpoint-6"))
 
 
