@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "absl/cleanup/cleanup.h"
 #include "client/contents.h"
@@ -53,6 +54,13 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
       [&](const transport::Completion& done) { return session_.waiter().Wait(done); },
       trains ? pace.frame_bytes : 0, admin_.credentials()};
   ASSIGN_OR_RETURN(router_, Router::Connect(spec_, addresses, options.transport, caller, pace));
+  // A reader of a job that others train may want little of it, and seldom.
+  if (trains || spec_.optimizer() == v1::NO_OPTIMIZER) {
+    const char* const node = std::getenv("PARAMD_NODE");
+    RETURN_IF_ERROR(router_->UseRelays(
+        addresses, {attached.shard_nodes().begin(), attached.shard_nodes().end()},
+        node != nullptr ? node : "", options.transport, caller));
+  }
   cancel_links_.emplace(session_.end_token(), [this] { router_->Cancel(); });
   const std::size_t cache_bytes = CacheBytes(spec_, options);
   fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options, cache_bytes);

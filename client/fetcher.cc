@@ -65,9 +65,8 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
   const Waiter& waiter = session_.waiter();
   const bool in_place = device_.is_host() ? safe_from_updates : footing == Footing::kInPass;
   if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor, device_) : std::nullopt) {
-    if (trainable || view.patched() > view.revision()) {
-      RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor)));
-    }
+    const bool is_constant = !trainable && view.patched() <= view.revision();
+    RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor, is_constant)));
     Count(&Traffic::mapped_reads);
     return *std::move(mapped);
   }

@@ -1,14 +1,22 @@
 #include "client/router.h"
 
+#include <algorithm>
+
 #include "core/dtype.h"
 #include "core/mapping.h"
 #include "core/status.h"
+#include "transport/kind.h"
 
 namespace paramd::client {
 namespace {
 
 // Linux allows a process 65,530 mappings, which its other jobs and its allocators need too.
 constexpr std::size_t kMaxMappedRanges = 16'384;
+
+bool SharesMemory(const transport::Link& link) {
+  const std::string name = link.route().transport();
+  return name == NameOf(transport::Kind::kShm) || name == NameOf(transport::Kind::kCudaIpc);
+}
 
 }  // namespace
 
@@ -25,9 +33,42 @@ absl::StatusOr<std::unique_ptr<Router>> Router::Connect(const v1::JobSpec& spec,
   std::unique_ptr<Router> router(
       new Router(spec, static_cast<std::uint32_t>(addresses.size()), pace));
   for (const std::string& address : addresses) {
-    ASSIGN_OR_RETURN(router->links_.emplace_back(), transport::Connect(address, transport, caller));
+    Way& way = router->ways_.emplace_back();
+    ASSIGN_OR_RETURN(way.direct, transport::Connect(address, transport, caller));
+    way.route = way.direct->route();
   }
   return router;
+}
+
+absl::Status Router::UseRelays(const std::vector<std::string>& addresses,
+                               const std::vector<std::string>& nodes, const std::string& own_node,
+                               const std::string& transport, transport::Caller caller) {
+  std::vector<std::uint32_t> near;
+  std::vector<std::uint32_t> far;
+  for (std::uint32_t shard = 0; shard < ways_.size(); ++shard) {
+    const bool is_near = SharesMemory(*ways_[shard].direct) || nodes.at(shard) == own_node;
+    (is_near ? near : far).push_back(shard);
+  }
+  // Each trainer of a node makes the same choice, so they share the relays.
+  for (std::size_t i = 0; i < far.size() && !near.empty(); ++i) {
+    const std::uint32_t relay = near[i % near.size()];
+    Way& way = ways_[far[i]];
+    caller.relayed_shard = far[i];
+    auto link = transport::Connect(addresses[relay], transport, caller);
+    if (absl::IsCancelled(link.status()) || absl::IsDeadlineExceeded(link.status())) {
+      return link.status();
+    }
+    if (!link.ok()) {
+      way.route.set_fallback_reason(absl::StrCat("no relay: ", link.status().message()));
+      // A daemon that cannot reach the others would take as long to find that out for each.
+      if (absl::IsResourceExhausted(link.status())) continue;
+      break;
+    }
+    way.relayed = *std::move(link);
+    way.route.set_transport("relay");
+    way.route.clear_fallback_reason();
+  }
+  return absl::OkStatus();
 }
 
 template <typename Send>
@@ -53,20 +94,20 @@ Pending Router::ForEachShard(std::span<const TensorData> tensors, const Send& se
 Pending Router::Gather(const v1::Stamp& stamp, std::span<const TensorData> into,
                        const Event& ready) {
   return ForEachShard(into, [&](std::uint32_t shard, v1::Part part, std::vector<Transfer> pieces) {
-    return links_[shard]->Gather(stamp, part, std::move(pieces), ready);
+    return ways_[shard].direct->Gather(stamp, part, std::move(pieces), ready);
   });
 }
 
 Pending Router::Pull(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready) {
   return ForEachShard(into, [&](std::uint32_t shard, v1::Part, std::vector<Transfer> pieces) {
-    return links_[shard]->Pull(stamp, std::move(pieces), ready);
+    return ways_[shard].nearest().Pull(stamp, std::move(pieces), ready);
   });
 }
 
 Pending Router::Write(const v1::Stamp& stamp, std::span<const TensorData> values) {
   return ForEachShard(values,
                       [&](std::uint32_t shard, v1::Part part, std::vector<Transfer> pieces) {
-                        return links_[shard]->Write(stamp, part, std::move(pieces), Event());
+                        return ways_[shard].direct->Write(stamp, part, std::move(pieces), Event());
                       });
 }
 
@@ -77,22 +118,23 @@ Pending Router::Scatter(const v1::Stamp& stamp, std::uint32_t slot,
     for (const Transfer& transfer : pieces) {
       chunk_counts[shard] += (transfer.piece->count + kChunkElements - 1) / kChunkElements;
     }
-    return links_[shard]->Scatter(stamp, slot, std::move(pieces), ready);
+    return ways_[shard].nearest().Scatter(stamp, slot, std::move(pieces), ready);
   });
 }
 
 Pending Router::Confirm(const v1::Stamp& stamp, TensorId tensor) {
   Pending pending;
   for (const Piece& piece : placement_.PiecesOf(tensor)) {
-    pending.push_back(links_[piece.shard]->Confirm(stamp, {&piece}));
+    pending.push_back(ways_[piece.shard].nearest().Confirm(stamp, {&piece}));
   }
   return pending;
 }
 
-Pending Router::AwaitVersion(const v1::Stamp& stamp, TensorId tensor) {
+Pending Router::AwaitVersion(const v1::Stamp& stamp, TensorId tensor, bool is_constant) {
   Pending pending;
   for (const Piece& piece : placement_.PiecesOf(tensor)) {
-    transport::Link& link = *links_[piece.shard];
+    if (is_constant && !ways_[piece.shard].relayed) continue;
+    transport::Link& link = ways_[piece.shard].nearest();
     if (link.settled_version() < stamp.version()) pending.push_back(link.Confirm(stamp, {&piece}));
   }
   return pending;
@@ -110,7 +152,7 @@ std::optional<Buffer> Router::Map(TensorId tensor, DeviceId device) {
   const std::span<const Piece> pieces = placement_.PiecesOf(tensor);
   std::vector<FileRange> ranges;
   for (const Piece& piece : pieces) {
-    const transport::MappedWeights* arena = links_[piece.shard]->mapped_weights();
+    const transport::MappedWeights* arena = ways_[piece.shard].nearest().mapped_weights();
     if (arena == nullptr || arena->memory.view.device() != device) return std::nullopt;
     if (pieces.size() == 1) return arena->memory.Slice(piece.weight_at, piece.count * size);
     ranges.push_back({arena->fd, piece.weight_at, piece.count * size});
@@ -125,9 +167,17 @@ std::optional<Buffer> Router::Map(TensorId tensor, DeviceId device) {
 
 std::vector<v1::Route> Router::routes() const {
   std::vector<v1::Route> routes;
-  routes.reserve(links_.size());
-  for (const auto& link : links_) routes.push_back(link->route());
+  routes.reserve(ways_.size());
+  for (const Way& way : ways_) routes.push_back(way.route);
   return routes;
+}
+
+bool Router::uses_relays() const {
+  return std::ranges::any_of(ways_, [](const Way& way) { return way.relayed != nullptr; });
+}
+
+bool Router::scatters_over_network() const {
+  return std::ranges::any_of(ways_, [](const Way& way) { return !SharesMemory(way.nearest()); });
 }
 
 }  // namespace paramd::client

@@ -27,6 +27,13 @@ class Router {
                                                          const transport::Caller& caller,
                                                          const Pace& pace);
 
+  // Has the daemons on this trainer's node relay the other shards, as far as they can. Those are
+  // the ones that share memory with it, or whose entry in `nodes` is `own_node`. It fails only if
+  // it is interrupted, and must come before any request.
+  absl::Status UseRelays(const std::vector<std::string>& addresses,
+                         const std::vector<std::string>& nodes, const std::string& own_node,
+                         const std::string& transport, transport::Caller caller);
+
   Pending Gather(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
   // Gathers weights by Link::Pull.
   Pending Pull(const v1::Stamp& stamp, std::span<const TensorData> into, const Event& ready);
@@ -38,22 +45,38 @@ class Router {
 
   // Succeeds if the tensor is at the stamp's version on every shard, and has not moved past it.
   Pending Confirm(const v1::Stamp& stamp, TensorId tensor);
-  // Waits until the tensor has reached the stamp's version, which usually needs no message.
-  Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor);
+  // Waits until the tensor has reached the stamp's version, which usually needs no message. If it
+  // `is_constant`, only a relay can lack it.
+  Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor, bool is_constant);
 
   // Returns the shards' own copy of the weight as one range of addresses, if all of it lies on
   // `device`, which must be the trainer's, and can be mapped.
   std::optional<Buffer> Mapped(TensorId tensor, DeviceId device);
 
   void Cancel() {
-    for (const auto& link : links_) link->Cancel();
+    for (const Way& way : ways_) {
+      way.direct->Cancel();
+      way.nearest().Cancel();
+    }
   }
 
-  std::size_t shard_count() const { return links_.size(); }
+  std::size_t shard_count() const { return ways_.size(); }
   const Pace& pace() const { return pace_; }
   std::vector<v1::Route> routes() const;
+  bool uses_relays() const;
+  // Whether gradients leave this process for some shard in another way than by shared memory.
+  bool scatters_over_network() const;
 
  private:
+  // A relay carries what each step needs: Pull, Confirm, Scatter and the mapping.
+  struct Way {
+    std::unique_ptr<transport::Link> direct;
+    std::unique_ptr<transport::Link> relayed;
+    v1::Route route;
+
+    transport::Link& nearest() const { return relayed ? *relayed : *direct; }
+  };
+
   Router(const v1::JobSpec& spec, std::uint32_t shard_count, const Pace& pace);
 
   // Calls `send` for each shard, and each part, that `tensors` have pieces for.
@@ -65,7 +88,7 @@ class Router {
   const v1::JobSpec& spec_;
   const Placement placement_;
   const Pace pace_;
-  std::vector<std::unique_ptr<transport::Link>> links_;
+  std::vector<Way> ways_;  // By shard.
 
   Mutex mutex_;
   std::map<TensorId, std::optional<Buffer>> mappings_ ABSL_GUARDED_BY(mutex_);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/status.h"
-#include "transport/kind.h"
 
 namespace paramd::client {
 namespace {
@@ -13,11 +12,7 @@ constexpr std::size_t kBatchTensors = 1024;
 // Weights have priority in the cache, since a byte of them saves more traffic. Within one host
 // there is no traffic to save.
 std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size_t cache_bytes) {
-  const bool crosses_network = std::ranges::any_of(router.routes(), [](const v1::Route& route) {
-    return route.transport() == NameOf(transport::Kind::kGrpc) ||
-           route.transport() == NameOf(transport::Kind::kNccl);
-  });
-  return crosses_network ? cache_bytes - std::min(cache_bytes, ModelBytes(spec)) : 0;
+  return router.scatters_over_network() ? cache_bytes - std::min(cache_bytes, ModelBytes(spec)) : 0;
 }
 
 }  // namespace
@@ -206,6 +201,7 @@ absl::Status Slot::Describe(const Recovery::Target& target, v1::TrainerMessage::
   Flush(target);
   finish.set_attempt(target.stamp.attempt());
   finish.mutable_chunk_counts()->Assign(chunk_counts_.begin(), chunk_counts_.end());
+  finish.set_relayed(router_.uses_relays());
   finish.mutable_tensors()->Add(tensors_.begin(), tensors_.end());
   finish.mutable_drafts()->Add(drafts_.begin(), drafts_.end());
   return absl::OkStatus();

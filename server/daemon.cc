@@ -191,9 +191,10 @@ class DaemonImpl final : public Daemon {
                                                           transport::Caller caller) {
       caller.credentials = gate_->OwnCredentials();
       const bool is_coordinator = source.member() == 0 && !coordinator.empty();
-      return OpenPeerSource(is_coordinator ? coordinator : source.address(), caller);
+      return transport::Connect(is_coordinator ? coordinator : source.address(),
+                                NameOf(transport::Kind::kGrpc), caller);
     };
-    return {keeper_.get(), std::move(open), options.gpu ? HostDeviceOf(options) : nullptr};
+    return {keeper_.get(), PeerSources(open), options.gpu ? HostDeviceOf(options) : nullptr, open};
   }
 
   absl::Status OpenCoordinator(const DaemonOptions& options) {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,10 +20,12 @@ inline constexpr absl::StatusCode kEarly = absl::StatusCode::kOutOfRange;
 struct Readable {
   std::vector<Buffer> ranges;
   std::vector<Event> ready;  // The ranges hold the requested version once these are reached.
-  Event settled;             // The whole shard holds that version once this is reached.
+  // The whole shard holds that version once this is reached. A relay may have no such event yet.
+  std::optional<Event> settled;
 };
 
-// One job on one shard. Only AwaitChange blocks, and a refused call changes nothing.
+// One job on one shard, or on a relay for it. Only AwaitChange waits for another process, and a
+// refused call changes nothing.
 class JobBackend {
  public:
   virtual ~JobBackend() = default;
@@ -34,8 +37,8 @@ class JobBackend {
   virtual absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, const Buffer& payload) = 0;
   virtual absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) = 0;
 
-  // Waits until a request under `stamp` is worth trying again, or for at most `longest`.
-  virtual void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) = 0;
+  // Waits until an early request is worth trying again, or for at most `longest`.
+  virtual void AwaitChange(const v1::FrameHeader& request, std::chrono::milliseconds longest) = 0;
 
   virtual const Arena& weights() const = 0;
 };
@@ -44,6 +47,10 @@ class ShardBackend {
  public:
   virtual ~ShardBackend() = default;
   virtual absl::StatusOr<std::shared_ptr<JobBackend>> Find(std::uint64_t job_id) = 0;
+  // Returns this daemon's relay for another shard of the job, which it starts if there is none. The
+  // caller must not keep the relay alive.
+  virtual absl::StatusOr<std::shared_ptr<JobBackend>> FindRelay(const v1::Stamp& stamp,
+                                                                std::uint32_t shard) = 0;
   virtual const std::shared_ptr<Device>& device() const = 0;
 };
 

@@ -45,8 +45,9 @@ std::vector<Batch> MakeBatches(const v1::FrameHeader& header,
         batches.back().header.set_dtype(transfer.dtype);
       }
       Batch& batch = batches.back();
-      AddRange(batch.header, transfer.piece->tensor, piece.offset + done, count)
-          .set_state_bytes(piece.state_bytes);
+      v1::Range& range = AddRange(batch.header, transfer.piece->tensor, piece.offset + done, count);
+      range.set_state_bytes(piece.state_bytes);
+      range.mutable_slots()->Assign(transfer.slots.begin(), transfer.slots.end());
       batch.parts.push_back(transfer.memory.Slice(done * element_bytes, bytes));
       batch.bytes += bytes;
     }

@@ -50,11 +50,12 @@ absl::StatusOr<std::unique_ptr<Link>> Connect(const std::string& address,
   RETURN_IF_ERROR(ValidateTransport(transport, caller.device->id()));
   auto channel = NewChannel(address, caller.credentials);
   RETURN_IF_ERROR(Annotate(channel.status(), "cannot reach the shard at " + address));
-  const Dialer dialer(*std::move(channel), "the shard at " + address, caller);
+  const std::string peer = (caller.relayed_shard ? "the relay at " : "the shard at ") + address;
+  const Dialer dialer(*std::move(channel), peer, caller);
   if (transport == "auto") return ConnectFastest(dialer, Kind::kGrpc);
   absl::StatusOr<std::unique_ptr<Link>> link = ConnectBy(ParseKind(transport).value(), dialer);
   if (link.ok() || absl::IsCancelled(link.status())) return link;
-  return Annotate(link.status(), "cannot use " + transport + " with the shard at " + address);
+  return Annotate(link.status(), "cannot use " + transport + " with " + peer);
 }
 
 }  // namespace paramd::transport

@@ -17,12 +17,14 @@
 
 namespace paramd::transport {
 
-// The trainer's memory for the whole of one piece.
+// The trainer's memory for the whole of one piece. A relay's sum is one chunk, as a piece of its
+// own.
 struct Transfer {
   const Piece* piece = nullptr;  // The piece's placement must outlive the link.
   v1::DType dtype = v1::F32;
   Buffer memory;
-  std::optional<StateShare> share{};  // For a state, which bytes take the place of the elements.
+  std::optional<StateShare> share{};   // For a state, which bytes take the place of the elements.
+  std::vector<std::uint32_t> slots{};  // For a relay's sum, the slot of each gradient in it.
 };
 
 // A shard's weight arena as this process sees it, read-only.
@@ -83,6 +85,8 @@ struct Caller {
   // The frame size that the trainer prefers, for transports that allow a choice.
   std::size_t frame_bytes = 0;
   Credentials credentials;
+  // If set, the link is to that shard, through the relay of the daemon that is called.
+  std::optional<std::uint32_t> relayed_shard;
 };
 
 // `transport` is a Kind's name, or "auto" for the fastest available one other than NCCL. "nccl"

@@ -29,7 +29,7 @@ auto WhenNotEarly(JobBackend& job, const v1::FrameHeader& header, const Port::Go
   while (true) {
     auto result = call();
     if (result.status().code() != kEarly || gone()) return result;
-    job.AwaitChange(header.stamp(), std::chrono::milliseconds(200));
+    job.AwaitChange(header, std::chrono::milliseconds(200));
   }
 }
 
@@ -68,6 +68,9 @@ absl::Status Responder::Handle(Frame& request, Frame& reply) {
   if (!may_write_ && (transport == NameOf(Kind::kShm) || transport == NameOf(Kind::kCudaIpc))) {
     return PermissionDenied("a read-only token cannot map the shard's memory");
   }
+  if (!may_write_ && header.open().has_relayed_shard()) {
+    return PermissionDenied("a read-only token cannot use a relay");
+  }
   if (header.has_open()) return Open(header, *reply.header.mutable_result());
   if (!port_) return FailedPrecondition("the stream's first frame must be an Open");
   if (header.has_accept()) return port_->Accept(gone_);
@@ -75,19 +78,33 @@ absl::Status Responder::Handle(Frame& request, Frame& reply) {
   if (header.ranges_size() > kMaxRanges) {
     return InvalidArgument("a frame has at most ", kMaxRanges, " ranges");
   }
-  // The job is looked up for each frame, so that an idle stream does not keep a dropped job's
-  // memory.
-  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job, backend_.Find(job_id_));
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job, FindJob());
   if (header.has_gather()) return Gather(*job, request, reply);
   if (header.has_scatter() || header.has_write()) return Upload(*job, request);
   return InvalidArgument("the frame makes no request");
 }
 
 absl::Status Responder::Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job, backend_.Find(header.stamp().job_id()));
-  ASSIGN_OR_RETURN(port_, ports_.Open(header.open(), *job, result));
+  const v1::FrameHeader::Open& open = header.open();
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobBackend> job,
+                   open.has_relayed_shard()
+                       ? backend_.FindRelay(header.stamp(), open.relayed_shard())
+                       : backend_.Find(header.stamp().job_id()));
+  ASSIGN_OR_RETURN(port_, ports_.Open(open, *job, result));
   job_id_ = header.stamp().job_id();
+  relay_.reset();
+  if (open.has_relayed_shard()) relay_ = job;
   return absl::OkStatus();
+}
+
+// The job is looked up for each frame, so that an idle stream does not keep a dropped job's memory.
+absl::StatusOr<std::shared_ptr<JobBackend>> Responder::FindJob() const {
+  if (!relay_) return backend_.Find(job_id_);
+  std::shared_ptr<JobBackend> relay = relay_->lock();
+  if (!relay)
+    return Unavailable(
+        "the relay has ended, because its daemon has left the job or needs the memory");
+  return relay;
 }
 
 absl::Status Responder::Gather(JobBackend& job, const Frame& request, Frame& reply) {
@@ -96,7 +113,7 @@ absl::Status Responder::Gather(JobBackend& job, const Frame& request, Frame& rep
                    WhenNotEarly(job, header, gone_, [&] { return job.Gather(header); }));
   for (const Event& event : readable.ready) RETURN_IF_ERROR(event.Wait());
   v1::FrameHeader::Result& result = *reply.header.mutable_result();
-  result.set_settled(readable.settled.Reached());
+  result.set_settled(readable.settled && readable.settled->Reached());
   if (header.gather().in_place()) return absl::OkStatus();
   result.set_payload_bytes(TotalBytes(readable.ranges));
   if (result.payload_bytes() > port_->frame_bytes()) return PayloadTooLarge(*port_);

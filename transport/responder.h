@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "transport/backend.h"
@@ -23,6 +24,7 @@ class Responder {
  private:
   absl::Status Handle(Frame& request, Frame& reply);
   absl::Status Open(const v1::FrameHeader& header, v1::FrameHeader::Result& result);
+  absl::StatusOr<std::shared_ptr<JobBackend>> FindJob() const;
   absl::Status Gather(JobBackend& job, const Frame& request, Frame& reply);
   absl::Status Upload(JobBackend& job, Frame& request);
   // Ends an upload. Waits for the one whose ring slot the trainer may use once it has the answer.
@@ -33,6 +35,8 @@ class Responder {
   const Port::Gone gone_;
   const bool may_write_;
   std::uint64_t job_id_ = 0;
+  // A later relay for the same shard would not do, since the trainer has mapped this one's memory.
+  std::optional<std::weak_ptr<JobBackend>> relay_;
   std::shared_ptr<Port> port_;
   Event consumed_;              // When the payload of the scatter being answered is free.
   std::deque<Event> deferred_;  // The same for the latest uploads that have been answered.

@@ -65,7 +65,9 @@ void Admit(Job& job, const Request& request, JoinBasis basis, bool may_train) {
   *attached.mutable_spec() = job.spec;
   attached.set_heartbeat_ms(static_cast<std::uint32_t>(1000 * HeartbeatInterval(job).count()));
   for (std::uint32_t shard = 0; shard < job.cluster.size; ++shard) {
-    attached.add_shard_addresses(job.cluster.members.at(shard).hello.address());
+    const v1::ShardMessage::Hello& hello = job.cluster.members.at(shard).hello;
+    attached.add_shard_addresses(hello.address());
+    attached.add_shard_nodes(hello.node());
   }
   job.SendView(request.peer);
   job.Reply(request, std::move(message));

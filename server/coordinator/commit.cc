@@ -151,8 +151,7 @@ Task SealCopies(Job& job, const v1::Command::Seal& seal, Squares& squares) {
   v1::Command command = job.NewCommand();
   *command.mutable_seal() = seal;
   Answers answers;
-  Task ask = job.cluster.Ask(job.name, WithChunkCounts(job, ContributionsTo(job.attempt), command),
-                             &answers);
+  Task ask = AskPrimariesToCheck(job, command, &answers);
   CO_RETURN_IF_ERROR(co_await ask);
   job.copies.NoteLasting(answers);
   job.annex_bytes.resize(answers.size());
@@ -244,11 +243,8 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
     Task record = AwaitRecord(SendRecord(job, next, ChangedBuffers(job.attempt)));
     CO_RETURN_IF_ERROR(co_await record);
     Commit(job, std::move(next));
-  } else if (absl::IsDataLoss(status) && job.attempt.extra_numbers > 0) {
-    job.attempt.sealed = false;
-    job.Void(Aborted("a trainer that was lost had sent gradients"));
   } else {
-    job.Log(Severity::kError, std::string(status.message()));
+    if (!absl::IsAborted(status)) job.Log(Severity::kError, std::string(status.message()));
     job.attempt.sealed = false;
     job.Void(status);
   }

@@ -8,6 +8,28 @@
 #include "core/text.h"
 
 namespace paramd::server {
+namespace {
+
+Orders WithChunkCounts(const Job& job, const Contributions& contributions,
+                       const v1::Command& command) {
+  const Attempt& attempt = job.attempt;
+  Orders orders = job.copies.ToPrimaries(command);
+  for (int shard = 0; auto& [member, own] : orders) {
+    v1::Command::Seal& seal =
+        own.has_seal() ? *own.mutable_seal() : *own.mutable_settle()->mutable_sums();
+    auto& counts = *seal.mutable_chunk_counts();
+    counts.Resize(static_cast<int>(job.world_size + attempt.extra_numbers), 0);
+    for (const auto& [index, finish] : contributions) {
+      const auto moved = attempt.scatter_as.find(index);
+      const std::uint32_t number = moved == attempt.scatter_as.end() ? index : moved->second;
+      counts[static_cast<int>(number)] = finish->chunk_counts(shard);
+    }
+    ++shard;
+  }
+  return orders;
+}
+
+}  // namespace
 
 Contributions ContributionsTo(const Attempt& attempt) {
   Contributions contributions;
@@ -88,23 +110,28 @@ v1::Command::Seal SealFor(const Contributions& contributions, const GradientEdit
   return seal;
 }
 
-Orders WithChunkCounts(const Job& job, const Contributions& contributions,
-                       const v1::Command& command) {
-  const Attempt& attempt = job.attempt;
-  Orders orders = job.copies.ToPrimaries(command);
-  for (int shard = 0; auto& [member, own] : orders) {
-    v1::Command::Seal& seal =
-        own.has_seal() ? *own.mutable_seal() : *own.mutable_settle()->mutable_sums();
-    auto& counts = *seal.mutable_chunk_counts();
-    counts.Resize(static_cast<int>(job.world_size + attempt.extra_numbers), 0);
-    for (const auto& [index, finish] : contributions) {
-      const auto moved = attempt.scatter_as.find(index);
-      const std::uint32_t number = moved == attempt.scatter_as.end() ? index : moved->second;
-      counts[static_cast<int>(number)] = finish->chunk_counts(shard);
+Task AskPrimariesToCheck(Job& job, v1::Command command, Answers* answers) {
+  const Contributions contributions = ContributionsTo(job.attempt);
+  Orders orders = WithChunkCounts(job, contributions, command);
+  const bool is_relayed =
+      !command.seal().drafts_only() &&
+      std::ranges::any_of(contributions, [](const auto& each) { return each.second->relayed(); });
+  if (is_relayed) {
+    v1::Command flush = job.NewCommand();
+    flush.mutable_flush();
+    Task flushing = job.cluster.Ask(job.name, job.copies.ToPrimaries(flush));
+    if (const absl::Status status = co_await flushing; !status.ok()) {
+      co_return Aborted(status.message());
     }
-    ++shard;
+    if (job.view.stamp().attempt() != command.stamp().attempt()) co_return absl::OkStatus();
   }
-  return orders;
+  Task check = job.cluster.Ask(job.name, std::move(orders), answers);
+  const absl::Status status = co_await check;
+  if (!absl::IsDataLoss(status)) co_return status;
+  // In these two cases the counts are how a loss shows, and the step can be computed again.
+  if (job.attempt.extra_numbers > 0)
+    co_return Aborted("a trainer that was lost had sent gradients");
+  co_return is_relayed ? Aborted("a relay has lost gradients: ", status.message()) : status;
 }
 
 }  // namespace paramd::server

@@ -25,8 +25,8 @@ std::uint64_t ItemsOf(const Contributions& contributions);
 // Lists the drafts, and the tensors that have a gradient once `edits` have dropped theirs.
 v1::Command::Seal SealFor(const Contributions& contributions, const GradientEdits& edits);
 
-// Returns `command`, which is a Seal or a Settle, with what each primary must have received.
-Orders WithChunkCounts(const Job& job, const Contributions& contributions,
-                       const v1::Command& command);
+// Has each primary run `command`, which is a Seal or a Settle, on what it must have received from
+// the attempt's slots. Any relays are flushed first. It ends early if the attempt becomes void.
+Task AskPrimariesToCheck(Job& job, v1::Command command, Answers* answers = nullptr);
 
 }  // namespace paramd::server

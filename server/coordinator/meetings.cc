@@ -125,7 +125,7 @@ class Meeting {
       closed.set_items(ItemsOf(contributions));
       *closed.mutable_tensors() = sums.tensors();
     }
-    Task settle = job_.cluster.Ask(job_.name, WithChunkCounts(job_, contributions, command));
+    Task settle = AskPrimariesToCheck(job_, std::move(command));
     co_return co_await settle;
   }
 

@@ -320,7 +320,8 @@ Task Coordinator::FenceMembers(std::vector<Held>& held) {
   cluster_.effects().CatalogEpoch(cluster_.epoch.number());
   v1::Command command;
   *command.mutable_stamp()->mutable_epoch() = cluster_.epoch;
-  command.mutable_begin_epoch();
+  auto& addresses = *command.mutable_begin_epoch()->mutable_addresses();
+  for (const auto& [index, member] : cluster_.members) addresses[index] = member.hello.address();
   Orders orders;
   for (auto& [index, member] : cluster_.members) {
     member.enlisted |= index < cluster_.size || member.hello.holds_copies();

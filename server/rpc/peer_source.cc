@@ -1,7 +1,6 @@
 #include "server/rpc/peer_source.h"
 
 #include "core/status.h"
-#include "transport/kind.h"
 
 namespace paramd::server {
 namespace {
@@ -21,11 +20,13 @@ class PeerSource final : public Source {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Source>> OpenPeerSource(const std::string& address,
-                                                       const transport::Caller& caller) {
-  ASSIGN_OR_RETURN(std::unique_ptr<transport::Link> link,
-                   transport::Connect(address, NameOf(transport::Kind::kGrpc), caller));
-  return std::make_unique<PeerSource>(std::move(link));
+OpenSource PeerSources(OpenLink open) {
+  return [open = std::move(open)](
+             const v1::Command::Source& source,
+             transport::Caller caller) -> absl::StatusOr<std::unique_ptr<Source>> {
+    ASSIGN_OR_RETURN(std::unique_ptr<transport::Link> link, open(source, std::move(caller)));
+    return std::make_unique<PeerSource>(std::move(link));
+  };
 }
 
 }  // namespace paramd::server

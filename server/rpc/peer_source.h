@@ -1,14 +1,11 @@
 #pragma once
 
-#include <memory>
-#include <string>
-
 #include "server/shard/puller.h"
+#include "server/shard/relays.h"
 
 namespace paramd::server {
 
-// Connects to the copy that `caller` names, on the daemon at `address`, as a trainer would.
-absl::StatusOr<std::unique_ptr<Source>> OpenPeerSource(const std::string& address,
-                                                       const transport::Caller& caller);
+// Returns a way to read other daemons' copies over the links that `open` makes.
+OpenSource PeerSources(OpenLink open);
 
 }  // namespace paramd::server

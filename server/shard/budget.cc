@@ -16,9 +16,12 @@ std::uint64_t Budget::used() const {
 }
 
 bool Budget::Take(std::uint64_t bytes) {
-  const MutexLock lock(mutex_);
-  if (used_ + bytes > limit_) return false;
-  used_ += bytes;
+  {
+    const MutexLock lock(mutex_);
+    if (used_ + bytes > limit_) return false;
+    used_ += bytes;
+  }
+  if (on_take_) on_take_();
   return true;
 }
 

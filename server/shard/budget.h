@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -13,6 +14,10 @@ namespace paramd::server {
 // Host memory that a shard's copies share, and take only when they need it. Thread-safe.
 class Budget : public std::enable_shared_from_this<Budget> {
  public:
+  Budget() = default;
+  // `on_take` is called after each successful Take, under no lock of the budget's.
+  explicit Budget(std::function<void()> on_take) : on_take_(std::move(on_take)) {}
+
   void set_limit(std::uint64_t bytes);
   std::uint64_t used() const;
 
@@ -26,6 +31,7 @@ class Budget : public std::enable_shared_from_this<Budget> {
   std::optional<Buffer> Allocate(std::size_t bytes);
 
  private:
+  const std::function<void()> on_take_;
   mutable Mutex mutex_;
   std::uint64_t limit_ ABSL_GUARDED_BY(mutex_) = 0;
   std::uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -5,20 +5,14 @@
 #include <functional>
 
 #include "core/dtype.h"
-#include "core/limits.h"
 #include "core/status.h"
-#include "core/text.h"
 
 namespace paramd::server {
 
 JobMemory::JobMemory(const v1::Command::Allocate& allocate)
-    : spec_(allocate.spec()), shard_(allocate.shard()), first_tile_{0} {
-  const Placement placement(spec_, allocate.shard_count());
-  footprint_ = placement.footprint(shard_);
-  for (const Piece& piece : placement.pieces()) {
-    if (piece.shard != shard_) continue;
-    pieces_.push_back(piece);
-    const std::uint64_t trainable = TensorOf(spec_, piece.tensor).trainable() ? piece.count : 0;
+    : Layout(allocate.spec(), allocate.shard(), allocate.shard_count()), first_tile_{0} {
+  for (const Piece& piece : pieces()) {
+    const std::uint64_t trainable = TensorOf(spec(), piece.tensor).trainable() ? piece.count : 0;
     trainable_elements_ += trainable;
     first_tile_.push_back(first_tile_.back() + kernels::CountTiles(trainable));
   }
@@ -50,20 +44,20 @@ absl::Status JobMemory::MakeArenas(Device& device, const v1::CopyLabel& label, M
   lanes_ = label.journal_lanes();
   const std::size_t journal_bytes =
       (lanes_ * kernels::kLaneBytes) + (first_tile_.back() * sizeof(kernels::TileMark));
-  ASSIGN_OR_RETURN(weights_, make(footprint_.weight_bytes, tier(label.weights_on_gpu()),
+  ASSIGN_OR_RETURN(weights_, make(footprint().weight_bytes, tier(label.weights_on_gpu()),
                                   /*exportable=*/is_primary));
   const bool sums_are_apart = label.sums_on_gpu() != label.state_on_gpu();
   const std::size_t sums_at =
-      sums_are_apart ? ((journal_bytes / kPageBytes) + 1) * kPageBytes : footprint_.state_bytes;
-  const std::size_t sums_end = sums_at + footprint_.sum_bytes;
-  ASSIGN_OR_RETURN(state_, make(sums_are_apart ? footprint_.state_bytes : sums_end,
+      sums_are_apart ? ((journal_bytes / kPageBytes) + 1) * kPageBytes : footprint().state_bytes;
+  const std::size_t sums_end = sums_at + footprint().sum_bytes;
+  ASSIGN_OR_RETURN(state_, make(sums_are_apart ? footprint().state_bytes : sums_end,
                                 tier(label.state_on_gpu()), /*exportable=*/false));
   ASSIGN_OR_RETURN(journal_, make(sums_are_apart ? sums_end : journal_bytes, Tier::kDevice,
                                   /*exportable=*/false));
-  sums_ = (sums_are_apart ? journal_ : state_).memory.Slice(sums_at, footprint_.sum_bytes);
+  sums_ = (sums_are_apart ? journal_ : state_).memory.Slice(sums_at, footprint().sum_bytes);
   std::vector<kernels::NormSegment> sizes;
-  sizes.reserve(pieces_.size());
-  for (const Piece& piece : pieces_) sizes.push_back({nullptr, piece.count});
+  sizes.reserve(pieces().size());
+  for (const Piece& piece : pieces()) sizes.push_back({nullptr, piece.count});
   ASSIGN_OR_RETURN(workspace_,
                    device.Allocate(std::max<std::size_t>(1, device.MeasureWorkspaceBytes(sizes))));
   owner_ =
@@ -92,44 +86,13 @@ kernels::TileMark* JobMemory::MarksOf(std::size_t piece) const {
   return marks().KernelArgument<kernels::TileMark>() + first_tile_[piece];
 }
 
-std::optional<std::size_t> JobMemory::FindPiece(TensorId tensor) const {
-  const auto found = std::ranges::lower_bound(pieces_, tensor, {}, &Piece::tensor);
-  if (found == pieces_.end() || found->tensor != tensor) return std::nullopt;
-  return found - pieces_.begin();
-}
-
-const v1::TensorSpec& JobMemory::TensorAt(std::size_t piece) const {
-  return TensorOf(spec_, pieces_[piece].tensor);
-}
-
-absl::StatusOr<Extent> JobMemory::Locate(const v1::Range& range, v1::Part part) const {
-  RETURN_IF_ERROR(PartDType(spec_, range.tensor(), part).status());
-  const std::string& name = TensorOf(spec_, range.tensor()).name();
-  const std::optional<std::size_t> index = FindPiece(range.tensor());
-  if (!index) return InvalidArgument("shard ", shard_, " holds nothing of ", Quoted(name));
-  if (IsState(part) != (range.state_bytes() > 0) || range.state_bytes() > kMaxStateBytes) {
-    return InvalidArgument("that part of ", Quoted(name), " cannot have ", range.state_bytes(),
-                           " bytes of state");
-  }
-  const Piece& whole = pieces_[*index];
-  const StateShare piece = IsState(part) ? ShareOf(spec_, whole, range.state_bytes())
-                                         : StateShare{whole.offset, whole.count};
-  const std::uint64_t begin = range.offset() - piece.offset;
-  if (range.offset() < piece.offset || begin > piece.count || range.count() > piece.count - begin) {
-    return InvalidArgument("shard ", shard_, " holds ", piece.count, " elements of ", Quoted(name),
-                           " from offset ", piece.offset, ", not ", range.count(), " from offset ",
-                           range.offset());
-  }
-  return Extent{*index, begin, range.count()};
-}
-
 v1::DType JobMemory::DTypeOf(std::size_t piece, v1::Part part) const {
-  return PartDType(spec_, pieces_[piece].tensor, part).value();
+  return PartDType(spec(), pieces()[piece].tensor, part).value();
 }
 
 std::span<const v1::Part> JobMemory::SavedParts(std::size_t piece) const {
   static constexpr std::array kParts = {v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT};
-  return std::span(kParts).first(1 + MomentCount(spec_, TensorAt(piece)));
+  return std::span(kParts).first(1 + MomentCount(spec(), TensorAt(piece)));
 }
 
 bool JobMemory::HasSeparateMaster(std::size_t piece) const {
@@ -137,17 +100,16 @@ bool JobMemory::HasSeparateMaster(std::size_t piece) const {
 }
 
 View JobMemory::Array(const Extent& extent, v1::Part part) const {
-  const Piece& piece = pieces_[extent.piece];
+  const Piece& piece = pieces()[extent.piece];
   const auto floats = [&](const Buffer& memory, std::uint64_t at) {
     return memory.view.Slice(at + (extent.begin * sizeof(float)), extent.count * sizeof(float));
   };
-  if (part == v1::GRADIENT) return floats(sums_, piece.gradient_at);
+  if (part == v1::GRADIENT) return SumsIn(sums_.view, extent);
   if (part == v1::FIRST_MOMENT) return floats(state_.memory, piece.first_moment_at);
   if (part == v1::SECOND_MOMENT) return floats(state_.memory, piece.second_moment_at);
   if (part == v1::MASTER && HasSeparateMaster(extent.piece))
     return floats(state_.memory, piece.master_at);
-  const std::size_t size = SizeOf(TensorAt(extent.piece).dtype());
-  return weights_.memory.view.Slice(piece.weight_at + (extent.begin * size), extent.count * size);
+  return WeightsIn(weights_.memory.view, extent);
 }
 
 kernels::ConvertSegment JobMemory::CastWeightToMaster(const Extent& extent) const {

@@ -1,28 +1,19 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/device.h"
-#include "core/placement.h"
 #include "paramd/v1/record.pb.h"
-#include "paramd/v1/shard.pb.h"
+#include "server/shard/layout.h"
 
 namespace paramd::server {
 
-// Some elements of one piece, counted from the start of the piece.
-struct Extent {
-  std::size_t piece = 0;  // An index into JobMemory::pieces().
-  std::uint64_t begin = 0;
-  std::uint64_t count = 0;
-};
-
-// One shard's pieces of one job: the arenas of the weights, the state and the update's journal, and
-// where each array lies in them. Immutable.
-class JobMemory {
+// The memory of one shard of one job: the arenas of the weights, the state and the update's
+// journal, and where each array lies in them. Immutable.
+class JobMemory : public Layout {
  public:
   // The label's Allocate must be valid, and name its shard. Allocate sets the label's lanes.
   static absl::StatusOr<JobMemory> Allocate(Device& device, v1::CopyLabel& label);
@@ -33,18 +24,7 @@ class JobMemory {
   // The descriptors that keep the arenas alive, or why there are none.
   absl::StatusOr<std::vector<int>> lasting_fds() const;
 
-  const v1::JobSpec& spec() const { return spec_; }
   const Arena& weights() const { return weights_; }
-
-  // The pieces are sorted by tensor.
-  std::span<const Piece> pieces() const { return pieces_; }
-  std::optional<std::size_t> FindPiece(TensorId tensor) const;
-  const v1::TensorSpec& TensorAt(std::size_t piece) const;
-  Extent Whole(std::size_t piece) const { return {piece, 0, pieces_[piece].count}; }
-
-  // Checks a request's range, and that the tensor has `part`. The extent of a state counts from the
-  // start of the piece's share.
-  absl::StatusOr<Extent> Locate(const v1::Range& range, v1::Part part) const;
 
   // The remaining functions require a part that the tensor has.
   v1::DType DTypeOf(std::size_t piece, v1::Part part) const;
@@ -77,10 +57,6 @@ class JobMemory {
 
   absl::Status MakeArenas(Device& device, const v1::CopyLabel& label, MakeArena make);
 
-  v1::JobSpec spec_;
-  std::uint32_t shard_ = 0;
-  std::vector<Piece> pieces_;
-  Footprint footprint_;
   std::uint64_t trainable_elements_ = 0;
   std::vector<std::size_t> first_tile_;  // Each piece's first mark, followed by the total.
   std::size_t lanes_ = 0;

@@ -45,11 +45,12 @@ JobShard::JobShard(std::shared_ptr<Device> device, JobMemory memory, std::unique
 
 absl::Status JobShard::CheckJob(const v1::Stamp& stamp) const {
   if (suspended_) return Unavailable("this shard no longer serves the job");
-  if (stamp.job_id() != stamp_.job_id() || stamp.epoch().number() != stamp_.epoch().number() ||
-      stamp.epoch().id() != stamp_.epoch().id()) {
-    return Aborted("the request is for another job or epoch");
-  }
-  return absl::OkStatus();
+  return CheckSameJob(stamp, stamp_);
+}
+
+absl::Status JobShard::CheckServes(const v1::Stamp& stamp) {
+  const MutexLock lock(mutex_);
+  return CheckJob(stamp);
 }
 
 absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& request) {
@@ -80,48 +81,24 @@ absl::StatusOr<transport::Readable> JobShard::Gather(const v1::FrameHeader& requ
   return readable;
 }
 
-absl::StatusOr<std::vector<Extent>> JobShard::LocateChunks(const v1::FrameHeader& request) const {
-  std::vector<Extent> chunks;
-  for (const v1::Range& range : request.ranges()) {
-    ASSIGN_OR_RETURN(const Extent chunk, memory_.Locate(range, v1::WEIGHT));
-    const v1::TensorSpec& tensor = memory_.TensorAt(chunk.piece);
-    if (!tensor.trainable()) {
-      return InvalidArgument(Quoted(tensor.name()), " is frozen, and takes no gradient");
-    }
-    const std::uint64_t rest = memory_.Whole(chunk.piece).count - chunk.begin;
-    if (chunk.begin % kChunkElements != 0 || rest == 0 ||
-        chunk.count != std::min(kChunkElements, rest)) {
-      return InvalidArgument(range.count(), " elements from offset ", range.offset(), " of ",
-                             Quoted(tensor.name()), " are not one whole chunk");
-    }
-    chunks.push_back(chunk);
-  }
-  return chunks;
-}
-
 absl::StatusOr<Event> JobShard::Scatter(const v1::FrameHeader& request, const Buffer& payload) {
-  const std::optional<kernels::FloatType> type = FloatTypeOf(request.dtype());
-  if (!type) return InvalidArgument("a gradient cannot be ", DTypeName(request.dtype()));
   if (is_standby_) return InvalidArgument("a standby takes no gradients");
-  const v1::FrameHeader::Scatter& scatter = request.scatter();
-  if (scatter.slot() >= kMaxSlots) return InvalidArgument("there is no slot ", scatter.slot());
-  ASSIGN_OR_RETURN(const std::vector<Extent> chunks, LocateChunks(request));
+  ASSIGN_OR_RETURN(const std::vector<Extent> chunks, memory_.LocateChunks(request));
+  const kernels::FloatType type = KernelType(request.dtype());
 
   const std::uint64_t attempt = request.stamp().attempt();
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckJob(request.stamp()));
   if (attempt > stamp_.attempt()) return Early();
   if (attempt < stamp_.attempt() || closed_) return Aborted("attempt ", attempt, " is over");
-  if (chunks.empty() || !ledger_.Admit(scatter.slot(), scatter.sequence(), chunks.size())) {
-    return Event();
-  }
+  if (chunks.empty() || !ledger_.Admit(request)) return Event();
   std::vector<kernels::AccumulateSegment> segments;
   std::size_t at = 0;
   for (const Extent& chunk : chunks) {
     auto* const sum = memory_.Array(chunk, v1::GRADIENT).KernelArgument<float>();
-    const View gradient = payload.view.Slice(at, chunk.count * SizeOf(*type));
+    const View gradient = payload.view.Slice(at, chunk.count * SizeOf(type));
     at += gradient.size();
-    segments.push_back({gradient.KernelArgument(), *type, sum, chunk.count, ledger_.Touch(chunk)});
+    segments.push_back({gradient.KernelArgument(), type, sum, chunk.count, ledger_.Touch(chunk)});
   }
   return backlog_.Take(segments, payload.owner);
 }
@@ -199,7 +176,8 @@ absl::StatusOr<Event> JobShard::Write(const v1::FrameHeader& request, View paylo
   return stream_->Record();
 }
 
-void JobShard::AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) {
+void JobShard::AwaitChange(const v1::FrameHeader& request, std::chrono::milliseconds longest) {
+  const v1::Stamp& stamp = request.stamp();
   const MutexLock lock(mutex_);
   const bool ahead = stamp.attempt() > stamp_.attempt() || stamp.version() > stamp_.version();
   const bool held = writable_ && stamp.version() == stamp_.version();

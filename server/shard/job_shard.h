@@ -38,8 +38,10 @@ class JobShard final : public transport::JobBackend {
   absl::StatusOr<transport::Readable> Gather(const v1::FrameHeader& request) override;
   absl::StatusOr<Event> Scatter(const v1::FrameHeader& request, const Buffer& payload) override;
   absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) override;
-  void AwaitChange(const v1::Stamp& stamp, std::chrono::milliseconds longest) override;
+  void AwaitChange(const v1::FrameHeader& request, std::chrono::milliseconds longest) override;
   const Arena& weights() const override { return memory_.weights(); }
+  // Fails if the copy is suspended, or the stamp is of another epoch.
+  absl::Status CheckServes(const v1::Stamp& stamp);
 
   // These run the commands of control.proto. Apply returns once the whole update has run, but a
   // gather waits only for the update of its own pieces.
@@ -107,7 +109,6 @@ class JobShard final : public transport::JobBackend {
   std::vector<SealedPiece> PiecesOf(const google::protobuf::RepeatedField<TensorId>& tensors) const;
   absl::Status CastMasters(std::size_t begin, std::size_t end);
   std::shared_ptr<Capture> CurrentCapture();
-  absl::StatusOr<std::vector<Extent>> LocateChunks(const v1::FrameHeader& request) const;
 
   const std::shared_ptr<Device> device_;
   const JobMemory memory_;

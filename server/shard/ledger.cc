@@ -5,9 +5,14 @@
 
 namespace paramd::server {
 
-bool Ledger::Admit(std::uint32_t slot, std::uint64_t sequence, std::size_t chunks) {
-  if (!frames_.emplace(slot, sequence).second) return false;
-  chunks_by_slot_[slot] += chunks;
+bool Ledger::Admit(const v1::FrameHeader& frame) {
+  const std::uint32_t sender = frame.scatter().slot();
+  const bool is_relayed = !frame.ranges().empty() && !frame.ranges(0).slots().empty();
+  if (!frames_.emplace(is_relayed, sender, frame.scatter().sequence()).second) return false;
+  for (const v1::Range& range : frame.ranges()) {
+    if (!is_relayed) ++chunks_by_slot_[sender];
+    for (const std::uint32_t slot : range.slots()) ++chunks_by_slot_[slot];
+  }
   return true;
 }
 
@@ -17,7 +22,7 @@ void Ledger::Forget(const Extent& whole) {
   }
 }
 
-absl::Status Ledger::Audit(absl::Span<const std::uint64_t> chunk_counts, const JobMemory& memory,
+absl::Status Ledger::Audit(absl::Span<const std::uint64_t> chunk_counts, const Layout& layout,
                            std::span<const std::size_t> pieces) const {
   if (!chunks_by_slot_.empty() && chunks_by_slot_.rbegin()->first >= chunk_counts.size()) {
     return DataLoss("gradients came for slot ", chunks_by_slot_.rbegin()->first,
@@ -33,9 +38,9 @@ absl::Status Ledger::Audit(absl::Span<const std::uint64_t> chunk_counts, const J
   }
   std::size_t expected = 0;
   for (const std::size_t piece : pieces) {
-    for (std::uint64_t begin = 0; begin < memory.Whole(piece).count; begin += kChunkElements) {
+    for (std::uint64_t begin = 0; begin < layout.Whole(piece).count; begin += kChunkElements) {
       if (!touched_.contains(std::pair(piece, begin))) {
-        return DataLoss("the gradient of ", Quoted(memory.TensorAt(piece).name()),
+        return DataLoss("the gradient of ", Quoted(layout.TensorAt(piece).name()),
                         " is incomplete");
       }
       ++expected;

@@ -3,11 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
-#include "server/shard/job_memory.h"
+#include "server/shard/layout.h"
 
 namespace paramd::server {
 
@@ -15,8 +16,9 @@ namespace paramd::server {
 // which its first gradient overwrites, so starting a new ledger drops the sums.
 class Ledger {
  public:
-  // Counts a frame. Returns false, and counts nothing, if the slot has sent it before.
-  bool Admit(std::uint32_t slot, std::uint64_t sequence, std::size_t chunks);
+  // Counts a Scatter's chunks for its slot, or if they are a relay's, for the slots that they hold.
+  // Returns false, and counts nothing, if the frame has come before.
+  bool Admit(const v1::FrameHeader& frame);
 
   // Marks the chunk as having a gradient. Returns true if this is its first.
   bool Touch(const Extent& chunk) { return touched_.emplace(chunk.piece, chunk.begin).second; }
@@ -25,11 +27,12 @@ class Ledger {
   void Forget(const Extent& whole);
 
   // Checks that each slot sent as many chunks as it says, and that the sums cover exactly `pieces`.
-  absl::Status Audit(absl::Span<const std::uint64_t> chunk_counts, const JobMemory& memory,
+  absl::Status Audit(absl::Span<const std::uint64_t> chunk_counts, const Layout& layout,
                      std::span<const std::size_t> pieces) const;
 
  private:
-  absl::flat_hash_set<std::pair<std::uint32_t, std::uint64_t>> frames_;
+  // Whether a relay sent the frame, the sender's number, and the frame's.
+  absl::flat_hash_set<std::tuple<bool, std::uint32_t, std::uint64_t>> frames_;
   absl::flat_hash_set<std::pair<std::size_t, std::uint64_t>> touched_;
   std::map<std::uint32_t, std::uint64_t> chunks_by_slot_;
 };

@@ -38,7 +38,6 @@ absl::Status Puller::Read(const v1::Command::Source& from, v1::Stamp stamp, v1::
 absl::Status Puller::ReadOnce(const v1::Command::Source& from, const v1::Stamp& stamp,
                               v1::Part part, const std::vector<transport::Transfer>& into) {
   if (!source_) {
-    constexpr std::chrono::seconds kLongestDial(5);
     const auto await = std::bind_front(&Puller::Await, this, Clock::now() + kLongestDial);
     ASSIGN_OR_RETURN(source_, open_(from, {stamp, device_, await}));
   }

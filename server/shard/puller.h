@@ -16,6 +16,9 @@
 
 namespace paramd::server {
 
+// How long one daemon tries to connect to another.
+inline constexpr std::chrono::seconds kLongestDial(5);
+
 // A connection to a copy on another daemon.
 class Source {
  public:

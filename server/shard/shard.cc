@@ -28,6 +28,12 @@ absl::StatusOr<std::shared_ptr<transport::JobBackend>> Shard::Find(std::uint64_t
   return FindJob(job_id);
 }
 
+absl::StatusOr<std::shared_ptr<transport::JobBackend>> Shard::FindRelay(const v1::Stamp& stamp,
+                                                                        std::uint32_t shard) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> own, FindJob(stamp.job_id()));
+  return relays_.Find(*own, stamp, shard);
+}
+
 absl::StatusOr<std::shared_ptr<JobShard>> Shard::FindJob(std::uint64_t job_id) {
   const MutexLock lock(mutex_);
   const auto found = jobs_.find(job_id);
@@ -68,8 +74,8 @@ absl::StatusOr<Remainder> Shard::Begin(const v1::Command& command, const DiskAcc
   ASSIGN_OR_RETURN(const std::shared_ptr<JobShard> job, FindJob(command.stamp().job_id()));
   {
     const MutexLock lock(mutex_);
-    copy_budget_->set_limit(
-        std::min(snapshot_bytes_, limit_.host - std::min(limit_.host, Reserved().host)));
+    const std::uint64_t used = Reserved().host + relays_.reserved().host;
+    copy_budget_->set_limit(std::min(snapshot_bytes_, limit_.host - std::min(limit_.host, used)));
   }
   return BeginSave(*job, command, disk, copy_budget_);
 }
@@ -109,6 +115,8 @@ absl::Status Shard::Run(const v1::Command& command, const DiskAccess& disk,
       return absl::OkStatus();
     case v1::Command::kRecall:
       return job->log().Recall(answer);
+    case v1::Command::kFlush:
+      return relays_.Flush(stamp);
     case v1::Command::kSettle:
       return job->Settle(command.settle());
     case v1::Command::kMeasure:
@@ -208,7 +216,7 @@ absl::Status Shard::Adopt(std::uint64_t id, std::vector<UniqueFd> fds) {
   job->Suspend();
   const MutexLock lock(mutex_);
   jobs_[id] = {reserved, std::move(job)};
-  LimitAnnexes();
+  ShareRest();
   return absl::OkStatus();
 }
 
@@ -219,7 +227,9 @@ bool Shard::holds_copies() {
 
 TierBytes Shard::reserved() {
   const MutexLock lock(mutex_);
-  return Reserved();
+  const TierBytes own = Reserved();
+  const TierBytes relayed = relays_.reserved();
+  return {own.gpu + relayed.gpu, own.host + relayed.host};
 }
 
 TierBytes Shard::Reserved() const {
@@ -231,10 +241,14 @@ TierBytes Shard::Reserved() const {
   return reserved;
 }
 
-void Shard::LimitAnnexes() {
-  std::uint64_t free = limit_.host;
-  for (const auto& [id, entry] : jobs_) free -= std::min(free, entry.reserved.host);
-  annex_budget_->set_limit(free);
+void Shard::ShareRest() {
+  TierBytes free = limit_;
+  for (const auto& [id, entry] : jobs_) {
+    free.gpu -= std::min(free.gpu, entry.reserved.gpu);
+    free.host -= std::min(free.host, entry.reserved.host);
+  }
+  annex_budget_->set_limit(free.host);
+  relays_.SetRoom(free);
 }
 
 absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::Command::Allocate& allocate) {
@@ -245,7 +259,7 @@ absl::StatusOr<Tiers> Shard::Reserve(std::uint64_t job_id, const v1::Command::Al
   if (jobs_.contains(job_id)) return AlreadyExists("it has a copy with that id already");
   ASSIGN_OR_RETURN(const Tiers tiers, ChooseTiers(allocate.spec(), footprint, limit, Reserved()));
   jobs_[job_id].reserved = tiers.bytes;
-  LimitAnnexes();
+  ShareRest();
   return tiers;
 }
 
@@ -254,9 +268,10 @@ void Shard::Drop(std::uint64_t job_id) {
   {
     const MutexLock lock(mutex_);
     if (auto entry = jobs_.extract(job_id)) job = std::move(entry.mapped().job);
-    LimitAnnexes();
+    ShareRest();
   }
   if (job) job->Suspend();
+  relays_.End(job_id);
   if (surroundings_.keeper != nullptr) surroundings_.keeper->Release(job_id);
 }
 
@@ -265,10 +280,13 @@ void Shard::SuspendAll() {
   for (const auto& [id, entry] : jobs_) {
     if (entry.job) entry.job->Suspend();
   }
+  relays_.End(std::nullopt);
 }
 
 v1::ShardMessage::Answer Shard::BeginEpoch(const v1::Command& command) {
   SuspendAll();
+  const auto& addresses = command.begin_epoch().addresses();
+  relays_.SetAddresses({addresses.begin(), addresses.end()});
   v1::ShardMessage::Answer answer;
   answer.set_command_id(command.id());
   {

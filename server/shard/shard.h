@@ -10,6 +10,7 @@
 #include "paramd/v1/control.pb.h"
 #include "server/shard/job_shard.h"
 #include "server/shard/persistence.h"
+#include "server/shard/relays.h"
 #include "transport/backend.h"
 
 namespace paramd::server {
@@ -20,6 +21,7 @@ struct Surroundings {
   Keeper* keeper = nullptr;
   OpenSource open_source;
   std::shared_ptr<Device> standby_device;  // The host. Null means the shard's own device.
+  OpenLink open_link;
 };
 
 // The copies that one daemon holds, within its memory limits. Thread-safe, but the commands of one
@@ -40,6 +42,8 @@ class Shard final : public transport::ShardBackend {
   absl::Status Adopt(std::uint64_t id, std::vector<UniqueFd> fds);
 
   absl::StatusOr<std::shared_ptr<transport::JobBackend>> Find(std::uint64_t job_id) override;
+  absl::StatusOr<std::shared_ptr<transport::JobBackend>> FindRelay(const v1::Stamp& stamp,
+                                                                   std::uint32_t shard) override;
   const std::shared_ptr<Device>& device() const override { return device_; }
 
   // Start runs the part of a job's command that must precede the next command. Call the result
@@ -77,10 +81,10 @@ class Shard final : public transport::ShardBackend {
   const std::shared_ptr<Device>& DeviceFor(const v1::Command::Allocate& allocate) const;
   absl::StatusOr<std::shared_ptr<JobShard>> FindJob(std::uint64_t job_id);
   void Drop(std::uint64_t job_id);
-  // Counts the annexes too.
+  // Counts the annexes too, but not the relays, which give way.
   TierBytes Reserved() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Lets the annexes have the host memory that the copies have not reserved.
-  void LimitAnnexes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets the annexes and the relays have the memory that the copies have not reserved.
+  void ShareRest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::uint32_t index_;
   const std::shared_ptr<Device> device_;
@@ -88,7 +92,9 @@ class Shard final : public transport::ShardBackend {
   const std::uint64_t snapshot_bytes_;
   const Surroundings surroundings_;
   const std::shared_ptr<Budget> copy_budget_ = std::make_shared<Budget>();
-  const std::shared_ptr<Budget> annex_budget_ = std::make_shared<Budget>();
+  const std::shared_ptr<Budget> annex_budget_ =
+      std::make_shared<Budget>([this] { relays_.GiveWay(); });
+  Relays relays_{index_, surroundings_.open_link, annex_budget_};
 
   Mutex mutex_;
   std::map<std::uint64_t, Entry> jobs_ ABSL_GUARDED_BY(mutex_);

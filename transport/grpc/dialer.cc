@@ -25,6 +25,7 @@ absl::StatusOr<Dialer::Opened> Dialer::Open(const v1::FrameHeader::Open& request
   v1::FrameHeader header;
   *header.mutable_stamp() = caller_.stamp;
   *header.mutable_open() = request;
+  if (caller_.relayed_shard) header.mutable_open()->set_relayed_shard(*caller_.relayed_shard);
   const auto result = std::make_shared<v1::FrameHeader::Result>();
   RETURN_IF_ERROR(Await(pipe->Ask(std::move(header), result)));
   return Opened{std::move(pipe), *result};

@@ -50,8 +50,9 @@ class Copier {
   absl::StatusOr<Event> Copy(std::span<const Transfer> into, const Event& ready,
                              bool may_leave_queued) {
     stream_->WaitFor(ready);
-    for (const auto& [piece, dtype, memory, share] : into) {
-      stream_->Copy(memory.view, weights_.view.Slice(piece->weight_at, memory.view.size()));
+    for (const Transfer& transfer : into) {
+      const View to = transfer.memory.view;
+      stream_->Copy(to, weights_.view.Slice(transfer.piece->weight_at, to.size()));
     }
     Event copied = stream_->Record();
     if (may_leave_queued && releaser_) {

@@ -75,7 +75,11 @@ class ClusterTest : public testing::Test {
                                     .memory_limit_bytes = memory_limit};
       if (OnGpu()) options.gpu_memory_limit_bytes = gpu_memory_limit;
       // NCCL is taken only where the others cannot be had.
-      const std::string transports = transport_ == "nccl" ? "nccl" : "shm,cuda-ipc";
+      std::string transports = transport_ == "nccl" ? "nccl" : "shm,cuda-ipc";
+      if (index >= near_shards_) {
+        transports = "grpc";
+        options.transports.clear();
+      }
       daemons_.push_back(
           OnGpu() ? std::make_unique<GpuDaemon>(options, DeviceOfShard(index), transports)
                   : server::Daemon::Start(options).value());
@@ -159,6 +163,7 @@ class ClusterTest : public testing::Test {
   static constexpr TensorId kFrozen = 2;
   v1::JobSpec spec_ = MakeSpec({{700'001}, {5}, {300'000, false}, {0}});
   std::string transport_ = "auto";
+  std::uint32_t near_shards_ = kMaxShards;  // The rest share no memory, as if on other nodes.
   const std::filesystem::path directory_ =
       std::filesystem::path(testing::TempDir()) / ("paramd-" + RandomHex());
 

@@ -129,10 +129,14 @@ def paused(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-def connections_of(pid):
-    """The descriptors of a child's TCP connections."""
-    connections = psutil.Process(pid).net_connections("tcp")
-    return [each.fd for each in connections if each.status == psutil.CONN_ESTABLISHED]
+def connections_of(pid, to=None):
+    """The descriptors of a child's TCP connections, or of those to one address on loopback."""
+    return [
+        each.fd
+        for each in psutil.Process(pid).net_connections("tcp")
+        if each.status == psutil.CONN_ESTABLISHED
+        if to is None or to.endswith(f":{each.raddr.port}")
+    ]
 
 
 def break_connection(pid, descriptor):

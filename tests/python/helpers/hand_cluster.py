@@ -10,10 +10,14 @@ from support import batch, loss_of, wait_until
 
 
 class HandCluster(contextlib.ExitStack):
-    """`nodes` has one letter for each shard. `options` are those of `Daemon`."""
+    """`nodes` has one letter for each shard. `options` are those of `Daemon`.
 
-    def __init__(self, folder, nodes, *args, shares_snapshots=True, **options):
+    With `trainers_on`, only that node's daemons share memory with the test's trainers.
+    """
+
+    def __init__(self, folder, nodes, *args, shares_snapshots=True, trainers_on=None, **options):
         super().__init__()
+        self._trainers_on = trainers_on
         self._folder, self._nodes, self._options = folder, nodes, options
         self._args = [*[f"--snapshot-dir={folder / 'snapshots'}"] * shares_snapshots, *args]
         # On a slow machine, a timed snapshot would change what the job survives.
@@ -50,6 +54,7 @@ class HandCluster(contextlib.ExitStack):
         place = f"--coordinator={self.address}" if shard else f"--listen={self.address}"
         own = [f"--shard-index={shard}", f"--node={self._nodes[shard]}", place, *args]
         own.append(f"--shards={shards or len(self._nodes)}")
+        own += ["--transports=grpc"] * (self._trainers_on not in (None, self._nodes[shard]))
         daemon = self.enter_context(Daemon(folder, *self._args, *own, **self._options))
         self.daemons[shard] = daemon
         if shard == 0:

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hand_cluster import HandCluster
+
 ROOT = Path(__file__).parents[3]
 DEPLOY = ROOT / "deploy"
 WITH_METRICS = ["--metrics-listen", "127.0.0.1:0"]
@@ -34,6 +36,8 @@ def get(url):
 
 def metrics_address(cluster, shard):
     """Of the shard's latest process."""
+    if isinstance(cluster, HandCluster):
+        return cluster.daemons[shard].address_of("metrics")
     log = (cluster.data_dir / f"shard-{shard}.log").read_text()
     return re.findall(r"serving metrics on ([\d.]+:\d+)", log)[-1]
 

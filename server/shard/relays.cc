@@ -1,0 +1,176 @@
+#include "server/shard/relays.h"
+
+#include <chrono>
+#include <vector>
+
+#include "core/headroom.h"
+#include "core/status.h"
+#include "core/text.h"
+
+namespace paramd::server {
+
+void Relays::SetAddresses(std::map<std::uint32_t, std::string> addresses) {
+  const MutexLock lock(mutex_);
+  addresses_ = std::move(addresses);
+}
+
+absl::StatusOr<std::shared_ptr<Relay>> Relays::Find(JobShard& own, const v1::Stamp& stamp,
+                                                    std::uint32_t shard) {
+  const Layout& job = own.memory();
+  if (shard == index_ || shard >= job.shard_count() || job.shard() != index_) {
+    return InvalidArgument("shard ", index_, " cannot relay shard ", shard);
+  }
+  const Key key(stamp.job_id(), shard);
+  const MutexLock turn(starting_);
+  RETURN_IF_ERROR(own.CheckServes(stamp));
+  {
+    const MutexLock lock(mutex_);
+    const auto found = entries_.find(key);
+    if (found != entries_.end() && found->second.relay->CheckRunning().ok()) {
+      return found->second.relay;
+    }
+    entries_.erase(key);
+  }
+  Layout layout(job.spec(), shard, job.shard_count());
+  // Giving way costs a step, so there must still be room for a standby or another job like this.
+  ASSIGN_OR_RETURN(const Tiers tiers, Reserve(key, layout, job.footprint().total()));
+  // An End that came before the reservation shows in this check, and a later one removes the entry.
+  const absl::Status serves = own.CheckServes(stamp);
+  absl::StatusOr<std::shared_ptr<Relay>> relay =
+      serves.ok() ? Start(std::move(layout), tiers, own.device(), stamp) : serves;
+  const MutexLock lock(mutex_);
+  const auto entry = entries_.find(key);
+  if (entry == entries_.end()) return Unavailable("the relay has ended");
+  if (relay.ok()) {
+    entry->second.relay = *relay;
+  } else {
+    entries_.erase(entry);
+  }
+  return relay;
+}
+
+absl::StatusOr<Tiers> Relays::Reserve(const Key& key, const Layout& layout,
+                                      std::uint64_t spare_bytes) {
+  Footprint footprint = layout.footprint();
+  footprint.state_bytes = 0;
+  const MutexLock lock(mutex_);
+  TierBytes used = Used();
+  used.host += spare_bytes;
+  absl::StatusOr<Tiers> tiers = ChooseTiers(layout.spec(), footprint, room_, used);
+  if (!tiers.ok()) {
+    return ResourceExhausted("shard ", index_, " would need ", FormatBytes(footprint.total()),
+                             " for it, and ", FormatBytes(spare_bytes),
+                             " to spare; raise its --memory-limit");
+  }
+  entries_[key].bytes = tiers->bytes;
+  return tiers;
+}
+
+absl::StatusOr<std::shared_ptr<Relay>> Relays::Start(Layout layout, const Tiers& tiers,
+                                                     const std::shared_ptr<Device>& device,
+                                                     const v1::Stamp& stamp) {
+  v1::Command::Source daemon;
+  daemon.set_member(layout.shard());
+  {
+    const MutexLock lock(mutex_);
+    const auto found = addresses_.find(layout.shard());
+    if (!open_ || found == addresses_.end()) {
+      return FailedPrecondition("this daemon cannot reach others");
+    }
+    daemon.set_address(found->second);
+  }
+  RETURN_IF_ERROR(CheckRoomForStream());
+  const auto deadline = std::chrono::steady_clock::now() + kLongestDial;
+  const auto await = [&](const transport::Completion& completion) -> absl::Status {
+    while (std::chrono::steady_clock::now() < deadline && Has({stamp.job_id(), daemon.member()})) {
+      if (const auto outcome = completion.Poll(std::chrono::milliseconds(50))) return *outcome;
+    }
+    return Unavailable("shard ", daemon.member(), " does not answer shard ", index_);
+  };
+  ASSIGN_OR_RETURN(std::unique_ptr<transport::Link> link,
+                   WhenThreadStarts([&] { return open_(daemon, {stamp, device, await}); }));
+  return Relay::Start(std::move(layout), tiers, *device, std::move(link), stamp, index_);
+}
+
+bool Relays::Has(const Key& key) const {
+  const MutexLock lock(mutex_);
+  return entries_.contains(key);
+}
+
+absl::Status Relays::Flush(const v1::Stamp& stamp) {
+  std::vector<std::shared_ptr<Relay>> relays;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [key, entry] : entries_) {
+      if (key.first == stamp.job_id() && entry.relay) relays.push_back(entry.relay);
+    }
+  }
+  // One that has ended may have held nothing. If it did, the shard's ledger shows that.
+  std::erase_if(relays, [](const auto& relay) { return !relay->CheckRunning().ok(); });
+  std::vector<std::vector<transport::Completion>> sent;
+  sent.reserve(relays.size());
+  for (const auto& relay : relays) sent.push_back(relay->Flush(stamp));
+  absl::Status result;
+  for (std::size_t i = 0; i < relays.size(); ++i) {
+    for (const transport::Completion& sums : sent[i]) {
+      // A shard refuses only the sums of a void attempt.
+      const absl::Status status = sums.Wait();
+      if (status.ok() || absl::IsAborted(status)) continue;
+      relays[i]->End(status);
+      result.Update(relays[i]->CheckRunning());
+    }
+  }
+  return result;
+}
+
+void Relays::End(std::optional<std::uint64_t> job_id) {
+  const MutexLock lock(mutex_);
+  std::erase_if(entries_, [&](const auto& each) {
+    const auto& [key, entry] = each;
+    if (job_id && key.first != *job_id) return false;
+    if (entry.relay) entry.relay->End(Unavailable("its daemon no longer serves the job"));
+    return true;
+  });
+}
+
+void Relays::SetRoom(TierBytes room) {
+  {
+    const MutexLock lock(mutex_);
+    room_ = room;
+  }
+  GiveWay();
+}
+
+void Relays::GiveWay() {
+  const MutexLock lock(mutex_);
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto& [bytes, relay] = next->second;
+    const TierBytes used = Used();
+    const bool is_in_the_way =
+        (bytes.gpu > 0 && used.gpu > room_.gpu) || (bytes.host > 0 && used.host > room_.host);
+    if (is_in_the_way && relay) relay->End(ResourceExhausted("a job needs its memory"));
+    next = is_in_the_way ? entries_.erase(next) : std::next(next);
+  }
+}
+
+TierBytes Relays::reserved() const {
+  const MutexLock lock(mutex_);
+  return Reserved();
+}
+
+TierBytes Relays::Reserved() const {
+  TierBytes reserved;
+  for (const auto& [key, entry] : entries_) {
+    reserved.gpu += entry.bytes.gpu;
+    reserved.host += entry.bytes.host;
+  }
+  return reserved;
+}
+
+TierBytes Relays::Used() const {
+  TierBytes used = Reserved();
+  used.host += annexes_->used();
+  return used;
+}
+
+}  // namespace paramd::server
