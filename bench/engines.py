@@ -131,12 +131,19 @@ def fsdp2(
     prefetch: int,
     offload: bool = False,
     micro_batches: int = 1,
+    replicas: int = 1,
 ) -> Engine:
+    """With `replicas` it is hybrid sharding: so many runs of ranks each hold the whole model."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     _join_group(model)
-    shared: dict[str, Any] = {"mesh": init_device_mesh(model.device.type, (dist.get_world_size(),))}
+    mesh = init_device_mesh(
+        model.device.type,
+        (replicas, dist.get_world_size() // replicas),
+        mesh_dim_names=("replicate", "shard"),
+    )
+    shared: dict[str, Any] = {"mesh": mesh if replicas > 1 else mesh["shard"]}
     if dtype is not torch.float32:
         shared["mp_policy"] = MixedPrecisionPolicy(param_dtype=dtype)
     if offload:

@@ -13,7 +13,7 @@ def run(options: Options) -> dict[str, Any] | None:
         return None
     samples = run_for_json([str(PROGRAMS / "gather_bench")], options.cores)
     tcp, grpc = samples["plain_gbps"], samples["gather_gbps"]
-    ratio = Ratio("grpc / raw TCP", median(grpc) / median(tcp), at_least=0.75)
+    ratio = Ratio("grpc / raw TCP", median(grpc) / median(tcp), at_least=0.85)
     rows = [("", "GB/s"), ("raw TCP", spread(tcp)), ("grpc", spread(grpc))]
     print_section("Large gather on loopback", rows, [ratio])
     return {"samples": samples, "ratios": [asdict(ratio)]}

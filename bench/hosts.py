@@ -1,6 +1,6 @@
 """Network namespaces that stand for hosts, joined by a switch with delay and limited bandwidth.
 
-They have no names and no route to the outside. The switch is a thread that relays between TUN
+They have no names and no route to the outside. The switch is a thread that forwards between TUN
 devices, since many virtual machines' kernels lack netem. It needs root.
 """
 
@@ -131,9 +131,9 @@ def network(count: int, link: Link) -> Iterator[list[Host]]:
         hosts = {number: Host(number, stack) for number in range(1, count + 1)}
         switch = _Switch({number: host.port for number, host in hosts.items()}, link)
         done = threading.Event()
-        relay = threading.Thread(target=switch.run_until, args=(done,))
-        relay.start()
-        stack.callback(relay.join)
+        thread = threading.Thread(target=switch.run_until, args=(done,))
+        thread.start()
+        stack.callback(thread.join)
         stack.callback(done.set)
         yield list(hosts.values())
 

@@ -126,14 +126,13 @@ def start_team(
 
         sites: list[hosts.Host] = []
         if contender.link:
-            count = contender.processes + (workload.shards if contender.shards_apart else 0)
-            sites = stack.enter_context(hosts.network(count, contender.link))
+            sites = stack.enter_context(hosts.network(workload.shards, contender.link))
             environment["GLOO_SOCKET_IFNAME"] = hosts.INTERFACE
 
         cluster = shards.Cluster("", [])
         if contender.engine.startswith("paramd"):
             if sites:
-                running = shards.on_hosts(sites[-workload.shards :], folder)
+                running = shards.on_hosts(sites, folder, contender.standbys)
             elif contender.daemons:
                 running = shards.by_hand(workload.shards, contender.daemons, folder)
             else:
@@ -145,7 +144,8 @@ def start_team(
         ranks = []
         for index in range(contender.processes):
             own = {"RANK": str(index), "LOCAL_RANK": str(index)}
-            with sites[index].entered() if sites else nullcontext():
+            site = index * len(sites) // contender.processes
+            with sites[site].entered() if sites else nullcontext():
                 ranks.append(Rank(command, environment | own, folder))
             stack.callback(ranks[-1].stop)
         yield Team(ranks, cluster.pids, cluster.address, folder)

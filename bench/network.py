@@ -1,6 +1,7 @@
 """A step of several micro-batches between hosts, beside FSDP2 and `paramctl plan`'s estimate."""
 
 import sys
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
@@ -9,38 +10,59 @@ from bench.launch import Round
 from bench.options import Options, paramctl
 from bench.report import Ratio, print_section, spread
 from bench.settings import (
+    HOST_TRAINERS,
+    HOSTS,
     LINKS,
     MICRO_BATCHES,
     NETWORK_CONTENDERS,
     NETWORK_WORKLOAD,
-    TRAINERS,
-    Contender,
 )
-from bench.step import measure, record, step_seconds
+from bench.step import Results, measure, record, step_seconds
 
 ONE_HOST = "net-one-host"
-# On the same hosts, and holding as much.
-PEERS = {"net-paramd": "net-fsdp2", "net-paramd-lean": "net-fsdp2-lean"}
+# For each float32 parameter and step, both ways together.
+BYTE_TARGETS = {"net-paramd": 12, "net-no-standbys": 8}
+HEADERS = 1.02  # What TCP and gRPC may add to those.
 
 
-def estimate(contender: Contender, unhindered: list[Round]) -> float:
+def estimate(link: hosts.Link, unhindered: list[Round]) -> float:
     """A trainer's speed is taken from its steps on one host."""
-    assert contender.link is not None
     elements, tokens = unhindered[0].elements, NETWORK_WORKLOAD.tokens_per_row
     flags = {
         "parameters": elements,
         "dtype": NETWORK_WORKLOAD.dtype,
+        "hosts": HOSTS,
         "shards": NETWORK_WORKLOAD.shards,
-        "trainers": TRAINERS,
+        "trainers": HOSTS * HOST_TRAINERS,
         "tokens": tokens,
         "micro-batches": MICRO_BATCHES,
         "tflops": 6e-12 * elements * tokens * MICRO_BATCHES / median(step_seconds(unhindered)),
-        "link-gbps": contender.link.gbps,
-        "cache": contender.settings["cache_bytes"],
+        "link-gbps": link.gbps,
     }
-    words = [f"--{flag}={value}" for flag, value in flags.items()]
-    plan = paramctl("plan", *words, *([] if contender.shards_apart else ["--colocated"]))
+    plan = paramctl("plan", *(f"--{flag}={value}" for flag, value in flags.items()))
     return float(plan["step"]["seconds"])
+
+
+def bytes_per_parameter(rounds: list[Round]) -> float:
+    return median(each.link_bytes / each.elements for each in rounds)
+
+
+def ratios(link: hosts.Link, results: Results) -> Iterator[Ratio]:
+    seconds = {name: median(step_seconds(rounds)) for name, rounds in results.items()}
+    for name in (name for name in BYTE_TARGETS if name in results):
+        target = BYTE_TARGETS[name]
+        moved = bytes_per_parameter(results[name])
+        yield Ratio(f"bytes a parameter, {name}", moved, at_most=HEADERS * target)
+        if "net-fsdp2" in results:
+            yield Ratio(f"speed of {name} / net-fsdp2", seconds["net-fsdp2"] / seconds[name], 1)
+        if ONE_HOST in results:
+            each_way = 8e-9 * (target / 2) * results[name][0].elements / link.gbps
+            allowed = max(each_way, seconds[ONE_HOST])
+            what = f"speed of {name} / what the link or the arithmetic allows"
+            yield Ratio(what, allowed / seconds[name], 0.9 if link == LINKS[0] else None)
+    if {ONE_HOST, "net-paramd"} <= results.keys():
+        planned = estimate(link, results[ONE_HOST])
+        yield Ratio("time of net-paramd, planned / measured", planned / seconds["net-paramd"])
 
 
 def run_on(link: hosts.Link, options: Options) -> dict[str, Any] | None:
@@ -51,21 +73,13 @@ def run_on(link: hosts.Link, options: Options) -> dict[str, Any] | None:
     results, settings = measure(contenders, NETWORK_WORKLOAD, options)
     if not results:
         return None
-    seconds = {name: median(step_seconds(rounds)) for name, rounds in results.items()}
-    ratios = []
-    for name in (name for name in results if name.startswith("net-paramd")):
-        if (peer := PEERS.get(name, "")) in results:
-            ratios.append(Ratio(f"speed of {name} / {peer}", seconds[peer] / seconds[name]))
-        if ONE_HOST in results:
-            contender = contenders[name]._replace(settings=settings[name])
-            planned = estimate(contender, results[ONE_HOST])
-            ratios.append(Ratio(f"time of {name}, planned / measured", planned / seconds[name]))
-    rows = [("", "s/step", "MB a step on a trainer's link, both ways")]
+    rows = [("", "s/step", "bytes a parameter between the hosts, both ways")]
     for name, rounds in results.items():
-        megabytes = median(each.link_bytes for each in rounds) / 1e6
-        rows.append((name, spread(step_seconds(rounds)), f"{megabytes:.0f}"))
-    print_section(f"{MICRO_BATCHES} micro-batches a step, over {link}", rows, ratios)
-    return record(results, settings, ratios)
+        rows.append((name, spread(step_seconds(rounds)), f"{bytes_per_parameter(rounds):.2f}"))
+    title = f"{HOSTS} hosts of {HOST_TRAINERS} trainers, {MICRO_BATCHES} micro-batches, over {link}"
+    comparisons = list(ratios(link, results))
+    print_section(title, rows, comparisons)
+    return record(results, settings, comparisons)
 
 
 def run(options: Options) -> dict[str, Any] | None:

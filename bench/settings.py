@@ -46,8 +46,8 @@ class Contender(NamedTuple):
     settings: dict[str, Any]  # Its keyword arguments.
     processes: int = TRAINERS
     secured: bool = False  # paramd's shards want TLS and a token.
-    link: Link | None = None  # With one, each trainer has a host, and shares it with a shard.
-    shards_apart: bool = False  # Unless the shards have hosts of their own.
+    link: Link | None = None  # With one, each shard has a host, and the trainers divide those.
+    standbys: bool = True  # Otherwise those hosts pass for one node.
     daemons: Daemons | None = None  # The default is a LocalCluster.
 
 
@@ -126,20 +126,24 @@ STANDBY_CONTENDERS = {
 
 LINKS = (Link(gbps=1, round_trip_ms=1), Link(gbps=0.4, round_trip_ms=10))
 MICRO_BATCHES = 4
+HOSTS, HOST_TRAINERS = 2, 3
+_ALL = HOSTS * HOST_TRAINERS
 NETWORK_WORKLOAD = WORKLOAD._replace(
-    llama=SMOLLM2_135M | {"vocab_size": 8192, "num_hidden_layers": 5}, rows=TRAINERS * MICRO_BATCHES
+    llama=SMOLLM2_135M | {"vocab_size": 8192, "num_hidden_layers": 5},
+    rows=_ALL * MICRO_BATCHES,
+    shards=HOSTS,
 )
-# The lean ones hold about a layer at a time. The others hold the weights and the gradients from
-# the first micro-batch to the last.
+# All hold the weights and the gradients from the first micro-batch to the last.
 _ROOMY = {"micro_batches": MICRO_BATCHES, "cache_bytes": 256 << 20}
 _FSDP2 = CONTENDERS["fsdp2"].settings | {"micro_batches": MICRO_BATCHES}
 NETWORK_CONTENDERS = {
-    "net-one-host": Contender("paramd", _ROOMY),
-    "net-paramd": Contender("paramd", _ROOMY),
-    "net-paramd-apart": Contender("paramd", _ROOMY, shards_apart=True),
-    "net-paramd-lean": Contender("paramd", _ROOMY | {"cache_bytes": 32 << 20}),
-    "net-fsdp2": Contender("fsdp2", _FSDP2 | {"reshard_after_forward": False}),
-    "net-fsdp2-lean": Contender("fsdp2", _FSDP2),
+    "net-one-host": Contender("paramd", _ROOMY, _ALL),
+    "net-paramd": Contender("paramd", _ROOMY, _ALL),
+    "net-no-standbys": Contender("paramd", _ROOMY, _ALL, standbys=False),
+    "net-no-relays": Contender("paramd", _ROOMY | {"transport": "grpc"}, _ALL),
+    "net-fsdp2": Contender(
+        "fsdp2", _FSDP2 | {"reshard_after_forward": False, "replicas": HOSTS}, _ALL
+    ),
 }
 
 UNEVEN_WORKLOAD = WORKLOAD._replace(rows=TRAINERS * MICRO_BATCHES)

@@ -83,13 +83,15 @@ def by_hand(
 
 
 @contextmanager
-def on_hosts(hosts: Sequence[Host], folder: Path) -> Iterator[Cluster]:
+def on_hosts(hosts: Sequence[Host], folder: Path, standbys: bool) -> Iterator[Cluster]:
     """One on each."""
     cluster = Cluster(f"{hosts[0].address}:{PORT}", [])
     with ExitStack() as stack:
         for index, host in enumerate(hosts):
             command = [str(Path(sys.executable).with_name("paramd")), "--insecure"]
             command += [f"--listen={host.address}:{PORT}", f"--data-dir={folder}/{index}"]
+            command += [f"--snapshot-dir={folder}/snapshots", "--snapshot-every-seconds=0"]
+            command += [f"--node=node-{index if standbys else 0}"]
             if index == 0:
                 command.append(f"--shards={len(hosts)}")
             else:

@@ -15,7 +15,7 @@ from bench.settings import CONTENDERS, TRAINERS, WORKLOAD, Contender, Workload
 
 GIB = 1 << 30
 # Against ZeRO-3, and against FSDP2.
-SPEED_TARGETS = {"paramd-shm": (2.1, 1.6), "paramd-grpc": (1.4, 1.1)}
+SPEED_TARGETS = {"paramd-shm": (2.1, 1.6), "paramd-grpc": (1.5, 1.1)}
 ZERO3 = ("zero3", "zero3-offload")
 SHARD_BYTES_PER_ELEMENT = 16  # Master, two moments and the gradient sum.
 SHARD_CONSTANT_BYTES = 64 << 20  # Code, threads, the catalog and transport buffers.

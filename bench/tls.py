@@ -15,6 +15,6 @@ def run(options: Options) -> dict[str, Any] | None:
         return None
     results, settings = measure(TLS_CONTENDERS, WORKLOAD, replace(options, only=[]))
     secured, plain = (median(step_seconds(results[name])) for name in TLS_CONTENDERS)
-    ratios = [Ratio("time of a step with TLS / without", secured / plain)]
+    ratios = [Ratio("time of a step with TLS / without", secured / plain, at_most=1.2)]
     print_section("135M Llama over gRPC", table(results), ratios)
     return record(results, settings, ratios)

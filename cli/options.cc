@@ -64,18 +64,21 @@ void AddTrainingOptions(CLI::App& app, Training& training) {
   CLI::Option* tokens = AddCount(app, "--tokens", training.tokens, 1U << 30,
                                  "In one micro-batch; with it, the step time is estimated");
   CLI::Option* link = AddRate(app, "--link-gbps", training.link_gbps,
-                              "The gigabits a second, each way, of each trainer and shard");
+                              "The gigabits a second, each way, of each host");
   CLI::Option* speed = AddRate(app, "--tflops", training.tflops, "What one trainer sustains");
   tokens->needs(link, speed);
+  CLI::Option* hosts = AddCount(app, "--hosts", training.hosts, kMaxShards,
+                                "How many the trainers and the shards share (default: one each)");
   for (CLI::Option* option :
-       {link, speed,
+       {link, speed, hosts,
         AddCount(app, "--trainers", training.trainers, kMaxSlots, "How many (default: 1)"),
         AddCount(app, "--micro-batches", training.micro_batches, 1U << 16,
                  "Of each trainer in a step (default: 1)"),
         AddSize(app, "--cache", training.cache_bytes,
                 "Each trainer's cache_bytes (default: as in attach)"),
         app.add_flag("--colocated", training.colocated,
-                     "Each trainer shares a host and its link with one shard")}) {
+                     "Each trainer shares a host and its link with one shard")
+            ->excludes(hosts)}) {
     option->needs(tokens);
   }
 }

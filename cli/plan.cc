@@ -95,7 +95,9 @@ Json ToJson(const Plan& plan) {
     step = {{"seconds", plan.step->seconds},
             {"compute_seconds", plan.step->compute_seconds},
             {"gathered_bytes", plan.step->gathered_bytes},
-            {"scattered_bytes", plan.step->scattered_bytes}};
+            {"scattered_bytes", plan.step->scattered_bytes},
+            {"standby_bytes", plan.step->standby_bytes},
+            {"relay_bytes", plan.step->relay_bytes}};
   }
   return {{"tensors", plan.tensors},
           {"elements", plan.elements},

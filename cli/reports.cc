@@ -214,12 +214,20 @@ std::string PlanReport(const Plan& plan) {
                    plan.tensors > 1 ? absl::StrCat(" in ", plan.tensors, " tensors") : "", ", ",
                    FormatCount(plan.trainable_elements), " trained\n\n", table.ToString());
   if (plan.step) {
-    absl::StrAppendFormat(&report,
-                          "\nA step takes about %.1f s, and its arithmetic alone %.1f s.\n"
-                          "In it each trainer gathers %s and scatters %s.\n",
-                          plan.step->seconds, plan.step->compute_seconds,
-                          FormatBytes(plan.step->gathered_bytes),
-                          FormatBytes(plan.step->scattered_bytes));
+    absl::StrAppendFormat(
+        &report,
+        "\nA step takes about %.1f s, and its arithmetic alone %.1f s.\n"
+        "In it a trainer's host receives %s of weights and sends %s of gradients.\n",
+        plan.step->seconds, plan.step->compute_seconds, FormatBytes(plan.step->gathered_bytes),
+        FormatBytes(plan.step->scattered_bytes));
+    if (plan.step->standby_bytes > 0) {
+      absl::StrAppend(&report, "A shard's host also sends ", FormatBytes(plan.step->standby_bytes),
+                      " to standbys, which take as much memory as the shards.\n");
+    }
+    if (plan.step->relay_bytes > 0) {
+      absl::StrAppend(&report, "Each host's relays take ", FormatBytes(plan.step->relay_bytes),
+                      ".\n");
+    }
   }
   return report;
 }

@@ -114,13 +114,15 @@ TRAINING = ["--parameters=1B", "--tokens=500", "--tflops=1", "--link-gbps=8"]
     [
         (["--cache=1"], 2 + 2, 4, 2),
         (["--cache=1", "--micro-batches=3"], 3 * (2 + 2), 12, 6),
-        (["--cache=1", "--trainers=4", "--shards=2"], 4 + 4, 4, 2),
-        (["--cache=1", "--trainers=4", "--shards=4", "--colocated"], 1.5 + 3, 4, 2),
+        (["--cache=1", "--trainers=4", "--shards=2"], 4 + 4 + 2, 4, 2),
+        (["--trainers=4", "--shards=4", "--colocated"], 1.5 + 2 + 1, 1.5, 1.5),
+        (["--trainers=8", "--shards=4", "--hosts=4"], 1.5 + 3 + 1, 1.5, 3),
+        (["--trainers=16", "--shards=2", "--hosts=2", "--micro-batches=3"], 3 * 3 + 2, 1, 2),
         (["--cache=1GB", "--micro-batches=2"], 2 + 2 + 1 + 2, 5, 4),
         (["--cache=2GB", "--micro-batches=4"], 2 + 3 + 4 * 2, 2, 8),
         (["--cache=6GB", "--micro-batches=4"], 2 + 3 + 3 * 2 + 4, 2, 4),
         (["--cache=6GB", "--micro-batches=2"], 2 + 1 + 2 * 2, 2, 4),
-        (["--cache=1", "--colocated"], 1 + 2, 4, 2),
+        (["--colocated"], 1 + 2, 0, 0),
     ],
 )
 def test_a_pass_takes_as_long_as_its_arithmetic_or_its_link(words, seconds, gathered, scattered):
@@ -158,6 +160,7 @@ def test_the_estimated_traffic_is_a_real_trainers(attach, tmp_path, dtype, micro
         (["--parameters=7B", "--tokens=1"], 2, "--tokens requires"),
         (["--parameters=7B", "--trainers=2"], 2, "--trainers requires --tokens"),
         ([*TRAINING[:-1], "--link-gbps=nan"], 2, "--link-gbps must be from"),
+        ([*TRAINING, "--hosts=2", "--shards=2"], 1, "cannot be spread evenly over 2 hosts"),
         ([*TRAINING, "--colocated", "--shards=2"], 1, "as many trainers as shards, not 1 and 2"),
         ([*TRAINING, "--optimizer=none"], 1, "nothing is trained"),
     ],

@@ -212,15 +212,17 @@ def test_the_sizing_table_is_what_plan_estimates():
     rows = re.findall(r"^\| (\d+B \|.*) \|$", PAGES["docs/sizing.md"], re.MULTILINE)
     assert rows
     for row in rows:
-        size, count, memory, micro_batches, cache, *seconds, arithmetic = row.split(" | ")
-        for gbps, step in zip((25, 100, 400), seconds, strict=True):
+        size, hosts, memory, relays, micro_batches, *seconds, arithmetic = row.split(" | ")
+        count = 8 * int(hosts)
+        for gbps, step in zip((100, 400, 1600), seconds, strict=True):
             flags = (
-                f"--parameters={size} --shards={count} --trainers={count} --cache={cache} "
+                f"--parameters={size} --shards={count} --trainers={count} --hosts={hosts} "
                 f"--micro-batches={micro_batches} --tokens=8192 --tflops=400 --link-gbps={gbps}"
             )
             plan = paramctl.run("plan", *flags.split(), check=True).stdout
             assert f"about {step} s, and its arithmetic alone {arithmetic} s" in plan
             assert f" {memory} " in plan
+            assert f"relays take {relays}." in plan
 
 
 def anchors(text):
