@@ -17,7 +17,7 @@
 #include "server/monitoring/probes.h"
 #include "server/rpc/coordinator_service.h"
 #include "server/rpc/member.h"
-#include "server/rpc/peer_source.h"
+#include "server/rpc/peers.h"
 #include "server/rpc/rpc_server.h"
 #include "server/snapshot_dir.h"
 #include "transport/addresses.h"
@@ -186,15 +186,12 @@ class DaemonImpl final : public Daemon {
 
  private:
   Surroundings SurroundingsOf(const DaemonOptions& options) {
-    // The address by which this daemon joined is known to reach shard 0.
-    auto open = [this, coordinator = options.coordinator](const v1::Command::Source& source,
-                                                          transport::Caller caller) {
-      caller.credentials = gate_->OwnCredentials();
-      const bool is_coordinator = source.member() == 0 && !coordinator.empty();
-      return transport::Connect(is_coordinator ? coordinator : source.address(),
-                                NameOf(transport::Kind::kGrpc), caller);
-    };
-    return {keeper_.get(), PeerSources(open), options.gpu ? HostDeviceOf(options) : nullptr, open};
+    const auto own_credentials = [this] { return gate_->OwnCredentials(); };
+    const bool offers_nccl = options.gpu && options.transports.contains(transport::Kind::kNccl);
+    return {keeper_.get(),
+            PeerSources(PeerLinks(options.coordinator, own_credentials, /*tries_nccl=*/false)),
+            options.gpu ? HostDeviceOf(options) : nullptr,
+            PeerLinks(options.coordinator, own_credentials, offers_nccl)};
   }
 
   absl::Status OpenCoordinator(const DaemonOptions& options) {

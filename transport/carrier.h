@@ -30,6 +30,9 @@ class Carrier {
 
   // Fills `parts` with what the shard delivered for `reply`. The sizes must be equal.
   virtual absl::Status Receive(Frame& reply, std::uint32_t turn, std::span<const Buffer> parts) = 0;
+
+  // Fails a call that waits for the shard, and all later ones. Any thread may call it.
+  virtual void Cancel() {}
 };
 
 }  // namespace paramd::transport

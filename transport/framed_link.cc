@@ -79,8 +79,10 @@ FramedLink::FramedLink(Kind kind, const Device& device, HalfLink up, HalfLink do
 }
 
 void FramedLink::Cancel() {
-  up_.pipe->Cancel();
-  down_.pipe->Cancel();
+  for (const HalfLink* half : {&up_, &down_}) {
+    half->pipe->Cancel();
+    half->carrier->Cancel();
+  }
 }
 
 Completion FramedLink::Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,

@@ -87,6 +87,7 @@ struct Caller {
   Credentials credentials;
   // If set, the link is to that shard, through the relay of the daemon that is called.
   std::optional<std::uint32_t> relayed_shard;
+  bool follows_shard = false;  // The caller is a daemon with a higher index than the one it calls.
 };
 
 // `transport` is a Kind's name, or "auto" for the fastest available one other than NCCL. "nccl"

@@ -80,15 +80,17 @@ absl::StatusOr<std::shared_ptr<Relay>> Relays::Start(Layout layout, const Tiers&
     daemon.set_address(found->second);
   }
   RETURN_IF_ERROR(CheckRoomForStream());
-  const auto deadline = std::chrono::steady_clock::now() + kLongestDial;
   const auto await = [&](const transport::Completion& completion) -> absl::Status {
+    const auto deadline = std::chrono::steady_clock::now() + kLongestDial;
     while (std::chrono::steady_clock::now() < deadline && Has({stamp.job_id(), daemon.member()})) {
       if (const auto outcome = completion.Poll(std::chrono::milliseconds(50))) return *outcome;
     }
     return Unavailable("shard ", daemon.member(), " does not answer shard ", index_);
   };
+  const transport::Caller caller{
+      .stamp = stamp, .device = device, .await = await, .follows_shard = index_ > daemon.member()};
   ASSIGN_OR_RETURN(std::unique_ptr<transport::Link> link,
-                   WhenThreadStarts([&] { return open_(daemon, {stamp, device, await}); }));
+                   WhenThreadStarts([&] { return open_(daemon, caller); }));
   return Relay::Start(std::move(layout), tiers, *device, std::move(link), stamp, index_);
 }
 

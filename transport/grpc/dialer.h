@@ -29,6 +29,7 @@ class Dialer {
 
   absl::Status Await(const Completion& completion) const { return caller_.await(completion); }
   const std::shared_ptr<Device>& device() const { return caller_.device; }
+  bool follows_shard() const { return caller_.follows_shard; }
 
  private:
   absl::StatusOr<Opened> Open(const v1::FrameHeader::Open& request, std::uint32_t window) const;

@@ -1,10 +1,9 @@
 #include "core/mutex.h"
 #include "transport/nccl/communicator.h"
+#include "transport/nccl/turn.h"
 
 namespace paramd::transport {
 namespace {
-
-Mutex shards_turn;
 
 nccl::Communicator::Watch FailsOnce(const Port::Gone& gone) {
   return [&gone] { return gone() ? Unavailable("the trainer has gone") : absl::OkStatus(); };
@@ -27,8 +26,13 @@ class NcclPort final : public RingPort {
   absl::Status Move(const v1::FrameHeader& request, const Gone& gone) override {
     const MutexLock lock(mutex_);
     if (!communicator_) return RingPort::Move(request, gone);
-    const MutexLock turn(shards_turn);
-    return communicator_->Move(request, FailsOnce(gone));
+    nccl::Turn turn = std::move(reserved_);
+    if (!turn) {
+      ASSIGN_OR_RETURN(turn, nccl::TakeTurn(FailsOnce(gone)));
+    }
+    if (!request.move().reserves()) return communicator_->Move(request, FailsOnce(gone));
+    reserved_ = std::move(turn);
+    return absl::OkStatus();
   }
 
  private:
@@ -36,6 +40,7 @@ class NcclPort final : public RingPort {
   Mutex mutex_;
   std::string id_ ABSL_GUARDED_BY(mutex_);  // Cleared when the trainer accepts.
   std::unique_ptr<nccl::Communicator> communicator_ ABSL_GUARDED_BY(mutex_);
+  nccl::Turn reserved_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 """The daemon and the extension, linked against the emulated GPUs of tests/cc/emulation."""
 
 import concurrent.futures
+import copy
 import json
 import subprocess
 import sys
@@ -11,8 +12,20 @@ import torch
 
 import habits
 import paramd
+from hand_cluster import HandCluster
+from monitoring import WITH_METRICS, Scrape
 from paramctl import Paramctl
-from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
+from support import (
+    DEADLINE,
+    Trainer,
+    adamw,
+    assert_matches,
+    train,
+    train_together,
+    trainer,
+    wait_until,
+    wide_mlp,
+)
 
 EMULATED = Path(__file__).parents[3] / "build" / "bin" / "emulated"
 pytestmark = pytest.mark.skipif(not EMULATED.is_dir(), reason="the build found no CUDA toolkit")
@@ -138,3 +151,32 @@ def test_the_benchmarks_run_on_a_gpu(program, arguments, key):
     assert len(on_gpu[key]) == len(on_cpu[key]) > 0
     if key == "last_weights":
         torch.testing.assert_close(on_gpu[key], on_cpu[key])
+
+
+@pytest.mark.skipif(
+    not list(EMULATED.parents[1].glob("tests/cc/emulation/libnccl*")),
+    reason="the build found no nccl.h",
+)
+def test_daemons_relay_for_each_other_by_nccl(attach, tmp_path, monkeypatch):
+    """The emulated NCCL dies if a process has two transfers at once."""
+    reference, team = wide_mlp(), []
+    as_own_host = ["sh", "-c", 'NCCL_HOSTID=$$ exec "$@"', "sh"]
+    flags = ["--device=cuda:1", "--transports=nccl", *WITH_METRICS]
+    with HandCluster(
+        tmp_path, "abc", *flags, program=EMULATED / "paramd", prefix=as_own_host
+    ) as cluster:
+        for rank, node in enumerate("abc"):
+            monkeypatch.setenv("PARAMD_NODE", node)
+            model = copy.deepcopy(reference)
+            optimizer = adamw(model)
+            job = attach(model, optimizer, address=cluster.address, rank=rank, world_size=3)
+            team.append(Trainer(model, optimizer, job, rank))
+        train_together(team, 3)
+        train(reference, adamw(reference), 3)
+        assert_matches(team[0].job, reference)
+        sums = 4 * sum(each.numel() for each in reference.parameters())
+        labels = {"transport": "nccl", "direction": "received"}
+        received = sum(
+            Scrape(cluster, shard)("paramd_transport_bytes_total", **labels) for shard in range(3)
+        )
+        assert received == 3 * 2 * sums
