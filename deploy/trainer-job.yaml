@@ -37,6 +37,8 @@ spec:
             - {name: PARAMD_CREDENTIALS, value: /etc/paramd}
             # A replaced pod saves every job, is scheduled and starts before it answers again.
             - {name: PARAMD_RECONNECT_TIMEOUT, value: "1800"}
+            # Trainers on the node of a shard's pod share that pod's relays.
+            - {name: PARAMD_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           resources:
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 2Gi}

@@ -74,7 +74,7 @@ absl::StatusOr<Facts> Examine(const std::filesystem::path& path) {
 
 absl::Status PutIfUnchanged(const std::filesystem::path& path, const std::string& content,
                             const std::string& etag, Retry retry) {
-  const absl::Status status =
+  absl::Status status =
       Perform({.verb = "write",
                .method = "PUT",
                .path = path,

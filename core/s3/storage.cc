@@ -19,7 +19,7 @@ absl::Status TryConditions(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Facts first, Examine(path));
   RETURN_IF_ERROR(PutIfUnchanged(path, "second", first.etag));
   for (const std::string& stale : {std::string(), first.etag}) {
-    const absl::Status status = PutIfUnchanged(path, "third", stale);
+    absl::Status status = PutIfUnchanged(path, "third", stale);
     if (status.ok()) return FailedPrecondition("the server ignores If-Match or If-None-Match");
     if (!HasChanged(status)) return status;
   }

@@ -78,13 +78,13 @@ class ObjectSink final : public Sink {
     }
     if (!rest.empty()) RETURN_IF_ERROR(WritePart(bytes_ - rest.size(), rest));
     const std::string parts = ListOfParts();
-    const absl::Status status = Perform({.verb = "finish",
-                                         .method = "POST",
-                                         .path = upload_.path,
-                                         .query = {{"uploadId", upload_.id}},
-                                         .headers = {"content-type: application/xml"},
-                                         .body = parts})
-                                    .status();
+    absl::Status status = Perform({.verb = "finish",
+                                   .method = "POST",
+                                   .path = upload_.path,
+                                   .query = {{"uploadId", upload_.id}},
+                                   .headers = {"content-type: application/xml"},
+                                   .body = parts})
+                              .status();
     // The upload is gone if an earlier try has completed it, and its reply was lost.
     const bool is_complete =
         status.ok() ||

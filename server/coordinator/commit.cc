@@ -181,7 +181,7 @@ v1::JobRecord RecordOfStep(Job& job, const v1::Command::Seal& seal, Squares squa
   state.mutable_commit()->set_attempt(stamp.attempt());
   stamp.set_step(state.step());
   stamp.set_attempt(stamp.attempt() + 1);
-  if (update || !seal.drafts().empty()) AddVersion(job, seal, std::move(update), next);
+  if (update || !seal.drafts().empty()) AddVersion(job, seal, update, next);
   if (!ChangedBuffers(job.attempt).empty()) next.set_buffers_step(state.step());
   next.clear_current_snapshots();
   return next;

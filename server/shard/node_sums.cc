@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "transport/backend.h"
@@ -53,9 +54,11 @@ absl::StatusOr<Event> NodeSums::Scatter(const v1::FrameHeader& request, const Bu
   const std::uint64_t attempt = request.stamp().attempt();
   const MutexLock lock(mutex_);
   if (attempt < stamp_.attempt()) return Aborted("attempt ", attempt, " is over");
-  if (std::ranges::any_of(extents,
-                          [&](const Extent& each) { return !ChunkAt(each).sent.Poll(); })) {
-    return absl::Status(transport::kEarly, "an earlier sum is still being sent");
+  absl::flat_hash_map<const Chunk*, int> mentions;  // A frame may have the same chunk twice.
+  for (const Extent& extent : extents) {
+    const Chunk& chunk = ChunkAt(extent);
+    if (!chunk.sent.Poll()) return absl::Status(transport::kEarly, "a sum is still being sent");
+    ++mentions[&chunk];
   }
   Follow(request.stamp());
   if (extents.empty() || !ledger_.Admit(request)) return Event();
@@ -66,11 +69,8 @@ absl::StatusOr<Event> NodeSums::Scatter(const v1::FrameHeader& request, const Bu
     const View gradient = payload.view.Slice(at, extent.count * SizeOf(request.dtype()));
     at += gradient.size();
     Chunk& chunk = ChunkAt(extent);
-    // A frame may have the same chunk twice.
-    const auto is_same = [&](const Extent& other) { return &ChunkAt(other) == &chunk; };
     // A lone gradient keeps its dtype, since float32 would only double its bytes.
-    const bool is_lone =
-        chunk.expected == 1 && chunk.seen == 0 && std::ranges::count_if(extents, is_same) == 1;
+    const bool is_lone = chunk.expected == 1 && chunk.seen == 0 && mentions[&chunk] == 1;
     chunk.dtype = is_lone ? request.dtype() : v1::F32;
     if (is_lone) {
       stream_->Copy(SumOf(chunk), gradient);

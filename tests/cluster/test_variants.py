@@ -29,6 +29,17 @@ def new_release(api, nodes, new_namespace):
         release.uninstall()
 
 
+def test_a_trainer_on_a_shards_node_uses_that_pods_relay(new_release):
+    release = new_release()
+    release.apply(security={"mutualTls": True})
+    release.wait_until_ready()
+    trainer = Trainer(release, release.namespace, "run", node=release.shard(1).node)
+    trainer.wait_for_progress()
+    job = release.wait_until_job_survives("node")
+    assert [route["transport"] for route in job["trainers"][0]["routes"]] == ["relay", "grpc"]
+    trainer.pod.stop(0)
+
+
 def test_mutual_tls_and_shared_memory_on_one_node(nodes, new_release, tmp_path_factory):
     sockets = str(tmp_path_factory.mktemp("shm"))  # A socket's path must be short.
     release = new_release("privileged")

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from .container import escape
 from .images import TRAINER
+from .nodes import HOSTNAME
 from .tools import wait_until
 
 
 class Trainer:
-    def __init__(self, release, namespace, job, shared_directory=None):
+    def __init__(self, release, namespace, job, shared_directory=None, node=None):
         api = release.api
         api.create_secret(namespace, "credentials", api.secret(release.namespace, "paramd-client"))
         volumes = {
@@ -27,6 +28,7 @@ class Trainer:
             "env": [
                 {"name": "PARAMD_ADDRESS", "value": f"{host}:7070"},
                 {"name": "PARAMD_CREDENTIALS", "value": "/etc/paramd"},
+                {"name": "PARAMD_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             ],
             "volumeMounts": [{"name": v["name"], "mountPath": path} for path, v in volumes.items()],
             "securityContext": {
@@ -46,6 +48,7 @@ class Trainer:
                 "fsGroup": 65532,
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
+            "nodeSelector": {HOSTNAME: node} if node else {},
             "containers": [container],
             "volumes": list(volumes.values()),
         }

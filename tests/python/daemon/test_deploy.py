@@ -312,7 +312,9 @@ def test_the_jobs_trainer_uses_its_secret_and_outlasts_a_restart(tmp_path, monke
     ):
         here = {"paramd:7070": cluster.address, mount: str(credentials)}
         environment = inherited | {
-            each["name"]: here.get(each["value"], each["value"]) for each in trainer["env"]
+            each["name"]: here.get(each["value"], each["value"])
+            for each in trainer["env"]
+            if "value" in each
         }
         command = trainer_command(trainer["command"], 10**6)
         process = stack.enter_context(running(command, cwd=ROOT, env=environment))
