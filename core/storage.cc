@@ -1,10 +1,11 @@
-// The file system as a Storage, and the choice between that and S3.
+// The file system as a Storage, and the choice among storages.
 #include "core/storage.h"
 
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "core/s3/address.h"
 #include "core/s3/storage.h"
 #include "core/status.h"
@@ -127,9 +128,41 @@ class FileSystem final : public Storage {
   }
 };
 
+struct MountTable {
+  Mutex mutex;
+  std::vector<const Mount*> mounts ABSL_GUARDED_BY(mutex);
+};
+
+MountTable& TheMountTable() {
+  static auto* const kTable = new MountTable();
+  return *kTable;
+}
+
 }  // namespace
 
+Mount::Mount(std::filesystem::path root, const Storage& storage)
+    : root_(std::move(root)), storage_(storage) {
+  MountTable& table = TheMountTable();
+  const MutexLock lock(table.mutex);
+  table.mounts.push_back(this);
+}
+
+Mount::~Mount() {
+  MountTable& table = TheMountTable();
+  const MutexLock lock(table.mutex);
+  std::erase(table.mounts, this);
+}
+
 const Storage& StorageOf(const std::filesystem::path& path) {
+  // Only URLs are mounted, so a process that forks never waits for this lock over a plain path.
+  if (path.native().find("://") != std::string::npos) {
+    MountTable& table = TheMountTable();
+    const MutexLock lock(table.mutex);
+    for (const Mount* mount : table.mounts) {
+      const std::filesystem::path& root = mount->root();
+      if (path == root || path.native().starts_with(root.native() + "/")) return mount->storage();
+    }
+  }
   // It is never destroyed, since threads may still use it while the process exits.
   static const auto* const kFileSystem = new FileSystem();
   return s3::IsInS3(path) ? s3::TheStorage() : *kFileSystem;

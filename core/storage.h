@@ -1,4 +1,4 @@
-// Where snapshots are kept: in a file system, or in S3. Errors name the file.
+// Where snapshots are kept: in a file system, in S3, or with another daemon. Errors name the file.
 #pragma once
 
 #include <cstddef>
@@ -70,7 +70,24 @@ class Storage {
 // Whether the storage has not answered, and may again. A write that fails so may yet take effect.
 inline bool IsOutage(const absl::Status& status) { return absl::IsInternal(status); }
 
-// A path that starts with "s3://" is in S3.
+// A path that starts with "s3://" is in S3, and one below a Mount is in that storage.
 const Storage& StorageOf(const std::filesystem::path& path);
+
+// While it lives, the URL `root` and the paths below it are in `storage`. It must outlive their
+// every use.
+class Mount {
+ public:
+  Mount(std::filesystem::path root, const Storage& storage);
+  ~Mount();
+  Mount(const Mount&) = delete;
+  Mount& operator=(const Mount&) = delete;
+
+  const std::filesystem::path& root() const { return root_; }
+  const Storage& storage() const { return storage_; }
+
+ private:
+  const std::filesystem::path root_;
+  const Storage& storage_;
+};
 
 }  // namespace paramd

@@ -16,13 +16,15 @@ target_include_directories(paramd_proto SYSTEM PUBLIC
 target_link_libraries(paramd_proto PUBLIC protobuf::libprotobuf)
 
 # The data plane has no generated service: transport/grpc/frame.h encodes its frames.
-set(service ${CMAKE_CURRENT_SOURCE_DIR}/paramd/v1/coordinator.proto)
-add_custom_command(
-  OUTPUT paramd/v1/coordinator.grpc.pb.cc paramd/v1/coordinator.grpc.pb.h
-  COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=.
-          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${service}
-  DEPENDS ${service})
-
-add_library(paramd_service STATIC paramd/v1/coordinator.grpc.pb.cc)
+add_library(paramd_service STATIC)
+foreach(name coordinator directory)
+  set(service ${CMAKE_CURRENT_SOURCE_DIR}/paramd/v1/${name}.proto)
+  add_custom_command(
+    OUTPUT paramd/v1/${name}.grpc.pb.cc paramd/v1/${name}.grpc.pb.h
+    COMMAND protobuf::protoc -I${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=.
+            --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${service}
+    DEPENDS ${service})
+  target_sources(paramd_service PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/paramd/v1/${name}.grpc.pb.cc)
+endforeach()
 add_library(paramd::service ALIAS paramd_service)
 target_link_libraries(paramd_service PUBLIC paramd::proto PkgConfig::GRPC)

@@ -16,6 +16,7 @@
 #include "server/monitoring/exporter.h"
 #include "server/monitoring/probes.h"
 #include "server/rpc/coordinator_service.h"
+#include "server/rpc/directory_service.h"
 #include "server/rpc/member.h"
 #include "server/rpc/peers.h"
 #include "server/rpc/rpc_server.h"
@@ -164,6 +165,7 @@ class DaemonImpl final : public Daemon {
     if (options.shard_index == 0) {
       RETURN_IF_ERROR(OpenCoordinator(options));
       services.push_back(coordinator_.service.get());
+      if (directory_service_) services.push_back(directory_service_.get());
     }
     ASSIGN_OR_RETURN(server_, RpcServer::Start(options.listen, services, gate_.get()));
     const int port = server_->port();
@@ -204,6 +206,9 @@ class DaemonImpl final : public Daemon {
     ASSIGN_OR_RETURN(std::unique_ptr<Catalog> catalog, Catalog::Open(data_dir_.catalog()));
     ASSIGN_OR_RETURN(snapshot::Store store,
                      OpenSnapshotDir(snapshot_dir, *catalog, data_dir_.lock_id()));
+    if (!s3::IsInS3(snapshot_dir)) {
+      directory_service_ = NewDirectoryService(snapshot_dir, store.owner_file());
+    }
     Settings settings = options.settings;
     settings.snapshots_are_in_data_dir = options.snapshot_dir.empty();
     ASSIGN_OR_RETURN(coordinator_, StartCoordinator(settings, std::move(catalog), std::move(store),
@@ -274,6 +279,7 @@ class DaemonImpl final : public Daemon {
   transport::PortRegistry ports_;
   std::unique_ptr<grpc::Service> shard_service_;
   RunningCoordinator coordinator_;
+  std::unique_ptr<grpc::Service> directory_service_;  // May be null.
   std::unique_ptr<RpcServer> server_;
   std::unique_ptr<Member> member_;
   std::string address_;

@@ -116,8 +116,8 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
                  "Where trainers reach this shard, if not where it listens")
       ->type_name("HOST:PORT");
   AddPath(app, "--snapshot-dir", "DIR", options.snapshot_dir,
-          "Shared by all shards, or s3://BUCKET/PREFIX (default: snapshots/ in shard 0's data "
-          "directory)");
+          "A directory or s3://BUCKET/PREFIX (default: snapshots/ in shard 0's data directory; "
+          "other shards use shard 0's, through it if need be)");
   app.add_option("--device", flags.device, "Where the state lives and is updated")
       ->type_name("cpu|cuda:N")
       ->capture_default_str();

@@ -280,12 +280,24 @@ void Coordinator::DismissLeavers(const absl::Status& saved) {
   }
 }
 
-// Otherwise the keepers would hold the memory for minutes after the daemons have gone.
+// Otherwise the keepers would hold the memory for minutes after the daemons have gone. But a
+// directory that only shard 0's node has may leave with it, so then the shards that stay keep their
+// copies for its successor.
 void Coordinator::DropSavedJobs() {
+  const auto is_leaving = [&](std::uint32_t index) {
+    return cluster_.members.contains(index) && cluster_.members.at(index).leaving;
+  };
+  const bool directory_leaves =
+      is_leaving(0) && std::ranges::any_of(cluster_.members, [](const auto& entry) {
+        return entry.second.hello.lacks_snapshot_dir();
+      });
   v1::Command drop;
   drop.mutable_drop();
   for (const auto& [name, job] : jobs_) {
-    cluster_.Tell(job.copies.ToAll(drop));
+    Orders drops = job.copies.ToAll(drop);
+    std::erase_if(drops,
+                  [&](const Order& each) { return directory_leaves && !is_leaving(each.member); });
+    cluster_.Tell(drops);
   }
 }
 

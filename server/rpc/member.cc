@@ -9,8 +9,10 @@
 #include "core/headroom.h"
 #include "core/protocol.h"
 #include "core/random.h"
+#include "core/s3/address.h"
 #include "core/status.h"
 #include "core/storage.h"
+#include "core/text.h"
 #include "core/worker.h"
 #include "grpcpp/channel.h"
 #include "paramd/v1/coordinator.grpc.pb.h"
@@ -95,7 +97,11 @@ class Member::Connection {
 };
 
 Member::Member(Options options, Shard& shard, DataDir& data_dir)
-    : options_(std::move(options)), shard_(shard), data_dir_(data_dir), process_id_(RandomId()) {}
+    : options_(std::move(options)),
+      shard_(shard),
+      data_dir_(data_dir),
+      process_id_(RandomId()),
+      remote_directory_(options_.coordinator, options_.credentials, shard.index()) {}
 
 absl::Status Member::Run() {
   std::chrono::milliseconds pause = kFirstPause;
@@ -126,16 +132,33 @@ void Member::Leave() {
   left_.NotifyAll();
 }
 
+// A shard that was given a directory never falls back, since a wrong one is a mistake to report.
+absl::StatusOr<std::filesystem::path> Member::FindSnapshotDir(const std::filesystem::path& theirs) {
+  if (!options_.snapshot_dir.empty()) return options_.snapshot_dir;
+  if (shard_.index() == 0 || s3::IsInS3(theirs)) return theirs;
+  const std::filesystem::path& remote = remote_directory_.root();
+  const auto names = StorageOf(remote).ListDirectory(remote);
+  // The coordinator is of an older release, which its answer to the hello will say.
+  if (absl::IsUnimplemented(names.status())) return theirs;
+  if (!names.ok()) return Unavailable(names.status().message());
+  // The owner's file has a random name, so a copy of the directory does not pass for it.
+  if (const auto seen = ListDirectory(theirs); seen.ok() && *seen == *names) return theirs;
+  Log({Severity::kInfo, absl::StrCat("this shard does not see the snapshot directory ",
+                                     Quoted(theirs), ", so it uses that through shard 0")});
+  return remote;
+}
+
 absl::Status Member::Serve() {
   // Each try has a new channel, so that the coordinator's name is looked up again.
   ASSIGN_OR_RETURN(const auto channel,
                    transport::NewChannel(options_.coordinator, options_.credentials));
   const auto coordinator = v1::Coordinator::NewStub(channel);
   ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, Greet(*coordinator, options_.credentials));
-  const std::filesystem::path snapshot_dir =
-      options_.snapshot_dir.empty() ? cluster.snapshot_dir() : options_.snapshot_dir.string();
+  const absl::Cleanup disconnect = [&] { remote_directory_.Disconnect(); };
+  ASSIGN_OR_RETURN(const std::filesystem::path snapshot_dir,
+                   FindSnapshotDir(cluster.snapshot_dir()));
   const absl::StatusOr<std::string> directory_id = snapshot::ReadDirectoryId(snapshot_dir);
-  // An outage of S3 says nothing about whether the directory is the coordinator's.
+  // An outage of the storage says nothing about whether the directory is the coordinator's.
   if (!directory_id.ok() && !absl::IsNotFound(directory_id.status()) &&
       !StorageOf(snapshot_dir).is_file_system()) {
     return Unavailable(directory_id.status().message());
@@ -155,6 +178,7 @@ absl::Status Member::Serve() {
   hello.set_limit_bytes(shard_.limit().host);
   hello.set_gpu_limit_bytes(shard_.limit().gpu);
   hello.set_snapshot_dir_id(directory_id.value_or(""));
+  hello.set_lacks_snapshot_dir(snapshot_dir == remote_directory_.root());
   const auto connection = std::make_shared<Connection>(*coordinator);
   connection->Send(first);
   {
@@ -186,8 +210,12 @@ absl::Status Member::RunCommands(const std::shared_ptr<Connection>& connection,
   std::optional<Worker> reaper(std::in_place);
   // Starts each Verify. It can name a job that is not loaded, whose worker no Drop would ever end.
   Worker verifier;
-  // Suspending the jobs releases an update that waits for a snapshot's disk, so its worker can end.
-  const absl::Cleanup suspend = [&] { shard_.SuspendAll(); };
+  // This releases an update that waits for a snapshot's disk, and a load that waits for a shard 0
+  // that has vanished, so their workers can end.
+  const absl::Cleanup suspend = [&] {
+    remote_directory_.Disconnect();
+    shard_.SuspendAll();
+  };
   for (v1::Command command; connection->Read(command);) {
     if (command.has_dismiss()) {
       const v1::Command::Dismiss& dismiss = command.dismiss();

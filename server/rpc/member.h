@@ -10,6 +10,7 @@
 
 #include "core/mutex.h"
 #include "server/data_dir.h"
+#include "server/rpc/remote_directory.h"
 #include "server/shard/shard.h"
 #include "transport/security/credentials.h"
 
@@ -24,7 +25,7 @@ class Member {
     std::string address;  // Where trainers reach this shard.
     std::string node;     // These two are as in Hello.
     std::string node_id;
-    std::filesystem::path snapshot_dir;  // Empty means the coordinator's path.
+    std::filesystem::path snapshot_dir;  // Empty means the coordinator's.
     transport::Credentials credentials;
     // Receives ClusterStatus.restored when it changes, and false when this shard loses the
     // coordinator.
@@ -45,6 +46,9 @@ class Member {
   // Serves one connection to the coordinator. Run tries again after UNAVAILABLE, and after
   // ALREADY_EXISTS unless the index was once this daemon's.
   absl::Status Serve();
+  // Returns the path by which this shard reaches the directory that the coordinator has at
+  // `theirs`.
+  absl::StatusOr<std::filesystem::path> FindSnapshotDir(const std::filesystem::path& theirs);
   absl::Status RunCommands(const std::shared_ptr<Connection>& connection, const DiskAccess& disk);
   void RunInBackground(std::function<void()> work);
 
@@ -53,6 +57,7 @@ class Member {
   DataDir& data_dir_;
   const std::uint64_t process_id_;
   bool has_served_ = false;  // It has been in a cluster epoch.
+  RemoteDirectory remote_directory_;
 
   Mutex mutex_;
   CondVar left_;

@@ -19,6 +19,7 @@
 #include "core/machine.h"
 #include "core/mutex.h"
 #include "core/periodic.h"
+#include "core/s3/address.h"
 #include "core/status.h"
 #include "core/storage.h"
 #include "core/text.h"
@@ -29,7 +30,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kIdFile = "id";
 constexpr std::size_t kIdDigits = 16;
 constexpr std::size_t kMaxIdFileBytes = 64 * kKiB;
 
@@ -47,7 +47,7 @@ std::string LocalOwnerPrefix() {
 
 // Lists the directory, since a network file system may answer a look-up by name from its cache.
 absl::StatusOr<std::vector<std::string>> ListOwnerFiles(const fs::path& root) {
-  ASSIGN_OR_RETURN(std::vector<std::string> names, ListDirectory(root));
+  ASSIGN_OR_RETURN(std::vector<std::string> names, StorageOf(root).ListDirectory(root));
   std::erase_if(names, [](const std::string& name) { return !name.starts_with(kOwnerPrefix); });
   return names;
 }
@@ -205,7 +205,7 @@ absl::StatusOr<std::unique_ptr<Ownership>> TakeOwnership(
 }
 
 absl::Status CheckOwnerFile(const fs::path& root, const std::string& owner_file) {
-  if (!StorageOf(root).is_file_system()) return CheckOwnerInS3(root, owner_file);
+  if (s3::IsInS3(root)) return CheckOwnerInS3(root, owner_file);
   ASSIGN_OR_RETURN(const std::vector<std::string> owners, ListOwnerFiles(root));
   if (std::ranges::count(owners, owner_file) > 0) return absl::OkStatus();
   return FailedPrecondition("the snapshot directory ", Quoted(root),

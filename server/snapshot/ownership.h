@@ -10,6 +10,9 @@
 
 namespace paramd::snapshot {
 
+// The name of the file that holds a directory's id.
+inline constexpr const char* kIdFile = "id";
+
 // The right to change a snapshot directory. It ends with this object, or when a successor takes it.
 // Thread-safe.
 class Ownership {
