@@ -14,7 +14,7 @@ override TEXT := $(value TEXT)
 export MODEL TEXT
 
 .PHONY: build demo test test-slow test-release soak bench gpu-bundle test-gpu-bundle sanitize fuzz
-.PHONY: test-examples test-architectures images test-images lint format pins clean
+.PHONY: test-examples test-architectures test-nodes images test-images lint format pins clean
 .PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
@@ -33,17 +33,22 @@ test: build .venv/peer/deepspeed
 test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
 	cmake --build build
 	ctest --test-dir build $(CTEST_FLAGS) --tests-regex emulated --no-tests=ignore
-	$(PYTEST) tests/python -m 'slow and not example'
-	$(BIN)/python -m pytest tests/cluster
+	$(PYTEST) tests/python -m 'slow and not example and not nodes'
+	$(BIN)/python -m pytest tests/cluster -m 'not nodes'
 
 # What takes too long for CI, and seldom finds what CI does not.
-test-release: test-examples test-architectures test-packages test-images fuzz soak test-gpu-bundle
+test-release: test-examples test-architectures test-nodes test-packages test-images fuzz soak test-gpu-bundle
 
 test-examples: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(PYTEST) tests/python -m example
 
 test-architectures: build
 	$(BIN)/python -m pytest tests/architectures
+
+test-nodes: build cluster-tools
+	@scripts/install-packages.sh slurm
+	$(BIN)/python -m pytest tests/python/run -m nodes
+	$(BIN)/python -m pytest tests/cluster -m nodes
 
 # Kubernetes and Prometheus. Without them, the tests that need them are skipped.
 cluster-tools: packages

@@ -20,9 +20,10 @@ case "${1:-}" in
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   images) packages=(buildah debootstrap) ;;
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;
+  slurm) packages=(iproute2 slurm-client slurmctld slurmd) ;;
   wheel) packages=(patchelf) ;;
   *)
-    echo "usage: $0 programs|build|cluster|fuzz|images|lint|wheel [--list]" >&2
+    echo "usage: $0 programs|build|cluster|fuzz|images|lint|slurm|wheel [--list]" >&2
     exit 2
     ;;
 esac

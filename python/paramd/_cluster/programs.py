@@ -46,6 +46,15 @@ def flag_names(daemon_args: Sequence[str]) -> set[str]:
     return {str(word).partition("=")[0] for word in daemon_args}
 
 
+def flag_value(daemon_args: Sequence[str], flag: str) -> str | None:
+    words = [str(word) for word in daemon_args]
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        name, has_value, value = word.partition("=")
+        if name == flag:
+            return value if has_value else following
+    return None
+
+
 def wants_credentials(daemon_args: Sequence[str]) -> bool:
     """Whether these arguments, or this process's environment, give daemons TLS or tokens."""
     inherited = os.environ.get("PARAMD_TLS_CA") or os.environ.get("PARAMD_TOKEN_FILE")

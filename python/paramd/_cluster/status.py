@@ -17,6 +17,13 @@ def all_joined(status: Status, shards: int) -> bool:
     return {shard["index"] for shard in status["shards"] if shard["up"]} >= set(range(shards))
 
 
+def shards_needed_to_save(status: Status) -> list[int]:
+    """The shards that are away, if some job has steps that no snapshot holds."""
+    if all(job["step"] <= (job["head_info"] or {"step": 0})["step"] for job in status["jobs"]):
+        return []
+    return [each["index"] for each in status["shards"] if not each["up"] and not each["spare"]]
+
+
 def new_snapshot_error(before: Status, after: Status) -> str | None:
     failures = {job["name"]: job["totals"]["failed_snapshots"] for job in before["jobs"]}
     for job in after["jobs"]:

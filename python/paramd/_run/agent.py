@@ -23,7 +23,7 @@ from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 from torch.distributed.launcher.api import LaunchConfig
 
-from paramd._run.launch import Launch
+from paramd._run.launch import BrokenStartError, Launch
 from paramd._run.messages import RunError, say
 from paramd._run.progress import Progress
 from paramd._run.reaper import Reaper
@@ -33,6 +33,7 @@ from paramd._run.stalls import StallWatch, session_of
 from paramd._run.verdict import Budget, Fault, Verdict, judge
 
 _SLACK_SECONDS = 15
+_SILENT_NODE_SECONDS = 20
 _UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 _RECONNECT_TIMEOUT = "PARAMD_RECONNECT_TIMEOUT"
 _RECONNECT_SECONDS = 1800  # As long as a worker waits for any other shard.
@@ -52,7 +53,10 @@ def _patient_workers() -> Iterator[None]:
 
 
 class Agent(LocalElasticAgent):
-    """`run` raises RunError if the workers fail for good. Call `close` in any case."""
+    """`run` raises RunError if the workers fail for good. Call `close` in any case.
+
+    An agent lasts as long as its rendezvous store. `previous` is the one that lost its own.
+    """
 
     _launch: Launch | None = None
     _before: Progress  # The cluster's state when the present launch began.
@@ -64,35 +68,54 @@ class Agent(LocalElasticAgent):
         config: LaunchConfig,
         signals: StopSignals,
         reaper: Reaper,
+        previous: Agent | None,
         **torch_options: Any,
     ) -> None:
         super().__init__(**torch_options)
         self._run = run
         self._config = config
         self._signals = signals
-        self._restarts = 0  # Unlike the budget, this count is never reset.
-        self._budget = Budget(config.max_restarts)
-        self._has_ended_for_all = False
+        self._restarts: int = 0  # Unlike the budget, this count is never reset.
+        self._budget: Budget = Budget(config.max_restarts)
+        self._veto: str | None = None  # Why the run must end once its jobs can be saved.
+        if previous is not None:
+            self._restarts = previous._restarts + previous._has_workers
+            self._budget = previous._budget
+            self._veto = previous._veto or (
+                self._why_no_restart() if previous._has_workers else None
+            )
+        self._has_workers: bool = False  # They were started, and no verdict has ended them.
+        self.has_started_workers = False
+        self.has_ended_for_all = False
         self._workers_store: TCPStore | None = None
         self._stop_seconds: int = getattr(config, "shutdown_timeout", 30)  # torch 2.11 has none.
         # How long a live node may take to stop its workers and say so.
         self._report_seconds = config.monitor_interval + self._stop_seconds + _SLACK_SECONDS
         self._reaper = reaper
 
-    def close(self) -> None:
-        """Tells the other nodes that this one has stopped. They go on unless they need it."""
+    def close(self, *, may_be_replaced: bool) -> None:
+        """Tells the other nodes that this one has stopped.
+
+        They wait for a replacement, unless this is the first node and it may not be replaced.
+        """
         self._reaper.kill()
         self._stop_watching()
         if (launch := self._launch) is None:
             return
-        is_needed = self._run.has_shards or self._run.hosts_rendezvous
+        ends_run = self._run.is_first and not may_be_replaced
         with contextlib.suppress(DistError):
-            if not self._has_ended_for_all:
-                if is_needed:
+            if not self.has_ended_for_all:
+                if ends_run:
                     launch.abandon(f"node {launch.node}, which the others need, has stopped")
                 else:
                     launch.fail([Fault.of_node(launch.node, "has stopped")])
-            launch.leave(self._report_seconds if is_needed else 0)
+            launch.leave(self._report_seconds if ends_run else 0)
+
+    def _why_no_restart(self) -> str | None:
+        obstacle = self._run.obstacle()
+        if obstacle is None and self._config.max_restarts == 0:
+            obstacle = "--max-restarts is 0"
+        return obstacle and f"the first node was lost, and the run is not restarted: {obstacle}"
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         try:
@@ -102,6 +125,11 @@ class Agent(LocalElasticAgent):
             raise
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        while True:
+            with contextlib.suppress(BrokenStartError):
+                return self._meet(worker_group)
+
+    def _meet(self, worker_group: WorkerGroup) -> None:
         if self._launch is not None:
             # If this restart only admits a new node, workers elsewhere may fail once ours stop.
             self._launch.report([Fault.of_node(self._launch.node, "left to admit a new node")])
@@ -144,7 +172,14 @@ class Agent(LocalElasticAgent):
         group.master_port = launch.broadcast("port", 0, serve)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        launch = self._launch
+        assert launch is not None
+        launch.is_starting = False
         self._before = self._run.prepare_workers()
+        if reason := self._run.loss() or self._veto:
+            launch.abandon(reason)
+            raise RunError(reason)
+        self._has_workers = self.has_started_workers = True
         self._budget.begin_launch(self._before)
         # torch derives TORCHELASTIC_RESTART_COUNT and the logs' folder from this.
         self._remaining_restarts = worker_group.spec.max_restarts - self._restarts
@@ -176,18 +211,23 @@ class Agent(LocalElasticAgent):
         codes = self._exit_codes()
         faults = [*self._run.follow_workers(), *self._stalled_workers(worker_group)]
         launch.set_obstacle(self._run.obstacle())
+        launch.show_life()
+        assert self._watch is not None
+        if not self._watch.is_ready:
+            # The workers would wait for a lost node's shards, and so never miss its workers.
+            launch.give_up_silent_nodes(self._config.monitor_interval + _SILENT_NODE_SECONDS)
         if faults or any(codes.values()) or launch.has_failed():
             return self._end_launch(launch, worker_group, faults)
         if None in codes.values():
             launch.heartbeat()
         elif launch.finish():
-            self._has_ended_for_all = True
-            self._run.share_saves(launch)
+            self.has_ended_for_all = True
+            self._run.share_notes(launch, "final")
             self._reaper.watch([])  # What a script leaves running on purpose may stay.
             result: RunResult = super()._monitor_workers(worker_group)
             return result
         elif launch.seconds_of_silence() > max(self._exit_barrier_timeout, self._report_seconds):
-            self._has_ended_for_all = True
+            self.has_ended_for_all = True
             raise RunError("the workers here have finished, but another node has gone silent")
         return RunResult(state=WorkerState.HEALTHY)
 
@@ -225,11 +265,12 @@ class Agent(LocalElasticAgent):
         )
         verdict = launch.verdict(functools.partial(self._judge, launch), self._report_seconds)
         if not verdict.restart:
-            self._has_ended_for_all = True
+            self.has_ended_for_all = True
             self._run.can_go_on = not verdict.is_forbidden
             raise RunError(verdict.message, verdict.status)
         say(verdict.message)
         self._restarts += 1
+        self._has_workers = False
         self._budget.spent = verdict.spent
         self._remaining_restarts = 1  # torch's loop restarts only if some remain.
         return RunResult(state=WorkerState.FAILED)

@@ -19,7 +19,7 @@ class Ending:
     options: Options
     name: str
     address: str
-    shards: Shards | None
+    shards: Shards | None  # It is None unless shard 0 is on this node.
     inbox: Inbox
     at_start: Progress
     now: Progress | None  # It is None if the cluster does not answer, or is another node's.
@@ -52,20 +52,20 @@ class Ending:
         is_saved = shards.stop(is_needed=is_needed)
         for job, names in (named or {}).items():
             listed = ", ".join(map(repr, names))
-            say(f"the snapshots of job {job!r} stay in {shards.data_dir}: {listed}")
+            say(f"the snapshots of job {job!r} stay in {shards.home}: {listed}")
         if must_go_on:
             what = "committed steps" if is_saved else "last snapshots"
-            self._say_how_to_go_on(f"the {what} are in {shards.data_dir}")
+            self._say_how_to_go_on(f"the {what} are in {shards.home}")
         elif named is None:
             say(f"the shards did not say what they hold, so {shards.data_dir} stays")
         for job, step in unsaved.items() if succeeded else ():
             if job in self.inbox.ever_attached and job not in self.inbox.attached:
-                say(f"job {job!r}, from before a restart, stays in {shards.data_dir}")
+                say(f"job {job!r}, from before a restart, stays in {shards.home}")
                 continue
             say(
                 f"the script was not seen to save job {job!r} at its last step, {step}, so it "
-                f"stays in {shards.data_dir}. To get the model, run this:\n"
-                f"  {command_to_export(job, shards.data_dir)}"
+                f"stays in {shards.home}. To get the model, run this:\n"
+                f"  {command_to_export(job, shards.data_dir, shards.given_snapshot_dir)}"
             )
         return is_saved
 

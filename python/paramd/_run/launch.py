@@ -10,7 +10,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.distributed import PrefixStore, Store
 
@@ -18,6 +18,10 @@ from paramd._run.messages import RunError
 from paramd._run.verdict import Fault, Verdict
 
 _POLL_SECONDS = 0.05
+
+
+class BrokenStartError(Exception):
+    """A node has left or was replaced before the workers started, so the nodes must meet again."""
 
 
 class Launch:
@@ -37,27 +41,32 @@ class Launch:
                 break
             # An earlier launcher had this place, and the others may not have missed it yet.
             self.fail([Fault.of_node(node, "was replaced")])
+        self.is_starting = True  # While it is, waits raise BrokenStartError if the launch fails.
         self._has_finished = False
         self._obstacle: str | None = None
-        self._beats, self._last_beat = 0, time.monotonic()
+        self._counts: dict[str, tuple[int, float]] = {}  # Each one's value, and since when.
 
     def gather(self, key: str, value: Any) -> list[Any]:
         """Returns every node's value, in the nodes' order."""
-        self._put(f"{key}/{self.node}", value)
-        return [self._get(f"{key}/{node}", node) for node in range(self.nodes)]
+        return self.on_each(key, lambda: value)
 
     def broadcast(self, key: str, sender: int, make: Callable[[], Any]) -> Any:
         """Runs `make` on the sender, and gives all nodes its result or its RunError."""
         if self.node == sender:
-            try:
-                self._put(key, {"value": make()})
-            except RunError as error:
-                self._put(key, {"error": f"on node {sender}, {error}"})
-                raise
-        message = self._get(key, sender)
-        if "error" in message:
-            raise RunError(message["error"])
-        return message["value"]
+            self._put_result(key, make)
+        return self._get(key, sender)
+
+    def on_each(self, key: str, make: Callable[[], Any]) -> list[Any]:
+        """Runs `make` on every node, and gives all nodes all results, or one RunError."""
+        self._put_result(f"{key}/{self.node}", make)
+        return [self._get(f"{key}/{node}", node) for node in range(self.nodes)]
+
+    def check_start(self) -> None:
+        """Raises if the start of the workers is in vain. Call it during any long wait."""
+        if self.has_failed():
+            if self.store.check(["abandoned"]):
+                raise RunError(self.store.get("abandoned").decode())
+            raise BrokenStartError
 
     def forget(self, key: str, sender: int) -> None:
         """Deletes a broadcast from the store, once every node has read it."""
@@ -88,9 +97,20 @@ class Launch:
         return finished == self.nodes
 
     def seconds_of_silence(self) -> float:
-        if (beats := self.store.add("beats", 0)) != self._beats:
-            self._beats, self._last_beat = beats, time.monotonic()
-        return time.monotonic() - self._last_beat
+        return self._seconds_unchanged("beats")
+
+    def show_life(self) -> None:
+        self.store.add(f"alive/{self.node}", 1)
+
+    def give_up_silent_nodes(self, seconds: float) -> None:
+        """Fails the launch in the name of each node that has not shown life for so long."""
+        for node in range(self.nodes):
+            if node != self.node and self._seconds_unchanged(f"alive/{node}") > seconds:
+                report = json.dumps([Fault.of_node(node, "does not answer")])
+                self.store.compare_set(f"report/{node}", "", report)
+                if self.store.add(f"given-up/{node}", 1) == 1:
+                    self.store.add("left", 1)
+                self.fail()
 
     def has_failed(self) -> bool:
         return self.store.check(["failed"])
@@ -124,8 +144,8 @@ class Launch:
         return verdict
 
     def abandon(self, reason: str) -> None:
-        """Ends the run for every node that waits for this one, now or later."""
-        self.store.set("abandoned", reason)
+        """Ends the run for every node that waits for this one. Only the first reason counts."""
+        self.store.compare_set("abandoned", "", reason)
         self.store.set("failed", "1")
 
     def leave(self, timeout: float) -> None:
@@ -134,6 +154,28 @@ class Launch:
             deadline = time.monotonic() + timeout
             while time.monotonic() < deadline and self.store.add("left", 0) < self.nodes:
                 time.sleep(_POLL_SECONDS)
+
+    def await_closing(self) -> NoReturn:
+        """Raises the store's own error once its host has gone."""
+        self.leave(0)
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            self.has_failed()
+            time.sleep(_POLL_SECONDS)
+        raise RunError(f"the first node has not taken part for {self._timeout:g} s")
+
+    def _seconds_unchanged(self, key: str) -> float:
+        count = self.store.add(key, 0)
+        if key not in self._counts or self._counts[key][0] != count:
+            self._counts[key] = (count, time.monotonic())
+        return time.monotonic() - self._counts[key][1]
+
+    def _put_result(self, key: str, make: Callable[[], Any]) -> None:
+        try:
+            self._put(key, make())
+        except RunError as error:
+            self.abandon(f"on node {self.node}, {error}")
+            raise
 
     def _put(self, key: str, value: Any) -> None:
         self.store.set(key, json.dumps(value))
@@ -149,6 +191,8 @@ class Launch:
         while not self.store.check([key]):
             if self.store.check(["abandoned"]) and not self.store.check([key]):
                 raise RunError(self.store.get("abandoned").decode())
+            if self.is_starting and self.has_failed() and not self.store.check([key]):
+                self.check_start()
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)

@@ -49,11 +49,13 @@ class Options:
         return shlex.join([*_program(), *added, *self.words])
 
 
-def command_to_export(job: str, data_dir: Path) -> str:
+def command_to_export(job: str, data_dir: Path, snapshot_dir: str | None) -> str:
     """The command starts shards on `data_dir` for as long as the export takes."""
     paramctl = str(Path(sysconfig.get_path("scripts"), "paramctl"))
     export = ["paramctl" if shutil.which("paramctl") else paramctl, "export", "--", job, "exported"]
     options = ["--shards", "1", "--shard-device", "cpu", "--data-dir", str(data_dir), "--no-python"]
+    if snapshot_dir is not None:
+        options.append(f"--shard-args={shlex.join(['--snapshot-dir', snapshot_dir])}")
     return shlex.join([*_program(), *options, *export])
 
 
@@ -108,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
         spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
         group.add_argument(*spellings, metavar=metavar, help=text, **how)
 
-    add("--shards", "M", "Start so many shards on this machine.", type=int)
+    add("--shards", "M", "Start so many shards on this node.", type=int)
     add("--address", "HOST:PORT", "Use a running cluster (default: $PARAMD_ADDRESS).")
     text = "The run's name (default: a new one). An earlier run's name continues that run."
     add("--job-name", "NAME", text, type=_job_name)
@@ -146,8 +148,9 @@ def _choose_cluster(args: argparse.Namespace) -> None:
         args.address = os.environ.get("PARAMD_ADDRESS") or None
         source, remedy = "PARAMD_ADDRESS", "add --shards to start some all the same"
     if args.address is None:
-        if args.shards is not None and not 1 <= args.shards <= MAX_SHARDS:
-            _refuse(f"--shards must be 1 to {MAX_SHARDS}, not {args.shards}")
+        fewest = int(args.nnodes in ("1", "1:1"))  # Other nodes may have them all.
+        if args.shards is not None and not fewest <= args.shards <= MAX_SHARDS:
+            _refuse(f"--shards must be {fewest} to {MAX_SHARDS}, not {args.shards}")
         if args.shards is not None and len(args.shard_device) not in (0, 1, args.shards):
             _refuse(
                 f"--shard-device names {len(args.shard_device)} devices, "

@@ -21,6 +21,7 @@ class StallWatch:
 
     def __init__(self, read: Callable[[float], Progress | None], before: Progress) -> None:
         self.stalls: frozenset[Stall] = frozenset()  # These began after `before`.
+        self.is_ready = True  # Whether the cluster was, when last asked.
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._poll, args=(read, before), daemon=True)
         self._thread.start()
@@ -33,6 +34,7 @@ class StallWatch:
         while not self._stopping.wait(_POLL_SECONDS):
             with contextlib.suppress(OSError):  # The machine may be short of processes for a while.
                 now = read(_POLL_SECONDS)
+                self.is_ready = now is not None and now.ready
                 self.stalls = frozenset() if now is None else now.stalls - before.stalls
 
 

@@ -6,6 +6,8 @@ import datetime
 import itertools
 import json
 import os
+import shlex
+import shutil
 import signal
 from urllib.parse import parse_qsl
 
@@ -19,6 +21,7 @@ from certificates import Authority
 from daemons import Daemon, run_paramd, the_complaint
 from monitoring import program
 from paramctl import Paramctl, run
+from run_support import SCRIPT, assert_trained_as_one_process, data_dirs, launchers, starts
 from s3_proxy import Proxy, Reply, error, serving
 from support import (
     DEADLINE,
@@ -535,3 +538,27 @@ def test_temporary_credentials_are_kept_until_they_expire(
             trainer(attach, mlp(), address=daemon.address).job.close()
             assert len(issuer.issued) > 1
             assert "se/cr+et" not in daemon.log()
+
+
+def test_a_local_cluster_needs_no_folder_to_keep_its_jobs_there(attach, folder, job_name):
+    with paramd.LocalCluster(2, daemon_args=["--snapshot-dir", folder.url]) as cluster:
+        model, optimizer, job, _ = trainer(attach, mlp(), address=cluster.address)
+        train(model, optimizer, 2)
+        job.close()
+    assert (cluster.snapshot_dir, cluster.data_dir.exists()) == (folder.url, False)
+    with paramd.LocalCluster(1, daemon_args=[f"--snapshot-dir={folder.url}"]) as cluster:
+        assert Paramctl(cluster).job(job_name)["step"] == 2
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_from_there_without_its_data_directory(folder, tmp_path):
+    words = ["--job-name=run", f"--shard-args=--snapshot-dir {shlex.quote(folder.url)}", SCRIPT]
+    with launchers(tmp_path) as launch:
+        failed = launch("--max-restarts=0", *words, "exit:0:2").ends_with(7)
+        assert f"the committed steps are in {folder.url}" in failed.output
+        shutil.rmtree(*data_dirs(tmp_path))
+        launch(*words).ends_with(0)
+    assert [start["step"] for start in starts(tmp_path)] == [0, 2]
+    assert_trained_as_one_process(tmp_path)
+    assert data_dirs(tmp_path) == []
+    assert folder.keys("jobs/run/snapshots/auto-4.json")

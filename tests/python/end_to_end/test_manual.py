@@ -30,6 +30,7 @@ STEPS = 3
 NOT_RUN = {
     r'device="cuda|--device cuda': "it needs a GPU",
     r"^(make|\.venv/|.*build/bin/|pip |cmake )": "it builds or tests the project, as CI does",
+    r"^sbatch ": "test_run_hosts.py does the same with a Slurm of its own",
     r"^docker ": "it needs a container engine",
     r"^(helm|kubectl) ": "tests/cluster does the same to a control plane of its own",
     r"node0": "it needs other hosts; test_security.py and test_run_nodes.py do the same on one",

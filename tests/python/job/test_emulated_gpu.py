@@ -34,9 +34,9 @@ pytestmark = pytest.mark.skipif(not EMULATED.is_dir(), reason="the build found n
 @pytest.fixture
 def gpu_cluster(monkeypatch):
     """LocalCluster, with its shards on cuda:1."""
-    find = paramd._cluster.local.find_program
+    find = paramd._cluster.group.find_program
     monkeypatch.setattr(
-        paramd._cluster.local,
+        paramd._cluster.group,
         "find_program",
         lambda name: str(EMULATED / name) if name == "paramd" else find(name),
     )

@@ -92,11 +92,13 @@ def test_folder_stays_while_a_job_in_it_cannot_be_loaded(inbox, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
         options = parse(["--shards=1", __file__])
-    shards = Shards(options, "127.0.0.1")
+    shards = Shards(options, ["cpu"], "127.0.0.1")
     try:
-        at_start, model = read(shards.address), mlp()
+        address = shards.cluster.lead(1, "")
+        shards.cluster.wait_until_ready()
+        at_start, model = read(address), mlp()
         optimizer = sgd(model)
-        with paramd.attach(model, optimizer, name="a", address=shards.address) as job:
+        with paramd.attach(model, optimizer, name="a", address=address) as job:
             train(model, optimizer, 1)
             job.snapshot("head")
         inbox.read()
@@ -104,17 +106,15 @@ def test_folder_stays_while_a_job_in_it_cannot_be_loaded(inbox, tmp_path, monkey
         for file in shards.cluster.snapshot_dir.rglob("*.safetensors"):
             file.write_bytes(b"")
         lose_memory(shards.cluster.pids[0], shards.data_dir / "shard-0")
-        wait_until(
-            lambda: (now := read(shards.address)) and now.ready and now.epoch > at_start.epoch
-        )
+        wait_until(lambda: (now := read(address)) and now.ready and now.epoch > at_start.epoch)
         ending = Ending(
             options=options,
             name="run",
-            address=shards.address,
+            address=address,
             shards=shards,
             inbox=inbox,
             at_start=at_start,
-            now=read(shards.address),
+            now=read(address),
             can_go_on=True,
         )
         assert ending.now.unknown == {"a"}

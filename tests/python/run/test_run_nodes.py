@@ -1,6 +1,8 @@
 """paramd-run on several nodes, which are launchers on loopback."""
 
 import os
+import re
+import signal
 import socket
 
 import pytest
@@ -85,7 +87,9 @@ def test_shards_admit_only_the_nodes_of_their_run(launch, tmp_path, port):
     assert refusal.returncode == 1
     assert "token" in refusal.stderr
     store = torch.distributed.TCPStore("127.0.0.1", port)
-    assert not any(token in store.get(key) for key in store.list_keys())
+    values = [store.get(key) for key in store.list_keys()]
+    assert not any(token in value or b"PRIVATE KEY" in value for value in values)
+    assert len({key.read_text() for key in tmp_path.glob("*/credentials-*/tls.key")}) == 2
 
     (tmp_path / "go-on").touch()
     for node in nodes:
@@ -110,7 +114,7 @@ def test_finished_node_is_restarted_and_a_failure_on_one_ends_all(launch, tmp_pa
         ]
 
 
-def test_node_can_be_replaced_but_the_one_with_the_shards_ends_the_run(launch, tmp_path, port):
+def test_any_node_can_be_replaced_but_ctrl_c_on_the_first_ends_the_run(launch, tmp_path, port):
     def start(node, *options):
         worker = 'echo "as $PARAMD_JOB_NAME"; touch $RANK-$TORCHELASTIC_RESTART_COUNT; sleep 300'
         return launch(*static(port, node), *options, *shell(worker))
@@ -118,26 +122,39 @@ def test_node_can_be_replaced_but_the_one_with_the_shards_ends_the_run(launch, t
     host, other = start(0), start(1, "--job-name", "named by one")
     other.wait_for((tmp_path / "1-0").exists)
     other.process.kill()
-    replacement = start(1)
-    replacement.wait_for((tmp_path / "1-1").exists)
+    other = start(1)
+    other.wait_for((tmp_path / "1-1").exists)
     host.wait_for((tmp_path / "0-1").exists)
-    assert "as named by one" in replacement.output
+    assert "as named by one" in other.output
+    assert re.match("node 1 was replaced.*; restarting", host.messages[1])
 
-    host.process.terminate()
-    assert host.ends_with(143).messages[1].startswith("node 1 was replaced; restarting")
-    assert replacement.ends_with(1).messages[-1] == "node 0, which the others need, has stopped"
-    assert data_dirs(tmp_path) == []
+    folders = set(data_dirs(tmp_path))
+    host.process.kill()
+    assert "--no-such-option" in start(0, "--shard-args=--no-such-option").ends_with(1).output
+    host = start(0)
+    host.wait_for((tmp_path / "0-2").exists)
+    assert "as named by one" in host.output
+    assert set(data_dirs(tmp_path)) == folders  # It has found its predecessor's.
+
+    host.process.send_signal(signal.SIGINT)
+    host.ends_with(130)
+    assert other.process.wait(DEADLINE) == 1
+    assert other.messages[-1] == "node 0, which the others need, has stopped"
+    assert len(data_dirs(tmp_path)) == 1  # That of the node that was killed first.
 
 
-def test_node_stops_its_workers_when_the_host_is_killed(launch, tmp_path, port):
-    host, other = (launch(*static(port, n), *shell("touch $RANK; sleep 300")) for n in range(2))
+def test_node_gives_up_if_the_first_is_not_replaced(launch, tmp_path, port):
+    worker = shell("touch $RANK; sleep 300")
+    host = launch(*static(port, 0), *worker)
+    other = launch(*static(port, 1), "--rdzv-conf=timeout=10", *worker)
     host.wait_for((tmp_path / "0").exists)
     other.wait_for((tmp_path / "1").exists)
     children = host.descendants() + other.descendants()
     host.process.kill()
     assert other.process.wait(DEADLINE) == 1
-    last_line = other.output.splitlines()[-1]
-    assert last_line.startswith(f"paramd-run: the rendezvous at 127.0.0.1:{port} failed: ")
+    lost, given_up = other.messages[-2:]
+    assert lost.startswith(f"the rendezvous at 127.0.0.1:{port} failed: ")
+    assert given_up == "the first node was not replaced within 10 s"
     wait_until(lambda: not any(map(is_running, children)))
 
 
@@ -149,7 +166,7 @@ def test_late_node_joins_the_run_of_an_elastic_group(launch, tmp_path, port):
     late = launch(*words, *worker).ends_with(0)
     _, name, _ = host.ends_with(0).messages[0].split("'", 2)
     assert f"as {name}\n" in late.output
-    assert " on the cluster at 127.0.0.2:" in late.messages[0]
+    assert " on 1 shard (cpu) of the 2 at 127.0.0.2:" in late.messages[0]
 
 
 def test_nodes_that_differ_in_name_are_refused(launch, tmp_path, port):

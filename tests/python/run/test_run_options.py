@@ -144,7 +144,7 @@ def test_shards_share_cores_and_memory_and_leave_half_of_a_gpu_unless_told(monke
 def test_data_goes_to_the_temporary_folder_if_the_working_directory_takes_none(tmp_path):
     given = options("s.py")
     os.chdir("/proc")
-    started = shards.Shards(given, "127.0.0.1")
+    started = shards.Shards(given, ["cpu"], "127.0.0.1")
     assert started.stop(is_needed=False)
     assert started.data_dir.parent == tmp_path
     assert not started.data_dir.exists()
