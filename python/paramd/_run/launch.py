@@ -64,8 +64,7 @@ class Launch:
     def check_start(self) -> None:
         """Raises if the start of the workers is in vain. Call it during any long wait."""
         if self.has_failed():
-            if self.store.check(["abandoned"]):
-                raise RunError(self.store.get("abandoned").decode())
+            self._check_not_abandoned()
             raise BrokenStartError
 
     def forget(self, key: str, sender: int) -> None:
@@ -129,6 +128,7 @@ class Launch:
 
     def verdict(self, judge: Callable[[list[Fault]], Verdict], timeout: float) -> Verdict:
         """The first node to ask judges all reports. A node that reports too late counts as lost."""
+        self._check_not_abandoned()
         if self.store.add("judges", 1) > 1:
             return Verdict(*self._get("verdict", None))
         deadline = time.monotonic() + timeout
@@ -163,6 +163,10 @@ class Launch:
             self.has_failed()
             time.sleep(_POLL_SECONDS)
         raise RunError(f"the first node has not taken part for {self._timeout:g} s")
+
+    def _check_not_abandoned(self) -> None:
+        if self.store.check(["abandoned"]):
+            raise RunError(self.store.get("abandoned").decode())
 
     def _seconds_unchanged(self, key: str) -> float:
         count = self.store.add(key, 0)
