@@ -1,5 +1,6 @@
 #include "cli/plan.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/checkpoint.h"
@@ -51,6 +52,17 @@ TierBytes LimitsOf(const PlanOptions& options) {
           .host = options.memory_limit_bytes.value_or(kNone)};
 }
 
+// A daemon has its shard, a standby and a relay for each other host, and keeps a shard's worth
+// free.
+std::uint64_t RelayingLimit(const std::vector<Plan::Shard>& shards, std::uint32_t hosts) {
+  std::uint64_t most = 0;
+  for (const auto& [footprint, tiers] : shards) {
+    const std::uint64_t relay = footprint.weight_bytes + footprint.sum_bytes;
+    most = std::max(most, tiers.bytes.host + (2 * footprint.total()) + ((hosts - 1) * relay));
+  }
+  return most;
+}
+
 const char* JsonName(Tier tier) { return tier == Tier::kDevice ? "gpu" : "host"; }
 
 }  // namespace
@@ -76,6 +88,11 @@ absl::StatusOr<Plan> MakePlan(const std::filesystem::path& model, const PlanOpti
     RETURN_IF_ERROR(Annotate(tiers.status(), absl::StrCat("it does not fit shard ", shard)));
     plan.shards.push_back({placement.footprint(shard), *tiers});
   }
+  if (plan.step && plan.step->relay_bytes > 0) {
+    const std::uint32_t hosts =
+        options.training.colocated ? options.shards : options.training.hosts;
+    plan.relaying_limit_bytes = RelayingLimit(plan.shards, hosts);
+  }
   return plan;
 }
 
@@ -97,7 +114,8 @@ Json ToJson(const Plan& plan) {
             {"gathered_bytes", plan.step->gathered_bytes},
             {"scattered_bytes", plan.step->scattered_bytes},
             {"standby_bytes", plan.step->standby_bytes},
-            {"relay_bytes", plan.step->relay_bytes}};
+            {"relay_bytes", plan.step->relay_bytes},
+            {"relaying_limit_bytes", plan.relaying_limit_bytes}};
   }
   return {{"tensors", plan.tensors},
           {"elements", plan.elements},

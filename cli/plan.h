@@ -38,6 +38,8 @@ struct Plan {
   std::uint64_t trainable_elements = 0;
   std::vector<Shard> shards;
   std::optional<StepTime> step;
+  // The host memory at which each daemon starts all of its relays, or 0 if there are none.
+  std::uint64_t relaying_limit_bytes = 0;
 };
 
 // Every float32, bfloat16 and float16 tensor of the model counts as trained.

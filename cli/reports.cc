@@ -225,8 +225,10 @@ std::string PlanReport(const Plan& plan) {
                       " to standbys, which take as much memory as the shards.\n");
     }
     if (plan.step->relay_bytes > 0) {
-      absl::StrAppend(&report, "Each host's relays take ", FormatBytes(plan.step->relay_bytes),
-                      ".\n");
+      absl::StrAppend(
+          &report, "Each host's relays take ", FormatBytes(plan.step->relay_bytes),
+          ".\nWith its standby and relays in host memory, a daemon needs a --memory-limit of ",
+          FormatBytes(plan.relaying_limit_bytes), ".\n");
     }
   }
   return report;

@@ -261,7 +261,11 @@ absl::Status Job::BeginStep() {
   if (!attachment_->trains()) return absl::OkStatus();
   return attachment_->With([&](Connection& connection) {
     // A pending stop waits for holds, so a holder must not wait for the stop.
-    if (!connection.is_held_here()) RETURN_IF_ERROR(connection.session().BeginAttempt());
+    if (!connection.is_held_here()) {
+      // Rejoining costs nothing yet.
+      RETURN_IF_ERROR(connection.router().CheckRelays());
+      RETURN_IF_ERROR(connection.session().BeginAttempt());
+    }
     attachment_->recovery().BeginForward();
     return absl::OkStatus();
   });

@@ -46,7 +46,8 @@ absl::Status Router::UseRelays(const std::vector<std::string>& addresses,
   std::vector<std::uint32_t> near;
   std::vector<std::uint32_t> far;
   for (std::uint32_t shard = 0; shard < ways_.size(); ++shard) {
-    const bool is_near = SharesMemory(*ways_[shard].direct) || nodes.at(shard) == own_node;
+    const bool is_near =
+        SharesMemory(*ways_[shard].direct) || (shard < nodes.size() && nodes[shard] == own_node);
     (is_near ? near : far).push_back(shard);
   }
   // Each trainer of a node makes the same choice, so they share the relays.
@@ -135,7 +136,11 @@ Pending Router::AwaitVersion(const v1::Stamp& stamp, TensorId tensor, bool is_co
   for (const Piece& piece : placement_.PiecesOf(tensor)) {
     if (is_constant && !ways_[piece.shard].relayed) continue;
     transport::Link& link = ways_[piece.shard].nearest();
-    if (link.settled_version() < stamp.version()) pending.push_back(link.Confirm(stamp, {&piece}));
+    // Asking a relay that has ended fails, so that its reader lets go of the mirror.
+    if (link.settled_version() < stamp.version() ||
+        (ways_[piece.shard].relayed && !link.failure().ok())) {
+      pending.push_back(link.Confirm(stamp, {&piece}));
+    }
   }
   return pending;
 }
@@ -174,6 +179,13 @@ std::vector<v1::Route> Router::routes() const {
 
 bool Router::uses_relays() const {
   return std::ranges::any_of(ways_, [](const Way& way) { return way.relayed != nullptr; });
+}
+
+absl::Status Router::CheckRelays() const {
+  for (const Way& way : ways_) {
+    if (way.relayed) RETURN_IF_ERROR(way.relayed->failure());
+  }
+  return absl::OkStatus();
 }
 
 bool Router::scatters_over_network() const {

@@ -64,6 +64,8 @@ class Router {
   const Pace& pace() const { return pace_; }
   std::vector<v1::Route> routes() const;
   bool uses_relays() const;
+  // Fails with UNAVAILABLE if one of them has ended.
+  absl::Status CheckRelays() const;
   // Whether gradients leave this process for some shard in another way than by shared memory.
   bool scatters_over_network() const;
 

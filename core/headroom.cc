@@ -34,12 +34,14 @@ std::uint64_t SoftLimit(int resource) {
   return limit.rlim_cur;
 }
 
+int LowestFreeDescriptor() { return UniqueFd(eventfd(0, EFD_CLOEXEC)).get(); }
+
 // The kernel gives out the lowest free descriptor, so refusing those above a bound keeps the higher
-// ones for other uses. `reserves` is the number of blocks to keep, each at most an eighth of the
-// limit.
-absl::Status CheckDescriptor(int descriptor, int reserves) {
+// ones for other uses. `eighths` of the limit are kept, each of at most `most` descriptors.
+absl::Status CheckDescriptor(int descriptor, int eighths,
+                             std::uint64_t most = kMostReservedDescriptors) {
   const std::uint64_t limit = SoftLimit(RLIMIT_NOFILE);
-  const std::uint64_t bound = limit - reserves * std::min(limit / 8, kMostReservedDescriptors);
+  const std::uint64_t bound = limit - eighths * std::min(limit / 8, most);
   if (descriptor >= 0 && std::cmp_less(descriptor, bound)) return absl::OkStatus();
   return ResourceExhausted("the daemon is near its limit of ", limit, " open files (ulimit -n)");
 }
@@ -94,8 +96,11 @@ absl::Status CheckRoomForThreads() {
 
 absl::Status CheckRoomForConnection(int descriptor) { return CheckDescriptor(descriptor, 2); }
 
-absl::Status CheckRoomForDescriptor() {
-  return CheckDescriptor(UniqueFd(eventfd(0, EFD_CLOEXEC)).get(), 3);
+absl::Status CheckRoomForDescriptor() { return CheckDescriptor(LowestFreeDescriptor(), 3); }
+
+absl::Status CheckRoomForRelay() {
+  RETURN_IF_ERROR(CheckDescriptor(LowestFreeDescriptor(), 6, /*most=*/UINT64_MAX));
+  return CheckRoomForStream();
 }
 
 std::uint64_t MappableBytes() {

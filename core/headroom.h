@@ -18,6 +18,9 @@ absl::Status CheckRoomForConnection(int descriptor);
 // Whether a trainer's stream may begin, with its threads and descriptors.
 absl::Status CheckRoomForStream();
 
+// Whether a relay's stream may begin. Trainers can do without those, so they get far less room.
+absl::Status CheckRoomForRelay();
+
 // Whether a job may take that much address space, or one more descriptor.
 absl::Status CheckRoomForBytes(std::uint64_t bytes);
 absl::Status CheckRoomForDescriptor();

@@ -193,7 +193,8 @@ class DaemonImpl final : public Daemon {
     return {keeper_.get(),
             PeerSources(PeerLinks(options.coordinator, own_credentials, /*tries_nccl=*/false)),
             options.gpu ? HostDeviceOf(options) : nullptr,
-            PeerLinks(options.coordinator, own_credentials, offers_nccl)};
+            PeerLinks(options.coordinator, own_credentials, offers_nccl),
+            options.relay_memory_bytes.value_or(UINT64_MAX)};
   }
 
   absl::Status OpenCoordinator(const DaemonOptions& options) {

@@ -35,6 +35,7 @@ struct DaemonOptions {
   std::optional<std::uint64_t> memory_limit_bytes;      // Default: most of the machine's.
   std::optional<std::uint64_t> gpu_memory_limit_bytes;  // Default: most of what is free.
   std::optional<std::uint64_t> snapshot_memory_bytes;   // Default: an eighth of the host's limit.
+  std::optional<std::uint64_t> relay_memory_bytes;      // Default: what jobs leave free.
   std::size_t max_connections = transport::Admission::kDefaultLimit;
   std::optional<int> threads;  // Default: one for each usable core.
   // NCCL is off by default, since it opens listening ports of its own on the machine's network.

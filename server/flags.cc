@@ -125,6 +125,8 @@ void DescribeFlags(CLI::App& app, Flags& flags) {
           "The most host memory that jobs may reserve, such as 16GiB (default: 90% of it)");
   AddSize(app, "--gpu-memory-limit", options.gpu_memory_limit_bytes,
           "The same for the GPU; the rest is offloaded (default: 90% of what is free)");
+  AddSize(app, "--relay-memory", options.relay_memory_bytes,
+          "The most that relays may take of either; 0 means no relays (default: what jobs leave)");
   app.add_option_function<int>(
          "--threads", [&](int threads) { options.threads = threads; },
          "For the CPU's kernels (default: one for each core)")

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -41,6 +42,9 @@ class JobBackend {
   virtual void AwaitChange(const v1::FrameHeader& request, std::chrono::milliseconds longest) = 0;
 
   virtual const Arena& weights() const = 0;
+
+  // Says when to hang up on the trainers, for a backend that can end while their sessions go on.
+  virtual std::stop_token end_token() const { return {}; }
 };
 
 class ShardBackend {

@@ -13,11 +13,14 @@ struct Batch {
   v1::FrameHeader header;
   std::vector<Buffer> parts;
   std::size_t bytes = 0;
+  std::size_t range_bytes = 0;  // What the ranges take in the header.
 };
 
-v1::Range& AddRange(v1::FrameHeader& header, TensorId tensor, std::uint64_t offset,
-                    std::uint64_t count) {
-  v1::Range& range = *header.add_ranges();
+// This leaves room for the ranges' own tags and lengths, and for the rest of a header.
+constexpr std::size_t kMaxRangeBytes = kMaxHeaderBytes - (8 * kKiB);
+
+v1::Range MakeRange(TensorId tensor, std::uint64_t offset, std::uint64_t count) {
+  v1::Range range;
   range.set_tensor(tensor);
   range.set_offset(offset);
   range.set_count(count);
@@ -38,16 +41,20 @@ std::vector<Batch> MakeBatches(const v1::FrameHeader& header,
     for (std::uint64_t done = 0; done < piece.count; done += chunk) {
       const std::uint64_t count = std::min(chunk, piece.count - done);
       const std::size_t bytes = count * element_bytes;
+      v1::Range range = MakeRange(transfer.piece->tensor, piece.offset + done, count);
+      range.set_state_bytes(piece.state_bytes);
+      range.mutable_gradients()->insert(transfer.gradients.begin(), transfer.gradients.end());
+      const std::size_t range_bytes = range.ByteSizeLong();
       if (batches.empty() || batches.back().bytes + bytes > frame_bytes ||
+          batches.back().range_bytes + range_bytes > kMaxRangeBytes ||
           batches.back().header.ranges_size() == kMaxRanges ||
           batches.back().header.dtype() != transfer.dtype) {
         batches.push_back({header});
         batches.back().header.set_dtype(transfer.dtype);
       }
       Batch& batch = batches.back();
-      v1::Range& range = AddRange(batch.header, transfer.piece->tensor, piece.offset + done, count);
-      range.set_state_bytes(piece.state_bytes);
-      range.mutable_slots()->Assign(transfer.slots.begin(), transfer.slots.end());
+      *batch.header.add_ranges() = std::move(range);
+      batch.range_bytes += range_bytes;
       batch.parts.push_back(transfer.memory.Slice(done * element_bytes, bytes));
       batch.bytes += bytes;
     }
@@ -83,6 +90,11 @@ void FramedLink::Cancel() {
     half->pipe->Cancel();
     half->carrier->Cancel();
   }
+}
+
+absl::Status FramedLink::failure() const {
+  RETURN_IF_ERROR(up_.pipe->failure());
+  return down_.pipe->failure();
 }
 
 Completion FramedLink::Gather(const v1::Stamp& stamp, v1::Part part, std::vector<Transfer> into,
@@ -124,7 +136,7 @@ Completion FramedLink::ConfirmThen(const v1::Stamp& stamp, const std::vector<con
     v1::FrameHeader header = StampedHeader(stamp);
     header.mutable_gather()->set_in_place(true);
     for (std::size_t i = begin; i < end; ++i) {
-      AddRange(header, pieces[i]->tensor, pieces[i]->offset, pieces[i]->count);
+      *header.add_ranges() = MakeRange(pieces[i]->tensor, pieces[i]->offset, pieces[i]->count);
     }
     down_.pipe->Submit(
         {[header = std::move(header)](std::uint32_t) mutable { return Frame{std::move(header)}; },

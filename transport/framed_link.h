@@ -39,6 +39,7 @@ class FramedLink : public Link {
                    const Event& ready) override;
   void Cancel() override;
 
+  absl::Status failure() const override;
   std::uint64_t settled_version() const override { return settled_version_; }
   const MappedWeights* mapped_weights() const override { return nullptr; }
   v1::Route route() const override { return route_; }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,14 +18,16 @@
 
 namespace paramd::transport {
 
+using GradientsBySlot = std::map<std::uint32_t, std::uint32_t>;
+
 // The trainer's memory for the whole of one piece. A relay's sum is one chunk, as a piece of its
 // own.
 struct Transfer {
   const Piece* piece = nullptr;  // The piece's placement must outlive the link.
   v1::DType dtype = v1::F32;
   Buffer memory;
-  std::optional<StateShare> share{};   // For a state, which bytes take the place of the elements.
-  std::vector<std::uint32_t> slots{};  // For a relay's sum, the slot of each gradient in it.
+  std::optional<StateShare> share{};  // For a state, which bytes take the place of the elements.
+  GradientsBySlot gradients{};        // For a relay's sum, what it holds.
 };
 
 // A shard's weight arena as this process sees it, read-only.
@@ -64,6 +67,9 @@ class Link {
 
   // Fails every request, in flight or still to come, without waiting for the shard.
   virtual void Cancel() = 0;
+
+  // Why the link is broken, if it is. It notices that without a request.
+  virtual absl::Status failure() const = 0;
 
   // The latest version that the whole shard is known to have reached.
   virtual std::uint64_t settled_version() const = 0;

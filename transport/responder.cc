@@ -94,6 +94,7 @@ absl::Status Responder::Open(const v1::FrameHeader& header, v1::FrameHeader::Res
   job_id_ = header.stamp().job_id();
   relay_.reset();
   if (open.has_relayed_shard()) relay_ = job;
+  on_end_.emplace(job->end_token(), hang_up_);
   return absl::OkStatus();
 }
 
@@ -101,9 +102,7 @@ absl::Status Responder::Open(const v1::FrameHeader& header, v1::FrameHeader::Res
 absl::StatusOr<std::shared_ptr<JobBackend>> Responder::FindJob() const {
   if (!relay_) return backend_.Find(job_id_);
   std::shared_ptr<JobBackend> relay = relay_->lock();
-  if (!relay)
-    return Unavailable(
-        "the relay has ended, because its daemon has left the job or needs the memory");
+  if (!relay) return Unavailable("the relay has ended");
   return relay;
 }
 

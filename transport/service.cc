@@ -28,7 +28,8 @@ class ShardService final : public grpc::Service {
     const auto ticket = admission_.AdmitStream();
     if (!ticket.ok()) return ToGrpc(ticket.status());
     Responder responder(
-        backend_, ports_, [context] { return context->IsCancelled(); }, may_write_(*context));
+        backend_, ports_, [context] { return context->IsCancelled(); },
+        [context] { context->TryCancel(); }, may_write_(*context));
     while (true) {
       grpc::ByteBuffer request;
       if (!stream->Read(&request) || !stream->Write(Encode(responder.Answer(Decode(request))))) {

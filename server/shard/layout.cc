@@ -79,7 +79,7 @@ absl::StatusOr<std::vector<Extent>> Layout::LocateChunks(const v1::FrameHeader& 
       return InvalidArgument(range.count(), " elements from offset ", range.offset(), " of ",
                              Quoted(tensor.name()), " are not one whole chunk");
     }
-    for (const std::uint32_t slot : range.slots()) RETURN_IF_ERROR(CheckSlot(slot));
+    for (const auto& [slot, count] : range.gradients()) RETURN_IF_ERROR(CheckSlot(slot));
     chunks.push_back(chunk);
   }
   return chunks;

@@ -7,11 +7,11 @@ namespace paramd::server {
 
 bool Ledger::Admit(const v1::FrameHeader& frame) {
   const std::uint32_t sender = frame.scatter().slot();
-  const bool is_relayed = !frame.ranges().empty() && !frame.ranges(0).slots().empty();
+  const bool is_relayed = !frame.ranges().empty() && !frame.ranges(0).gradients().empty();
   if (!frames_.emplace(is_relayed, sender, frame.scatter().sequence()).second) return false;
   for (const v1::Range& range : frame.ranges()) {
     if (!is_relayed) ++chunks_by_slot_[sender];
-    for (const std::uint32_t slot : range.slots()) ++chunks_by_slot_[slot];
+    for (const auto& [slot, count] : range.gradients()) chunks_by_slot_[slot] += count;
   }
   return true;
 }

@@ -45,7 +45,7 @@ void NodeSums::Follow(const v1::Stamp& stamp) {
   sent_.clear();
   for (Chunk& chunk : chunks_) {
     chunk.seen = 0;
-    chunk.slots.clear();
+    chunk.unsent.clear();
   }
 }
 
@@ -76,9 +76,10 @@ absl::StatusOr<Event> NodeSums::Scatter(const v1::FrameHeader& request, const Bu
       stream_->Copy(SumOf(chunk), gradient);
     } else {
       segments.push_back({gradient.KernelArgument(), KernelType(request.dtype()),
-                          SumOf(chunk).KernelArgument<float>(), extent.count, chunk.slots.empty()});
+                          SumOf(chunk).KernelArgument<float>(), extent.count,
+                          chunk.unsent.empty()});
     }
-    chunk.slots.push_back(request.scatter().slot());
+    ++chunk.unsent[request.scatter().slot()];
     if (++chunk.seen == chunk.expected) complete.push_back(&chunk);
   }
   Event added = backlog_.Take(segments, payload.owner);
@@ -105,7 +106,7 @@ void NodeSums::Send(const std::vector<Chunk*>& chunks) {
     sums.push_back({.piece = &chunk->piece,
                     .dtype = chunk->dtype,
                     .memory = {SumOf(*chunk), memory_.owner},
-                    .slots = std::exchange(chunk->slots, {})});
+                    .gradients = std::exchange(chunk->unsent, {})});
   }
   sent_.push_back(shard_.Scatter(stamp_, sender_, std::move(sums), backlog_.Flush()));
   for (Chunk* chunk : chunks) chunk->sent = sent_.back();
@@ -118,7 +119,7 @@ std::vector<transport::Completion> NodeSums::Flush(const v1::Stamp& stamp) {
   std::vector<Chunk*> rest;
   for (Chunk& chunk : chunks_) {
     if (chunk.seen > 0) chunk.expected = chunk.seen;
-    if (!chunk.slots.empty()) rest.push_back(&chunk);
+    if (!chunk.unsent.empty()) rest.push_back(&chunk);
   }
   Send(rest);
   return std::exchange(sent_, {});

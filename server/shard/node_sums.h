@@ -37,7 +37,7 @@ class NodeSums {
     Piece piece;  // Just these elements.
     std::uint64_t expected = 0;
     std::uint64_t seen = 0;
-    std::vector<std::uint32_t> slots;  // Those of the gradients that have not been sent.
+    transport::GradientsBySlot unsent;
     v1::DType dtype = v1::F32;
     transport::Completion sent{0};
   };

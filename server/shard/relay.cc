@@ -28,14 +28,18 @@ Relay::Relay(Layout layout, Arena weights, Buffer sums, Device& device,
       sums_(layout_, std::move(sums), device, *shard_, sender) {}
 
 void Relay::End(const absl::Status& cause) {
-  const MutexLock lock(mutex_);
-  ended_.Update(cause);
+  {
+    const MutexLock lock(mutex_);
+    ended_.Update(cause);
+  }
   shard_->Cancel();
+  end_.request_stop();
 }
 
 absl::Status Relay::CheckRunning() {
   const MutexLock lock(mutex_);
   ended_.Update(mirror_.failure());
+  ended_.Update(shard_->failure());
   if (ended_.ok()) return absl::OkStatus();
   return Unavailable("the relay for shard ", layout_.shard(), " has ended: ", ended_.message());
 }

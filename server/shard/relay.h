@@ -30,10 +30,11 @@ class Relay final : public transport::JobBackend {
   absl::StatusOr<Event> Write(const v1::FrameHeader& request, View payload) override;
   void AwaitChange(const v1::FrameHeader& request, std::chrono::milliseconds longest) override;
   const Arena& weights() const override { return weights_; }
+  std::stop_token end_token() const override { return end_.get_token(); }
 
   std::vector<transport::Completion> Flush(const v1::Stamp& stamp) { return sums_.Flush(stamp); }
 
-  // Fails all requests from now on with UNAVAILABLE, after which their trainers rejoin the job.
+  // Hangs up on its trainers, and fails their last requests with UNAVAILABLE. They then rejoin.
   void End(const absl::Status& cause);
   absl::Status CheckRunning();
 
@@ -49,6 +50,7 @@ class Relay final : public transport::JobBackend {
   const std::unique_ptr<transport::Link> shard_;
   Mirror mirror_;
   NodeSums sums_;
+  std::stop_source end_;
 
   Mutex mutex_;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);

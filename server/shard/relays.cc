@@ -1,17 +1,39 @@
 #include "server/shard/relays.h"
 
+#include <algorithm>
 #include <chrono>
 #include <vector>
 
 #include "core/headroom.h"
 #include "core/status.h"
 #include "core/text.h"
+#include "server/log.h"
 
 namespace paramd::server {
+namespace {
+
+// Each of a node's trainers would otherwise wait in turn for a shard that does not answer.
+constexpr std::chrono::seconds kPauseBetweenDials(10);
+
+// The host memory that a relay leaves free, since giving way costs a step. It has room for a
+// standby or another job like this one, and for what an optimizer in the trainers may need: a
+// second master, and two moments twice.
+std::uint64_t SpareBytes(const Layout& own) {
+  std::uint64_t bytes = own.footprint().total();
+  for (std::size_t piece = 0; piece < own.pieces().size(); ++piece) {
+    if (own.TensorAt(piece).updated_by_trainers()) {
+      bytes += 5 * sizeof(float) * own.Whole(piece).count;
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
 
 void Relays::SetAddresses(std::map<std::uint32_t, std::string> addresses) {
   const MutexLock lock(mutex_);
   addresses_ = std::move(addresses);
+  failed_dials_.clear();
 }
 
 absl::StatusOr<std::shared_ptr<Relay>> Relays::Find(JobShard& own, const v1::Stamp& stamp,
@@ -21,19 +43,13 @@ absl::StatusOr<std::shared_ptr<Relay>> Relays::Find(JobShard& own, const v1::Sta
     return InvalidArgument("shard ", index_, " cannot relay shard ", shard);
   }
   const Key key(stamp.job_id(), shard);
-  const MutexLock turn(starting_);
   RETURN_IF_ERROR(own.CheckServes(stamp));
-  {
-    const MutexLock lock(mutex_);
-    const auto found = entries_.find(key);
-    if (found != entries_.end() && found->second.relay->CheckRunning().ok()) {
-      return found->second.relay;
-    }
-    entries_.erase(key);
-  }
+  RETURN_IF_ERROR(CheckRoomForRelay());
+  if (auto running = FindRunning(key); !running.ok() || *running) return running;
+  const MutexLock turn(starting_);
+  if (auto running = FindRunning(key); !running.ok() || *running) return running;
   Layout layout(job.spec(), shard, job.shard_count());
-  // Giving way costs a step, so there must still be room for a standby or another job like this.
-  ASSIGN_OR_RETURN(const Tiers tiers, Reserve(key, layout, job.footprint().total()));
+  ASSIGN_OR_RETURN(const Tiers tiers, Reserve(key, layout, SpareBytes(job)));
   // An End that came before the reservation shows in this check, and a later one removes the entry.
   const absl::Status serves = own.CheckServes(stamp);
   absl::StatusOr<std::shared_ptr<Relay>> relay =
@@ -49,14 +65,34 @@ absl::StatusOr<std::shared_ptr<Relay>> Relays::Find(JobShard& own, const v1::Sta
   return relay;
 }
 
+absl::StatusOr<std::shared_ptr<Relay>> Relays::FindRunning(const Key& key) {
+  const MutexLock lock(mutex_);
+  const auto failure = failed_dials_.find(key.second);
+  if (failure != failed_dials_.end() &&
+      std::chrono::steady_clock::now() < failure->second.time + kPauseBetweenDials) {
+    return failure->second.status;
+  }
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second.relay) return nullptr;
+  const absl::Status running = found->second.relay->CheckRunning();
+  if (running.ok()) return found->second.relay;
+  found->second.relay->End(running);
+  entries_.erase(found);
+  return nullptr;
+}
+
 absl::StatusOr<Tiers> Relays::Reserve(const Key& key, const Layout& layout,
                                       std::uint64_t spare_bytes) {
   Footprint footprint = layout.footprint();
   footprint.state_bytes = 0;
   const MutexLock lock(mutex_);
-  TierBytes used = Used();
-  used.host += spare_bytes;
-  absl::StatusOr<Tiers> tiers = ChooseTiers(layout.spec(), footprint, room_, used);
+  const std::uint64_t host_room = room_.host - std::min(room_.host, annexes_->used() + spare_bytes);
+  const TierBytes limit{std::min(room_.gpu, most_.gpu), std::min(host_room, most_.host)};
+  absl::StatusOr<Tiers> tiers = ChooseTiers(layout.spec(), footprint, limit, Reserved());
+  if (!tiers.ok() && most_.host < host_room) {
+    return ResourceExhausted("shard ", index_, " has a --relay-memory of ",
+                             FormatBytes(most_.host));
+  }
   if (!tiers.ok()) {
     return ResourceExhausted("shard ", index_, " would need ", FormatBytes(footprint.total()),
                              " for it, and ", FormatBytes(spare_bytes),
@@ -79,13 +115,17 @@ absl::StatusOr<std::shared_ptr<Relay>> Relays::Start(Layout layout, const Tiers&
     }
     daemon.set_address(found->second);
   }
-  RETURN_IF_ERROR(CheckRoomForStream());
   const auto await = [&](const transport::Completion& completion) -> absl::Status {
     const auto deadline = std::chrono::steady_clock::now() + kLongestDial;
-    while (std::chrono::steady_clock::now() < deadline && Has({stamp.job_id(), daemon.member()})) {
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (!Has({stamp.job_id(), daemon.member()})) return Unavailable("the relay has ended");
       if (const auto outcome = completion.Poll(std::chrono::milliseconds(50))) return *outcome;
     }
-    return Unavailable("shard ", daemon.member(), " does not answer shard ", index_);
+    const absl::Status silence =
+        Unavailable("shard ", daemon.member(), " does not answer shard ", index_);
+    const MutexLock lock(mutex_);
+    failed_dials_[daemon.member()] = {silence, std::chrono::steady_clock::now()};
+    return silence;
   };
   const transport::Caller caller{
       .stamp = stamp, .device = device, .await = await, .follows_shard = index_ > daemon.member()};
@@ -150,7 +190,10 @@ void Relays::GiveWay() {
     const TierBytes used = Used();
     const bool is_in_the_way =
         (bytes.gpu > 0 && used.gpu > room_.gpu) || (bytes.host > 0 && used.host > room_.host);
-    if (is_in_the_way && relay) relay->End(ResourceExhausted("a job needs its memory"));
+    if (is_in_the_way && relay) {
+      relay->End(ResourceExhausted("a job needs its memory"));
+      Log({Severity::kWarning, std::string(relay->CheckRunning().message())});
+    }
     next = is_in_the_way ? entries_.erase(next) : std::next(next);
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -24,9 +25,10 @@ using OpenLink = std::function<absl::StatusOr<std::unique_ptr<transport::Link>>(
 // Thread-safe.
 class Relays {
  public:
-  // `index` is this daemon's. `annexes` holds the host memory that drafts and states take.
-  Relays(std::uint32_t index, OpenLink open, std::shared_ptr<const Budget> annexes)
-      : index_(index), open_(std::move(open)), annexes_(std::move(annexes)) {}
+  // `index` is this daemon's. The relays never take more than `most`. `annexes` holds the host
+  // memory that drafts and states take.
+  Relays(std::uint32_t index, OpenLink open, TierBytes most, std::shared_ptr<const Budget> annexes)
+      : index_(index), open_(std::move(open)), most_(most), annexes_(std::move(annexes)) {}
 
   void SetAddresses(std::map<std::uint32_t, std::string> addresses);
 
@@ -55,6 +57,13 @@ class Relays {
     std::shared_ptr<Relay> relay;  // Null while it starts.
   };
 
+  struct Failure {
+    absl::Status status;
+    std::chrono::steady_clock::time_point time;
+  };
+
+  // Returns null if the relay is to be started, and fails if that has just been tried in vain.
+  absl::StatusOr<std::shared_ptr<Relay>> FindRunning(const Key& key);
   // Leaves `spare_bytes` of host memory free.
   absl::StatusOr<Tiers> Reserve(const Key& key, const Layout& layout, std::uint64_t spare_bytes);
   absl::StatusOr<std::shared_ptr<Relay>> Start(Layout layout, const Tiers& tiers,
@@ -67,6 +76,7 @@ class Relays {
 
   const std::uint32_t index_;
   const OpenLink open_;
+  const TierBytes most_;
   const std::shared_ptr<const Budget> annexes_;
 
   Mutex starting_;  // A node's trainers all ask at once.
@@ -74,6 +84,7 @@ class Relays {
   std::map<std::uint32_t, std::string> addresses_ ABSL_GUARDED_BY(mutex_);
   TierBytes room_ ABSL_GUARDED_BY(mutex_);
   std::map<Key, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::uint32_t, Failure> failed_dials_ ABSL_GUARDED_BY(mutex_);  // By shard.
 };
 
 }  // namespace paramd::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -22,13 +23,15 @@ struct Surroundings {
   OpenSource open_source;
   std::shared_ptr<Device> standby_device;  // The host. Null means the shard's own device.
   OpenLink open_link;
+  std::uint64_t relay_bytes = UINT64_MAX;  // The most that relays may take in either tier.
 };
 
 // The copies that one daemon holds, within its memory limits. Thread-safe, but the commands of one
 // copy must come one at a time.
 class Shard final : public transport::ShardBackend {
  public:
-  // Snapshots may copy up to `snapshot_bytes`, but only into host memory that jobs leave free.
+  // Snapshots may copy up to `snapshot_bytes`, but only into host memory that jobs and relays leave
+  // free.
   Shard(std::uint32_t index, std::shared_ptr<Device> device, TierBytes limit,
         std::uint64_t snapshot_bytes, Surroundings surroundings = {})
       : index_(index),
@@ -94,7 +97,12 @@ class Shard final : public transport::ShardBackend {
   const std::shared_ptr<Budget> copy_budget_ = std::make_shared<Budget>();
   const std::shared_ptr<Budget> annex_budget_ =
       std::make_shared<Budget>([this] { relays_.GiveWay(); });
-  Relays relays_{index_, surroundings_.open_link, annex_budget_};
+  // The relays leave most of the GPU, which trainers may share.
+  Relays relays_{index_,
+                 surroundings_.open_link,
+                 {.gpu = std::min(limit_.gpu / 4, surroundings_.relay_bytes),
+                  .host = surroundings_.relay_bytes},
+                 annex_budget_};
 
   Mutex mutex_;
   std::map<std::uint64_t, Entry> jobs_ ABSL_GUARDED_BY(mutex_);

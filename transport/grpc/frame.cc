@@ -13,7 +13,6 @@ namespace {
 // The protobuf tags of the length-delimited fields 1 and 2.
 constexpr std::uint64_t kHeaderTag = 0x0a;
 constexpr std::uint64_t kPayloadTag = 0x12;
-constexpr std::size_t kMaxHeaderBytes = 64 * kKiB;
 
 void AppendVarint(std::uint64_t value, std::string& out) {
   for (; value >= 0x80; value >>= 7) out += static_cast<char>(value | 0x80);

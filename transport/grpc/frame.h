@@ -16,6 +16,7 @@ namespace paramd::transport {
 
 inline constexpr const char* kExchangeMethod = "/paramd.v1.Shard/Exchange";
 inline constexpr std::size_t kMaxPayloadBytes = 2 * kMiB;
+inline constexpr std::size_t kMaxHeaderBytes = 64 * kKiB;
 inline constexpr int kMaxRanges = 1024;
 
 // A sequence of bytes in slices, which may end anywhere, even inside an element.

@@ -44,6 +44,11 @@ void Pipe::Submit(Exchange exchange) {
   exchange.done(failure, 0);
 }
 
+absl::Status Pipe::failure() {
+  const MutexLock lock(mutex_);
+  return failure_;
+}
+
 Completion Pipe::Ask(v1::FrameHeader header, std::shared_ptr<v1::FrameHeader::Result> result) {
   Completion completion(1);
   Submit(

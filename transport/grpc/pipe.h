@@ -34,6 +34,7 @@ class Pipe {
 
   void Submit(Exchange exchange);
   void Cancel() { context_.TryCancel(); }
+  absl::Status failure();
 
   // Sends a frame without a payload. `result`, if given, is filled in before the completion.
   Completion Ask(v1::FrameHeader header, std::shared_ptr<v1::FrameHeader::Result> result = nullptr);

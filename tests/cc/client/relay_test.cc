@@ -81,6 +81,7 @@ TEST_F(Relayed, AnOnlookerNeverSeesHalfAnUpdate) {
     factor = values.back() / Ramp(values.size()).back();
     ASSERT_EQ(values, Ramp(values.size(), factor));
   }
+  training.get();
 }
 
 }  // namespace

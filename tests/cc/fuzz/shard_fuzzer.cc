@@ -96,7 +96,8 @@ class Player {
   // Only gRPC is offered, since it needs no socket of its own. The trainer always counts as gone,
   // so an early request never waits.
   transport::PortRegistry ports_{SharedDevice(), {}};
-  transport::Responder responder_{shard_, ports_, /*gone=*/[] { return true; }, /*may_write=*/true};
+  transport::Responder responder_{shard_, ports_, /*gone=*/[] { return true; }, /*hang_up=*/[] {},
+                                  /*may_write=*/true};
   std::uint64_t job_id_ = 0;
   google::protobuf::RepeatedPtrField<v1::SnapshotFile> saved_;
 };

@@ -1,6 +1,8 @@
 """A node's trainers share its daemons' relays. Here the other nodes merely offer no `shm`."""
 
+import contextlib
 import itertools
+import json
 import os
 import random
 import re
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import paramd
@@ -17,6 +20,7 @@ from faults import break_connection, connections_of
 from habits import OPTIMIZERS, check_against_plain, random_steps
 from hand_cluster import HandCluster, take_step
 from monitoring import WITH_METRICS, Scrape
+from paramctl import run
 from support import (
     DEADLINE,
     adamw,
@@ -25,6 +29,7 @@ from support import (
     batch,
     in_threads,
     loss_of,
+    sgd,
     train,
     trainer,
     trainers,
@@ -38,6 +43,15 @@ KILL_SWITCH = Path(__file__).parents[3] / "build" / "bin" / "libkill_switch.so"
 @pytest.fixture(scope="module")
 def three_nodes(tmp_path_factory):
     with HandCluster(tmp_path_factory.mktemp("relays"), "abac", trainers_on="a") as cluster:
+        yield cluster
+
+
+@contextlib.contextmanager
+def one_far_shard(folder, *args, **options):
+    """It has no standbys, since it is on one node."""
+    with HandCluster(folder, "aa", *args, **options) as cluster:
+        cluster.kill(1)
+        cluster.replace(1, "--transports=grpc")
         yield cluster
 
 
@@ -100,10 +114,7 @@ def test_weights_and_sums_cross_once_a_step(
         name = "paramd_transport_bytes_total"
         return [page(name, transport="grpc", direction=way) for way in ("sent", "received")]
 
-    # On one node there are no standbys, whose traffic would count too.
-    with HandCluster(tmp_path, "aa", *WITH_METRICS) as cluster:
-        cluster.kill(1)
-        cluster.replace(1, "--transports=grpc")
+    with one_far_shard(tmp_path, *WITH_METRICS) as cluster:
         team = trainers(attach, model, adamw, ranks, address=cluster.address)
         in_threads(step, team)
         before = moved()
@@ -127,6 +138,23 @@ def test_the_number_of_gradients_may_change_from_step_to_step(attach, three_node
             optimizer.step()
             optimizer.zero_grad()
     assert_matches(own.job, reference)
+
+
+def test_many_small_tensors_take_many_passes(attach, tmp_path):
+    """A frame's header names the slots in each of its sums, and one could not name all of these."""
+    reference = nn.ParameterList(torch.ones(2) for _ in range(2100))
+
+    def step(own):
+        for _ in range(2):
+            torch.stack(list(own[0])).sum().backward()
+        own[1].step()
+
+    with one_far_shard(tmp_path) as cluster:
+        team = trainers(attach, reference, sgd, 11, address=cluster.address)
+        in_threads(step, team)
+        step((reference, sgd(reference)))
+        assert transports_of(team[0].job) == ["shm", "relay"]
+        assert_matches(team[0].job, reference)
 
 
 def test_a_write_and_a_restore_reach_the_mirror_of_a_frozen_weight(attach, three_nodes):
@@ -189,32 +217,96 @@ def test_sums_that_are_lost_with_a_relays_connection_are_computed_again(attach, 
         assert_matches(own.job, reference)
 
 
+def test_a_relay_that_has_lost_its_connection_while_idle_costs_no_step(attach, tmp_path):
+    with HandCluster(tmp_path, "ab", trainers_on="a") as cluster:
+        first = trainer(attach, wide_mlp(), adamw, address=cluster.address)
+        cluster.wait_until_it_survives(first.job, "CLUSTER", "NODE")
+        take_step(first)
+        first.job.close()
+        pid = cluster.daemons[0].process.pid
+        for descriptor in connections_of(pid, to=cluster.daemons[1].address):
+            break_connection(pid, descriptor)
+        second = trainer(attach, wide_mlp(), adamw, address=cluster.address, resume=True)
+        train(second.model, second.optimizer, 1)
+        assert (second.job.step, transports_of(second.job)) == (2, ["shm", "relay"])
+
+
+def step_of_halves(own):
+    own[0](torch.ones(2, 8)).sum().backward()
+    own[1].step()
+    own[1].zero_grad()
+
+
 def test_a_relay_leaves_room_and_gives_its_memory_to_a_job(attach, tmp_path, job_name):
     """A shard of the model takes 4 MiB, and its relay 2."""
     reference = halves()
-
-    def step(own):
-        own[0](torch.ones(2, 8)).sum().backward()
-        own[1].step()
-        own[1].zero_grad()
-
-    with HandCluster(tmp_path, "aa", "--memory-limit=13MiB") as cluster:
-        cluster.kill(1)
-        cluster.replace(1, "--transports=grpc")
+    with one_far_shard(tmp_path, "--memory-limit=13MiB") as cluster:
         options = {"address": cluster.address}
         first = trainer(attach, reference, adamw, **options)
         second = trainer(attach, reference, adamw, name=f"{job_name}-2", **options)
-        step(first)
+        step_of_halves(first)
         assert transports_of(first.job) == ["shm", "relay"]
         assert transports_of(second.job) == ["shm", "grpc"]
         assert re.match("no relay.*2.0 MiB.*--memory-limit", second.job.routes[1].fallback_reason)
 
         trainer(attach, reference, adamw, name=f"{job_name}-3", **options)
-        with pytest.raises(paramd.StepAborted, match="needs the memory"):
-            step(first)
-        step(first)
+        step_of_halves(first)
         assert transports_of(first.job) == ["shm", "grpc"]
         plain = reference, adamw(reference)
         for _ in range(2):
-            step(plain)
+            step_of_halves(plain)
         assert_matches(first.job, reference)
+
+
+def test_a_frozen_models_reader_lets_go_of_a_relay_that_has_given_way(attach, tmp_path, job_name):
+    """A shard of the frozen model takes 1 MiB, as does its relay."""
+    model, rows = halves(), torch.ones(2, 8)
+    expected = model(rows)
+    with one_far_shard(tmp_path, "--memory-limit=5700KiB") as cluster:
+        job = attach(model.requires_grad_(False), address=cluster.address)
+        assert_equal(model(rows), expected)
+        assert transports_of(job) == ["shm", "relay"]
+        trainer(attach, halves(), adamw, name=f"{job_name}-2", address=cluster.address)
+        assert_equal(model(rows), expected)
+        assert transports_of(job) == ["shm", "grpc"]
+
+
+def test_a_relay_leaves_room_for_an_optimizer_in_the_trainers(attach, tmp_path):
+    def rmsprop(model):
+        return torch.optim.RMSprop(model.parameters(), momentum=0.9)
+
+    with one_far_shard(tmp_path, "--memory-limit=8MiB") as cluster:
+        own = trainer(attach, halves(), rmsprop, address=cluster.address)
+        assert transports_of(own.job) == ["shm", "grpc"]
+        for _ in range(3):
+            step_of_halves(own)
+
+
+@pytest.mark.parametrize(
+    ("args", "prefix", "reason"),
+    [
+        (["--relay-memory=0"], [], "--relay-memory of 0 B"),
+        ([], ["prlimit", "--nofile=128"], "128 open files"),
+    ],
+)
+def test_a_daemon_may_refuse_to_relay(attach, tmp_path, args, prefix, reason):
+    with one_far_shard(tmp_path, *args, prefix=prefix) as cluster:
+        own = trainer(attach, halves(), adamw, address=cluster.address)
+        step_of_halves(own)
+        assert transports_of(own.job) == ["shm", "grpc"]
+        assert reason in own.job.routes[1].fallback_reason
+
+
+def test_relays_start_at_the_memory_limit_that_the_plan_names(attach, tmp_path):
+    save_file(halves().state_dict(), model := tmp_path / "model.safetensors")
+    words = ["--shards=2", "--trainers=2", "--hosts=2", "--tokens=1", "--tflops=1", "--link-gbps=1"]
+    plan = json.loads(run("plan", "--json", model, *words, "--memory-limit=1GiB").stdout)
+    limit = f"--memory-limit={plan['step']['relaying_limit_bytes']}"
+    with HandCluster(tmp_path, "ab", limit, trainers_on="a") as cluster:
+        first = trainer(attach, halves(), adamw, address=cluster.address)
+        cluster.wait_until_it_survives(first.job, "CLUSTER", "NODE")
+        first.job.close()
+        cluster.kill(0)  # Its successor starts the relay beside a standby.
+        cluster.restart(0)
+        second = trainer(attach, halves(), adamw, address=cluster.address, resume=True)
+        assert transports_of(second.job) == ["shm", "relay"]

@@ -9,7 +9,7 @@ import torch
 
 import paramd
 from daemons import Daemon
-from faults import Relay, paused
+from faults import Proxy, paused
 from hand_cluster import HandCluster, take_step
 from support import (
     DEADLINE,
@@ -103,11 +103,11 @@ def test_a_standby_outlives_its_connection_to_the_primary(protected, tmp_path):
     with HandCluster(tmp_path, "ab") as cluster:
         cluster.daemons[1].process.terminate()
         cluster.daemons[1].process.wait()
-        with Relay(own_address := cluster.daemons[1].address) as relay:
-            cluster.replace(1, f"--listen={own_address}", f"--advertise={relay.address}")
+        with Proxy(own_address := cluster.daemons[1].address) as proxy:
+            cluster.replace(1, f"--listen={own_address}", f"--advertise={proxy.address}")
             own = protected(cluster, reference)
             take_step(own)
-            relay.cut()
+            proxy.cut()
             take_step(own)
             assert cluster.ctl.job(own.job.name)["survives"] == "NODE"
             assert cluster.daemons[0].log().count("shard 1 has a standby") == 1
@@ -212,12 +212,12 @@ def test_an_unloaded_job_leaves_the_memory_to_a_lost_shard(attach, protected, tm
 @pytest.mark.parametrize("nodes", ["aa", "ab"])
 def test_a_kill_in_the_middle_of_a_write_costs_no_step(attach, tmp_path, nodes):
     reference = wide_mlp()
-    with HandCluster(tmp_path, nodes) as cluster, Relay(cluster.address) as relay:
+    with HandCluster(tmp_path, nodes) as cluster, Proxy(cluster.address) as proxy:
         own = trainer(attach, reference, adamw, address=cluster.address)
         train(own.model, own.optimizer, 3)
         # The write waits until this reader has heard of it, which it never does.
-        attach(wide_mlp(), address=relay.address, resume=True)
-        relay.cut(only_the_client=True)
+        attach(wide_mlp(), address=proxy.address, resume=True)
+        proxy.cut(only_the_client=True)
         with concurrent.futures.ThreadPoolExecutor() as pool:
             write = pool.submit(own.model.load_state_dict, reference.state_dict())
             wait_until(lambda: cluster.ctl.job(own.job.name)["why_not_more"].startswith("a write"))

@@ -38,7 +38,7 @@ class FaultyDisk:
         return (self._folder / "stalled").exists()
 
 
-class Relay:
+class Proxy:
     """Forwards TCP connections to an address on loopback, until a test cuts them."""
 
     def __init__(self, target):

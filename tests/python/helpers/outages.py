@@ -10,7 +10,7 @@ import threading
 import psutil
 
 from daemons import Daemon
-from faults import Relay
+from faults import Proxy
 from paramctl import Paramctl
 from paramd._run import progress
 from support import DEADLINE, wait_until
@@ -35,7 +35,7 @@ class UnreliableCluster:
             self._running = stack.enter_context(contextlib.ExitStack())
             self._start(0)
             self.address = self._daemons[0].address
-            self._relay = stack.enter_context(Relay(self.address))
+            self._proxy = stack.enter_context(Proxy(self.address))
             self._start(1)
             server = stack.enter_context(socketserver.TCPServer(("127.0.0.1", 0), self._serve))
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
@@ -55,14 +55,14 @@ class UnreliableCluster:
 
     def _start(self, shard):
         flags = [f"--shard-index={shard}", "--shards=2", f"--snapshot-dir={self._folder}/snapshots"]
-        flags += [f"--coordinator={self._relay.address}" if shard else f"--listen={self.address}"]
+        flags += [f"--coordinator={self._proxy.address}" if shard else f"--listen={self.address}"]
         flags += [f"--node={shard}"] if self._has_nodes else []
         daemon = Daemon(self._folder / f"{shard}-{self._losses[shard]}", *flags)
         self._daemons[shard] = self._running.enter_context(daemon)
 
     def _inflict(self, what, shards):
         if what == "cut":
-            self._relay.cut()
+            self._proxy.cut()
             return
         for shard in shards:
             self._daemons[shard].process.kill()
