@@ -140,6 +140,7 @@ def test_the_number_of_gradients_may_change_from_step_to_step(attach, three_node
     assert_matches(own.job, reference)
 
 
+@pytest.mark.slow
 def test_many_small_tensors_take_many_passes(attach, tmp_path):
     """A frame's header names the slots in each of its sums, and one could not name all of these."""
     reference = nn.ParameterList(torch.ones(2) for _ in range(2100))
