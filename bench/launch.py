@@ -132,7 +132,7 @@ def start_team(
         cluster = shards.Cluster("", [])
         if contender.engine.startswith("paramd"):
             if sites:
-                running = shards.on_hosts(sites, folder, contender.standbys)
+                running = shards.on_hosts(sites, folder, contender.standbys, contender.relays)
             elif contender.daemons:
                 running = shards.by_hand(workload.shards, contender.daemons, folder)
             else:

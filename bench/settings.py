@@ -48,6 +48,7 @@ class Contender(NamedTuple):
     secured: bool = False  # paramd's shards want TLS and a token.
     link: Link | None = None  # With one, each shard has a host, and the trainers divide those.
     standbys: bool = True  # Otherwise those hosts pass for one node.
+    relays: bool = True
     daemons: Daemons | None = None  # The default is a LocalCluster.
 
 
@@ -140,7 +141,7 @@ NETWORK_CONTENDERS = {
     "net-one-host": Contender("paramd", _ROOMY, _ALL),
     "net-paramd": Contender("paramd", _ROOMY, _ALL),
     "net-no-standbys": Contender("paramd", _ROOMY, _ALL, standbys=False),
-    "net-no-relays": Contender("paramd", _ROOMY | {"transport": "grpc"}, _ALL),
+    "net-no-relays": Contender("paramd", _ROOMY, _ALL, relays=False),
     "net-fsdp2": Contender(
         "fsdp2", _FSDP2 | {"reshard_after_forward": False, "replicas": HOSTS}, _ALL
     ),

@@ -83,7 +83,9 @@ def by_hand(
 
 
 @contextmanager
-def on_hosts(hosts: Sequence[Host], folder: Path, standbys: bool) -> Iterator[Cluster]:
+def on_hosts(
+    hosts: Sequence[Host], folder: Path, standbys: bool, relays: bool
+) -> Iterator[Cluster]:
     """One on each."""
     cluster = Cluster(f"{hosts[0].address}:{PORT}", [])
     with ExitStack() as stack:
@@ -92,6 +94,7 @@ def on_hosts(hosts: Sequence[Host], folder: Path, standbys: bool) -> Iterator[Cl
             command += [f"--listen={host.address}:{PORT}", f"--data-dir={folder}/{index}"]
             command += [f"--snapshot-dir={folder}/snapshots", "--snapshot-every-seconds=0"]
             command += [f"--node=node-{index if standbys else 0}"]
+            command += [] if relays else ["--relay-memory=0"]
             if index == 0:
                 command.append(f"--shards={len(hosts)}")
             else:

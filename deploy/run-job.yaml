@@ -1,5 +1,6 @@
 # Trains with paramd-run on two nodes. Each pod has its own shards, so this needs neither the chart
 # nor a volume. A pod that is evicted or lost is replaced, and the run loses no committed step.
+# If all pods are lost together, it begins again, unless its snapshots are in S3; see below.
 apiVersion: v1
 kind: Service
 metadata:

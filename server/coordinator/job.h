@@ -251,6 +251,7 @@ class Job {
   Presence presence = Presence::kAbsent;
   std::string offline_reason;
   bool suspended = false;      // It is offline, but the shards may still have its memory.
+  bool lost_its_head = false;  // That memory follows from a snapshot in another directory.
   bool reviving = false;       // Its first load in this cluster epoch has not ended.
   bool loading = false;        // A load from its head is queued or under way.
   bool unloading = false;      // It is giving its memory to another job.

@@ -43,6 +43,17 @@ bool FollowsFromHead(const v1::JobRecord& record, const Directory& directory) {
   });
 }
 
+// Whether the directory has only earlier steps of that very job. It does when shard 0's node
+// returns after the job has gone on with another.
+bool IsLeftBehind(const Directory& directory, const v1::JobRecord& record) {
+  const auto found = directory.find(record.job());
+  if (found == directory.end()) return false;
+  const snapshot::StoredJob& stored = *found->second;
+  const auto head = std::ranges::find(stored.snapshots, stored.head, &v1::SnapshotInfo::name);
+  return stored.lasting_id != 0 && stored.lasting_id == record.state().lasting_id() &&
+         head != stored.snapshots.end() && head->step() < record.state().step();
+}
+
 // Suspends the job whose record `held` has, unless it is gone or the coordinator knows better.
 Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
             const std::function<Job&(const std::string&)>& job_named) {
@@ -58,11 +69,12 @@ Task Recall(Cluster& cluster, const Held& held, const Directory& directory,
   if (job.suspended || job.unloaded || job.being_deleted) co_return absl::OkStatus();
   // The old directory may have been lost with shard 0. If shard 0 still has the record, it was
   // given another directory on purpose.
-  const bool lost_its_directory =
-      !exists && held.member != 0 && record->directory_id() != cluster.directory_id();
-  if (lost_its_directory) {
-    job.Log(Severity::kWarning, "its snapshots are not in this directory, so it is saved anew");
+  job.lost_its_head = held.member != 0 && record->directory_id() != cluster.directory_id() &&
+                      (!exists || IsLeftBehind(directory, *record));
+  if (job.lost_its_head) {
+    job.Log(Severity::kWarning, "its head is not in this directory, so it is saved anew");
     record->clear_frozen_files();
+    record->clear_current_snapshots();
   } else if (!exists || !FollowsFromHead(*record, directory)) {
     job.Log(Severity::kWarning, "dropped from memory, since the snapshot directory has moved on");
     co_return absl::OkStatus();
@@ -295,7 +307,9 @@ Task Reinstate(Job& job) {
   }
   Task retire = RetireStandbys(job, beside, "a shard has moved to its standby's node");
   CO_RETURN_IF_ERROR(co_await retire);
-  if (job.snapshots.head().empty()) (co_await SaveAutomatically(job)).IgnoreError();
+  if (std::exchange(job.lost_its_head, false) || job.snapshots.head().empty()) {
+    (co_await SaveAutomatically(job)).IgnoreError();
+  }
   job.tend_standbys_at = {};
   job.suspended = false;
   job.presence = Job::Presence::kLoaded;

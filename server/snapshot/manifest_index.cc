@@ -19,6 +19,7 @@ absl::StatusOr<ManifestIndex::Entry> ExamineManifest(const JobPaths& paths,
 
 ManifestIndex::Entry Summarize(const v1::Manifest& manifest, ManifestIndex::Entry entry) {
   entry.info = manifest.info();
+  entry.lasting_id = manifest.state().lasting_id();
   if (manifest.has_policy()) entry.policy = manifest.policy();
   for (const v1::SnapshotFile& file : manifest.files()) entry.files.push_back(file.name());
   return entry;

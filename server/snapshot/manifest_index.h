@@ -20,6 +20,7 @@ class ManifestIndex {
     absl::Status status;  // If not OK, the manifest is unreadable, and the rest is empty.
     v1::SnapshotInfo info;
     std::optional<v1::JobPolicy> policy;
+    std::uint64_t lasting_id = 0;
     std::vector<std::string> files;
     // The size and modification time of the manifest's file.
     std::uint64_t bytes = 0;

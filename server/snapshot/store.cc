@@ -90,7 +90,10 @@ StoredJob Store::Describe(const JobPaths& paths, const std::string& name) const 
   std::ranges::stable_sort(job.snapshots, {}, [](const v1::SnapshotInfo& info) {
     return std::pair(info.created_unix_ms(), info.step());
   });
-  if (!job.snapshots.empty()) job.policy = (*entries)->at(job.snapshots.back().name()).policy;
+  if (job.snapshots.empty()) return job;
+  const ManifestIndex::Entry& newest = (*entries)->at(job.snapshots.back().name());
+  job.policy = newest.policy;
+  job.lasting_id = newest.lasting_id;
   return job;
 }
 

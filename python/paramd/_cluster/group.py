@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from paramd._cluster.daemon import Daemon
-from paramd._cluster.programs import ask, find_program, flag_value
+from paramd._cluster.programs import ask, find_program, flag_value, without_flag
 from paramd._cluster.status import StallTimer, Status, all_joined, member_count, new_snapshot_error
 from paramd._native import MAX_SHARDS, Error, usable_memory_bytes
 
@@ -57,7 +57,7 @@ class DaemonGroup:
         self._data_dir = data_dir
         self._devices = list(devices)
         self._host = f"[{host}]" if ":" in host else host
-        self._daemon_args = list(daemon_args)
+        self._daemon_args = without_flag(daemon_args, "--snapshot-dir")
         self._given_snapshot_dir = flag_value(daemon_args, "--snapshot-dir")
         self._credentials = ("--credentials", os.fspath(credentials))
         self._timeout = timeout
@@ -249,7 +249,7 @@ class DaemonGroup:
             options["--device"] = device
         if index > 0:
             options["--coordinator"] = coordinator
-        elif self._given_snapshot_dir is None:
+        else:
             options["--snapshot-dir"] = self.snapshot_dir  # The others learn it from shard 0.
         command = [self._paramd, *(str(word) for option in options.items() for word in option)]
         command += ["--exit-with-stdin", *self._daemon_args]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -53,6 +54,13 @@ def flag_value(daemon_args: Sequence[str], flag: str) -> str | None:
         if name == flag:
             return value if has_value else following
     return None
+
+
+def without_flag(daemon_args: Sequence[str], flag: str) -> list[str]:
+    """Leaves out the flag's value too."""
+    words = [str(word) for word in daemon_args]
+    pairs = itertools.pairwise(["", *words])
+    return [word for before, word in pairs if flag not in (before, word.partition("=")[0])]
 
 
 def wants_credentials(daemon_args: Sequence[str]) -> bool:

@@ -17,6 +17,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from paramd._native import Error
 from paramd._patches import bootstrap
 from paramd._run.agents import Agents, describe_failure
+from paramd._run.launch import ReplacedError
 from paramd._run.messages import RunError, say
 from paramd._run.options import Options, parse
 from paramd._run.reaper import Reaper
@@ -70,6 +71,7 @@ def _run_workers(options: Options, run: Run, signals: StopSignals, agents: Agent
         return 1
     except (RunError, Error, OSError, ValueError) as error:
         say(str(error))
+        run.ends_everywhere = not isinstance(error, ReplacedError)
         return error.status if isinstance(error, RunError) else 1
     finally:
         agents.close(may_be_replaced=may_be_replaced)

@@ -43,7 +43,7 @@ class Agents:
             agent.close(may_be_replaced=True)
             if not deadline or (agent.has_started_workers and agent is not counted):
                 deadline, counted = time.monotonic() + timeout, agent
-                say(f"{failure}; waiting up to {timeout:g} s for the first node's replacement")
+                say(f"{failure}; waiting up to {timeout:g} s for the first node or its replacement")
             if not network.wait_for_listener(endpoint, deadline):
                 raise RunError(f"the first node was not replaced within {timeout:g} s")
 

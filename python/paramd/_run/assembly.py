@@ -145,15 +145,20 @@ class Assembly:
 
     def _prepare(self, first_host: str, known: _Site, is_stale: bool) -> str:
         """Returns the authority that the others must trust to reach this node's shards."""
-        if self.shards is None and self._devices:
-            if self.is_first:
-                self.shards = Shards(self._options, self._devices, first_host, known.folder)
-            else:
-                host = self._options.config.local_addr or network.own_address_towards(first_host)
-                self.shards = Shards(self._options, self._devices, host)
-        if self.shards is not None and is_stale:
+        if not self._devices:
+            return ""
+        host, folder = first_host, known.folder
+        if not self.is_first:
+            host = self._options.config.local_addr or network.own_address_towards(first_host)
+            folder = ""
+        if self.shards is None:
+            self.shards = Shards(self._options, self._devices, host, folder)
+        if is_stale:
             self.shards.start_over(save=False)
-        return self.shards.authority if self.shards else ""
+        # A node that began alone may have known its own name only as loopback.
+        if network.is_loopback(self.shards.host) and not network.is_loopback(host):
+            self.shards.move_to(host)
+        return self.shards.authority
 
     def _start(
         self, launch: Launch, key: str, first: int, indices: list[list[int]], old_address: str

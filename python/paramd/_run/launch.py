@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -18,16 +19,22 @@ from paramd._run.messages import RunError
 from paramd._run.verdict import Fault, Verdict
 
 _POLL_SECONDS = 0.05
+_LAUNCHER_ID = secrets.token_hex(8)
 
 
 class BrokenStartError(Exception):
     """A node has left or was replaced before the workers started, so the nodes must meet again."""
 
 
+class ReplacedError(RunError):
+    """Another launcher has taken this one's place, and the run goes on without it."""
+
+
 class Launch:
     """Every node creates one for each launch, and then makes the same calls on it."""
 
     def __init__(self, store: Store, node: int, nodes: int, timeout: float) -> None:
+        _claim_place(store, node)
         self.node = node
         self.nodes = nodes
         self._timeout = timeout
@@ -201,3 +208,12 @@ class Launch:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
+
+
+def _claim_place(store: Store, node: int) -> None:
+    """The launcher that came last keeps it, or two would fail each other's launches for ever."""
+    key = f"paramd/launcher/{node}"
+    if store.add(f"{key}/{_LAUNCHER_ID}", 1) == 1:
+        store.set(key, _LAUNCHER_ID)
+    elif store.get(key).decode() != _LAUNCHER_ID:
+        raise ReplacedError(f"another launcher has replaced this one as node {node}")

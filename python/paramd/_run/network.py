@@ -90,3 +90,11 @@ def most_public(addresses: Iterable[str]) -> str:
     parsed = [ipaddress.ip_address(address) for address in addresses]
     best = min(parsed, key=lambda address: (address.is_unspecified, address.is_loopback))
     return "127.0.0.1" if best.is_unspecified else str(best)
+
+
+def is_loopback(host: str) -> bool:
+    """A name does not count, since other nodes may resolve it otherwise."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

@@ -116,6 +116,11 @@ class Run:
         if assembly is not None:
             self._before_replacement = self._latest if assembly.has_new_first else None
             assembly.has_new_first = False
+        for job, step in (self._before_replacement or now).steps.items():
+            if now.steps.get(job, step) < step:
+                say(
+                    f"job {job!r} has returned from step {step} to its snapshot of {now.steps[job]}"
+                )
         self._note(now)
         self._inbox.begin_launch()
         self._before = now

@@ -28,7 +28,7 @@ class Shards:
     def __init__(
         self, options: Options, devices: list[str], host: str, predecessors_folder: str = ""
     ) -> None:
-        self._devices, self._host = devices, host.strip("[]")
+        self._devices, self.host = devices, host.strip("[]")
         self._chose_gpus = not options.shard_devices and count_gpus() > 0
         self._arguments = daemon_arguments(
             options.shard_args, devices, usable_cores(), usable_memory_bytes(), count_gpus()
@@ -40,6 +40,7 @@ class Shards:
             self._arguments.append(f"--node={self._node}")
         self._credentials = _choose_credentials(self._arguments)
         self._own_credentials: Path | None = None  # It is set if they were made for this run.
+        self._security_arguments: list[str] = []  # These name the files in that folder.
         self.given_snapshot_dir = flag_value(self._arguments, "--snapshot-dir")
         self._is_ours = options.data_dir is None
         self._is_inherited = bool(predecessors_folder)
@@ -84,6 +85,16 @@ class Shards:
         self.cluster.close(save=save)
         self.cluster = self._new_group()
 
+    def move_to(self, host: str) -> None:
+        """Like `start_over`, with the jobs saved. The next daemons listen at `host`."""
+        with self.starting():
+            self.cluster.close(save=True)
+            self.host = host.strip("[]")
+            if self._own_credentials is not None:
+                shutil.rmtree(self._own_credentials)
+                self._make_credentials()
+            self.cluster = self._new_group()
+
     def stop(self, *, is_needed: bool) -> bool:
         """For shard 0's node. Saves the jobs, if they are needed or their place is the user's.
 
@@ -110,12 +121,13 @@ class Shards:
     def _make_credentials(self) -> None:
         self._credentials = tempfile.mkdtemp(prefix="credentials-", dir=self.data_dir)
         self._own_credentials = Path(self._credentials)
-        self._arguments += make_credentials(self._own_credentials, [self._host])
+        self._security_arguments = make_credentials(self._own_credentials, [self.host])
         self.authority = (self._own_credentials / "ca.crt").read_text()
 
     def _new_group(self) -> NodeDaemons:
+        arguments = self._arguments + self._security_arguments
         return NodeDaemons(
-            self.data_dir, self._devices, self._host, self._arguments, self._credentials, self._node
+            self.data_dir, self._devices, self.host, arguments, self._credentials, self._node
         )
 
     def _clean_up(self, *, keeps_jobs: bool) -> None:

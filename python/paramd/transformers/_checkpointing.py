@@ -18,7 +18,7 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.stopping import RESUME_ELSEWHERE, stop
 from paramd._native import Error
 from paramd._upstream.patching import replaced
-from paramd.transformers import _checkpoints, _resuming, _to_plain
+from paramd.transformers import _checkpoints, _to_plain
 from paramd.transformers._position import Position
 from paramd.transformers._progress import scheduler_state
 from paramd.transformers._start import Start
@@ -93,7 +93,7 @@ class CheckpointingTrainer(PlainTrainer):  # type: ignore[misc]
             super()._save_optimizer_and_scheduler(output_dir)
         elif self.args.should_save:
             assert self._record is not None
-            torch.save(scheduler_state(self), Path(output_dir, _resuming.SCHEDULER_FILE))
+            torch.save(scheduler_state(self), Path(output_dir, _checkpoints.SCHEDULER_FILE))
             is_configured = self._settings is not None and self._settings.has_optimizer
             _to_plain.write_layout(self, self._managed, Path(output_dir), is_configured)
             _checkpoints.write_record(self._record, Path(output_dir))

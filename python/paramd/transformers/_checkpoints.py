@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from paramd._frameworks.ranks import from_all_ranks
 from paramd._frameworks.snapshot_record import SnapshotRecord
 from paramd._io import zero
 from paramd._io.zero_files import tagged_folder
@@ -17,6 +18,7 @@ from paramd._native import Error
 _logger = logging.getLogger("paramd")
 
 STATE_FILE = "trainer_state.json"
+SCHEDULER_FILE = "scheduler.pt"
 OPTIMIZER_FILE = "optimizer.pt"
 # optimizer.pt holds this. Without that file, a plain Trainer would resume with a fresh optimizer.
 _NOTICE = (
@@ -98,6 +100,18 @@ def open_checkpoint(folder: Path, address: str, own_job: str | None = None) -> C
     if record := record_of(folder):
         return Checkpoint(folder, record, record.find_copy(folder, address, own_job))
     return Checkpoint(folder, None, folder if zero.is_checkpoint(folder) else None)
+
+
+def check_all_ranks_see(folder: Path) -> None:
+    """Trainer skips a missing file, so such a rank would begin its data and its schedule anew."""
+    names = (STATE_FILE, OPTIMIZER_FILE, SCHEDULER_FILE, "scaler.pt")
+    seen = from_all_ranks([name for name in names if (folder / name).is_file()])
+    for rank, own in enumerate(seen):
+        if missing := [name for name in seen[0] if name not in own]:
+            raise Error(
+                f"rank {rank} does not see {folder / missing[0]}. Copy the checkpoint to each "
+                "node. Later ones need a shared output_dir, or save_on_each_node=True"
+            )
 
 
 def open_last_checkpoint(output_dir: Path, address: str, own_job: str | None) -> Checkpoint:

@@ -13,11 +13,9 @@ from paramd._frameworks.managed_job import ManagedJob
 from paramd._frameworks.rates import set_group_settings
 from paramd._native import Error
 from paramd._upstream.patching import replaced
-from paramd.transformers._checkpoints import OPTIMIZER_FILE, Checkpoint
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, SCHEDULER_FILE, Checkpoint
 
 _logger = logging.getLogger("paramd")
-
-SCHEDULER_FILE = "scheduler.pt"
 
 
 def check_global_batch(trainer: Any, before: int, source: object) -> None:

@@ -104,7 +104,10 @@ def decide(
         job = checkpoint.record.job if checkpoint.record else current_job
         return Start(fresh, job or new_job, checkpoint)
 
-    return on_first_rank(on_rank_0)
+    start = on_first_rank(on_rank_0)
+    if start.checkpoint is not None:
+        _checkpoints.check_all_ranks_see(start.checkpoint.folder)
+    return start
 
 
 def _generations(name: str) -> Iterator[str]:

@@ -20,8 +20,7 @@ from paramd._io.checkpoint import SavedTensor
 from paramd._model import stored_state
 from paramd._model.shard_optimizer import MOMENTS, ShardOptimizer
 from paramd._native import Error, Group, PortableSnapshot
-from paramd.transformers._checkpoints import OPTIMIZER_FILE, record_of
-from paramd.transformers._resuming import SCHEDULER_FILE
+from paramd.transformers._checkpoints import OPTIMIZER_FILE, SCHEDULER_FILE, record_of
 
 # It says how a plain optimizer would hold the state: its "groups", with their parameters' names
 # under "params", and the snapshot's part for each key of a state under "moments".

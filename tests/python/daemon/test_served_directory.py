@@ -122,6 +122,41 @@ def test_a_job_outlives_shard_0_and_its_disk(attach, nodes, tmp_path, ending):
     assert_matches(own.job, reference)
 
 
+@pytest.mark.parametrize("ending", ["kill", "terminate"])
+def test_shard_0s_old_disk_does_not_undo_later_steps(attach, nodes, ending):
+    reference, ctl = partly_frozen(), Paramctl(nodes)
+    own = trainer(attach, reference, adamw, address=nodes.address)
+    for step, successor in enumerate("ca", 1):
+        take_step(own)
+        wait_until(lambda: ctl.job(own.job.name)["survives"] == "NODE")
+        getattr(nodes.daemons[0].process, ending)()
+        nodes.daemons[0].process.wait(DEADLINE)
+        nodes.start(0, successor)
+        head = f"auto-{step}"
+        wait_until(lambda head=head: (ctl.job(own.job.name) or {}).get("head") == head)
+    own.job.restore("auto-2")
+    take_step(own)
+    train(reference, adamw(reference), 3)
+    assert_matches(own.job, reference)
+
+
+def test_another_job_of_that_name_in_shard_0s_new_directory_is_left_alone(attach, nodes, tmp_path):
+    other = wide_mlp()
+    with Daemon(tmp_path / "c", f"--snapshot-dir={tmp_path / 'c/snapshots'}") as alone:
+        trainer(attach, other, adamw, address=alone.address).job.close()
+        alone.process.terminate()
+        alone.process.wait(DEADLINE)
+    shutil.rmtree(alone.data_dir)
+    own, ctl = trainer(attach, wide_mlp(), adamw, address=nodes.address), Paramctl(nodes)
+    take_step(own)
+    wait_until(lambda: ctl.job(own.job.name)["survives"] == "NODE")
+    own.job.close()
+    nodes.stop(0)
+    nodes.start(0, "c")
+    ctl.text("status", "--wait")
+    assert_matches(trainer(attach, other, adamw, address=nodes.address, resume=True).job, other)
+
+
 def test_a_shard_that_sees_the_directory_uses_it_itself(tmp_path):
     with HandCluster(tmp_path, "ab", shares_snapshots=False) as cluster:
         assert "through shard 0" not in cluster.daemons[1].log()

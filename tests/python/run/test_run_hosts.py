@@ -107,6 +107,38 @@ def test_an_evicted_first_node_is_replaced_under_c10d(hosts):
 
 
 @pytest.mark.nodes
+def test_a_node_that_returns_after_it_was_replaced_leaves_the_run_alone(hosts):
+    first, old, new = hosts.add(FIRST), hosts.add(), hosts.add()
+    first.run(*STATIC, "--node-rank=0", SCRIPT, 2, 4)
+    old.run(*STATIC, "--node-rank=1", SCRIPT, 2, 4)
+    wait_at(2, first, old)
+    old.node.cut_off()
+    new.run(*STATIC, "--node-rank=1", SCRIPT, 2, 4)
+    new.launcher.wait_for(lambda: first_steps(new))
+    (hosts.folder / "go-2").touch()
+    wait_at(4, first, new)
+    old.node.connect()
+    assert "another launcher has replaced this one as node 1" in output_at_exit(old, 1)
+    (hosts.folder / "go-4").touch()
+    assert_finished(first, new)
+    assert first_steps(first) == [0, 2]
+
+
+@pytest.mark.nodes
+def test_shards_that_began_alone_on_loopback_move_to_where_a_new_node_sees_them(hosts):
+    first, second = hosts.add(FIRST), hosts.add()
+    words = ["--nnodes=1:2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost"]
+    first.run(*words, "--rdzv-conf=is_host=1,last_call_timeout=10", SCRIPT, 2)
+    first.launcher.wait_for(lambda: "waiting at step 2" in first.launcher.output)
+    assert " at 127.0.0.1:" in first.launcher.messages[0]
+    second.run(*c10d(second, "1:2"), SCRIPT, 2)
+    second.launcher.wait_for(lambda: first_steps(second))
+    (hosts.folder / "go-2").touch()
+    assert_finished(first, second)
+    assert first_steps(second) == [2]
+
+
+@pytest.mark.nodes
 def test_an_elastic_run_grows_and_then_goes_on_without_a_lost_node(hosts):
     first, second = hosts.add(FIRST), hosts.add()
     first.run(*c10d(first, "1:4"), SCRIPT, 2, 4)
@@ -130,7 +162,7 @@ def test_an_elastic_run_grows_and_then_goes_on_without_a_lost_node(hosts):
 @pytest.mark.nodes
 def test_a_run_that_ends_without_a_lost_node_is_saved_from_the_standbys(hosts):
     first, second = hosts.add(FIRST), hosts.add()
-    words = ["--max-restarts=0", "--job-name=run", SCRIPT, 2]
+    words = ["--max-restarts=0", "--job-name=run", "--shard-args=--snapshot-dir own", SCRIPT, 2]
     for node, host in enumerate([first, second]):
         host.run(*STATIC, f"--node-rank={node}", "--data-dir=kept", *words)
     wait_at(2, first, second)

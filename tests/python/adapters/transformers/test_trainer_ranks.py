@@ -1,6 +1,8 @@
 """One unchanged script, on several ranks: under paramd-run, under DeepSpeed, and plainly."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -132,3 +134,12 @@ def test_a_checkpoint_resumes_on_other_ranks_and_shards(folder, make):
     for resumed in (folder / "threes", Path(alone.args.output_dir)):
         torch.testing.assert_close(weights_of(resumed), weights_of(folder / "sixes"))
     assert not list(folder.glob(".paramd*"))
+
+
+def test_a_checkpoint_that_only_rank_0_sees_is_refused(folder, tmp_path):
+    shutil.copytree(folder / "sixes" / "checkpoint-4", tmp_path / "0" / "saved")
+    (tmp_path / "1").mkdir()
+    worker = ["--no-python", "sh", "-c", 'cd $RANK && exec "$@"', "sh", sys.executable, SCRIPT]
+    words = words_for({"out": "--per_device_train_batch_size 3 --resume_from_checkpoint saved"})
+    with pytest.raises(AssertionError, match=r"rank 1 does not see saved/trainer_state\.json"):
+        paramd_run(tmp_path, "--nproc-per-node=2", *worker, *words)
