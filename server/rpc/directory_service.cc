@@ -91,7 +91,7 @@ class DirectoryService final : public v1::SnapshotDirectory::Service {
       ASSIGN_OR_RETURN(std::filesystem::path file, paths.PoolFile(names[3]));
       if (file == root_ / path) return file;
     }
-    return PermissionDenied(Quoted(path), " is not one of a job's tensor files");
+    return InvalidArgument(Quoted(path), " is not one of a job's tensor files");
   }
 
   absl::Status ServeRead(ReadStream& stream) const {

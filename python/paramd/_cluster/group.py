@@ -62,7 +62,7 @@ class DaemonGroup:
         self._credentials = ("--credentials", os.fspath(credentials))
         self._timeout = timeout
         self._address = ""  # Shard 0's.
-        self._size = 0  # How many shards the cluster was started with, on all nodes.
+        self._cluster_size = 0  # How many shards the cluster was started with, on all nodes.
         self._daemons: list[Daemon] = []
         self._changing = threading.Lock()  # Whoever replaces a daemon holds it.
         self._deaths: dict[int, int] = {}  # Each shard's deaths since the cluster was last ready.
@@ -105,16 +105,16 @@ class DaemonGroup:
 
     def _lead(self, size: int, port: int = 0) -> None:
         """Starts shard 0, and points the other daemons at it."""
-        self._size = size
+        self._cluster_size = size
         self._redirect(self._add([0], f"{self._host}:{port}")[0])
 
     def _join(self, address: str, size: int, indices: Sequence[int]) -> None:
         """Starts those of these shards that are missing, and points all at shard 0's `address`."""
-        self._size = size
+        self._cluster_size = size
         self._redirect(address)
-        self._add([index for index in indices if index not in self._indices()], address)
+        self._add([index for index in indices if index not in self._own_shards()], address)
 
-    def _indices(self) -> list[int]:
+    def _own_shards(self) -> list[int]:
         return [daemon.index for daemon in self._daemons]
 
     def _add(self, indices: Sequence[int], coordinator: str) -> list[str]:
@@ -204,7 +204,7 @@ class DaemonGroup:
         _kill(self._daemons)
 
     def _free_memory(self) -> None:
-        for index in self._indices():
+        for index in self._own_shards():
             with contextlib.suppress(OSError):  # A keeper without its socket frees the memory.
                 (self._data_dir / f"shard-{index}" / "keeper").unlink()
 
@@ -243,7 +243,7 @@ class DaemonGroup:
             "--listen": coordinator if index == 0 else f"{self._host}:0",
             "--data-dir": self._data_dir / f"shard-{index}",
             "--shard-index": index,
-            "--shards": self._size,
+            "--shards": self._cluster_size,
         }
         if (device := self._devices[place % len(self._devices)]) != "cpu":
             options["--device"] = device

@@ -74,7 +74,7 @@ class LocalCluster(DaemonGroup):
         if shards < 1:
             raise ValueError(f"a cluster needs at least one shard, not {shards}")
         self._check_open()
-        self._join(self._address, self._size, range(shards))
+        self._join(self._address, self._cluster_size, range(shards))
         self._resize(shards)
 
     def close(self, *, save: bool = True) -> None:

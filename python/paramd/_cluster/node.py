@@ -34,7 +34,7 @@ class NodeDaemons(DaemonGroup):
 
     @property
     def indices(self) -> list[int]:
-        return self._indices()
+        return self._own_shards()
 
     def lead(self, size: int, old_address: str) -> str:
         """Returns shard 0's address. If that must be started, it takes the old one if it can."""
@@ -83,14 +83,14 @@ class NodeDaemons(DaemonGroup):
         """Shard 0's node stands in for the nodes that are lost, from their standbys."""
         if 0 not in self.indices:
             return
-        if len(self.indices) == self._size:
+        if len(self.indices) == self._cluster_size:
             super()._prepare_to_save()
             return
         deadline = time.monotonic() + _RESTART_SECONDS
         while self._has_had_deaths() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if (status := self._ask_status()) and (missing := shards_needed_to_save(status)):
-            self._join(self._address, self._size, missing)
+            self._join(self._address, self._cluster_size, missing)
             self._wait_for(lambda now: not shards_needed_to_save(now))
 
 

@@ -194,8 +194,8 @@ def test_only_whole_new_tensor_files_are_written_and_only_those_are_read(tmp_pat
             "/j/files/a.safetensors",
             str(snapshots / good),
         ):
-            assert code_of(write, path, 1, b"x") == code_of(read, path) == "PERMISSION_DENIED"
-        assert code_of(write, "id", 1, b"x") == "PERMISSION_DENIED"
+            assert code_of(write, path, 1, b"x") == code_of(read, path) == "INVALID_ARGUMENT"
+        assert code_of(write, "id", 1, b"x") == "INVALID_ARGUMENT"
         assert code_of(write, good, 3, b"xy") == "INVALID_ARGUMENT"
         assert code_of(write, good, 3, b"xy", b"zz") == "INVALID_ARGUMENT"
         assert not list(tmp_path.rglob("*.safetensors"))
