@@ -22,12 +22,12 @@ endif()
 # halves of the transports and all that serves gRPC, and take far longer to build.
 set(patterns kernels/optimizer.cc kernels/cpu/copy.cc kernels/cpu/optimizer.cc
     kernels/cpu/thread_pool.cc core/*.cc core/snapshot/*.cc transport/*.cc transport/*/*.cc
-    server/log*.cc server/snapshot/*.cc server/coordinator/*.cc server/shard/*.cc
+    core/s3/*.cc server/log*.cc server/snapshot/*.cc server/coordinator/*.cc server/shard/*.cc
     tests/cc/wired/*.cc)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX
-     "transport/security/|(addresses|bearer|catalog|channel|checkpoint|dialer|link|pipe|service)\\.cc$")
+     "transport/security/|(addresses|bearer|catalog|channel|checkpoint|dialer|link|pipe|service|successor)\\.cc$")
 add_library(fuzzed STATIC ${sources})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(fuzzed PUBLIC PARAMD_VERSION="${PROJECT_VERSION}"
@@ -41,7 +41,8 @@ endif()
 target_compile_options(fuzzed PUBLIC -Wno-deprecated-declarations)
 target_link_libraries(fuzzed PUBLIC paramd::proto absl::flat_hash_map absl::flat_hash_set
                       absl::statusor absl::str_format absl::time PkgConfig::GRPC
-                      PkgConfig::HWY PkgConfig::XXHASH)
+                      PkgConfig::HWY PkgConfig::XXHASH CURL::libcurl OpenSSL::Crypto
+                      pugixml::pugixml)
 target_link_libraries(fuzz_support PUBLIC fuzzed)
 
 list(TRANSFORM fuzzers APPEND _fuzzer)

@@ -122,6 +122,8 @@ class Mutator {
         VARY(Bool, Flag);
       case FieldDescriptor::CPPTYPE_DOUBLE:
         VARY(Double, Real);
+      case FieldDescriptor::CPPTYPE_FLOAT:
+        VARY(Float, Real);
       case FieldDescriptor::CPPTYPE_STRING:
         if (field->type() == FieldDescriptor::TYPE_BYTES) {
           VARY(String, MutateBytes);

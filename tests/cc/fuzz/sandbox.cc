@@ -6,6 +6,7 @@
 #include <fstream>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status.h"
@@ -22,6 +23,9 @@ thread_local const Sandbox* current = nullptr;
 
 // This follows docs/snapshots.md, and deliberately does not use the code that makes the paths.
 bool HasPlaceInLayout(absl::string_view path) {
+  // A file that is opened again by its descriptor was checked the first time.
+  if (absl::ConsumePrefix(&path, "/proc/self/fd/"))
+    return std::ranges::all_of(path, absl::ascii_isdigit);
   if (!absl::ConsumePrefix(&path, current->root().native())) return false;
   if (path.empty()) return true;
   if (!absl::ConsumePrefix(&path, "/")) return false;
