@@ -89,8 +89,7 @@ absl::StatusOr<Plan> MakePlan(const std::filesystem::path& model, const PlanOpti
     plan.shards.push_back({placement.footprint(shard), *tiers});
   }
   if (plan.step && plan.step->relay_bytes > 0) {
-    const std::uint32_t hosts =
-        options.training.colocated ? options.shards : options.training.hosts;
+    const std::uint32_t hosts = options.training.HostCount(options.shards);
     plan.relaying_limit_bytes = RelayingLimit(plan.shards, hosts);
   }
   return plan;

@@ -54,7 +54,7 @@ absl::StatusOr<StepTime> EstimateStep(std::uint64_t elements, std::uint64_t byte
     return InvalidArgument("--colocated needs as many trainers as shards, not ", training.trainers,
                            " and ", shards);
   }
-  const std::uint32_t hosts = training.colocated ? shards : training.hosts;
+  const std::uint32_t hosts = training.HostCount(shards);
   if (hosts > 0 && (shards % hosts != 0 || training.trainers % hosts != 0)) {
     return InvalidArgument(shards, " shards and ", training.trainers,
                            " trainers cannot be spread evenly over ", hosts, " hosts");

@@ -18,6 +18,8 @@ struct Training {
   // How many hosts the trainers and the shards are spread over. With 0, each has its own.
   std::uint32_t hosts = 0;
   bool colocated = false;  // There are as many hosts as shards, and as trainers.
+
+  std::uint32_t HostCount(std::uint32_t shards) const { return colocated ? shards : hosts; }
 };
 
 struct StepTime {

@@ -262,7 +262,7 @@ absl::Status Job::BeginStep() {
   return attachment_->With([&](Connection& connection) {
     // A pending stop waits for holds, so a holder must not wait for the stop.
     if (!connection.is_held_here()) {
-      // Rejoining costs nothing yet.
+      // If a relay has ended, rejoining here costs no step, since no forward pass has begun.
       RETURN_IF_ERROR(connection.router().CheckRelays());
       RETURN_IF_ERROR(connection.session().BeginAttempt());
     }

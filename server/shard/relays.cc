@@ -15,7 +15,7 @@ namespace {
 // Each of a node's trainers would otherwise wait in turn for a shard that does not answer.
 constexpr std::chrono::seconds kPauseBetweenDials(10);
 
-// The host memory that a relay leaves free, since giving way costs a step. It has room for a
+// The host memory that a relay leaves free, since giving way may cost a step. It has room for a
 // standby or another job like this one, and for what an optimizer in the trainers may need: a
 // second master, and two moments twice.
 std::uint64_t SpareBytes(const Layout& own) {

@@ -25,7 +25,7 @@ struct StoredJob {
   std::vector<v1::SnapshotInfo> snapshots;  // Oldest first. A damaged snapshot has only its name.
   absl::Status head_status;  // If not OK, the job may have a head, but its name could not be read.
   std::optional<v1::JobPolicy> policy;  // From the newest snapshot. Format 1 stores none.
-  std::uint64_t lasting_id = 0;         // The same.
+  std::uint64_t lasting_id = 0;         // The job's, from that snapshot. It is 0 in format 1.
 
   bool IsEmpty() const { return snapshots.empty() && head.empty() && head_status.ok(); }
 };

@@ -116,11 +116,8 @@ class Run:
         if assembly is not None:
             self._before_replacement = self._latest if assembly.has_new_first else None
             assembly.has_new_first = False
-        for job, step in (self._before_replacement or now).steps.items():
-            if now.steps.get(job, step) < step:
-                say(
-                    f"job {job!r} has returned from step {step} to its snapshot of {now.steps[job]}"
-                )
+        if self._before_replacement is not None:
+            _announce_rollbacks(self._before_replacement, now)
         self._note(now)
         self._inbox.begin_launch()
         self._before = now
@@ -241,6 +238,12 @@ class Run:
             return [name]
         new = Terms(secrets.token_hex(8), Security.of(self._options), secrets.token_hex(32))
         return [name, *(self._assembly.terms or new)]
+
+
+def _announce_rollbacks(before: Progress, now: Progress) -> None:
+    for job, step in before.steps.items():
+        if now.steps.get(job, step) < step:
+            say(f"job {job!r} has returned from step {step} to its snapshot of {now.steps[job]}")
 
 
 def _check_alike(nodes: list[_Node]) -> None:
