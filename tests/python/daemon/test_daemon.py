@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import datetime
+import glob
 import json
 import os
 import pty
@@ -335,9 +336,27 @@ def test_deleted_jobs_leave_no_threads_or_descriptors(attach):
         wait_until(lambda: all(n - was < jobs / 2 for n, was in zip(usage(), before, strict=True)))
 
 
-def shared_kib():
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
+def shared_files(pids):
+    """The size and path of each file that these processes map as shared, by its identity."""
+    files = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):  # Another test's process may end meanwhile.
+            for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+                span, mode, _, device, inode, *path = line.split(maxsplit=5)
+                if mode.endswith("s"):
+                    start, end = (int(address, 16) for address in span.split("-"))
+                    major, minor = (int(number, 16) for number in device.split(":"))
+                    files[os.makedev(major, minor), int(inode)] = end - start, *path
+    return files
+
+
+def files_in_use():
+    files = set(shared_files(psutil.pids()))
+    for link in glob.glob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            status = os.stat(link)
+            files.add((status.st_dev, status.st_ino))
+    return files
 
 
 def test_shared_memory_is_gone_after_every_process_is_killed():
@@ -350,22 +369,24 @@ model(torch.ones(8192))
 print(cluster.data_dir, *cluster.pids, flush=True)
 time.sleep(600)
 """
-    before, names_before = shared_kib(), set(os.listdir("/dev/shm"))
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as trainer:
         try:
             data_dir, *pids = trainer.stdout.readline().split()
-            assert shared_kib() - before > 200 * 1024
+            pids = [int(pid) for pid in pids]
+            memory = shared_files(pids)
             trainer.send_signal(signal.SIGSTOP)  # Otherwise it would restart the daemons.
             for pid in pids:
-                os.kill(int(pid), signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
         finally:
             trainer.kill()
     shutil.rmtree(data_dir)
+    assert sum(size for size, _ in memory.values()) > 200 * 2**20
+    # The kernel frees a file that has no name as soon as no process holds it.
+    assert all(path.startswith("/memfd:") for _, path in memory.values()), memory
     deadline = time.monotonic() + 30
-    while shared_kib() - before > 50 * 1024:
+    while memory.keys() & files_in_use():
         assert time.monotonic() < deadline
         time.sleep(0.1)
-    assert set(os.listdir("/dev/shm")) <= names_before
 
 
 def test_auto_falls_back_when_the_shard_cannot_have_shared_memory(attach, caplog):
