@@ -96,6 +96,15 @@ absl::StatusOr<std::string> ShowHistory(const Arguments& arguments) {
   return Answer(arguments, ToJson(history), HistoryReport(history));
 }
 
+absl::StatusOr<std::string> ForkJob(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
+  ASSIGN_OR_RETURN(const v1::SnapshotInfo head,
+                   admin.ForkJob(arguments.job, arguments.fork, arguments.snapshot));
+  return Answer(arguments, ToJson(head),
+                absl::StrCat("Forked job ", Quoted(arguments.job), " at step ", head.step(), " as ",
+                             Quoted(arguments.fork), ".\n"));
+}
+
 absl::StatusOr<std::string> DeleteJob(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   RETURN_IF_ERROR(admin.DeleteJob(arguments.job));

@@ -20,6 +20,7 @@ struct Arguments {
   client::Patience patience;
 
   std::string job;
+  std::string fork;
   std::string snapshot;
   bool wait = false;
   bool watch = false;
@@ -44,6 +45,7 @@ absl::StatusOr<std::string> Resize(const Arguments& arguments);
 
 absl::StatusOr<std::string> ListJobs(const Arguments& arguments);
 absl::StatusOr<std::string> ShowHistory(const Arguments& arguments);
+absl::StatusOr<std::string> ForkJob(const Arguments& arguments);
 absl::StatusOr<std::string> DeleteJob(const Arguments& arguments);
 
 absl::StatusOr<std::string> CreateSnapshot(const Arguments& arguments);

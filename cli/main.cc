@@ -141,9 +141,15 @@ class Parser {
   }
 
   void AddJobCommands() {
-    CLI::App& job = AddGroup(app_, "job", "List, inspect and delete jobs");
+    CLI::App& job = AddGroup(app_, "job", "List, inspect, fork and delete jobs");
     AddCommand(job, "list", "List the jobs", ListJobs);
     AddJobCommand(job, "history", "Show a job's latest steps", ShowHistory);
+    CLI::App& fork = AddJobCommand(job, "fork", "Make a new job from a job's state", ForkJob);
+    fork.add_option("NEW", arguments_.fork, "The new job's name")->required()->type_name("");
+    fork.add_option("--snapshot", arguments_.snapshot, "Begin there (default: the latest step)")
+        ->type_name("NAME")
+        ->check([](const std::string& name) { return name.empty() ? "it is empty" : ""; });
+    fork.footer("Training goes on meanwhile. The new job takes no memory until it is used.");
     AddJobCommand(job, "delete", "Delete a job and all its snapshots", DeleteJob)
         .footer("This cannot be undone. It is refused while trainers are attached.");
   }

@@ -160,6 +160,15 @@ absl::Status Admin::DeleteJob(const std::string& job) const {
   return Call<v1::Done>(&Stub::AsyncDeleteJob, JobRequest(job), job).status();
 }
 
+absl::StatusOr<v1::SnapshotInfo> Admin::ForkJob(const std::string& job, const std::string& fork,
+                                                const std::string& snapshot) const {
+  v1::ForkRequest request;
+  request.set_job(job);
+  request.set_fork(fork);
+  request.set_snapshot(snapshot);
+  return Call<v1::SnapshotInfo>(&Stub::AsyncForkJob, request, job);
+}
+
 absl::StatusOr<v1::SnapshotInfo> Admin::CreateSnapshot(const std::string& job,
                                                        const std::string& name, bool wait,
                                                        bool weights_only) const {

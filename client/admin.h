@@ -27,6 +27,8 @@ class Admin {
   absl::StatusOr<v1::History> GetHistory(const std::string& job) const;
   absl::Status Resize(std::uint32_t shards) const;
   absl::Status DeleteJob(const std::string& job) const;
+  absl::StatusOr<v1::SnapshotInfo> ForkJob(const std::string& job, const std::string& fork,
+                                           const std::string& snapshot = "") const;
 
   absl::StatusOr<v1::SnapshotInfo> CreateSnapshot(const std::string& job, const std::string& name,
                                                   bool wait = true,

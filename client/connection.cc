@@ -63,8 +63,11 @@ absl::Status Connection::Attach(const JobOptions& options, v1::TrainerMessage::A
   }
   cancel_links_.emplace(session_.end_token(), [this] { router_->Cancel(); });
   const std::size_t cache_bytes = CacheBytes(spec_, options);
-  fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, options, cache_bytes);
-  slot_ = std::make_unique<Slot>(spec_, session_, *router_, *recovery_, options, cache_bytes);
+  fetcher_ = std::make_unique<Fetcher>(spec_, session_, *router_, clock_, options, cache_bytes);
+  slot_ =
+      std::make_unique<Slot>(spec_, session_, *router_, *recovery_, clock_, options, cache_bytes,
+                             /*state_is_offloaded=*/attached.spilled_bytes() > 0 ||
+                                 (spec_.offload_optimizer() && !options.device->id().is_host()));
   AnnounceRoutes();
   return absl::OkStatus();
 }

@@ -66,6 +66,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::shared_ptr<Recovery> recovery_;
   Session session_;
   v1::JobSpec spec_;
+  StepClock clock_;
   std::unique_ptr<Router> router_;
   // A shard whose node has vanished closes no link, so the links end with the session.
   std::optional<std::stop_callback<std::function<void()>>> cancel_links_;

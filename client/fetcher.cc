@@ -27,11 +27,12 @@ std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options) {
                            gpu != nullptr ? gpu->free_bytes() : UsableMemoryBytes());
 }
 
-Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router,
+Fetcher::Fetcher(const v1::JobSpec& spec, Session& session, Router& router, StepClock& clock,
                  const JobOptions& options, std::size_t cache_bytes)
     : spec_(spec),
       session_(session),
       router_(router),
+      clock_(clock),
       device_(options.device->id()),
       pace_(router.pace()),
       allocate_(options.allocate ? options.allocate
@@ -63,9 +64,14 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
   const bool safe_from_updates =
       footing != Footing::kNone || (!trainable && FrozenSince(view) <= view.stamp().version());
   const Waiter& waiter = session_.waiter();
+  StepClock::Span span(clock_, StepClock::Wait::kWeights);
+  const auto blame_any_update = [&] {
+    if (router_.MayBeUpdating(view.stamp(), tensor)) span.kind = StepClock::Wait::kUpdate;
+  };
   const bool in_place = device_.is_host() ? safe_from_updates : footing == Footing::kInPass;
   if (std::optional<Buffer> mapped = in_place ? router_.Mapped(tensor, device_) : std::nullopt) {
     const bool is_constant = !trainable && view.patched() <= view.revision();
+    blame_any_update();
     RETURN_IF_ERROR(waiter.Wait(router_.AwaitVersion(view.stamp(), tensor, is_constant)));
     Count(&Traffic::mapped_reads);
     return *std::move(mapped);
@@ -73,6 +79,7 @@ absl::StatusOr<Buffer> Fetcher::FetchAt(const v1::JobView& view, TensorId tensor
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Copy> copy, Request(view, tensor, stream));
   absl::Status status = waiter.Wait(copy->arrival);
+  if (trainable) blame_any_update();
   for (const transport::Completion& part : copy->arrival) {
     if (!status.ok() || (footing == Footing::kInPass && copy->whole)) break;
     for (const Event& copied : part.queued_work()) {

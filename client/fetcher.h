@@ -10,6 +10,7 @@
 #include "client/router.h"
 #include "client/session.h"
 #include "client/standing.h"
+#include "client/step_clock.h"
 #include "core/mutex.h"
 
 namespace paramd::client {
@@ -21,8 +22,8 @@ std::size_t CacheBytes(const v1::JobSpec& spec, const JobOptions& options);
 // gather that also brings what is likely to be wanted next. Thread-safe.
 class Fetcher {
  public:
-  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, const JobOptions& options,
-          std::size_t cache_bytes);
+  Fetcher(const v1::JobSpec& spec, Session& session, Router& router, StepClock& clock,
+          const JobOptions& options, std::size_t cache_bytes);
 
   absl::StatusOr<Buffer> Fetch(TensorId tensor, Footing footing, Stream* stream);
 
@@ -66,6 +67,7 @@ class Fetcher {
   const v1::JobSpec& spec_;
   Session& session_;
   Router& router_;
+  StepClock& clock_;
   const DeviceId device_;
   const Pace pace_;
   const decltype(JobOptions::allocate) allocate_;

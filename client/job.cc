@@ -257,6 +257,15 @@ absl::Status Job::DeleteSnapshot(const std::string& snapshot) {
   });
 }
 
+absl::StatusOr<v1::SnapshotInfo> Job::Fork(const std::string& fork, const std::string& snapshot) {
+  return attachment_->With([&](Connection& connection) -> absl::StatusOr<v1::SnapshotInfo> {
+    RETURN_IF_ERROR(connection.CheckNotHolding("fork"));
+    if (snapshot.empty()) RETURN_IF_ERROR(attachment_->recovery().TakeRollback());
+    RETURN_IF_ERROR(connection.ConfirmAttached());
+    return connection.admin().ForkJob(name(), fork, snapshot);
+  });
+}
+
 absl::Status Job::BeginStep() {
   if (!attachment_->trains()) return absl::OkStatus();
   return attachment_->With([&](Connection& connection) {
@@ -300,6 +309,11 @@ Standing Job::standing() const { return attachment_->standing(); }
 Outages Job::outages() const { return attachment_->outages(); }
 std::vector<v1::Route> Job::routes() const { return attachment_->routes(); }
 Traffic Job::traffic() const { return attachment_->traffic(); }
+
+std::optional<Timing> Job::timing() const {
+  const std::shared_ptr<Connection> connection = attachment_->connection();
+  return connection ? connection->slot().timing() : std::nullopt;
+}
 
 bool Job::in_mid_step() const {
   return attachment_->connection() != nullptr && attachment_->recovery().in_mid_step();

@@ -108,6 +108,13 @@ struct SlotReport {
   std::map<std::string, std::string> data_orders;
   // What the loop has done to the gradients since the last Reopen, in ascending order.
   std::vector<v1::GradientEdit> edits;
+  v1::SlotFigures figures;  // For display. The library adds the time and the advice.
+};
+
+// Where the trainer's latest step or slot went, and what to change if its steps mostly wait.
+struct Timing {
+  v1::StepTime latest;
+  std::string advice;
 };
 
 // What a rank asks when it waits for the others' gradients.
@@ -265,6 +272,7 @@ class Job {
   absl::StatusOr<v1::SnapshotInfo> Restore(const std::string& snapshot, bool weights_only = false);
   absl::StatusOr<v1::SnapshotList> ListSnapshots();
   absl::Status DeleteSnapshot(const std::string& snapshot);
+  absl::StatusOr<v1::SnapshotInfo> Fork(const std::string& fork, const std::string& snapshot = "");
 
   // If the trainer has lost its connection, waits until it is attached again.
   absl::Status Rejoin();
@@ -299,6 +307,7 @@ class Job {
   Outages outages() const;
   std::vector<v1::Route> routes() const;
   Traffic traffic() const;
+  std::optional<Timing> timing() const;  // Empty until a step or a slot has ended.
 
  private:
   explicit Job(std::unique_ptr<Attachment> attachment);

@@ -145,6 +145,13 @@ Pending Router::AwaitVersion(const v1::Stamp& stamp, TensorId tensor, bool is_co
   return pending;
 }
 
+bool Router::MayBeUpdating(const v1::Stamp& stamp, TensorId tensor) const {
+  return std::ranges::any_of(placement_.PiecesOf(tensor), [&](const Piece& piece) {
+    const Way& way = ways_[piece.shard];
+    return !way.relayed && way.direct->settled_version() < stamp.version();
+  });
+}
+
 std::optional<Buffer> Router::Mapped(TensorId tensor, DeviceId device) {
   const MutexLock lock(mutex_);
   const auto [entry, is_new] = mappings_.try_emplace(tensor);

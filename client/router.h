@@ -48,6 +48,9 @@ class Router {
   // Waits until the tensor has reached the stamp's version, which usually needs no message. If it
   // `is_constant`, only a relay can lack it.
   Pending AwaitVersion(const v1::Stamp& stamp, TensorId tensor, bool is_constant);
+  // Whether a shard of the tensor has yet to say that its update to the stamp's version has ended.
+  // A relay never counts, since its own wait is mostly for the network.
+  bool MayBeUpdating(const v1::Stamp& stamp, TensorId tensor) const;
 
   // Returns the shards' own copy of the weight as one range of addresses, if all of it lies on
   // `device`, which must be the trainer's, and can be mapped.

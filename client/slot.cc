@@ -15,14 +15,33 @@ std::size_t RoomForSums(const v1::JobSpec& spec, const Router& router, std::size
   return router.scatters_over_network() ? cache_bytes - std::min(cache_bytes, ModelBytes(spec)) : 0;
 }
 
+Circumstances CircumstancesOf(const v1::JobSpec& spec, const Router& router,
+                              const JobOptions& options, std::size_t cache_bytes,
+                              bool state_is_offloaded) {
+  Circumstances trainer{.model_bytes = ModelBytes(spec),
+                        .cache_bytes = cache_bytes,
+                        .reaches_shards_by_network = router.scatters_over_network(),
+                        .uses_relays = router.uses_relays(),
+                        .has_other_ranks = options.world_size > 1,
+                        .state_is_offloaded = state_is_offloaded};
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    if (tensor.trainable()) trainer.sum_bytes += ElementCount(tensor) * sizeof(float);
+    trainer.runs_optimizer |= tensor.updated_by_trainers();
+  }
+  return trainer;
+}
+
 }  // namespace
 
 Slot::Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
-           const JobOptions& options, std::size_t cache_bytes)
+           StepClock& clock, const JobOptions& options, std::size_t cache_bytes,
+           bool state_is_offloaded)
     : spec_(spec),
       session_(session),
       router_(router),
       recovery_(recovery),
+      clock_(clock),
+      circumstances_(CircumstancesOf(spec, router, options, cache_bytes, state_is_offloaded)),
       rank_(options.rank),
       world_size_(options.world_size),
       pace_(router.pace()),
@@ -106,6 +125,7 @@ absl::Status Slot::Scatter(TensorData gradient, Stream* stream) {
     ++gradients_;
     session_.set_in_mid_step(true);
     if (!target) return absl::OkStatus();
+    const StepClock::Span span(clock_, StepClock::Wait::kGradients);
     tensors_.insert(gradient.tensor);
     ASSIGN_OR_RETURN(std::optional<TensorData> due, sums_.Add(std::move(gradient), stream));
     if (!due || !Enqueue(*target, *std::move(due), stream)) return absl::OkStatus();
@@ -129,7 +149,7 @@ void Slot::Flush(const Recovery::Target& target) {
   if (batch.gradients.empty()) return;
   Pending done =
       router_.Scatter(target.stamp, target.scatter_as, batch.gradients, batch.ready, chunk_counts_);
-  sent_.push_back(std::make_shared<Sent>(Sent{std::move(done), batch.bytes}));
+  sent_.push_back(std::make_shared<Sent>(Sent{std::move(done), batch.bytes, batch.ready}));
   sent_bytes_ += batch.bytes;
   scattered_bytes_ += batch.bytes;
 }
@@ -149,12 +169,41 @@ absl::Status Slot::Drain(std::size_t bytes) {
     }
     for (const transport::Completion& part : oldest->done) {
       // A shard refuses only the gradients of a void attempt, which Finish reports.
-      const absl::Status status = session_.waiter().Wait(part);
+      const absl::Status status = AwaitAcknowledgement(part, oldest->ready);
       if (!absl::IsAborted(status)) RETURN_IF_ERROR(status);
     }
     // A long upload counts as progress, so that it is not taken for a hang.
     session_.CountTransfer();
   }
+}
+
+absl::Status Slot::AwaitAcknowledgement(const transport::Completion& part, const Event& ready) {
+  // Until a GPU has made the gradients, the time is its computing.
+  RETURN_IF_ERROR(session_.waiter().Wait([&](std::chrono::milliseconds /*longest*/) {
+    return ready.Reached() ? absl::OkStatus() : part.Poll(std::chrono::milliseconds(1));
+  }));
+  const StepClock::Span span(clock_, StepClock::Wait::kGradients);
+  return session_.waiter().Wait(part);
+}
+
+absl::StatusOr<v1::CoordinatorMessage> Slot::AwaitOthers(v1::TrainerMessage request) {
+  std::optional<StepClock::Span> span;
+  // The rank itself is busy with something else while its deputy waits.
+  if (!request.meet().answers()) span.emplace(clock_, StepClock::Wait::kOthers);
+  return session_.Call(std::move(request));
+}
+
+std::string Slot::AdviceFor(const v1::StepTime& time) const {
+  Circumstances trainer = circumstances_;
+  trainer.is_elastic = recovery_.standing().role == Role::kElastic;
+  return Advise(time, trainer);
+}
+
+std::optional<Timing> Slot::timing() const {
+  const std::optional<v1::StepTime> latest = clock_.latest();
+  const std::optional<v1::StepTime> mean = clock_.mean();
+  if (!latest || !mean) return std::nullopt;
+  return Timing{*latest, AdviceFor(*mean)};
 }
 
 void Slot::TidyUp() {
@@ -219,6 +268,11 @@ absl::StatusOr<v1::TrainerMessage> Slot::SendRest(const SlotReport& report) {
   finish.mutable_edits()->Add(report.edits.begin(), report.edits.end());
   finish.set_trainer_state(report.trainer_state);
   finish.mutable_data_orders()->insert(report.data_orders.begin(), report.data_orders.end());
+  *finish.mutable_figures() = report.figures;
+  if (const std::optional<v1::StepTime> mean = clock_.mean()) {
+    *finish.mutable_figures()->mutable_time() = *mean;
+    finish.mutable_figures()->set_advice(AdviceFor(*mean));
+  }
   {
     const MutexLock lock(mutex_);
     if (retired_) return session_.ended();
@@ -255,8 +309,10 @@ absl::StatusOr<v1::StepOutcome> Slot::FinishRank(const SlotReport& report) {
   if (std::optional<v1::StepOutcome> owed = recovery_.TakeOutcome()) return *std::move(owed);
   RETURN_IF_ERROR(Claim());
   ASSIGN_OR_RETURN(v1::TrainerMessage request, SendRest(report));
-  const absl::StatusOr<v1::CoordinatorMessage> reply = session_.Call(std::move(request));
+  const absl::StatusOr<v1::CoordinatorMessage> reply = AwaitOthers(std::move(request));
   if (reply.ok()) {
+    clock_.ChargeToUpdate(reply->commit_seconds());
+    clock_.Lap();
     recovery_.OnCommit(reply->outcome());
     return reply->outcome();
   }
@@ -272,7 +328,8 @@ absl::StatusOr<std::optional<SlotTicket>> Slot::Lease(const v1::TrainerMessage::
   TidyUp();
   v1::TrainerMessage request;
   *request.mutable_take_slot() = terms;
-  ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, session_.Call(std::move(request)));
+  ASSIGN_OR_RETURN(const v1::CoordinatorMessage reply, AwaitOthers(std::move(request)));
+  clock_.ChargeToUpdate(reply.commit_seconds());
   const v1::CoordinatorMessage::SlotGrant& grant = reply.slot_grant();
   if (!grant.has_index()) return std::nullopt;
   const MutexLock lock(mutex_);
@@ -289,6 +346,7 @@ absl::Status Slot::FinishLease(const SlotReport& report) {
   absl::Status status =
       request.ok() ? session_.Call(*std::move(request)).status() : request.status();
   if (!status.ok() && !absl::IsAborted(status)) return status;
+  clock_.Lap();
   recovery_.OnLeaseEnded();
   TidyUp();
   return absl::OkStatus();

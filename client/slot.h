@@ -9,11 +9,13 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "client/advice.h"
 #include "client/local_sums.h"
 #include "client/pace.h"
 #include "client/recovery.h"
 #include "client/router.h"
 #include "client/session.h"
+#include "client/step_clock.h"
 #include "core/mutex.h"
 
 namespace paramd::client {
@@ -24,7 +26,8 @@ namespace paramd::client {
 class Slot {
  public:
   Slot(const v1::JobSpec& spec, Session& session, Router& router, Recovery& recovery,
-       const JobOptions& options, std::size_t cache_bytes);
+       StepClock& clock, const JobOptions& options, std::size_t cache_bytes,
+       bool state_is_offloaded);
   Slot(const Slot&) = delete;
   Slot& operator=(const Slot&) = delete;
   // Ends the session.
@@ -60,6 +63,7 @@ class Slot {
   absl::Status AwaitReads();
 
   std::uint64_t scattered_bytes() const { return scattered_bytes_; }
+  std::optional<Timing> timing() const;
 
  private:
   // Gradients that wait to be sent together.
@@ -76,6 +80,7 @@ class Slot {
   struct Sent {
     Pending done;
     std::size_t bytes = 0;
+    Event ready;
   };
 
   using Meet = v1::TrainerMessage::Meet;
@@ -89,6 +94,10 @@ class Slot {
   void Flush(const Recovery::Target& target) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Waits until no more than `bytes` are unacknowledged, or only the latest batch is.
   absl::Status Drain(std::size_t bytes);
+  absl::Status AwaitAcknowledgement(const transport::Completion& part, const Event& ready);
+  // Makes a call whose reply waits for the other trainers.
+  absl::StatusOr<v1::CoordinatorMessage> AwaitOthers(v1::TrainerMessage request);
+  std::string AdviceFor(const v1::StepTime& time) const;
   absl::StatusOr<v1::StepOutcome> FinishRank(const SlotReport& report);
   // Sends the remaining gradients, and returns the finish once the shards have them all.
   absl::StatusOr<v1::TrainerMessage> SendRest(const SlotReport& report);
@@ -119,6 +128,8 @@ class Slot {
   Session& session_;
   Router& router_;
   Recovery& recovery_;
+  StepClock& clock_;
+  const Circumstances circumstances_;
   const std::uint32_t rank_;
   const std::uint32_t world_size_;
   const Pace pace_;

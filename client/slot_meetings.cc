@@ -80,8 +80,7 @@ absl::StatusOr<v1::CoordinatorMessage::Met> Slot::Attend(const Recovery::Target&
   *request.mutable_meet() = std::move(meet);
   absl::Status sent = Drain(0);
   if (sent.ok() && purpose != Meet::READ) sent = AwaitReads();
-  absl::StatusOr<v1::CoordinatorMessage> reply =
-      sent.ok() ? session_.Call(std::move(request)) : sent;
+  absl::StatusOr<v1::CoordinatorMessage> reply = sent.ok() ? AwaitOthers(std::move(request)) : sent;
   // Nobody can tell whether an interrupted meeting has changed the sums or the drafts.
   if (IsUnanswered(reply.status()) && purpose != Meet::READ) {
     v1::TrainerMessage discard;
@@ -130,6 +129,7 @@ absl::Status Slot::Read(const std::vector<TensorData>& into) {
     return target.status();
   }
   session_.CountTransfer();
+  const StepClock::Span span(clock_, StepClock::Wait::kUpdate);
   v1::Stamp stamp = target->stamp;
   const JobView view = session_.view();
   stamp.set_version(view->stamp().version());
@@ -182,6 +182,7 @@ absl::Status Slot::SendDraft(const v1::Stamp& stamp, const TensorData& draft) {
     const MutexLock lock(mutex_);
     drafts_.push_back(DraftOf(draft));
   }
+  const StepClock::Span span(clock_, StepClock::Wait::kUpdate);
   scattered_bytes_ += draft.memory.view.size();
   absl::Status status = session_.waiter().Wait(router_.Write(stamp, {&draft, 1}));
   if (status.ok() || absl::IsUnavailable(status)) return status;

@@ -22,6 +22,7 @@ inline constexpr std::size_t kMaxTensorNameBytes = 1024;
 inline constexpr int kMaxTensors = 200'000;
 inline constexpr int kMaxDimensions = 16;
 inline constexpr std::uint64_t kMaxJobElements = std::uint64_t{1} << 44;
+inline constexpr std::size_t kMaxShownPathBytes = 4 * kKiB;
 inline constexpr std::size_t kMaxSpecBytes = 32 * kMiB;
 inline constexpr std::size_t kMaxBufferBytes = 128 * kMiB;  // For all of a job's model buffers.
 inline constexpr std::size_t kMaxTrainerStateBytes = kMiB;

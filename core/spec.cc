@@ -212,7 +212,9 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
       return FailedPrecondition(Quoted(a.name()), " is tied differently in the job and in ",
                                 other_name);
     }
-    if (a.dtype() != b.dtype()) {
+    const bool converts =
+        match == Match::kShapes && FloatTypeOf(a.dtype()) && FloatTypeOf(b.dtype());
+    if (a.dtype() != b.dtype() && !converts) {
       return differs(Quoted(a.name()), DTypeName(a.dtype()), DTypeName(b.dtype()));
     }
     if (match == Match::kAll && Role(a) != Role(b) && (b.trainable() || !job.has_grown())) {
@@ -221,7 +223,7 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
   }
   const bool may_lack_rest = job.tensors_size() > other.tensors_size() &&
                              job.tensors(other.tensors_size()).is_extra() &&
-                             (job.has_grown() || match == Match::kWeights);
+                             (job.has_grown() || match != Match::kAll);
   if (job.tensors_size() != other.tensors_size() && !may_lack_rest) {
     return differs("the number of tensors", job.tensors_size(), other.tensors_size());
   }

@@ -32,6 +32,7 @@ absl::Status ValidateBuffers(const ModelBuffers& buffers);
 
 enum class Match : std::uint8_t {
   kWeights,  // Compares names, shapes and dtypes, which is all that a reader depends on.
+  kShapes,   // Like kWeights, for a reader that converts between floating-point dtypes.
   kAll,      // Also compares what is trained, and how.
 };
 

@@ -89,4 +89,23 @@ absl::Status CompareChecksum(const std::filesystem::path& path, const std::strin
   return DataLoss(Printable(path), " is damaged: its checksum does not match the manifest's");
 }
 
+absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored) {
+  ASSIGN_OR_RETURN(const auto source, OpenPoolFile(from, stored));
+  ASSIGN_OR_RETURN(const std::filesystem::path target, to.PoolFile(stored.name()));
+  if (from.storage().is_file_system() && to.storage().is_file_system()) {
+    std::error_code error;
+    std::filesystem::create_hard_link(source->path(), target, error);
+    if (!error) return absl::OkStatus();
+  }
+
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
+                   FileWriter::Create(target, stored.bytes()));
+  const auto read = [&](std::uint64_t offset, std::span<std::byte> into) {
+    return source->ReadAt(offset, into);
+  };
+  RETURN_IF_ERROR(writer->Append(stored.bytes(), read));
+  ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
+  return CompareChecksum(source->path(), digest.checksum, stored);
+}
+
 }  // namespace paramd::snapshot

@@ -53,4 +53,8 @@ absl::Status VerifyPoolFile(const JobPaths& paths, const v1::SnapshotFile& file,
 absl::Status CompareChecksum(const std::filesystem::path& path, const std::string& found,
                              const v1::SnapshotFile& file);
 
+// Puts a file into another pool. A hard link is as good as a copy, since no pool file is ever
+// changed.
+absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored);
+
 }  // namespace paramd::snapshot

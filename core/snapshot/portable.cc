@@ -22,26 +22,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kPortableManifest = "paramd-snapshot.json";
 
-// A link is as good as a copy, since no pool file is ever changed.
-absl::Status LinkOrCopy(const JobPaths& from, const JobPaths& to, const v1::SnapshotFile& stored) {
-  ASSIGN_OR_RETURN(const auto source, OpenPoolFile(from, stored));
-  ASSIGN_OR_RETURN(const fs::path target, to.PoolFile(stored.name()));
-  if (from.storage().is_file_system() && to.storage().is_file_system()) {
-    std::error_code error;
-    fs::create_hard_link(source->path(), target, error);
-    if (!error) return absl::OkStatus();
-  }
-
-  ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> writer,
-                   FileWriter::Create(target, stored.bytes()));
-  const auto read = [&](std::uint64_t offset, std::span<std::byte> into) {
-    return source->ReadAt(offset, into);
-  };
-  RETURN_IF_ERROR(writer->Append(stored.bytes(), read));
-  ASSIGN_OR_RETURN(const FileDigest digest, writer->Finish());
-  return CompareChecksum(source->path(), digest.checksum, stored);
-}
-
 absl::Status CheckAbsent(const fs::path& path) {
   ASSIGN_OR_RETURN(const bool taken, StorageOf(path).Exists(path));
   return taken ? AlreadyExists(Printable(path), " exists already") : absl::OkStatus();

@@ -13,6 +13,7 @@
 
 #include "client/download.h"
 #include "client/export.h"
+#include "core/dtype.h"
 #include "core/status.h"
 #include "python/native/attempt_binding.h"
 #include "python/native/tensors.h"
@@ -83,6 +84,21 @@ std::map<std::string, std::uint64_t> TrafficOf(const Job& job) {
   return {{"gathered_bytes", traffic.gathered_bytes},   {"gather_calls", traffic.gather_calls},
           {"scattered_bytes", traffic.scattered_bytes}, {"cache_hits", traffic.cache_hits},
           {"cache_misses", traffic.cache_misses},       {"mapped_reads", traffic.mapped_reads}};
+}
+
+std::optional<std::tuple<double, double, double, double, double, std::string>> TimingOf(
+    const Job& job) {
+  const std::optional<client::Timing> timing = job.timing();
+  if (!timing) return std::nullopt;
+  const v1::StepTime& time = timing->latest;
+  return std::tuple(time.computing(), time.waiting_for_weights(), time.sending_gradients(),
+                    time.waiting_for_others(), time.updating(), timing->advice);
+}
+
+std::vector<std::string> DTypesOf(const Job& job) {
+  std::vector<std::string> names;
+  for (const v1::TensorSpec& spec : job.spec().tensors()) names.push_back(DTypeName(spec.dtype()));
+  return names;
 }
 
 std::vector<std::pair<std::string, std::string>> RoutesOf(const Job& job) {
@@ -162,7 +178,7 @@ void Scatter(Job& job, TensorId tensor, const Array& gradient, TorchDevice& devi
 void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double max_grad_norm,
                 double loss_scale, std::uint64_t items, const nb::bytes& trainer_state,
                 const NamedArrays& changed_buffers, std::map<std::string, std::string> data_orders,
-                const std::vector<Edit>& edits) {
+                const std::vector<Edit>& edits, const v1::SlotFigures& figures) {
   new (self) client::SlotReport{.groups = std::move(groups),
                                 .max_grad_norm = max_grad_norm,
                                 .loss_scale = loss_scale,
@@ -170,7 +186,8 @@ void InitReport(client::SlotReport* self, std::vector<v1::Group> groups, double 
                                 .trainer_state = {trainer_state.c_str(), trainer_state.size()},
                                 .changed_buffers = CopyBuffers(changed_buffers),
                                 .data_orders = std::move(data_orders),
-                                .edits = EditsOf(edits)};
+                                .edits = EditsOf(edits),
+                                .figures = figures};
 }
 
 v1::StepOutcome FinishStep(Job& job, const client::SlotReport& report) {
@@ -312,7 +329,7 @@ void BindJob(nb::module_& module) {
 
   nb::class_<client::SlotReport>(module, "SlotReport")
       .def("__init__", &InitReport, "groups"_a, "max_grad_norm"_a, "loss_scale"_a, "items"_a,
-           "trainer_state"_a, "changed_buffers"_a, "data_orders"_a, "edits"_a);
+           "trainer_state"_a, "changed_buffers"_a, "data_orders"_a, "edits"_a, "figures"_a);
 
   nb::class_<TorchDevice>(module, "Device")
       .def(nb::init<const std::string&, const nb::callable&>(), "name"_a, "allocate"_a);
@@ -354,6 +371,12 @@ void BindJob(nb::module_& module) {
             return ToDict(Blocking([&] { return job.Restore(name, weights_only); }));
           },
           "name"_a, "weights_only"_a)
+      .def(
+          "fork",
+          [](Job& job, const std::string& name, const std::string& snapshot) {
+            return ToDict(Blocking([&] { return job.Fork(name, snapshot); }));
+          },
+          "name"_a, "snapshot"_a)
       .def("list_snapshots", &ListSnapshots)
       .def(
           "delete_snapshot",
@@ -381,6 +404,8 @@ void BindJob(nb::module_& module) {
       .def_prop_ro("is_void", [](const Job& job) { return job.standing().is_void; })
       .def_prop_ro("rewrites", [](const Job& job) { return job.standing().rewrites; })
       .def_prop_ro("outages", [](const Job& job) { return job.outages().count; })
+      .def_prop_ro("dtypes", &DTypesOf)
+      .def_prop_ro("timing", &TimingOf)
       .def_prop_ro("routes", &RoutesOf)
       .def_prop_ro("traffic", &TrafficOf);
 }

@@ -66,13 +66,28 @@ void InitJobSpec(v1::JobSpec* self, const std::vector<v1::TensorSpec>& tensors,
 
 void InitJobPolicy(v1::JobPolicy* self, std::optional<std::uint64_t> snapshot_every_steps,
                    std::optional<double> snapshot_every_seconds,
-                   std::optional<std::uint32_t> keep_snapshots,
-                   std::optional<double> slot_timeout) {
+                   std::optional<std::uint32_t> keep_snapshots, std::optional<double> slot_timeout,
+                   std::optional<std::string> script) {
   v1::JobPolicy& policy = *new (self) v1::JobPolicy();
   if (snapshot_every_steps) policy.set_snapshot_every_steps(*snapshot_every_steps);
   if (snapshot_every_seconds) policy.set_snapshot_every_seconds(*snapshot_every_seconds);
   if (keep_snapshots) policy.set_keep_snapshots(*keep_snapshots);
   if (slot_timeout) policy.set_slot_timeout_seconds(*slot_timeout);
+  if (script) policy.set_script(*std::move(script));
+}
+
+void InitSlotFigures(v1::SlotFigures* self, std::uint64_t samples, std::uint64_t tokens,
+                     std::optional<double> loss, std::uint64_t final_step, std::string output_dir) {
+  v1::SlotFigures& figures = *new (self) v1::SlotFigures();
+  figures.set_samples(samples);
+  figures.set_tokens(tokens);
+  if (loss) figures.set_loss(*loss);
+  figures.set_final_step(final_step);
+  figures.set_output_dir(std::move(output_dir));
+}
+
+std::optional<double> LossOf(const v1::StepOutcome& outcome) {
+  return outcome.has_loss() ? std::optional(outcome.loss()) : std::nullopt;
 }
 
 std::string Represent(const v1::StepOutcome& outcome) {
@@ -108,7 +123,12 @@ void BindMessages(nb::module_& module) {
 
   nb::class_<v1::JobPolicy>(module, "JobPolicy")
       .def("__init__", &InitJobPolicy, "snapshot_every_steps"_a.none(),
-           "snapshot_every_seconds"_a.none(), "keep_snapshots"_a.none(), "slot_timeout"_a.none());
+           "snapshot_every_seconds"_a.none(), "keep_snapshots"_a.none(), "slot_timeout"_a.none(),
+           "script"_a.none());
+
+  nb::class_<v1::SlotFigures>(module, "SlotFigures")
+      .def("__init__", &InitSlotFigures, "samples"_a, "tokens"_a, "loss"_a.none(), "final_step"_a,
+           "output_dir"_a);
 
   using v1::Group;
   nb::class_<Group>(module, "Group")
@@ -128,10 +148,13 @@ void BindMessages(nb::module_& module) {
       .def_prop_ro("grad_norm", &v1::StepOutcome::grad_norm)
       .def_prop_ro("skipped", &v1::StepOutcome::skipped)
       .def_prop_ro("items", &v1::StepOutcome::items)
+      .def_prop_ro("seconds", &v1::StepOutcome::seconds)
+      .def_prop_ro("loss", &LossOf)
       .def("__repr__", &Represent);
 
   nb::class_<v1::JobState>(module, "JobState")
       .def_prop_ro("first_step", &v1::JobState::first_step)
+      .def_prop_ro("is_new_fork", &v1::JobState::is_new_fork)
       .def_prop_ro("step", &v1::JobState::step)
       .def_prop_ro("tensor_steps",
                    [](const v1::JobState& state) {

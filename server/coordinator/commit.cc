@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "server/coordinator/buffers.h"
 #include "server/coordinator/contributions.h"
+#include "server/coordinator/figures.h"
 #include "server/coordinator/recording.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
@@ -65,6 +66,8 @@ std::optional<v1::Command::Apply> Decide(v1::JobState& state, const Attempt& att
   const std::uint64_t items = ItemsOf(ContributionsTo(attempt));
   state.clear_trainer_states();
   state.clear_after_step();
+  state.clear_is_new_fork();
+  state.clear_last();
   for (const auto& [rank, slot] : attempt.finished) {
     if (rank == 0 || slot.request) state.add_trainer_states(slot.finish.trainer_state());
   }
@@ -177,6 +180,7 @@ v1::JobRecord RecordOfStep(Job& job, const v1::Command::Seal& seal, Squares squa
   v1::JobState& state = *next.mutable_state();
   v1::Stamp& stamp = *next.mutable_stamp();
   std::optional<v1::Command::Apply> update = Decide(state, job.attempt, seal, squares);
+  AddFigures(job, *state.mutable_last());
   state.mutable_commit()->set_job_id(stamp.job_id());
   state.mutable_commit()->set_attempt(stamp.attempt());
   stamp.set_step(state.step());
@@ -200,7 +204,7 @@ void Commit(Job& job, v1::JobRecord next) {
     if (trainer.elastic) trainer.elastic->losses_outlived = 0;
   }
   if (!Adopt(job, next)) job.Advance();
-  job.tally.CountStep(job.state.last().skipped());
+  job.tally.CountStep(job.state.last());
   if (job.state.last().skipped()) {
     job.Log(Severity::kWarning,
             absl::StrCat("skipped step ", job.state.step(), ": the gradient norm is ",
@@ -236,12 +240,14 @@ Task SealAndCommit(Job& job, std::uint64_t attempt) {
     job.Void(status);
     co_return absl::OkStatus();
   }
+  const Seconds began = job.cluster.uptime();
   Squares squares;
   status = co_await SealCopies(job, seal, squares);
   if (status.ok()) {
     v1::JobRecord next = RecordOfStep(job, seal, squares);
     Task record = AwaitRecord(SendRecord(job, next, ChangedBuffers(job.attempt)));
     CO_RETURN_IF_ERROR(co_await record);
+    job.commit_cost = job.cluster.uptime() - began;
     Commit(job, std::move(next));
   } else {
     if (!absl::IsAborted(status)) job.Log(Severity::kError, std::string(status.message()));
@@ -349,6 +355,7 @@ Task CommitDrafts(Job& job) {
 void ReplyWithOutcome(Job& job, const Request& request) {
   v1::CoordinatorMessage message;
   *message.mutable_outcome() = job.state.last();
+  message.set_commit_seconds(job.commit_cost.count());
   job.Reply(request, std::move(message));
 }
 

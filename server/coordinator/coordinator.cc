@@ -7,6 +7,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/access.h"
+#include "server/coordinator/forking.h"
 #include "server/coordinator/job_status.h"
 #include "server/coordinator/loading.h"
 #include "server/coordinator/meetings.h"
@@ -73,6 +74,8 @@ void Coordinator::RunWokenJobs() {
     if (phase_ == Phase::kServing || phase_ == Phase::kStopping) RunJob(job);
     if (!job.trainers.empty()) job.used_at = cluster_.uptime();
     job.tally.Enter(PhaseOfTime(job), cluster_.uptime());
+    const bool has_slots = job.attempt.next_slot > 0 || !job.slot_queue.empty();
+    job.tally.SetTraining(has_slots || !job.claims.empty(), cluster_.uptime());
     if (job.presence == Job::Presence::kAbsent && job.idle()) jobs_.erase(entry);
   }
 }
@@ -104,13 +107,16 @@ Job* Coordinator::JobOf(PeerId peer) {
   return job != jobs_.end() && job->second.trainers.contains(peer) ? &job->second : nullptr;
 }
 
+absl::Status Coordinator::CheckRoomFor(const std::string& job) const {
+  if (jobs_.size() < kMaxJobs || jobs_.contains(job)) return absl::OkStatus();
+  return ResourceExhausted("a cluster holds at most ", kMaxJobs, " jobs; delete one");
+}
+
 absl::Status Coordinator::OpenSession(PeerId peer, const v1::TrainerMessage& message) {
   if (!message.has_attach()) return FailedPrecondition("the first request must be an Attach");
   const v1::TrainerMessage::Attach& attach = message.attach();
   RETURN_IF_ERROR(ValidateAttach(attach));
-  if (jobs_.size() >= kMaxJobs && !jobs_.contains(attach.job())) {
-    return ResourceExhausted("a cluster holds at most ", kMaxJobs, " jobs; delete one");
-  }
+  RETURN_IF_ERROR(CheckRoomFor(attach.job()));
   Job& job = JobNamed(attach.job());
   RETURN_IF_ERROR(job.CheckQueueRoom());
   sessions_[peer] = attach.job();
@@ -215,6 +221,22 @@ void Coordinator::Call(const std::string& job, OperationQueue Job::* queue, cons
 void Coordinator::DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done) {
   Call(request.job(), &Job::operations, "deleting", done,
        [](Job& job, v1::Done&) { return server::DeleteJob(job); });
+}
+
+// The request passes from the source's queues to the fork's, so that neither job waits for the
+// other.
+void Coordinator::ForkJob(const v1::ForkRequest& request, const Callback<v1::SnapshotInfo>& done) {
+  if (const absl::Status valid = ValidateName("job", request.fork()); !valid.ok()) {
+    return done(valid);
+  }
+  const absl::StatusOr<Job*> source = JobForCall(request.job());
+  if (!source.ok()) return done(source.status());
+  LendSnapshot(**source, request.snapshot(), [=, this](const absl::StatusOr<Loan>& loan) {
+    if (!loan.ok()) return done(loan.status());
+    if (const absl::Status room = CheckRoomFor(request.fork()); !room.ok()) return done(room);
+    Call(request.fork(), &Job::operations, "creating", done,
+         [&](Job& fork, v1::SnapshotInfo& head) { return CreateFork(fork, *loan, head); });
+  });
 }
 
 void Coordinator::CreateSnapshot(const v1::CreateSnapshotRequest& request,

@@ -63,6 +63,7 @@ class Coordinator {
   absl::StatusOr<v1::SnapshotList> ListSnapshots(const std::string& job) const;
   void Resize(const v1::ResizeRequest& request, const Callback<v1::Done>& done);
   void DeleteJob(const v1::JobRequest& request, const Callback<v1::Done>& done);
+  void ForkJob(const v1::ForkRequest& request, const Callback<v1::SnapshotInfo>& done);
   void CreateSnapshot(const v1::CreateSnapshotRequest& request,
                       const Callback<v1::SnapshotInfo>& done);
   void VerifySnapshot(const v1::SnapshotRequest& request, const Callback<v1::SnapshotInfo>& done);
@@ -107,6 +108,7 @@ class Coordinator {
   void AnswerResizeIfLoaded();
   void AnswerResize(const absl::Status& status);
 
+  absl::Status CheckRoomFor(const std::string& job) const;
   absl::Status OpenSession(PeerId peer, const v1::TrainerMessage& message);
   Job* JobOf(PeerId peer);
   Job& JobNamed(const std::string& name);

@@ -39,6 +39,8 @@ bool Job::AdoptPolicy(const v1::JobPolicy& wanted) {
   const std::string before = own_policy.SerializeAsString();
   own_policy.MergeFrom(wanted);
   own_policy.DiscardUnknownFields();
+  if (own_policy.script().size() > kMaxShownPathBytes) own_policy.clear_script();
+  if (own_policy.output_dir().size() > kMaxShownPathBytes) own_policy.clear_output_dir();
   return own_policy.SerializeAsString() != before;
 }
 
@@ -80,11 +82,6 @@ void Job::Dismiss(PeerId peer, const absl::Status& reason) {
 
 bool Job::AwaitsSeenOf(const Trainer& trainer) const {
   return trainer.attached && view.wants_seen() && trainer.seen_serial < view.serial();
-}
-
-void Job::TimeSlot(PeerId peer) {
-  Trainer& trainer = trainers.at(peer);
-  trainer.status.set_slot_seconds((cluster.uptime() - trainer.slot_began_at).count());
 }
 
 void Job::DropAttempt() {

@@ -194,9 +194,6 @@ class Job {
   // Whether a change of the weights waits for the trainer's Seen.
   bool AwaitsSeenOf(const Trainer& trainer) const;
 
-  // Notes how long the trainer's slot has taken, for status.
-  void TimeSlot(PeerId peer);
-
   // Ends every operation and session with `reason`, because the cluster epoch is over. With
   // `suspend`, the job keeps its state in case the shards do too; see reinstating.h.
   void GoOffline(const absl::Status& reason, bool suspend);
@@ -288,10 +285,13 @@ class Job {
   // For each rank of the run that created the job, whether it has yet to attach.
   std::vector<bool> awaited_ranks;
   std::uint64_t changes = 0;  // Counts steps, writes and restores.
+  Seconds commit_cost{};      // How long the latest step took to seal and record.
 
   v1::SnapshotList snapshots;
   std::set<std::string> current_snapshots;  // The snapshots that equal the job's present state.
   std::string lent_snapshot;  // The latest that was cut with lent patches. It is never current.
+  // The names of the snapshots that forks are being made from, which must not be deleted meanwhile.
+  std::vector<std::weak_ptr<const std::string>> being_forked;
   // The head's files of frozen tensors, if they still match the tensors in memory.
   std::optional<std::vector<v1::SnapshotFile>> frozen_files;
   Change last_change;  // What writes and restores have changed since the last step.

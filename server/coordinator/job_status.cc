@@ -158,6 +158,8 @@ v1::JobStatus Describe(const Job& job) {
   if (const v1::SnapshotInfo* head = FindSnapshot(job, job.snapshots.head())) {
     *status.mutable_head_info() = *head;
   }
+  status.set_script(job.own_policy.script());
+  status.set_output_dir(job.own_policy.output_dir());
   status.set_snapshot_error(job.snapshot_error);
   status.set_snapshot_every_seconds(SnapshotInterval(job).count());
   DescribeSurvival(job, status);

@@ -26,9 +26,10 @@ absl::Status CheckMayJoin(const Job& job, const v1::TrainerMessage::Attach& atta
   }
   if (!attach.has_spec()) return absl::OkStatus();
   const bool reads_only = attach.spec().optimizer() == v1::NO_OPTIMIZER;
+  // Without `resume`, the reader's own values may have to be compared with the job's.
+  const Match of_reader = attach.resume() ? Match::kShapes : Match::kWeights;
   RETURN_IF_ERROR(Annotate(
-      CompareSpecs(job.spec, attach.spec(), "this trainer",
-                   reads_only ? Match::kWeights : Match::kAll),
+      CompareSpecs(job.spec, attach.spec(), "this trainer", reads_only ? of_reader : Match::kAll),
       "job " + Quoted(job.name) + " exists and differs; delete it or choose another name"));
   if (!attach.resume() && attach.first_step() != job.state.first_step()) {
     return AlreadyExists("job ", Quoted(job.name), " exists, and was created at step ",

@@ -3,6 +3,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/commit.h"
+#include "server/coordinator/figures.h"
 #include "server/coordinator/meetings.h"
 
 namespace paramd::server {
@@ -87,7 +88,7 @@ absl::Status FinishRank(Job& job, const Request& request, const Finish& finish) 
       job.attempt.finished.try_emplace(rank, Attempt::Slot{finish}).first->second.request;
   if (waiting) job.Reply(*waiting, absl::CancelledError("the finish was repeated"));
   waiting = request;
-  job.TimeSlot(request.peer);
+  NoteFigures(job, request.peer, finish.figures());
   CommitIfComplete(job);
   return absl::OkStatus();
 }

@@ -125,7 +125,7 @@ Task Prune(Job& job) {
     if (info.automatic()) automatic.push_back(info.name());
   }
   for (std::size_t i = 0; i + job.policy.keep_snapshots < automatic.size(); ++i) {
-    if (automatic[i] == job.snapshots.head()) continue;
+    if (automatic[i] == job.snapshots.head() || IsBeingForked(job, automatic[i])) continue;
     Task remove = DeleteSnapshot(job, automatic[i]);
     const absl::Status removed = co_await remove;
     if (!removed.ok()) job.Log(Severity::kWarning, std::string(removed.message()));
@@ -185,16 +185,6 @@ void Cut(Job& job, v1::SnapshotInfo info) {
                        Write(job, save, std::move(recorded), std::move(round), std::move(inherited),
                              std::move(manifest)),
                        [&job, save](const absl::Status& status) { Settle(job, *save, status); }});
-}
-
-void CutAutomatically(Job& job) {
-  v1::SnapshotInfo info;
-  info.set_automatic(true);
-  info.set_name(absl::StrCat("auto-", job.state.step()));
-  for (int count = 2; FindSnapshot(job, info.name()) != nullptr; ++count) {
-    info.set_name(absl::StrCat("auto-", job.state.step(), "-", count));
-  }
-  Cut(job, std::move(info));
 }
 
 // Whether asking for `wanted` again would give `existing`, had the job not changed.
@@ -266,6 +256,17 @@ bool IsDue(const Job& job) {
 
 bool HeadIsCurrent(const Job& job) { return job.current_snapshots.contains(job.snapshots.head()); }
 
+std::shared_ptr<Save> CutAutomatically(Job& job) {
+  v1::SnapshotInfo info;
+  info.set_automatic(true);
+  info.set_name(absl::StrCat("auto-", job.state.step()));
+  for (int count = 2; FindSnapshot(job, info.name()) != nullptr; ++count) {
+    info.set_name(absl::StrCat("auto-", job.state.step(), "-", count));
+  }
+  Cut(job, std::move(info));
+  return job.save;
+}
+
 Seconds SnapshotInterval(const Job& job) {
   return job.policy.snapshot_every.value_or(
       std::clamp(job.snapshot_cost / kSnapshotShare, kShortestInterval, kLongestInterval));
@@ -308,8 +309,7 @@ Task SaveAutomatically(Job& job) {
   if (!job.view.damage().empty()) co_return FailedPrecondition(job.view.damage());
   CO_RETURN_IF_ERROR(co_await AwaitArchive(job));
   if (HeadIsCurrent(job)) co_return absl::OkStatus();
-  CutAutomatically(job);
-  const std::shared_ptr<Save> save = job.save;
+  const std::shared_ptr<Save> save = CutAutomatically(job);
   co_await Until([&] { return save->outcome.has_value(); });
   co_return save->outcome.value_or(absl::OkStatus());
 }

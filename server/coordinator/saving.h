@@ -13,6 +13,9 @@ void RequestSnapshot(Job& job, const v1::CreateSnapshotRequest& request,
 
 bool HeadIsCurrent(const Job& job);
 
+// Starts an automatic snapshot. The job must be usable, and its archive idle.
+std::shared_ptr<Save> CutAutomatically(Job& job);
+
 // The time between the job's automatic snapshots. 0 means never.
 Seconds SnapshotInterval(const Job& job);
 

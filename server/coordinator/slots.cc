@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/commit.h"
+#include "server/coordinator/figures.h"
 #include "server/coordinator/ranks.h"
 
 namespace paramd::server {
@@ -134,6 +135,7 @@ bool Answer(Job& job, Trainer& trainer, Elastic& elastic, const Request& request
     trainer.progressed_at = trainer.slot_began_at = job.cluster.uptime();
     trainer.heartbeat.clear_in_mid_step();  // The flag was about an earlier slot.
     message.mutable_slot_grant()->set_index(*index);
+    message.set_commit_seconds(job.commit_cost.count());
     if (const auto moved = job.attempt.scatter_as.find(*index);
         moved != job.attempt.scatter_as.end()) {
       message.mutable_slot_grant()->set_scatter_as(moved->second);
@@ -201,7 +203,7 @@ absl::Status FinishSlot(Job& job, PeerId peer, const v1::TrainerMessage::Finish&
     }
     if (agreed.ok()) {
       job.attempt.finished[slot.index] = {.finish = finish, .holder = peer};
-      job.TimeSlot(peer);
+      NoteFigures(job, peer, finish.figures());
     } else {
       RefuseDissenters(job, peer, agreed);
     }

@@ -15,16 +15,6 @@ namespace {
 using Presence = Job::Presence;
 using snapshot::Store;
 
-absl::Status CheckSnapshotExists(const Job& job, const std::string& name) {
-  RETURN_IF_ERROR(job.CheckExists());
-  if (FindSnapshot(job, name) != nullptr) return absl::OkStatus();
-  if (!name.empty() && name == job.snapshots.head()) {
-    return DataLoss("the manifest of its head, snapshot ", Quoted(name), ", is missing");
-  }
-  return NotFound("job ", Quoted(job.name), " has no snapshot",
-                  name.empty() ? "" : " " + Quoted(name));
-}
-
 bool SharesFrozenFiles(const Job& job, const v1::Manifest& manifest) {
   return job.frozen_files && std::ranges::equal(*job.frozen_files, FrozenFilesOf(manifest), {},
                                                 &v1::SnapshotFile::name, &v1::SnapshotFile::name);
@@ -214,6 +204,23 @@ const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name) {
   return nullptr;
 }
 
+absl::Status CheckSnapshotExists(const Job& job, const std::string& name) {
+  RETURN_IF_ERROR(job.CheckExists());
+  if (FindSnapshot(job, name) != nullptr) return absl::OkStatus();
+  if (!name.empty() && name == job.snapshots.head()) {
+    return DataLoss("the manifest of its head, snapshot ", Quoted(name), ", is missing");
+  }
+  return NotFound("job ", Quoted(job.name), " has no snapshot",
+                  name.empty() ? "" : " " + Quoted(name));
+}
+
+bool IsBeingForked(const Job& job, const std::string& name) {
+  return std::ranges::any_of(job.being_forked, [&](const auto& each) {
+    const std::shared_ptr<const std::string> lent = each.lock();
+    return lent && (name.empty() || *lent == name);
+  });
+}
+
 void AdoptHead(Job& job, const v1::Manifest& manifest) {
   job.doubtful_heads.clear();
   job.snapshots.set_head(manifest.info().name());
@@ -300,6 +307,9 @@ Task DeleteSnapshot(Job& job, std::string name) {
                                  Quoted(job.name),
                                  "; take or restore another first, or delete the job");
   }
+  if (IsBeingForked(job, name)) {
+    co_return FailedPrecondition("snapshot ", Quoted(name), " is being forked; try again later");
+  }
   Task remove = job.cluster.OnDisk(job.name, [job_name = job.name, name](const Store& store) {
     return store.Delete(job_name, name);
   });
@@ -319,6 +329,9 @@ Task DeleteJob(Job& job) {
     if (!entry.second.attached) continue;
     co_return FailedPrecondition("job ", Quoted(job.name), " is in use by ",
                                  Quoted(entry.second.status.label()));
+  }
+  if (IsBeingForked(job, "")) {
+    co_return FailedPrecondition("job ", Quoted(job.name), " is being forked; try again later");
   }
   // The catalog's list of snapshots is emptied first, so that a restart that finds no folder treats
   // the job as deleted.

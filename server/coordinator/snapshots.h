@@ -11,6 +11,9 @@ namespace paramd::server {
 
 // Returns null if the job has no snapshot of that name.
 const v1::SnapshotInfo* FindSnapshot(const Job& job, const std::string& name);
+absl::Status CheckSnapshotExists(const Job& job, const std::string& name);
+// An empty name means any snapshot.
+bool IsBeingForked(const Job& job, const std::string& name);
 
 v1::SnapshotList IndexOf(const snapshot::StoredJob& stored);
 

@@ -164,6 +164,11 @@ class CoordinatorService final : public v1::Coordinator::Service, private Effect
     return Call(&Coordinator::CreateSnapshot, *request, response);
   }
 
+  grpc::Status ForkJob(ServerContext* /*context*/, const v1::ForkRequest* request,
+                       v1::SnapshotInfo* response) override {
+    return Call(&Coordinator::ForkJob, *request, response);
+  }
+
   grpc::Status VerifySnapshot(ServerContext* /*context*/, const v1::SnapshotRequest* request,
                               v1::SnapshotInfo* response) override {
     return Call(&Coordinator::VerifySnapshot, *request, response);

@@ -187,6 +187,31 @@ absl::StatusOr<v1::Manifest> Store::Read(const std::string& job, const std::stri
   return manifest;
 }
 
+absl::StatusOr<v1::Manifest> Store::Fork(const std::string& job, const std::string& name,
+                                         const std::string& fork, std::uint64_t lasting_id) const {
+  ASSIGN_OR_RETURN(const JobPaths from, JobPaths::Of(root_, job));
+  ASSIGN_OR_RETURN(const JobPaths to, JobPaths::Of(root_, fork));
+  ASSIGN_OR_RETURN(ManifestFile stored, ReadManifest(from, job, name));
+  ASSIGN_OR_RETURN(const StoredJob existing, ScanJob(fork));
+  RETURN_IF_ERROR(existing.head_status);
+  if (!existing.IsEmpty()) return AlreadyExists("job ", Quoted(fork), " has snapshots already");
+  RETURN_IF_ERROR(DeleteJob(fork));  // An earlier try may have left files of the same names.
+
+  v1::Manifest& manifest = stored.manifest;
+  manifest.set_job(fork);
+  manifest.mutable_state()->set_lasting_id(lasting_id);
+  manifest.mutable_state()->set_is_new_fork(true);
+  manifest.mutable_policy()->clear_script();
+  manifest.mutable_policy()->clear_output_dir();
+  absl::Cleanup withdraw = [&] { DeleteJob(fork).IgnoreError(); };
+  RETURN_IF_ERROR(storage().CreateDirectories(to.pool(), Visibility::kPrivate));
+  for (const v1::SnapshotFile& file : manifest.files()) RETURN_IF_ERROR(LinkOrCopy(from, to, file));
+  RETURN_IF_ERROR(storage().SyncDirectory(to.pool()));
+  RETURN_IF_ERROR(Commit(manifest).status());
+  std::move(withdraw).Cancel();
+  return std::move(manifest);
+}
+
 absl::Status Store::SetHead(const std::string& job, const std::string& name) const {
   ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root_, job));
   ASSIGN_OR_RETURN(const fs::path path, paths.Manifest(name));

@@ -64,6 +64,11 @@ class Store {
   // newer format, the error names the file.
   absl::StatusOr<v1::Manifest> Read(const std::string& job, const std::string& name) const;
 
+  // Gives the job `fork`, which has no snapshots, a copy of another job's snapshot as its head.
+  // Returns its manifest. It counts as a call for `fork`, and that snapshot must stay meanwhile.
+  absl::StatusOr<v1::Manifest> Fork(const std::string& job, const std::string& name,
+                                    const std::string& fork, std::uint64_t lasting_id) const;
+
   // Writes nothing if the snapshot is the head already.
   absl::Status SetHead(const std::string& job, const std::string& name) const;
 

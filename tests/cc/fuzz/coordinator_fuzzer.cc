@@ -81,6 +81,8 @@ class Player {
       case Event::kDeleteJob:
         Note(cluster_.coordinator().ListSnapshots(event.delete_job().job()).status());
         return Call(&Coordinator::DeleteJob, event.delete_job());
+      case Event::kForkJob:
+        return Call(&Coordinator::ForkJob, event.fork_job());
       case Event::kResize:
         return Call(&Coordinator::Resize, event.resize());
       case Event::kRestartShard:
@@ -202,6 +204,7 @@ constexpr const char* kCalls = R"(
     events { verify_snapshot { job: "job" name: "a" } deliveries: 1 }
     events { restore_snapshot { job: "job" name: "b" weights_only: true } }
     events { restore_snapshot { job: "job" name: "auto-0" } }
+    events { fork_job { job: "job" fork: "fork" snapshot: "a" } }
     events { delete_snapshot { job: "job" name: "a" } }
     events { hang_up: true }
     events { trainer: 1 hang_up: true }

@@ -131,6 +131,14 @@ const Operation kOperations[] = {
        request.set_job(kName);
        return scene.cluster->Call(&Coordinator::DeleteJob, request).status();
      }},
+    {"Fork",
+     [](Scene& scene) {
+       v1::ForkRequest request;
+       request.set_job(kName);
+       request.set_fork("fork");
+       RETURN_IF_ERROR(scene.cluster->Call(&Coordinator::ForkJob, request).status());
+       return test::WiredTrainer(*scene.cluster).Attach("fork", test::SmallSpec());
+     }},
     {"CreateAnotherJob",
      [](Scene& scene) {
        return test::WiredTrainer(*scene.cluster).Attach("other", test::SmallSpec());
