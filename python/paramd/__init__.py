@@ -7,6 +7,7 @@ from paramd._fuse import Fusion, fuse
 from paramd._job import Job, Route, Snapshot
 from paramd._native import Error, StepAborted, StepOutcome, __version__
 from paramd._step.slots import Slot, SlotSampler
+from paramd._step.timing import Timing
 
 __all__ = [
     "Error",
@@ -19,6 +20,7 @@ __all__ = [
     "Snapshot",
     "StepAborted",
     "StepOutcome",
+    "Timing",
     "__version__",
     "attach",
     "fuse",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from paramd import _native
 from paramd._io.origins import origin_of
 from paramd._job import Job, clipping_limit
 from paramd._model import huggingface
+from paramd._model.figures import shown_path
 from paramd._model.groups import Groups
 from paramd._model.layout import Layout, check_dtype
 from paramd._model.optimizer import refuse_unattached_steps
@@ -57,6 +59,7 @@ def attach(
     snapshot_every_steps: int | None = None,
     snapshot_every_seconds: float | None = None,
     keep_snapshots: int | None = None,
+    log_timing: bool = False,
 ) -> Job:
     """Moves a model's parameters and its optimizer's state to the shards, or joins them there.
 
@@ -81,6 +84,7 @@ def attach(
             committed with each step, and reloaded on resume and restore.
         max_grad_norm: Clips the averaged gradient's global 2-norm.
         dtype: What the floating-point parameters compute in. Trained ones keep float32 masters.
+            A reader with `resume` may have another dtype than the job.
         device: What the model computes on; its buffers move there. The default is where it is.
         transport: How tensors move. "auto" takes shared memory or CUDA IPC where it can.
         cache_bytes: The room that this process has for fetched weights and, in what they leave, for
@@ -100,6 +104,7 @@ def attach(
         snapshot_every_steps: Steps between the job's automatic snapshots. 0 means never.
         snapshot_every_seconds: Seconds between them.
         keep_snapshots: How many automatic snapshots the job keeps.
+        log_timing: Logs `job.timing` after each step.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -174,6 +179,7 @@ def attach(
             snapshot_every_seconds=snapshot_every_seconds,
             keep_snapshots=keep_snapshots,
             slot_timeout=slot_timeout,
+            script=None if groups is None else _script(),
         ),
         notice=functools.partial(_logger.warning, "%s"),
     )
@@ -194,6 +200,7 @@ def attach(
                 trainer_state=trainer_state,
                 max_grad_norm=max_grad_norm,
                 max_consecutive_skips=max_consecutive_skips,
+                log_timing=log_timing,
             )
     except BaseException:
         set_rates(groups, rates)
@@ -216,6 +223,11 @@ def _groups_of(optimizer: object) -> Groups | None:
                 f"optimizer must be a torch optimizer or a list of them, not {type(each).__name__}"
             )
     return Groups(listed)
+
+
+def _script() -> str | None:
+    """The arguments are left out, since they may hold secrets."""
+    return shown_path(getattr(sys.modules.get("__main__"), "__file__", None))
 
 
 @functools.cache

@@ -33,12 +33,13 @@ from paramd._model.optimizers import Optimizers
 from paramd._model.passes import Passes
 from paramd._model.twins import take_out
 from paramd._model.weights import Weights, weight_of
-from paramd._native import Error, StepOutcome
+from paramd._native import Error, StepAborted, StepOutcome
 from paramd._step.growth import Growth
 from paramd._step.recovery import Recovery
 from paramd._step.slots import Slot, SlotLoop
 from paramd._step.stepless import commit_writes, lending_writes
 from paramd._step.stepper import Stepper
+from paramd._step.timing import Timing
 from paramd._step.trainer_state import TrainerState
 from paramd._tensors.device import Device
 
@@ -78,6 +79,7 @@ class Job:
         trainer_state: TrainerState,
         max_grad_norm: float,
         max_consecutive_skips: int | None,
+        log_timing: bool,
     ) -> None:
         # The state is read after the revision, so that no change is missed.
         revision, state = native.revision, native.read_state()
@@ -116,9 +118,11 @@ class Job:
             recovery=self._recovery,
             max_grad_norm=max_grad_norm,
             max_consecutive_skips=max_consecutive_skips,
+            logs_timing=log_timing,
         )
         catch_up = self._recovery.catch_up if optimizers or state.buffers else None
-        link_modules(layout.model, self._load_into, self._let_model_leave, catch_up)
+        count_call = self._stepper.figures.count_call if optimizers else None
+        link_modules(layout.model, self._load_into, self._let_model_leave, catch_up, count_call)
         if optimizers is not None and growth is not None:
             for member in optimizers.members.values():
                 member.take_over(self._gradients, self._stepper.step, self._write, growth.grow)
@@ -140,12 +144,14 @@ class Job:
 
     @property
     def step(self) -> int:
-        """How many steps have finished, skipped ones too."""
+        """How many steps have finished, skipped ones too. It stands still inside `pinned`."""
+        if (pinned := self._weights.pinned_by_script) is not None:
+            return pinned.position[1] or 0
         return self._recovery.tell_step()
 
     @property
     def last(self) -> StepOutcome | None:
-        """The latest step's `grad_norm` (before clipping), `skipped` and `items`."""
+        """The latest step's `grad_norm` (unclipped), `skipped`, `items`, `seconds` and `loss`."""
         return self._native.last
 
     @property
@@ -157,6 +163,11 @@ class Job:
     def traffic(self) -> dict[str, int]:
         """Counts of the bytes moved and the reads made since attaching."""
         return self._native.traffic
+
+    @property
+    def timing(self) -> Timing | None:
+        """Where this trainer's latest step went. It is None before the first."""
+        return self._stepper.timing()
 
     @property
     def max_grad_norm(self) -> float:
@@ -178,6 +189,47 @@ class Job:
         if items < 0:
             raise ValueError(f"the item count must not be negative, but is {items}")
         self._gradients.items = (self._gradients.items or 0) + items
+
+    def add_loss(self, loss: Tensor | float) -> None:
+        """Tells the job a loss that backward was called on, for paramctl to show.
+
+        The step's loss is the sum of all ranks' losses, divided as their gradients are.
+        """
+        self._stepper.figures.add_loss(loss)
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Every read inside sees one step, which `step` then gives, while others train on.
+
+        A reader copies the trained weights first: into its cache if they fit, else into the host's
+        memory, else into a temporary file. Steps wait only for that copy.
+        """
+        weights = self._weights
+        weights.check_open("the model's weights")
+        if weights.pinned_by_script is not None:
+            yield
+        elif weights.follows_steps:
+            with self._passes.pinned():
+                yield
+        else:  # No step commits without this trainer.
+            self._finish_any_owed_step()
+            before = self._native.step, self._native.rewrites
+            yield
+            if before != (self._native.step, self._native.rewrites):
+                raise StepAborted(
+                    f"job '{self._name}' was stepped, written to or restored inside job.pinned()"
+                )
+
+    def fork(self, name: str, snapshot: str | None = None) -> Snapshot:
+        """Makes a new job with the weights, moments and step of a snapshot, or of now.
+
+        Attach to it with `resume=True`. Its rates are then those of the optimizer and the
+        schedulers that you give. Returns the fork's first snapshot.
+        """
+        if snapshot == "":
+            raise ValueError("the snapshot's name is empty; pass None for the latest step")
+        with contextlib.nullcontext() if snapshot else self._ready_for_snapshot(False):
+            return Snapshot(**self._native.fork(name, snapshot or ""))
 
     def slots(self, per_step: int, until_step: int, *, seed: int = 0) -> Iterator[Slot]:
         """Trains elastically: yields slots until the job has finished `until_step` steps.
@@ -225,9 +277,15 @@ class Job:
             index: "master" if masters and entry.group is not None else "weight"
             for index, entry in enumerate(self._layout.entries)
         }
-        copies, buffers = self._weights.while_held(
-            lambda: (self._weights.read_whole(parts), self._native.read_state().buffers)
-        )
+        weights = self._weights
+        if weights.pinned_by_script is None:
+            copies, buffers = weights.while_held(
+                lambda: (weights.read_whole(parts), self._native.read_state().buffers)
+            )
+        else:
+            if masters:
+                self._check_not_pinned("the masters")
+            copies, buffers = {n: host_copy(weights.parameters[n]) for n in parts}, {}
         saves.expect_save(self._name)
         for key, value in result.items():
             if (weight := weight_of(value)) is not None:
@@ -288,6 +346,7 @@ class Job:
         With `merge`, it writes a PEFT model's base with the active adapters merged in.
         """
         check_dtype(dtype)
+        self._check_not_pinned("an export")
         self._layout.check_unchanged()
         if self._layout.local_keys:
             remedy = "merge_and_unload()" if merge else "model.save_pretrained()"
@@ -324,6 +383,7 @@ class Job:
                     commit_writes(self._weights)
         finally:
             self._weights.closed = True
+            self._weights.pinned_by_script = None
             self._weights.writes.drop()
             self._passes.drop_copies()
             self._detach()
@@ -449,6 +509,7 @@ class Job:
 
     def _ready_for_snapshot(self, weights_only: bool) -> contextlib.AbstractContextManager[None]:
         """The job has all of the loop's changes during the body."""
+        self._check_not_pinned("a snapshot or a fork")
         self._commit_changes_since_step()
         if self._weights.follows_steps:
             self._check_nothing_is_written("a snapshot")
@@ -458,6 +519,13 @@ class Job:
                 return lending_writes(self._weights)
             commit_writes(self._weights)
         return contextlib.nullcontext()
+
+    def _check_not_pinned(self, what: str) -> None:
+        if self._weights.pinned_by_script is not None:
+            raise Error(
+                f"{what} would be of the job's latest step, and not of the pinned one; leave "
+                "job.pinned() first, or save with model.save_pretrained() or model.state_dict()"
+            )
 
     def _check_nothing_is_written(self, what: str) -> None:
         if changed := self._weights.writes.changed():

@@ -194,6 +194,7 @@ class LoopEngine(DeepSpeedEngine):
         with self._recorder.backward(loss):
             self._scaled(share).backward(retain_graph=retain_graph)
         self._sent = managed.job._gradients.digest
+        managed.figures.add_loss(share)
         return share
 
     def scale(self, loss: Tensor) -> Tensor:

@@ -55,6 +55,7 @@ class ManagedJob:
         self.address: str = options["address"]
         self.saves = BackgroundSaves(job, job._native)
         self.open_step = OpenStep(job)
+        self.figures = job._stepper.figures
         self.expected_step = job.step  # The step that the framework believes the job is at.
         is_loop = names.is_loop_name(job.name)
         self._earlier_launches = EarlierLaunches(self.address) if is_loop else None
@@ -236,6 +237,7 @@ class ManagedJob:
             taken = (x.name for x in self.job.snapshots() if x.name.startswith("checkpoint-"))
             self.saves.delete({name for name in taken if not names.is_needed_snapshot(name)})
 
+        self.figures.output_dir = self.figures.output_dir or folder.parent
         self.saves.wait()
         folder.mkdir(parents=True, exist_ok=True)
         SnapshotRecord.remove_from(folder)

@@ -165,6 +165,7 @@ class OpenStep:
             record.before.restore()
             with (
                 self._job._weights.writes.temporarily(),
+                self._job._stepper.figures.paused(),
                 torch._C._ForceDispatchKeyGuard(*record.dispatch),
                 torch.enable_grad(),
             ):

@@ -55,5 +55,6 @@ def job_options(
         "timeout": timeout,
         "offload_weights": settings is not None and settings.offload_weights,
         "offload_optimizer": settings is not None and settings.offload_optimizer,
+        "log_timing": settings is not None and settings.log_timing,
         **attach_options,
     }

@@ -72,6 +72,7 @@ Loader = Callable[..., Any]  # It takes a module, and then the arguments of load
 RunPass = Callable[[Callable[[], Any]], Any]
 # It takes a module and a call's (args, kwargs), and may return a function that takes the result.
 Watcher = Callable[[nn.Module, Any], Callable[[Any], None] | None]
+CallCounter = Callable[[nn.Module, Sequence[Any], Mapping[str, Any]], None]
 
 
 class _Link:
@@ -84,11 +85,17 @@ class _Link:
         self.leave = leave
         self.run_pass: RunPass = lambda forward: forward()
         self.watcher: Watcher = lambda module, inputs: None
+        self.count_call: CallCounter = lambda module, args, kwargs: None
         self._catch_up = catch_up
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():  # A graph has `_catch_up_before_graph`.
-            self.catch_up()
+            self._before_call(module, args, kwargs or {})
+
+    @_disable_dynamo
+    def _before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._catch_up()
+        self.count_call(module, args, kwargs)
 
     @_disable_dynamo
     def catch_up(self) -> None:
@@ -118,13 +125,19 @@ def load_plainly(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def link_modules(
-    model: nn.Module, load: Loader, leave: Callable[[], None], catch_up: Callable[[], None] | None
+    model: nn.Module,
+    load: Loader,
+    leave: Callable[[], None],
+    catch_up: Callable[[], None] | None,
+    count_call: CallCounter | None,
 ) -> None:
-    """Routes load_state_dict() to `load`, and calls any `catch_up` before each forward pass.
+    """Routes load_state_dict() to `load`. With `catch_up`, it calls that and any `count_call`
+    before each forward pass.
 
     `leave` must give the model ordinary weights, for PEFT to merge into.
     """
     link = _Link(load, leave, catch_up or (lambda: None))
+    link.count_call = count_call or link.count_call
     trace_lazy_tensors(_catch_up_before_graph)
     leave_uncompiled(_lending_call, _Link.__call__)
     for module in model.modules():
@@ -133,7 +146,7 @@ def link_modules(
     # A method such as encode() calls the model's parts and not the model, so they get the hook too.
     for module in dict.fromkeys([model, *_callable_parts(model)]) if catch_up else ():
         if "_paramd_link" in vars(module):
-            module.register_forward_pre_hook(link, prepend=True)
+            module.register_forward_pre_hook(link, prepend=True, with_kwargs=True)
 
 
 def link_new_modules(model: nn.Module) -> None:
@@ -212,6 +225,7 @@ def _remove_link(attributes: dict[str, Any]) -> None:
     hooks = attributes["_forward_pre_hooks"]
     for key in [key for key, hook in hooks.items() if isinstance(hook, _Link)]:
         del hooks[key]
+        attributes["_forward_pre_hooks_with_kwargs"].pop(key, None)
 
 
 def loader_of(model: nn.Module) -> Loader | None:
@@ -295,7 +309,8 @@ def _save_to_state_dict(
 
 def __getstate__(module: nn.Module) -> dict[str, Any]:
     state = dict(type(module).__getstate__(module))
-    state["_forward_pre_hooks"] = state["_forward_pre_hooks"].copy()
+    for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+        state[hooks] = state[hooks].copy()
     _remove_link(state)
     return state
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from paramd._model.weights import Position, Weight, Weights
+from paramd._model.weights import Pinned, Position, Weight, Weights
 from paramd._native import Error
 from paramd._tensors.lazy import Source
 
@@ -79,9 +79,25 @@ class _StepCopy:
         self._position = position
 
 
+class _PinnedCopy:
+    """The weights of a pinned block, which stay as they are when it has ended."""
+
+    def __init__(self, weights: Weights, pinned: Pinned) -> None:
+        self._weights = weights
+        self._pinned = pinned
+        self._values: dict[int, Tensor] = {}
+
+    def values(self, index: int) -> Tensor:
+        if index not in self._values:
+            values = self._weights.fetch_pinned(self._pinned, index)
+            self._values[index] = values.to("cpu", copy=True)
+        return self._values[index]
+
+
 # Each copy is filed under the id of its original, which it keeps alive.
 _live_copies: weakref.WeakValueDictionary[int, _LiveCopy] = weakref.WeakValueDictionary()
 _step_copies: weakref.WeakValueDictionary[int, _StepCopy] = weakref.WeakValueDictionary()
+_pinned_copies: weakref.WeakValueDictionary[int, _PinnedCopy] = weakref.WeakValueDictionary()
 
 
 def private_copy_of(source: Source) -> PrivateCopy:
@@ -96,6 +112,9 @@ def private_copy_of(source: Source) -> PrivateCopy:
             if not weights.in_slots:  # No step may follow to report a rollback.
                 weights.native.raise_rollback()
         return _live_copies.setdefault(id(source), _LiveCopy(source))
+    if (pinned := weights.pinned_by_script) is not None:
+        kept = _pinned_copies.setdefault(id(pinned), _PinnedCopy(weights, pinned))
+        return lambda: kept.values(source.index)
     whole = _step_copies.get(id(weights))
     if whole is None or whole.is_outdated():
         whole = _step_copies[id(weights)] = _StepCopy(weights)

@@ -16,6 +16,7 @@ from torch import Tensor
 from paramd import _native
 from paramd._model.weights import Weights
 from paramd._tensors.device import unobserved
+from paramd._tensors.profiling import profiled
 
 _Result = TypeVar("_Result")
 CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
@@ -73,7 +74,8 @@ class Sums:
         edits = map(self._edit, self._trained())
         asked = [x for x in edits if (order, x.tensor, x.low, x.high) not in self._norms]
         clamps = [Edit(each.tensor, low=each.low, high=each.high) for each in asked]
-        met = self._weights.native.close_sums(order, clamps, may_be_alone, updates, offers)
+        with profiled("wait_for_gradients"):
+            met = self._weights.native.close_sums(order, clamps, may_be_alone, updates, offers)
         self._items, self._present = max(met.items, 1), set(met.tensors)
         for each, norm in zip(clamps, met.norms, strict=True):
             self._norms[order, each.tensor, each.low, each.high] = norm

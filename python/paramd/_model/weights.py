@@ -24,6 +24,7 @@ from paramd._tensors.device import Device
 from paramd._tensors.functions import lend_to_functions
 from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, own_values, user_attributes
 from paramd._tensors.loans import recall, recall_outdated
+from paramd._tensors.profiling import profiled
 
 # The job's revision, and for a follower its step too. The weights change only when it does.
 Position = tuple[int, int | None]
@@ -31,11 +32,13 @@ _Result = TypeVar("_Result")
 
 
 class Pinned(NamedTuple):
-    """What a forward pass reads in place of the job's latest weights."""
+    """What a forward pass, or a block of job.pinned(), reads in place of the latest weights."""
 
     position: Position
-    outages: int  # How many the trainer had had when the pass began.
-    values: dict[int, Tensor]  # The trained weights by index. Steps do not change the others.
+    outages: int  # How many the trainer had had by then.
+    frozen_revision: int
+    # The trained weights by index, on any device. Steps do not change the others.
+    values: dict[int, Tensor]
 
 
 class _PerThread(threading.local):
@@ -79,6 +82,9 @@ class Weights:
         self._outages, self._rewrites = native.outages, native.rewrites
         self._lock = threading.RLock()
         self.thread = _PerThread()
+        self.pinned_by_script: Pinned | None = None  # It holds for all threads.
+        # A reader may compute in other dtypes than the job.
+        self.job_dtypes: list[torch.dtype] = []
         lend_to_functions()
         self.entries = entries
         self.parameters: list[LazyTensor] = []
@@ -87,6 +93,7 @@ class Weights:
         self.take_new_entries()
 
     def take_new_entries(self) -> None:
+        self.job_dtypes = [getattr(torch, name) for name in self.native.dtypes]
         for entry in self.entries[len(self.parameters) :]:
             parameter = _make_lazy(entry, Weight(self, len(self.parameters), entry.name))
             self.parameters.append(parameter)
@@ -101,26 +108,37 @@ class Weights:
     def in_slots(self) -> bool:
         return self.native.role is Role.ELASTIC
 
+    @property
+    def pinned(self) -> Pinned | None:
+        return self.thread.pinned or self.pinned_by_script
+
     def fetch_for_pass(self, index: int) -> Tensor:
-        if (pinned := self.thread.pinned) is None:
-            return self.fetch(index)
+        pinned = self.pinned
+        return self.fetch(index) if pinned is None else self.fetch_pinned(pinned, index)
+
+    def fetch_pinned(self, pinned: Pinned, index: int) -> Tensor:
         if index in pinned.values:
-            return pinned.values[index]
-        values = self.fetch(index)
-        if self.native.revision != pinned.position[0]:
-            self.native.rejoin()  # An outage changes the revision too, but no frozen weight.
-            if self.native.outages == pinned.outages:
+            return pinned.values[index].to(self.device.torch)
+        values, native = self.fetch(index), self.native
+        if native.frozen_revision != pinned.frozen_revision:
+            native.rejoin()  # An outage changes the revision too, but seldom a frozen weight.
+            has_trained = native.step != pinned.position[1] and native.tensors[index][1] is not None
+            if native.outages == pinned.outages or has_trained:
                 raise StepAborted(
-                    f"job '{self.native.name}' was written to or restored during this forward "
-                    "pass; run it again"
+                    f"job '{native.name}' was written to or restored during this forward pass or "
+                    "pinned block; run it again"
                 )
         return values
 
     def fetch(self, index: int) -> Tensor:
-        return self.native.fetch(index, self.device.native, self.device.stream())
+        with profiled("fetch_weight"):
+            values = self.native.fetch(index, self.device.native, self.device.stream())
+        dtype = self.entries[index].dtype
+        return values if values.dtype is dtype else values.to(dtype)
 
     def scatter(self, index: int, gradient: Tensor) -> None:
-        self.native.scatter(index, gradient, self.device.native, self.device.stream())
+        with profiled("send_gradient"):
+            self.native.scatter(index, gradient, self.device.native, self.device.stream())
 
     def new_float32(self, index: int) -> Tensor:
         shape = self.entries[index].parameter.shape
@@ -159,10 +177,11 @@ class Weights:
         must be held."""
         copies = {}
         for index, part in parts.items():
-            entry = self.entries[index]
-            dtype = entry.dtype if part == "weight" else torch.float32
-            copies[index] = torch.empty(entry.parameter.shape, dtype=dtype, device="cpu")
+            dtype = self.job_dtypes[index] if part == "weight" else torch.float32
+            copies[index] = torch.empty(self.parameters[index].shape, dtype=dtype, device="cpu")
         self.native.read([(index, part, copies[index]) for index, part in parts.items()])
+        for index in (index for index, part in parts.items() if part == "weight"):
+            copies[index] = copies[index].to(self.entries[index].dtype)
         for index, written in list(self.writes.copies.items()) if with_writes else ():
             if parts.get(index) in ("weight", "master"):
                 copies[index] = with_changes(copies[index], written.cpu())
@@ -187,7 +206,7 @@ class Weights:
     def refresh(self) -> None:
         """Brings the model's buffers and autograd's versions up to date with the job's weights."""
         native = self.native
-        if native.position == self._position or self.thread.pinned is not None:
+        if native.position == self._position or self.pinned is not None:
             return
         with self._lock:
             if self.in_slots:  # The slot is void, and the next one starts afresh.
@@ -273,7 +292,7 @@ class Weight:
 
     @property
     def pin(self) -> Position | None:
-        pinned = self.weights.thread.pinned
+        pinned = self.weights.pinned
         return None if pinned is None else pinned.position
 
     def read(self, detached: bool) -> Tensor:

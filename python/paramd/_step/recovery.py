@@ -19,6 +19,7 @@ from paramd import _native
 from paramd._model.gradients import Gradients
 from paramd._native import Lag, Phase, StepAborted, StepOutcome
 from paramd._step.trainer_state import TrainerState
+from paramd._tensors.profiling import profiled
 
 _logger = logging.getLogger("paramd")
 
@@ -91,7 +92,8 @@ class Recovery:
         """
         step = self.step
         try:
-            outcome = self._native.finish_step(report)
+            with profiled("finish_step"):
+                outcome = self._native.finish_step(report)
             self._on_commit(outcome, trainer_state, buffers, only)
         except BaseException as error:
             # Ctrl-C can come after the client has ended the slot, and before Python knows how.

@@ -172,6 +172,11 @@ def position_of(scheduler: LRScheduler) -> int:
     return scheduler.last_epoch
 
 
+def position_in(state: Mapping[str, Any]) -> int:
+    """Returns the position of the scheduler that has this state dict."""
+    return state["last_epoch"] if "last_epoch" in state else position_in(state["_schedulers"][0])
+
+
 @contextlib.contextmanager
 def stepping_quietly() -> Iterator[None]:
     """Torch warns if a scheduler is stepped before its optimizer."""

@@ -15,6 +15,7 @@ from paramd._native import Error, Lag, StepAborted
 from paramd._step import randomness
 from paramd._step.stepper import Stepper
 from paramd._step.unlisted import used_scalers, watch_scalers
+from paramd._tensors.profiling import profiled
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ class SlotLoop:
         self._revision = self.native.revision if is_current else None
         orders: dict[str, set[str]] = {}
         try:
-            while (ticket := self.native.next_slot(per_step, until_step, str(seed))) is not None:
+            while (ticket := self._wait_for_slot(per_step, until_step, seed)) is not None:
                 step, index = ticket
+                self.stepper.figures.steps_left = until_step - step
                 slot = Slot(step, index, per_step, _seed_of(seed, step, index), orders)
                 self._begin(slot)
                 positions = self.trainer_state.scheduler_positions()
@@ -74,8 +76,13 @@ class SlotLoop:
             self._note_outcome()
         finally:
             used_scalers()
+            self.stepper.figures.steps_left = 0
             self.native.leave_slots()
             self._clear()
+
+    def _wait_for_slot(self, per_step: int, until_step: int, seed: int) -> tuple[int, int] | None:
+        with profiled("wait_for_slot"):
+            return self.native.next_slot(per_step, until_step, str(seed))
 
     def _begin(self, slot: Slot) -> None:
         revision, buffers_step = self.native.revision, self.native.buffers_step
@@ -100,7 +107,9 @@ class SlotLoop:
             report = self.stepper.report_slot(slot.index == 0, slot._data_orders())
         except StepAborted:  # The body wrote to the job after its backward pass.
             return
-        self.native.finish_slot(report)
+        with profiled("finish_step"):
+            self.native.finish_slot(report)
+        self.stepper.log_timing(slot.step + 1)
 
     def _note_outcome(self) -> None:
         last = self.native.last
@@ -108,6 +117,7 @@ class SlotLoop:
             self.stepper.count_skips(last)
 
     def _clear(self) -> None:
+        self.stepper.figures.clear()
         self.stepper.gradients.clear()
         self.stepper.weights.writes.drop()
         self.stepper.weights.invalidate()

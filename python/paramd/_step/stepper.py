@@ -15,6 +15,7 @@ from torch import Tensor
 
 from paramd import _native
 from paramd._model.buffers import Buffers
+from paramd._model.figures import Figures
 from paramd._model.gradients import Gradients
 from paramd._model.layout import Layout
 from paramd._model.optimizer import AttachedOptimizer, Closure
@@ -25,6 +26,7 @@ from paramd._model.weights import Weights
 from paramd._native import Error, Phase, StepAborted, StepOutcome
 from paramd._step.growth import Growth
 from paramd._step.recovery import Recovery
+from paramd._step.timing import Timing
 from paramd._step.trainer_state import TrainerState
 
 _Result = TypeVar("_Result")
@@ -60,6 +62,8 @@ class Stepper:
     recovery: Recovery
     max_grad_norm: float  # 0 means no clipping.
     max_consecutive_skips: int | None
+    logs_timing: bool
+    figures: Figures = field(default_factory=Figures)
     has_lost_model: bool = False  # The model has left the job, and the layout holds a twin of it.
     # A framework may set this. It returns True if it has sent an aborted step's gradients again.
     repeat_step: Callable[[StepAborted], bool] | None = None
@@ -92,8 +96,7 @@ class Stepper:
             early_losses = [] if closure is None or calls_later else [closure()]
         loss = early_losses[0] if early_losses else None
         if self.recovery.take_unreported_commit():
-            self._forget_calls()
-            self.on_commit()
+            self._conclude_step()
             return loss
         self._check_model()
         self.growth.before_step()
@@ -151,9 +154,22 @@ class Stepper:
                 self.weights.owed = owed
             self._forget_scale()
             raise
-        self._forget_calls()
-        self.on_commit()
+        self._conclude_step()
+        self.log_timing(outcome.step)
         self.count_skips(outcome)
+
+    def _conclude_step(self) -> None:
+        self._forget_calls()
+        self.figures.clear()
+        self.on_commit()
+
+    def timing(self) -> Timing | None:
+        parts = self.native.timing
+        return None if parts is None else Timing(*parts)
+
+    def log_timing(self, step: int) -> None:
+        if self.logs_timing and (timing := self.timing()) is not None:
+            _logger.warning("step %d, rank %d: %s", step, self.rank, timing)
 
     def despite_aborts(self, action: Callable[[], _Result]) -> _Result:
         """Has a framework repeat an aborted step, or else prepares the loop to."""
@@ -169,6 +185,7 @@ class Stepper:
                         raise
         except StepAborted:
             self._forget_calls()
+            self.figures.clear()
             self.recovery.prepare_to_redo(keeps_buffers=self.rank != 0)
             raise
         finally:
@@ -344,6 +361,7 @@ class Stepper:
             changed_buffers=buffers,
             data_orders=data_orders,
             edits=self.gradients.sums.listed_edits(),
+            figures=self.figures.report(self.native.step),
         )
 
 

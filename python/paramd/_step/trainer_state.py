@@ -25,6 +25,7 @@ from paramd._step.extra_state import ExtraState
 from paramd._step.schedulers import (
     Schedulers,
     is_schedule,
+    position_in,
     position_of,
     rates_of,
     set_rates,
@@ -238,6 +239,14 @@ class TrainerState:
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
         self.schedulers.forget_commit()
         self._check_none_is_renamed(saved["states"])
+        amendment = _decode(state.after_step) if state.after_step and not in_slots else None
+        rates = [group.lr for group in state.groups] or self._initial_rates
+        if state.is_new_fork and has_stepped:
+            if amendment is not None:
+                amendment["rates"] = self._put_own_schedules_into(
+                    amendment["states"], saved["states"]
+                )
+            rates = self._put_own_schedules_into(saved["states"], {})
         for name, value in objects.items():
             if name in saved["states"]:
                 own = saved["states"][name]
@@ -248,7 +257,7 @@ class TrainerState:
                 _logger.warning("stateful['%s'] is new to the job, and starts as it is", name)
 
         if with_rates:
-            set_rates(self._job_groups, [group.lr for group in state.groups] or self._initial_rates)
+            set_rates(self._job_groups, rates)
         if not has_stepped:
             for group, momenta in zip(self._groups(), self._initial_momenta, strict=False):
                 group.update(copy.deepcopy(momenta))
@@ -263,8 +272,27 @@ class TrainerState:
                     if name in saved["states"]:
                         scheduler.step()
         else:
-            amendment = _decode(state.after_step) if state.after_step else None
             self.schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
+
+    def _put_own_schedules_into(
+        self, states: dict[str, Any], otherwise: Mapping[str, Any]
+    ) -> list[float]:
+        """Replaces each schedule's state by that of this trainer's own at the same position, and
+        returns the rates there. One that `states` lacks has its position from `otherwise`."""
+        set_rates(self._job_groups, self._initial_rates)
+        for name, scheduler in self.schedulers.schedules.items():
+            if (theirs := states.get(name, otherwise.get(name))) is None:
+                continue
+            scheduler.load_state_dict(self._initial_state_of(name))
+            with stepping_quietly():
+                for _ in range(position_in(theirs) - position_of(scheduler)):
+                    scheduler.step()
+            if name in states:
+                states[name] = copy.deepcopy(scheduler.state_dict())
+        return rates_of(self._job_groups)
+
+    def _initial_state_of(self, name: str) -> Any:
+        return _decode(_split(self._initial)[2])["states"][name]
 
     def _load_extra_state(self, state: _native.JobState) -> None:
         _, _, encoded = self._split_saved(state)
@@ -303,8 +331,7 @@ class TrainerState:
         If the script had stepped it before attaching, it stays where it was then.
         """
         scheduler = self.schedulers.schedules[name]
-        initial = _decode(_split(self._initial)[2])["states"][name]
-        scheduler.load_state_dict(copy.deepcopy(initial))
+        scheduler.load_state_dict(self._initial_state_of(name))
         set_rates(self._job_groups, self._initial_rates)
         if position_of(scheduler) > 0:
             return
@@ -312,9 +339,9 @@ class TrainerState:
             for _ in range(state.step - 1):
                 scheduler.step()
             last_rates = zip(rates_of(self._job_groups), state.groups, strict=False)
-            is_alone = len(self.schedulers.schedules) == 1
-            if is_alone and not all(math.isclose(own, group.lr) for own, group in last_rates):
-                scheduler.load_state_dict(initial)
+            must_match = len(self.schedulers.schedules) == 1 and not state.is_new_fork
+            if must_match and not all(math.isclose(own, group.lr) for own, group in last_rates):
+                scheduler.load_state_dict(self._initial_state_of(name))
                 raise Error(
                     f"the job has no state for stateful['{name}'], and stepping it once for each "
                     "of the job's steps does not give the job's rates; step it to its place "

@@ -56,7 +56,8 @@ TABLE: dict[str, list[Used]] = {
             "torch._C", "DispatchKey TensorBase _FunctionBase _construct_storage_from_data_pointer"
         ),
         Used("torch._C", "_ForceDispatchKeyGuard _dispatch_tls_local_include_set"),
-        Used("torch._C", "_dispatch_tls_local_exclude_set"),
+        Used("torch._C", "_current_graph_task_id _dispatch_tls_local_exclude_set"),
+        Used("torch._C._profiler", "_RecordFunctionFast"),
         Used("torch._compile", "_disable_dynamo"),
         Used("torch._ops:OpOverload", "._op_dk ._schema"),
         Used("torch.utils._python_dispatch", "_disable_current_modes"),
@@ -75,6 +76,7 @@ TABLE: dict[str, list[Used]] = {
         Used("torch.nn:Module", "_save_to_state_dict ._non_persistent_buffers_set"),
         Used("torch.nn:Module", "._buffers ._modules ._parameters ._backward_hooks"),
         Used("torch.nn:Module", "._backward_pre_hooks ._forward_hooks ._forward_pre_hooks"),
+        Used("torch.nn:Module", "._forward_pre_hooks_with_kwargs"),
         Used("torch.nn.modules.batchnorm", "_NormBase"),
         Used("torch.nn.modules.module", "_has_any_global_hook"),
         Used("torch.optim.lr_scheduler:LRScheduler", "._opt_called ._wrapped_by_lr_sched"),

@@ -351,7 +351,7 @@ ROOT = Block(
         **_no_effect(
             _REPORTS,
             """comet comms_logger csv_monitor dump_state flops_profiler log_level memory_breakdown
-            steps_per_print tensorboard timers wall_clock_breakdown wandb""",
+            steps_per_print tensorboard timers wandb""",
         ),
         **_no_effect(_SAVING, "checkpoint datastates_ckpt nebula"),
         **_no_effect(
@@ -360,6 +360,9 @@ ROOT = Block(
             vocabulary_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer""",
         ),
         "activation_checkpointing": NoEffect("use the trainer's gradient checkpointing"),
+        "wall_clock_breakdown": Honoured(
+            kinds.flag, "each rank logs where each step's time went", changes_results=False
+        ),
         "dataloader_drop_last": Honoured(kinds.flag, "for the loader of deepspeed.initialize"),
         "managed_gradient_accumulation": Honoured(
             kinds.flag, "for the engine of deepspeed.initialize"

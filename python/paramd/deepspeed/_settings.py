@@ -64,6 +64,7 @@ class Settings:
     autocast_dtype: torch.dtype | None
     offload_weights: bool
     offload_optimizer: bool
+    log_timing: bool
     _optimizer: _Component | None
     _scheduler: _Component | None
     _scaling: dict[str, Any] | None
@@ -142,6 +143,7 @@ class Resolver:
             autocast_dtype=autocast_dtype,
             offload_weights=self._values.get(WEIGHTS_DEVICE, "none") != "none",
             offload_optimizer=self._values.get(OPTIMIZER_DEVICE, "none") != "none",
+            log_timing=bool(self._values.get("wall_clock_breakdown")),
             _optimizer=optimizer,
             _scheduler=scheduler,
             _scaling=scaling,

@@ -86,6 +86,7 @@ class ShardPrecision(Precision):
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
         self._managed.open_step.note_loss(tensor)
+        self._managed.figures.add_loss(tensor)
         scaled = tensor if self.scaler is None else self.scaler.scale(tensor)
         return super().pre_backward(scaled, module)
 

@@ -207,6 +207,9 @@ class Strategy(DDPStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if (managed := self._managed) is not None:
             managed.check(_REMEDY)
+            trainer = self._module.trainer
+            managed.figures.output_dir = trainer.default_root_dir
+            managed.figures.steps_left = trainer.estimated_stepping_batches - trainer.global_step
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         compute = functools.partial(super().training_step, **kwargs)

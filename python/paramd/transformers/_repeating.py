@@ -7,26 +7,28 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paramd._frameworks.open_step import OpenStep, with_own_containers
+from paramd._frameworks.managed_job import ManagedJob
+from paramd._frameworks.open_step import with_own_containers
 from paramd._step import randomness
 from paramd._upstream.patching import replaced
 from paramd.transformers import _trl
 
 
 @contextlib.contextmanager
-def recording(trainer: Any, step: OpenStep) -> Iterator[None]:
+def recording(trainer: Any, managed: ManagedJob) -> Iterator[None]:
     """Surrounds a call of train(). The wrapper is the instance's, and so outside any subclass's."""
-    recorded = functools.partial(_run_micro_batch, trainer, step, trainer.training_step)
+    recorded = functools.partial(_run_micro_batch, trainer, managed, trainer.training_step)
     try:
         with replaced(trainer, "training_step", recorded):
             yield
     finally:
-        step.forget()
+        managed.open_step.forget()
 
 
 def _run_micro_batch(
-    trainer: Any, step: OpenStep, training_step: Callable[..., Any], *args: Any, **kwargs: Any
+    trainer: Any, managed: ManagedJob, training_step: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    step = managed.open_step
     kept, is_last = with_own_containers((args, kwargs)), trainer.accelerator.sync_gradients
     answers = _Answers(trainer)
 
@@ -41,6 +43,8 @@ def _run_micro_batch(
     with step.micro_batch(repeat, owners, ignored), answers.keeping():
         loss = training_step(*args, **kwargs)
     step.note_loss(loss)
+    managed.figures.add_loss(loss)
+    managed.figures.steps_left = trainer.state.max_steps - trainer.state.global_step
     return loss
 
 

@@ -140,6 +140,18 @@ def check_a_jobs_life(attach, new_cluster, make_model=partly_frozen):
         Paramctl(second).text("job", "delete", JOB)
 
 
+def test_a_fork_has_objects_of_its_own(attach, new_cluster):
+    with new_cluster() as cluster:
+        model, optimizer, job, _ = trainer(attach, partly_frozen(), address=cluster.address)
+        train(model, optimizer, 1)
+        expected = job.state_dict()
+        job.fork(JOB)
+        job.close()
+        Paramctl(cluster).text("job", "delete", job.name)
+        with attach(wide_mlp(), name=JOB, address=cluster.address, resume=True) as fork:
+            assert_equal(fork.state_dict(), expected)
+
+
 @pytest.mark.parametrize("make_model", [partly_frozen, batch_norm_net])
 def test_a_job_outlives_its_cluster_and_leaves_nothing(attach, new_cluster, folder, make_model):
     check_a_jobs_life(attach, new_cluster, make_model)

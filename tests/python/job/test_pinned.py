@@ -1,0 +1,150 @@
+"""job.pinned(), and readers in another dtype than their job's."""
+
+import copy
+import io
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import paramd
+from paramd._model import spare_memory
+from support import (
+    adamw,
+    assert_equal,
+    batch,
+    batch_norm_net,
+    in_threads,
+    mlp,
+    train,
+    trainer,
+)
+
+INPUTS = batch(0)[:, :8]
+
+
+@pytest.fixture(params=["cache", "memory", "file"])
+def room(request, monkeypatch):
+    """The options of a reader whose pinned weights lie there."""
+    if request.param == "file":
+        monkeypatch.setattr(spare_memory, "_spare_bytes", lambda: 0)
+    return {"resume": True, "cache_bytes": None if request.param == "cache" else 0}
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_every_read_sees_one_step_while_training_goes_on(attach, room, transport):
+    source = trainer(attach, batch_norm_net(), adamw, timeout=10)
+    train(source.model, source.optimizer, 2)
+    expected = copy.deepcopy(source.model).eval()
+    model = batch_norm_net().eval()
+    job = attach(model, transport=transport, **room)
+
+    with job.pinned():
+        train(source.model, source.optimizer, range(2, 5))
+        assert (job.step, source.job.step) == (2, 5)
+        with job.pinned():
+            assert_equal(model(INPUTS), expected(INPUTS))
+        assert_equal(model.forward(INPUTS), expected(INPUTS))
+        assert_equal(in_threads(model, [INPUTS])[0], expected(INPUTS))
+        assert_equal(model[0].weight + 0, expected[0].weight)
+        assert_equal(job.state_dict(), expected.state_dict())
+        assert_equal(copy.deepcopy(model).state_dict(), expected.state_dict())
+        torch.save(model.state_dict(), saved := io.BytesIO())
+
+    assert_equal(torch.load(io.BytesIO(saved.getvalue())), expected.state_dict())
+    assert job.step == 5
+    assert_equal(model(INPUTS), source.model.eval()(INPUTS))
+
+
+def test_a_pin_is_of_one_step_however_fast_the_steps_come(attach, room):
+    def counters():
+        return nn.ParameterList([torch.zeros(300_000) for _ in range(4)])
+
+    source = trainer(attach, counters(), lambda model: torch.optim.SGD(model.parameters(), lr=1))
+    job, done = attach(model := counters(), **room), threading.Event()
+
+    def count():
+        while not done.is_set():
+            (-sum(each.sum() for each in source.model)).backward()
+            source.optimizer.step()
+            source.optimizer.zero_grad()
+
+    def read():
+        steps = set()
+        try:
+            while len(steps) < 8:
+                with job.pinned():
+                    assert torch.cat(list(model)).unique().tolist() == [job.step]
+                    steps.add(job.step)
+        finally:
+            done.set()
+
+    in_threads(lambda work: work(), [count, read])
+
+
+def test_a_frozen_weight_that_changes_is_never_mixed_in(attach, room):
+    plain = mlp()
+    plain[0].requires_grad_(False)
+    source = trainer(attach, plain)
+    job = attach(model := mlp(), **room)
+    with job.pinned():
+        train(source.model, source.optimizer, 1)
+        assert_equal(model(INPUTS), plain(INPUTS))
+        with torch.no_grad():
+            source.model[0].bias.zero_()
+        train(source.model, source.optimizer, [1])
+        with pytest.raises(paramd.StepAborted, match="pinned block"):
+            model(INPUTS)
+
+
+def test_what_cannot_be_of_the_pinned_step_is_refused(attach, tmp_path):
+    source = trainer(attach, mlp())
+    job = attach(mlp(), resume=True)
+    with job.pinned():
+        for call in (
+            lambda: job.export(tmp_path),
+            lambda: job.snapshot("late"),
+            lambda: job.fork("late"),
+            lambda: job.state_dict(masters=True),
+        ):
+            with pytest.raises(paramd.Error, match="not of the pinned one"):
+                call()
+    with source.job.pinned():
+        source.model(INPUTS)
+    with pytest.raises(paramd.Error, match="restored inside"), source.job.pinned():
+        train(source.model, source.optimizer, 1)
+
+
+def test_a_copy_that_fits_nowhere_is_refused():
+    with pytest.raises(paramd.Error, match=r"set \$TMPDIR"):
+        spare_memory.spare_tensors([torch.empty(2**58, device="meta")])
+
+
+@pytest.mark.parametrize(
+    ("jobs", "readers"),
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.bfloat16),
+    ],
+)
+def test_a_reader_may_have_another_dtype(attach, room, jobs, readers):
+    plain = mlp()
+    plain[0].requires_grad_(False)
+    source = trainer(attach, plain, dtype=jobs)
+    train(source.model, source.optimizer, 2)
+    expected = copy.deepcopy(source.model).to(readers)
+    job, inputs = attach(model := mlp(), dtype=readers, **room), INPUTS.to(readers)
+
+    assert_equal(model(inputs), expected(inputs))
+    assert_equal(job.state_dict(), expected.state_dict())
+    with job.pinned():
+        train(source.model, source.optimizer, [2])
+        assert_equal(model(inputs), expected(inputs))
+
+
+def test_a_trainer_may_not(attach):
+    trainer(attach, mlp())
+    with pytest.raises(paramd.Error, match="float32 in the job, but bfloat16"):
+        trainer(attach, mlp(), dtype=torch.bfloat16, resume=True)
