@@ -15,7 +15,7 @@ export MODEL TEXT
 
 .PHONY: build demo test test-slow test-release soak bench gpu-bundle test-gpu-bundle sanitize fuzz
 .PHONY: test-examples test-architectures test-nodes images test-images lint format pins clean
-.PHONY: wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
+.PHONY: test-vllm wheel test-packages configure packages lint-packages cluster-tools lint-build sanitize-build
 .PRECIOUS: .venv/%.installed
 
 build: configure
@@ -38,12 +38,16 @@ test-slow: build .venv/peer/deepspeed .venv/llamafactory/installed
 
 # What takes too long for CI, and seldom finds what CI does not.
 test-release: test-examples test-architectures test-nodes test-packages test-images fuzz soak test-gpu-bundle
+test-release: test-vllm
 
 test-examples: build .venv/peer/deepspeed .venv/llamafactory/installed
 	$(PYTEST) tests/python -m example
 
 test-architectures: build
 	$(BIN)/python -m pytest tests/architectures
+
+test-vllm: build .venv/vllm/installed
+	.venv/vllm/bin/python -m pytest tests/vllm
 
 test-nodes: build cluster-tools
 	@scripts/install-packages.sh slurm
@@ -141,6 +145,7 @@ COMPILE = $(UV_PIP) compile --quiet --upgrade --no-header --no-annotate pyprojec
 pins: $(BIN)/uv
 	$(COMPILE) $(addprefix --group ,dev bench peer bundle wheel) --output-file $(PINS)/main.txt
 	$(COMPILE) --group llamafactory --output-file $(PINS)/llamafactory.txt
+	$(COMPILE) --group vllm --output-file $(PINS)/vllm.txt
 
 clean:
 	rm -rf build build-* python/paramd/*.so
@@ -166,10 +171,10 @@ $(BIN)/uv: | packages
 	$(UV_PIP) install --no-deps --target $(@D) deepspeed
 	@touch $@
 
-# LLaMA-Factory pins older releases of Transformers, Accelerate, PEFT and TRL.
-.venv/llamafactory/installed: pyproject.toml $(PINS)/llamafactory.txt | $(BIN)/uv
+# LLaMA-Factory and vLLM pin older releases of other libraries, so each gets an environment.
+.venv/llamafactory/installed .venv/vllm/installed: \
+.venv/%/installed: pyproject.toml $(PINS)/%.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(UV_PIP) install --python $(@D)/bin/python --editable . --group llamafactory \
-	  --constraints $(PINS)/llamafactory.txt
+	$(UV_PIP) install --python $(@D)/bin/python --editable . --group $* --constraints $(PINS)/$*.txt
 	@ln -sf ../../../build/bin/paramd ../../../build/bin/paramctl $(@D)/bin/
 	@touch $@

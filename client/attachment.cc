@@ -95,8 +95,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Attachment::Dial(const Action& then)
     RETURN_IF_ERROR(patience.interrupt());
     if (restarting) patience.connect_timeout = patience.reconnect_timeout;
     ASSIGN_OR_RETURN(Admin admin, Admin::Connect(options_.address, patience, options_.credentials));
-    if (!request_.rejoin() && request_.has_spec() &&
-        request_.spec().optimizer() == v1::NO_OPTIMIZER) {
+    if (!request_.rejoin() && !trains_) {
       // An error is ignored, since the attach below waits out a restart or explains the failure
       // better.
       if (const absl::StatusOr<v1::ClusterStatus> cluster = admin.GetStatus(); cluster.ok()) {

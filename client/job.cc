@@ -296,6 +296,7 @@ absl::Status Job::TakeRollback() {
 void Job::Close() { attachment_->Close(); }
 
 const std::string& Job::name() const { return attachment_->options().name; }
+const JobOptions& Job::options() const { return attachment_->options(); }
 const v1::JobSpec& Job::spec() const { return attachment_->spec(); }
 std::size_t Job::cache_bytes() const { return CacheBytes(spec(), attachment_->options()); }
 bool Job::created() const { return attachment_->created(); }

@@ -289,6 +289,7 @@ class Job {
   void Close();
 
   const std::string& name() const;
+  const JobOptions& options() const;
   std::size_t cache_bytes() const;
   const v1::JobSpec& spec() const;  // The result lives as long as the job, even if that grows.
   bool created() const;             // Whether this trainer created the job.

@@ -17,6 +17,7 @@
 #include "python/native/cluster_binding.h"
 #include "python/native/export_binding.h"
 #include "python/native/job_binding.h"
+#include "python/native/reader_binding.h"
 #include "python/native/snapshot_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
@@ -198,6 +199,7 @@ void BindModule(nb::module_& module) {
   transport::AdoptGrpc();
   BindMessages(module);
   BindJob(module);
+  BindReader(module);
   BindCluster(module);
   BindSnapshots(module);
   BindExportFolder(module);

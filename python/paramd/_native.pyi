@@ -216,6 +216,17 @@ def write_model_folder(
     max_file_bytes: int = ...,
 ) -> None: ...
 
+class _JobTensor(TypedDict):
+    names: list[str]
+    unexported_names: list[str]
+    shape: list[int]
+    is_extra: bool
+
+# Joins a job, or a run's only trained job, without a model. The reader caches nothing.
+def open_reader(address: str, credentials: str | None, name: str, timeout: float) -> Job: ...
+def describe_tensors(job: Job) -> list[_JobTensor]: ...
+def cluster_of(job: Job) -> tuple[str, str | None]: ...  # The address and the credentials' folder.
+
 # core/checkpoint.h has the contracts.
 def list_weight_files(path: Path) -> list[Path]: ...
 def is_pickled(file: Path) -> bool: ...

@@ -21,7 +21,7 @@ LAYERS = [
     ["_job"],
     ["_attach", "_cluster"],
     ["deepspeed", "__init__"],
-    ["_frameworks"],
+    ["_frameworks", "vllm"],
     ["_engine"],
     ["accelerate"],
     ["transformers", "lightning"],

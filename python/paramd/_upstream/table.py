@@ -38,6 +38,7 @@ _VARIABLES = "torch._dynamo.variables"
 _BUILDER = f"{_VARIABLES}.builder"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _TRAINER = "transformers.trainer:Trainer"
+_GENERATION = "trl.generation.vllm_generation:VLLMGeneration"
 _AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent"
 _SAFE_ACCESS = """safe_get_full_fp32_param safe_set_full_fp32_param safe_get_local_fp32_param
     safe_set_local_fp32_param safe_get_full_optimizer_state safe_set_full_optimizer_state
@@ -170,6 +171,7 @@ TABLE: dict[str, list[Used]] = {
         Used("trl.trainer.grpo_trainer:GRPOTrainer", "._buffered_inputs ._metrics ._step"),
         Used("trl.trainer.callbacks:SyncRefModelCallback", "sync_target_model"),
     ],
+    "vLLM": [Used("transformers.core_model_loading", "revert_weight_conversion")],
     "Lightning": [
         Used("lightning.fabric.utilities.device_dtype_mixin", "_update_properties"),
         Used("lightning.pytorch.core.optimizer", "_MockOptimizer"),
@@ -219,6 +221,8 @@ TABLE: dict[str, list[Used]] = {
         Patched("transformers.integrations.deepspeed", "set_hf_deepspeed_config"),
         Patched("transformers.trainer", "Trainer"),
         Patched("transformers.training_args:TrainingArguments", "__post_init__"),
+        Patched("trl.generation.vllm_client:VLLMClient", "_check_weight_transfer", since="1.21"),
+        Patched(_GENERATION, "_init_weight_transfer_engine", since="1.21"),
         Patched("trl.models.utils", "add_hooks prepare_deepspeed remove_hooks"),
         Patched("trl.trainer.ppo_trainer:PPOTrainer", "create_optimizer_and_scheduler"),
     ],

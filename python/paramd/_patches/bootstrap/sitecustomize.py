@@ -26,6 +26,7 @@ AFTER_IMPORT = {
     "transformers.modeling_utils": "paramd._patches.transformers:patch_loading",
     "transformers.trainer": "paramd._patches.transformers:patch_trainer",
     "transformers.training_args": "paramd._patches.transformers:patch_arguments",
+    "trl.generation.vllm_generation": "paramd._patches.trl_vllm:patch_weight_sync",
     "trl.models.utils": "paramd._patches.trl_models:patch_model_utilities",
     "trl.trainer.ppo_trainer": "paramd._patches.trl_ppo:patch_ppo_trainer",
 }
