@@ -16,8 +16,10 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     OMP_NUM_THREADS="1",
+    TORCH_COMPILE_DISABLE="1",  # Even in eager mode, vLLM would compile a few functions.
     GLOO_SOCKET_IFNAME="lo",
     VLLM_HOST_IP="127.0.0.1",
+    VLLM_LOGGING_LEVEL="INFO",  # Importing TRL would otherwise silence the servers.
     VLLM_NO_USAGE_STATS="1",
     VLLM_SERVER_DEV_MODE="1",
     VLLM_TARGET_DEVICE="cpu",

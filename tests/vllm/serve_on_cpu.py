@@ -14,6 +14,7 @@ import vllm.envs
 import without_cuda
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -35,6 +36,8 @@ def attend(layer, query, key, value):
 
 
 Attention.forward = attend
+# Experts are only loaded here and never run, so they need no kernel's layout.
+cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 
 
 @dataclasses.dataclass

@@ -43,5 +43,5 @@ class _Pulling:
 
     def send_weights(self) -> None:
         if (job := job_of(self._generation.model)) is None:
-            raise Error("vLLM pulls from paramd, but the model has no job yet; call train() first")
+            raise Error("vLLM pulls from paramd, but the model is not attached to a job")
         on_first_rank(lambda: pull(self._generation.vllm_client.base_url, job))

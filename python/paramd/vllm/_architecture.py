@@ -41,4 +41,4 @@ class Architecture:
         """Undoes what from_pretrained does, such as renaming weights and stacking experts."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        return revert_weight_conversion(self._skeleton, layer)
+        return dict(revert_weight_conversion(self._skeleton, layer))

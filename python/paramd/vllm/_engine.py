@@ -18,6 +18,7 @@ from paramd import _native
 from paramd._native import Error
 from paramd.vllm._architecture import Architecture
 from paramd.vllm._reader import CheckpointReader
+from paramd.vllm._server import unfinished_update
 from paramd.vllm._sources import Source
 
 _logger = init_logger("vllm.paramd")  # vLLM shows only the loggers under its own name.
@@ -52,6 +53,7 @@ class PullEngine(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._opened: tuple[_native.Job, CheckpointReader] | None = None
+        self._job = ""
         self._is_updating = False
         self._loaded: str | None = None  # What the open update has read in full.
         self._failure: str | None = None
@@ -59,11 +61,10 @@ class PullEngine(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: JobInfo) -> None:
         """Finds all that can be found wrong before the model is touched."""
         if self._is_updating:
-            self._raise_once(
-                "another update is under way; if its caller has died, POST /finish_weight_update"
-            )
+            self._raise_once(unfinished_update(self._job))
             return
         self.shutdown()
+        self._job = init_info.job
         with self._together():
             self._opened = self._open(init_info)
         if self._failure:
@@ -105,7 +106,7 @@ class PullEngine(WeightTransferEngine):  # type: ignore[misc]
         if method := self.model_config.quantization:
             raise Error(f"the served model is quantized ({method}), but a job's weights are not")
         architecture = Architecture.of(self.model_config.hf_config)
-        sources = info.sources and {key: Source.from_json(*x) for key, x in info.sources.items()}
+        sources = {key: Source.from_json(*each) for key, each in (info.sources or {}).items()}
         address = os.environ.get("PARAMD_ADDRESS") or info.address
         native = _native.open_reader(address, None, info.job, info.timeout)
         try:

@@ -9,7 +9,7 @@ from paramd import _native
 from paramd._job import Job
 from paramd._model.holding import once_while_held
 from paramd._native import Error, StepAborted
-from paramd.vllm._server import Server
+from paramd.vllm._server import Server, unfinished_update
 from paramd.vllm._sources import sources_of
 
 _ATTEMPTS = 3
@@ -28,7 +28,8 @@ def pull(
 
     The job's steps and the server's requests wait meanwhile. The server then reports the step as
     its weight version. If the update fails once it has begun, the server stays paused, so that it
-    never answers from a mixture of steps, until a later call succeeds.
+    never answers from a mixture of steps, until a later call succeeds. Calls for one server must
+    not overlap.
 
     Args:
         url: The server, such as "http://localhost:8000".
@@ -43,9 +44,10 @@ def pull(
     server, sources = Server(url, timeout), None
     folder = None if credentials is None else os.fspath(credentials)
     if isinstance(job, Job):
+        job._check_not_pinned("a pull")
         own_address, own_folder = _native.cluster_of(job._native)
         address, folder = address or own_address, own_folder if folder is None else folder
-        job, sources = job.name, sources_of(job._layout)
+        sources, job = sources_of(job._layout), job.name
     elif not isinstance(job, str):
         raise TypeError(f"job must be a paramd.Job or a name, not {type(job).__name__}")
     if not (address := address or os.environ.get("PARAMD_ADDRESS")):
@@ -65,7 +67,8 @@ class _Update:
         self._is_open = False  # The server expects a call of finish_weight_update.
 
     def run(self) -> int:
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        """Tries again only after an outage of the cluster."""
+        for _ in range(_ATTEMPTS):
             outages = self._native.outages
             try:
                 return self._attempt(outages)
@@ -76,14 +79,13 @@ class _Update:
             except Error as error:
                 failure = error
                 break
-            if self._native.outages == outages or not attempts_left:
+            if self._native.outages == outages:
                 break
         paused = ". The server stays paused until a pull succeeds" if self._is_paused else ""
         raise Error(f"{failure}{paused}")
 
     def _attempt(self, outages: int) -> int:
-        # Nobody can attach to a job while it is held, so the workers do that first.
-        self._server.post("init_weight_transfer_engine", init_info=self._info)
+        self._attach_workers()  # Nobody can attach to a job while it is held.
         try:
             step = once_while_held(self._native, lambda: self._send(outages))
         except BaseException:
@@ -93,6 +95,17 @@ class _Update:
         self._server.post("finish_weight_update", weight_version=str(step))
         self._server.post("resume")
         return step
+
+    def _attach_workers(self) -> None:
+        try:
+            self._server.post("init_weight_transfer_engine", init_info=self._info)
+        except Error as error:
+            if unfinished_update(self._native.name) not in str(error):
+                raise
+            # That update's caller has died, or its hold would have kept this one from attaching.
+            self._is_open = self._is_paused = True
+            self._abandon()
+            self._server.post("init_weight_transfer_engine", init_info=self._info)
 
     def _send(self, outages: int) -> int:
         if self._native.outages != outages:

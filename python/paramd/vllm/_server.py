@@ -54,6 +54,11 @@ def pulls(vllm_config: dict[str, Any]) -> bool:
     return (vllm_config.get("weight_transfer_config") or {}).get("backend") == BACKEND
 
 
+def unfinished_update(job: str) -> str:
+    """The engine's refusal, which a caller for the same job recognises."""
+    return f"job '{job}' is being pulled; if that caller has died, POST /finish_weight_update"
+
+
 def _reason(error: urllib.error.HTTPError) -> str:
     text = error.read().decode(errors="replace")
     with contextlib.suppress(ValueError, LookupError, TypeError):

@@ -37,6 +37,7 @@ NOT_RUN = {
     r"s3://": "it needs a bucket; test_s3.py does the same with a server of its own",
     r"--watch": "it never ends; test_cli.py and test_metrics.py do the same",
     r"to-plain": "it needs a checkpoint; test_stored_checkpoints.py does the same",
+    r"vllm serve|paramd\.vllm": "it needs vLLM; tests/vllm does the same in its environment",
     r"llamafactory-cli": "LLaMA-Factory's own tests run this, in its environment",
 }
 TRAINER_SCRIPT = """

@@ -181,6 +181,14 @@ def test_other_adapters_are_refused(config, reason, attach):
         paramd.vllm.pull("http://127.0.0.1:1", attach(peft.get_peft_model(llama(), config)))
 
 
+def test_a_pull_would_not_be_of_the_pinned_step(attach):
+    model = llama()
+    attach(model, sgd(model))
+    reader = attach(llama(), resume=True)
+    with reader.pinned(), pytest.raises(paramd.Error, match="not of the pinned one"):
+        paramd.vllm.pull("http://127.0.0.1:1", reader)
+
+
 def test_trl_saves_the_current_adapter_for_a_server_that_loads_only_that(attach, tmp_path):
     model = with_lora(llama())
     reference = copy.deepcopy(model)
