@@ -15,6 +15,9 @@ from paramd._cluster.programs import wants_credentials
 class LocalCluster(DaemonGroup):
     """Starts `shards` daemons on this machine, and restarts any that dies, with its memory.
 
+    The daemons stop when this process ends, even if it is killed. If one dies five times without
+    the cluster being ready in between, restarts end and the cluster raises `paramd.Error`.
+
     Args:
         shards: How many daemons.
         data_dir: Where the jobs are kept. Closing snapshots them there, and a later cluster of any

@@ -3,6 +3,9 @@
 The generators are restored twice. The load gives them their state at the save, for what the script
 draws before a forward pass. The first forward pass with gradients gives them their state at the
 first one after the save, since the script may have shuffled again to find its place in the data.
+
+Each rank adds a small file with that second state to the checkpoint. A resume that the user starts
+leaves the generators alone, as DeepSpeed does.
 """
 
 from __future__ import annotations

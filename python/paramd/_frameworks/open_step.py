@@ -3,6 +3,10 @@
 An outage interrupts no pass. So when a step is aborted, the script has already logged and counted
 all that an unbroken run would have, and only the gradients are missing. The micro-batches run again
 from the state in which they began, and then the state that they first left is put back.
+
+That state is the attributes of the trainer, the model and the callbacks. Other effects, such as a
+print or a global counter, happen twice. A step that cannot be repeated exactly is ruled out, with a
+reason, and its StepAborted reaches the script.
 """
 
 from __future__ import annotations

@@ -38,6 +38,10 @@ def fuse(model: nn.Module, *, logits: bool = False) -> Fusion:
 
     A training pass that is given labels computes its logits only if they are read before its
     backward pass. With `logits`, it always does.
+
+    Under torch.compile, RoPE is left to the compiler, and leaving out the logits costs one graph
+    break at the model's entry. With fullgraph=True they are computed. A head that is hooked,
+    quantized or has DoRA is called as usual, and only its cross-entropy is fused.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, not a {type(model).__name__}")

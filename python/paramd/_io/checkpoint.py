@@ -1,4 +1,9 @@
-"""What checkpoints of all formats hold, and how that is matched to a model."""
+"""What checkpoints of all formats hold, and how that is matched to a model.
+
+Tensors are matched by name, so their order and their groups may differ. A tensor that is now frozen
+loses its moments. One that the model lacks is an error if it was trained, and a warning if it was
+frozen. One that is tied on only one side is an error, unless the model has separate frozen copies.
+"""
 
 from __future__ import annotations
 

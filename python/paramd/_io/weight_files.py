@@ -1,4 +1,8 @@
-"""Weights from a model's files: safetensors, or a state dict that torch.save wrote."""
+"""Weights from a model's files: safetensors, or a state dict that torch.save wrote.
+
+If a folder has the model in several forms, the one that Transformers would load is taken. An
+embedding with another number of rows loads the common rows, and keeps the rest of its own.
+"""
 
 from __future__ import annotations
 

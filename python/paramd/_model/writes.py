@@ -1,6 +1,10 @@
 """What this process has written into its parameters, and the job does not have yet.
 
 A write changes a private copy, which reads then see. It leaves as a patch with the next step.
+
+Until then it dies with the process, and a reader's writes never leave. An aborted step undoes
+the writes that the loop will make again. `p.data = x` takes the values of `x`, and later changes to
+`x` need not reach `p`.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 Transformers' own loader runs, on tensors that only record what it does to them. A weight that it
 leaves alone is an ordinary parameter on the checkpoint's mapping; any other is deferred.
+
+What the script writes or assigns still takes private memory. So do a cast of a single layer or of a
+convolution, a deepcopy of mapped weights, and resize_token_embeddings, whose mean_resizing makes
+two float32 copies of the matrix.
 """
 
 from __future__ import annotations

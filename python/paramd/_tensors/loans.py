@@ -2,6 +2,16 @@
 
 Nothing stops a kernel from writing to an address. So it gets that of a private copy, which is
 checked when the call ends.
+
+Which parameters a kernel can use depends on how it asks for the address:
+- Python's data_ptr(), which Triton calls, works inside any call of the model.
+- With torch 2.12 or later, C++ code can use the parameters that an autograd.Function is given, in
+  its forward and backward. If a library has stored `Function.apply` before `attach`, that forward
+  gets only the running module's.
+- C++ code can also use the running module's parameters, up to 1 GiB. A module that has computed on
+  one with torch's operations counts as plain PyTorch, and gets no more loans.
+- A kernel that is registered as a torch operator needs no loan, but its schema must declare what it
+  writes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""What each key does here: all of DeepSpeed 0.20's, and older ones still found in files."""
+"""What each key does here: all of DeepSpeed 0.20's, and older ones still found in files.
+
+Where DeepSpeed would fail or guess, paramd differs on purpose. A removed feature that is switched
+off has no effect. A key that is given twice is refused only if the values differ. An unknown
+warmup_type is refused, and so is torch_autocast without a dtype. A warmup_num_steps of 0 means the
+shortest warm-up, and a hysteresis of 0 counts as 1.
+"""
 
 from __future__ import annotations
 

@@ -37,6 +37,11 @@ def linear_cross_entropy(
 
     Ignored tokens cost no product, and neither does a gradient that nothing requires.
     Each of `adapters` is a pair like (hidden, weight), whose product is added to the logits.
+    `class_weight` is `cross_entropy`'s `weight`. By default, `chunk_tokens` is at most 2,048 on a
+    GPU, and on the CPU 256 in float32 or 512 in 16 bits, or more for a small vocabulary.
+
+    The gradients are found during the forward pass, except in float16 or with reduction="none",
+    which cost one more product. On a GPU it waits once to count its labels, and once in backward.
     """
     criterion = Criterion(
         "linear_cross_entropy",
