@@ -1,4 +1,4 @@
-"""The table in docs/faults.md, one row at a time. test_soak.py mixes the rows at random."""
+"""What each fault costs, as docs/faults.md has it. test_soak.py mixes the faults at random."""
 
 import concurrent.futures
 import contextlib
