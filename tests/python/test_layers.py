@@ -8,7 +8,7 @@ import paramd
 PACKAGE = Path(paramd.__file__).parent
 TESTS = Path(__file__).parent
 
-# From the bottom up. A part imports only those of earlier rows. docs/contributing.md has the same.
+# From the bottom up. A part imports only those of earlier rows.
 LAYERS = [
     ["_native", "_kernels"],
     ["_upstream", "optim"],
