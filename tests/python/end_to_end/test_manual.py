@@ -243,6 +243,18 @@ def test_links_lead_somewhere(page):
     assert page == "README.md" or f"({page})" in PAGES["README.md"]
 
 
+def test_troubleshooting_quotes_messages_that_exist():
+    """Each stretch between two variable parts must be in one file of the product's source."""
+    folders = ("cli", "client", "core", "server", "transport", "python/paramd")
+    paths = [x for name in folders for x in (ROOT / name).rglob("*") if x.suffix in (".cc", ".py")]
+    sources = [re.sub(r'"\s+f?"', "", path.read_text()) for path in paths]  # Joins long strings.
+    messages = re.findall(r"^- \*\*`([^`]+)`", PAGES["docs/troubleshooting.md"], re.MULTILINE)
+    assert messages
+    for message in messages:
+        parts = " ".join(message.split()).split("…")
+        assert any(all(part in source for part in parts) for source in sources), message
+
+
 def test_the_plot_shows_the_current_figures():
     drawn = subprocess.check_output([sys.executable, ROOT / "scripts" / "plot.py"], text=True)
     assert drawn == (ROOT / "docs" / "step.svg").read_text(), "run scripts/plot.py > docs/step.svg"
