@@ -16,7 +16,7 @@ case "${1:-}" in
     packages=("${programs[@]}")
     packages+=(ca-certificates libgmock-dev libgtest-dev python3-dev python3-venv xz-utils)
     ;;
-  cluster) packages=(iproute2 jq prometheus) ;;
+  cluster) packages=(iproute2 jq procps prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;
   images) packages=(buildah debootstrap) ;;
   lint) packages=(clang-format-19 clang-tidy-22 git) ;;

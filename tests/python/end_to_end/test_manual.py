@@ -19,13 +19,15 @@ import paramd
 import paramd.accelerate
 import paramd.lightning
 from language_models import gpt2, llama, tokens, train
-from monitoring import ROOT, do_without, program
+from monitoring import ROOT, program, unshare
 from support import adamw, assert_equal
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "deploy/README.md"])
 }
+# test_tutorial.py runs that page, whose steps wait for one another.
+WITH_EXAMPLES = [page for page in PAGES if page != "docs/tutorial.md"]
 STEPS = 3
 NOT_RUN = {
     r'device="cuda|--device cuda': "it needs a GPU",
@@ -83,7 +85,7 @@ def cases(examples):
 
 def shell_scripts():
     """A page's commands go on from one another. Those of DeepSpeed's days are left out."""
-    for page in PAGES:
+    for page in WITH_EXAMPLES:
         runnable = ""
         for code in blocks(page, "sh"):
             if why_not_run(code):
@@ -144,7 +146,8 @@ def users_names():
 
 
 @pytest.mark.parametrize(
-    ("page", "code"), cases([(page, code) for page in PAGES for code in blocks(page, "python")])
+    ("page", "code"),
+    cases([(page, code) for page in WITH_EXAMPLES for code in blocks(page, "python")]),
 )
 def test_python_example(page, code, own_cluster, monkeypatch, capsys):
     names = users_names()
@@ -179,10 +182,8 @@ def test_python_example(page, code, own_cluster, monkeypatch, capsys):
 
 def on_a_network_of_its_own(script):
     """So that the fixed ports are free, and the daemons end with the script."""
-    unshare = [program("unshare"), "--map-root-user", "--net", "--pid", "--kill-child"]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
-        do_without("this system gives no user namespaces")
-    return [*unshare, "bash", "-ec", f"{program('ip')} link set lo up\n{PATIENT}\n{script}"]
+    apart = unshare("--net", "--pid", "--kill-child")
+    return [*apart, "bash", "-ec", f"{program('ip')} link set lo up\n{PATIENT}\n{script}"]
 
 
 @pytest.mark.parametrize(("page", "script"), cases(list(shell_scripts())))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -26,6 +27,14 @@ def program(name):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     found = shutil.which(name) or shutil.which(name, path=cache / "paramd/cluster-tools/bin")
     return found or do_without(f"{name} is not installed")
+
+
+def unshare(*namespaces):
+    """Returns the start of a command that runs in new namespaces of these kinds."""
+    command = [program("unshare"), "--map-root-user", *namespaces]
+    if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
+        do_without("this system gives no user namespaces")
+    return command
 
 
 def get(url):
