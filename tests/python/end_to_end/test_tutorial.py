@@ -24,8 +24,12 @@ def wait_for(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, Path("run.log").read_text()
-        time.sleep(0.1)
+        time.sleep(0.2)
     return result
+
+
+def wait_for_log(text):
+    wait_for(lambda: text in Path("run.log").read_text())
 
 
 class Shell:
@@ -88,6 +92,8 @@ def test_the_tutorial(shell):
                 assert without_particulars(line) in without_particulars(output)
         elif not text.startswith("make "):  # CI has built the project already.
             output = shell.type(text)
+            if text.startswith("pkill "):
+                wait_for_log("goes on" if "train.py" in text else "rejoining")
             if text.startswith(("PAUSE=", "pkill ")):
                 shell.wait_for_a_step()
             if "job history" in text:
