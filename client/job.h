@@ -76,7 +76,8 @@ struct Contents {
   std::vector<TensorData> tensors;
   std::vector<v1::ModelBuffer> buffers;
   std::vector<std::uint64_t> tensor_steps;  // Empty, or one for each tensor.
-  // These are the values of the job's blank tensors. Only the first such write has any effect.
+  // These are the values of the job's blank tensors, which Grow has added without any. Only the
+  // first such write has any effect.
   bool fills_blanks = false;
 };
 

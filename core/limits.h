@@ -1,4 +1,4 @@
-// Sizes, and the limits past which a request is refused. docs/daemon.md lists the limits.
+// Sizes, and the limits past which a request is refused. docs/daemon.md has the main ones.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,7 @@
 // Host memory straight from the kernel. Each buffer unmaps itself when its last owner goes.
+//
+// Shared memory is anonymous (memfd), so it needs no /dev/shm, and cannot outlive the processes
+// that hold it.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,7 @@
 // What signals, and the end of standard input, do to the daemon's process.
+//
+// SIGQUIT, SIGXCPU, SIGPWR and the end of standard input ask for a stop as SIGTERM does, but never
+// count as the first or the second signal. Nor does a signal within a second of the first.
 #pragma once
 
 #include <filesystem>

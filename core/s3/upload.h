@@ -1,4 +1,7 @@
 // Writes a large object, several parts at a time.
+//
+// It sends 8 parts of 8 MiB at a time, from 72 MiB of buffers. Parts grow for an object above 78
+// GiB, and one above 5 TiB is refused.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,9 @@
 // Standbys: for each shard of a job, a second copy in the host memory of a daemon on another node.
 // A standby reads its primary's sums at each seal and runs the same update, so it stays equal.
+//
+// It takes no gradients from the trainers, since its order of addition would differ. After a write
+// or a restore the standbys are filled again. If a fault breaks one off, they have the job as it
+// was before.
 #pragma once
 
 #include <cstdint>

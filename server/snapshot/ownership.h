@@ -1,4 +1,8 @@
-// Keeps a snapshot directory to one cluster at a time. docs/snapshots.md has the rules.
+// Keeps a snapshot directory to one cluster at a time.
+//
+// A successor takes over at once if the last owner has stopped, or was killed on this machine, and
+// otherwise after a silence. An owner checks its right just before each change, so one that was
+// displaced writes and deletes nothing.
 #pragma once
 
 #include <chrono>

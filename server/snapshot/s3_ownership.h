@@ -1,4 +1,7 @@
-// Keeps a snapshot directory in S3 to one cluster at a time. docs/s3.md has the rules.
+// Keeps a snapshot directory in S3 to one cluster at a time.
+//
+// The owner rewrites the object "owner" every 2 seconds. A successor takes over at once after a
+// stop, or with the same data directory, and otherwise after 10 seconds of silence.
 #pragma once
 
 #include <filesystem>

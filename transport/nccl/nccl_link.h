@@ -6,6 +6,11 @@
 // takes a process-wide lock and offers the move on a third stream. The shard takes its own
 // process-wide lock to accept, and its answer completes the move. The trainer's lock is always
 // taken first.
+//
+// NCCL's connections are not encrypted. NCCL 2.32 can encrypt them only if it was built with
+// OpenSSL, which torch's copy is not. Such a copy accepts a key and then cannot connect, so it is
+// given none. A trainer that fails while setting up leaves one of NCCL's threads and sockets in the
+// daemon.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,7 @@
 // A whole cluster in one thread and in virtual time: the real coordinator, shards and snapshot
 // store, with modelled trainers, a modelled network and faults. A seed decides all of a run.
+//
+// It has one job of small tensors under SGD, and no gRPC. journal.h lists what is checked.
 #pragma once
 
 #include <cstdint>
