@@ -150,10 +150,17 @@ def users_names():
     cases([(page, code) for page in WITH_EXAMPLES for code in blocks(page, "python")]),
 )
 def test_python_example(page, code, own_cluster, monkeypatch, capsys):
+    if page == "README.md":  # It takes nothing for granted.
+        exec(compile(code, page, "exec"), {})
+        assert capsys.readouterr().out == "step 100, loss 0.00\n"
+        return
     names = users_names()
     Path("ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     names["model"].save_pretrained("checkpoints/base")
     names["model"].save_pretrained("out/checkpoint-500")
+    if "reader" in code:
+        with paramd.attach(model := llama(), optimizer := adamw(model), name="run1"):
+            train(model, optimizer, STEPS)
     if "before-decay" in code:
         with trained_job() as job:
             job.snapshot("before-decay")
@@ -169,6 +176,9 @@ def test_python_example(page, code, own_cluster, monkeypatch, capsys):
 
     if "flat" in names:
         assert_equal(names["flat"], weight.flatten())
+    elif "reader" in names:
+        names["reader"].close()
+        assert capsys.readouterr().out.startswith(f"step {STEPS}: ")
     elif "job" in names:
         with names["job"] as job:
             assert job.step == (STEPS if ".backward()" in code else int("accelerator." in code))
