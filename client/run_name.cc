@@ -29,13 +29,18 @@ bool IsTrainedJobOf(const v1::JobStatus& job, const std::string& run) {
 
 }  // namespace
 
-absl::StatusOr<std::string> JobToRead(const v1::ClusterStatus& cluster, const JobOptions& options) {
+std::vector<std::string> JobsCalled(const v1::ClusterStatus& cluster, const std::string& name) {
   std::vector<std::string> found;
   for (const v1::JobStatus& job : cluster.jobs()) {
-    if (job.name() == options.name) return options.name;
-    if (IsTrainedJobOf(job, options.name)) found.push_back(job.name());
+    if (job.name() == name) return {name};
+    if (IsTrainedJobOf(job, name)) found.push_back(job.name());
   }
-  if (found.empty()) return options.name;
+  return found;
+}
+
+absl::StatusOr<std::string> JobToRead(const v1::ClusterStatus& cluster, const JobOptions& options) {
+  std::vector<std::string> found = JobsCalled(cluster, options.name);
+  if (found.empty() || found[0] == options.name) return options.name;
   const std::string run = Quoted(options.name);
   if (found.size() > 1) {
     for (std::string& name : found) name = Quoted(name);

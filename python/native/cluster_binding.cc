@@ -1,9 +1,12 @@
 #include "python/native/cluster_binding.h"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/discovery.h"
 #include "client/job.h"
 #include "core/status.h"
 #include "python/native/waiting.h"
@@ -58,9 +61,31 @@ void RestoreSnapshot(const std::string& address, const std::string& job, const s
   });
 }
 
+// This avoids Blocking and Check, after which the process could no longer fork trainers.
+client::Registration Register(const std::string& address, const std::filesystem::path& credentials,
+                              const std::string& run) {
+  absl::StatusOr<client::Registration> registration = client::Registration::Create(
+      {.address = address, .credentials = credentials.string(), .run = run});
+  if (!registration.ok()) throw Error(std::string(registration.status().message()));
+  return *std::move(registration);
+}
+
+using JobPlace = std::tuple<std::string, std::optional<std::string>, std::string>;
+
+JobPlace FindLocalJob(const std::string& name, const std::optional<std::string>& credentials) {
+  return Blocking([&]() -> absl::StatusOr<JobPlace> {
+    client::Observer observer("", credentials, Interruptible());
+    ASSIGN_OR_RETURN(const client::FoundJob job, client::FindJob(observer.Look(), name));
+    return JobPlace(job.cluster.address, job.cluster.credentials, job.name);
+  });
+}
+
 }  // namespace
 
 void BindCluster(nb::module_& module) {
+  nb::class_<client::Registration>(module, "Registration")
+      .def(nb::new_(&Register), "address"_a, "credentials"_a, "run"_a);
+  module.def("find_local_job", &FindLocalJob, "name"_a, "credentials"_a.none());
   module.def("read_job_state", &ReadJobState, "address"_a, "job"_a);
   module.def("snapshot_names", &SnapshotNames, "address"_a, "job"_a, "with_automatic"_a = true);
   module.def("restore_snapshot", &RestoreSnapshot, "address"_a, "job"_a, "name"_a);

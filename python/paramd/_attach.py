@@ -72,7 +72,8 @@ def attach(
         optimizer: Any torch optimizer, or a list of them, in which case the job takes its step when
             each has stepped. Without one the model is read-only.
         name: The job. Each model needs its own; all ranks give the same.
-        address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS.
+        address: Shard 0's HOST:PORT. The default is $PARAMD_ADDRESS. Without that, a reader with
+            `resume` looks for the job among this user's local runs.
         credentials: A folder with ca.crt, token, and for mutual TLS tls.crt and tls.key. The
             default is $PARAMD_CREDENTIALS, and "" means none.
         rank: This trainer's. The default is $RANK, or 0.
@@ -110,6 +111,9 @@ def attach(
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     groups = _groups_of(optimizer)
     address = address or os.environ.get("PARAMD_ADDRESS")
+    if not address and optimizer is None and resume:
+        given = None if credentials is None else os.fspath(credentials)
+        address, credentials, name = _native.find_local_job(name, given)
     if not address:
         raise ValueError(
             "no cluster: pass address='HOST:PORT' or set PARAMD_ADDRESS; "

@@ -5,6 +5,7 @@ import itertools
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -40,6 +41,21 @@ def pytest_sessionfinish():
 def _one_thread():
     """Lightning and Accelerate change the count of threads, and with it torch's rounding."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _unlisted(tmp_path_factory):
+    """Keeps the tests' clusters apart from those that the user's own paramctl finds."""
+    os.environ["PARAMD_REGISTRY"] = str(tmp_path_factory.mktemp("clusters") / "registry")
+
+
+@pytest.fixture
+def registry(cluster, tmp_path, monkeypatch):
+    """Without an address, only the clusters that this test starts from now on are found."""
+    if any(each.laddr.port == 7070 for each in psutil.net_connections("tcp")):
+        pytest.skip("paramctl would find the user's own daemon on port 7070")
+    monkeypatch.setenv("PARAMD_REGISTRY", str(tmp_path / "registry"))
+    return tmp_path / "registry"
 
 
 @pytest.fixture(scope="session")

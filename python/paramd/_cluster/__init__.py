@@ -1,5 +1,6 @@
 """Starts daemons on this machine, and talks to any cluster through paramctl."""
 
+from paramd._cluster.listing import Listing
 from paramd._cluster.local import LocalCluster
 from paramd._cluster.node import NodeDaemons
 from paramd._cluster.programs import (
@@ -11,6 +12,7 @@ from paramd._cluster.programs import (
 )
 
 __all__ = [
+    "Listing",
     "LocalCluster",
     "NodeDaemons",
     "ask",

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paramd._cluster.group import DaemonGroup
+from paramd._cluster.listing import Listing
 from paramd._cluster.programs import wants_credentials
 
 
@@ -56,6 +57,7 @@ class LocalCluster(DaemonGroup):
         if wants_credentials(daemon_args) and not credentials:
             raise ValueError("the daemons get TLS or tokens, so the cluster needs credentials=")
         self._is_temporary = data_dir is None
+        self._listing = Listing()
         folder = Path(tempfile.mkdtemp(prefix="paramd-") if data_dir is None else data_dir)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
@@ -68,6 +70,7 @@ class LocalCluster(DaemonGroup):
             self._lead(shards)
             self.resize(shards)  # The size that an earlier cluster saved overrides --shards.
             self.wait_until_ready()
+            self._listing.show(self._address, os.fspath(credentials))
         except BaseException:
             self._abort()
             raise
@@ -92,6 +95,7 @@ class LocalCluster(DaemonGroup):
         super().close(save=save and not has_nowhere_to_save)
 
     def _abort(self) -> None:
+        self._listing.withdraw()
         super()._abort()
         if self._is_temporary:
             shutil.rmtree(self._data_dir, ignore_errors=True)

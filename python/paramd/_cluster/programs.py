@@ -21,9 +21,10 @@ def find_program(name: str) -> str:
     return program
 
 
-def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
+def ask(address: str | None, timeout: float, *words: str) -> subprocess.CompletedProcess[str]:
     """Runs `paramctl --json`, because a process that has used gRPC itself cannot fork trainers."""
-    options = ["--address", address, "--timeout", str(min(timeout, 1e7)), "--json"]
+    options = [] if address is None else ["--address", address]
+    options += ["--timeout", str(min(timeout, 1e7)), "--json"]
     result = subprocess.run(
         [find_program("paramctl"), *options, *words],
         stdin=subprocess.DEVNULL,
@@ -36,7 +37,7 @@ def ask(address: str, timeout: float, *words: str) -> subprocess.CompletedProces
 
 def make_credentials(folder: Path, hosts: Sequence[str]) -> list[str]:
     """Fills `folder` for daemons at `hosts` and their clients. Returns the daemons' arguments."""
-    result = ask("", 1, "credentials", "--", os.fspath(folder), *hosts)
+    result = ask(None, 1, "credentials", "--", os.fspath(folder), *hosts)
     if result.returncode != 0:
         raise Error(result.stderr)
     files = {"tls-cert": "tls.crt", "tls-key": "tls.key", "tls-ca": "ca.crt", "token-file": "token"}

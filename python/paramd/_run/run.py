@@ -8,6 +8,7 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
+from paramd._cluster import Listing
 from paramd._frameworks.names import new_run_name
 from paramd._io import notes
 from paramd._io.notes import Inbox
@@ -35,6 +36,7 @@ class Run:
         self._name = ""
         self._address = ""
         self._assembly = None if options.address else Assembly(options, private_folder)
+        self._listing = Listing()
         self._at_start: Progress | None = None
         self._latest: Progress | None = None  # The last state in which the cluster was ready.
         self._before_replacement: Progress | None = None  # That state, under an earlier shard 0.
@@ -106,6 +108,7 @@ class Run:
         assembly = self._assembly
         if assembly is not None:
             assembly.set_variables()
+            self._listing.show(self._address, os.environ.get("PARAMD_CREDENTIALS", ""), self._name)
         now = progress.wait_for_answer(self._address)
         if self._at_start is None:
             self._at_start = now
