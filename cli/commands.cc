@@ -2,10 +2,12 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 
 #include "cli/json.h"
+#include "cli/locate.h"
 #include "cli/reports.h"
 #include "cli/series.h"
 #include "cli/terminal.h"
@@ -71,13 +73,19 @@ absl::StatusOr<std::string> ShowStatus(const Arguments& arguments) {
     RETURN_IF_ERROR(WatchStatus(arguments));
     return "";
   }
-  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
-  return Answer(arguments, ToJson(cluster), StatusReport(cluster));
+  ASSIGN_OR_RETURN(const std::vector<client::Sighting> sightings, Survey(arguments));
+  if (!arguments.json) return ReportEach(sightings, StatusReport);
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, OnlyStatus(sightings));
+  return Dump(ToJson(cluster), /*indent=*/2);
 }
 
 absl::StatusOr<std::string> Resize(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(arguments));
+  // A local run is never meant by default, since its launcher decides how many shards it has.
+  const client::Cluster cluster =
+      client::ListClusters(arguments.address.empty() ? client::kDefaultAddress : arguments.address,
+                           arguments.credentials)[0];
+  const Arguments addressed = Addressed(arguments, cluster);
+  ASSIGN_OR_RETURN(const Admin admin, ConnectWithProgress(addressed));
   RETURN_IF_ERROR(admin.Resize(arguments.shards));
   return Answer(arguments, {{"shards", arguments.shards}},
                 absl::StrCat("The cluster has ", arguments.shards,
@@ -85,15 +93,23 @@ absl::StatusOr<std::string> Resize(const Arguments& arguments) {
 }
 
 absl::StatusOr<std::string> ListJobs(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
-  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
-  return Answer(arguments, {{"jobs", ToJson(cluster)["jobs"]}}, JobsReport(cluster));
+  ASSIGN_OR_RETURN(const std::vector<client::Sighting> sightings, Survey(arguments));
+  if (!arguments.json) return ReportEach(sightings, JobsReport);
+  Json jobs = Json::array();
+  for (const client::Sighting& sighting : sightings) {
+    RETURN_IF_ERROR(sighting.status.status());  // A script could not tell that some are missing.
+    for (const v1::JobStatus& job : sighting.status->jobs()) jobs.push_back(ToJson(job));
+  }
+  return Dump({{"jobs", jobs}}, /*indent=*/2);
 }
 
 absl::StatusOr<std::string> ShowHistory(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Admin admin, Connect(arguments));
   ASSIGN_OR_RETURN(const v1::History history, admin.GetHistory(arguments.job));
-  return Answer(arguments, ToJson(history), HistoryReport(history));
+  if (arguments.json) return Dump(ToJson(history), /*indent=*/2);
+  ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
+  const auto job = std::ranges::find(cluster.jobs(), arguments.job, &v1::JobStatus::name);
+  return HistoryReport(history, job == cluster.jobs().end() ? v1::JobStatus() : *job);
 }
 
 absl::StatusOr<std::string> ForkJob(const Arguments& arguments) {

@@ -8,17 +8,20 @@
 
 #include "absl/status/statusor.h"
 #include "cli/plan.h"
+#include "client/discovery.h"
 #include "client/export.h"
 
 namespace paramd::cli {
 
 // The command line. A command reads only the fields that it declares.
 struct Arguments {
-  std::string address;
+  std::string address;  // Empty if none was given. A command that `needs_job` always gets one.
   std::optional<std::string> credentials;
   bool json = false;
   client::Patience patience;
 
+  bool needs_job = false;
+  client::Certainty certainty = client::Certainty::kLikely;
   std::string job;
   std::string fork;
   std::string snapshot;
@@ -36,8 +39,8 @@ struct Arguments {
   PlanOptions plan_options;
 };
 
-// A command returns all of its standard output: text for people, or one JSON document. Only `status
-// --watch` prints by itself.
+// A command returns all of its standard output: text for people, or one JSON document. Only `top`
+// and `status --watch` print by themselves.
 using Command = absl::StatusOr<std::string> (*)(const Arguments& arguments);
 
 absl::StatusOr<std::string> ShowStatus(const Arguments& arguments);

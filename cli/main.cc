@@ -8,8 +8,11 @@
 
 #include "CLI/CLI.hpp"
 #include "cli/commands.h"
+#include "cli/locate.h"
 #include "cli/options.h"
 #include "cli/terminal.h"
+#include "cli/top.h"
+#include "cli/usage.h"
 #include "core/limits.h"
 #include "core/size_option.h"
 #include "transport/grpc/channel.h"
@@ -30,6 +33,7 @@ class Parser {
     app_.get_formatter()->label("Positionals", "Arguments");
     AddGlobalOptions(app_);
     AddStatusCommand();
+    AddTopCommand();
     AddJobCommands();
     AddSnapshotCommands();
     AddExportCommand();
@@ -51,7 +55,7 @@ class Parser {
 
     CatchInterrupts();
     transport::AdoptGrpc();
-    const absl::StatusOr<std::string> output = command_(arguments_);
+    const absl::StatusOr<std::string> output = RunLocated(command_, arguments_);
     if (!output.ok()) {
       Tell(std::string(output.status().message()));
       RaiseCaughtSignal();
@@ -65,17 +69,12 @@ class Parser {
  private:
   static Arguments Defaults() {
     const char* address = std::getenv("PARAMD_ADDRESS");
-    return {.address = address != nullptr && *address != '\0' ? address : "127.0.0.1:7070",
+    return {.address = address != nullptr ? address : "",
             .patience = {.interrupt = CheckInterrupt, .notice = Tell}};
   }
 
   int UsageError(const std::string& message) const {
-    std::string path = "paramctl";
-    for (const CLI::App* app = &app_; !app->get_subcommands().empty();) {
-      app = app->get_subcommands().front();
-      path += " " + app->get_name();
-    }
-    Tell(message + "; see '" + path + " --help'");
+    Tell(ExplainUsage(app_, message));
     return kUsageError;
   }
 
@@ -83,8 +82,9 @@ class Parser {
   // show in every --help.
   void AddGlobalOptions(CLI::App& app) {
     app.add_option("--address", arguments_.address,
-                   "Shard 0 (default: $PARAMD_ADDRESS, else 127.0.0.1:7070)")
-        ->type_name("HOST:PORT");
+                   "Shard 0 (default: $PARAMD_ADDRESS, else your local runs and 127.0.0.1:7070)")
+        ->type_name("HOST:PORT")
+        ->check([](const std::string& address) { return address.empty() ? "it is empty" : ""; });
     app.add_option_function<std::string>(
            "--credentials", [this](const std::string& path) { arguments_.credentials = path; },
            "Has ca.crt, token, and for mutual TLS tls.crt and tls.key (default: "
@@ -121,8 +121,19 @@ class Parser {
   CLI::App& AddJobCommand(CLI::App& parent, const std::string& name, const std::string& summary,
                           Command command) {
     CLI::App& app = AddCommand(parent, name, summary, command);
-    app.add_option("JOB", arguments_.job, "The job's name")->required()->type_name("");
+    app.add_option("JOB", arguments_.job, "The name of the job, or of its run")
+        ->required()
+        ->type_name("")
+        ->each([this](const std::string&) { arguments_.needs_job = true; });
     return app;
+  }
+
+  // For a command that can lose data, and so must not guess which cluster is meant.
+  CLI::App& AddDestructiveCommand(CLI::App& parent, const std::string& name,
+                                  const std::string& summary, Command command) {
+    return *AddJobCommand(parent, name, summary, command).preparse_callback([this](std::size_t) {
+      arguments_.certainty = client::Certainty::kCertain;
+    });
   }
 
   // An empty name, as from an unset shell variable, must not fall back to the default.
@@ -140,6 +151,13 @@ class Parser {
     app.add_flag("--watch", arguments_.watch, "Show it anew each second, until Ctrl-C");
   }
 
+  void AddTopCommand() {
+    CLI::App& app = AddCommand(app_, "top", "Watch training live, with curves", ShowTop);
+    app.add_option("JOB", arguments_.job, "The job or run to show first (default: one in training)")
+        ->type_name("");
+    app.footer("The arrow keys switch jobs, + and - zoom the curves, and q quits.");
+  }
+
   void AddJobCommands() {
     CLI::App& job = AddGroup(app_, "job", "List, inspect, fork and delete jobs");
     AddCommand(job, "list", "List the jobs", ListJobs);
@@ -150,7 +168,7 @@ class Parser {
         ->type_name("NAME")
         ->check([](const std::string& name) { return name.empty() ? "it is empty" : ""; });
     fork.footer("Training goes on meanwhile. The new job takes no memory until it is used.");
-    AddJobCommand(job, "delete", "Delete a job and all its snapshots", DeleteJob)
+    AddDestructiveCommand(job, "delete", "Delete a job and all its snapshots", DeleteJob)
         .footer("This cannot be undone. It is refused while trainers are attached.");
   }
 
@@ -169,6 +187,7 @@ class Parser {
                     "Name it NAME-<time>, and keep only the newest N such")
         ->check(CLI::Range(1U, 1'000'000U).description(""))
         ->type_name("N")
+        ->each([this](const std::string&) { arguments_.certainty = client::Certainty::kCertain; })
         ->needs("NAME")
         ->excludes("--background");
     create.footer(
@@ -182,7 +201,7 @@ class Parser {
     AddSnapshotName(verify, "The snapshot (default: the job's head)");
 
     CLI::App& restore =
-        AddJobCommand(snapshot, "restore", "Return a job to a snapshot", RestoreSnapshot);
+        AddDestructiveCommand(snapshot, "restore", "Return a job to a snapshot", RestoreSnapshot);
     AddSnapshotName(restore, "The snapshot (default: the job's head)");
     restore.add_flag("--weights-only", arguments_.weights_only,
                      "Keep the optimizer state and the step count");
@@ -201,7 +220,8 @@ class Parser {
         ->type_name("DIR");
     copy.footer("This process reads the snapshot directory itself, so it must have the right to.");
 
-    CLI::App& remove = AddJobCommand(snapshot, "delete", "Delete a snapshot", DeleteSnapshot);
+    CLI::App& remove =
+        AddDestructiveCommand(snapshot, "delete", "Delete a snapshot", DeleteSnapshot);
     AddSnapshotName(remove, "The snapshot; it cannot be the job's head").required();
   }
 

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <ctime>
 #include <map>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "cli/display/figures.h"
+#include "cli/display/glyphs.h"
 #include "cli/table.h"
 #include "core/text.h"
 
@@ -17,16 +21,7 @@ namespace paramd::cli {
 namespace {
 
 constexpr Table::Align kRight = Table::Align::kRight;
-
-// For example "950" or "81.9M".
-std::string FormatCount(std::uint64_t count) {
-  constexpr std::array kUnits = {"K", "M", "B", "T"};
-  if (count < 1000) return absl::StrCat(count);
-  double value = static_cast<double>(count) / 1000;
-  std::size_t unit = 0;
-  for (; value >= 999.95 && unit + 1 < kUnits.size(); ++unit) value /= 1000;
-  return absl::StrFormat("%.1f%s", value, kUnits.at(unit));
-}
+constexpr int kReportWidth = 100;
 
 std::string FormatTime(std::int64_t unix_ms) {
   const std::time_t seconds = unix_ms / 1000;
@@ -37,7 +32,25 @@ std::string FormatTime(std::int64_t unix_ms) {
 }
 
 std::string FormatNorm(const v1::StepOutcome& outcome) {
-  return absl::StrFormat("%.4g%s", outcome.grad_norm(), outcome.skipped() ? " (skipped)" : "");
+  return FormatNumber(outcome.grad_norm()) + (outcome.skipped() ? " (skipped)" : "");
+}
+
+std::string FormatLoss(const v1::StepOutcome& outcome) {
+  return outcome.has_loss() ? FormatNumber(outcome.loss()) : "";
+}
+
+std::string FormatLearningRate(const v1::StepOutcome& outcome) {
+  return outcome.has_lr() ? FormatNumber(outcome.lr(), 3) : "";
+}
+
+std::string FormatTimeLeft(const v1::JobStatus& job) {
+  return job.has_seconds_left() ? FormatSeconds(std::ceil(job.seconds_left())) : "";
+}
+
+// Puts an empty line between those parts that are not empty.
+std::string Paragraphs(std::vector<std::string> parts) {
+  std::erase(parts, "");
+  return absl::StrJoin(parts, "\n");
 }
 
 // For example "1.0 GiB of 8.0 GiB".
@@ -85,14 +98,6 @@ std::string FormatSurvival(const v1::JobStatus& job) {
   }
 }
 
-// Returns one name if all shards use the same transport, else one for each shard: "shm, grpc".
-std::string Transports(const v1::TrainerStatus& trainer) {
-  std::vector<std::string> names;
-  for (const v1::Route& route : trainer.routes()) names.push_back(route.transport());
-  if (std::ranges::adjacent_find(names, std::not_equal_to()) == names.end()) names.resize(1);
-  return absl::StrJoin(names, ", ");
-}
-
 // Lists each reason once, as in "shards 1, 2: it is on another host".
 std::string Fallbacks(const v1::TrainerStatus& trainer) {
   std::map<std::string, std::vector<std::uint32_t>> shards_by_reason;
@@ -106,71 +111,160 @@ std::string Fallbacks(const v1::TrainerStatus& trainer) {
   });
 }
 
-// Returns an empty string if there are no trainers.
+std::string FormatRank(const v1::TrainerStatus& trainer, const v1::JobStatus& job) {
+  if (trainer.has_rank()) return absl::StrCat(trainer.rank(), " of ", job.world_size());
+  return trainer.elastic() ? "elastic" : "";
+}
+
 std::string TrainersTable(const v1::ClusterStatus& cluster) {
   Table table({{"TRAINER"}, {"JOB"}, {"RANK"}, {"LAST SLOT", kRight}, {"TRANSPORT"}, {"FALLBACK"}});
-  bool any = false;
   for (const v1::JobStatus& job : cluster.jobs()) {
     for (const v1::TrainerStatus& trainer : job.trainers()) {
-      std::string rank = trainer.elastic() ? "elastic" : "";
-      if (trainer.has_rank()) rank = absl::StrCat(trainer.rank(), " of ", job.world_size());
-      const std::string slot =
-          trainer.has_slot_seconds() ? absl::StrFormat("%.2f s", trainer.slot_seconds()) : "";
-      table.Add({trainer.label(), job.name(), rank, slot, Transports(trainer), Fallbacks(trainer)});
-      any = true;
+      table.Add({trainer.label(), job.name(), FormatRank(trainer, job),
+                 trainer.has_slot_seconds() ? FormatSeconds(trainer.slot_seconds()) : "",
+                 FormatTransports(trainer), Fallbacks(trainer)});
     }
   }
-  return any ? table.ToString() : "";
+  return table.ToString();
 }
 
-}  // namespace
-
-std::string StatusReport(const v1::ClusterStatus& cluster) {
-  const std::string trainers = TrainersTable(cluster);
-  return absl::StrCat("paramd ", Printable(cluster.version()), ", epoch ", cluster.epoch(), ", ",
-                      cluster.ready() ? "ready" : "not ready", "\nSnapshots are in ",
-                      Printable(cluster.snapshot_dir()), "\n\n", ShardsTable(cluster), "\n",
-                      JobsReport(cluster), trainers.empty() ? "" : "\n", trainers);
+// One process may train several jobs, so each job has a table of its own.
+std::string StepTimesReport(const v1::JobStatus& job) {
+  std::vector<Table::Column> columns = {{"TRAINER"}, {"STEP TIME", kRight}};
+  for (const char* part : StepShares::kNames) {
+    columns.push_back({absl::AsciiStrToUpper(part), kRight});
+  }
+  Table table(std::move(columns));
+  std::map<std::string, std::vector<std::string>> labels_by_advice;
+  for (const v1::TrainerStatus& trainer : job.trainers()) {
+    if (!trainer.has_time()) continue;
+    const StepShares time(trainer.time());
+    std::vector<std::string> cells = {trainer.label(), FormatSeconds(time.seconds)};
+    for (const double share : time.shares) cells.push_back(FormatShare(share));
+    table.Add(std::move(cells));
+    if (!trainer.advice().empty()) labels_by_advice[trainer.advice()].push_back(trainer.label());
+  }
+  std::string report = table.ToString();
+  if (report.empty()) return "";
+  for (const auto& [advice, labels] : labels_by_advice) {
+    const std::string others =
+        labels.size() > 1 ? absl::StrCat(" and ", labels.size() - 1, " more") : "";
+    const std::string text = absl::StrCat("Advice for ", labels[0], others, ": ", advice);
+    absl::StrAppend(&report, absl::StrJoin(Wrap(Printable(text), kReportWidth - 2), "\n  "), "\n");
+  }
+  return absl::StrCat("Where a step of job ", Quoted(job.name()), " goes:\n", report);
 }
 
-std::string JobsReport(const v1::ClusterStatus& cluster) {
-  if (cluster.jobs().empty()) return "No jobs.\n";
+std::string SizesTable(const v1::ClusterStatus& cluster) {
   Table table({{"JOB"},
                {"PHASE"},
                {"STEP", kRight},
-               {"GRAD NORM", kRight},
                {"PARAMS", kRight},
                {"TRAINABLE", kRight},
                {"MEMORY", kRight},
                {"TRAINERS", kRight},
                {"HEAD"}});
-  std::string notes;
   for (const v1::JobStatus& job : cluster.jobs()) {
-    table.Add({job.name(), job.phase(), absl::StrCat(job.step()),
-               job.has_last() ? FormatNorm(job.last()) : "", FormatCount(job.elements()),
+    table.Add({job.name(), job.phase(), FormatStep(job), FormatCount(job.elements()),
                FormatCount(job.trainable_elements()), FormatJobMemory(job),
                absl::StrCat(job.trainers_size()), job.head()});
-    if (!job.detail().empty()) {
-      absl::StrAppend(&notes, Printable(job.name()), ": ", Printable(job.detail()), "\n");
-    }
-    if (job.survives() != v1::SURVIVAL_UNKNOWN || job.detail().empty()) {
-      absl::StrAppend(&notes, Printable(job.name()), ": ", FormatSurvival(job), "\n");
-    }
-    if (!job.snapshot_error().empty()) {
-      absl::StrAppend(&notes, Printable(job.name()),
-                      ": the latest snapshot failed: ", Printable(job.snapshot_error()), "\n");
-    }
-  }
-  return absl::StrCat(table.ToString(), "\n", notes);
-}
-
-std::string HistoryReport(const v1::History& history) {
-  if (history.steps().empty()) return "No steps.\n";
-  Table table({{"STEP", kRight}, {"GRAD NORM", kRight}, {"ITEMS", kRight}});
-  for (const v1::StepOutcome& outcome : history.steps()) {
-    table.Add({absl::StrCat(outcome.step()), FormatNorm(outcome), absl::StrCat(outcome.items())});
   }
   return table.ToString();
+}
+
+std::string TrainingTable(const v1::ClusterStatus& cluster) {
+  Table table({{"JOB"},
+               {"LOSS", kRight},
+               {"GRAD NORM", kRight},
+               {"LR", kRight},
+               {"STEP TIME", kRight},
+               {"THROUGHPUT", kRight},
+               {"LEFT", kRight}});
+  for (const v1::JobStatus& job : cluster.jobs()) {
+    if (!job.has_last()) continue;
+    std::string throughput;
+    if (job.has_tokens_per_second()) {
+      throughput = FormatRate(job.tokens_per_second()) + " tokens/s";
+    } else if (job.has_samples_per_second()) {
+      throughput = FormatRate(job.samples_per_second()) + " samples/s";
+    }
+    table.Add({job.name(), FormatLoss(job.last()), FormatNorm(job.last()),
+               FormatLearningRate(job.last()),
+               job.has_step_seconds() ? FormatSeconds(job.step_seconds()) : "", throughput,
+               FormatTimeLeft(job)});
+  }
+  return table.ToString();
+}
+
+std::string JobNotes(const v1::ClusterStatus& cluster) {
+  std::string notes;
+  for (const v1::JobStatus& job : cluster.jobs()) {
+    const auto note = [&](const char* opening, const std::string& text) {
+      if (text.empty()) return;
+      absl::StrAppend(&notes, Printable(job.name()), ": ", opening, Printable(text), "\n");
+    };
+    note("its script is ", job.script());
+    note("its output goes to ", job.output_dir());
+    note("", job.detail());
+    if (job.survives() != v1::SURVIVAL_UNKNOWN || job.detail().empty()) {
+      note("", FormatSurvival(job));
+    }
+    note("the latest snapshot failed: ", job.snapshot_error());
+  }
+  return notes;
+}
+
+}  // namespace
+
+std::string ReportEach(const std::vector<client::Sighting>& sightings,
+                       std::string (*report)(const v1::ClusterStatus&)) {
+  std::vector<std::string> parts;
+  for (const auto& [cluster, status] : sightings) {
+    std::string& part = parts.emplace_back();
+    if (sightings.size() > 1 || !cluster.run.empty()) part = "== " + Describe(cluster) + "\n";
+    part +=
+        status.ok() ? report(*status) : Printable(std::string(status.status().message())) + "\n";
+  }
+  return Paragraphs(std::move(parts));
+}
+
+std::string StatusReport(const v1::ClusterStatus& cluster) {
+  std::vector<std::string> parts = {
+      absl::StrCat("paramd ", Printable(cluster.version()), ", epoch ", cluster.epoch(), ", ",
+                   cluster.ready() ? "ready" : "not ready", "\nSnapshots are in ",
+                   Printable(cluster.snapshot_dir()), "\n"),
+      ShardsTable(cluster), JobsReport(cluster), TrainersTable(cluster)};
+  for (const v1::JobStatus& job : cluster.jobs()) parts.push_back(StepTimesReport(job));
+  return Paragraphs(std::move(parts));
+}
+
+std::string JobsReport(const v1::ClusterStatus& cluster) {
+  if (cluster.jobs().empty()) return "No jobs.\n";
+  return Paragraphs({SizesTable(cluster), TrainingTable(cluster), JobNotes(cluster)});
+}
+
+std::string HistoryReport(const v1::History& history, const v1::JobStatus& job) {
+  if (history.steps().empty()) return "No steps.\n";
+  Table table({{"STEP", kRight},
+               {"LOSS", kRight},
+               {"GRAD NORM", kRight},
+               {"LR", kRight},
+               {"TIME", kRight},
+               {"SAMPLES/S", kRight},
+               {"TOKENS/S", kRight},
+               {"ITEMS", kRight}});
+  for (const v1::StepOutcome& outcome : history.steps()) {
+    const double seconds = outcome.seconds();
+    const auto rate = [&](std::uint64_t count) {
+      return count > 0 && seconds > 0 ? FormatRate(static_cast<double>(count) / seconds) : "";
+    };
+    table.Add({absl::StrCat(outcome.step()), FormatLoss(outcome), FormatNorm(outcome),
+               FormatLearningRate(outcome), seconds > 0 ? FormatSeconds(seconds) : "",
+               rate(outcome.samples()), rate(outcome.tokens()), absl::StrCat(outcome.items())});
+  }
+  if (!job.has_seconds_left()) return table.ToString();
+  return absl::StrCat(table.ToString(), "\nIt is at step ", FormatStep(job), ", with about ",
+                      FormatTimeLeft(job), " left.\n");
 }
 
 std::string SnapshotsReport(const v1::SnapshotList& list) {

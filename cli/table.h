@@ -21,11 +21,12 @@ class Table {
   // Adds a row with one cell for each column. An empty cell shows as "-".
   void Add(std::vector<std::string> cells);
 
+  // Leaves out the columns whose cells are all empty. Without rows, the result is empty.
   std::string ToString() const;
 
  private:
   std::vector<Column> columns_;
-  std::vector<std::vector<std::string>> rows_;  // The first row has the headings.
+  std::vector<std::vector<std::string>> rows_;
 };
 
 }  // namespace paramd::cli

@@ -2,13 +2,13 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <chrono>
 #include <iostream>
 #include <thread>
 
 #include "absl/time/clock.h"
 #include "cli/json.h"
+#include "cli/locate.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
 #include "client/waiter.h"
@@ -19,38 +19,8 @@ namespace paramd::cli {
 namespace {
 
 using namespace std::chrono_literals;
-using client::Admin;
-
-// Asks for the status without waiting long, and connects again after a failure.
-class Observer {
- public:
-  explicit Observer(Arguments arguments) : arguments_(std::move(arguments)) {
-    client::Patience& patience = arguments_.patience;
-    patience.timeout = patience.connect_timeout = std::min(patience.timeout, 3000ms);
-  }
-
-  absl::StatusOr<v1::ClusterStatus> Look() {
-    absl::StatusOr<v1::ClusterStatus> cluster = Ask();
-    if (cluster.ok()) return cluster;
-    admin_.reset();
-    if (!absl::IsDeadlineExceeded(cluster.status())) return cluster;
-    // Drops the prefix "gave up after 3 s: ", since the caller goes on trying.
-    const absl::string_view message = cluster.status().message();
-    return Unavailable(message.substr(message.find(": ") + 2));
-  }
-
- private:
-  absl::StatusOr<v1::ClusterStatus> Ask() {
-    if (!admin_) {
-      ASSIGN_OR_RETURN(
-          admin_, Admin::Connect(arguments_.address, arguments_.patience, arguments_.credentials));
-    }
-    return admin_->GetStatus();
-  }
-
-  Arguments arguments_;
-  std::optional<Admin> admin_;
-};
+using client::Observer;
+using client::Sighting;
 
 std::string WhyNotRestored(const v1::ClusterStatus& cluster) {
   for (const v1::ShardStatus& shard : cluster.shards()) {
@@ -69,22 +39,20 @@ absl::Status CheckJobs(const v1::ClusterStatus& cluster) {
   return absl::OkStatus();
 }
 
-std::string Picture(const absl::StatusOr<v1::ClusterStatus>& cluster) {
-  const std::string text =
-      absl::FormatTime("%F %T %Z\n", absl::Now(), absl::LocalTimeZone()) +
-      (cluster.ok() ? StatusReport(*cluster)
-                    : Printable(std::string(cluster.status().message())) + "\n");
+std::string Picture(const std::vector<Sighting>& sightings) {
+  const std::string text = absl::FormatTime("%F %T %Z\n", absl::Now(), absl::LocalTimeZone()) +
+                           ReportEach(sightings, StatusReport);
   return isatty(STDOUT_FILENO) != 0 ? InPlace(text) : text + "\n";
 }
 
 }  // namespace
 
 absl::Status AwaitRestored(const Arguments& arguments) {
-  Observer observer(arguments);
+  Observer observer(arguments.address, arguments.credentials, arguments.patience);
   std::string obstacle;
   const client::Waiter waiter(arguments.patience, [&] { return obstacle; });
   return waiter.Wait([&](std::chrono::milliseconds pause) -> std::optional<absl::Status> {
-    const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
+    const absl::StatusOr<v1::ClusterStatus> cluster = OnlyStatus(observer.Look());
     if (cluster.ok() && cluster->restored()) return CheckJobs(*cluster);
     if (!cluster.ok() && !absl::IsUnavailable(cluster.status())) return cluster.status();
     obstacle = cluster.ok() ? WhyNotRestored(*cluster) : std::string(cluster.status().message());
@@ -94,13 +62,16 @@ absl::Status AwaitRestored(const Arguments& arguments) {
 }
 
 absl::Status WatchStatus(const Arguments& arguments) {
-  Observer observer(arguments);
+  Observer observer(arguments.address, arguments.credentials, arguments.patience);
   for (bool first = true;; first = false) {
-    const absl::StatusOr<v1::ClusterStatus> cluster = observer.Look();
+    const std::vector<Sighting> sightings = observer.Look();
     if (!CheckInterrupt().ok()) return absl::OkStatus();
-    if (!cluster.ok() && (first || !absl::IsUnavailable(cluster.status()))) return cluster.status();
+    const absl::StatusOr<v1::ClusterStatus> cluster = OnlyStatus(sightings);
+    const bool may_pass = !first && absl::IsUnavailable(cluster.status());
+    const bool shows_several = sightings.size() > 1 && !arguments.json;
+    if (!cluster.ok() && !may_pass && !shows_several) return cluster.status();
     if (!arguments.json) {
-      std::cout << Picture(cluster);
+      std::cout << Picture(sightings);
     } else if (cluster.ok()) {
       std::cout << Dump(ToJson(*cluster), /*indent=*/-1);
     } else {

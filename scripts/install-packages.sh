@@ -7,14 +7,14 @@ programs=(
   ccache cmake g++ mold ninja-build pkg-config protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libcli11-dev libgrpc++-dev libhwy-dev libmicrohttpd-dev libprotobuf-dev
   librocksdb-dev libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev
-  libcurl4-openssl-dev libpugixml-dev
+  libcurl4-openssl-dev libncurses-dev libpugixml-dev
 )
 
 case "${1:-}" in
   programs) packages=("${programs[@]}") ;;
   build)
     packages=("${programs[@]}")
-    packages+=(ca-certificates libgmock-dev libgtest-dev python3-dev python3-venv xz-utils)
+    packages+=(ca-certificates libgmock-dev libgtest-dev python3-dev python3-venv tmux xz-utils)
     ;;
   cluster) packages=(iproute2 jq procps prometheus) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev llvm-19) ;;

@@ -59,6 +59,7 @@ target_sources(kernels_test PRIVATE kernels/cpu_backend.cc kernels/cpu_copy.cc
 paramd_host_test(core paramd::core)
 paramd_host_test(snapshot paramd::server)
 paramd_host_test(server paramd::server)
+paramd_host_test(display paramd::display)
 add_subdirectory(simulation)
 paramd_device_test(device paramd::core)
 paramd_device_test(transport paramd::transport)

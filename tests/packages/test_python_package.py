@@ -79,7 +79,7 @@ def test_the_wheel_trains_and_carries_its_libraries(prefix, wheel):
     foreign = {name for name, path in loaded.items() if not path.startswith(str(prefix))}
     assert {name for name in foreign if not NOT_CARRIED.match(name)} == set()
     notices = " ".join(path.name for path in packages.glob("paramd/notices/*"))
-    for library in ("grpc", "rocksdb", "gnutls", "cli11", "nanobind", "common-licenses"):
+    for library in ("grpc", "rocksdb", "gnutls", "ncurses", "cli11", "nanobind", "common-licenses"):
         assert library in notices
 
 

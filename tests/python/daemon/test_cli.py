@@ -155,7 +155,11 @@ class TestCommandLine:
         [
             ([], "a command is required"),
             (["job"], "see 'paramctl job --help'"),
-            (["stauts"], "stauts"),
+            (["stauts"], "no command 'stauts'; did you mean 'status'?"),
+            (["history", "run"], "did you mean 'job history'?"),
+            (["snapshot", "restor", "run"], "did you mean 'restore'?"),
+            (["status", "--wacth"], "no option '--wacth'; did you mean '--watch'?"),
+            (["job", "list", "zzz"], "see 'paramctl job list --help'"),
             (["snapshot", "delete", "run"], "NAME is required"),
             (["snapshot", "restore", "run", ""], "it is empty"),
             (["export", "run", "out", "--dtype", "int8"], "not 'int8'"),

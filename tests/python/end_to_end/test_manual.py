@@ -38,6 +38,7 @@ NOT_RUN = {
     r"node0": "it needs other hosts; test_security.py and test_run_nodes.py do the same on one",
     r"s3://": "it needs a bucket; test_s3.py does the same with a server of its own",
     r"--watch": "it never ends; test_cli.py and test_metrics.py do the same",
+    r"^paramctl top": "it needs a terminal; test_top.py does the same",
     r"to-plain": "it needs a checkpoint; test_stored_checkpoints.py does the same",
     r"vllm serve|paramd\.vllm": "it needs vLLM; tests/vllm does the same in its environment",
     r"llamafactory-cli": "LLaMA-Factory's own tests run this, in its environment",

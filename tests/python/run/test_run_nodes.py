@@ -66,7 +66,7 @@ def test_nodes_share_a_cluster_and_restart_together(launch, tmp_path, port, rend
     assert data_dirs(tmp_path) == []  # On whichever node rank 0 has saved the model.
 
 
-def test_shards_admit_only_the_nodes_of_their_run(launch, tmp_path, port):
+def test_shards_admit_only_the_nodes_of_their_run(launch, tmp_path, port, registry):
     worker = """
         "$0" status && cp -rp "$PARAMD_CREDENTIALS" keys-$RANK || exit 1
         echo "$PARAMD_ADDRESS $PARAMD_CREDENTIALS" >part-$RANK; mv part-$RANK seen-$RANK
@@ -80,6 +80,10 @@ def test_shards_admit_only_the_nodes_of_their_run(launch, tmp_path, port):
     keys = tmp_path / "keys-1"
     modes = {each.name: each.stat().st_mode & 0o777 for each in [keys, *keys.iterdir()]}
     assert modes == {"keys-1": 0o700, "ca.crt": 0o600, "token": 0o600}
+
+    # On either node, the user's own paramctl needs neither the address nor the credentials.
+    assert ask(address, DEADLINE, "status").returncode == 0
+    assert ask(None, DEADLINE, "job", "list").returncode == 0
 
     token = (keys / "token").read_bytes().strip()
     (keys / "token").unlink()
