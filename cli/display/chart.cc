@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -13,7 +14,7 @@
 namespace paramd::cli {
 namespace {
 
-constexpr double kLogarithmicFromRatio = 30;
+constexpr double kLogarithmicFromRatio = 10;
 constexpr int kMinWidthForLabels = 16;
 
 // A grid of dots, of which each cell of the box holds 2 by 4. Row 0 is at the top.
@@ -149,10 +150,10 @@ struct Pattern {
   const char* text;
 };
 
-Pattern PatternOf(const Canvas& canvas, std::size_t part) {
+Pattern PatternOf(const Surface& surface, std::size_t part) {
   constexpr std::array<Pattern, 5> kPatterns = {
       {{L'█', "█"}, {L'▓', "▓"}, {L'▒', "▒"}, {L'░', "░"}, {L'╌', "╌"}}};
-  return canvas.surface().has_color ? Pattern{L'■', "■"} : kPatterns.at(part % kPatterns.size());
+  return surface.has_color ? Pattern{L'■', "■"} : kPatterns.at(part % kPatterns.size());
 }
 
 }  // namespace
@@ -181,21 +182,30 @@ void DrawCurve(Canvas& canvas, const Box& box, const Curve& curve) {
 
 void DrawBar(Canvas& canvas, const Box& box, const std::vector<BarPart>& parts) {
   if (box.height <= 0) return;
+  std::vector<double> owed;
+  owed.reserve(parts.size());
+  for (const BarPart& part : parts) {
+    owed.push_back(part.share > 0 ? std::min(part.share, 1.0) * box.width : 0);
+  }
+  // Each cell goes to the part that is owed most. A bar that holds anything does not look empty.
+  const double filled = std::accumulate(owed.begin(), owed.end(), 0.0);
+  std::vector<int> cells(parts.size());
+  for (auto left = std::max<std::int64_t>(std::llround(filled), filled > 0); left > 0; --left) {
+    const auto most = std::ranges::max_element(owed);
+    --*most;
+    ++cells[most - owed.begin()];
+  }
   int x = 0;
-  double filled = 0;
   for (std::size_t part = 0; part < parts.size(); ++part) {
-    if (parts[part].share > 0) filled = std::min(filled + parts[part].share, 1.0);
-    // A bar that holds anything does not look empty.
-    const auto end = std::max<std::int64_t>(std::llround(filled * box.width), filled > 0);
-    for (; x < end && x < box.width; ++x) {
-      canvas.Set(box.x + x, box.y, PatternOf(canvas, part).character, parts[part].ink);
+    for (const int end = std::min(x + cells[part], box.width); x < end; ++x) {
+      canvas.Set(box.x + x, box.y, PatternOf(canvas.surface(), part).character, parts[part].ink);
     }
   }
   for (; x < box.width; ++x) canvas.Set(box.x + x, box.y, L'·', Ink::kFaint);
 }
 
-Span Swatch(const Canvas& canvas, std::size_t part, Ink ink) {
-  return {PatternOf(canvas, part).text, ink};
+Span Swatch(const Surface& surface, std::size_t part, Ink ink) {
+  return {PatternOf(surface, part).text, ink};
 }
 
 }  // namespace paramd::cli

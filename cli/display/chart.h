@@ -36,6 +36,6 @@ struct BarPart {
 void DrawBar(Canvas& canvas, const Box& box, const std::vector<BarPart>& parts);
 
 // Returns the sample of a bar's part that a legend shows.
-Span Swatch(const Canvas& canvas, std::size_t part, Ink ink);
+Span Swatch(const Surface& surface, std::size_t part, Ink ink);
 
 }  // namespace paramd::cli

@@ -43,7 +43,8 @@ std::vector<const v1::TrainerStatus*> ChooseTrainers(const v1::JobStatus& job, i
   std::vector<const v1::TrainerStatus*> trainers;
   for (const v1::TrainerStatus& trainer : job.trainers()) trainers.push_back(&trainer);
   std::ranges::stable_sort(trainers, {}, [](const v1::TrainerStatus* trainer) {
-    return std::pair(!trainer->has_time(), StepShares(trainer->time()).shares[3]);
+    const double waiting = trainer->time().waiting_for_others();
+    return std::pair(!trainer->has_time(), std::isnan(waiting) ? 0 : waiting);
   });
   trainers.resize(std::clamp(count, 0, job.trainers_size()));
   std::ranges::sort(trainers, {}, [](const v1::TrainerStatus* trainer) {
@@ -116,14 +117,27 @@ void DrawLegend(Canvas& canvas, Box border, Box shares) {
     if (is_heading) {
       legend.push_back({absl::StrFormat("%*s", kShareWidth, name), kPartInks.at(part)});
     } else {
-      legend.insert(legend.end(), {{" "}, Swatch(canvas, part, kPartInks.at(part)), {name}});
+      legend.insert(legend.end(),
+                    {{" "}, Swatch(canvas.surface(), part, kPartInks.at(part)), {name}});
     }
   }
   legend.push_back({" "});
   if (WidthOf(legend) <= border.width) DrawRight(canvas, border, legend);
 }
 
+constexpr std::array kMemoryParts = {"this job", "other use", "standbys"};
+constexpr std::array kMemoryInks = {Ink::kCyan, Ink::kBlue, Ink::kMagenta};
+constexpr int kTierNameWidth = 6;
+using MemoryBytes = std::array<std::uint64_t, kMemoryParts.size()>;
+
 struct TierUse {
+  // The figures come from different moments, so the parts are cut to fit what is used.
+  MemoryBytes Parts() const {
+    const std::uint64_t own = std::min(job, used);
+    const std::uint64_t copies = std::min(standbys, used - own);
+    return {own, used - own - copies, copies};
+  }
+
   const char* name;
   std::uint64_t job = 0;
   std::uint64_t standbys = 0;
@@ -131,25 +145,20 @@ struct TierUse {
   std::uint64_t limit = 0;
 };
 
-constexpr std::array kMemoryInks = {Ink::kCyan, Ink::kBlue, Ink::kMagenta};
-constexpr std::array kMemoryParts = {"this job", "other use", "standbys"};
-constexpr int kTierNameWidth = 6;
-
 void DrawTier(Canvas& canvas, Box row, const TierUse& tier) {
   constexpr int kFiguresWidth = 23;
   const auto share = [&](std::uint64_t bytes) {
     return static_cast<double>(bytes) / static_cast<double>(tier.limit);
   };
-  const std::uint64_t own = std::min(tier.job, tier.used);
-  const std::uint64_t standbys = std::min(tier.standbys, tier.used - own);
   canvas.Write(row.CutLeft(kTierNameWidth), {{tier.name}});
   DrawRight(canvas, row.CutRight(kFiguresWidth),
             {{FormatBytes(tier.used), share(tier.used) > 0.9 ? Ink::kYellow : Ink::kPlain},
              {" of " + FormatBytes(tier.limit), Ink::kFaint}});
-  DrawBar(canvas, row,
-          {{share(own), kMemoryInks[0]},
-           {share(tier.used - own - standbys), kMemoryInks[1]},
-           {share(standbys), kMemoryInks[2]}});
+  std::vector<BarPart> parts;
+  for (const std::uint64_t bytes : tier.Parts()) {
+    parts.push_back({share(bytes), kMemoryInks.at(parts.size())});
+  }
+  DrawBar(canvas, row, parts);
 }
 
 std::string Counted(std::size_t count, const char* noun) {
@@ -172,10 +181,77 @@ Line DescribeShards(const std::vector<v1::ShardStatus>& shards) {
   return {{Counted(members, "shard") + " on " + Counted(nodes.size(), "node"), Ink::kFaint}};
 }
 
-// For example "step 100, 20 s ago".
-std::string DescribeHead(const v1::SnapshotInfo& head, absl::Time now) {
+// Returns the tiers that the cluster has.
+std::vector<TierUse> TiersOf(const WatchedJob& job) {
+  TierUse gpu{.name = "GPU", .job = job.status.gpu_reserved_bytes()};
+  TierUse host{.name = "host", .job = job.status.reserved_bytes() - gpu.job};
+  for (const v1::ShardStatus& shard : job.shards) {
+    if (shard.spare()) continue;
+    gpu.used += shard.gpu_reserved_bytes();
+    gpu.limit += shard.gpu_limit_bytes();
+    host.used += shard.reserved_bytes();
+    host.standbys += shard.standby_bytes();
+    host.limit += shard.limit_bytes();
+  }
+  std::vector<TierUse> tiers = {gpu, host};
+  std::erase_if(tiers, [](const TierUse& tier) { return tier.limit == 0; });
+  return tiers;
+}
+
+// Explains the tiers' bars, and adds the size of the head.
+std::vector<Line> MemoryLines(const WatchedJob& job, const Surface& surface) {
+  MemoryBytes bytes = {};
+  for (const TierUse& tier : TiersOf(job)) {
+    std::ranges::transform(bytes, tier.Parts(), bytes.begin(), std::plus());
+  }
+  const auto line = [](const char* tier, Span swatch, const char* name, std::uint64_t size) {
+    return Line{{absl::StrFormat("%-*s", kTierNameWidth, tier)},
+                std::move(swatch),
+                {absl::StrFormat(" %-10s", name), Ink::kFaint},
+                {FormatBytes(size)}};
+  };
+  std::vector<Line> lines;
+  for (std::size_t part = 0; part < bytes.size(); ++part) {
+    if (part > 0 && bytes.at(part) == 0) continue;
+    const Span swatch = Swatch(surface, part, kMemoryInks.at(part));
+    lines.push_back(line("", swatch, kMemoryParts.at(part), bytes.at(part)));
+  }
+  if (job.status.has_head_info()) {
+    lines.push_back(line("disk", {" "}, "snapshot", job.status.head_info().bytes()));
+  }
+  return lines;
+}
+
+// The job's reason stands beside or below the first fault that it would not survive.
+std::vector<Line> SurvivalLines(const v1::JobStatus& job, int width) {
+  constexpr std::array<std::pair<v1::Survival, const char*>, 3> kFaults = {
+      {{v1::DAEMON, "killed daemons"},
+       {v1::NODE, "a lost node"},
+       {v1::CLUSTER, "losing all nodes"}}};
+  std::vector<Line> lines;
+  std::string why = job.why_not_more();
+  for (const auto& [level, fault] : kFaults) {
+    const bool survives = job.survives() >= level;
+    Span mark = survives ? Span{"✓ ", Ink::kGreen} : Span{"✗ ", Ink::kYellow};
+    if (job.survives() == v1::SURVIVAL_UNKNOWN) mark = {"? ", Ink::kFaint};
+    lines.push_back({mark, {fault}});
+    if (survives || why.empty()) continue;
+    const bool fits = WidthOf(lines.back()) + 2 + WidthOf(why) <= width;
+    if (!fits) lines.emplace_back();
+    lines.back().push_back({(fits ? ": " : "  ") + std::exchange(why, ""), Ink::kFaint});
+  }
+  return lines;
+}
+
+Line DescribeHead(const v1::JobStatus& job, absl::Time now) {
+  if (!job.snapshot_error().empty()) {
+    return {{"The latest snapshot failed: " + job.snapshot_error(), Ink::kRed}};
+  }
+  if (!job.has_head_info()) return {{"It has no snapshot to return to.", Ink::kYellow}};
+  const v1::SnapshotInfo& head = job.head_info();
   const double age = absl::ToDoubleSeconds(now - absl::FromUnixMillis(head.created_unix_ms()));
-  return absl::StrCat("step ", head.step(), ", ", FormatSeconds(std::floor(age)), " ago");
+  return {{"Falls back to ", Ink::kFaint},
+          {absl::StrCat("step ", head.step(), ", ", FormatSeconds(std::floor(age)), " ago")}};
 }
 
 }  // namespace
@@ -221,78 +297,24 @@ void DrawTrainers(Canvas& canvas, const Box& box, const v1::JobStatus& job) {
   for (const Line& note : notes) canvas.Write(inside.CutTop(1), note);
 }
 
+int SmallPanelsHeight(const WatchedJob& job, int width) {
+  const std::size_t memory = TiersOf(job).size() + MemoryLines(job, Surface()).size();
+  const std::size_t faults = SurvivalLines(job.status, width - kFrameColumns).size() + 1;
+  return kFrameRows + static_cast<int>(std::max(memory, faults));
+}
+
 void DrawMemory(Canvas& canvas, const Box& box, const WatchedJob& job) {
-  const v1::JobStatus& status = job.status;
-  TierUse gpu{.name = "GPU", .job = status.gpu_reserved_bytes()};
-  TierUse host{.name = "host", .job = status.reserved_bytes() - gpu.job};
-  for (const v1::ShardStatus& shard : job.shards) {
-    if (shard.spare()) continue;
-    gpu.used += shard.gpu_reserved_bytes();
-    gpu.limit += shard.gpu_limit_bytes();
-    host.used += shard.reserved_bytes();
-    host.standbys += shard.standby_bytes();
-    host.limit += shard.limit_bytes();
-  }
   Line title = DescribeShards(job.shards);
   title.insert(title.begin(), {"Memory ", Ink::kBold});
   Box inside = canvas.Frame(box, title);
-  for (const TierUse& tier : {gpu, host}) {
-    if (tier.limit > 0) DrawTier(canvas, inside.CutTop(1), tier);
-  }
-
-  const std::uint64_t all = gpu.used + host.used;
-  const std::array bytes = {status.reserved_bytes(),
-                            all - std::min(all, status.reserved_bytes() + host.standbys),
-                            host.standbys};
-  for (std::size_t part = 0; part < bytes.size(); ++part) {
-    if (part > 0 && bytes.at(part) == 0) continue;
-    Box row = inside.CutTop(1);
-    row.CutLeft(kTierNameWidth);
-    canvas.Write(row, {Swatch(canvas, part, kMemoryInks.at(part)),
-                       {absl::StrFormat(" %-10s", kMemoryParts.at(part)), Ink::kFaint},
-                       {FormatBytes(bytes.at(part))}});
-  }
-  if (status.has_head_info()) {
-    canvas.Write(inside.CutTop(1), {{absl::StrFormat("%-*s", kTierNameWidth, "disk")},
-                                    {"  snapshot  ", Ink::kFaint},
-                                    {FormatBytes(status.head_info().bytes())}});
-  }
+  for (const TierUse& tier : TiersOf(job)) DrawTier(canvas, inside.CutTop(1), tier);
+  for (const Line& line : MemoryLines(job, canvas.surface())) canvas.Write(inside.CutTop(1), line);
 }
 
 void DrawSurvival(Canvas& canvas, const Box& box, const v1::JobStatus& job, absl::Time now) {
-  constexpr std::array<std::pair<v1::Survival, const char*>, 3> kFaults = {
-      {{v1::DAEMON, "killed daemons"},
-       {v1::NODE, "a lost node"},
-       {v1::CLUSTER, "losing all nodes"}}};
   Box inside = canvas.Frame(box, {{"Survives", Ink::kBold}});
-  Line last = {{"It has no snapshot to return to.", Ink::kYellow}};
-  if (!job.snapshot_error().empty()) {
-    last = {{"The latest snapshot failed: " + job.snapshot_error(), Ink::kRed}};
-  } else if (job.has_head_info()) {
-    last = {{"Falls back to ", Ink::kFaint}, {DescribeHead(job.head_info(), now)}};
-  }
-  canvas.Write(inside.CutBottom(1), last);
-
-  int spare_rows = inside.height - static_cast<int>(kFaults.size());
-  std::string why = job.why_not_more();
-  for (const auto& [level, fault] : kFaults) {
-    const bool survives = job.survives() >= level;
-    Line line = {survives ? Span{"✓ ", Ink::kGreen} : Span{"✗ ", Ink::kYellow}, {fault}};
-    if (job.survives() == v1::SURVIVAL_UNKNOWN) line[0] = {"? ", Ink::kFaint};
-    if (survives || why.empty()) {
-      canvas.Write(inside.CutTop(1), line);
-      continue;
-    }
-    // The reason explains the first fault that the job would not survive.
-    const std::string reason = std::exchange(why, "");
-    if (WidthOf(line) + 2 + WidthOf(reason) > inside.width && spare_rows-- > 0) {
-      canvas.Write(inside.CutTop(1), std::exchange(line, {{"  "}}));
-    } else {
-      line.push_back({": ", Ink::kFaint});
-    }
-    line.push_back({reason, Ink::kFaint});
-    canvas.Write(inside.CutTop(1), line);
-  }
+  canvas.Write(inside.CutBottom(1), DescribeHead(job, now));
+  for (const Line& line : SurvivalLines(job, inside.width)) canvas.Write(inside.CutTop(1), line);
 }
 
 }  // namespace paramd::cli

@@ -7,8 +7,8 @@
 
 namespace paramd::cli {
 
-// The height of the panels of memory and of faults.
-inline constexpr int kSmallPanelHeight = 7;
+// How many rows the panels of memory and of faults need, if each is `width` wide.
+int SmallPanelsHeight(const WatchedJob& job, int width);
 
 // How many rows the trainers' panel needs to show everything, if it is `width` wide.
 int TrainersHeight(const v1::JobStatus& job, int width);

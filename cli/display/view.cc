@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "cli/display/chart.h"
 #include "cli/display/figures.h"
 #include "cli/display/glyphs.h"
@@ -35,7 +36,7 @@ void DrawTabs(Canvas& canvas, Box row, const Scene& scene) {
   const WatchedJob& shown = *scene.shown();
   const std::ptrdiff_t index = &shown - jobs.data();
   const Line own = {{" " + shown.status.name() + " ", Ink::kInverse}};
-  std::string place = shown.cluster.address;
+  std::string place = shown.cluster.address + " ";
   if (jobs.size() > 1) place = absl::StrCat("job ", index + 1, " of ", jobs.size(), " · ", place);
   if (WidthOf(own) + WidthOf(place) + 2 <= row.width) {
     canvas.Write(row.CutRight(WidthOf(place)), {{place, Ink::kFaint}});
@@ -117,14 +118,14 @@ Line NoteOf(const WatchedJob& job) {
   const bool is_usual_wait = status.step_wait_seconds() > 0 &&
                              status.step_wait_seconds() < kLongWaitSeconds + status.step_seconds();
   if (!status.detail().empty() && !is_usual_wait) return {{status.detail(), Ink::kYellow}};
-  Line line;
-  if (!status.script().empty()) line.push_back({status.script(), Ink::kFaint});
-  if (!status.output_dir().empty()) line.push_back({" → " + status.output_dir(), Ink::kFaint});
-  return line;
+  const std::string& script = status.script();
+  absl::string_view output = status.output_dir();
+  absl::ConsumePrefix(&output, script.substr(0, script.rfind('/') + 1));
+  return {{output.empty() ? script : absl::StrCat(script, " → ", output), Ink::kFaint}};
 }
 
 std::vector<Curve> CurvesOf(const v1::History& history, int most_steps) {
-  const auto number = [](double value) { return FormatNumber(value, 3); };
+  const auto number = [](double value) { return FormatNumber(value); };
   Curve loss{.title = "Loss", .ink = Ink::kCyan, .format = number};
   Curve norm{.title = "Gradient norm", .ink = Ink::kMagenta, .format = number};
   Curve time{
@@ -183,13 +184,15 @@ void DrawPanels(Canvas& canvas, Box& box, const WatchedJob& job, absl::Time now)
   constexpr int kLeastForTrainers = 3;
   const int wanted = TrainersHeight(job.status, box.width);
   const int spare = box.height - kMinCurveHeight - std::min(wanted, kLeastForTrainers + 1);
-  if (box.width >= 2 * kMinPanelWidth && spare >= kSmallPanelHeight) {
-    Box row = box.CutBottom(kSmallPanelHeight);
+  const bool side_by_side = box.width >= 2 * kMinPanelWidth;
+  const int height = SmallPanelsHeight(job, side_by_side ? box.width / 2 : box.width);
+  if (side_by_side && spare >= height) {
+    Box row = box.CutBottom(height);
     DrawMemory(canvas, row.CutLeft(row.width / 2), job);
     DrawSurvival(canvas, row, job.status, now);
-  } else if (box.width >= kMinPanelWidth && spare >= 2 * kSmallPanelHeight) {
-    DrawSurvival(canvas, box.CutBottom(kSmallPanelHeight), job.status, now);
-    DrawMemory(canvas, box.CutBottom(kSmallPanelHeight), job);
+  } else if (box.width >= kMinPanelWidth && spare >= 2 * height) {
+    DrawSurvival(canvas, box.CutBottom(height), job.status, now);
+    DrawMemory(canvas, box.CutBottom(height), job);
   }
   const int rows = std::min({wanted, box.height - kMinCurveHeight, box.height / 2 + 1});
   if (rows >= kLeastForTrainers) DrawTrainers(canvas, box.CutBottom(rows), job.status);

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PROGRAMS = Path(sysconfig.get_path("scripts"))
-COLUMNS, ROWS, STEP = 110, 32, 250
+COLUMNS, ROWS, STEP = 110, 31, 250
 WIDTH, HEIGHT, MARGIN = 8, 17, 14  # These are a cell's size and the border, in pixels.
 BACKGROUND, PLAIN, BRIGHT, FAINT = "#14171f", "#c9d1dc", "#ffffff", "#727c8e"
 COLORS = {31: "#f7768e", 32: "#8fd18a", 33: "#e8c070", 34: "#6f9cf5", 35: "#c39bf5", 36: "#62cfe8"}
@@ -100,11 +100,12 @@ def elements(screen: str) -> Iterator[str]:
                 letters.append((left, character))
         for width, path in paths.items():
             yield f'<path d="{path}" stroke="{color}" stroke-width="{width}" fill="none"/>'
-        if letters:
-            places = " ".join(str(left) for left, _ in letters)
+        # Each word has a place of its own, so that a font's widths cannot add up.
+        for _, pairs in itertools.groupby(enumerate(letters), lambda at: at[1][0] - at[0] * WIDTH):
+            lefts, word = zip(*(letter for _, letter in pairs), strict=True)
             weight = ' font-weight="bold"' if 1 in codes else ""
-            text = html.escape("".join(character for _, character in letters))
-            yield f'<text x="{places}" y="{top + 13}" fill="{color}"{weight}>{text}</text>'
+            text = html.escape("".join(word))
+            yield f'<text x="{lefts[0]}" y="{top + 13}" fill="{color}"{weight}>{text}</text>'
 
 
 def draw(screen: str) -> str:
@@ -121,5 +122,5 @@ def draw(screen: str) -> str:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory(prefix="llama-") as temporary:
         print(draw(capture(Path(temporary))))

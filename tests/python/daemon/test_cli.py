@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import resource
 import select
 import shutil
@@ -234,6 +235,22 @@ class TestStatusAndJobs:
         heading = next(line for line in lines if line.startswith("TRAINER"))
         row = next(line for line in lines if trainer.name in line and "0 of 1" in line)
         assert row.index("grpc") == heading.index("TRANSPORT")
+
+    def test_reports_show_the_figures_that_are_known(self, ctl, new_trainer):
+        trainer = new_trainer()
+        trainer.step()
+        heading = ctl.text("job", "history", trainer.name).splitlines()[0]
+        assert "LOSS" not in heading and "LR" in heading
+        for _ in range(3):
+            trainer.job.add_loss(2.5)
+            trainer.step()
+        history = ctl.text("job", "history", trainer.name)
+        assert re.search(r"^ +4 +2\.5 +\S+ +0\.01 +[\d.]+ [mu]?s ", history, re.MULTILINE)
+        status = ctl.text("status")
+        assert re.search(rf"^{trainer.name} +2\.5 +\S+ +0\.01 +[\d.]+ [mu]?s", status, re.MULTILINE)
+        times = status.partition(f"Where a step of job '{trainer.name}' goes:\n")[2].splitlines()
+        assert times[0].split()[3:] == ["COMPUTING", "WEIGHTS", "GRADIENTS", "OTHERS", "UPDATE"]
+        assert sum(map(int, re.findall(r"(\d+)%", times[1]))) == pytest.approx(100, abs=3)
 
     def test_status_says_whom_a_step_waits_for(self, ctl, new_trainer):
         trainer = new_trainer(world_size=2, timeout=2)
