@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/near_names.h"
+#include "core/file.h"
 #include "core/status.h"
 
 namespace paramd::cli {
@@ -25,7 +26,15 @@ absl::Status ExplainIfNoRun(const absl::Status& status, const Arguments& given,
       !absl::StrContains(status.message(), "no paramd answers")) {
     return status;
   }
-  return DeadlineExceeded(status.message(), "; nor do you have a run on this machine");
+  return DeadlineExceeded(status.message(), "; no run of yours was found on this machine");
+}
+
+// Whether the command was told where its snapshot is, so that no cluster need have the job.
+bool NamesFiles(Command command, const Arguments& arguments) {
+  if (!arguments.snapshot_dir.empty()) return true;
+  const std::string& job = arguments.job;
+  if (command != ExportJob || !absl::StrContains(job, '/')) return false;
+  return job.starts_with("s3://") || Exists(job).value_or(false);
 }
 
 absl::StatusOr<std::string> RunOn(const Cluster& cluster, Command command,
@@ -52,9 +61,10 @@ Arguments Addressed(Arguments arguments, const Cluster& cluster) {
 }
 
 absl::StatusOr<std::string> RunLocated(Command command, Arguments arguments) {
-  if (!arguments.needs_job || !arguments.snapshot_dir.empty()) return command(arguments);
+  if (!arguments.needs_job) return command(arguments);
   const std::vector<Cluster> clusters =
       client::ListClusters(arguments.address, arguments.credentials);
+  if (NamesFiles(command, arguments)) return command(Addressed(arguments, clusters[0]));
 
   // A lone cluster gets the command at once, since it knows best what to wait for.
   absl::Status missing;
@@ -64,11 +74,15 @@ absl::StatusOr<std::string> RunLocated(Command command, Arguments arguments) {
     missing = ExplainIfNoRun(output.status(), arguments, clusters[0]);
     if (!absl::IsNotFound(missing)) return missing;
   }
-  ASSIGN_OR_RETURN(const client::FoundJob job,
-                   client::FindJob(LookOnce(arguments), arguments.job, arguments.certainty));
-  if (!missing.ok() && job.name == arguments.job) return missing;
-  arguments.job = job.name;
-  return RunOn(job.cluster, command, arguments);
+  const std::vector<Sighting> sightings = LookOnce(arguments);
+  const auto job = client::FindJob(sightings, arguments.job, arguments.certainty);
+  if (!missing.ok() && job.ok() && job->name == arguments.job) return missing;
+  if (!missing.ok() && absl::IsNotFound(job.status())) {
+    return NotFound(missing.message(), client::SuggestJobs(sightings, arguments.job));
+  }
+  RETURN_IF_ERROR(job.status());
+  arguments.job = job->name;
+  return RunOn(job->cluster, command, arguments);
 }
 
 absl::StatusOr<std::vector<Sighting>> Survey(const Arguments& arguments) {

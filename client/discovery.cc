@@ -25,7 +25,7 @@ bool HasDefaultDaemon(const std::optional<std::string>& credentials) {
 
 std::vector<std::string> JobsMeant(const Sighting& sighting, const std::string& name) {
   std::vector<std::string> jobs = JobsCalled(*sighting.status, name);
-  if (!jobs.empty() || sighting.cluster.run != name) return jobs;
+  if (!jobs.empty() || name.empty() || sighting.cluster.run != name) return jobs;
   // A script that calls `attach` names its own jobs. Jobs without trainers may be an earlier run's.
   for (const v1::JobStatus& job : sighting.status->jobs()) {
     if (job.trainable_elements() > 0 && job.trainers_size() > 0) jobs.push_back(job.name());
@@ -34,19 +34,15 @@ std::vector<std::string> JobsMeant(const Sighting& sighting, const std::string& 
 }
 
 absl::Status NoSuchJob(const std::vector<Sighting>& sightings, const std::string& name) {
-  std::vector<std::string> known;
   std::string silent;
   for (const auto& [cluster, status] : sightings) {
-    if (!cluster.run.empty()) known.push_back(cluster.run);
     if (!status.ok()) {
       silent = absl::StrCat(", unless it is at ", Describe(cluster), ", which does not answer");
-    } else if (cluster.run == name) {
-      return NotFound("run ", Quoted(name), " is not training any job now");
-    } else {
-      for (const v1::JobStatus& job : status->jobs()) known.push_back(job.name());
+    } else if (!name.empty() && cluster.run == name) {
+      return FailedPrecondition("run ", Quoted(name), " is not training any job now");
     }
   }
-  return NotFound("there is no job ", Quoted(name), silent, SuggestNames(name, known));
+  return NotFound("there is no job ", Quoted(name), silent, SuggestJobs(sightings, name));
 }
 
 absl::Status Ambiguous(const std::vector<FoundJob>& found, const std::string& name) {
@@ -122,6 +118,16 @@ absl::StatusOr<v1::History> Observer::GetHistory(const std::string& address,
   const auto admin = admins_.find(address);
   if (admin == admins_.end()) return Unavailable("no paramd answers at ", address);
   return admin->second.GetHistory(job);
+}
+
+std::string SuggestJobs(const std::vector<Sighting>& sightings, const std::string& name) {
+  std::vector<std::string> known;
+  for (const auto& [cluster, status] : sightings) {
+    if (!cluster.run.empty()) known.push_back(cluster.run);
+    if (!status.ok()) continue;
+    for (const v1::JobStatus& job : status->jobs()) known.push_back(job.name());
+  }
+  return SuggestNames(name, known);
 }
 
 absl::StatusOr<FoundJob> FindJob(const std::vector<Sighting>& sightings, const std::string& name,

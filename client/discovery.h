@@ -52,6 +52,9 @@ class Observer {
   std::map<std::string, Admin> admins_;  // The keys are addresses.
 };
 
+// Like SuggestNames, with the names of the jobs and the runs.
+std::string SuggestJobs(const std::vector<Sighting>& sightings, const std::string& name);
+
 struct FoundJob {
   Cluster cluster;
   std::string name;
@@ -64,7 +67,8 @@ enum class Certainty : std::uint8_t {
 };
 
 // Finds the job that has this name, or else the one that a run of this name trains. If there is
-// none, NOT_FOUND suggests near names. If there are several, FAILED_PRECONDITION lists them.
+// none, NOT_FOUND suggests near names. If there are several, or the run trains none, the error is
+// FAILED_PRECONDITION.
 absl::StatusOr<FoundJob> FindJob(const std::vector<Sighting>& sightings, const std::string& name,
                                  Certainty certainty = Certainty::kLikely);
 

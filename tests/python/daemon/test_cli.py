@@ -216,12 +216,8 @@ class TestStatusAndJobs:
         assert (job["step"], job["last"], job["snapshot_error"]) == (0, None, "")
         trainer.step()
         job = ctl.job(trainer.name)
-        assert job["last"] == {
-            "step": 1,
-            "grad_norm": trainer.job.last.grad_norm,
-            "skipped": False,
-            "items": 1,
-        }
+        last = {"step": 1, "grad_norm": trainer.job.last.grad_norm, "skipped": False, "items": 1}
+        assert job["last"].items() >= (last | {"lr": 0.01, "loss": None}).items()
         assert job["elements"] == sum(weight.numel() for weight in trainer.model.parameters())
         assert job["trainers"][0]["rank"] == 0
         assert {route["transport"] for route in job["trainers"][0]["routes"]} == {"grpc"}
@@ -264,7 +260,7 @@ class TestStatusAndJobs:
         trainer.step(scale=float("nan"))
         first, second = ctl.json("job", "history", trainer.name)["steps"]
         assert (first["step"], first["skipped"]) == (1, False)
-        assert second == {"step": 2, "grad_norm": None, "skipped": True, "items": 1}
+        assert second.items() >= {"step": 2, "grad_norm": None, "skipped": True, "items": 1}.items()
         assert "(skipped)" in ctl.text("job", "history", trainer.name).splitlines()[2]
 
     def test_delete_needs_the_trainers_gone_and_takes_the_snapshots(self, ctl, trainer):

@@ -74,7 +74,7 @@ def test_each_command_finds_the_cluster_that_has_its_job(tmp_path):
         plain.close()
         assert listed_jobs() == ["secret", "twin"]
         assert json.loads(output("--json", "status", "--wait"))["ready"]
-    assert "nor do you have a run" in the_error(run("status", "--timeout=0.1"))
+    assert "no run of yours was found" in the_error(run("status", "--timeout=0.1"))
 
 
 def test_a_runs_name_finds_the_job_that_its_script_has_named(attach, job_name):
@@ -104,7 +104,7 @@ def test_only_live_entries_in_a_private_folder_count(registry, cluster, caplog):
     assert set(registry.iterdir()) == {entry, registry / "notes.txt"}
 
     registry.chmod(0o770)
-    assert "nor do you have a run" in the_error(run("status", "--timeout=0.1"))
+    assert "no run of yours was found" in the_error(run("status", "--timeout=0.1"))
     listing.show(cluster.address, "")
     assert f"paramctl will need --address {cluster.address}" in caplog.text
     assert "only this user can enter" in caplog.text
