@@ -189,30 +189,6 @@ absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {
                              Quoted(arguments.job), ".\n"));
 }
 
-absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<client::Job> job,
-                   client::Job::Open({.address = arguments.address,
-                                      .name = arguments.job,
-                                      .patience = arguments.patience,
-                                      .credentials = arguments.credentials}));
-  ProgressBar bar;
-  client::ExportOptions options = arguments.export_options;
-  options.progress = [&](std::uint64_t done, std::uint64_t total) {
-    bar.Show("exporting", done, total);
-  };
-  options.interrupt = arguments.patience.interrupt;
-  ASSIGN_OR_RETURN(const client::ExportResult result,
-                   client::Export(*job, arguments.directory, options));
-  return Answer(
-      arguments,
-      {{"directory", arguments.directory},
-       {"step", result.step},
-       {"bytes", result.bytes},
-       {"files", result.files}},
-      absl::StrCat("Exported job ", Quoted(arguments.job), " to ", Printable(arguments.directory),
-                   ": step ", result.step, ", ", FormatBytes(result.bytes), ".\n"));
-}
-
 absl::StatusOr<std::string> ShowPlan(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Plan plan, MakePlan(arguments.directory, arguments.plan_options));
   return Answer(arguments, ToJson(plan), PlanReport(plan));

@@ -34,6 +34,7 @@ struct Arguments {
   std::uint32_t keep = 0;
   std::string directory;
   std::string snapshot_dir;
+  std::string tokenizer_dir;
   std::vector<std::string> hosts;
   client::ExportOptions export_options;
   PlanOptions plan_options;

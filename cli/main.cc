@@ -227,7 +227,7 @@ class Parser {
 
   void AddExportCommand() {
     CLI::App& app =
-        AddJobCommand(app_, "export", "Write the weights as Hugging Face safetensors", ExportJob);
+        AddJobCommand(app_, "export", "Write a model that Transformers loads", ExportJob);
     app.add_option("DIR", arguments_.directory, "The folder to write, on this machine")
         ->required()
         ->type_name("");
@@ -235,9 +235,25 @@ class Parser {
     AddSize(app, "--max-file-size", arguments_.export_options.max_file_bytes,
             "Split above this, such as 500MB or 2GiB (default: 5GB)")
         ->check([](const std::string& bytes) { return bytes == "0" ? "it must not be 0" : ""; });
+    const auto add = [&](const char* option, std::string& value, const char* type,
+                         const char* text) {
+      app.add_option(option, value, text)->type_name(type)->check([](const std::string& given) {
+        return given.empty() ? "it is empty" : "";
+      });
+    };
+    add("--snapshot", arguments_.snapshot, "NAME", "Export this snapshot, not the live job");
+    add("--snapshot-dir", arguments_.snapshot_dir, "DIR",
+        "Read the head or --snapshot from this snapshot or data directory, without a cluster");
+    add("--tokenizer", arguments_.tokenizer_dir, "DIR", "Write this tokenizer, not the job's");
+    app.add_flag_callback(
+        "--raw", [this] { arguments_.export_options.form = client::ExportForm::kRaw; },
+        "Write the whole state dict, even of a wrapped or a PEFT model");
     app.footer(
-        "Steps wait meanwhile. An earlier export in DIR is replaced once the new one is complete;\n"
-        "other files stay.");
+        "JOB may also be the path, with a slash, of a checkpoint or a portable snapshot. Steps "
+        "wait\n"
+        "only while the live job is exported. An earlier export in DIR is replaced once the new "
+        "one\n"
+        "is complete; other files stay.");
   }
 
   void AddResizeCommand() {

@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/contents.h"
+#include "core/job_files.h"
 #include "core/machine.h"
 #include "core/protocol.h"
 #include "core/status.h"
@@ -96,6 +97,12 @@ absl::Status Connection::Create(const Origin& origin) {
   ASSIGN_OR_RETURN(const Contents rest, origin.read(upload));
   RETURN_IF_ERROR(ValidateContents(spec_, rest));
   RETURN_IF_ERROR(upload(rest.tensors));
+  for (TensorId tensor = ModelTensorCount(spec_); const auto& file : origin.files) {
+    // A failed upload may still be reading, so the memory needs an owner.
+    const auto bytes = std::make_shared<std::vector<char>>(file.second.begin(), file.second.end());
+    const Buffer memory{View::OfHost(std::span(*bytes)), bytes};
+    RETURN_IF_ERROR(upload({{tensor++, v1::WEIGHT, v1::U8, memory}}));
+  }
   RETURN_IF_ERROR(uploaded.CheckComplete());
   return EndWrite(rest, uploaded, origin.first_step);
 }

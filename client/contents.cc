@@ -3,6 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "core/checksum.h"
 #include "core/dtype.h"
+#include "core/job_files.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -42,9 +43,9 @@ absl::Status ValidateData(const v1::JobSpec& spec, const TensorData& data, Devic
 absl::Status ValidateContents(const v1::JobSpec& spec, const Contents& contents) {
   RETURN_IF_ERROR(Inventory(spec).Add(contents.tensors));
   if (!contents.tensor_steps.empty() &&
-      std::cmp_not_equal(contents.tensor_steps.size(), spec.tensors_size())) {
+      std::cmp_not_equal(contents.tensor_steps.size(), ModelTensorCount(spec))) {
     return InvalidArgument("there are ", contents.tensor_steps.size(), " step counts for ",
-                           spec.tensors_size(), " tensors");
+                           ModelTensorCount(spec), " tensors");
   }
   return ValidateBuffers({contents.buffers.begin(), contents.buffers.end()});
 }

@@ -85,6 +85,8 @@ absl::Status DownloadFiles(Job& job, const std::filesystem::path& root,
     ASSIGN_OR_RETURN(*manifest.add_files(), snapshot::SaveBuffers(paths, buffers));
     manifest.mutable_state()->clear_buffers();
   }
+  // A manifest has step counts for the job's files too.
+  manifest.mutable_state()->mutable_tensor_steps()->Resize(job.spec().tensors_size(), 0);
   return absl::OkStatus();
 }
 

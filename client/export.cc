@@ -1,7 +1,6 @@
 #include "client/export.h"
 
 #include <algorithm>
-#include <map>
 #include <memory>
 #include <span>
 #include <utility>
@@ -9,7 +8,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "client/export_cast.h"
 #include "client/export_folder.h"
+#include "client/export_plan.h"
+#include "client/export_source.h"
 #include "core/dtype.h"
+#include "core/job_files.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -32,33 +34,43 @@ struct Entry {
   std::uint64_t batch_bytes() const { return (read_bytes() + 7) / 8 * 8; }
 };
 
-absl::Status AddTensor(const v1::JobSpec& spec, TensorId id, std::optional<v1::DType> chosen,
+absl::Status AddTensor(const v1::JobSpec& spec, TensorId id, const ExportPlan& plan,
+                       std::optional<v1::DType> chosen, bool has_weights,
                        std::vector<Entry>& entries) {
   const v1::TensorSpec& tensor = TensorOf(spec, id);
   const v1::DType dtype = chosen && FloatTypeOf(tensor.dtype()) ? *chosen : tensor.dtype();
   // A float16 weight may have overflowed already, which only its master shows.
-  const v1::Part part = dtype == tensor.dtype() && dtype != v1::F16 ? v1::WEIGHT : v1::MASTER;
+  const v1::Part part =
+      has_weights && dtype == tensor.dtype() && dtype != v1::F16 ? v1::WEIGHT : v1::MASTER;
   ASSIGN_OR_RETURN(const v1::DType source_dtype, PartDType(spec, id, part));
   std::vector<std::string> names = {tensor.name()};
   names.insert(names.end(), tensor.aliases().begin(), tensor.aliases().end());
   for (const std::string& name : names) {
-    if (std::ranges::count(tensor.unexported_names(), name) != 0) continue;
-    entries.push_back({.output = {{name, dtype, {tensor.shape().begin(), tensor.shape().end()}}},
-                       .source = {.tensor = id, .part = part, .dtype = source_dtype}});
+    const std::optional<std::string> exported = plan.NameFor(name);
+    if (!exported || std::ranges::count(tensor.unexported_names(), name) != 0) continue;
+    entries.push_back(
+        {.output = {{*exported, dtype, {tensor.shape().begin(), tensor.shape().end()}}},
+         .source = {.tensor = id, .part = part, .dtype = source_dtype}});
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Entry>> ListEntries(const v1::JobSpec& spec, const v1::JobState& state,
-                                               std::optional<v1::DType> dtype) {
+                                               const ExportPlan& plan,
+                                               std::optional<v1::DType> dtype, bool has_weights) {
+  if (state.blank_tensors() > 0) {
+    return FailedPrecondition("the job has just grown, and its new tensors have no values yet");
+  }
   std::vector<Entry> entries;
-  for (TensorId id = 0; id < static_cast<TensorId>(spec.tensors_size()); ++id) {
-    RETURN_IF_ERROR(AddTensor(spec, id, dtype, entries));
+  for (TensorId id = 0, count = ModelTensorCount(spec); id < count; ++id) {
+    RETURN_IF_ERROR(AddTensor(spec, id, plan, dtype, has_weights, entries));
   }
   RETURN_IF_ERROR(ValidateBuffers(state.buffers()));
   for (const v1::ModelBuffer& buffer : state.buffers()) {
+    const std::optional<std::string> exported = plan.NameFor(buffer.name());
+    if (!exported) continue;
     const safetensors::Tensor header = {
-        buffer.name(), buffer.dtype(), {buffer.shape().begin(), buffer.shape().end()}};
+        *exported, buffer.dtype(), {buffer.shape().begin(), buffer.shape().end()}};
     entries.push_back({.output = {.header = header, .is_parameter = false}, .buffer = &buffer});
   }
   absl::flat_hash_set<std::string> names;
@@ -71,11 +83,11 @@ absl::StatusOr<std::vector<Entry>> ListEntries(const v1::JobSpec& spec, const v1
   return entries;
 }
 
-// Streams entries from a held job into files, a batch at a time.
+// Streams entries from their source into files, a batch at a time.
 class WeightWriter {
  public:
-  WeightWriter(Job& job, const ExportOptions& options, std::span<Entry> entries)
-      : job_(job), options_(options), entries_(entries) {
+  WeightWriter(ExportSource& source, const ExportOptions& options, std::span<Entry> entries)
+      : source_(source), options_(options), entries_(entries) {
     std::uint64_t largest = 0;
     std::uint64_t all = 0;
     for (const Entry& entry : entries) {
@@ -110,7 +122,7 @@ class WeightWriter {
       offset += entry.batch_bytes();
       if (entry.read_bytes() != 0) into.push_back(entry.source);
     }
-    return into.empty() ? absl::OkStatus() : job_.Read(into);
+    return into.empty() ? absl::OkStatus() : source_.Read(into);
   }
 
   absl::Status Append(const Entry& entry, FileWriter& writer) {
@@ -123,7 +135,7 @@ class WeightWriter {
     return options_.interrupt ? options_.interrupt() : absl::OkStatus();
   }
 
-  Job& job_;
+  ExportSource& source_;
   const ExportOptions& options_;
   std::span<Entry> entries_;
   Buffer memory_;
@@ -131,12 +143,10 @@ class WeightWriter {
   std::uint64_t total_bytes_ = 0;
 };
 
-// The caller must hold the job, so that no step changes the weights meanwhile.
-absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& folder,
-                          ExportResult& result) {
-  const std::uint64_t revision = job.revision();
-  ASSIGN_OR_RETURN(const v1::JobState state, job.ReadState());
-  ASSIGN_OR_RETURN(std::vector<Entry> entries, ListEntries(job.spec(), state, options.dtype));
+// Returns the bytes of tensor data.
+absl::StatusOr<std::uint64_t> StageWeights(ExportSource& source, std::span<Entry> entries,
+                                           bool is_adapter, const ExportOptions& options,
+                                           ExportFolder& folder) {
   std::vector<ExportedTensor> tensors;
   tensors.reserve(entries.size());
   for (Entry& entry : entries) {
@@ -146,46 +156,72 @@ absl::Status StageWeights(Job& job, const ExportOptions& options, ExportFolder& 
     entry.is_replaced = entry.buffer == nullptr && found != options.replacements.end();
     if (entry.is_replaced) entry.source = *found;
   }
-  WeightWriter writer(job, options, entries);
-  RETURN_IF_ERROR(folder.StageWeights(tensors, options.max_file_bytes,
-                                      [&](std::span<std::size_t> positions, FileWriter& file) {
-                                        return writer.AppendAll(positions, file);
-                                      }));
-  // A hold cannot keep a job from going back to its last snapshot when a shard is lost.
-  if (job.revision() != revision || job.step() != state.step()) {
-    return Aborted("job ", Quoted(job.name()), " changed during the export; export it again");
-  }
-  result.step = state.step();
-  result.bytes = writer.total_bytes();
-  return absl::OkStatus();
-}
-
-absl::Status StageTextFiles(const v1::JobSpec& spec, std::optional<v1::DType> dtype,
-                            ExportFolder& folder) {
-  // The names come from the server, and are about to become paths.
-  RETURN_IF_ERROR(ValidateSpec(spec));
-  const std::map<std::string, std::string> sorted(spec.export_files().begin(),
-                                                  spec.export_files().end());
-  for (const auto& [name, text] : sorted) {
-    const bool retype = dtype && name == "config.json";
-    RETURN_IF_ERROR(folder.StageText(name, retype ? WithDType(text, *dtype) : text));
-  }
-  return absl::OkStatus();
+  WeightWriter writer(source, options, entries);
+  const auto append = [&](std::span<std::size_t> positions, FileWriter& file) {
+    return writer.AppendAll(positions, file);
+  };
+  RETURN_IF_ERROR(is_adapter ? folder.StageAdapter(tensors, append)
+                             : folder.StageWeights(tensors, options.max_file_bytes, append));
+  return writer.total_bytes();
 }
 
 }  // namespace
 
-absl::StatusOr<ExportResult> Export(Job& job, const std::filesystem::path& directory,
-                                    const ExportOptions& options) {
+absl::StatusOr<std::vector<std::string>> StageTexts(
+    const std::map<std::string, std::string>& texts,
+    absl::FunctionRef<absl::StatusOr<Tokenizer>()> own, const ExportOptions& options,
+    ExportFolder& folder) {
+  std::string config;
+  for (const auto& [name, text] : texts) {
+    const bool is_config = name == "config.json";
+    if (is_config) config = options.dtype ? WithDType(text, *options.dtype) : text;
+    RETURN_IF_ERROR(folder.StageText(name, is_config ? config : text));
+  }
+  if (options.tokenizer) {
+    return StageTokenizer({.files = *options.tokenizer}, config, options.needs_tokenizer, folder);
+  }
+  ASSIGN_OR_RETURN(Tokenizer tokenizer, own());
+  return StageTokenizer(std::move(tokenizer), config, /*is_needed=*/false, folder);
+}
+
+absl::StatusOr<Tokenizer> ExportSource::ReadTokenizer(const v1::JobSpec& spec) {
+  ASSIGN_OR_RETURN(const TokenizerHint hint, TokenizerHintOf(spec));
+  const auto read = [&](TensorId tensor, std::span<std::byte> into) {
+    // A failed read may still be writing, so the memory needs an owner.
+    const auto bytes = std::make_shared<std::vector<std::byte>>(into.size());
+    RETURN_IF_ERROR(Read({{tensor, v1::MASTER, v1::U8, {View::OfHost(std::span(*bytes)), bytes}}}));
+    std::ranges::copy(*bytes, into.begin());
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(JobFiles files, ReadJobFiles(spec, read));
+  return Tokenizer{std::move(files), hint.is_guess, hint.note};
+}
+
+absl::StatusOr<ExportResult> ExportFrom(ExportSource& source,
+                                        const std::filesystem::path& directory,
+                                        const ExportOptions& options) {
   if (options.dtype && !FloatTypeOf(*options.dtype)) {
     return InvalidArgument("an export's dtype is float32, bfloat16 or float16, not ",
                            DTypeName(*options.dtype));
   }
   if (options.max_file_bytes == 0) return InvalidArgument("the largest file size must not be 0");
   ASSIGN_OR_RETURN(const std::unique_ptr<ExportFolder> folder, ExportFolder::Open(directory));
-  RETURN_IF_ERROR(StageTextFiles(job.spec(), options.dtype, *folder));
   ExportResult result;
-  RETURN_IF_ERROR(job.WhileHeld([&] { return StageWeights(job, options, *folder, result); }));
+  RETURN_IF_ERROR(source.WithOneVersion(
+      [&](const v1::JobSpec& spec, const v1::JobState& state) -> absl::Status {
+        // The spec has names that are about to become paths.
+        RETURN_IF_ERROR(ValidateSpec(spec));
+        ASSIGN_OR_RETURN(const ExportPlan plan, PlanExport(spec, state, options.form));
+        ASSIGN_OR_RETURN(std::vector<Entry> entries,
+                         ListEntries(spec, state, plan, options.dtype, source.has_weights()));
+        const auto own = [&] { return source.ReadTokenizer(spec); };
+        ASSIGN_OR_RETURN(result.notes, StageTexts(plan.texts, own, options, *folder));
+        result.notes.insert(result.notes.begin(), plan.notes.begin(), plan.notes.end());
+        ASSIGN_OR_RETURN(result.bytes,
+                         StageWeights(source, entries, !plan.adapter.empty(), options, *folder));
+        result.step = state.step();
+        return absl::OkStatus();
+      }));
   ASSIGN_OR_RETURN(result.files, folder->Publish());
   return result;
 }

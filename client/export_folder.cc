@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -25,6 +26,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kStagingPrefix = ".paramd-export-";
 constexpr const char* kLockName = ".paramd-lock";
+constexpr const char* kAdapterFileName = "adapter_model.safetensors";
 
 bool IsWeightFileName(const std::string& name) {
   return name == kSingleWeightFileName || name == kWeightIndexName ||
@@ -145,10 +147,46 @@ fs::path ExportFolder::Stage(const std::string& name) {
 }
 
 absl::Status ExportFolder::StageText(const std::string& name, const std::string& text) {
-  if (IsWeightFileName(name)) {
+  if (IsWeightFileName(name) || name == kAdapterFileName) {
     return FailedPrecondition("the job's export file ", Quoted(name), " has a weight file's name");
   }
+  const auto has = [&](const char* other) { return Exists(directory_ / other).value_or(false); };
+  if (name == "config.json" && has("adapter_config.json")) {
+    return FailedPrecondition(Printable(directory_), " holds an adapter, which from_pretrained ",
+                              "would apply to the exported weights; export to another folder");
+  }
+  if (name == "adapter_config.json" && has("config.json")) {
+    return FailedPrecondition(Printable(directory_), " holds a model, which from_pretrained ",
+                              "would take for the adapter's base; export to another folder");
+  }
+  RETURN_IF_ERROR(CreateDirectories(ParentOf(staging_ / name)));
   return WriteNewFile(Stage(name), text);
+}
+
+bool ExportFolder::IsStaged(const std::string& name) const {
+  return std::ranges::find(names_, name) != names_.end();
+}
+
+absl::Status ExportFolder::StageTensors(const std::string& name,
+                                        std::span<const ExportedTensor> tensors,
+                                        std::span<std::size_t> positions, AppendValues append) {
+  // Putting wider dtypes first keeps each tensor aligned.
+  std::ranges::stable_sort(positions, std::greater(), [&](std::size_t position) {
+    return SizeOf(tensors[position].header.dtype);
+  });
+  std::vector<safetensors::Tensor> headers;
+  for (const std::size_t position : positions) headers.push_back(tensors[position].header);
+  ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> file,
+                   safetensors::Create(Stage(name), headers, {{"format", "pt"}}));
+  RETURN_IF_ERROR(append(positions, *file));
+  return file->Finish().status();
+}
+
+absl::Status ExportFolder::StageAdapter(std::span<const ExportedTensor> tensors,
+                                        AppendValues append) {
+  std::vector<std::size_t> positions(tensors.size());
+  std::iota(positions.begin(), positions.end(), 0);
+  return StageTensors(kAdapterFileName, tensors, positions, append);
 }
 
 absl::Status ExportFolder::StageWeights(std::span<const ExportedTensor> tensors,
@@ -162,22 +200,13 @@ absl::Status ExportFolder::StageWeights(std::span<const ExportedTensor> tensors,
   std::uint64_t bytes = 0;
   for (std::size_t i = 0; i < files.size(); ++i) {
     const std::string name = WeightFileName(i, files.size());
-    // Putting wider dtypes first keeps each tensor aligned.
-    std::ranges::stable_sort(files[i], std::greater(), [&](std::size_t position) {
-      return SizeOf(tensors[position].header.dtype);
-    });
-    std::vector<safetensors::Tensor> headers;
     for (const std::size_t position : files[i]) {
       const ExportedTensor& tensor = tensors[position];
-      headers.push_back(tensor.header);
       file_names[tensor.header.name] = name;
       bytes += tensor.bytes();
       if (tensor.is_parameter) parameters += tensor.count();
     }
-    ASSIGN_OR_RETURN(const std::unique_ptr<FileWriter> file,
-                     safetensors::Create(Stage(name), headers, {{"format", "pt"}}));
-    RETURN_IF_ERROR(append(files[i], *file));
-    RETURN_IF_ERROR(file->Finish().status());
+    RETURN_IF_ERROR(StageTensors(name, tensors, files[i], append));
   }
   if (files.size() == 1) return absl::OkStatus();
   return WriteNewFile(Stage(kWeightIndexName), FormatWeightIndex(file_names, parameters, bytes));
@@ -197,15 +226,19 @@ absl::StatusOr<bool> ExportFolder::ReplacesIndexedWeights() const {
 absl::StatusOr<std::vector<std::string>> ExportFolder::Publish() {
   ASSIGN_OR_RETURN(const std::unique_ptr<Lock> lock, Lock::Acquire(directory_));
   ASSIGN_OR_RETURN(const std::vector<std::string> entries, ListDirectory(directory_));
-  std::vector<std::string> stale;
-  for (const std::string& entry : entries) {
-    const bool replaced = std::ranges::find(names_, entry) != names_.end();
-    if (!replaced && !IsWeightFileName(entry)) continue;
-    std::error_code error;
-    if (fs::is_directory(directory_ / entry, error)) {
-      return FailedPrecondition("the directory ", Printable(directory_ / entry), " is in the way");
+  std::vector<std::string> stale = superseded_;
+  if (!IsStaged(kAdapterFileName)) {
+    std::ranges::copy_if(entries, std::back_inserter(stale), IsWeightFileName);
+  }
+  std::erase_if(stale, [&](const std::string& name) { return IsStaged(name); });
+  for (const std::vector<std::string>* names : {&names_, &stale}) {
+    for (const std::string& name : *names) {
+      std::error_code error;
+      if (fs::is_directory(directory_ / name, error)) {
+        return FailedPrecondition("the directory ", Printable(directory_ / name), " is in the way");
+      }
+      RETURN_IF_ERROR(CreateDirectories(ParentOf(directory_ / name)));
     }
-    if (!replaced) stale.push_back(entry);
   }
 
   // A crash among the renames must not leave an index over a mix of old and new weights.
@@ -217,6 +250,8 @@ absl::StatusOr<std::vector<std::string>> ExportFolder::Publish() {
   for (const std::string& name : names_) {
     if (name == names_.back()) RETURN_IF_ERROR(SyncDirectory(directory_));
     RETURN_IF_ERROR(Rename(staging_ / name, directory_ / name));
+    if (fs::path(name).has_parent_path())
+      RETURN_IF_ERROR(SyncDirectory(ParentOf(directory_ / name)));
   }
   for (const std::string& name : stale) RETURN_IF_ERROR(Remove(directory_ / name));
   RETURN_IF_ERROR(SyncDirectory(directory_));

@@ -40,7 +40,15 @@ class ExportFolder {
   ExportFolder& operator=(const ExportFolder&) = delete;
   ~ExportFolder();
 
+  const std::filesystem::path& directory() const { return directory_; }
+
+  // `name` may have subfolders. An adapter's configuration is refused in a folder that has a
+  // model's, and the other way round, since a loader would combine the two.
   absl::Status StageText(const std::string& name, const std::string& text);
+  bool IsStaged(const std::string& name) const;
+
+  // Makes Publish remove this file of the folder, unless it replaces it.
+  void Supersede(const std::string& name) { superseded_.push_back(name); }
 
   // Appends the values of the tensors at `positions` in the list to `file`, in that order.
   using AppendValues =
@@ -50,6 +58,9 @@ class ExportFolder {
   // Call it once, after every StageText, so that a loader never finds weights without their config.
   absl::Status StageWeights(std::span<const ExportedTensor> tensors, std::uint64_t max_file_bytes,
                             AppendValues append);
+
+  // Takes the place of StageWeights for a PEFT adapter, which is always one file.
+  absl::Status StageAdapter(std::span<const ExportedTensor> tensors, AppendValues append);
 
   // Moves the staged files in, in order, and removes the weight files of earlier exports. Returns
   // the names of the new files.
@@ -62,6 +73,8 @@ class ExportFolder {
 
   // Returns where to write, and sync, the file that will be called `name`.
   std::filesystem::path Stage(const std::string& name);
+  absl::Status StageTensors(const std::string& name, std::span<const ExportedTensor> tensors,
+                            std::span<std::size_t> positions, AppendValues append);
   absl::Status RemoveAbandonedStaging() const;
   absl::StatusOr<bool> ReplacesIndexedWeights() const;
 
@@ -69,6 +82,7 @@ class ExportFolder {
   std::filesystem::path staging_;
   std::unique_ptr<Lock> staging_lock_;  // Shows other exports that this one is alive.
   std::vector<std::string> names_;
+  std::vector<std::string> superseded_;
 };
 
 }  // namespace paramd::client

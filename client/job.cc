@@ -4,6 +4,7 @@
 #include "client/contents.h"
 #include "client/fork_guard.h"
 #include "core/dtype.h"
+#include "core/job_files.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -28,9 +29,11 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Attach(JobOptions options, const v1::J
 
 absl::StatusOr<std::unique_ptr<Job>> Job::AttachFrom(JobOptions options, const v1::JobSpec& spec,
                                                      const Origin& origin) {
-  RETURN_IF_ERROR(ValidateSpec(spec));
+  v1::JobSpec with_files = spec;
+  AddFileTensors(origin.files, with_files);
+  RETURN_IF_ERROR(ValidateSpec(with_files));
   if (!origin.read) return InvalidArgument("the origin has nothing to read");
-  ASSIGN_OR_RETURN(auto attachment, Attachment::Make(std::move(options), &spec, origin));
+  ASSIGN_OR_RETURN(auto attachment, Attachment::Make(std::move(options), &with_files, origin));
   return std::unique_ptr<Job>(new Job(std::move(attachment)));
 }
 

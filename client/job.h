@@ -93,6 +93,8 @@ struct Origin {
   std::uint64_t first_step = 0;
   // The size of the buffers that `read` gives, so that their memory is reserved with the job's.
   std::uint64_t buffer_bytes = 0;
+  // A tokenizer's files by relative path, for exports. A job that exists keeps its own.
+  std::map<std::string, std::string> files;
 };
 
 // What a trainer says as it finishes its slot. All slots must agree on the settings.

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "core/dtype.h"
+#include "core/job_files.h"
 #include "core/limits.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -91,7 +92,9 @@ std::string Role(const v1::TensorSpec& tensor) {
 // Tensors that were appended to a job have other places in a model that has them from the start.
 std::vector<const v1::TensorSpec*> InOrderOf(const v1::JobSpec& job, const v1::JobSpec& other) {
   std::vector<const v1::TensorSpec*> tensors;
-  for (const v1::TensorSpec& tensor : other.tensors()) tensors.push_back(&tensor);
+  for (const v1::TensorSpec& tensor : other.tensors()) {
+    if (!IsFileTensor(tensor)) tensors.push_back(&tensor);
+  }
   if (!job.has_grown()) return tensors;
   absl::flat_hash_map<absl::string_view, std::size_t> places;
   for (const v1::TensorSpec& tensor : job.tensors()) places.emplace(tensor.name(), places.size());
@@ -155,7 +158,7 @@ absl::Status ValidateSpec(const v1::JobSpec& spec) {
     return InvalidArgument("a job has at most ", kMaxJobElements, " elements, not ", elements);
   }
   for (const auto& file : spec.export_files()) RETURN_IF_ERROR(ValidateExportFile(file.first));
-  return absl::OkStatus();
+  return ValidateFileTensors(spec);
 }
 
 absl::Status ValidateGroups(const v1::JobSpec& spec,
@@ -199,7 +202,9 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
                               other_name);
   };
   const std::vector<const v1::TensorSpec*> others = InOrderOf(job, other);
-  for (int i = 0; i < std::min(job.tensors_size(), other.tensors_size()); ++i) {
+  const int count = ModelTensorCount(job);
+  const int other_count = ModelTensorCount(other);
+  for (int i = 0; i < std::min(count, other_count); ++i) {
     const v1::TensorSpec& a = job.tensors(i);
     const v1::TensorSpec& b = *others[i];
     if (a.name() != b.name()) {
@@ -221,11 +226,10 @@ absl::Status CompareSpecs(const v1::JobSpec& job, const v1::JobSpec& other,
       return differs(Quoted(a.name()), Role(a), Role(b));
     }
   }
-  const bool may_lack_rest = job.tensors_size() > other.tensors_size() &&
-                             job.tensors(other.tensors_size()).is_extra() &&
+  const bool may_lack_rest = count > other_count && job.tensors(other_count).is_extra() &&
                              (job.has_grown() || match != Match::kAll);
-  if (job.tensors_size() != other.tensors_size() && !may_lack_rest) {
-    return differs("the number of tensors", job.tensors_size(), other.tensors_size());
+  if (count != other_count && !may_lack_rest) {
+    return differs("the number of tensors", count, other_count);
   }
   if (match == Match::kAll && job.optimizer() != other.optimizer()) {
     return differs("the optimizer", v1::Optimizer_Name(job.optimizer()),
@@ -245,7 +249,12 @@ std::uint64_t ElementCount(const v1::TensorSpec& tensor) {
 v1::JobSpec Grown(v1::JobSpec job, const v1::JobSpec& wanted) {
   bool gains = wanted.group_count() > job.group_count();
   job.set_group_count(std::max(job.group_count(), wanted.group_count()));
+  // The job keeps its own files, behind any new tensors.
+  const int count = ModelTensorCount(job);
+  const std::vector<v1::TensorSpec> files(job.tensors().begin() + count, job.tensors().end());
+  job.mutable_tensors()->DeleteSubrange(count, job.tensors_size() - count);
   for (int i = 0; const v1::TensorSpec& tensor : wanted.tensors()) {
+    if (IsFileTensor(tensor)) break;
     if (i == job.tensors_size()) {
       (*job.add_tensors() = tensor).set_is_extra(true);
       gains = true;
@@ -257,6 +266,7 @@ v1::JobSpec Grown(v1::JobSpec job, const v1::JobSpec& wanted) {
     own.set_updated_by_trainers(tensor.updated_by_trainers());
     gains = true;
   }
+  job.mutable_tensors()->Add(files.begin(), files.end());
   if (gains) job.set_has_grown(true);
   return job;
 }

@@ -20,8 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kPortableManifest = "paramd-snapshot.json";
-
 absl::Status CheckAbsent(const fs::path& path) {
   ASSIGN_OR_RETURN(const bool taken, StorageOf(path).Exists(path));
   return taken ? AlreadyExists(Printable(path), " exists already") : absl::OkStatus();
@@ -95,8 +93,11 @@ absl::StatusOr<bool> LooksPortable(const fs::path& folder) {
 
 absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& folder) {
   ASSIGN_OR_RETURN(ManifestFile stored, ReadManifestFile(folder / kPortableManifest));
-  v1::Manifest manifest = std::move(stored.manifest);
-  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(folder, manifest.job()));
+  return Open(folder, std::move(stored.manifest));
+}
+
+absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& root, v1::Manifest manifest) {
+  ASSIGN_OR_RETURN(const JobPaths paths, JobPaths::Of(root, manifest.job()));
   for (const v1::SnapshotFile& file : manifest.files()) {
     if (file.content() == v1::SnapshotFile::BUFFERS) {
       ASSIGN_OR_RETURN(*manifest.mutable_state()->mutable_buffers(), LoadBuffers(paths, file));
@@ -104,7 +105,7 @@ absl::StatusOr<PortableReader> PortableReader::Open(const fs::path& folder) {
       RETURN_IF_ERROR(OpenPoolFile(paths, file).status());
     }
   }
-  return PortableReader(folder, std::move(manifest));
+  return PortableReader(root, std::move(manifest));
 }
 
 absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, const Meter& meter) {
@@ -116,7 +117,7 @@ absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, con
     return InvalidArgument(Quoted(spec.name()), " needs host memory for ", count, " elements of ",
                            DTypeName(dtype));
   }
-  if (!load_) RETURN_IF_ERROR(VerifyAndIndex(meter));
+  if (!load_) RETURN_IF_ERROR(Verify(meter));
   const PieceMemory piece{.tensor = spec.name(),
                           .part = part,
                           .dtype = dtype,
@@ -126,7 +127,7 @@ absl::Status PortableReader::Read(TensorId tensor, v1::Part part, View into, con
   return Annotate(load_(piece, meter), Printable(folder_));
 }
 
-absl::Status PortableReader::VerifyAndIndex(const Meter& meter) {
+absl::Status PortableReader::Verify(const Meter& meter) {
   for (const v1::SnapshotFile& file : manifest_.files()) {
     if (file.content() == v1::SnapshotFile::BUFFERS) continue;
     RETURN_IF_ERROR(VerifyFile(folder_, manifest_.job(), file, meter));

@@ -13,6 +13,8 @@
 
 namespace paramd::snapshot {
 
+inline constexpr const char* kPortableManifest = "paramd-snapshot.json";
+
 // Puts a snapshot of the snapshot directory `root` into the new folder `into`, by hard links where
 // the file system allows. The folder appears whole and is durable on return. A failure leaves
 // nothing, and a crash at most a sibling whose name starts with kTemporaryPrefix, or in S3 a
@@ -35,19 +37,23 @@ class PortableReader {
  public:
   // Reads the manifest and the buffers, and checks the other files' sizes.
   static absl::StatusOr<PortableReader> Open(const std::filesystem::path& folder);
+  // Does the same for a snapshot that is still in the snapshot directory `root`.
+  static absl::StatusOr<PortableReader> Open(const std::filesystem::path& root,
+                                             v1::Manifest manifest);
 
   // The manifest's state includes the buffers.
   const v1::Manifest& manifest() const { return manifest_; }
 
-  // Fills host memory with all of a stored part, in its PartDType. The first call also
-  // verifies every file, and reports that progress to `meter` too.
+  // Checks every byte of every file.
+  absl::Status Verify(const Meter& meter = {});
+
+  // Fills host memory with all of a stored part, in its PartDType. It first calls Verify, with the
+  // same meter, unless that has succeeded.
   absl::Status Read(TensorId tensor, v1::Part part, View into, const Meter& meter = {});
 
  private:
   PortableReader(std::filesystem::path folder, v1::Manifest manifest)
       : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
-
-  absl::Status VerifyAndIndex(const Meter& meter);
 
   std::filesystem::path folder_;
   v1::Manifest manifest_;

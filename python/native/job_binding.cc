@@ -13,9 +13,11 @@
 
 #include "client/download.h"
 #include "client/export.h"
+#include "client/export_source.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "python/native/attempt_binding.h"
+#include "python/native/export_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/torch_device.h"
 #include "python/native/waiting.h"
@@ -141,7 +143,7 @@ std::unique_ptr<Job> Attach(std::string address, std::optional<std::string> cred
                             bool resume, std::string transport,
                             std::optional<std::size_t> cache_bytes, std::optional<double> timeout_s,
                             std::optional<double> reconnect_timeout_s, const v1::JobPolicy& policy,
-                            const nb::callable& notice) {
+                            const nb::callable& notice, const FileBytes& files) {
   client::JobOptions options{.address = std::move(address),
                              .name = std::move(name),
                              .rank = rank,
@@ -158,7 +160,8 @@ std::unique_ptr<Job> Attach(std::string address, std::optional<std::string> cred
   };
   std::uint64_t buffer_bytes = 0;
   for (const auto& [key, values] : rest.buffers) buffer_bytes += values.nbytes();
-  return Blocking([&] { return Job::AttachFrom(options, spec, {read, first_step, buffer_bytes}); });
+  const client::Origin origin{read, first_step, buffer_bytes, FromPython(files)};
+  return Blocking([&] { return Job::AttachFrom(options, spec, origin); });
 }
 
 TorchTensor Fetch(Job& job, TensorId tensor, TorchDevice& device, StreamHandle stream) {
@@ -225,6 +228,7 @@ bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
 std::vector<std::pair<std::string, std::optional<std::uint32_t>>> GroupsByName(const Job& job) {
   std::vector<std::pair<std::string, std::optional<std::uint32_t>>> tensors;
   for (const v1::TensorSpec& spec : job.spec().tensors()) {
+    if (IsFileTensor(spec)) break;
     tensors.emplace_back(spec.name(),
                          spec.trainable() ? std::optional(spec.group()) : std::nullopt);
   }
@@ -279,12 +283,22 @@ void Write(Job& job, const Contents& given) {
   Blocking([&] { return job.Write(std::exchange(contents, {})); });
 }
 
-void Export(Job& job, const std::string& directory, const std::optional<std::string>& dtype,
-            const std::vector<PartArray>& replacements) {
-  client::ExportOptions options{.replacements = Borrow(job.spec(), replacements),
-                                .interrupt = CheckSignals};
+std::vector<std::string> Export(Job& job, const std::string& directory,
+                                const std::optional<std::string>& dtype,
+                                const std::vector<PartArray>& replacements, bool raw,
+                                const std::optional<FileBytes>& tokenizer, bool needs_tokenizer) {
+  client::ExportOptions options{
+      .form = raw ? client::ExportForm::kRaw : client::ExportForm::kLoadableOrRaw,
+      .replacements = Borrow(job.spec(), replacements),
+      .needs_tokenizer = needs_tokenizer,
+      .interrupt = CheckSignals};
   if (dtype) options.dtype = ParseDType(*dtype);
-  Blocking([&] { return client::Export(job, directory, options).status(); });
+  if (tokenizer) options.tokenizer = FromPython(*tokenizer);
+  return Blocking([&] { return client::Export(job, directory, options); }).notes;
+}
+
+FileBytes TokenizerFilesOf(Job& job) {
+  return ToPython(Blocking([&] { return client::ReadTokenizer(job); }).files);
 }
 
 void Download(Job& job, const std::string& name, const std::filesystem::path& into,
@@ -340,7 +354,7 @@ void BindJob(nb::module_& module) {
       .def(nb::new_(&Attach), "address"_a, "credentials"_a.none(), "name"_a, "spec"_a, "device"_a,
            "batches"_a, "rest"_a, "first_step"_a, "rank"_a, "world_size"_a, "resume"_a,
            "transport"_a, "cache_bytes"_a.none(), "timeout"_a.none(), "reconnect_timeout"_a.none(),
-           "policy"_a, "notice"_a)
+           "policy"_a, "notice"_a, "files"_a = FileBytes())
       .def("fetch", &Fetch, "tensor"_a, "device"_a, "stream"_a.none())
       .def("scatter", &Scatter, "tensor"_a, "gradient"_a, "device"_a, "stream"_a.none())
       .def("discard", [](Job& job) { Blocking([&] { return job.Discard(); }); })
@@ -384,7 +398,10 @@ void BindJob(nb::module_& module) {
             Blocking([&] { return job.DeleteSnapshot(name); });
           },
           "name"_a)
-      .def("export", &Export, "directory"_a, "dtype"_a.none(), "replacements"_a)
+      .def("export", &Export, "directory"_a, "dtype"_a.none(), "replacements"_a, "raw"_a,
+           "tokenizer"_a.none(), "needs_tokenizer"_a)
+      .def("read_tokenizer", &TokenizerFilesOf)
+      .def_prop_ro("created", &Job::created)
       .def("download", &Download, "name"_a, "into"_a, "same_frozen"_a.none())
       .def("close", &Close)
       .def_prop_ro("name", &Job::name)

@@ -1,14 +1,18 @@
 #include "python/native/snapshot_binding.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "absl/strings/ascii.h"
+#include "client/export_plan.h"
 #include "core/dtype.h"
+#include "core/snapshot/manifest.h"
 #include "core/snapshot/portable.h"
+#include "python/native/export_binding.h"
 #include "python/native/tensors.h"
 #include "python/native/waiting.h"
 
@@ -40,6 +44,7 @@ std::optional<std::string> OptimizerOf(const PortableReader& reader) {
 nb::list TensorsOf(const PortableReader& reader) {
   nb::list tensors;
   for (const v1::TensorSpec& tensor : reader.manifest().spec().tensors()) {
+    if (IsFileTensor(tensor)) break;
     std::vector<std::string> names = {tensor.name()};
     names.insert(names.end(), tensor.aliases().begin(), tensor.aliases().end());
     nb::dict fields;
@@ -64,6 +69,23 @@ void ReadPortable(PortableReader& reader, const PartArray& into) {
   Blocking([&] { return reader.Read(data.tensor, data.part, data.memory.view, interrupt); });
 }
 
+// It verifies no checksum, since every trainer calls it. Only the job's creator uses the files, and
+// it verifies the whole snapshot when it reads the first weight.
+std::tuple<FileBytes, bool, std::string> TokenizerOf(const std::filesystem::path& folder) {
+  const v1::Manifest manifest =
+      Blocking([&] {
+        return snapshot::ReadManifestFile(folder / snapshot::kPortableManifest);
+      }).manifest;
+  const v1::JobSpec& spec = manifest.spec();
+  const auto read = [&](TensorId tensor, std::span<std::byte> into) {
+    const snapshot::PieceMemory piece{
+        TensorOf(spec, tensor).name(), v1::MASTER, v1::U8, 0, View::OfHost(into), /*frozen=*/true};
+    return snapshot::LoadPieces(folder, manifest.job(), manifest.files(), std::span(&piece, 1));
+  };
+  const client::TokenizerHint hint = Blocking([&] { return client::TokenizerHintOf(spec); });
+  return {ToPython(Blocking([&] { return ReadJobFiles(spec, read); })), hint.is_guess, hint.note};
+}
+
 }  // namespace
 
 void BindSnapshots(nb::module_& module) {
@@ -80,6 +102,7 @@ void BindSnapshots(nb::module_& module) {
       .def_prop_ro(
           "state",
           [](const PortableReader& self) -> const v1::JobState& { return self.manifest().state(); })
+      .def_static("read_tokenizer", &TokenizerOf, "folder"_a)
       // `into` must not be converted, or the values would land in a temporary.
       .def("read", &ReadPortable, "into"_a.noconvert());
 }

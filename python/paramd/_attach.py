@@ -15,9 +15,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramd import _native
+from paramd._io import exports
 from paramd._io.origins import origin_of
+from paramd._io.tokenizer import Given, kept_by
 from paramd._job import Job, clipping_limit
-from paramd._model import huggingface
 from paramd._model.figures import shown_path
 from paramd._model.groups import Groups
 from paramd._model.layout import Layout, check_dtype
@@ -60,6 +61,7 @@ def attach(
     snapshot_every_seconds: float | None = None,
     keep_snapshots: int | None = None,
     log_timing: bool = False,
+    tokenizer: Given | None = None,
 ) -> Job:
     """Moves a model's parameters and its optimizer's state to the shards, or joins them there.
 
@@ -106,6 +108,8 @@ def attach(
         snapshot_every_seconds: Seconds between them.
         keep_snapshots: How many automatic snapshots the job keeps.
         log_timing: Logs `job.timing` after each step.
+        tokenizer: What exports get: a tokenizer, a processor, the folder of one, or False for none.
+            The default is the one beside the files that a Transformers model was loaded from.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -153,12 +157,16 @@ def attach(
     compute_device = Device(layout.device)
     optimizers = None if groups is None else Optimizers(layout)
     trainer_state = TrainerState(stateful or {}, model, groups, rank, layout.device)
-    origin = origin_of(layout, optimizers, None if weights is None else Path(weights))
+    source = None if weights is None else Path(weights)
+    origin = origin_of(layout, optimizers, source)
+    tokenizer = kept_by(model) if tokenizer is None else tokenizer
+    may_create = optimizers is not None or not resume
+    carried = exports.choose_tokenizer(layout, tokenizer if may_create else False, origin, source)
     spec = spec_of(
         layout,
         optimizers,
         layout.entries,
-        _export_files(layout, dtype),
+        exports.export_files(layout, dtype, carried),
         bool(offload_weights),
         bool(offload_optimizer),
     )
@@ -186,11 +194,14 @@ def attach(
             script=None if groups is None else _script(),
         ),
         notice=functools.partial(_logger.warning, "%s"),
+        files=carried.files,
     )
     del origin  # It holds the files open, and the values that the job replaces.
     rates = rates_of(groups)
     try:
         layout.follow(native.tensors)
+        if tokenizer is not None and rank == 0:
+            exports.warn_if_job_has_another(native, carried)
         if optimizers is not None:
             fill_blanks(native, layout)
         with torch.inference_mode(False):
@@ -210,6 +221,7 @@ def attach(
         set_rates(groups, rates)
         native.close()
         raise
+    job._tokenizer = tokenizer
     compute_device.return_freed_memory()
     refuse_unattached_steps()
     for notice in optimizers.notices() if optimizers and rank == 0 else ():
@@ -276,11 +288,3 @@ def _check_ranks_share_all(model: nn.Module) -> None:
                 f"parameter '{name}' is an expert of its rank alone, and paramd has no expert "
                 "parallelism. Give every rank all experts, as Transformers' models do"
             )
-
-
-def _export_files(layout: Layout, dtype: torch.dtype | None) -> dict[str, str]:
-    if not layout.local_keys:
-        return huggingface.export_files(layout.model, dtype)
-    # paramctl can export the job without a trainer. Such a folder must not pass for a whole model.
-    notice = "This export lacks the following, which stay with the trainers:"
-    return {"INCOMPLETE.txt": "\n".join([notice, *layout.local_keys, ""])}

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from paramd import _native
-from paramd._io import notes, saves
+from paramd._io import exports, notes, saves
 from paramd._io.merged_export import export_merged
 from paramd._io.origin import Origin
+from paramd._io.tokenizer import Given
 from paramd._model.buffers import Buffers, same_bits
 from paramd._model.gradients import Gradients
 from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
@@ -66,6 +67,7 @@ class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
     _manager: object = None  # A framework's ManagedJob, which may use the private names here.
+    _tokenizer: Given | None = None  # The one that the script gave, which it may still change.
 
     def __init__(
         self,
@@ -340,12 +342,18 @@ class Job:
         dtype: torch.dtype | None = None,
         *,
         merge: bool = False,
+        raw: bool = False,
+        tokenizer: Given | None = None,
     ) -> None:
-        """Writes the model as safetensors, with its config if it is from Transformers.
+        """Writes the model as safetensors, with its config and tokenizer if it has them.
 
-        With `merge`, it writes a PEFT model's base with the active adapters merged in.
+        Of a PEFT model it writes the adapter, or with `merge` the base with the active adapters
+        merged in. With `raw`, it writes the whole state dict, even of a wrapped or a PEFT model.
+        `tokenizer` is as in `attach`, and takes the place of the job's.
         """
         check_dtype(dtype)
+        if merge and raw:
+            raise ValueError("merge and raw exclude each other")
         self._check_not_pinned("an export")
         self._layout.check_unchanged()
         if self._layout.local_keys:
@@ -361,15 +369,19 @@ class Job:
                 "them with job.load_state_dict(), or save with model.state_dict()"
             )
         step = self._native.step
+        chosen = exports.tokenizer_to_export(tokenizer, self._tokenizer), tokenizer is not None
         if merge:
-            export_merged(self._layout, self._native, Path(directory), dtype)
+            told = export_merged(self._layout, self._native, Path(directory), dtype, *chosen)
         else:
             target = os.fspath(directory), dtype_name(dtype) if dtype else None
             weights = self._weights
             parts = weights.exact_parts(weights.writes.changed())
             written = weights.while_held(lambda: weights.read_whole(parts)) if parts else {}
             replacements = [(index, part, written[index]) for index, part in parts.items()]
-            weights.despite_outages(lambda: self._native.export(*target, replacements))
+            told = weights.despite_outages(
+                lambda: self._native.export(*target, replacements, raw, *chosen)
+            )
+        exports.tell(told)
         notes.saved(self._name, step)
 
     def close(self) -> None:

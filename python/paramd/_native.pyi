@@ -195,6 +195,9 @@ class PortableSnapshot:
     def copy(snapshot_dir: Path, job: str, name: str, into: Path) -> None: ...
     @staticmethod
     def is_at(folder: Path) -> bool: ...
+    # The fields of Tokenizer in client/export_tokenizer.h.
+    @staticmethod
+    def read_tokenizer(folder: Path) -> tuple[dict[str, bytes], bool, str]: ...
     @property
     def optimizer(self) -> _Optimizer | None: ...
     @property
@@ -214,7 +217,15 @@ def write_model_folder(
     tensors: Sequence[tuple[str, str, Sequence[int], bool]],  # Name, dtype, shape, is a parameter.
     read: Callable[[str], torch.Tensor],
     max_file_bytes: int = ...,
-) -> None: ...
+    job: Job | None = None,  # Its tokenizer is written, unless `tokenizer` is given.
+    tokenizer: dict[str, bytes] | None = None,
+    needs_tokenizer: bool = False,
+) -> list[str]: ...
+
+# client/export_plan.h and client/export_tokenizer.h have the contracts.
+EXPORT_HINTS: str
+
+def read_tokenizer_folder(folder: Path) -> dict[str, bytes]: ...
 
 class _JobTensor(TypedDict):
     names: list[str]
@@ -287,6 +298,7 @@ class Job:
         reconnect_timeout: float | None,
         policy: JobPolicy,
         notice: Callable[[str], None],
+        files: dict[str, bytes] = ...,
     ) -> None: ...
     # Has the tensor's shape and dtype. Writing to it may crash: it can be a read-only mapping.
     # `device` is the job's, and `stream` the cudaStream_t that uses or has produced the values.
@@ -333,9 +345,19 @@ class Job:
     def fork(self, name: str, snapshot: str) -> _SnapshotInfo: ...
     def list_snapshots(self) -> list[_SnapshotInfo]: ...
     def delete_snapshot(self, name: str) -> None: ...
+    # client/export.h has the contract. It returns the notes.
     def export(
-        self, directory: str, dtype: str | None, replacements: Sequence[_TensorData]
-    ) -> None: ...
+        self,
+        directory: str,
+        dtype: str | None,
+        replacements: Sequence[_TensorData],
+        raw: bool,
+        tokenizer: dict[str, bytes] | None,
+        needs_tokenizer: bool,
+    ) -> list[str]: ...
+    def read_tokenizer(self) -> dict[str, bytes]: ...
+    @property
+    def created(self) -> bool: ...
     # client/download.h has the contract.
     def download(self, name: str, into: Path, same_frozen: Path | None) -> None: ...
     def close(self) -> None: ...

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/job_files.h"
 #include "core/limits.h"
 #include "core/protocol.h"
 #include "core/status.h"
@@ -80,6 +81,7 @@ Task CompleteWrite(Job& job, std::shared_ptr<HoldOrWrite> access) {
   ModelBuffers().Swap(access->end_write->mutable_buffers());
   if (!access->end_write->tensor_steps().empty()) {
     *job.state.mutable_tensor_steps() = access->end_write->tensor_steps();
+    job.state.mutable_tensor_steps()->Resize(job.spec.tensors_size(), 0);
   }
   for (const v1::Draft& state : access->end_write->states()) {
     job.state.mutable_state_bytes()->Resize(job.spec.tensors_size(), 0);
@@ -238,7 +240,7 @@ absl::Status EndWrite(Job& job, const Request& request, const Message::EndWrite&
     return FailedPrecondition("no write was granted");
   RETURN_IF_ERROR(ValidateBuffers(end.buffers()));
   RETURN_IF_ERROR(ReserveForBuffers(job, SizesOf(end.buffers())));
-  if (!end.tensor_steps().empty() && end.tensor_steps_size() != job.spec.tensors_size()) {
+  if (!end.tensor_steps().empty() && end.tensor_steps_size() != ModelTensorCount(job.spec)) {
     return InvalidArgument("there must be a step count for each tensor, or for none");
   }
   for (const std::uint64_t steps : end.tensor_steps()) {
@@ -298,6 +300,9 @@ void SendState(Job& job, const Request& request, std::uint32_t rank) {
   google::protobuf::RepeatedPtrField<std::string> all;
   all.Swap(job.state.mutable_trainer_states());
   v1::JobState& state = *message.mutable_state() = job.state;
+  if (const int count = ModelTensorCount(job.spec); state.tensor_steps_size() > count) {
+    state.mutable_tensor_steps()->Truncate(count);
+  }
   if (!all.empty()) {
     state.add_trainer_states(all[std::cmp_less(rank, all.size()) ? static_cast<int>(rank) : 0]);
   }

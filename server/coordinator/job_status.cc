@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "core/job_files.h"
 #include "core/text.h"
 #include "server/coordinator/saving.h"
 #include "server/coordinator/snapshots.h"
@@ -138,8 +139,9 @@ v1::JobStatus Describe(const Job& job) {
   DescribePhase(job, status);
   status.set_step(job.state.step());
   if (job.state.has_last()) *status.mutable_last() = job.state.last();
-  status.set_tensors(job.spec.tensors_size());
+  status.set_tensors(ModelTensorCount(job.spec));
   for (const v1::TensorSpec& tensor : job.spec.tensors()) {
+    if (IsFileTensor(tensor)) break;
     const std::uint64_t elements = ElementCount(tensor);
     status.set_elements(status.elements() + elements);
     if (tensor.trainable()) status.set_trainable_elements(status.trainable_elements() + elements);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/job_files.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/coordinator/frozen_files.h"
@@ -106,8 +107,10 @@ Task Overwrite(Job& job, const v1::Manifest& manifest, bool weights_only) {
   CO_RETURN_IF_ERROR(co_await VerifyFilesOf(job, manifest));
   CO_RETURN_IF_ERROR(CompareSpecs(job.spec, manifest.spec(), "the snapshot", Match::kAll));
   const auto name_of = [](const v1::TensorSpec& tensor) { return tensor.name(); };
-  if (std::ranges::mismatch(manifest.spec().tensors(), job.spec.tensors(), {}, name_of, name_of)
-          .in1 != manifest.spec().tensors().end()) {
+  const auto saved = manifest.spec().tensors().begin();
+  const int count = ModelTensorCount(manifest.spec());
+  if (!std::ranges::equal(saved, saved + count, job.spec.tensors().begin(),
+                          job.spec.tensors().begin() + count, {}, name_of, name_of)) {
     co_return FailedPrecondition("the snapshot's tensors were added in another order");
   }
   const std::string old_head = job.snapshots.head();

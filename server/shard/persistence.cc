@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/job_files.h"
 #include "core/snapshot/pieces.h"
 #include "core/status.h"
 #include "server/snapshot/ownership.h"
@@ -144,13 +145,15 @@ absl::Status Load(JobShard& job, const v1::Command& command, const DiskAccess& d
   RETURN_IF_ERROR(job.Quiesce());
   const JobMemory& memory = job.memory();
   const v1::JobSpec& saved = load.has_saved_spec() ? load.saved_spec() : memory.spec();
+  const int saved_count = ModelTensorCount(saved);
   Arrays arrays;
   std::vector<View> unsaved;
   std::vector<std::size_t> thawed;
   for (std::size_t piece = 0; piece < memory.pieces().size(); ++piece) {
     const TensorId tensor = memory.pieces()[piece].tensor;
-    const bool is_saved = std::cmp_less(tensor, saved.tensors_size());
-    const bool was_trained = is_saved && TensorOf(saved, tensor).trainable();
+    const bool was_in_model = std::cmp_less(tensor, saved_count);
+    const bool is_saved = was_in_model || IsFileTensor(memory.TensorAt(piece));
+    const bool was_trained = was_in_model && TensorOf(saved, tensor).trainable();
     for (const v1::Part part : memory.SavedParts(piece).subspan(1)) {
       if (load.weights_only()) break;
       if (was_trained) arrays.push_back(ArrayOf(memory, piece, part));

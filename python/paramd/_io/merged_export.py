@@ -25,8 +25,14 @@ from paramd._native import Error
 
 
 def export_merged(
-    layout: Layout, native: _native.Job, folder: Path, dtype: torch.dtype | None
-) -> None:
+    layout: Layout,
+    native: _native.Job,
+    folder: Path,
+    dtype: torch.dtype | None,
+    tokenizer: dict[str, bytes] | None,
+    needs_tokenizer: bool,
+) -> list[str]:
+    """Returns what the user must be told."""
     base = _base_model(layout)
     if (folder / "adapter_config.json").exists():
         raise Error(
@@ -34,7 +40,7 @@ def export_merged(
             "second time; export to another folder"
         )
 
-    def write() -> None:
+    def write() -> list[str]:
         merged = _Merged(base, layout, native, dtype)
         plain, plan = merged.plain, merged.plan
         aliases = merged.aliases()
@@ -48,10 +54,18 @@ def export_merged(
             if key not in left_out
         ]
         texts = huggingface.export_files(plain, dtype)
-        _native.write_model_folder(folder, texts, tensors, merged.read)
+        return _native.write_model_folder(
+            folder,
+            texts,
+            tensors,
+            merged.read,
+            job=native,
+            tokenizer=tokenizer,
+            needs_tokenizer=needs_tokenizer,
+        )
 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        while_held(native, write)
+        return while_held(native, write)
 
 
 class _Merged:

@@ -31,6 +31,7 @@ class Origin:
     buffers: dict[str, Tensor]
     tensor_steps: list[int]  # How many updates each tensor has had. Empty if none has had any.
     step: int = 0
+    read_tokenizer: Callable[[], tuple[dict[str, bytes], bool, str]] | None = None
 
     def batches(self, layout: Layout) -> Iterator[list[_TensorData]]:
         batch: list[_TensorData] = []

@@ -45,6 +45,7 @@ def fill(origin: Origin, path: Path, layout: Layout, optimizer: Optimizers | Non
         if snapshot.has_grown:
             _train_what_was_thawed(layout, snapshot)
     _contents(path, snapshot).fill(origin, layout, optimizer)
+    origin.read_tokenizer = functools.partial(PortableSnapshot.read_tokenizer, path)
 
 
 def read(path: Path) -> Checkpoint:
@@ -63,7 +64,7 @@ def _contents(path: Path, snapshot: PortableSnapshot) -> Checkpoint:
 
     state = snapshot.state
     tensors, sizes = [], state.state_bytes
-    for index, (spec, steps) in enumerate(zip(snapshot.tensors, state.tensor_steps, strict=True)):
+    for index, (spec, steps) in enumerate(zip(snapshot.tensors, state.tensor_steps, strict=False)):
         shape, is_trained = tuple(spec["shape"]), spec["trainable"]
         dtype = torch.float32 if is_trained else getattr(torch, spec["dtype"])
         saved = SavedTensor(spec["names"], shape, dtype, is_trained, {}, steps)

@@ -50,13 +50,11 @@ class Options:
 
 
 def command_to_export(job: str, data_dir: Path, snapshot_dir: str | None) -> str:
-    """The command starts shards on `data_dir` for as long as the export takes."""
-    paramctl = str(Path(sysconfig.get_path("scripts"), "paramctl"))
-    export = ["paramctl" if shutil.which("paramctl") else paramctl, "export", "--", job, "exported"]
-    options = ["--shards", "1", "--shard-device", "cpu", "--data-dir", str(data_dir), "--no-python"]
-    if snapshot_dir is not None:
-        options.append(f"--shard-args={shlex.join(['--snapshot-dir', snapshot_dir])}")
-    return shlex.join([*_program(), *options, *export])
+    """The command reads the job's head, so it needs no cluster."""
+    installed = str(Path(sysconfig.get_path("scripts"), "paramctl"))
+    paramctl = "paramctl" if shutil.which("paramctl") else installed
+    source = f"--snapshot-dir={snapshot_dir or data_dir}"
+    return shlex.join([paramctl, "export", source, "--", job, "exported"])
 
 
 def parse(words: Sequence[str]) -> Options:

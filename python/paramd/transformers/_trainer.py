@@ -20,6 +20,7 @@ from paramd._frameworks.ranks import on_first_rank
 from paramd._frameworks.scaling import scaler_of
 from paramd._frameworks.stopping import START_AFRESH, stop
 from paramd._fuse import fuse
+from paramd._io.tokenizer import is_saveable
 from paramd._job import Job
 from paramd._tensors.loans import Scope
 from paramd._upstream import check
@@ -129,9 +130,11 @@ class _OnShards(CheckpointingTrainer):
             return super().create_optimizer(*args, **kwargs)
 
     def _job_options(self) -> Options:
+        # Transformers saves the first of these with the model.
+        own = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
         return job_options(
             self._settings,
-            self.attach_options,
+            {"tokenizer": next(filter(is_saveable, own), None), **self.attach_options},
             rank=self.args.process_index,
             world_size=self.args.world_size,
             device=self.args.device,

@@ -380,9 +380,11 @@ class TestExport:
         expected = trainer.job.state_dict()
         assert ctl.json("export", trainer.name, folder) == {
             "directory": str(folder),
+            "snapshot": None,
             "step": 1,
             "bytes": sum(values.nbytes for values in expected.values()),
             "files": ["model.safetensors"],
+            "notes": [],
         }
         assert os.listdir(folder) == ["model.safetensors"]
         assert_same(read_export(folder), expected)

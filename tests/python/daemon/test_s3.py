@@ -426,6 +426,10 @@ def test_portable_copies_go_to_and_from_s3(attach, new_cluster, folder, tmp_path
         assert "needs a folder on this machine" in ctl.error("export", JOB, in_s3)
     here = tmp_path / "copy"
     assert run("snapshot", "copy", JOB, "two", here, "--snapshot-dir", folder.url).returncode == 0
+    sources = [[here], [in_s3], [JOB, "--snapshot=two", "--snapshot-dir", folder.url]]
+    for number, source in enumerate(sources):
+        assert run("export", *source, tmp_path / f"model-{number}").returncode == 0
+    (_,) = {(tmp_path / f"model-{n}/model.safetensors").read_bytes() for n in range(len(sources))}
 
     for number, weights in enumerate([in_s3, here]):
         options = {"name": f"from-s3-{number}", "weights": weights}
