@@ -54,6 +54,7 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
       advice = "; without a cluster, give --snapshot-dir";
     }
+    if (is_path) advice += "; nor is that the path of a checkpoint";
     if (client::IsCheckpoint(arguments.job)) {
       advice = "; to export the checkpoint of that name, write ./" + Printable(arguments.job);
     }

@@ -216,12 +216,12 @@ def attach(
                 max_grad_norm=max_grad_norm,
                 max_consecutive_skips=max_consecutive_skips,
                 log_timing=log_timing,
+                tokenizer=tokenizer,
             )
     except BaseException:
         set_rates(groups, rates)
         native.close()
         raise
-    job._tokenizer = tokenizer
     compute_device.return_freed_memory()
     refuse_unattached_steps()
     for notice in optimizers.notices() if optimizers and rank == 0 else ():

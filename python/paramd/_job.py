@@ -67,7 +67,6 @@ class Job:
     """What `paramd.attach` returns. The model keeps it alive."""
 
     _manager: object = None  # A framework's ManagedJob, which may use the private names here.
-    _tokenizer: Given | None = None  # The one that the script gave, which it may still change.
 
     def __init__(
         self,
@@ -82,6 +81,7 @@ class Job:
         max_grad_norm: float,
         max_consecutive_skips: int | None,
         log_timing: bool,
+        tokenizer: Given | None,
     ) -> None:
         # The state is read after the revision, so that no change is missed.
         revision, state = native.revision, native.read_state()
@@ -89,6 +89,7 @@ class Job:
         self._name = native.name
         self._rank = rank
         self._layout = layout
+        self._tokenizer = tokenizer  # The script's own, which it may still change.
         self._optimizers = optimizers
         self._trainer_state = trainer_state
         self._buffers = Buffers(layout)

@@ -40,6 +40,8 @@ def _describe(layout: Layout, owner: Any, prefix: str) -> dict[str, Any]:
         return {"obstacle": "PEFT computes a prompt as it saves it"}
     if not (base_name := config.base_model_name_or_path or base.name_or_path):
         return {"obstacle": "its base model was not loaded with from_pretrained"}
+    if is_resized(base.config):
+        return {"obstacle": "the vocabulary was resized, so the pretrained base no longer fits"}
 
     # PEFT picks and renames stand-ins, whose identities then tell which tensor has which name.
     stand_ins = {
@@ -51,7 +53,7 @@ def _describe(layout: Layout, owner: Any, prefix: str) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"):
         # By default PEFT would ask the Hub whether the vocabulary was resized.
         saved = peft.get_peft_model_state_dict(
-            owner, dict(stand_ins), name, save_embedding_layers=is_resized(base.config)
+            owner, dict(stand_ins), name, save_embedding_layers=False
         )
     outer = "" if is_wrapped else "base_model.model."
     names = {keys.get(id(tensor)): outer + key for key, tensor in saved.items()}

@@ -40,7 +40,7 @@ def export_files(layout: Layout, dtype: torch.dtype | None, tokenizer: Tokenizer
     """Returns JobSpec.export_files, with the hints that client/export_plan.h describes."""
     hints = adapter_hints(layout)
     if layout.local_keys:
-        # paramctl can export the job without a trainer. Such a folder must not pass for a whole one.
+        # paramctl can export the job without a trainer. That must not pass for a whole model.
         notice = "This export lacks the following, which stay with the trainers:"
         files = {"INCOMPLETE.txt": "\n".join([notice, *layout.local_keys, ""])}
     else:
@@ -98,8 +98,12 @@ def _wrapper_hints(layout: Layout, dtype: torch.dtype | None) -> dict[str, Any] 
         for entry in layout.entries
     ]
     omitted = huggingface.unexported_names(inner.model, filter(None, aliases))
+    try:
+        texts = huggingface.export_files(inner.model, dtype)
+    except (TypeError, ValueError):  # A config that is not JSON must not prevent training.
+        return None
     return {
         "prefix": inner.prefix,
         "omitted": sorted(inner.prefix + name for name in omitted),
-        "texts": huggingface.export_files(inner.model, dtype),
+        "texts": texts,
     }

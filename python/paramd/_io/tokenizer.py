@@ -134,7 +134,7 @@ def _vocabulary_size(config: Any) -> int | None:
     try:
         return getattr(config.get_text_config(), "vocab_size", None)
     except ValueError:  # It has several text models.
-        return getattr(config.get_text_config(decoder=True), "vocab_size", None)
+        return getattr(config, "vocab_size", None)
 
 
 def _vocabulary_difference(config: Any, folder: Path) -> str | None:

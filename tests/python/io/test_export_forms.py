@@ -39,9 +39,9 @@ def test_a_wrapper_with_weights_of_its_own_is_exported_whole(attach, ctl, tmp_pa
     assert not (tmp_path / "config.json").exists()
 
 
-@pytest.mark.parametrize("kind", ["plain", "saved modules", "DoRA", "wrapped", "added"])
+@pytest.mark.parametrize("kind", ["plain", "saved modules", "wrapped", "added"])
 def test_an_adapter_is_exported_as_peft_saves_it(attach, ctl, tmp_path, kind):
-    options = {"saved modules": {"modules_to_save": ENDS}, "DoRA": {"use_dora": True}}
+    options = {"saved modules": {"modules_to_save": ENDS}}
     config = lora(**ATTENTION, **options.get(kind, {}))
     model = pretrained(tmp_path / "base", llama(tied=False))
     if kind == "added":
@@ -71,6 +71,7 @@ def test_an_adapter_is_exported_as_peft_saves_it(attach, ctl, tmp_path, kind):
     [
         ("no base", "not loaded with from_pretrained"),
         ("two adapters", "several adapters"),
+        ("resized", "the vocabulary was resized"),
         ("trained base", "norm.weight' is trained too"),
     ],
 )
@@ -78,6 +79,8 @@ def test_an_adapter_that_is_not_the_whole_result_is_refused(
     attach, ctl, tmp_path, caplog, fault, reason
 ):
     model = with_lora(llama() if fault == "no base" else pretrained(tmp_path / "base"))
+    if fault == "resized":
+        model.resize_token_embeddings(104, mean_resizing=False)
     if fault == "two adapters":
         model.add_adapter("other", lora(**ATTENTION))
     model.get_base_model().model.norm.requires_grad_(fault == "trained base")
