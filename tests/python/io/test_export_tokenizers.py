@@ -46,14 +46,14 @@ def test_a_given_tokenizer_is_stored_once_and_no_trainer_sees_it(attach, ctl, cl
     assert [name.split("/")[0] for name in holders] == ["files"]
 
 
-def test_binary_files_survive_growth_a_restore_and_a_portable_copy(attach, ctl, tmp_path):
+def test_binary_files_survive_growth_a_restore_a_fork_and_a_copy(attach, ctl, tmp_path):
     files = {"spiece.model": bytes(range(256)) * 5000, "merges.txt": b""}
     (tmp_path / "given").mkdir()
     for name, data in files.items():
         (tmp_path / "given" / name).write_bytes(data)
 
-    def assert_exported(job, folder):
-        ctl.text("export", job.name, tmp_path / folder)
+    def assert_exported(name, folder):
+        ctl.text("export", name, tmp_path / folder)
         assert contents(tmp_path / folder).items() > files.items()
 
     def grow(model, optimizer):
@@ -69,16 +69,18 @@ def test_binary_files_survive_growth_a_restore_and_a_portable_copy(attach, ctl, 
     optimizer.step()
     job.snapshot("grown")
     expected = job.state_dict()
-    assert_exported(job, "grown")
+    assert_exported(job.name, "grown")
+    job.fork(f"{job.name}-fork")
+    assert_exported(f"{job.name}-fork", "forked")
     job.restore("small")
-    assert_exported(job, "restored")
+    assert_exported(job.name, "restored")
 
     ctl.text("snapshot", "copy", job.name, "grown", tmp_path / "copy")
     model = mlp()
     grow(model, optimizer := sgd(model))
     heir = attach(model, optimizer, name=f"{job.name}-heir", weights=tmp_path / "copy")
     assert_equal(heir.state_dict(), expected)
-    assert_exported(heir, "inherited")
+    assert_exported(heir.name, "inherited")
 
 
 def test_the_hub_cache_has_the_tokenizer(attach, ctl, tmp_path, monkeypatch):
