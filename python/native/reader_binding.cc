@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "client/job.h"
+#include "core/job_files.h"
 #include "python/native/waiting.h"
 
 namespace paramd::python {
@@ -34,6 +35,7 @@ std::unique_ptr<client::Job> OpenReader(std::string address, std::optional<std::
 nb::list DescribeTensors(const client::Job& job) {
   nb::list tensors;
   for (const v1::TensorSpec& spec : job.spec().tensors()) {
+    if (IsFileTensor(spec)) break;
     std::vector<std::string> names = {spec.name()};
     names.insert(names.end(), spec.aliases().begin(), spec.aliases().end());
     nb::dict fields;

@@ -16,6 +16,7 @@ from trl.generation.vllm_generation import save_lora_adapter
 
 import paramd
 import paramd.vllm
+from exported import word_tokenizer
 from language_models import SIZES, gpt2, llama, saved_tensors, train, with_lora
 from paramd import _native
 from paramd.vllm._architecture import Architecture
@@ -72,7 +73,8 @@ def test_a_step_reads_as_save_pretrained_writes_it(make, attach, native, tmp_pat
 
 def test_an_unknown_architecture_gets_the_jobs_names_without_extras(attach, native):
     model, outside = llama(), torch.nn.Parameter(torch.ones(3))
-    job = attach(model, torch.optim.SGD([*model.parameters(), outside]))
+    optimizer = torch.optim.SGD([*model.parameters(), outside])
+    job = attach(model, optimizer, tokenizer=word_tokenizer())
     assert Architecture.of(hf.LlamaConfig(architectures=["RemoteForCausalLM"])) is None
     expected = job.state_dict()
     del expected["lm_head.weight"]
