@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -125,6 +126,9 @@ def _repeatable(monkeypatch):
     torch.manual_seed(0)
     for variable in ("RANK", "WORLD_SIZE", "PARAMD_ADDRESS", "PARAMD_CREDENTIALS"):
         monkeypatch.delenv(variable, raising=False)
+    # Libraries set variables such as $ACCELERATE_USE_DEEPSPEED, which would reach later tests.
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -140,6 +140,7 @@ State State::AfterStep(std::span<const Batch> batches) const {
   next.last.set_grad_norm(norm / kItemsPerStep);
   next.last.set_skipped(!std::isfinite(norm));
   next.last.set_items(kItemsPerStep);
+  next.last.set_lr(kRate);
   next.commit.set_job_id(batches.front().stamp.job_id());
   next.commit.set_attempt(batches.front().stamp.attempt());
   next.trainer_state = batches.front().Finish().trainer_state();

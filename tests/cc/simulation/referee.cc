@@ -13,6 +13,13 @@ bool Same(const google::protobuf::Message& a, const google::protobuf::Message& b
   return a.SerializeAsString() == b.SerializeAsString();
 }
 
+// The model says nothing of how long a step takes.
+bool Same(v1::StepOutcome reported, const v1::StepOutcome& modelled) {
+  const double seconds = reported.seconds();
+  reported.clear_seconds();
+  return seconds >= 0 && reported.SerializeAsString() == modelled.SerializeAsString();
+}
+
 }  // namespace
 
 const State* Referee::StateAt(const v1::Stamp& stamp) const {
@@ -206,7 +213,7 @@ void Referee::CheckView(const v1::JobView& view) {
 
 void Referee::CheckApplied(const Batch& batch, const v1::StepOutcome& outcome) {
   const auto result = committed_.find(AttemptOf(batch.stamp));
-  journal_.Expect(kTrueReports, result != committed_.end() && Same(result->second->last, outcome),
+  journal_.Expect(kTrueReports, result != committed_.end() && Same(outcome, result->second->last),
                   "batch ", batch.number, " was given an outcome that is not its own");
 }
 

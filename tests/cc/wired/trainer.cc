@@ -170,7 +170,9 @@ absl::StatusOr<JobContents> WiredTrainer::Read() {
     contents.model["buffer " + buffer.name()] = buffer.SerializeAsString();
   }
   state.clear_buffers();
-  state.clear_commit();  // It names the attempt, which differs from run to run.
+  // The attempt and the step's time differ from run to run.
+  state.clear_commit();
+  if (state.has_last()) state.mutable_last()->clear_seconds();
   contents.training["state"] = state.SerializeAsString();
   for (const Piece& piece : pieces_) {
     for (const v1::Part part : {v1::WEIGHT, v1::MASTER, v1::FIRST_MOMENT, v1::SECOND_MOMENT}) {

@@ -73,7 +73,11 @@ spec = native.JobSpec(
 )
 origin = (lambda: [[(0, "weight", numpy.float32([1, 2, 3]))]], native.Contents([], {}, []), 0)
 policy = native.JobPolicy(
-    snapshot_every_steps=None, snapshot_every_seconds=None, keep_snapshots=None, slot_timeout=None
+    snapshot_every_steps=None,
+    snapshot_every_seconds=None,
+    keep_snapshots=None,
+    slot_timeout=None,
+    script=None,
 )
 job = native.Job(
     address,
@@ -111,6 +115,7 @@ for row in weights:
             changed_buffers={},
             data_orders={},
             edits=[],
+            figures=native.SlotFigures(samples=0, tokens=0, loss=None, final_step=0, output_dir=""),
         )
     )
 
