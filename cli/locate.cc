@@ -5,8 +5,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/near_names.h"
+#include "client/run_name.h"
 #include "core/file.h"
 #include "core/status.h"
+#include "core/text.h"
 
 namespace paramd::cli {
 namespace {
@@ -35,6 +37,15 @@ bool NamesFiles(Command command, const Arguments& arguments) {
   const std::string& job = arguments.job;
   if (command != ExportJob || !absl::StrContains(job, '/')) return false;
   return job.starts_with("s3://") || Exists(job).value_or(false);
+}
+
+// `arguments.job` is the name of a run, which must go on meaning that run's own job.
+absl::Status CheckForkLeavesRunAlone(const Arguments& arguments) {
+  v1::ClusterStatus with_fork;
+  with_fork.add_jobs()->set_name(arguments.fork);
+  if (client::JobsCalled(with_fork, arguments.job).empty()) return absl::OkStatus();
+  return InvalidArgument("a job named ", Quoted(arguments.fork), " would be taken for that of run ",
+                         Quoted(arguments.job), "; choose another name");
 }
 
 absl::StatusOr<std::string> RunOn(const Cluster& cluster, Command command,
@@ -81,6 +92,7 @@ absl::StatusOr<std::string> RunLocated(Command command, Arguments arguments) {
     return NotFound(missing.message(), client::SuggestJobs(sightings, arguments.job));
   }
   RETURN_IF_ERROR(job.status());
+  if (job->name != arguments.job) RETURN_IF_ERROR(CheckForkLeavesRunAlone(arguments));
   arguments.job = job->name;
   return RunOn(job->cluster, command, arguments);
 }

@@ -57,12 +57,15 @@ absl::StatusOr<Hints> ReadHints(const v1::JobSpec& spec) {
 
 // The job may have grown since the hints were made, so the next two look at what it has now.
 
+bool IsExported(const v1::TensorSpec& tensor) {
+  return tensor.unexported_names_size() <= tensor.aliases_size();
+}
+
 std::optional<std::string> FindTrainedOutsideAdapter(const v1::JobSpec& spec,
                                                      const ExportPlan& plan) {
   const auto is_saved = [&](const std::string& name) { return plan.adapter.contains(name); };
   for (const v1::TensorSpec& tensor : spec.tensors()) {
-    const bool is_exported = tensor.unexported_names_size() <= tensor.aliases_size();
-    if (tensor.trainable() && is_exported && !is_saved(tensor.name()) &&
+    if (tensor.trainable() && IsExported(tensor) && !is_saved(tensor.name()) &&
         std::ranges::none_of(tensor.aliases(), is_saved)) {
       return tensor.name();
     }
@@ -74,8 +77,7 @@ std::optional<std::string> FindOutsidePrefix(const v1::JobSpec& spec, const v1::
                                              const std::string& prefix) {
   const auto is_inside = [&](const std::string& name) { return name.starts_with(prefix); };
   for (const v1::TensorSpec& tensor : spec.tensors()) {
-    const bool is_exported = tensor.unexported_names_size() <= tensor.aliases_size();
-    if (is_exported && !is_inside(tensor.name()) &&
+    if (IsExported(tensor) && !is_inside(tensor.name()) &&
         std::ranges::none_of(tensor.aliases(), is_inside)) {
       return tensor.name();
     }

@@ -92,7 +92,7 @@ class Job:
         self._tokenizer = tokenizer  # The script's own, which it may still change.
         self._optimizers = optimizers
         self._trainer_state = trainer_state
-        self._buffers = Buffers(layout)
+        self._buffers = Buffers(layout, keeps_dtypes=optimizers is None)
         self._slots: weakref.ref[Generator[Slot]] | None = None
         trainer_state.join(state, native.last)
 
@@ -132,6 +132,7 @@ class Job:
             self._weights.on_forward = self._stepper.amend_schedulers
             self._weights.finish_step = self._stepper.finish_step
             self._gradients.on_first_gradient = growth.before_gradients
+            self._gradients.on_discard = self._stepper.figures.clear
             self._gradients.sums.retry = self._stepper.despite_aborts
         self._passes = Passes(self._weights)
         is_trained = any(group is not None for _, group in native.tensors)
@@ -209,9 +210,7 @@ class Job:
         """
         weights = self._weights
         weights.check_open("the model's weights")
-        if weights.pinned_by_script is not None:
-            yield
-        elif weights.follows_steps:
+        if weights.follows_steps:
             with self._passes.pinned():
                 yield
         else:  # No step commits without this trainer.
@@ -276,19 +275,16 @@ class Job:
         self._commit_changes_since_step()
         with self._weights.handles_lock:
             result = self._layout.model.state_dict()
-        parts: dict[int, _native._Part] = {
-            index: "master" if masters and entry.group is not None else "weight"
-            for index, entry in enumerate(self._layout.entries)
-        }
-        weights = self._weights
-        if weights.pinned_by_script is None:
-            copies, buffers = weights.while_held(
-                lambda: (weights.read_whole(parts), self._native.read_state().buffers)
-            )
-        else:
-            if masters:
-                self._check_not_pinned("the masters")
-            copies, buffers = {n: host_copy(weights.parameters[n]) for n in parts}, {}
+        weights, indices = self._weights, range(len(self._layout.entries))
+        parts: dict[int, _native._Part] = dict.fromkeys(indices, "weight")
+        if masters:
+            parts = weights.exact_parts(indices)
+
+        def read() -> tuple[dict[int, Tensor], dict[str, Tensor]]:
+            buffers = {} if weights.pinned_by_script else self._native.read_state().buffers
+            return weights.read_whole(parts), self._buffers.in_own_dtypes(buffers)
+
+        copies, buffers = weights.while_held(read)
         saves.expect_save(self._name)
         for key, value in result.items():
             if (weight := weight_of(value)) is not None:
@@ -355,7 +351,7 @@ class Job:
         check_dtype(dtype)
         if merge and raw:
             raise ValueError("merge and raw exclude each other")
-        self._check_not_pinned("an export")
+        self._weights.check_not_pinned("an export")
         self._layout.check_unchanged()
         if self._layout.local_keys:
             remedy = "merge_and_unload()" if merge else "model.save_pretrained()"
@@ -430,6 +426,8 @@ class Job:
         self._stepper.has_lost_model = True
 
     def _run_slots(self, per_step: int, until_step: int, seed: int) -> Generator[Slot]:
+        if self._weights.pinned_by_script is not None:
+            raise Error("job.slots() needs each step's weights; leave job.pinned() first")
         wrap_passes(self._layout.model, None)
         self._passes.drop_copies()
         try:
@@ -522,7 +520,7 @@ class Job:
 
     def _ready_for_snapshot(self, weights_only: bool) -> contextlib.AbstractContextManager[None]:
         """The job has all of the loop's changes during the body."""
-        self._check_not_pinned("a snapshot or a fork")
+        self._weights.check_not_pinned("a snapshot or a fork")
         self._commit_changes_since_step()
         if self._weights.follows_steps:
             self._check_nothing_is_written("a snapshot")
@@ -532,13 +530,6 @@ class Job:
                 return lending_writes(self._weights)
             commit_writes(self._weights)
         return contextlib.nullcontext()
-
-    def _check_not_pinned(self, what: str) -> None:
-        if self._weights.pinned_by_script is not None:
-            raise Error(
-                f"{what} would be of the job's latest step, and not of the pinned one; leave "
-                "job.pinned() first, or save with model.save_pretrained() or model.state_dict()"
-            )
 
     def _check_nothing_is_written(self, what: str) -> None:
         if changed := self._weights.writes.changed():

@@ -105,7 +105,7 @@ Task Establish(Job& job, Request end_request) {
     }
   }
   job.presence = Presence::kLoaded;
-  job.Log(Severity::kInfo, absl::StrCat("created, with ", job.spec.tensors_size(), " tensors"));
+  job.Log(Severity::kInfo, absl::StrCat("created, with ", ModelTensorCount(job.spec), " tensors"));
   job.Reply(end_request, saved);
   co_return absl::OkStatus();
 }

@@ -10,7 +10,8 @@
 namespace paramd::server {
 namespace {
 
-// Sets `name` unless the request has. Only the cut holds up the job's steps, and not the writing.
+// If `name` is empty, this sets it to a snapshot of the present state, which it cuts if need be.
+// Only the cut holds up the job's steps, and not the writing.
 Task ChooseSnapshot(Job& job, std::shared_ptr<std::string> name, std::shared_ptr<Save>& cut) {
   CO_RETURN_IF_ERROR(job.CheckExists());
   if (name->empty() && !job.unloaded) {
@@ -88,6 +89,7 @@ Task CreateFork(Job& fork, Loan loan, v1::SnapshotInfo& head) {
   fork.spec = manifest->spec();
   fork.state.set_step(head.step());
   fork.state.set_is_new_fork(true);
+  if (manifest->state().has_last()) *fork.state.mutable_last() = manifest->state().last();
   *fork.snapshots.add_snapshots() = head;
   fork.snapshots.set_head(head.name());
   fork.AdoptPolicy(manifest->policy());

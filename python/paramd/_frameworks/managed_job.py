@@ -237,7 +237,7 @@ class ManagedJob:
             taken = (x.name for x in self.job.snapshots() if x.name.startswith("checkpoint-"))
             self.saves.delete({name for name in taken if not names.is_needed_snapshot(name)})
 
-        self.figures.output_dir = self.figures.output_dir or folder.parent
+        self.figures.show_output_dir(None if self.figures.output_dir else folder.parent)
         self.saves.wait()
         folder.mkdir(parents=True, exist_ok=True)
         SnapshotRecord.remove_from(folder)

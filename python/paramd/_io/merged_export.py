@@ -74,7 +74,6 @@ class _Merged:
     def __init__(
         self, base: nn.Module, layout: Layout, native: _native.Job, dtype: torch.dtype | None
     ) -> None:
-        self._entries = layout.entries
         committed = native.read_state().buffers
         self._committed_buffers = {
             id(module.get_buffer(attribute)): committed[key]
@@ -144,9 +143,7 @@ class _Merged:
         if (weight := weight_of(tensor)) is None:
             values = self._committed_buffers.get(id(tensor), tensor).to("cpu", copy=True)
         else:
-            is_trained = self._entries[weight.index].group is not None
-            part: _native._Part = "master" if is_trained else "weight"
-            values = weight.weights.read_whole({weight.index: part})[weight.index]
+            values = weight.weights.read_whole({weight.index: "master"})[weight.index]
         if values.dtype in TRAINABLE_DTYPES:
             values = values.float()
         return nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values

@@ -11,8 +11,11 @@ from paramd._model.layout import Layout, host_copy
 
 
 class Buffers:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, keeps_dtypes: bool = False) -> None:
+        """`keeps_dtypes` is for a reader, which may compute in another dtype than the job."""
         self._layout = layout
+        own = self.items() if keeps_dtypes else ()
+        self._dtypes = {key: buffer.dtype for key, buffer in own if buffer.is_floating_point()}
         self._committed: dict[str, Tensor] = {}
 
     def items(self) -> Iterator[tuple[str, Tensor]]:
@@ -28,8 +31,11 @@ class Buffers:
             if not same_bits(buffer, self._committed.get(key))
         }
 
+    def in_own_dtypes(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: x.to(self._dtypes.get(key, x.dtype)) for key, x in values.items()}
+
     def mark_committed(self, values: Mapping[str, Tensor]) -> None:
-        self._committed.update(values)
+        self._committed.update(self.in_own_dtypes(values))
 
     def revert(self) -> None:
         """Undoes this trainer's changes to the buffers since the last commit."""
@@ -48,8 +54,8 @@ class Buffers:
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         """Gives the model the job's `values`."""
-        self._committed = dict(values)
-        self.assign(values)
+        self._committed = self.in_own_dtypes(values)
+        self.assign(self._committed)
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
         with torch.inference_mode(False):

@@ -17,7 +17,8 @@ _ENDLESS = 10**9  # So many steps mean that the run has no planned end.
 
 class Figures:
     def __init__(self) -> None:
-        self.output_dir: str | os.PathLike[str] | None = None
+        self.output_dir = ""
+        self._given_dir: str | os.PathLike[str] | None = None
         self.steps_left: float = 0  # The open step is one of them. 0 means unknown.
         self._is_paused = False
         self.clear()
@@ -26,6 +27,11 @@ class Figures:
         self._samples = self._tokens = 0
         self._losses: list[Tensor | float] = []
         self._outermost: nn.Module | None = None
+
+    def show_output_dir(self, path: str | os.PathLike[str] | None) -> None:
+        """A relative path is resolved once, since the script may change its directory later."""
+        if path and path != self._given_dir:
+            self._given_dir, self.output_dir = path, shown_path(path) or ""
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -37,9 +43,13 @@ class Figures:
             self._is_paused = False
 
     def add_loss(self, loss: Tensor | float) -> None:
-        # Reading the number now would make the loop wait for its GPU.
-        if not self._is_paused:
-            self._losses.append(loss.detach().sum() if isinstance(loss, Tensor) else float(loss))
+        if self._is_paused:
+            return
+        if not isinstance(loss, Tensor):
+            self._losses.append(float(loss))
+        elif loss.is_floating_point() and not loss.is_meta:
+            # Reading the number now would make the loop wait for its GPU.
+            self._losses.append(loss.detach().sum())
 
     def count_call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Hears of the calls of the model and of its parts. Only the step's first module counts."""
@@ -64,12 +74,14 @@ class Figures:
             tokens=self._tokens,
             loss=sum(map(float, self._losses)) if self._losses else None,
             final_step=step + int(self.steps_left) if 0 < self.steps_left < _ENDLESS else 0,
-            output_dir=shown_path(self.output_dir) or "",
+            output_dir=self.output_dir,
         )
 
 
 def shown_path(path: str | os.PathLike[str] | None) -> str | None:
     if not path:
         return None
-    whole = path if "://" in os.fspath(path) else os.path.abspath(path)
-    return os.fsencode(whole).decode(errors="replace")
+    if "://" not in os.fspath(path):
+        with contextlib.suppress(FileNotFoundError):  # The working directory may be gone.
+            path = os.path.abspath(path)
+    return os.fsencode(path).decode(errors="replace")

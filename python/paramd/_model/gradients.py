@@ -62,6 +62,7 @@ class Gradients:
         self.overflowed: set[int] = set()  # GradScaler has been told so, whatever the loop does.
         # It is called before a step's first gradient, while the job can still grow.
         self.on_first_gradient: Callable[[], None] = lambda: None
+        self.on_discard: Callable[[], None] = lambda: None
         self._items: int | None = None
         self._sent: set[Gradient] = set()
         self._taken: set[Gradient] = set()  # Their optimizer has stepped, but another has not.
@@ -150,6 +151,7 @@ class Gradients:
                 self.sums.edits = {}
                 raise
             self._reset()
+            self.on_discard()
         else:
             if not self.weights.in_slots:
                 self.prepare_to_use(gradient)

@@ -4,6 +4,7 @@ follows others' steps."""
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,10 +22,12 @@ class Passes:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._latest: Pinned | None = None
+        self._blocks = 0  # How many are open, on all threads. They share one step.
+        self._blocks_lock = threading.Lock()
         self._find_trained()
 
     def _find_trained(self) -> None:
-        """A job that has come to train more has had an outage."""
+        """Call it after each outage, since the job may have begun to train more parameters."""
         weights = self._weights
         self._outages = weights.native.outages
         own = weights.native.tensors[: len(weights.parameters)]
@@ -47,13 +50,20 @@ class Passes:
     def pinned(self) -> Iterator[None]:
         """A block may last long, so the steps wait only while the weights are being copied."""
         weights = self._weights
-        weights.native.rejoin()
-        self._find_trained()
-        weights.pinned_by_script = self._fetch_one_step() if self._fits_cache else self._copy()
+        with self._blocks_lock:
+            if self._blocks == 0:
+                weights.native.rejoin()
+                self._find_trained()
+                pin = self._fetch_one_step if self._fits_cache else self._copy
+                weights.pinned_by_script = pin()
+            self._blocks += 1
         try:
             yield
         finally:
-            weights.pinned_by_script = None
+            with self._blocks_lock:
+                self._blocks -= 1
+                if self._blocks == 0:
+                    weights.pinned_by_script = None
 
     def drop_copies(self) -> None:
         self._latest = None
@@ -91,8 +101,8 @@ class Passes:
 
     def _pin(self) -> Pinned:
         native = self._weights.native
-        pinned = Pinned(native.position, native.outages, native.frozen_revision, {})
-        if pinned.outages != self._outages:
+        pinned = Pinned(native.position, native.frozen_revision, native.rewrites, {})
+        if native.outages != self._outages:
             self._find_trained()
         self._weights.refresh()  # This loads the step's buffers.
         return pinned

@@ -16,7 +16,7 @@ from torch._compile import _disable_dynamo
 from paramd import _native
 from paramd._model.buffers import Buffers
 from paramd._model.holding import while_held
-from paramd._model.layout import Entry
+from paramd._model.layout import Entry, host_copy
 from paramd._model.writes import Writes, with_changes
 from paramd._native import Error, Lag, Phase, Role, StepAborted
 from paramd._tensors.deferred import DeferredParameter
@@ -35,8 +35,9 @@ class Pinned(NamedTuple):
     """What a forward pass, or a block of job.pinned(), reads in place of the latest weights."""
 
     position: Position
-    outages: int  # How many the trainer had had by then.
+    # These two are the job's at that time, and show whether a frozen weight may have changed.
     frozen_revision: int
+    rewrites: int
     # The trained weights by index, on any device. Steps do not change the others.
     values: dict[int, Tensor]
 
@@ -83,8 +84,8 @@ class Weights:
         self._lock = threading.RLock()
         self.thread = _PerThread()
         self.pinned_by_script: Pinned | None = None  # It holds for all threads.
-        # A reader may compute in other dtypes than the job.
-        self.job_dtypes: list[torch.dtype] = []
+        self._listed: list[tuple[torch.dtype, bool]] = []
+        self._listed_at: int | None = None
         lend_to_functions()
         self.entries = entries
         self.parameters: list[LazyTensor] = []
@@ -93,7 +94,7 @@ class Weights:
         self.take_new_entries()
 
     def take_new_entries(self) -> None:
-        self.job_dtypes = [getattr(torch, name) for name in self.native.dtypes]
+        self._listed_at = None
         for entry in self.entries[len(self.parameters) :]:
             parameter = _make_lazy(entry, Weight(self, len(self.parameters), entry.name))
             self.parameters.append(parameter)
@@ -119,16 +120,35 @@ class Weights:
     def fetch_pinned(self, pinned: Pinned, index: int) -> Tensor:
         if index in pinned.values:
             return pinned.values[index].to(self.device.torch)
-        values, native = self.fetch(index), self.native
-        if native.frozen_revision != pinned.frozen_revision:
-            native.rejoin()  # An outage changes the revision too, but seldom a frozen weight.
-            has_trained = native.step != pinned.position[1] and native.tensors[index][1] is not None
-            if native.outages == pinned.outages or has_trained:
-                raise StepAborted(
-                    f"job '{native.name}' was written to or restored during this forward pass or "
-                    "pinned block; run it again"
-                )
+        values = self.fetch(index)
+        if self.native.frozen_revision != pinned.frozen_revision:
+            self._check_only_outages_since(pinned, index)
         return values
+
+    def _check_only_outages_since(self, pinned: Pinned, index: int) -> None:
+        """An outage changes the revisions too, and may reset the part that counts patches."""
+        native = self.native
+        native.rejoin()
+        patched = native.frozen_revision - native.revision
+        was_patched = patched not in (0, pinned.frozen_revision - pinned.position[0])
+        was_thawed = self.is_trained(index) and native.step != pinned.position[1]
+        if was_patched or was_thawed or native.rewrites != pinned.rewrites:
+            raise StepAborted(
+                f"job '{native.name}' was written to or restored during this forward pass or "
+                "pinned block; run it again"
+            )
+
+    def is_trained(self, index: int) -> bool:
+        """Whether the job trains it, even if this process only reads."""
+        return self._in_job(index)[1]
+
+    def _in_job(self, index: int) -> tuple[torch.dtype, bool]:
+        """A job grows only across an outage, so its tensors are listed once for each."""
+        if self._listed_at != (outages := self.native.outages):
+            listed = zip(self.native.dtypes, self.native.tensors, strict=False)
+            self._listed = [(getattr(torch, name), x is not None) for name, (_, x) in listed]
+            self._listed_at = outages
+        return self._listed[index]
 
     def fetch(self, index: int) -> Tensor:
         with profiled("fetch_weight"):
@@ -149,7 +169,14 @@ class Weights:
         self.native.read_attempt(into)
 
     def while_held(self, read: Callable[[], _Result]) -> _Result:
-        return while_held(self.native, read)
+        return read() if self.pinned_by_script else while_held(self.native, read)
+
+    def check_not_pinned(self, what: str) -> None:
+        if self.pinned_by_script is not None:
+            raise Error(
+                f"{what} would be of the job's latest step, and not of the pinned one; leave "
+                "job.pinned() first, or save with model.save_pretrained() or model.state_dict()"
+            )
 
     def despite_outages(self, read: Callable[[], _Result]) -> _Result:
         """With `hides_outages`, calls `read` again if a harmless outage has interrupted it."""
@@ -168,24 +195,35 @@ class Weights:
         return self.native.lag is Lag.NONE and not self.is_written_since_step
 
     def exact_parts(self, indices: Collection[int]) -> dict[int, _native._Part]:
-        return {n: "weight" if self.entries[n].group is None else "master" for n in indices}
+        return {n: "master" if self.is_trained(n) else "weight" for n in indices}
 
     def read_whole(
         self, parts: Mapping[int, _native._Part], with_writes: bool = True
     ) -> dict[int, Tensor]:
         """Copies one array of each tensor to the CPU, by index, with this process's writes. The job
-        must be held."""
-        copies = {}
-        for index, part in parts.items():
-            dtype = self.job_dtypes[index] if part == "weight" else torch.float32
-            copies[index] = torch.empty(self.parameters[index].shape, dtype=dtype, device="cpu")
-        self.native.read([(index, part, copies[index]) for index, part in parts.items()])
-        for index in (index for index, part in parts.items() if part == "weight"):
-            copies[index] = copies[index].to(self.entries[index].dtype)
+        must be held. A weight has this process's dtype, and a frozen one's master the job's."""
+        if (pinned := self.pinned_by_script) is None:
+            copies = self._read_latest(parts)
+        else:
+            if any(part != "weight" for part in parts.values()):
+                self.check_not_pinned("masters and moments")
+            copies = {index: host_copy(self.fetch_pinned(pinned, index)) for index in parts}
         for index, written in list(self.writes.copies.items()) if with_writes else ():
             if parts.get(index) in ("weight", "master"):
                 copies[index] = with_changes(copies[index], written.cpu())
         return copies
+
+    def _read_latest(self, parts: Mapping[int, _native._Part]) -> dict[int, Tensor]:
+        copies = {}
+        for index, part in parts.items():
+            dtype, is_trained = self._in_job(index)
+            dtype = torch.float32 if is_trained and part != "weight" else dtype
+            copies[index] = torch.empty(self.parameters[index].shape, dtype=dtype, device="cpu")
+        self.native.read([(index, part, copies[index]) for index, part in parts.items()])
+        return {
+            index: values.to(self.entries[index].dtype) if parts[index] == "weight" else values
+            for index, values in copies.items()
+        }
 
     def check_open(self, wanted: str) -> None:
         if self.closed:

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -105,9 +105,17 @@ class Schedulers:
         return {"states": states, "rates": rates}
 
     def go_on(
-        self, saved: dict[str, Any], amendment: dict[str, Any] | None, steps: int, skipped: bool
+        self,
+        saved: dict[str, Any],
+        amendment: dict[str, Any] | None,
+        steps: int,
+        skipped: bool,
+        set_other_rates: Callable[[], None] | None,
     ) -> None:
-        """Makes the calls that followed a commit, whose states have been loaded."""
+        """Makes the calls that followed a commit, whose states have been loaded.
+
+        Any `set_other_rates` then replaces the rates that the job had.
+        """
         self.mark_committed(steps, skipped)
         self._is_amended = amendment is not None
         self._positions = {
@@ -130,7 +138,9 @@ class Schedulers:
                         scheduler.step()
                     else:
                         self._owed.add(name)
-        if amendment:
+        if set_other_rates is not None:
+            set_other_rates()
+        elif amendment:
             set_rates(self._groups, amendment["rates"])
         self._made_up_rates = rates_of(self._groups)
         for name, position in self._positions.items():
@@ -170,11 +180,6 @@ def position_of(scheduler: LRScheduler) -> int:
     if isinstance(scheduler, ChainedScheduler):
         return position_of(scheduler._schedulers[0])
     return scheduler.last_epoch
-
-
-def position_in(state: Mapping[str, Any]) -> int:
-    """Returns the position of the scheduler that has this state dict."""
-    return state["last_epoch"] if "last_epoch" in state else position_in(state["_schedulers"][0])
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import logging
 import math
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -22,10 +22,10 @@ from paramd._model.groups import Groups
 from paramd._native import Error, StepOutcome
 from paramd._step import randomness
 from paramd._step.extra_state import ExtraState
+from paramd._step.own_schedulers import OwnSchedulers
 from paramd._step.schedulers import (
     Schedulers,
     is_schedule,
-    position_in,
     position_of,
     rates_of,
     set_rates,
@@ -74,6 +74,7 @@ class TrainerState:
         self._device = device
         self.schedulers = Schedulers(objects, groups)
         self._initial = self.save()
+        self._own = OwnSchedulers(objects, groups)
         self._initial_seed = torch.initial_seed()
         self._initial_rates = rates_of(self._job_groups)
         # Some schedulers also cycle the momenta.
@@ -238,15 +239,11 @@ class TrainerState:
         _, _, encoded = self._split_saved(state)
         saved = _decode(encoded) if encoded and objects else {"states": {}, "pauses": {}}
         self.schedulers.forget_commit()
-        self._check_none_is_renamed(saved["states"])
+        is_fork = state.is_new_fork and has_stepped
+        self._check_none_is_renamed(saved["states"], self.schedulers.schedules if is_fork else ())
         amendment = _decode(state.after_step) if state.after_step and not in_slots else None
-        rates = [group.lr for group in state.groups] or self._initial_rates
-        if state.is_new_fork and has_stepped:
-            if amendment is not None:
-                amendment["rates"] = self._put_own_schedules_into(
-                    amendment["states"], saved["states"]
-                )
-            rates = self._put_own_schedules_into(saved["states"], {})
+        for stored in filter(None, (saved, amendment)) if is_fork else ():
+            self._own.put_into(stored["states"])
         for name, value in objects.items():
             if name in saved["states"]:
                 own = saved["states"][name]
@@ -257,7 +254,8 @@ class TrainerState:
                 _logger.warning("stateful['%s'] is new to the job, and starts as it is", name)
 
         if with_rates:
-            set_rates(self._job_groups, rates)
+            rates = [] if is_fork else [group.lr for group in state.groups]
+            set_rates(self._job_groups, rates or self._initial_rates)
         if not has_stepped:
             for group, momenta in zip(self._groups(), self._initial_momenta, strict=False):
                 group.update(copy.deepcopy(momenta))
@@ -271,25 +269,13 @@ class TrainerState:
                 for name, scheduler in self.schedulers.schedules.items():
                     if name in saved["states"]:
                         scheduler.step()
+            if is_fork and with_rates:
+                self._own.set_rates()
         else:
-            self.schedulers.go_on(saved, amendment, state.step - state.first_step, skipped)
-
-    def _put_own_schedules_into(
-        self, states: dict[str, Any], otherwise: Mapping[str, Any]
-    ) -> list[float]:
-        """Replaces each schedule's state by that of this trainer's own at the same position, and
-        returns the rates there. One that `states` lacks has its position from `otherwise`."""
-        set_rates(self._job_groups, self._initial_rates)
-        for name, scheduler in self.schedulers.schedules.items():
-            if (theirs := states.get(name, otherwise.get(name))) is None:
-                continue
-            scheduler.load_state_dict(self._initial_state_of(name))
-            with stepping_quietly():
-                for _ in range(position_in(theirs) - position_of(scheduler)):
-                    scheduler.step()
-            if name in states:
-                states[name] = copy.deepcopy(scheduler.state_dict())
-        return rates_of(self._job_groups)
+            steps, set_own_rates = state.step - state.first_step, self._own.set_rates
+            self.schedulers.go_on(
+                saved, amendment, steps, skipped, set_own_rates if is_fork else None
+            )
 
     def _initial_state_of(self, name: str) -> Any:
         return _decode(_split(self._initial)[2])["states"][name]
@@ -303,10 +289,10 @@ class TrainerState:
         """Before the job's first step, the state to go back to is this trainer's initial one."""
         return _split(state.trainer_state if state.step > state.first_step else self._initial)
 
-    def _check_none_is_renamed(self, saved: Mapping[str, Any]) -> None:
+    def _check_none_is_renamed(self, saved: Mapping[str, Any], exempt: Iterable[str]) -> None:
         """The next step would drop the state under the old name, and keep a fresh one."""
         old, new = saved.keys() - self._objects.keys(), self._objects.keys() - saved.keys()
-        if old and new:
+        if old and (new := new.difference(exempt)):
             raise Error(
                 f"the job has state for stateful['{min(old)}'], and none for "
                 f"stateful['{min(new)}']; give each object the name that it had"

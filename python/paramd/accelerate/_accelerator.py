@@ -271,7 +271,7 @@ class Accelerator(PlainAccelerator):  # type: ignore[misc]
                     optimizer.managed.open_step.rule_out(f"backward() is given {', '.join(kwargs)}")
                 stack.enter_context(optimizer.recorder.backward(loss))
                 figures = optimizer.managed.figures
-                figures.output_dir = self.project_dir or figures.output_dir
+                figures.show_output_dir(self.project_dir)
                 if len(optimizers) == 1:
                     figures.add_loss(loss.detach() / self.gradient_accumulation_steps)
             super().backward(loss, **kwargs)

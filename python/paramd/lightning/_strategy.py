@@ -208,7 +208,7 @@ class Strategy(DDPStrategy):
         if (managed := self._managed) is not None:
             managed.check(_REMEDY)
             trainer = self._module.trainer
-            managed.figures.output_dir = trainer.default_root_dir
+            managed.figures.show_output_dir(trainer.default_root_dir)
             managed.figures.steps_left = trainer.estimated_stepping_batches - trainer.global_step
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -248,7 +248,7 @@ class _OnShards(CheckpointingTrainer):
         self._managed = managed
         self._undo.callback(managed.saves.wait)
         self._undo.enter_context(_repeating.recording(self, managed))
-        managed.figures.output_dir = self.args.output_dir
+        managed.figures.show_output_dir(self.args.output_dir)
         managed.clip_at(self._settings.max_grad_norm if self._settings else None)
         if checkpoint is not None:
             _resuming.load_after_attaching(self, managed, checkpoint, PlainTrainer)

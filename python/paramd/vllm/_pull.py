@@ -44,7 +44,7 @@ def pull(
     server, sources = Server(url, timeout), None
     folder = None if credentials is None else os.fspath(credentials)
     if isinstance(job, Job):
-        job._check_not_pinned("a pull")
+        job._weights.check_not_pinned("a pull")
         own_address, own_folder = _native.cluster_of(job._native)
         address, folder = address or own_address, own_folder if folder is None else folder
         sources, job = sources_of(job._layout), job.name

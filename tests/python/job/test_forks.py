@@ -107,6 +107,49 @@ def test_a_fork_has_the_rates_of_its_own_trainer(attach, job_name, theirs, own, 
     assert_close(weights, plain.state_dict())
 
 
+def test_schedulers_of_different_periods_go_on_as_in_the_source(attach, job_name):
+    def begin(name):
+        optimizer = adamw(model := mlp(), lr=1)
+        stateful = {
+            "step": lr_scheduler.ExponentialLR(optimizer, 0.5),
+            "epoch": lr_scheduler.ExponentialLR(optimizer, 0.1),
+        }
+        job = attach(model, optimizer, name=name, resume=True, stateful=stateful)
+        return model, optimizer, job, stateful
+
+    model, optimizer, source, stateful = begin(job_name)
+    for epoch in range(2):
+        train(model, optimizer, range(2 * epoch, 2 * epoch + 2), scheduler=stateful["step"])
+        stateful["epoch"].step()
+    source.fork(f"{job_name}-fork")
+    assert begin(f"{job_name}-fork")[1].param_groups[0]["lr"] == pytest.approx(0.5**4 * 0.1**2)
+
+
+def test_a_fork_may_bring_other_schedulers(attach, job_name):
+    optimizer = adamw(model := mlp(), lr=1)
+    stateful = {
+        "warmup": lr_scheduler.LinearLR(optimizer),
+        "plateau": lr_scheduler.ReduceLROnPlateau(optimizer, patience=1),
+    }
+    source = attach(model, optimizer, stateful=stateful)
+    for step in range(3):
+        train(model, optimizer, [step], scheduler=stateful["warmup"])
+        stateful["plateau"].step(5 - step)
+    source.fork(f"{job_name}-fork")
+
+    optimizer = adamw(model := mlp(), lr=1)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=7)
+    stateful = {"decay": lr_scheduler.ExponentialLR(optimizer, 0.5), "plateau": plateau}
+    attach(model, optimizer, name=f"{job_name}-fork", resume=True, stateful=stateful)
+    assert (optimizer.param_groups[0]["lr"], plateau.patience, plateau.best) == (0.125, 7, 3)
+
+
+@pytest.mark.parametrize("suffix", ["", "-20270102"])
+def test_a_fork_cannot_take_over_the_name_of_its_run(attach, job_name, ctl, suffix):
+    trainer(attach, mlp(), name=f"{job_name}-0123abcd")
+    assert "would be taken for" in ctl.error("job", "fork", job_name, job_name + suffix)
+
+
 def test_a_fork_takes_no_room_and_outlives_its_source_and_its_cluster(attach, tmp_path):
     model = mlp()
     model[0].requires_grad_(False)
@@ -122,6 +165,7 @@ def test_a_fork_takes_no_room_and_outlives_its_source_and_its_cluster(attach, tm
         )
         status = ctl.job("fork")
         assert (status["phase"], status["step"], status["reserved_bytes"]) == ("unloaded", 2, 0)
+        assert status["last"]["step"] == 2
         assert set() < pool_of(cluster, "fork") <= pool_of(cluster, "source")
         ctl.text("job", "fork", "fork", "second")
         ctl.text("job", "delete", "source")

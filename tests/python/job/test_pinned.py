@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ import paramd
 from paramd._model import spare_memory
 from support import (
     adamw,
+    assert_close,
     assert_equal,
     batch,
     batch_norm_net,
@@ -98,6 +100,52 @@ def test_a_frozen_weight_that_changes_is_never_mixed_in(attach, room):
             model(INPUTS)
 
 
+def test_an_outage_is_forgiven_but_hides_no_later_write(attach):
+    plain = mlp()
+    plain[0].requires_grad_(False)
+    with paramd.LocalCluster(2) as cluster:
+        source = trainer(attach, plain, address=cluster.address)
+        job = attach(model := mlp(), address=cluster.address, resume=True)
+        with job.pinned():
+            cluster.resize(1)
+            assert_equal(model(INPUTS), plain(INPUTS))
+            source.job.load_state_dict(mlp().state_dict())
+            with pytest.raises(paramd.StepAborted, match="pinned block"):
+                model(INPUTS)
+        job.close()
+        source.job.close()
+
+
+def test_blocks_that_overlap_share_a_step_until_the_last_ends(attach):
+    source = trainer(attach, mlp())
+    job = attach(mlp(), resume=True)
+    first = job.pinned()
+    first.__enter__()
+    with job.pinned():
+        first.__exit__(None, None, None)
+        train(source.model, source.optimizer, 1)
+        assert job.step == 0
+
+
+def test_a_merged_model_is_of_the_pinned_step(attach):
+    def adapted():
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        return peft.get_peft_model(mlp(), config)
+
+    source = trainer(attach, plain := adapted())
+    with attach(model := adapted(), resume=True).pinned():
+        train(source.model, source.optimizer, 2)
+        assert_close(model.merge_and_unload()(INPUTS), plain(INPUTS))
+
+
+def test_slots_are_refused(attach):
+    model, _, job, _ = trainer(attach, mlp())
+    for _ in job.slots(per_step=1, until_step=1):
+        model(INPUTS).sum().backward()
+    with job.pinned(), pytest.raises(paramd.Error, match=r"leave job\.pinned"):
+        next(job.slots(per_step=1, until_step=2))
+
+
 def test_what_cannot_be_of_the_pinned_step_is_refused(attach, tmp_path):
     source = trainer(attach, mlp())
     job = attach(mlp(), resume=True)
@@ -142,6 +190,17 @@ def test_a_reader_may_have_another_dtype(attach, room, jobs, readers):
     with job.pinned():
         train(source.model, source.optimizer, [2])
         assert_equal(model(inputs), expected(inputs))
+
+
+def test_such_a_reader_has_buffers_of_its_own_dtype_and_the_jobs_masters(attach):
+    source = trainer(attach, batch_norm_net().bfloat16())
+    train(source.model, source.optimizer, 2)
+    expected = copy.deepcopy(source.model).float().eval()
+    job = attach(model := batch_norm_net().eval(), resume=True)
+    assert_equal(model(INPUTS), expected(INPUTS))
+    assert_equal(job.state_dict(), expected.state_dict())
+    masters = (each.state_dict(masters=True)["0.weight"] for each in (job, source.job))
+    assert_equal(*masters)
 
 
 def test_a_trainer_may_not(attach):

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState, GradientState
 
 import paramd.accelerate
 import paramd.lightning
@@ -17,11 +18,20 @@ from paramd._engine import loop
 from support import batch, in_threads, loss_of, mlp, sgd, train, trainer, trainers, wait_until
 
 
+@pytest.fixture(autouse=True)
+def _own_accelerator_state():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
 def history(ctl, job, field):
     return [step[field] for step in ctl.json("job", "history", job.name)["steps"]]
 
 
-def test_a_step_has_the_loss_of_all_its_items(attach, ctl):
+def test_a_step_has_the_loss_of_all_its_items(attach, ctl, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "/scripts/\udcff.py", raising=False)
     plain = mlp()
     team = trainers(attach, plain)
 
@@ -42,7 +52,18 @@ def test_a_step_has_the_loss_of_all_its_items(attach, ctl):
     assert history(ctl, job, "loss") == [pytest.approx(loss_of(plain, batch(0)).item()), None]
     assert history(ctl, job, "samples") == [6, 6]
     assert history(ctl, job, "lr") == [0.1, 0.1]
-    assert ctl.job(job.name)["script"] == sys.modules["__main__"].__file__
+    assert ctl.job(job.name)["script"] == "/scripts/\N{REPLACEMENT CHARACTER}.py"
+
+
+def test_a_dropped_pass_and_a_loss_that_is_no_number_are_left_out(attach):
+    model, optimizer, job, _ = trainer(attach, mlp())
+    loss_of(model, batch(0)).backward()
+    job.add_loss(100)
+    optimizer.zero_grad()
+    for loss in (1, torch.tensor(2j), torch.ones((), device="meta")):
+        job.add_loss(loss)
+    train(model, optimizer, 1)
+    assert job.last.loss == 1
 
 
 def test_a_steps_time_leaves_out_the_time_without_trainers(attach, ctl):
