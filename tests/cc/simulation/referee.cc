@@ -138,7 +138,7 @@ void Referee::OnCommit(const v1::StepOutcome& outcome) {
 
 // It may have had every answer before it was deposed, and its successor then has the step too.
 void Referee::OnLateCommit(const v1::StepOutcome& outcome) {
-  const auto is_that_step = [&](const auto& entry) { return Same(entry.second->last, outcome); };
+  const auto is_that_step = [&](const auto& entry) { return Same(outcome, entry.second->last); };
   const bool is_pending = outcome.step() == live_->step() + 1 && sealed_.step() == live_->step();
   journal_.Expect(kFencing,
                   may_roll_back_ || is_pending || std::ranges::any_of(committed_, is_that_step),
