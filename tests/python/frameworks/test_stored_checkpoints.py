@@ -5,7 +5,6 @@ import gc
 import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import accelerate
 import pytest
@@ -29,8 +28,7 @@ def stored(start_anew, tmp_path, monkeypatch):
     """A copy of the data is the current folder."""
     monkeypatch.chdir(shutil.copytree(DATA, tmp_path / "stored"))
     monkeypatch.setattr(_start, "_calls", collections.Counter())
-    with mock.patch.dict(os.environ):
-        yield
+    yield
     gc.collect()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

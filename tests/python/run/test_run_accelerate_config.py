@@ -3,7 +3,6 @@
 import json
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -34,8 +33,6 @@ use_cpu: false
 def _folder_with_a_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("s.py").touch()
-    with mock.patch.dict(os.environ):
-        yield
 
 
 def options(text, *words, name="a.yaml"):

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +21,6 @@ def _folder_with_a_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     Path("s.py").touch()
-    with mock.patch.dict(os.environ):
-        yield
 
 
 WANTS_A_SIZE = "--cache must be a size in whole units, such as 4GiB or 500MB"

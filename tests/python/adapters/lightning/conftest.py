@@ -1,6 +1,4 @@
 import gc
-import os
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -8,10 +6,9 @@ import torch.distributed as dist
 
 @pytest.fixture(autouse=True)
 def _own_process(_repeatable, start_anew, tmp_path, monkeypatch):
-    """Lightning leaves a process group and its variables behind."""
+    """Lightning leaves a process group behind."""
     monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ):
-        yield
+    yield
     if dist.is_initialized():
         dist.destroy_process_group()
 
