@@ -18,6 +18,12 @@ absl::Status StillFinishing() {
   return FailedPrecondition("the last step was interrupted while it waited; call it again first");
 }
 
+// Grows when a patch is announced, and again when it commits.
+std::uint64_t PatchCount(const v1::JobView& view) {
+  const bool is_announced = view.patched() > view.stamp().version();
+  return (2 * view.patched()) - (is_announced ? 1 : 0);
+}
+
 }  // namespace
 
 Recovery::Recovery(const std::string& job, bool trains, std::uint32_t rank)
@@ -34,6 +40,7 @@ Recovery::StepId Recovery::StepOf(const v1::JobView& view) {
 void Recovery::OnView(JobView view) {
   const MutexLock lock(mutex_);
   const JobView before = std::exchange(view_, std::move(view));
+  if (role_ == Role::kFollower && PatchCount(*view_) != PatchCount(*before)) ++rewrites_;
   // A write or a restore sends one view as it begins, and another as it ends.
   if (view_->revision() != before->revision() || before->writing()) {
     ++rewrites_;
@@ -70,7 +77,12 @@ absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const bool was_loaded = view_->stamp().job_id() != before->stamp().job_id();
   const bool was_written =
       before->writing() || view_->revision() != (was_loaded ? 1 : before->revision());
-  if (was_written || lost_steps || lost_write) ++rewrites_;
+  // New memory does not tell what the steps that this trainer missed have patched.
+  const bool may_be_patched = was_loaded ? found != left || view_->patched() != 0
+                                         : PatchCount(*view_) != PatchCount(*before);
+  if (was_written || lost_steps || lost_write || (role_ == Role::kFollower && may_be_patched)) {
+    ++rewrites_;
+  }
   absl::Status rollback;
   if (lost_steps || lost_write) {
     rollback = Aborted(cause.message(), "; ", job_, " was rolled back from step ", left.number,
@@ -421,10 +433,9 @@ JobView Recovery::view() const {
 
 std::uint64_t Recovery::revision() const {
   const MutexLock lock(mutex_);
-  // A follower has no step to tell it of patches, so they count when announced and when committed.
-  const std::uint64_t patched = role_ == Role::kFollower ? view_->patched() : 0;
-  const bool is_announced = patched > view_->stamp().version();
-  return earlier_revisions_ + view_->revision() + (2 * patched) - (is_announced ? 1 : 0);
+  // A follower has no step to tell it of patches.
+  const std::uint64_t patches = role_ == Role::kFollower ? PatchCount(*view_) : 0;
+  return earlier_revisions_ + view_->revision() + patches;
 }
 
 bool Recovery::holds_lease() const {

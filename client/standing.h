@@ -44,8 +44,8 @@ struct Standing {
   Lag lag = Lag::kNone;
   // What the trainer is computing cannot be applied. Its gradients are dropped until it finishes.
   bool is_void = false;
-  // Grows with every write, restore and rollback, and if a rank finds that it has missed steps. An
-  // outage that loses nothing leaves it alone.
+  // Grows with every write, restore and rollback, and if a rank finds that it has missed steps. For
+  // a follower, patches count too. An outage that loses nothing leaves it alone.
   std::uint64_t rewrites = 0;
 };
 

@@ -97,9 +97,14 @@ std::optional<std::tuple<double, double, double, double, double, std::string>> T
                     time.waiting_for_others(), time.updating(), timing->advice);
 }
 
+std::vector<v1::TensorSpec> ModelTensors(const Job& job) {
+  const v1::JobSpec& spec = job.spec();
+  return {spec.tensors().begin(), spec.tensors().begin() + ModelTensorCount(spec)};
+}
+
 std::vector<std::string> DTypesOf(const Job& job) {
   std::vector<std::string> names;
-  for (const v1::TensorSpec& spec : job.spec().tensors()) names.push_back(DTypeName(spec.dtype()));
+  for (const v1::TensorSpec& spec : ModelTensors(job)) names.push_back(DTypeName(spec.dtype()));
   return names;
 }
 
@@ -227,8 +232,7 @@ bool Amend(Job& job, std::uint64_t step, const nb::bytes& after_step,
 // Each tensor's name, and its group unless it is frozen.
 std::vector<std::pair<std::string, std::optional<std::uint32_t>>> GroupsByName(const Job& job) {
   std::vector<std::pair<std::string, std::optional<std::uint32_t>>> tensors;
-  for (const v1::TensorSpec& spec : job.spec().tensors()) {
-    if (IsFileTensor(spec)) break;
+  for (const v1::TensorSpec& spec : ModelTensors(job)) {
     tensors.emplace_back(spec.name(),
                          spec.trainable() ? std::optional(spec.group()) : std::nullopt);
   }

@@ -43,6 +43,7 @@ v1::JobRecord DraftRecord(Job& job) {
   *record.mutable_policy() = job.own_policy;
   record.set_snapshot_seconds(job.snapshot_cost.count());
   record.set_revision(job.view.revision());
+  record.set_patched(job.view.patched());
   record.set_buffers_step(job.view.buffers_step());
   record.set_unsaved_write(job.view.unsaved_write());
   return record;
@@ -109,6 +110,7 @@ void AdoptRecord(Job& job, v1::JobRecord record) {
   job.view.Clear();
   *job.view.mutable_stamp() = record.stamp();
   job.view.set_revision(record.revision());
+  job.view.set_patched(record.patched());
   job.view.set_buffers_step(record.buffers_step());
   job.view.set_unsaved_write(record.unsaved_write());
   if (record.has_update()) job.last_update = record.update();

@@ -30,8 +30,7 @@ class Passes:
         """Call it after each outage, since the job may have begun to train more parameters."""
         weights = self._weights
         self._outages = weights.native.outages
-        own = weights.native.tensors[: len(weights.parameters)]
-        self._trained = [index for index, (_, group) in enumerate(own) if group is not None]
+        self._trained = list(filter(weights.is_trained, range(len(weights.parameters))))
         size = sum(weights.parameters[index].nbytes for index in self._trained)
         self._fits_cache = size <= weights.native.cache_bytes
 

@@ -126,17 +126,19 @@ class Weights:
         return values
 
     def _check_only_outages_since(self, pinned: Pinned, index: int) -> None:
-        """An outage changes the revisions too, and may reset the part that counts patches."""
+        """An outage changes the revisions too, though it may leave the weights as they were."""
         native = self.native
         native.rejoin()
-        patched = native.frozen_revision - native.revision
-        was_patched = patched not in (0, pinned.frozen_revision - pinned.position[0])
         was_thawed = self.is_trained(index) and native.step != pinned.position[1]
-        if was_patched or was_thawed or native.rewrites != pinned.rewrites:
+        if was_thawed or native.rewrites != pinned.rewrites:
             raise StepAborted(
                 f"job '{native.name}' was written to or restored during this forward pass or "
                 "pinned block; run it again"
             )
+
+    def finish_any_owed_step(self) -> None:
+        if self.owed:
+            self.finish_step()
 
     def is_trained(self, index: int) -> bool:
         """Whether the job trains it, even if this process only reads."""
@@ -145,6 +147,7 @@ class Weights:
     def _in_job(self, index: int) -> tuple[torch.dtype, bool]:
         """A job grows only across an outage, so its tensors are listed once for each."""
         if self._listed_at != (outages := self.native.outages):
+            # It may grow between these two reads, and is then listed again.
             listed = zip(self.native.dtypes, self.native.tensors, strict=False)
             self._listed = [(getattr(torch, name), x is not None) for name, (_, x) in listed]
             self._listed_at = outages

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import os
+import signal
 import threading
 
 import peft
@@ -112,6 +114,33 @@ def test_an_outage_is_forgiven_but_hides_no_later_write(attach):
             source.job.load_state_dict(mlp().state_dict())
             with pytest.raises(paramd.StepAborted, match="pinned block"):
                 model(INPUTS)
+        job.close()
+        source.job.close()
+
+
+@pytest.mark.parametrize("outage", ["restart", "resize"])
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_an_outage_hides_no_earlier_change_to_a_frozen_weight(attach, outage, is_patched):
+    plain = mlp()
+    plain[0].requires_grad_(False)
+    with paramd.LocalCluster(2) as cluster:
+        source = trainer(attach, plain, address=cluster.address)
+        job = attach(model := mlp(), address=cluster.address, resume=True)
+        with job.pinned():
+            if is_patched:
+                source.model[0].bias.data.zero_()
+            train(source.model, source.optimizer, 1)
+            source.job.snapshot("one")
+            if outage == "resize":
+                cluster.resize(1)
+            else:
+                os.kill(cluster.pids[0], signal.SIGKILL)
+            source.job.state_dict()
+            if is_patched:
+                with pytest.raises(paramd.StepAborted, match="pinned block"):
+                    model(INPUTS)
+            else:
+                assert_equal(model(INPUTS), plain(INPUTS))
         job.close()
         source.job.close()
 
