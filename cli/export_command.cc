@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "absl/strings/match.h"
 #include "cli/commands.h"
 #include "cli/json.h"
 #include "cli/terminal.h"
@@ -44,9 +45,7 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
     return client::ExportSnapshot({arguments.snapshot_dir, arguments.job, arguments.snapshot}, out,
                                   options);
   }
-  // A path needs a slash, so that a folder which is named after a job never hides that job.
-  const bool is_path = arguments.job.find('/') != std::string::npos;
-  if (arguments.job.starts_with("s3://") || (is_path && client::IsCheckpoint(arguments.job))) {
+  if (IsSnapshotPath(arguments.job)) {
     return client::ExportSnapshot({arguments.job, "", arguments.snapshot}, out, options);
   }
   const auto with_advice = [&](const absl::Status& status) {
@@ -54,7 +53,7 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
       advice = "; without a cluster, give --snapshot-dir";
     }
-    if (is_path) advice += "; nor is that the path of a checkpoint";
+    if (absl::StrContains(arguments.job, '/')) advice += "; nor is that the path of a checkpoint";
     if (client::IsCheckpoint(arguments.job)) {
       advice = "; to export the checkpoint of that name, write ./" + Printable(arguments.job);
     }
@@ -74,6 +73,13 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
 }
 
 }  // namespace
+
+bool IsSnapshotPath(const std::string& name) {
+  const bool is_surely_path =
+      name.starts_with("s3://") || name.starts_with("./") || name.starts_with("../");
+  // A path needs a slash, so that a folder which is named after a job never hides that job.
+  return is_surely_path || (absl::StrContains(name, '/') && client::IsCheckpoint(name));
+}
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
   ProgressBar bar;

@@ -6,7 +6,6 @@
 #include "absl/strings/str_join.h"
 #include "client/near_names.h"
 #include "client/run_name.h"
-#include "core/file.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -29,14 +28,6 @@ absl::Status ExplainIfNoRun(const absl::Status& status, const Arguments& given,
     return status;
   }
   return DeadlineExceeded(status.message(), "; no run of yours was found on this machine");
-}
-
-// Whether the command was told where its snapshot is, so that no cluster need have the job.
-bool NamesFiles(Command command, const Arguments& arguments) {
-  if (!arguments.snapshot_dir.empty()) return true;
-  const std::string& job = arguments.job;
-  if (command != ExportJob || !absl::StrContains(job, '/')) return false;
-  return job.starts_with("s3://") || Exists(job).value_or(false);
 }
 
 // `arguments.job` is the name of a run, which must go on meaning that run's own job.
@@ -75,7 +66,9 @@ absl::StatusOr<std::string> RunLocated(Command command, Arguments arguments) {
   if (!arguments.needs_job) return command(arguments);
   const std::vector<Cluster> clusters =
       client::ListClusters(arguments.address, arguments.credentials);
-  if (NamesFiles(command, arguments)) return command(Addressed(arguments, clusters[0]));
+  const bool names_files =
+      !arguments.snapshot_dir.empty() || (command == ExportJob && IsSnapshotPath(arguments.job));
+  if (names_files) return command(Addressed(arguments, clusters[0]));
 
   // A lone cluster gets the command at once, since it knows best what to wait for.
   absl::Status missing;

@@ -116,6 +116,7 @@ def test_copies_and_checkpoints_are_given_by_their_paths(stored, tmp_path):
     shutil.rmtree(tmp_path / "out/a/paramd")
     (tmp_path / "out/a/paramd.json").touch()
     assert "has no copy" in the_error(run("export", "out/a", "model", cwd=tmp_path))
+    assert "./uot does not exist" in the_error(run("export", "./uot", "model", cwd=tmp_path))
 
 
 def test_what_is_not_there_is_named_with_the_choices(stored, tmp_path):
