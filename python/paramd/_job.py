@@ -18,18 +18,12 @@ from torch import Tensor, nn
 from paramd import _native
 from paramd._io import exports, notes, saves
 from paramd._io.merged_export import export_merged
-from paramd._io.origin import Origin
 from paramd._io.tokenizer import Given
-from paramd._model.buffers import Buffers, same_bits
+from paramd._io.writer import Writer
+from paramd._model.buffers import Buffers
 from paramd._model.gradients import Gradients
-from paramd._model.layout import Layout, check_dtype, dtype_name, for_upload, host_copy
-from paramd._model.modules import (
-    link_modules,
-    link_new_modules,
-    load_plainly,
-    loader_of,
-    wrap_passes,
-)
+from paramd._model.layout import Layout, check_dtype, dtype_name
+from paramd._model.modules import link_modules, link_new_modules, loader_of, wrap_passes
 from paramd._model.optimizers import Optimizers
 from paramd._model.passes import Passes
 from paramd._model.twins import take_out
@@ -107,6 +101,7 @@ class Job:
         if optimizers is not None:
             growth = Growth(layout, optimizers, self._gradients, self._take_new_modules)
         self._recovery = Recovery(self._gradients, trainer_state, state)
+        self._writer = Writer(layout, self._gradients, self._recovery, trainer_state)
         self._stepper = Stepper(
             native=native,
             rank=rank,
@@ -128,7 +123,9 @@ class Job:
         link_modules(layout.model, self._load_into, self._let_model_leave, catch_up, count_call)
         if optimizers is not None and growth is not None:
             for member in optimizers.members.values():
-                member.take_over(self._gradients, self._stepper.step, self._write, growth.grow)
+                member.take_over(
+                    self._gradients, self._stepper.step, self._writer.write, growth.grow
+                )
             self._weights.on_forward = self._stepper.amend_schedulers
             self._weights.finish_step = self._stepper.finish_step
             self._gradients.on_first_gradient = growth.before_gradients
@@ -214,7 +211,7 @@ class Job:
             with self._passes.pinned():
                 yield
         else:  # No step commits without this trainer.
-            self._finish_any_owed_step()
+            self._weights.finish_any_owed_step()
             before = self._native.step, self._native.rewrites
             yield
             if before != (self._native.step, self._native.rewrites):
@@ -315,15 +312,7 @@ class Job:
 
         With `weights_only`, the step count, the optimizer's state and `stateful` stay as they are.
         """
-        self._finish_any_owed_step()
-        snapshot = Snapshot(**self._native.restore(name, weights_only))
-        self._weights.writes.drop()
-        self._after_own_change()
-        state = self._native.read_state()
-        self._buffers.load(state.buffers)
-        if not weights_only and not self._weights.in_slots:
-            self._recovery.load(state)
-        return snapshot
+        return Snapshot(**self._writer.restore(name, weights_only))
 
     def snapshots(self) -> list[Snapshot]:
         """The job's durable snapshots, oldest first."""
@@ -386,7 +375,7 @@ class Job:
         try:
             # A loop that has failed may have left its weights in any state.
             if not self._weights.closed and self._detach.alive and sys.exception() is None:
-                self._finish_any_owed_step()
+                self._weights.finish_any_owed_step()
                 is_first = self._rank == 0 and not self._weights.follows_steps
                 if is_first and self._stepper.may_save_writes():
                     commit_writes(self._weights)
@@ -421,7 +410,7 @@ class Job:
     def _let_model_leave(self) -> None:
         self._weights.check_open("the model's weights")
         self._recovery.catch_up()
-        self._finish_any_owed_step()
+        self._weights.finish_any_owed_step()
         take_out(self._layout, self._weights)
         self._stepper.has_lost_model = True
 
@@ -445,74 +434,18 @@ class Job:
         strict: bool = True,
         assign: bool = False,
     ) -> Any:
-        """Lets the module load as usual, hooks and checks included, then writes what it copied."""
+        """The model's modules hold this method, and through it the job."""
         if assign:
             raise Error(
                 "load_state_dict(assign=True) would replace parameters that live on the paramd "
                 "shards; leave out assign"
             )
-        self._layout.check_none_has_left()
-        self._finish_any_owed_step()
-        self._recovery.catch_up()
-        before = {key: (buffer.clone(), _version(buffer)) for key, buffer in self._buffers.items()}
-        try:
-            with self._weights.loading() as loaded:
-                result = load_plainly(module, state_dict, strict)
-            entries = self._layout.entries
-            tensors: list[_native._TensorData] = [
-                (index, "weight", for_upload(values, entries[index].dtype))
-                for index, values in loaded.items()
-            ]
-            buffers = {
-                key: host_copy(buffer)
-                for key, buffer in self._buffers.items()
-                if key not in before
-                or _version(buffer) != before[key][1]
-                or not same_bits(buffer, before[key][0])
-            }
-            if tensors or buffers:
-                self._write(_native.Contents(tensors, buffers, []))
-            self._weights.writes.drop(loaded)
-        except BaseException:
-            self._buffers.assign({key: values for key, (values, _) in before.items()})
-            raise
-        self._buffers.mark_committed(buffers)
-        if self._trainer_state.extra:
-            self._trainer_state.extra.note_loaded(module, state_dict)
-        return result
-
-    def _write(self, contents: _native.Contents) -> None:
-        self._recovery.catch_up()
-        self._native.write(contents)
-        self._after_own_change()
-
-    def _write_from(self, origin: Origin) -> None:
-        """Writes the origin's weights in batches, then its buffers. It may read the model."""
-        try:
-            for batch in origin.batches(self._layout):
-                self._recovery.catch_up()
-                self._native.write(_native.Contents(batch, {}, []))
-                self._weights.mark_current()
-                self._weights.writes.drop(index for index, _, _ in batch)
-        finally:
-            self._invalidate()  # This visits every parameter, so it is done once.
-        if origin.buffers:
-            self._write(_native.Contents([], origin.buffers, []))
-            self._buffers.load(origin.buffers)
-
-    def _after_own_change(self) -> None:
-        self._weights.mark_current()
-        self._invalidate()
-
-    def _invalidate(self) -> None:
-        self._weights.is_written_since_step = True
-        self._weights.invalidate()
-        self._gradients.give_up()
+        return self._writer.load(module, state_dict, strict)
 
     def _commit_changes_since_step(self) -> None:
         """Gives the job what a save needs of the loop's changes, apart from those to weights."""
         if self._stepper.is_loops_thread:
-            self._finish_any_owed_step()
+            self._weights.finish_any_owed_step()
         self._recovery.catch_up()
         if not self._weights.follows_steps:
             self._stepper.amend_schedulers(is_final=False)
@@ -539,10 +472,6 @@ class Job:
                 "job.load_state_dict(model.state_dict())"
             )
 
-    def _finish_any_owed_step(self) -> None:
-        if self._weights.owed:
-            self._stepper.finish_step()
-
     def _take_new_modules(self) -> None:
         link_new_modules(self._layout.model)
         self._passes = Passes(self._weights)
@@ -559,10 +488,6 @@ def job_of(model: nn.Module) -> Job | None:
     """Returns the open job that holds the model, or a larger model that it is part of."""
     job = getattr(loader_of(model), "__self__", None)
     return job if isinstance(job, Job) and not job._weights.closed else None
-
-
-def _version(buffer: Tensor) -> int:
-    return 0 if buffer.is_inference() else buffer._version
 
 
 def _close_in(pid: int, native: _native.Job, amend: weakref.WeakMethod[Any]) -> None:

@@ -41,7 +41,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     values = for_upload(value, entry.dtype).reshape(param.shape)
     # No rank may still be reading the old values, nor go on before the new ones have arrived.
     barrier()
-    on_first_rank(lambda: job._write(_native.Contents([(index, "weight", values)], {}, [])))
+    on_first_rank(lambda: job._writer.write(_native.Contents([(index, "weight", values)], {}, [])))
     job._weights.writes.drop([index])
 
 

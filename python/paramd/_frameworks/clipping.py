@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paramd._frameworks.ranks import is_distributed
-from paramd._model.gradients import Gradient
+from paramd._model.gradient import Gradient
 from paramd._model.sums import CLIP_EPSILON
 
 

@@ -346,7 +346,7 @@ class ManagedJob:
         """Replaces the weights. It is for rank 0, and a path is read as `attach(weights=)` is."""
         if isinstance(source, Path):
             source = origin_of(self.job._layout, None, source)
-        self.job._write_from(source)
+        self.job._writer.write_from(source)
 
 
 def _listed(optimizers: Optimizers) -> list[Optimizer]:

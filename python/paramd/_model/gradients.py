@@ -1,38 +1,20 @@
 """Gradients go to the shards as backward produces them. This keeps track of what went, and of what
-`.grad` would hold in plain PyTorch. The shards keep no gradient past its step.
+the loop did to it afterwards. The shards keep no gradient past its step.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 import math
-import sys
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from paramd._model.remote_gradient import (
-    GradientSource,
-    RemoteGradient,
-    expect_all_ranks_to_clip,
-    owner_of,
-)
+from paramd._model.gradient import Gradient, State
+from paramd._model.remote_gradient import expect_all_ranks_to_clip
 from paramd._model.sums import Edit, Sums
 from paramd._model.weights import Weights
 from paramd._native import Error, StepAborted
-from paramd._tensors.lazy import LOCAL_GRAD, LazyTensor, own_values
-
-
-class _State(enum.Enum):
-    LOCAL = enum.auto()  # None, or a tensor that the user assigned.
-    ZEROS = enum.auto()
-    SENT = enum.auto()  # A gradient for the coming step.
-    APPLIED = enum.auto()  # The gradient of an earlier step, perhaps with more added.
-    LOST = enum.auto()  # A gradient that a failed step or this trainer's own write dropped.
 
 
 @dataclasses.dataclass
@@ -40,7 +22,7 @@ class Work:
     """What a loop has done to its gradients, which computing a step again must arrive at."""
 
     history: tuple[int, int | None]  # What backward must do again. The rest is put back.
-    states: dict[Gradient, _State]
+    states: dict[Gradient, State]
     edits: dict[int, Edit]
     replacements: dict[int, Tensor]
     loss_scale: float | None
@@ -99,7 +81,7 @@ class Gradients:
         return bool(self._sent or self._taken)
 
     def any_applied(self) -> bool:
-        return any(each.state is _State.APPLIED for each in self.trained.values())
+        return any(each.state is State.APPLIED for each in self.trained.values())
 
     def may_have(self, gradient: Gradient) -> bool:
         """Whether another rank may have a gradient that this one lacks."""
@@ -136,9 +118,9 @@ class Gradients:
         self.prepare_to_use(gradient)
         self.sums.replace(gradient.index, values)
         self._sent.add(gradient)
-        gradient.state = _State.SENT
+        gradient.state = State.SENT
 
-    def withdraw(self, gradient: Gradient, state: _State) -> None:
+    def withdraw(self, gradient: Gradient, state: State) -> None:
         """Takes a gradient out of the sums. Taking the last one drops the attempt."""
         if self._sent == {gradient} and not self._taken:
             try:
@@ -146,7 +128,7 @@ class Gradients:
             except Error:
                 # The shards still have all the gradients, as after an interrupted step.
                 for kept in map(self.trained.__getitem__, self.sums.edits):
-                    kept.state = _State.SENT
+                    kept.state = State.SENT
                     self._sent.add(kept)
                 self.sums.edits = {}
                 raise
@@ -165,12 +147,12 @@ class Gradients:
     def _scatter(self, gradient: Gradient, values: Tensor) -> None:
         self.note(gradient, "sent")
         self._sent.add(gradient)
-        gradient.state = _State.SENT
+        gradient.state = State.SENT
         self.weights.scatter(gradient.index, values)
 
     def _send_zeros(self, gradients: Iterable[Gradient]) -> None:
         for gradient in gradients:
-            if gradient.state is _State.ZEROS:
+            if gradient.state is State.ZEROS:
                 self._reopen()
                 self._scatter(gradient, gradient.zeros())
 
@@ -209,13 +191,13 @@ class Gradients:
             return  # Finishing the step will report that it is void.
         due = [x for x in map(self.trained.get, indices) if x is not None and x not in self._taken]
         for gradient in due:
-            if gradient.state is _State.LOST:
+            if gradient.state is State.LOST:
                 self.weights.native.abandon()
                 raise StepAborted(
                     f"the gradient of '{gradient.name}' was dropped by a write, a restore or a "
                     "failed step; compute the step again"
                 )
-            if gradient.state is _State.APPLIED:
+            if gradient.state is State.APPLIED:
                 raise Error(
                     f"the gradient of '{gradient.name}' was not cleared after the last step. Plain "
                     "PyTorch would apply it again, but the shards no longer have it: call "
@@ -237,13 +219,13 @@ class Gradients:
         for gradient in filter(None, map(self.trained.get, indices)):
             self._taken.add(gradient)
             self._sent.discard(gradient)
-            if gradient.state is _State.SENT:
-                gradient.state = _State.APPLIED
+            if gradient.state is State.SENT:
+                gradient.state = State.APPLIED
 
     def any_rank_has(self, indices: Collection[int]) -> bool:
         """Whether one of those has a gradient for the coming step. It may wait for the others."""
         listed = [self.trained[index] for index in indices if index in self.trained]
-        if any(x.is_assigned or x.state in (_State.SENT, _State.ZEROS) for x in listed):
+        if any(x.is_assigned or x.state in (State.SENT, State.ZEROS) for x in listed):
             return True
         if not (self.has_other_ranks and self.any_sent()):
             return False
@@ -288,7 +270,7 @@ class Gradients:
         for flag in {id(flag): flag for flag in self.overflow_flags.values()}.values():
             flag.fill_(skipped)
         for gradient in self._sent:
-            gradient.state = _State.APPLIED
+            gradient.state = State.APPLIED
         self._reset()
 
     # Faults
@@ -315,7 +297,7 @@ class Gradients:
         self.overflow_flags = work.overflow_flags
         for gradient, state in work.states.items():
             gradient.state = state
-            (self._sent.add if state is _State.SENT else self._sent.discard)(gradient)
+            (self._sent.add if state is State.SENT else self._sent.discard)(gradient)
         return True
 
     def void_attempt(self) -> None:
@@ -328,8 +310,8 @@ class Gradients:
     def mark_aborted(self) -> None:
         """The loop is being told that the gradients are gone."""
         for gradient in self.trained.values():
-            if gradient.state in (_State.SENT, _State.LOST) or gradient in self._taken:
-                gradient.state = _State.LOCAL
+            if gradient.state in (State.SENT, State.LOST) or gradient in self._taken:
+                gradient.state = State.LOCAL
         self._reset()
 
     def clear(self) -> None:
@@ -348,7 +330,7 @@ class Gradients:
         """The shards have dropped the gradients, and the loop may not know."""
         if self.any_sent():
             for gradient in self._sent | self._taken:
-                gradient.state = _State.LOST
+                gradient.state = State.LOST
             self._reset()
 
     def _reset(self) -> None:
@@ -359,188 +341,3 @@ class Gradients:
         self.weights.writes.mark_unsent()
         self.items = None
         self.overflow_flags, self.overflowed = {}, set()
-
-
-class Gradient:
-    """The gradient of one of the optimizers' parameters."""
-
-    def __init__(self, gradients: Gradients, index: int) -> None:
-        self.gradients = gradients
-        self.index = index
-        self.state = _State.LOCAL
-        self._sums = gradients.sums
-        self._parameter = parameter = gradients.weights.parameters[index]
-        self.name = parameter._source.name
-        self._handle: RemoteGradient | None = None
-        self._own_references = 0
-        # The user may hold the tensor in `.grad`, and change it while it is being sent.
-        self.is_assigned = parameter.grad is not None
-        parameter._gradient = self
-
-        # This hook goes first, so that no other hook takes one pass's gradient for the sum.
-        is_thawed = parameter.requires_grad
-        parameter.requires_grad_(True)
-        own = parameter.register_post_accumulate_grad_hook(_after_accumulation).id  # type: ignore[no-untyped-call]
-        parameter.requires_grad_(is_thawed)
-        hooks: Any = parameter._post_accumulate_grad_hooks
-        for key in [key for key in hooks if key != own]:
-            hook = hooks.pop(key)
-            if hook is not _after_accumulation:  # A closed job may have left one.
-                hooks[key] = hook
-
-    def send_accumulated(self) -> None:
-        gradients = self.gradients
-        if gradients.weights.owed:
-            gradients.weights.finish_step()
-        if self.state not in (_State.APPLIED, _State.LOST) and not gradients.any_sent():
-            gradients.on_first_gradient()
-        if self.index in gradients.trained and (values := self._take_local()) is not None:
-            gradients.send(self, values)
-
-    def send_assigned(self) -> None:
-        if self.is_assigned and (values := self._take_local()) is not None:
-            self.gradients.send(self, values)
-
-    def _take_local(self) -> Tensor | None:
-        values: Tensor | None = LOCAL_GRAD.__get__(self._parameter)
-        if values is None:
-            return None
-        LOCAL_GRAD.__set__(self._parameter, None)
-        if self.state in (_State.APPLIED, _State.LOST):
-            return None  # The sum will be cleared or refused.
-        if values.layout is not torch.strided:
-            values = values.to_dense()
-        elif self.is_assigned or type(values) is not Tensor:
-            values = values.clone()
-        self.is_assigned = False
-        return values.detach().contiguous()
-
-    def zeros(self) -> Tensor:
-        like = self._parameter
-        with torch.inference_mode(False):
-            return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
-
-    def clear(self) -> None:
-        LOCAL_GRAD.__set__(self._parameter, None)
-        self.state, self.is_assigned = _State.LOCAL, False
-
-    # What `.grad` shows
-
-    @property
-    def is_remote(self) -> bool:
-        if self.state is not _State.LOCAL:
-            return True
-        is_unused = not self.is_assigned and self._parameter.requires_grad
-        return is_unused and self.gradients.may_have(self)
-
-    @property
-    def placeholder(self) -> RemoteGradient:
-        if self._handle is None:
-            like = self._parameter
-            with torch.inference_mode(False):
-                self._handle = RemoteGradient.create(
-                    GradientSource(self), like.shape, like.dtype, like.device
-                )
-            self._own_references = self._count_references()
-        return self._handle
-
-    def _count_references(self) -> int:
-        assert self._handle is not None
-        return sys.getrefcount(self._handle) + sys.getrefcount(self._handle._source)
-
-    def _let_go_of_handle(self, kept: Tensor | None = None) -> None:
-        """A loop that still holds the old `.grad` must find its values there."""
-        if self._handle is None or self._count_references() <= self._own_references:
-            return
-        if kept is None and self.is_remote and self.state not in (_State.APPLIED, _State.LOST):
-            kept = None if self.gradients.weights.in_slots else self.read().clone()
-        source, self._handle = self._handle._source, None
-        source.owner, source.kept = None, kept
-
-    @_disable_dynamo
-    def assign(self, values: Tensor | None) -> None:
-        if owner_of(values) is self and self.is_remote:
-            return
-        if isinstance(values, LazyTensor):
-            values = own_values(values)
-        is_in_sums = self.is_in_sums()
-        is_unused = self.state is _State.LOCAL and not self.is_assigned and self._sums.are_closed
-        if is_unused and self.gradients.has_other_ranks and not is_in_sums:
-            # The loop has probably computed this from a `.grad` that no rank had a gradient for.
-            values = values if values is not None and values.any() else None
-        LOCAL_GRAD.__set__(self._parameter, values)  # This checks the shape and the dtype.
-        if is_in_sums:
-            LOCAL_GRAD.__set__(self._parameter, None)
-        self._let_go_of_handle()
-        if not is_in_sums:
-            self.state, self.is_assigned = _State.LOCAL, values is not None
-            if self.is_assigned:
-                self.gradients.note(self, "assigned")
-        elif values is None:
-            self.gradients.withdraw(self, _State.LOCAL)
-        else:
-            self.gradients.replace(self, own_values(values))
-
-    def is_in_sums(self) -> bool:
-        if self.state in (_State.LOCAL, _State.ZEROS):
-            return not self.is_assigned and self.gradients.may_have(self)
-        return self.state is _State.SENT
-
-    def _prepare_to_use(self) -> bool:
-        """Returns False if the gradient is known to be zeros."""
-        if self.state in (_State.APPLIED, _State.LOST):
-            raise Error(
-                f"the gradient of '{self.name}' has gone with its step, since the paramd shards "
-                "keep none; use .grad before optimizer.step(), and clear it afterwards"
-            )
-        if not self.is_in_sums():
-            return False
-        self.gradients.prepare_to_use(self)
-        return True
-
-    def read(self) -> Tensor:
-        return self._sums.read(self.index) if self._prepare_to_use() else self.zeros()
-
-    def writable(self) -> Tensor:
-        if self.index in self._sums.replacements and self._prepare_to_use():
-            return self._sums.replacements[self.index]
-        with torch.inference_mode(False):
-            values = self.read().clone()
-        if self.is_in_sums() or (self.state is _State.ZEROS and self.gradients.any_sent()):
-            self.gradients.replace(self, values)
-        elif self.state is _State.ZEROS:
-            self._let_go_of_handle(values)
-            self.assign(values)
-        return values  # Plain PyTorch would have had no gradient here to change.
-
-    def zero(self) -> None:
-        if self.is_in_sums():
-            was_sent = self.state is not _State.LOCAL
-            self.gradients.withdraw(self, _State.ZEROS if was_sent else _State.LOCAL)
-        elif self.state is not _State.LOCAL:
-            self.state = _State.ZEROS
-
-    def scale(self, factor: float) -> bool:
-        if self._prepare_to_use():
-            self._sums.scale(self.index, factor)
-        return True
-
-    def clamp(self, low: float, high: float) -> bool:
-        return self._prepare_to_use() and self._sums.clamp(self.index, low, high)
-
-    def norm(self, order: float, may_be_alone: bool = True) -> float | None:
-        return self._sums.norm(self.index, order, may_be_alone) if self._prepare_to_use() else None
-
-    def unscale(self, loss_scale: float, overflow_flag: Tensor) -> None:
-        self.gradients.overflow_flags[self.index] = overflow_flag
-        if loss_scale != 1:  # The loop itself unscales, and may then leave the step out.
-            self._sums.unscale(self.index, loss_scale)
-            self.gradients.report_overflow([self.index])
-
-
-@_disable_dynamo
-def _after_accumulation(parameter: LazyTensor) -> None:
-    # This is no method, because the garbage collector cannot see through torch's hold on a hook.
-    # A hook that referred to the job would keep it attached for ever.
-    assert parameter._gradient is not None
-    parameter._gradient.send_accumulated()

@@ -116,8 +116,7 @@ class AttachedOptimizer(abc.ABC):
 
         def after_any_owed_step(use: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                if gradients.weights.owed:
-                    gradients.weights.finish_step()
+                gradients.weights.finish_any_owed_step()
                 return use(*args, **kwargs)
 
             return call

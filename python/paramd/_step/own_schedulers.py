@@ -1,4 +1,5 @@
-"""In a new fork, the trainer's own rates and schedulers take the places of the source's."""
+"""The rates and the schedulers as the script has attached them. They take the places of the
+source's in a new fork, and are where a scheduler starts that the job has no state for."""
 
 from __future__ import annotations
 
@@ -16,11 +17,9 @@ _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
 class OwnSchedulers:
-    """Remembers the rates and the schedulers as the script has attached them."""
-
     def __init__(self, objects: Mapping[str, object], groups: Groups | None) -> None:
         self._groups = groups
-        self._rates = rates_of(groups)
+        self.rates = rates_of(groups)
         self._all = {name: x for name, x in objects.items() if isinstance(x, LRScheduler)}
         self._states = {name: copy.deepcopy(x.state_dict()) for name, x in self._all.items()}
 
@@ -38,10 +37,13 @@ class OwnSchedulers:
         """Sets the rates that the schedules lead to from the script's own, where they now stand."""
         self._start_over({name: position_of(x) for name, x in self._all.items() if is_schedule(x)})
 
+    def rewind(self, name: str) -> None:
+        self._all[name].load_state_dict(copy.deepcopy(self._states[name]))
+
     def _start_over(self, positions: Mapping[str, int]) -> None:
-        set_rates(self._groups, self._rates)
+        set_rates(self._groups, self.rates)
         for name in positions:
-            self._all[name].load_state_dict(copy.deepcopy(self._states[name]))
+            self.rewind(name)
         with stepping_quietly():
             for name, position in positions.items():
                 for _ in range(position - position_of(self._all[name])):

@@ -76,7 +76,6 @@ class TrainerState:
         self._initial = self.save()
         self._own = OwnSchedulers(objects, groups)
         self._initial_seed = torch.initial_seed()
-        self._initial_rates = rates_of(self._job_groups)
         # Some schedulers also cycle the momenta.
         self._initial_momenta: list[dict[str, Any]] = [
             {key: copy.deepcopy(group[key]) for key in ("betas", "momentum") if key in group}
@@ -255,7 +254,7 @@ class TrainerState:
 
         if with_rates:
             rates = [] if is_fork else [group.lr for group in state.groups]
-            set_rates(self._job_groups, rates or self._initial_rates)
+            set_rates(self._job_groups, rates or self._own.rates)
         if not has_stepped:
             for group, momenta in zip(self._groups(), self._initial_momenta, strict=False):
                 group.update(copy.deepcopy(momenta))
@@ -276,9 +275,6 @@ class TrainerState:
             self.schedulers.go_on(
                 saved, amendment, steps, skipped, set_own_rates if is_fork else None
             )
-
-    def _initial_state_of(self, name: str) -> Any:
-        return _decode(_split(self._initial)[2])["states"][name]
 
     def _load_extra_state(self, state: _native.JobState) -> None:
         _, _, encoded = self._split_saved(state)
@@ -317,8 +313,8 @@ class TrainerState:
         If the script had stepped it before attaching, it stays where it was then.
         """
         scheduler = self.schedulers.schedules[name]
-        scheduler.load_state_dict(self._initial_state_of(name))
-        set_rates(self._job_groups, self._initial_rates)
+        self._own.rewind(name)
+        set_rates(self._job_groups, self._own.rates)
         if position_of(scheduler) > 0:
             return
         with stepping_quietly():
@@ -327,7 +323,7 @@ class TrainerState:
             last_rates = zip(rates_of(self._job_groups), state.groups, strict=False)
             must_match = len(self.schedulers.schedules) == 1 and not state.is_new_fork
             if must_match and not all(math.isclose(own, group.lr) for own, group in last_rates):
-                scheduler.load_state_dict(self._initial_state_of(name))
+                self._own.rewind(name)
                 raise Error(
                     f"the job has no state for stateful['{name}'], and stepping it once for each "
                     "of the job's steps does not give the job's rates; step it to its place "

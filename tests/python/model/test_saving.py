@@ -480,7 +480,7 @@ def test_write_in_batches_invalidates_once(attach, tmp_path, monkeypatch):
     train(model, optimizer, 1)
     wanted, before = mlp().state_dict(), job._weights.generation
     safetensors.torch.save_file(wanted, tmp_path / "model.safetensors")
-    job._write_from(origin_of(job._layout, None, tmp_path))
+    job._writer.write_from(origin_of(job._layout, None, tmp_path))
     assert job._weights.generation == before + 1
     assert_equal(job.state_dict(), wanted)
 
