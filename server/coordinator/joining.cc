@@ -21,8 +21,8 @@ absl::Status CheckMayJoin(const Job& job, const v1::TrainerMessage::Attach& atta
                     " was deleted, and the job that has its name now is another one");
   }
   if (!attach.resume() && job.state.step() != job.state.first_step()) {
-    return AlreadyExists("job ", Quoted(job.name), " already has ", job.state.step(),
-                         " steps; pass resume=True to go on with it, or choose another name");
+    return AlreadyExists("job ", Quoted(job.name), " is already at step ", job.state.step(),
+                         "; pass resume=True to go on with it, or choose another name");
   }
   if (!attach.has_spec()) return absl::OkStatus();
   const bool reads_only = attach.spec().optimizer() == v1::NO_OPTIMIZER;
