@@ -92,8 +92,11 @@ test-images: build cluster-tools images
 gpu-bundle: build
 	$(BIN)/python scripts/gpu_bundle/build.py out/gpu-bundle
 
+# The rehearsal gets only what a GPU host must have, so that it finds what the bundle lacks.
 test-gpu-bundle: gpu-bundle
-	$(BIN)/python out/gpu-bundle/run.py --cpu --report out/rehearsal.md || { cat out/rehearsal.md; false; }
+	$(BIN)/uv venv --quiet --allow-existing --python "$$($(BIN)/python scripts/gpu_bundle/host_python.py)" .venv/gpu-host
+	$(UV_PIP) install --python .venv/gpu-host/bin/python --group gpu-host --constraints $(PINS)/gpu-host.txt
+	.venv/gpu-host/bin/python out/gpu-bundle/run.py --cpu --report out/rehearsal.md || { cat out/rehearsal.md; false; }
 
 # Sanitizers do not see the GPU's code, so that is left as PTX, which compiles soonest.
 SANITIZED = -G Ninja -DPARAMD_PYTHON=OFF -DCMAKE_CUDA_ARCHITECTURES=80-virtual $(CMAKE_FLAGS)
@@ -146,6 +149,7 @@ pins: $(BIN)/uv
 	$(COMPILE) $(addprefix --group ,dev bench peer bundle wheel) --output-file $(PINS)/main.txt
 	$(COMPILE) --group llamafactory --output-file $(PINS)/llamafactory.txt
 	$(COMPILE) --group vllm --output-file $(PINS)/vllm.txt
+	$(COMPILE) --group gpu-host --python-version 3.12 --output-file $(PINS)/gpu-host.txt
 
 clean:
 	rm -rf build build-* python/paramd/*.so

@@ -4,7 +4,6 @@ It holds run.py and one archive, laid out as this checkout is.
 """
 
 import argparse
-import contextlib
 import os
 import re
 import shutil
@@ -13,10 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from host_python import PYTHON, find_python, include_of
+
 ROOT = Path(__file__).resolve().parents[2]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paramd"
 MAX_BYTES = 50 << 20
-PYTHON = "3.12"  # The host's.
 
 PROGRAMS = [
     *("paramd", "paramctl", "bare_shard", "optimizer_bench", "gather_bench"),
@@ -28,31 +27,12 @@ SOURCES = [
     *(f"tests/python/{folder}/*.py" for folder in ("helpers", "job", "ops", "fuse")),
 ]
 # What the host has, in a version that must be used.
-HOST_PACKAGES = ["numpy", "torch", "triton"]
+HOST_PACKAGES = ["numpy", "torch", "transformers", "triton"]
 HOST_LIBRARIES = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|gomp|stdc\+\+))\.so")
 
 
 def run(*command: str | Path, **environment: str) -> str:
     return subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
-
-
-def find_python() -> Path:
-    """One with headers. Debian 12 has none of this version, so conda-forge's may be needed."""
-    prefix = CACHE / f"python{PYTHON}"
-    for python in (Path(f"python{PYTHON}"), prefix / "bin" / "python"):
-        # It may be missing, or a version manager's shim that does not run.
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            if (include_of(python) / "Python.h").exists():
-                return python
-    if not shutil.which("micromamba"):
-        sys.exit(f"gpu-bundle: put python{PYTHON} with its headers, or micromamba, on PATH")
-    run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={PYTHON}")
-    return prefix / "bin" / "python"
-
-
-def include_of(python: Path) -> Path:
-    command = [str(python), "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
-    return Path(subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True).strip())
 
 
 def build(python: Path) -> None:

@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -71,12 +72,25 @@ class Part:
         print(f"{self.name}: {self.verdict} in {self.seconds:.0f} s", flush=True)
 
 
+def unpack(tree: Path) -> None:
+    """Leaves out the packages that the host has, since its others may need those very versions."""
+    with tarfile.open(HERE / "paramd.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since 3.11.4.
+        archive.extractall(tree)
+    for carried in list(metadata.distributions(path=[str(tree / "packages")])):
+        if any(metadata.distributions(name=carried.name)):
+            for file in carried.files or ():
+                Path(file.locate()).unlink(missing_ok=True)
+    for folder, _, _ in os.walk(tree / "packages", topdown=False):
+        if not os.listdir(folder):
+            os.rmdir(folder)
+
+
 def environment_for(tree: Path) -> dict[str, str]:
     torchs_nccl = [Path(folder) / "nvidia" / "nccl" / "lib" for folder in sys.path]
-    packages = [tree / "packages"] if sys.version_info[:2] == (3, 12) else []
     searched = {
         "PATH": [tree / "build" / "bin"],
-        "PYTHONPATH": [tree / "python", *packages],
+        "PYTHONPATH": [tree / "python", tree / "packages"],
         "LD_LIBRARY_PATH": [tree / "lib", *filter(Path.is_dir, torchs_nccl)],
     }
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
@@ -88,8 +102,7 @@ def environment_for(tree: Path) -> dict[str, str]:
 def tests(device: str) -> list[Part]:
     parts = []
     fusion = ["fuse/test_fuse", "fuse/test_fuse_logits", "fuse/test_fuse_wrappers"]
-    kernel_suites = ["ops/test_ops", "ops/test_losses", *fusion]
-    for name in ["job/test_gpu", *([] if device == "cpu" else kernel_suites)]:
+    for name in ["job/test_gpu", "ops/test_ops", "ops/test_losses", *fusion]:
         pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/python/{name}.py"]
         parts.append(Part(f"{name}.py", pytest, {"PARAMD_TEST_DEVICE": device}))
     # Starting CUDA and NCCL in each test's processes takes most of the time, so suites are split.
@@ -144,9 +157,7 @@ def main() -> int:
     parts = [] if arguments.only == "benchmarks" else tests(device)
     with tempfile.TemporaryDirectory() as temporary:
         tree = Path(temporary)
-        with tarfile.open(HERE / "paramd.tar.xz") as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since 3.11.4.
-            archive.extractall(tree)
+        unpack(tree)
         deadline = start + (TEST_SECONDS if arguments.only is None else TOTAL_SECONDS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(lambda part: part.run(tree, deadline), [host, *parts]))

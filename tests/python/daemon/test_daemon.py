@@ -26,10 +26,11 @@ from google.protobuf import descriptor, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import paramd
-from daemons import PARAMD, Conversation, Daemon, Schema, connect, run_paramd, the_complaint
+from daemons import PARAMD, Daemon, run_paramd, the_complaint
 from faults import restart_shards
 from monitoring import get
 from paramctl import PARAMCTL, Paramctl
+from raw_grpc import Conversation, Schema, connect
 from support import wait_until
 
 

@@ -15,19 +15,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 import paramd
 from certificates import SERVER, Authority
-from daemons import (
-    NO_PROXY,
-    Conversation,
-    Daemon,
-    Schema,
-    as_user,
-    connect,
-    run_paramd,
-    the_complaint,
-)
+from daemons import Daemon, as_user, run_paramd, the_complaint
 from faults import restart_shards
 from paramctl import PARAMCTL, Paramctl, run, the_error
 from paramd._cluster import make_credentials
+from raw_grpc import NO_PROXY, Conversation, Schema, connect
 from support import assert_matches, mlp, sgd, train, trainer, wait_until, wide_mlp
 
 Code = grpc.StatusCode

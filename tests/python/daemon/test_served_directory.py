@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import paramd
-from daemons import Conversation, Daemon, Schema, connect
+from daemons import Daemon
 from hand_cluster import HandCluster, take_step
 from paramctl import Paramctl
+from raw_grpc import Conversation, Schema, connect
 from support import DEADLINE, adamw, assert_matches, train, trainer, wait_until, wide_mlp
 
 SERVICE = "/paramd.v1.SnapshotDirectory"

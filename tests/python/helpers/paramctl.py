@@ -2,12 +2,13 @@
 
 import json
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 
-PARAMCTL = Path(sysconfig.get_path("scripts")) / "paramctl"
+from paramd._cluster.programs import find_program
+
+PARAMCTL = Path(find_program("paramctl"))
 
 
 def run(*words, **options):
