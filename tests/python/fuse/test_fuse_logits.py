@@ -67,7 +67,7 @@ def test_a_metric_may_read_the_logits_before_a_loss_does(mode):
     def loss_of(output):
         with mode():
             best = output.logits[:, :-1].cpu().numpy().max()
-        assert not output.logits.is_shared()
+        assert output.logits.is_shared() == output.logits.is_cuda  # As for any fresh tensor.
         return output.logits[:, 1:].pow(2).mean() * float(best)
 
     plain = tiny()

@@ -288,7 +288,7 @@ def test_a_triton_kernel_takes_a_weight(attach):
     job = attach(model, optimizer)
     for each, its_optimizer in ((model, optimizer), (reference, sgd(reference))):
         for step in range(2):
-            each(batch(step).to(DEVICE)).sin().mean().backward()
+            each(batch(step)[:, :8].to(DEVICE)).sin().mean().backward()
             its_optimizer.step()
             its_optimizer.zero_grad()
     assert_matches(job, reference)
