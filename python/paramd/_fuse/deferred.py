@@ -130,7 +130,7 @@ class DeferredLogits(Computed):
         raise _refusal("take other data")
 
     def is_shared(self) -> bool:
-        return False  # torch's method would abort, since the storage has no address.
+        return self.is_cuda  # As torch answers. Asking the storage would abort the process.
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.computed().numpy(force=force)

@@ -221,7 +221,7 @@ class LazyTensor(Tensor):
         return self._copy().tolist()
 
     def is_shared(self) -> bool:
-        return False  # Asking the storage would abort the process.
+        return self.is_cuda  # As torch answers. Asking the storage would abort the process.
 
     def share_memory_(self) -> Self:
         raise Error(
