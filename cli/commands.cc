@@ -14,6 +14,7 @@
 #include "cli/watch.h"
 #include "client/admin.h"
 #include "client/job.h"
+#include "client/snapshot_search.h"
 #include "core/snapshot/portable.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -174,11 +175,12 @@ absl::StatusOr<std::string> CopySnapshot(const Arguments& arguments) {
     ASSIGN_OR_RETURN(const v1::ClusterStatus cluster, admin.GetStatus());
     root = cluster.snapshot_dir();
   }
+  ASSIGN_OR_RETURN(const client::StoredJob job, client::FindStoredJob(root, arguments.job));
   RETURN_IF_ERROR(
-      snapshot::CopyPortable(root, arguments.job, arguments.snapshot, arguments.directory));
+      snapshot::CopyPortable(job.snapshot_dir, job.name, arguments.snapshot, arguments.directory));
   return Answer(arguments, {{"directory", arguments.directory}},
                 absl::StrCat("Copied snapshot ", Quoted(arguments.snapshot), " of job ",
-                             Quoted(arguments.job), " to ", Printable(arguments.directory), ".\n"));
+                             Quoted(job.name), " to ", Printable(arguments.directory), ".\n"));
 }
 
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments) {

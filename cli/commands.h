@@ -60,8 +60,6 @@ absl::StatusOr<std::string> CopySnapshot(const Arguments& arguments);
 absl::StatusOr<std::string> DeleteSnapshot(const Arguments& arguments);
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments);
-// Whether ExportJob takes this for the path of a snapshot, and not for the name of a job.
-bool IsSnapshotPath(const std::string& name);
 
 absl::StatusOr<std::string> ShowPlan(const Arguments& arguments);
 absl::StatusOr<std::string> MakeCredentials(const Arguments& arguments);

@@ -45,9 +45,6 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
     return client::ExportSnapshot({arguments.snapshot_dir, arguments.job, arguments.snapshot}, out,
                                   options);
   }
-  if (IsSnapshotPath(arguments.job)) {
-    return client::ExportSnapshot({arguments.job, "", arguments.snapshot}, out, options);
-  }
   const auto with_advice = [&](const absl::Status& status) {
     std::string advice;
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
@@ -73,13 +70,6 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
 }
 
 }  // namespace
-
-bool IsSnapshotPath(const std::string& name) {
-  const bool is_surely_path =
-      name.starts_with("s3://") || name.starts_with("./") || name.starts_with("../");
-  // A path needs a slash, so that a folder which is named after a job never hides that job.
-  return is_surely_path || (absl::StrContains(name, '/') && client::IsCheckpoint(name));
-}
 
 absl::StatusOr<std::string> ExportJob(const Arguments& arguments) {
   ProgressBar bar;

@@ -1,11 +1,13 @@
 #include "cli/locate.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/near_names.h"
 #include "client/run_name.h"
+#include "client/snapshot_search.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -39,6 +41,20 @@ absl::Status CheckForkLeavesRunAlone(const Arguments& arguments) {
                          Quoted(arguments.job), "; choose another name");
 }
 
+// Whether `export` was given a snapshot's path in place of a job. A path needs a slash. A live job
+// comes first even so, since it may be named after its output folder, as in "./results".
+bool IsSnapshotPath(const Arguments& arguments) {
+  const std::string& name = arguments.job;
+  if (name.starts_with("s3://")) return true;
+  const bool may_be_path = name.starts_with("./") || name.starts_with("../") ||
+                           (absl::StrContains(name, '/') && client::IsCheckpoint(name));
+  if (!may_be_path) return false;
+  if (!client::MayFindCluster(arguments.address, arguments.credentials)) return true;
+  return std::ranges::none_of(LookOnce(arguments), [&](const Sighting& each) {
+    return each.status.ok() && !client::JobsCalled(*each.status, name).empty();
+  });
+}
+
 absl::StatusOr<std::string> RunOn(const Cluster& cluster, Command command,
                                   const Arguments& arguments) {
   absl::StatusOr<std::string> output = command(Addressed(arguments, cluster));
@@ -66,9 +82,10 @@ absl::StatusOr<std::string> RunLocated(Command command, Arguments arguments) {
   if (!arguments.needs_job) return command(arguments);
   const std::vector<Cluster> clusters =
       client::ListClusters(arguments.address, arguments.credentials);
-  const bool names_files =
-      !arguments.snapshot_dir.empty() || (command == ExportJob && IsSnapshotPath(arguments.job));
-  if (names_files) return command(Addressed(arguments, clusters[0]));
+  if (command == ExportJob && arguments.snapshot_dir.empty() && IsSnapshotPath(arguments)) {
+    arguments.snapshot_dir = std::exchange(arguments.job, "");
+  }
+  if (!arguments.snapshot_dir.empty()) return command(Addressed(arguments, clusters[0]));
 
   // A lone cluster gets the command at once, since it knows best what to wait for.
   absl::Status missing;

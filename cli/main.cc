@@ -216,7 +216,7 @@ class Parser {
         ->required()
         ->type_name("");
     copy.add_option("--snapshot-dir", arguments_.snapshot_dir,
-                    "Where it is; no cluster need then run (default: shard 0's)")
+                    "Read it from this snapshot or data directory, without a cluster")
         ->type_name("DIR");
     copy.footer("This process reads the snapshot directory itself, so it must have the right to.");
 

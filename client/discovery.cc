@@ -76,6 +76,10 @@ std::vector<Cluster> ListClusters(const std::string& address,
   return clusters;
 }
 
+bool MayFindCluster(const std::string& address, const std::optional<std::string>& credentials) {
+  return !address.empty() || !RegisteredClusters().empty() || HasDefaultDaemon(credentials);
+}
+
 std::string Describe(const Cluster& cluster) {
   const std::string address = Printable(cluster.address);
   return cluster.run.empty() ? address : absl::StrCat(address, " (run ", Quoted(cluster.run), ")");

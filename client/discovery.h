@@ -22,6 +22,9 @@ inline constexpr const char* kDefaultAddress = "127.0.0.1:7070";
 std::vector<Cluster> ListClusters(const std::string& address,
                                   const std::optional<std::string>& credentials);
 
+// False if ListClusters could only name kDefaultAddress, where nothing listens. It sends nothing.
+bool MayFindCluster(const std::string& address, const std::optional<std::string>& credentials);
+
 // For example "127.0.0.1:4000 (run 'run1')".
 std::string Describe(const Cluster& cluster);
 

@@ -23,6 +23,12 @@ constexpr const char* kCheckpointCopy = "paramd";
 
 bool IsThere(const fs::path& path) { return StorageOf(path).Exists(path).value_or(false); }
 
+// This reports a folder that cannot be reached, which IsThere would take for absence.
+absl::Status CheckReachable(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const bool exists, StorageOf(folder).Exists(folder));
+  return exists ? absl::OkStatus() : NotFound(Printable(folder), " does not exist");
+}
+
 bool HoldsSnapshot(const fs::path& folder) {
   return IsThere(folder / kCheckpointCopy / snapshot::kPortableManifest) ||
          IsThere(folder / kCheckpointRecord);
@@ -71,6 +77,14 @@ absl::StatusOr<FoundSnapshot> OpenCheckpoint(const fs::path& folder,
   ASSIGN_OR_RETURN(FoundSnapshot found, OpenCopy(folder / kCheckpointCopy, location));
   found.checkpoint = folder;
   return found;
+}
+
+// A daemon's data directory has the snapshot directory inside, unless it was given another.
+std::optional<fs::path> SnapshotDirectoryAt(const fs::path& folder) {
+  for (const fs::path& root : {folder, folder / "snapshots"}) {
+    if (IsThere(snapshot::JobsDirectory(root))) return root;
+  }
+  return std::nullopt;
 }
 
 // `wanted` may also be the name of a run that trained one job.
@@ -122,22 +136,27 @@ bool IsCheckpoint(const fs::path& path) {
   return snapshot::LooksPortable(path).value_or(false) || !CheckpointsAt(path).empty();
 }
 
+absl::StatusOr<StoredJob> FindStoredJob(const fs::path& folder, const std::string& job) {
+  RETURN_IF_ERROR(CheckReachable(folder));
+  const std::optional<fs::path> root = SnapshotDirectoryAt(folder);
+  if (!root) {
+    return NotFound(Printable(folder), " has no snapshot directory that this user can read");
+  }
+  ASSIGN_OR_RETURN(std::string name, FindJob(*root, job));
+  return StoredJob{*root, std::move(name)};
+}
+
 absl::StatusOr<FoundSnapshot> FindSnapshot(const SnapshotLocation& location) {
   const fs::path& folder = location.folder;
-  // This call reports a folder that cannot be reached. The later ones take that for absence.
-  ASSIGN_OR_RETURN(const bool exists, StorageOf(folder).Exists(folder));
-  if (!exists) return NotFound(Printable(folder), " does not exist");
+  RETURN_IF_ERROR(CheckReachable(folder));
   std::error_code unused;
   if (!fs::is_regular_file(folder, unused)) {
     ASSIGN_OR_RETURN(const bool is_copy,
                      StorageOf(folder).Exists(folder / snapshot::kPortableManifest));
     if (is_copy) return OpenCopy(folder, location);
   }
-  // A daemon's data directory has the snapshot directory inside, unless it was given another.
-  for (const fs::path& root : {folder, folder / "snapshots"}) {
-    if (!location.job.empty() && IsThere(snapshot::JobsDirectory(root))) {
-      return OpenStored(root, location);
-    }
+  if (!location.job.empty()) {
+    if (const auto root = SnapshotDirectoryAt(folder)) return OpenStored(*root, location);
   }
   const std::vector<fs::path> checkpoints = CheckpointsAt(folder);
   if (checkpoints.size() == 1) return OpenCheckpoint(checkpoints.front(), location);

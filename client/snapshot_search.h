@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "client/export.h"
@@ -19,6 +20,15 @@ struct FoundSnapshot {
 
 // Whether `path` is a portable snapshot or a framework's checkpoint, even a damaged one.
 bool IsCheckpoint(const std::filesystem::path& path);
+
+struct StoredJob {
+  std::filesystem::path snapshot_dir;
+  std::string name;
+};
+
+// `folder` may be a snapshot directory or a data directory, and `job` may be a run's name.
+absl::StatusOr<StoredJob> FindStoredJob(const std::filesystem::path& folder,
+                                        const std::string& job);
 
 absl::StatusOr<FoundSnapshot> FindSnapshot(const SnapshotLocation& location);
 

@@ -194,11 +194,12 @@ class TestCommandLine:
         assert "not UTF-8" in ctl.error("job", "history", os.fsdecode(b"\xff"))
 
     @pytest.mark.parametrize("name", ["status", "list", "--json", "../up", "日本語"])
-    def test_odd_names_are_only_names(self, ctl, new_trainer, name):
+    def test_odd_names_are_only_names(self, ctl, new_trainer, tmp_path, name):
         new_trainer(name)
         escape = ["--"] if name.startswith("-") else []
         assert ctl.json("snapshot", "create", *escape, name, name)["name"] == name
         assert ctl.json("snapshot", "list", *escape, name)["head"] == name
+        assert ctl.json("export", *escape, name, tmp_path)["files"] == ["model.safetensors"]
 
     def test_names_cannot_drive_the_terminal(self, ctl, new_trainer):
         name = "evil\x1b[2J\nname"

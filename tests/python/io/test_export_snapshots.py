@@ -119,6 +119,31 @@ def test_copies_and_checkpoints_are_given_by_their_paths(stored, tmp_path):
     assert "./uot does not exist" in the_error(run("export", "./uot", "model", cwd=tmp_path))
 
 
+def test_a_job_that_is_named_after_its_folder_comes_before_the_checkpoints_there(attach, tmp_path):
+    with paramd.LocalCluster(1) as cluster:
+        model, optimizer, job, _ = trainer(attach, mlp(), name="./results", address=cluster.address)
+        job.snapshot("start")
+        copy = tmp_path / "results/checkpoint-0/paramd"
+        copy.parent.mkdir(parents=True)
+        Paramctl(cluster).text("snapshot", "copy", job.name, "start", copy)
+        train(model, optimizer, 2)
+        for source, step in {"./results": 2, "./results/": 0}.items():
+            result = export(source, "model", "--address", cluster.address, cwd=tmp_path)
+            assert result["step"] == step
+        job.close()
+
+
+def test_a_copy_is_found_by_the_runs_name_in_its_data_directory(attach, tmp_path):
+    with paramd.LocalCluster(1, tmp_path / "data") as cluster:
+        job = trainer(attach, mlp(), name="run-0123abcd", address=cluster.address).job
+        job.snapshot("start")
+        job.close()
+    words = ["snapshot", "copy", "run", "start", "copy", "--snapshot-dir"]
+    assert "has no snapshot directory" in the_error(run(*words, ".", cwd=tmp_path))
+    assert "'run-0123abcd'" in run(*words, "data", cwd=tmp_path).stdout
+    assert export("./copy", "model", cwd=tmp_path)["snapshot"] == "start"
+
+
 def test_what_is_not_there_is_named_with_the_choices(stored, tmp_path):
     def error(job, folder, *words):
         return the_error(run("export", job, tmp_path / "out", "--snapshot-dir", folder, *words))
