@@ -231,11 +231,12 @@ Standing Attachment::standing() const {
   return CheckNotForked().ok() ? recovery_->standing() : Standing();
 }
 
-std::uint64_t Attachment::revision() const {
-  if (!CheckNotForked().ok()) return 0;
+Revisions Attachment::revisions() const {
+  if (!CheckNotForked().ok()) return {};
   const MutexLock lock(mutex_);
+  const Revisions known = recovery_->revisions();
   const bool is_broken = connection_ && !connection_->session().ended().ok();
-  return recovery_->revision() + (is_broken ? 1 : 0);
+  return is_broken ? Revisions{known.weights + 1, known.frozen + 1} : known;
 }
 
 Traffic Attachment::traffic() const {

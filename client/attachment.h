@@ -53,7 +53,7 @@ class Attachment {
   std::shared_ptr<Connection> connection() const;  // Null once closed. It may be broken.
   JobView view() const;
   Standing standing() const;
-  std::uint64_t revision() const;
+  Revisions revisions() const;
   Traffic traffic() const;
   std::vector<v1::Route> routes() const;
   Outages outages() const;

@@ -304,10 +304,8 @@ const v1::JobSpec& Job::spec() const { return attachment_->spec(); }
 std::size_t Job::cache_bytes() const { return CacheBytes(spec(), attachment_->options()); }
 bool Job::created() const { return attachment_->created(); }
 std::uint64_t Job::step() const { return attachment_->view()->stamp().step(); }
-std::uint64_t Job::revision() const { return attachment_->revision(); }
-std::uint64_t Job::frozen_revision() const {
-  return attachment_->revision() + attachment_->view()->patched();
-}
+std::uint64_t Job::revision() const { return attachment_->revisions().weights; }
+std::uint64_t Job::frozen_revision() const { return attachment_->revisions().frozen; }
 std::uint64_t Job::buffers_step() const { return attachment_->view()->buffers_step(); }
 Standing Job::standing() const { return attachment_->standing(); }
 Outages Job::outages() const { return attachment_->outages(); }

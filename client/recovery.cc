@@ -18,7 +18,8 @@ absl::Status StillFinishing() {
   return FailedPrecondition("the last step was interrupted while it waited; call it again first");
 }
 
-// Grows when a patch is announced, and again when it commits.
+// A patch is a loop's own change to a weight. This count grows when JobView.patched announces one,
+// and again when that one commits.
 std::uint64_t PatchCount(const v1::JobView& view) {
   const bool is_announced = view.patched() > view.stamp().version();
   return (2 * view.patched()) - (is_announced ? 1 : 0);
@@ -59,11 +60,17 @@ void Recovery::NoteChange(std::string description, Lag lag) {
   if (role_ != Role::kElastic && phase_ != Phase::kIdle) outdated_ = kAfterForward;
 }
 
+void Recovery::Become(Role role) {
+  // Only a follower's revision counts patches, and it must not fall back.
+  if (role_ == Role::kFollower) earlier_revisions_ += PatchCount(*view_);
+  role_ = role;
+}
+
 absl::Status Recovery::OnRejoin(JobView view, const absl::Status& cause) {
   const MutexLock lock(mutex_);
   const JobView before = std::exchange(view_, std::move(view));
-  earlier_revisions_ += before->revision() + (2 * before->patched()) +
-                        2;  // The broken connection counts as one more.
+  // The break and the rejoining count as one each; see Attachment::revisions.
+  earlier_revisions_ += before->revision() + PatchCount(*before) + 2;
 
   const bool committed = SettleContribution(cause);
   const StepId left = StepOf(*before);
@@ -287,7 +294,7 @@ absl::StatusOr<Recovery::Target> Recovery::PrepareFinish() {
   if (role_ == Role::kElastic) {
     if (!contribution_) return FailedPrecondition("this trainer holds no slot");
   } else {
-    role_ = Role::kRank;
+    Become(Role::kRank);
     if (!rollback_.ok()) {
       EndSlot(view_->discards());
       write_is_lost_ = false;
@@ -368,7 +375,7 @@ absl::Status Recovery::PrepareLease() {
     return FailedPrecondition("this trainer has gradients of a step that it has not finished");
   }
   EndSlot(0);
-  role_ = Role::kElastic;
+  Become(Role::kElastic);
   claims_to_read_ = false;
   displaced_ = absl::OkStatus();
   // The trainer's state follows its slots, so it belongs to no known step when it leaves them.
@@ -393,7 +400,7 @@ std::optional<v1::TrainerMessage> Recovery::LeaveSlots() {
   if (role_ != Role::kElastic) return std::nullopt;
   v1::TrainerMessage message = LeaveMessage();
   EndSlot(0);
-  role_ = Role::kFollower;
+  Become(Role::kFollower);
   lag_ = Lag::kMissedSteps;
   return message;
 }
@@ -431,11 +438,12 @@ JobView Recovery::view() const {
   return view_;
 }
 
-std::uint64_t Recovery::revision() const {
+Revisions Recovery::revisions() const {
   const MutexLock lock(mutex_);
+  const std::uint64_t writes = earlier_revisions_ + view_->revision();
+  const std::uint64_t with_patches = writes + PatchCount(*view_);
   // A follower has no step to tell it of patches.
-  const std::uint64_t patches = role_ == Role::kFollower ? PatchCount(*view_) : 0;
-  return earlier_revisions_ + view_->revision() + patches;
+  return {.weights = role_ == Role::kFollower ? with_patches : writes, .frozen = with_patches};
 }
 
 bool Recovery::holds_lease() const {

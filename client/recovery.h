@@ -118,8 +118,7 @@ class Recovery {
 
   Standing standing() const;
   JobView view() const;
-  // Changes whenever the weights may have changed other than by a step of this trainer's.
-  std::uint64_t revision() const;
+  Revisions revisions() const;
   // True while no step can commit without this trainer's leased slot.
   bool holds_lease() const;
   // True if the slot has gradients and no outcome yet.
@@ -146,6 +145,7 @@ class Recovery {
   static StepId StepOf(const v1::JobView& view);
 
   void NoteChange(std::string description, Lag lag) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Become(Role role) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns true if the new view shows that the unanswered finish committed.
   bool SettleContribution(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StandAt(const StepId& step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

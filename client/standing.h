@@ -49,4 +49,12 @@ struct Standing {
   std::uint64_t rewrites = 0;
 };
 
+// These only grow, also across outages, so an equal count proves that nothing has changed.
+struct Revisions {
+  // Grows whenever the weights may have changed other than by a step of this trainer's.
+  std::uint64_t weights = 0;
+  // Grows whenever a frozen tensor may have changed, even by such a step.
+  std::uint64_t frozen = 0;
+};
+
 }  // namespace paramd::client

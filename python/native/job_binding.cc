@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "client/download.h"
 #include "client/export.h"
@@ -97,9 +98,9 @@ std::optional<std::tuple<double, double, double, double, double, std::string>> T
                     time.waiting_for_others(), time.updating(), timing->advice);
 }
 
-std::vector<v1::TensorSpec> ModelTensors(const Job& job) {
+auto ModelTensors(const Job& job) {
   const v1::JobSpec& spec = job.spec();
-  return {spec.tensors().begin(), spec.tensors().begin() + ModelTensorCount(spec)};
+  return std::views::take(spec.tensors(), ModelTensorCount(spec));
 }
 
 std::vector<std::string> DTypesOf(const Job& job) {

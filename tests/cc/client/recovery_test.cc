@@ -101,6 +101,33 @@ TEST_F(RecoveryTest, ARollbackDropsGradientsUntilItIsReported) {
   EXPECT_EQ(recovery_.standing().lag, Lag::kOutage);
 }
 
+TEST_F(RecoveryTest, RevisionsGrowWhenARollbackLosesAPatch) {
+  for (const bool trains : {true, false}) {
+    for (std::uint64_t patched = 1; patched < 6; ++patched) {
+      Recovery recovery("job", trains, /*rank=*/0);
+      job_.mutable_stamp()->set_version(patched);
+      job_.set_patched(patched);
+      recovery.OnView(View());
+      const Revisions before = recovery.revisions();
+      job_.mutable_stamp()->set_job_id(job_.stamp().job_id() + 1);
+      job_.set_patched(0);
+      recovery.OnRejoin(View(), absl::UnavailableError("cut off")).IgnoreError();
+      EXPECT_GT(recovery.revisions().weights, before.weights + 1);
+      EXPECT_GT(recovery.revisions().frozen, before.frozen + 1);
+    }
+  }
+}
+
+TEST_F(RecoveryTest, AFollowerThatBeginsToTrainKeepsItsRevision) {
+  Recovery recovery("job", /*trains=*/false, /*rank=*/0);
+  job_.set_patched(1);
+  recovery.OnView(View());
+  const std::uint64_t before = recovery.revisions().weights;
+  recovery.PrepareFinish().IgnoreError();
+  ASSERT_EQ(recovery.standing().role, Role::kRank);
+  EXPECT_EQ(recovery.revisions().weights, before);
+}
+
 TEST_F(RecoveryTest, AWriteAfterTheForwardPassBeganOutlastsADiscard) {
   recovery_.BeginForward();
   Change(/*restores=*/false);
