@@ -56,6 +56,8 @@ WORKDIR /opt/paramd
 COPY --from=environment /opt/paramd/.venv .venv
 COPY --from=programs /source/examples examples
 ENV PATH=/opt/paramd/.venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+# A large model's scratch files would go to /var/tmp, which is read-only in a pod.
+ENV TMPDIR=/tmp
 USER 65532:65532
 CMD ["python", "examples/minimal.py"]
 

@@ -50,6 +50,11 @@ def test_the_trainer_has_every_adapter_and_the_launcher():
     assert "--nproc-per-node" in shell(TRAINER, f"python -c '{imports}'; paramd-run --help")
 
 
+def test_the_trainers_scratch_files_go_to_the_one_folder_that_a_pod_may_write():
+    ask = "from paramd._tensors import mappings; print(mappings.scratch_directory())"
+    assert shell(TRAINER, 'python -c "$1"', ask) == "/tmp\n"
+
+
 @pytest.mark.parametrize(("image", "more"), [(DAEMON, ["python3"]), (TRAINER, [])])
 def test_no_image_has_development_tools(image, more):
     found = shell(image, "for each; do command -v $each || true; done", *TOOLS, *more, "paramctl")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from paramd import _native
+from paramd._tensors.mappings import scratch_directory
 
 _ALIGNMENT = 64
 
@@ -38,12 +39,13 @@ def _spare_bytes() -> int:
 
 
 def _map_temporary_file(size: int) -> mmap.mmap:
-    with tempfile.TemporaryFile() as file:
-        try:
+    directory = scratch_directory()
+    try:
+        with tempfile.TemporaryFile(dir=directory) as file:
             os.posix_fallocate(file.fileno(), 0, size)  # A full disk would otherwise be a SIGBUS.
-        except OSError as error:
-            raise _native.Error(
-                f"a copy of the weights needs {size:,} bytes, which neither the memory nor "
-                f"{tempfile.gettempdir()} can spare ({error.strerror}); set $TMPDIR elsewhere"
-            ) from None
-        return mmap.mmap(file.fileno(), size)
+            return mmap.mmap(file.fileno(), size)
+    except OSError as error:
+        raise _native.Error(
+            f"a copy of the weights needs {size:,} bytes, which neither the memory nor "
+            f"{directory} can spare ({error.strerror}); set $TMPDIR elsewhere"
+        ) from None

@@ -25,13 +25,18 @@ def is_mapped(values: Tensor) -> bool:
     return values.untyped_storage() in _mapped
 
 
+def scratch_directory() -> str:
+    """Where files that stand in for memory go. /tmp would not do, since it is often memory."""
+    return os.environ.get("TMPDIR") or "/var/tmp"
+
+
 def scratch_copy(values: Tensor, name: str) -> Tensor:
     """Copies into an unnamed file that lasts as long as the tensor. Writes stay in memory."""
     if values.nbytes < _SMALLEST_BYTES:
         return values.clone()
     strides = torch.empty_like(values, device="meta").stride()
     dense = values if values.stride() == strides else values.clone()
-    directory = os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often memory.
+    directory = scratch_directory()
     try:
         with tempfile.TemporaryFile(dir=directory) as file:
             file.write(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)

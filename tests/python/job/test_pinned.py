@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import paramd
+from faults import paused
 from paramd._model import spare_memory
 from support import (
     adamw,
@@ -21,6 +23,7 @@ from support import (
     batch_norm_net,
     in_threads,
     mlp,
+    process_context,
     train,
     trainer,
 )
@@ -102,47 +105,90 @@ def test_a_frozen_weight_that_changes_is_never_mixed_in(attach, room):
             model(INPUTS)
 
 
-def test_an_outage_is_forgiven_but_hides_no_later_write(attach):
+@pytest.fixture
+def own_cluster():
+    with paramd.LocalCluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def pinned(attach, own_cluster):
+    """A trainer of a partly frozen model, and a reader that is pinned at step 0."""
     plain = mlp()
     plain[0].requires_grad_(False)
-    with paramd.LocalCluster(2) as cluster:
-        source = trainer(attach, plain, address=cluster.address)
-        job = attach(model := mlp(), address=cluster.address, resume=True)
-        with job.pinned():
-            cluster.resize(1)
-            assert_equal(model(INPUTS), plain(INPUTS))
-            source.job.load_state_dict(mlp().state_dict())
-            with pytest.raises(paramd.StepAborted, match="pinned block"):
-                model(INPUTS)
-        job.close()
-        source.job.close()
+    source = trainer(attach, plain, address=own_cluster.address)
+    model = mlp()
+    with source.job, attach(model, address=own_cluster.address, resume=True) as job, job.pinned():
+        yield SimpleNamespace(source=source, model=model, outputs=plain(INPUTS))
+
+
+def test_an_outage_is_forgiven_but_hides_no_later_write(own_cluster, pinned):
+    own_cluster.resize(1)
+    assert_equal(pinned.model(INPUTS), pinned.outputs)
+    pinned.source.job.load_state_dict(mlp().state_dict())
+    with pytest.raises(paramd.StepAborted, match="pinned block"):
+        pinned.model(INPUTS)
 
 
 @pytest.mark.parametrize("outage", ["restart", "resize"])
 @pytest.mark.parametrize("is_patched", [False, True])
-def test_an_outage_hides_no_earlier_change_to_a_frozen_weight(attach, outage, is_patched):
+def test_an_outage_hides_no_earlier_change_to_a_frozen_weight(
+    own_cluster, pinned, outage, is_patched
+):
+    source = pinned.source
+    if is_patched:
+        source.model[0].bias.data.zero_()
+    train(source.model, source.optimizer, 1)
+    source.job.snapshot("one")
+    if outage == "resize":
+        own_cluster.resize(1)
+    else:
+        os.kill(own_cluster.pids[0], signal.SIGKILL)
+    source.job.state_dict()
+    if is_patched:
+        with pytest.raises(paramd.StepAborted, match="pinned block"):
+            pinned.model(INPUTS)
+    else:
+        assert_equal(pinned.model(INPUTS), pinned.outputs)
+
+
+def read_after_a_pause(address, name, pipe):
+    with (
+        paramd.attach(model := mlp(), name=name, address=address, resume=True) as job,
+        job.pinned(),
+    ):
+        pipe.send("pinned")
+        pipe.recv()
+        try:
+            model(INPUTS)
+            pipe.send("read")
+        except paramd.StepAborted as error:
+            pipe.send(str(error))
+
+
+def test_a_change_among_the_steps_that_a_reader_missed_across_a_resize_is_noticed(
+    attach, own_cluster, job_name
+):
     plain = mlp()
     plain[0].requires_grad_(False)
-    with paramd.LocalCluster(2) as cluster:
-        source = trainer(attach, plain, address=cluster.address)
-        job = attach(model := mlp(), address=cluster.address, resume=True)
-        with job.pinned():
-            if is_patched:
-                source.model[0].bias.data.zero_()
+    source = trainer(attach, plain, address=own_cluster.address)
+    context = process_context()
+    pipe, readers_end = context.Pipe()
+    reader = context.Process(
+        target=read_after_a_pause, args=(own_cluster.address, job_name, readers_end), daemon=True
+    )
+    reader.start()
+    readers_end.close()
+    with source.job:
+        pipe.recv()
+        with paused(reader.pid):
+            own_cluster.resize(1)
+            source.model[0].bias.data.zero_()
             train(source.model, source.optimizer, 1)
-            source.job.snapshot("one")
-            if outage == "resize":
-                cluster.resize(1)
-            else:
-                os.kill(cluster.pids[0], signal.SIGKILL)
-            source.job.state_dict()
-            if is_patched:
-                with pytest.raises(paramd.StepAborted, match="pinned block"):
-                    model(INPUTS)
-            else:
-                assert_equal(model(INPUTS), plain(INPUTS))
-        job.close()
-        source.job.close()
+            own_cluster.resize(2)
+        pipe.send("go on")
+        assert "pinned block" in pipe.recv()
+    reader.join()
 
 
 def test_blocks_that_overlap_share_a_step_until_the_last_ends(attach):
@@ -193,8 +239,9 @@ def test_what_cannot_be_of_the_pinned_step_is_refused(attach, tmp_path):
         train(source.model, source.optimizer, 1)
 
 
-def test_a_copy_that_fits_nowhere_is_refused():
-    with pytest.raises(paramd.Error, match=r"set \$TMPDIR"):
+def test_a_copy_that_fits_nowhere_is_refused(monkeypatch):
+    monkeypatch.delenv("TMPDIR", raising=False)
+    with pytest.raises(paramd.Error, match=r"nor /var/tmp can .* set \$TMPDIR"):
         spare_memory.spare_tensors([torch.empty(2**58, device="meta")])
 
 
