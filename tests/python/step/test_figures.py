@@ -120,10 +120,13 @@ def test_elastic_trainers_know_the_time_left(attach, ctl):
 
 
 def test_the_profiler_has_named_ranges(attach):
-    model, optimizer, _, _ = trainer(attach, mlp())
+    model, optimizer, job, _ = trainer(attach, mlp())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train(model, optimizer, 1, clip=1)
+        for _ in job.slots(per_step=1, until_step=2):
+            loss_of(model, batch(1)).backward()
     assert {event.name for event in profile.events() if event.name.startswith("paramd::")} == {
+        "paramd::wait_for_slot",
         "paramd::fetch_weight",
         "paramd::send_gradient",
         "paramd::wait_for_gradients",
