@@ -42,8 +42,12 @@ absl::StatusOr<client::ExportResult> ExportChosen(const Arguments& arguments,
                                                   const client::ExportOptions& options) {
   const std::string& out = arguments.directory;
   if (!arguments.snapshot_dir.empty()) {
-    return client::ExportSnapshot({arguments.snapshot_dir, arguments.job, arguments.snapshot}, out,
-                                  options);
+    auto result = client::ExportSnapshot(
+        {arguments.snapshot_dir, arguments.job, arguments.snapshot}, out, options);
+    const bool may_be_job = arguments.job.empty() && absl::IsNotFound(result.status()) &&
+                            !client::IsCheckpoint(arguments.snapshot_dir);
+    if (!may_be_job) return result;
+    return NotFound(result.status().message(), "; nor was a running job of that name found");
   }
   const auto with_advice = [&](const absl::Status& status) {
     std::string advice;

@@ -138,6 +138,9 @@ bool IsCheckpoint(const fs::path& path) {
 
 absl::StatusOr<StoredJob> FindStoredJob(const fs::path& folder, const std::string& job) {
   RETURN_IF_ERROR(CheckReachable(folder));
+  if (IsThere(folder / snapshot::kPortableManifest)) {
+    return InvalidArgument(Printable(folder), " is a portable snapshot, not a snapshot directory");
+  }
   const std::optional<fs::path> root = SnapshotDirectoryAt(folder);
   if (!root) {
     return NotFound(Printable(folder), " has no snapshot directory that this user can read");
@@ -165,6 +168,10 @@ absl::StatusOr<FoundSnapshot> FindSnapshot(const SnapshotLocation& location) {
                            ListNames({checkpoints.begin(), checkpoints.end()}));
   }
   if (snapshot::LooksPortable(folder).value_or(false)) return OpenCopy(folder, location);
+  if (SnapshotDirectoryAt(folder)) {
+    return InvalidArgument(Printable(folder), " holds the snapshots of a cluster; name a job, and ",
+                           "give the folder as --snapshot-dir");
+  }
   return NotFound(Printable(folder), " holds no snapshot that this user can read. Give shard 0's ",
                   "snapshot directory or data directory, a portable snapshot or a checkpoint");
 }

@@ -116,7 +116,8 @@ def test_copies_and_checkpoints_are_given_by_their_paths(stored, tmp_path):
     shutil.rmtree(tmp_path / "out/a/paramd")
     (tmp_path / "out/a/paramd.json").touch()
     assert "has no copy" in the_error(run("export", "out/a", "model", cwd=tmp_path))
-    assert "./uot does not exist" in the_error(run("export", "./uot", "model", cwd=tmp_path))
+    error = the_error(run("export", "./uot", "model", cwd=tmp_path))
+    assert "./uot does not exist; nor was a running job of that name found" in error
 
 
 def test_a_job_that_is_named_after_its_folder_comes_before_the_checkpoints_there(attach, tmp_path):
@@ -142,6 +143,8 @@ def test_a_copy_is_found_by_the_runs_name_in_its_data_directory(attach, tmp_path
     assert "has no snapshot directory" in the_error(run(*words, ".", cwd=tmp_path))
     assert "'run-0123abcd'" in run(*words, "data", cwd=tmp_path).stdout
     assert export("./copy", "model", cwd=tmp_path)["snapshot"] == "start"
+    assert "is a portable snapshot" in the_error(run(*words, "copy", cwd=tmp_path))
+    assert "as --snapshot-dir" in the_error(run("export", "./data", "model", cwd=tmp_path))
 
 
 def test_what_is_not_there_is_named_with_the_choices(stored, tmp_path):
