@@ -103,7 +103,10 @@ def _train(site, number, rank, board, until_step, pause):
     if rank is None:
         job = site.attach(model, optimizer, **options)
         for slot in job.slots(3, until_step):
-            seat.compute(model, slot.step, batch(slot.step, slot.index, 3), True)
+            # If the trainer was paused as the slot began, others have finished its step. The slot
+            # is then void, and may have a later step's buffers.
+            is_overtaken = job.step > slot.step
+            seat.compute(model, slot.step, batch(slot.step, slot.index, 3), not is_overtaken)
         return
     job = site.attach(model, optimizer, rank=rank, world_size=2, **options)
     while (step := job.step) < until_step:

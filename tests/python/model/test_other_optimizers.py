@@ -108,6 +108,7 @@ def _compare_with_deepspeed(address):
         maker(DeepSpeedCPUAdam, adamw_mode=False),
         maker(FusedAdam),
         maker(FusedAdam, adam_w_mode=False),
+        maker(FusedAdam, bias_correction=False),  # The shards lack this, so the trainer runs it.
     ]
     for number, make in enumerate(makers):
         reference = mlp()
@@ -121,10 +122,6 @@ def _compare_with_deepspeed(address):
                 ours, theirs = optimizer.state_dict(), copy.deepcopy(plain.state_dict())
                 plain.load_state_dict(ours)
                 optimizer.load_state_dict(theirs)
-    model = mlp()
-    with pytest.raises(paramd.Error, match="bias_correction=False"):
-        optimizer = maker(FusedAdam, bias_correction=False)(model)
-        paramd.attach(model, optimizer, name="biased", address=address)
 
 
 if __name__ == "__main__":
