@@ -24,6 +24,11 @@ constexpr std::uint32_t kShards = 2;
 constexpr std::uint32_t kSpares = 1;
 constexpr std::uint32_t kMostTicks = 256;  // Enough for a silent trainer to be dismissed.
 
+// A fork stays unloaded until it is used.
+bool IsUsable(const v1::JobStatus& job) {
+  return job.phase() == "ready" || job.phase() == "unloaded";
+}
+
 class Player {
  public:
   Player() { cluster_.Settle(); }
@@ -45,7 +50,7 @@ class Player {
     const v1::ClusterStatus before = CheckStatus();
     PARAMD_CHECK(before.ready());
     for (const v1::JobStatus& job : before.jobs()) {
-      PARAMD_CHECK(job.phase() == "ready" || job.phase() == "damaged");
+      PARAMD_CHECK(IsUsable(job) || job.phase() == "damaged");
     }
     cluster_.RestartShard(0);
     cluster_.Settle();
@@ -54,7 +59,7 @@ class Player {
     for (int i = 0; i < after.jobs_size(); ++i) {
       PARAMD_CHECK(after.jobs(i).name() == before.jobs(i).name());
       PARAMD_CHECK(after.jobs(i).head() == before.jobs(i).head());
-      PARAMD_CHECK(after.jobs(i).phase() == "ready");
+      PARAMD_CHECK(IsUsable(after.jobs(i)));
     }
     return first_refusal_;
   }
@@ -225,7 +230,7 @@ std::vector<std::string> Seeds() {
   }
   // Names that look like paths are valid too.
   seeds.push_back(Serialized<CoordinatorScript>(absl::StrReplaceAll(
-      opening + kCalls, {{R"("job")", R"("../job")"}, {R"(name: "a")", R"(name: "../../a")"}})));
+      opening + kCalls, {{R"("job")", R"("../job")"}, {R"("a")", R"("../../a")"}})));
   return seeds;
 }
 
